@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.24)
+project(linattn VERSION 0.1.0 LANGUAGES CXX)
+
+option(LINATTN_PYTHON "Build the Python module" OFF)
+option(LINATTN_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_library(linattn_settings INTERFACE)
+target_include_directories(linattn_settings INTERFACE csrc)
+target_compile_options(linattn_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+
+include(cmake/CpuKernels.cmake)
+linattn_cpu_library(linattn_cpu)
+
+if(LINATTN_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python QUIET COMPONENTS Interpreter)
+endif()
+include(cmake/LinattnTorch.cmake)
+if(LINATTN_FOUND_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "linattn needs PyTorch 2.11 or newer, found ${LINATTN_FOUND_TORCH_VERSION}")
+endif()
+
+# The operators. This library does not link Python.
+add_library(linattn SHARED
+  csrc/ops/adapter.cpp
+  csrc/ops/api.cpp
+  csrc/ops/autocast.cpp
+  csrc/ops/autograd.cpp
+  csrc/ops/build_info.cpp
+  csrc/ops/call.cpp
+  csrc/ops/check.cpp
+  csrc/ops/cpu.cpp
+  csrc/ops/meta.cpp
+  csrc/ops/no_cuda.cpp
+  csrc/ops/results.cpp
+  csrc/ops/schemas.cpp)
+target_include_directories(linattn PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include> $<INSTALL_INTERFACE:include>)
+target_link_libraries(linattn PUBLIC linattn::torch PRIVATE linattn_cpu)
+install(TARGETS linattn LIBRARY DESTINATION lib)
+install(DIRECTORY csrc/include/ DESTINATION include)
+
+if(LINATTN_PYTHON)
+  Python_add_library(_C MODULE WITH_SOABI csrc/python/module.cpp)  # pybind11 comes with torch
+  target_link_libraries(_C PRIVATE linattn linattn_settings)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+  install(TARGETS _C LIBRARY DESTINATION .)
+  file(CONFIGURE OUTPUT torch_version.txt CONTENT "${LINATTN_FOUND_TORCH_VERSION}")
+  install(FILES "${PROJECT_BINARY_DIR}/torch_version.txt" DESTINATION lib)
+endif()
+
+if(LINATTN_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,66 @@
+// The fused feature maps and their derivatives, a row at a time.
+#pragma once
+
+#include "cpu/exp.h"
+#include "cpu/storage.h"
+
+namespace linattn::cpu::LINATTN_ISA {
+
+// Both rows are padded with zeros to whole vectors.
+template <class T>
+LINATTN_INLINE T dot(const T* a, const T* b, int width) {
+  Vec<T> sum{};
+  for (int c = 0; c < width; c += kLanes<T>) sum += load(a + c) * load(b + c);
+  return sum_lanes<T>(sum);
+}
+
+template <class T>
+LINATTN_INLINE Vec<T> positive_part(Vec<T> x) {
+  return x < 0 ? Vec<T>{} : x;
+}
+
+// features = phi(input). Returns the factor that "l2norm" applied, which its derivative needs.
+template <class T, class Stored>
+LINATTN_INLINE T read_features(FeatureMap map, const Stored* input, int width, T* features) {
+  if (map == FeatureMap::kElu) {
+    // Not elu(x) + 1, which rounds exp(x) away long before it underflows.
+    read_row(input, width, features, [](Vec<T> x, int) LINATTN_LAMBDA {
+      return exp_nonpositive<T>(x > 0 ? Vec<T>{} : x) + positive_part<T>(x);
+    });
+  } else if (map == FeatureMap::kRelu) {
+    read_row(input, width, features,
+             [](Vec<T> x, int) LINATTN_LAMBDA { return positive_part<T>(x); });
+  } else {
+    read_row(input, width, features, [](Vec<T> x, int) LINATTN_LAMBDA { return x; });
+  }
+  if (map != FeatureMap::kL2Norm) return 1;
+  const T factor = T(1 / __builtin_sqrt(dot(features, features, width) + kL2NormEps));
+  for (int c = 0; c < width; c += kLanes<T>) store(features + c, load(features + c) * factor);
+  return factor;
+}
+
+// Writes the gradient of the input, given that of the features.
+template <class T, class Stored>
+LINATTN_INLINE void write_input_grad(FeatureMap map, const T* features, T factor, const T* grad,
+                                     int width, Stored* to) {
+  if (map == FeatureMap::kElu) {
+    write_row<T>(to, width, [=](int c) LINATTN_LAMBDA {
+      const Vec<T> y = load(features + c);
+      return load(grad + c) * (y > 1 ? splat(T(1)) : y);
+    });
+  } else if (map == FeatureMap::kRelu) {
+    write_row<T>(to, width, [=](int c) LINATTN_LAMBDA {
+      const Vec<T> passed = load(grad + c);
+      return load(features + c) == 0 ? Vec<T>{} : passed;
+    });
+  } else if (map == FeatureMap::kL2Norm) {
+    const T along = dot(features, grad, width);
+    write_row<T>(to, width, [=](int c) LINATTN_LAMBDA {
+      return (load(grad + c) - load(features + c) * along) * factor;
+    });
+  } else {
+    write_row<T>(to, width, [=](int c) LINATTN_LAMBDA { return load(grad + c); });
+  }
+}
+
+}  // namespace linattn::cpu::LINATTN_ISA

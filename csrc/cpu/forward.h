@@ -1,0 +1,68 @@
+#pragma once
+
+#include "cpu/sweep.h"
+
+namespace linattn::cpu::LINATTN_ISA {
+
+// out_i = weight_i (phi(q_i)^T S + sum_{j <= i} (phi(q_i) . phi(k_j)) v_j)
+template <class T>
+class Output : public KeySweep<T> {
+ public:
+  Output(const Problem& problem, const Plan& plan)
+      : KeySweep<T>(problem, plan),
+        queries_(problem.key_dim),
+        query_columns_(problem.key_dim),
+        out_(problem.value_dim) {}
+
+ protected:
+  using Base = KeySweep<T>;
+  using Base::problem_, Base::state_, Base::ahead_, Base::keys_, Base::values_;
+
+  void read(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
+    chunk.load_features(problem_.query, Side::kQuery, queries_);
+    next.prefetch(problem_.query, problem_.key_dim, ahead_);
+    next.prefetch(problem_.out, problem_.value_dim, ahead_);
+    query_columns_.transpose_from(queries_);
+    if (sees != Sees::kNone) score(keys_, query_columns_, sees, scores_, ahead_);
+    weigh();
+    read_values(query_columns_, state_.kv, scores_, values_, sees, weights_, out_, ahead_);
+    chunk.store_values(out_, Side::kQuery, problem_.out);
+  }
+
+  void finish(const Task& task) {
+    state_.store_to(problem_.final, task.sequence, task.head);
+    if (problem_.centre)
+      state_.mean_value(problem_.centre.template at<T>(task.sequence, task.head));
+  }
+
+ private:
+  // The denominator is phi(q_i) . z plus the scores of the chunk, for a vector of tokens at once.
+  void weigh() {
+    if (!problem_.normalize) {
+      for (T& weight : weights_) weight = T(problem_.scale);
+      return;
+    }
+    constexpr int kChains = 4;
+    for (int i = 0; i < kChunk; i += kLanes<T>) {
+      Vec<T> sums[kChains] = {};
+      LINATTN_UNROLL
+      for (int j = 0; j < kChunk; ++j) sums[j % kChains] += load(scores_[j] + i);
+      for (int k = 0; k < query_columns_.rows; k += kChains) {
+        LINATTN_UNROLL
+        for (int c = 0; c < kChains; ++c) {
+          sums[c] += load(query_columns_[k + c] + i) * state_.z(0, k + c);
+        }
+      }
+      store(weights_ + i, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+    for (T& weight : weights_) weight = problem_.output_weight(weight);
+  }
+
+  Features<T> queries_;
+  TokenColumns<T> query_columns_;
+  TokenRows<T> scores_{kChunk};
+  TokenRows<T> out_;
+  T weights_[kChunk] = {};
+};
+
+}  // namespace linattn::cpu::LINATTN_ISA

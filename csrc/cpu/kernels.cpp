@@ -1,0 +1,58 @@
+// The entry points of one instruction set. The build compiles this file once for each.
+#include "cpu/kernels.h"
+
+#include "cpu/backward.h"
+#include "cpu/forward.h"
+#include "cpu/step.h"
+
+namespace linattn::cpu::LINATTN_ISA {
+namespace {
+
+template <class Visit>
+void for_each_task(const Problem& problem, const Plan& plan, Queue& queue, Visit visit) {
+  for (std::int64_t index = 0; take(queue, index);) {
+    if (const Task task = locate(problem, plan, index)) visit(task);
+  }
+}
+
+template <class T, class Steps>
+void sweep_tasks(bool sum_only, const Problem& problem, const Plan& plan, Queue& queue) {
+  Sweeper<T, Steps> sweeper(problem, plan);
+  for_each_task(problem, plan, queue,
+                [&](const Task& task) { sum_only ? sweeper.sum(task) : sweeper.run(task); });
+}
+
+template <class T>
+void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  if (pass == Pass::kScan) {
+    for_each_task(problem, plan, queue, [&](const Task& task) { scan<T>(problem, plan, task); });
+  } else if (pass == Pass::kSumKeys || pass == Pass::kOutput) {
+    sweep_tasks<T, Output<T>>(pass == Pass::kSumKeys, problem, plan, queue);
+  } else if (pass == Pass::kQueryGrad) {
+    sweep_tasks<T, QueryGrad<T>>(false, problem, plan, queue);
+  } else {
+    sweep_tasks<T, KeyGrad<T>>(pass == Pass::kSumQueries, problem, plan, queue);
+  }
+}
+
+template <class T>
+void step_as(const Problem& problem, Queue& queue) {
+  Step<T> step(problem);
+  for (std::int64_t index = 0; take(queue, index);) step.run(index);
+}
+
+void run_pass(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  const FlushSubnormals flush;
+  (problem.dtype == DType::kFloat64 ? pass_as<double> : pass_as<float>)(pass, problem, plan, queue);
+}
+
+void run_step(const Problem& problem, Queue& queue) {
+  const FlushSubnormals flush;
+  (problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>)(problem, queue);
+}
+
+}  // namespace
+
+extern const Kernels kKernels{run_pass, run_step};
+
+}  // namespace linattn::cpu::LINATTN_ISA

@@ -1,0 +1,86 @@
+// The scratch matrices that a worker computes on.
+#pragma once
+
+#include <new>
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace linattn::cpu::LINATTN_ISA {
+
+inline constexpr int kCacheLine = 64;
+
+// Sizes are padded with zeros to a multiple of this, so that no product has a ragged edge.
+inline constexpr int kPad = 16;
+LINATTN_INLINE int padded(int size) { return round_up(size, kPad); }
+
+// A row-major matrix that something else owns.
+template <class T>
+struct View {
+  T* data;
+  std::int64_t stride;
+
+  LINATTN_INLINE T* operator[](int row) const { return data + row * stride; }
+  LINATTN_INLINE T operator()(int row, int column) const { return (*this)[row][column]; }
+};
+
+// The same memory, read as its transpose.
+template <class T>
+struct Transposed {
+  View<T> of;
+
+  LINATTN_INLINE T operator()(int row, int column) const { return of(column, row); }
+};
+
+// Starts as zeros. Rows are an odd number of cache lines apart, so that a column of a large matrix
+// spreads over all cache sets.
+template <class T>
+class Matrix : public View<T> {
+ public:
+  Matrix(int row_count, int column_count) : rows(row_count), columns(padded(column_count)) {
+    constexpr int kLine = kCacheLine / sizeof(T);
+    this->stride = columns | kLine;
+    this->data = static_cast<T*>(::operator new(bytes(), std::align_val_t{kCacheLine}));
+    clear();
+  }
+  ~Matrix() { ::operator delete(this->data, std::align_val_t{kCacheLine}); }
+  Matrix(const Matrix&) = delete;
+  Matrix& operator=(const Matrix&) = delete;
+
+  void clear() { std::memset(this->data, 0, bytes()); }
+  void clear_row(int row) { std::memset((*this)[row], 0, columns * sizeof(T)); }
+
+  // Becomes the transpose of `from`, whose rows are padded too.
+  void transpose_from(const Matrix& from) {
+    const View<T> source = from;
+    const View<T> target = *this;
+    for (int r = 0; r < rows; r += kLanes<T>) {
+      for (int c = 0; c < columns; c += kLanes<T>) {
+        Vec<T> square[kLanes<T>];
+        LINATTN_UNROLL
+        for (int i = 0; i < kLanes<T>; ++i) square[i] = load(source[c + i] + r);
+        transpose<T>(square);
+        LINATTN_UNROLL
+        for (int i = 0; i < kLanes<T>; ++i) store(target[r + i] + c, square[i]);
+      }
+    }
+  }
+
+  const int rows;
+  const int columns;
+
+ private:
+  std::size_t bytes() const { return rows * this->stride * sizeof(T); }
+};
+
+// A chunk with a row per token, and the same with a column per token.
+template <class T>
+struct TokenRows : Matrix<T> {
+  explicit TokenRows(int width) : Matrix<T>(kChunk, width) {}
+};
+template <class T>
+struct TokenColumns : Matrix<T> {
+  explicit TokenColumns(int width) : Matrix<T>(padded(width), kChunk) {}
+};
+
+}  // namespace linattn::cpu::LINATTN_ISA

@@ -1,0 +1,108 @@
+// The decode step: one pass over the caller's state, which writes it and reads it.
+#pragma once
+
+#include "cpu/features.h"
+
+namespace linattn::cpu::LINATTN_ISA {
+
+template <class T>
+class Step {
+ public:
+  explicit Step(const Problem& problem) : problem_(problem) {}
+
+  // `index` counts value heads. Of the output heads that share one, the first updates the state.
+  void run(std::int64_t index) {
+    const int sharing = problem_.value.sharing;
+    const std::int64_t batch = index * sharing / problem_.heads;
+    const int first = static_cast<int>(index * sharing % problem_.heads);
+    for (int head = first; head < first + sharing; ++head) {
+      const bool writes = head == first && !problem_.mask.ignores(batch, 0);
+      load_token(batch, head, writes);
+      const T weight = problem_.normalize ? weigh(batch, head, writes) : T(problem_.scale);
+      if (writes) {
+        sweep<true>(batch, head);
+      } else {
+        sweep<false>(batch, head);
+      }
+      with_storage<T>(problem_.dtype, [&]<class Stored>() {
+        write_row<T>(problem_.out.at<Stored>(batch, head), problem_.value_dim,
+                     [&](int c) { return load(out_ + c) * weight; });
+      });
+    }
+  }
+
+ private:
+  void load_token(std::int64_t batch, int head, bool writes) {
+    with_storage<T>(problem_.dtype, [&]<class Stored>() {
+      const FeatureMap map = problem_.feature_map;
+      read_features(map, problem_.query.at<Stored>(batch, head), problem_.key_dim, query_);
+      if (!writes) return;
+      read_features(map, problem_.key.at<Stored>(batch, head), problem_.key_dim, key_);
+      read_row(problem_.value.at<Stored>(batch, head), problem_.value_dim, value_,
+               [](Vec<T> x, int) { return x; });
+    });
+  }
+
+  // Updates z, and returns the output's weight.
+  T weigh(std::int64_t batch, int head, bool writes) {
+    T* z = problem_.final.z.at<T>(batch, head);
+    T* updated = out_;
+    read_row(z, problem_.key_dim, updated,
+             [&](Vec<T> x, int c) { return writes ? x + load(key_ + c) : x; });
+    if (writes) std::memcpy(z, updated, problem_.key_dim * sizeof(T));
+    return problem_.output_weight(dot(query_, updated, problem_.key_dim));
+  }
+
+  // out = phi(q)^T S, after S += phi(k) v^T if kWrites. It goes through memory in order.
+  template <bool kWrites>
+  void sweep(std::int64_t batch, int head) {
+    constexpr int kRows = 4;
+    std::memset(out_, 0, round_up(problem_.value_dim, kLanes<T>) * sizeof(T));
+    std::byte* state = problem_.final.kv.at(batch, head);
+    int k = 0;
+    for (; k + kRows <= problem_.key_dim; k += kRows) sweep_rows<kWrites, kRows>(state, k);
+    for (; k < problem_.key_dim; ++k) sweep_rows<kWrites, 1>(state, k);
+  }
+
+  template <bool kWrites, int kRows>
+  LINATTN_INLINE void sweep_rows(std::byte* state, int first) {
+    T* rows[kRows];
+    T queries[kRows];
+    T keys[kRows];
+    LINATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      rows[r] = reinterpret_cast<T*>(state + (first + r) * problem_.final.kv.row_stride);
+      queries[r] = query_[first + r];
+      keys[r] = kWrites ? key_[first + r] : 0;
+    }
+    const auto columns = [&](int c, auto get, auto put) LINATTN_LAMBDA {
+      Vec<T> sum = load(out_ + c);
+      const Vec<T> value = kWrites ? load(value_ + c) : Vec<T>{};
+      LINATTN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        Vec<T> s = get(rows[r] + c);
+        if constexpr (kWrites) put(rows[r] + c, s += value * keys[r]);
+        sum += s * queries[r];
+      }
+      store(out_ + c, sum);
+    };
+    const int width = problem_.value_dim;
+    int c = 0;
+    for (; c + kLanes<T> <= width; c += kLanes<T>) {
+      columns(c, [](const T* at) { return load(at); }, [](T* at, Vec<T> s) { store(at, s); });
+    }
+    if (c == width) return;
+    columns(
+        c, [&](const T* at) { return load_some<T>(at, width - c); },
+        [&](T* at, Vec<T> s) { store_some<T>(at, s, width - c); });
+  }
+
+  const Problem& problem_;
+  // On the stack, since a step allocates nothing.
+  alignas(kVectorBytes) T query_[kMaxDim];
+  alignas(kVectorBytes) T key_[kMaxDim];
+  alignas(kVectorBytes) T value_[kMaxDim];
+  alignas(kVectorBytes) T out_[kMaxDim];
+};
+
+}  // namespace linattn::cpu::LINATTN_ISA

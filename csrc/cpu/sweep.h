@@ -1,0 +1,177 @@
+// The two sweeps over a segment: how each starts, and what it writes into its state.
+#pragma once
+
+#include "cpu/chunk.h"
+#include "cpu/state.h"
+
+namespace linattn::cpu::LINATTN_ISA {
+
+template <class T>
+class SweepBase {
+ protected:
+  SweepBase(const Problem& problem, const Plan& plan)
+      : problem_(problem), plan_(plan), state_(problem), centre_row_(1, problem.value_dim) {}
+
+  // Takes up a task; only the backward pass has a centre.
+  void load_centre(const Task& task) {
+    if (!problem_.backward || !problem_.centre) return;
+    centre_ = centre_row_[0];
+    std::memcpy(centre_, problem_.centre.at(task.sequence, task.head),
+                problem_.value_dim * sizeof(T));
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  State<T> state_;
+  Lookahead ahead_;
+  T* centre_ = nullptr;
+
+ private:
+  Matrix<T> centre_row_;
+};
+
+// Forward in time: S += phi(k) v^T and z += phi(k).
+template <class T>
+class KeySweep : public SweepBase<T> {
+ public:
+  static constexpr Sweep kSweep = Sweep::kForward;
+
+  KeySweep(const Problem& problem, const Plan& plan)
+      : SweepBase<T>(problem, plan), keys_(problem.key_dim), values_(problem.value_dim) {}
+
+ protected:
+  using SweepBase<T>::problem_, SweepBase<T>::state_, SweepBase<T>::ahead_, SweepBase<T>::centre_;
+
+  static Range writers(const Task& task) { return task.keys; }
+  static Range readers(const Task& task) { return task.queries; }
+
+  void load_first_state(const Task& task) {
+    state_.load_from(problem_.initial, task.sequence, task.head);
+    if (centre_ != nullptr && problem_.initial.kv) state_.centre_values(centre_);
+  }
+
+  void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
+    chunk.load_features(problem_.key, Side::kKey, keys_);
+    chunk.load_values(problem_.value, Side::kKey, values_, centre_);
+    next.prefetch(problem_.key, problem_.key_dim, ahead_);
+    next.prefetch(problem_.value, problem_.value_dim, ahead_);
+  }
+
+  void write_state() { state_.add(keys_, values_, ahead_); }
+
+  Features<T> keys_;
+  TokenRows<T> values_;
+};
+
+// In reverse, with each token's weights: dS += phi(q) (weight d(out))^T and
+// dz += phi(q) denominator_grad.
+template <class T>
+class QuerySweep : public SweepBase<T> {
+ public:
+  static constexpr Sweep kSweep = Sweep::kReverse;
+
+  QuerySweep(const Problem& problem, const Plan& plan)
+      : SweepBase<T>(problem, plan), queries_(problem.key_dim), grads_(problem.value_dim) {}
+
+ protected:
+  using SweepBase<T>::problem_, SweepBase<T>::state_, SweepBase<T>::ahead_, SweepBase<T>::centre_;
+
+  static Range writers(const Task& task) { return task.queries; }
+  static Range readers(const Task& task) { return task.keys; }
+
+  void load_first_state(const Task& task) {
+    if (task.head % problem_.value.sharing != 0) return state_.clear();
+    state_.load_from(problem_.grad.final, task.sequence, task.head);
+    if (centre_ != nullptr && problem_.grad.final.kv) state_.centre_gradient(centre_, 1);
+  }
+
+  void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
+    T weights[kChunk];
+    for (int i = 0; i < kChunk; ++i) {
+      TokenWeights<T> token{T(problem_.scale), 0};
+      if (problem_.normalize && i < chunk.size()) {
+        token = *chunk.template row_of<TokenWeights<T>>(problem_.grad.weights, i);
+      }
+      weights[i] = token.weight;
+      denominator_grads_[i] = token.denominator_grad;
+    }
+    chunk.load_features(problem_.query, Side::kQuery, queries_);
+    chunk.load_values(problem_.grad.out, Side::kQuery, grads_, nullptr, weights);
+    next.prefetch(problem_.query, problem_.key_dim, ahead_);
+    next.prefetch(problem_.grad.out, problem_.value_dim, ahead_);
+  }
+
+  void write_state() { state_.add(queries_, grads_, ahead_, denominator_grads_); }
+
+  Features<T> queries_;
+  TokenRows<T> grads_;
+  T denominator_grads_[kChunk] = {};
+};
+
+// Runs a pass over a segment. A causal pass reads and writes chunk by chunk; any other writes
+// everything and then reads.
+template <class T, class Steps>
+class Sweeper : Steps {
+ public:
+  using Steps::Steps;
+
+  // The segment's own sum, into the workspace.
+  void sum(const Task& task) {
+    if (task.position(kSweep) >= task.summed(problem_.causal)) return;
+    this->load_centre(task);
+    if (task.opens(kSweep)) {
+      this->load_first_state(task);
+    } else {
+      state_.clear();
+    }
+    write_all(task);
+    state_.store_to(plan_.sums, task.entry(kSweep), task.head);
+  }
+
+  void run(const Task& task) {
+    this->load_centre(task);
+    const std::int64_t source = task.source(kSweep, problem_.causal);
+    if (source < 0) {
+      this->load_first_state(task);
+      if (!problem_.causal) write_all(task);
+    } else {
+      state_.load_from(plan_.sums, source, task.head);
+    }
+    constexpr Sees kCausal = kSweep == Sweep::kForward ? Sees::kEarlier : Sees::kLater;
+    const Sees sees = problem_.causal ? kCausal : Sees::kNone;
+    for_each_chunk<T>(problem_, task, Steps::readers(task), kSweep,
+                      [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+                        ahead_.clear();
+                        if (problem_.causal) this->load_writers(chunk, next);
+                        this->read(chunk, next, sees);
+                        if (problem_.causal) this->write_state();
+                      });
+    if (task.closes(kSweep)) this->finish(task);
+  }
+
+ private:
+  using Steps::kSweep, Steps::problem_, Steps::plan_, Steps::state_, Steps::ahead_;
+
+  void write_all(const Task& task) {
+    for_each_chunk<T>(problem_, task, Steps::writers(task), kSweep,
+                      [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+                        ahead_.clear();
+                        this->load_writers(chunk, next);
+                        this->write_state();
+                      });
+  }
+};
+
+// Turns a sequence's workspace entries into running totals. Its first task does all of it.
+template <class T>
+void scan(const Problem& problem, const Plan& plan, const Task& task) {
+  if (task.segment != 0) return;
+  const int size = problem.key_dim * (problem.value_dim + 1);
+  for (int i = 1; i < task.summed(problem.causal); ++i) {
+    const T* before = plan.sums.kv.at<T>(task.first_entry + i - 1, task.head);
+    T* entry = plan.sums.kv.at<T>(task.first_entry + i, task.head);
+    for (int e = 0; e < size; ++e) entry[e] += before[e];
+  }
+}
+
+}  // namespace linattn::cpu::LINATTN_ISA

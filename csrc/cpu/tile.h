@@ -1,0 +1,66 @@
+// The tile product: a block of a matrix product, summed in registers.
+#pragma once
+
+#include "cpu/matrix.h"
+
+namespace linattn::cpu::LINATTN_ISA {
+
+template <class T, int kRows, int kVectors>
+struct Tile {
+  int row;
+  int column;
+  Vec<T> sums[kRows][kVectors] = {};
+
+  LINATTN_INLINE int row_end() const { return row + kRows; }
+
+  // Adds this tile of left * right, over the inner indices from `begin` up to `end`.
+  template <class Left>
+  LINATTN_INLINE void add_product(Left left, View<T> right, int begin, int end) {
+#pragma GCC unroll 2
+    for (int inner = begin; inner < end; ++inner) {
+      Vec<T> across[kVectors];
+      LINATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) across[v] = load(right[inner] + column + v * kLanes<T>);
+      LINATTN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const T factor = left(row + r, inner);
+        LINATTN_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][v] += across[v] * factor;
+      }
+    }
+  }
+
+  // to[row][column...] = finish(sums, row, column), for each vector of the tile.
+  template <class Finish>
+  LINATTN_INLINE void store_to(View<T> to, Finish finish) const {
+    LINATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      LINATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int c = column + v * kLanes<T>;
+        store(to[row + r] + c, finish(sums[r][v], row + r, c));
+      }
+    }
+  }
+};
+
+// Covers a matrix of padded sizes with zeroed tiles, a band of columns at a time so that the right
+// factor's band stays in cache. Six rows of the widest tile fill three quarters of the registers.
+template <class T, class Visit>
+LINATTN_INLINE void for_each_tile(int rows, int columns, Visit visit) {
+  constexpr int kWide = kRegisters / 8;
+  int c = 0;
+  for (; c + kWide * kLanes<T> <= columns; c += kWide * kLanes<T>) {
+    int r = 0;
+    for (; rows - r >= 6 && rows - r != 8; r += 6) visit(Tile<T, 6, kWide>{r, c});
+    for (; r < rows; r += 4) visit(Tile<T, 4, kWide>{r, c});
+  }
+  if constexpr (kWide * kLanes<T> > kPad) {
+    constexpr int kNarrow = kPad / kLanes<T>;
+    for (; c < columns; c += kPad) {
+      for (int r = 0; r < rows; r += 8) visit(Tile<T, 8, kNarrow>{r, c});
+    }
+  }
+}
+
+}  // namespace linattn::cpu::LINATTN_ISA

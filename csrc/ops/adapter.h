@@ -1,0 +1,20 @@
+// Turns a Call into a Problem and runs it, the same way for every device.
+#pragma once
+
+#include "core/problem.h"
+#include "ops/call.h"
+
+namespace linattn::ops {
+
+struct Backend {
+  void (*attend)(const Problem& problem);
+  void (*step)(const Problem& problem);
+  // Told of each fresh tensor that a kernel is about to fill. May be null.
+  void (*will_fill)(const at::Tensor& tensor) = nullptr;
+  // Inputs whose rows could start on a multiple of this many bytes, and do not, are copied.
+  int row_alignment = 1;
+};
+
+Results run_on(const Backend& backend, const Call& call);
+
+}  // namespace linattn::ops

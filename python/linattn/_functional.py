@@ -1,0 +1,143 @@
+"""The three calls. The operators check the arguments and do the work."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from linattn import _library  # noqa: F401  (registers the operators)
+from linattn._state import State
+
+FeatureMap = str | Callable[[Tensor], Tensor]
+
+_attention = torch.ops.linattn.linear_attention.default
+_attention_with_state = torch.ops.linattn.linear_attention_with_state.default
+_decode_step = torch.ops.linattn.decode_step.default
+
+
+def zero_ignored(
+    query: Tensor, key: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Keep what ignored tokens hold, NaN included, out of a feature map and its gradients.
+
+    Arguments that do not fit are passed over, for the operator to report.
+    """
+    if query.dim() != 4 or key.dim() != 4:
+        return query, key
+    mask = key_padding_mask
+    if mask is not None and mask.dtype == torch.bool and mask.dim() == 2:  # noqa: SIM102
+        if mask.size(0) == key.size(0) and mask.size(1) == key.size(2):
+            key = key.masked_fill(mask[:, None, :, None].to(key.device), 0.0)
+    if cu_seqlens is not None and cu_seqlens.dim() == 1:  # noqa: SIM102
+        if cu_seqlens.size(0) > 0 and query.size(2) == key.size(2):
+            tokens = torch.arange(key.size(2), device=key.device)
+            tail = (tokens >= cu_seqlens[-1].to(key.device))[:, None]
+            query, key = query.masked_fill(tail, 0.0), key.masked_fill(tail, 0.0)
+    return query, key
+
+
+def _map_features(
+    query: Tensor,
+    key: Tensor,
+    feature_map: FeatureMap,
+    key_padding_mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor, str]:
+    """Apply a callable feature map here, and leave a named one to the kernels."""
+    if isinstance(feature_map, str):
+        return query, key, feature_map
+    if not callable(feature_map):
+        raise TypeError(f"linattn: feature_map must be a name or a callable, got {feature_map!r}")
+    query, key = zero_ignored(query, key, key_padding_mask, cu_seqlens)
+    return feature_map(query), feature_map(key), "identity"
+
+
+def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"linattn: state must be a (kv, z) pair, got {type(state).__name__}")
+    return state[0], state[1]
+
+
+def linear_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    is_causal: bool = False,
+    feature_map: FeatureMap = "elu",
+    normalize: bool = True,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Compute ``scale·φ(q)ᵀS / (scale·φ(q)ᵀz + eps)``, with ``S = Σφ(k)vᵀ`` and ``z = Σφ(k)``.
+
+    Args:
+        query: ``[B, Hq, Tq, K]``. Hq divides H or is a multiple of it.
+        key: ``[B, Hk, T, K]``. Hk divides H.
+        value: ``[B, H, T, V]``.
+        is_causal: sum only up to each query's own token. Needs Tq = T.
+        feature_map: φ. ``"elu"``, ``"relu"``, ``"identity"`` and ``"l2norm"`` are fused into the
+            kernels. A callable acts per token on ``[B, heads, T, K]``, and may change K.
+        normalize: divide by the denominator, which needs non-negative features. A zero denominator
+            gives 0.
+        eps: added to the denominator.
+        scale: multiplies φ(q); it is no softmax temperature. By default 1 when normalising, else
+            ``K ** -0.5``.
+        key_padding_mask: bool ``[B, T]``, True for the keys and values to ignore.
+        cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one.
+
+    Returns:
+        ``[B, max(Hq, H), Tq, V]``, in the query's dtype and memory order.
+    """
+    query, key, fused = _map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
+    return _attention(
+        query, key, value, is_causal, fused, normalize, eps, scale, key_padding_mask, cu_seqlens
+    )
+
+
+def linear_attention_with_state(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: tuple[Tensor, Tensor] | None = None,
+    *,
+    feature_map: FeatureMap = "elu",
+    normalize: bool = True,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, State]:
+    """Continue causal :func:`linear_attention` from ``state``; return the output and a new state.
+
+    ``state`` is left as it was. Gradients pass into and out of both states.
+    """
+    query, key, fused = _map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
+    kv, z = (None, None) if state is None else _unpack(state)
+    out, kv, z = _attention_with_state(
+        query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask, cu_seqlens
+    )
+    return out, State(kv, z)
+
+
+def decode_step(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: tuple[Tensor, Tensor],
+    *,
+    feature_map: FeatureMap = "elu",
+    normalize: bool = True,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    key_padding_mask: Tensor | None = None,
+) -> Tensor:
+    """Attend from one new token (T = 1), and update ``state`` in place.
+
+    The options are those of :func:`linear_attention`. It is not differentiable.
+    """
+    query, key, fused = _map_features(query, key, feature_map, key_padding_mask, None)
+    kv, z = _unpack(state)
+    return _decode_step(query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask)

@@ -1,0 +1,61 @@
+"""The fixed-size state that keys and values fold into."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+
+class State(NamedTuple):
+    """All that attention remembers of N sequences, in float32 (float64 for float64 inputs).
+
+    ``kv`` is ``[N, H, K, V]``, the sum of φ(k)vᵀ. ``z`` is ``[N, H, K]``, the sum of φ(k), or
+    ``[N, H, 0]`` with ``normalize=False``.
+    """
+
+    kv: Tensor
+    z: Tensor
+
+    @classmethod
+    def zeros(
+        cls,
+        batch_size: int,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int,
+        *,
+        normalize: bool = True,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> "State":
+        """The state before any token, for inputs of ``dtype``. ``key_dim`` is K after φ."""
+        dtype = torch.promote_types(dtype, torch.float32)
+        kv = torch.zeros(batch_size, num_heads, key_dim, value_dim, dtype=dtype, device=device)
+        return cls(kv, kv.new_zeros(batch_size, num_heads, key_dim if normalize else 0))
+
+    def detach(self) -> "State":
+        """The same memory, cut from the autograd graph."""
+        return State(self.kv.detach(), self.z.detach())
+
+    def clone(self) -> "State":
+        """A copy, which ``decode_step`` can update without touching this state."""
+        return State(self.kv.clone(), self.z.clone())
+
+    def to(self, device: torch.device | str | int) -> "State":
+        """The state on ``device``. Its dtype never changes."""
+        return State(self.kv.to(device=device), self.z.to(device=device))
+
+    def select(self, indices: Tensor | Sequence[int]) -> "State":
+        """A copy of the sequences at ``indices``, which may repeat, as in beam search."""
+        if not isinstance(indices, Tensor):
+            indices = torch.tensor(indices, dtype=torch.int64)
+        indices = indices.to(self.kv.device)
+        return State(self.kv.index_select(0, indices), self.z.index_select(0, indices))
+
+
+# Stored files refer to the class as linattn.State, wherever it is defined.
+State.__module__ = "linattn"
+torch.serialization.add_safe_globals([State])
+_pytree._register_namedtuple(State, serialized_type_name="linattn.State")

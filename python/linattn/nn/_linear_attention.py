@@ -1,0 +1,131 @@
+import torch
+from torch import Tensor, nn
+
+from linattn._functional import FeatureMap, zero_ignored
+from linattn._state import State
+
+
+class LinearAttention(nn.Module):
+    """Multi-head linear self-attention with its projections, from ``[B, T, E]`` to ``[B, T, E]``.
+
+    Args:
+        embed_dim: E.
+        num_heads: query heads, each of size ``embed_dim // num_heads``.
+        is_causal: whether a token sees only itself and earlier ones.
+        num_kv_heads: key and value heads, a divisor of ``num_heads``; by default all of them.
+        feature_map, normalize, eps, scale: as for :func:`linattn.linear_attention`. A feature map
+            that is a module becomes a submodule.
+        bias: whether the projections have biases.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        *,
+        is_causal: bool,
+        num_kv_heads: int | None = None,
+        feature_map: FeatureMap = "elu",
+        normalize: bool = True,
+        eps: float = 1e-6,
+        scale: float | None = None,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        if not 0 < num_heads <= embed_dim or embed_dim % num_heads != 0:
+            raise ValueError(f"num_heads must divide embed_dim, {embed_dim}, got {num_heads}")
+        if num_kv_heads <= 0 or num_heads % num_kv_heads != 0:
+            raise ValueError(f"num_kv_heads must divide num_heads, {num_heads}, got {num_kv_heads}")
+        if not isinstance(feature_map, str) and not callable(feature_map):
+            raise TypeError(f"feature_map must be a name or a callable, got {feature_map!r}")
+        self.embed_dim = embed_dim
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_dim = embed_dim // num_heads
+        self.is_causal = is_causal
+        self.normalize = normalize
+        self.eps = float(eps)
+        self.scale = None if scale is None else float(scale)
+        self.feature_map = feature_map
+
+        kv_dim = num_kv_heads * self.head_dim
+        self.q_proj = nn.Linear(embed_dim, embed_dim, bias, device, dtype)
+        self.k_proj = nn.Linear(embed_dim, kv_dim, bias, device, dtype)
+        self.v_proj = nn.Linear(embed_dim, kv_dim, bias, device, dtype)
+        self.out_proj = nn.Linear(embed_dim, embed_dim, bias, device, dtype)
+
+    def forward(
+        self, x: Tensor, key_padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
+        """Attend over ``x``; the other arguments are those of :func:`linattn.linear_attention`."""
+        q, k, v, fused = self._project(x, key_padding_mask, cu_seqlens)
+        out = torch.ops.linattn.linear_attention(
+            q, k, v, self.is_causal, fused, self.normalize, self.eps, self.scale,
+            key_padding_mask, cu_seqlens,
+        )  # fmt: skip
+        return self._merge(out)
+
+    @torch.jit.export
+    def step(
+        self,
+        x: Tensor,
+        state: State | None = None,
+        key_padding_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        """Continue from ``state`` over any number of tokens; return the output and a new state."""
+        self._require_causal()
+        q, k, v, fused = self._project(x, key_padding_mask, cu_seqlens)
+        kv: Tensor | None = None
+        z: Tensor | None = None
+        if state is not None:
+            kv, z = state
+        out, new_kv, new_z = torch.ops.linattn.linear_attention_with_state(
+            q, k, v, kv, z, fused, self.normalize, self.eps, self.scale,
+            key_padding_mask, cu_seqlens,
+        )  # fmt: skip
+        return self._merge(out), State(new_kv, new_z)
+
+    @torch.jit.export
+    def step_(self, x: Tensor, state: State, key_padding_mask: Tensor | None = None) -> Tensor:
+        """Take one token, ``[B, 1, E]``, and update ``state`` in place. Not differentiable."""
+        self._require_causal()
+        q, k, v, fused = self._project(x, key_padding_mask, None)
+        kv, z = state
+        out = torch.ops.linattn.decode_step(
+            q, k, v, kv, z, fused, self.normalize, self.eps, self.scale, key_padding_mask
+        )
+        return self._merge(out)
+
+    def extra_repr(self) -> str:
+        named = f", feature_map={self.feature_map!r}" if isinstance(self.feature_map, str) else ""
+        return f"{self.embed_dim}, {self.num_heads}, is_causal={self.is_causal}{named}"
+
+    def _require_causal(self) -> None:
+        if not self.is_causal:
+            raise RuntimeError("linattn: step and step_ need a layer made with is_causal=True")
+
+    def _project(
+        self, x: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, str]:
+        if x.dim() != 3 or x.size(2) != self.embed_dim:
+            raise ValueError(
+                f"linattn: x must have shape [B, T, {self.embed_dim}], got {list(x.shape)}"
+            )
+        q = self._split(self.q_proj(x))
+        k = self._split(self.k_proj(x))
+        v = self._split(self.v_proj(x))
+        if isinstance(self.feature_map, str):
+            return q, k, v, self.feature_map
+        else:  # TorchScript compiles only the branch that applies
+            q, k = zero_ignored(q, k, key_padding_mask, cu_seqlens)
+            return self.feature_map(q), self.feature_map(k), v, "identity"
+
+    def _split(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (x.size(2) // self.head_dim, self.head_dim)).transpose(1, 2)
+
+    def _merge(self, out: Tensor) -> Tensor:
+        return self.out_proj(out.transpose(1, 2).flatten(2))

@@ -1,0 +1,12 @@
+# The system's GoogleTest, else this release.
+include(FetchContent)
+FetchContent_Declare(GTest
+  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+  URL_HASH SHA256=7b42b4d6ed48810c5362c265a17faebe90dc2373c885e5216439d37927f02926
+  DOWNLOAD_EXTRACT_TIMESTAMP ON
+  FIND_PACKAGE_ARGS)
+set(INSTALL_GTEST OFF)
+set(BUILD_GMOCK OFF)
+FetchContent_MakeAvailable(GTest)
+
+add_subdirectory(cpp)

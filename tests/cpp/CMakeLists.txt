@@ -1,0 +1,22 @@
+find_package(Threads REQUIRED)
+
+add_library(linattn_contract OBJECT array.cpp contract.cpp reference.cpp trial.cpp)
+target_include_directories(linattn_contract PUBLIC .)
+target_link_libraries(linattn_contract PUBLIC linattn_settings GTest::gtest_main)
+
+linattn_isa_objects(linattn_cpu_wide wide 64 -Wno-psabi)
+add_executable(cpu_test cpu_backends.cpp plan_test.cpp)
+target_link_libraries(cpu_test PRIVATE linattn_contract linattn_cpu linattn_cpu_wide Threads::Threads)
+add_test(NAME cpu COMMAND cpu_test)
+
+add_executable(api_test api_test.cpp)
+target_link_libraries(api_test PRIVATE linattn linattn_settings GTest::gtest_main)
+add_test(NAME api COMMAND api_test)
+
+foreach(isa IN ITEMS avx2 avx512)
+  if(TARGET linattn_cpu_${isa})
+    add_test(NAME ${isa}_symbols COMMAND "${CMAKE_COMMAND}" -DNM=${CMAKE_NM} -DISA=${isa}
+      -DOBJECT=$<TARGET_OBJECTS:linattn_cpu_${isa}>
+      -P "${CMAKE_CURRENT_SOURCE_DIR}/check_isa_symbols.cmake")
+  endif()
+endforeach()

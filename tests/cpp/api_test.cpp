@@ -1,0 +1,43 @@
+// The public header, in a process without Python.
+#include <ATen/ops/allclose.h>
+#include <ATen/ops/rand.h>
+#include <gtest/gtest.h>
+#include <linattn/linattn.h>
+
+namespace linattn {
+namespace {
+
+class Api : public testing::Test {
+ protected:
+  at::Tensor query = at::rand({2, 3, 9, 4}, at::kDouble);
+  at::Tensor key = at::rand({2, 3, 9, 4}, at::kDouble);
+  at::Tensor value = at::rand({2, 3, 9, 5}, at::kDouble);
+};
+
+TEST_F(Api, OutputAndGradientFollowTheDefinition) {
+  value.requires_grad_();
+  const at::Tensor out = linear_attention(
+      query, key, value,
+      {.is_causal = true, .feature_map = "identity", .normalize = false, .scale = 1});
+  out.sum().backward();
+  const at::Tensor scores = query.matmul(key.mT()).tril();
+  EXPECT_TRUE(at::allclose(out, scores.matmul(value)));
+  EXPECT_TRUE(at::allclose(value.grad(), scores.sum(2).unsqueeze(3)));
+}
+
+TEST_F(Api, DecodingContinuesAPrefill) {
+  const auto first = [](const at::Tensor& x) { return x.narrow(2, 0, 8); };
+  const auto last = [](const at::Tensor& x) { return x.narrow(2, 8, 1); };
+  auto [out, state] = linear_attention_with_state(first(query), first(key), first(value));
+  const at::Tensor whole = linear_attention(query, key, value, {.is_causal = true});
+  EXPECT_TRUE(at::allclose(out, first(whole)));
+  EXPECT_TRUE(at::allclose(decode_step(last(query), last(key), last(value), state), last(whole)));
+}
+
+TEST_F(Api, BadArgumentsThrow) {
+  EXPECT_THROW(linear_attention(query, key, value, {.feature_map = "gelu"}), c10::ValueError);
+  EXPECT_THROW(linear_attention(query, {}, value), c10::TypeError);
+}
+
+}  // namespace
+}  // namespace linattn

@@ -1,0 +1,43 @@
+// A dense [batch, head, row, column] array of any dtype, for tests that have no torch.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/problem.h"
+
+namespace linattn::test {
+
+// Rounds to the nearest 16-bit number, ties to even, and back. Shares no code with the kernels.
+std::uint16_t encode_half(DType dtype, double x);
+double decode_half(DType dtype, std::uint16_t bits);
+
+// Starts as NaN, and has not a byte to spare, so that a sanitizer sees every overrun.
+class Array {
+ public:
+  using Shape = std::array<int, 4>;
+
+  Array() = default;
+  Array(DType dtype, Shape shape);
+
+  const Shape& shape() const { return shape_; }
+  std::size_t size() const { return bytes_.size() / size_of(dtype_); }
+  bool operator==(const Array&) const = default;
+
+  double get(std::size_t index) const;
+  void set(std::size_t index, double x);
+  std::vector<double> row(int batch, int head, int row) const;
+  void set_row(int batch, int head, int row, const std::vector<double>& values);
+
+  // As a Problem with this many output heads sees it.
+  Rows rows(int output_heads);
+
+ private:
+  std::size_t start(int batch, int head, int row) const;
+
+  DType dtype_ = DType::kFloat32;
+  Shape shape_ = {};
+  std::vector<std::byte> bytes_;
+};
+
+}  // namespace linattn::test

@@ -1,0 +1,223 @@
+// What every back end must do with a Problem.
+#include "contract.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+namespace linattn::test {
+namespace {
+
+using enum DType;
+using enum FeatureMap;
+
+constexpr std::array kDTypes{kFloat32, kFloat64, kBFloat16, kFloat16};
+
+double bound_of(DType dtype) {
+  if (dtype == kFloat64) return 1e-10;
+  if (dtype == kFloat32) return 1e-5;
+  return dtype == kFloat16 ? 3e-3 : 1e-2;
+}
+
+double norm_of(const Array& x) {
+  double sum = 0;
+  for (std::size_t i = 0; i < x.size(); ++i) sum += std::pow(x.get(i), 2);
+  return std::sqrt(sum);
+}
+
+double distance(const Array& a, const Array& b) {
+  double sum = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) sum += std::pow(a.get(i) - b.get(i), 2);
+  return std::sqrt(sum);
+}
+
+class Contract : public testing::TestWithParam<Backend> {
+ protected:
+  static void check(const Case& of) { compare(of, false); }
+  static void check_steps(const Case& of) { compare(of, true); }
+
+  // With one key channel that is 1, the unnormalised output is `scale` times the value.
+  static Array scaled(DType dtype, double scale, const std::vector<double>& values) {
+    const Case of{.dtype = dtype,
+                  .heads = static_cast<int>(values.size()) / 64,
+                  .length = 1,
+                  .key_dim = 1,
+                  .value_dim = 64,
+                  .causal = false,
+                  .feature_map = kIdentity,
+                  .normalize = false,
+                  .scale = scale};
+    Inputs inputs(of);
+    for (std::size_t i = 0; i < values.size(); ++i) inputs.value.set(i, values[i]);
+    for (int head = 0; head < of.heads; ++head) {
+      inputs.query.set(head, 1);
+      inputs.key.set(head, 1);
+    }
+    return run(GetParam(), of, inputs).out;
+  }
+
+ private:
+  static void compare(const Case& of, bool steps) {
+    SCOPED_TRACE(testing::Message()
+                 << "dtype " << int(of.dtype) << ", feature map " << int(of.feature_map)
+                 << ", causal " << of.causal << ", T " << of.length << ", K " << of.key_dim
+                 << ", V " << of.value_dim << (steps ? ", stepwise" : ""));
+    Inputs inputs(of);
+    const Results actual = (steps ? run_steps : run)(GetParam(), of, inputs);
+    const Results expected = run_reference(of, inputs);
+    const double bound = bound_of(of.dtype);
+    const auto expect_within = [&](const char* name, Array Results::* result) {
+      EXPECT_LE(distance(actual.*result, expected.*result), bound * norm_of(expected.*result))
+          << name;
+    };
+    expect_within("out", &Results::out);
+    expect_within("kv", &Results::kv);
+    expect_within("z", &Results::z);
+    if (steps) return;
+    if (of.normalize && of.key_dim == 1) {  // the query cancels out of the quotient
+      EXPECT_LE(distance(actual.grad_query, expected.grad_query),
+                bound * norm_of(expected.grad_value));
+    } else {
+      expect_within("grad_query", &Results::grad_query);
+    }
+    expect_within("grad_key", &Results::grad_key);
+    expect_within("grad_value", &Results::grad_value);
+    expect_within("grad_kv", &Results::grad_kv);
+    expect_within("grad_z", &Results::grad_z);
+  }
+};
+
+TEST_P(Contract, DTypes) {
+  for (const DType dtype : kDTypes) {
+    check({.dtype = dtype, .batch = 2, .heads = 1, .masked = true});
+    check({.dtype = dtype, .heads = 1, .causal = false, .masked = true});
+    check_steps({.dtype = dtype, .batch = 2, .length = 3, .masked = true});
+  }
+}
+
+TEST_P(Contract, FeatureMaps) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    check({.dtype = dtype, .heads = 1, .key_dim = 32, .feature_map = kRelu});
+    for (const FeatureMap map : {kElu, kRelu, kIdentity, kL2Norm}) {
+      check({.dtype = dtype, .heads = 1, .feature_map = map, .normalize = false});
+      check_steps({.dtype = dtype, .length = 2, .feature_map = map, .normalize = false});
+    }
+  }
+}
+
+TEST_P(Contract, ChunkEdges) {
+  for (const DType dtype : {kFloat32, kFloat16}) {
+    for (const int length : {0, 1, 2, 15, 16, 17, 63, 64, 65, 129}) {
+      check({.dtype = dtype, .heads = 1, .length = length});
+    }
+  }
+}
+
+TEST_P(Contract, HeadSizes) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    for (const auto& [key_dim, value_dim] :
+         {std::pair{1, 5}, {3, 1}, {60, 17}, {100, 150}, {64, 64}, {48, 112}, {128, 128}}) {
+      Case of{.dtype = dtype, .heads = 1, .length = 67, .key_dim = key_dim, .value_dim = value_dim};
+      check(of);
+      of.length = 2;
+      check_steps(of);
+    }
+  }
+}
+
+TEST_P(Contract, SharedHeads) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    for (Case of : {Case{.dtype = dtype, .heads = 4, .key_sharing = 4, .value_sharing = 2},
+                    Case{.dtype = dtype, .heads = 4, .query_sharing = 4, .key_sharing = 2}}) {
+      of.length = 5;
+      check(of);
+      check_steps(of);
+    }
+  }
+}
+
+TEST_P(Contract, CrossLengths) {
+  for (const DType dtype : {kFloat32, kFloat16}) {
+    for (const auto& [queries, keys] : {std::pair{0, 9}, {9, 0}, {3, 600}, {600, 3}}) {
+      check({.dtype = dtype,
+             .heads = 1,
+             .length = keys,
+             .query_length = queries,
+             .key_dim = 48,
+             .value_dim = 48,
+             .causal = false});
+    }
+  }
+}
+
+TEST_P(Contract, OneLongHead) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    Case of{
+        .dtype = dtype, .heads = 1, .length = 800, .key_dim = 32, .value_dim = 32, .masked = true};
+    check(of);
+    of.offsets = {0, 3, 3, 600, 790};
+    check(of);
+    of.causal = false;
+    check(of);
+  }
+}
+
+TEST_P(Contract, RepeatsToTheBit) {
+  const Case of{.dtype = kBFloat16, .heads = 1, .length = 600, .key_dim = 32, .value_dim = 32};
+  Inputs inputs(of);
+  EXPECT_TRUE(run(GetParam(), of, inputs) == run(GetParam(), of, inputs));
+}
+
+// Offsets on a GPU are not checked. Wrong ones may give any result, but a sanitizer must see no
+// access outside the tensors, and the inputs must stay as they were.
+TEST_P(Contract, WrongOffsetsStayInBounds) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    for (const std::vector<std::int32_t>& offsets :
+         {std::vector{-70, 1 << 30}, {2000, -1}, {0, 1 << 30, 1 << 30}}) {
+      const Case of{.dtype = dtype, .heads = 1, .length = 600, .offsets = offsets};
+      Inputs inputs(of);
+      run(GetParam(), of, inputs);
+      EXPECT_TRUE(inputs.value == Inputs(of).value);
+    }
+  }
+}
+
+TEST_P(Contract, HalfResultsRoundToNearestEven) {
+  for (const DType dtype : {kFloat16, kBFloat16}) {
+    // The whole range of float16; of bfloat16 the part that is clear of subnormals.
+    std::vector<double> values;
+    for (int bits = 0; bits < 0x7c00; bits += 31) {
+      for (const int sign : {0, 0x8000}) {
+        values.push_back(decode_half(dtype, sign | (dtype == kFloat16 ? bits : bits + 0x300)));
+      }
+    }
+    for (const double scale : {1.5, 0.625}) {
+      const Array out = scaled(dtype, scale, values);
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        ASSERT_EQ(out.get(i), decode_half(dtype, encode_half(dtype, scale * values[i])))
+            << values[i];
+      }
+    }
+  }
+}
+
+TEST_P(Contract, EluIsAccurateFarBelowZero) {
+  for (const DType dtype : {kFloat32, kFloat64}) {
+    const Case of{.dtype = dtype, .heads = 1, .length = 1, .key_dim = kMaxDim, .value_dim = 1};
+    Inputs inputs(of);
+    for (int k = 0; k < kMaxDim; ++k) {
+      inputs.key.set(k, -0.08 * k);
+      inputs.z.set(k, 0);
+    }
+    const Array z = run(GetParam(), of, inputs).z;
+    for (int k = 0; k < kMaxDim; ++k) {
+      ASSERT_NEAR(z.get(k) / std::exp(inputs.key.get(k)), 1, dtype == kFloat32 ? 4e-7 : 1e-15);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Contract, testing::ValuesIn(backends()),
+                         [](const auto& test) { return test.param.name; });
+
+}  // namespace
+}  // namespace linattn::test

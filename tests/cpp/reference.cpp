@@ -1,0 +1,170 @@
+// What linattn.reference is to the Python tests, for builds that cannot load torch: sanitizers and
+// other processors. z is the last column of the state, the one that a value of 1 writes.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "trial.h"
+
+namespace linattn::test {
+namespace {
+
+using Vector = std::vector<double>;
+using Matrix = std::vector<Vector>;
+
+double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+void add_scaled(Vector& to, double factor, const Vector& x) {
+  for (std::size_t i = 0; i < to.size(); ++i) to[i] += factor * x[i];
+}
+
+void add_outer(Matrix& to, const Vector& left, const Vector& right) {
+  for (std::size_t i = 0; i < to.size(); ++i) add_scaled(to[i], left[i], right);
+}
+
+Vector times(const Matrix& matrix, const Vector& right) {
+  Vector product;
+  for (const Vector& row : matrix) product.push_back(dot(row, right));
+  return product;
+}
+
+Vector times(const Vector& left, const Matrix& matrix) {
+  Vector product(matrix[0].size());
+  for (std::size_t i = 0; i < matrix.size(); ++i) add_scaled(product, left[i], matrix[i]);
+  return product;
+}
+
+Vector phi(FeatureMap map, Vector x) {
+  const double norm = std::sqrt(dot(x, x) + kL2NormEps);
+  for (double& e : x) {
+    if (map == FeatureMap::kElu) e = e > 0 ? e + 1 : std::exp(e);
+    if (map == FeatureMap::kRelu) e = std::max(e, 0.0);
+    if (map == FeatureMap::kL2Norm) e /= norm;
+  }
+  return x;
+}
+
+Vector phi_backward(FeatureMap map, const Vector& x, Vector grad) {
+  const double square = dot(x, x) + kL2NormEps;
+  const double along = dot(x, grad) / square;
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    if (map == FeatureMap::kElu) grad[i] *= std::exp(std::min(x[i], 0.0));
+    if (map == FeatureMap::kRelu && x[i] <= 0) grad[i] = 0;
+    if (map == FeatureMap::kL2Norm) grad[i] = (grad[i] - along * x[i]) / std::sqrt(square);
+  }
+  return grad;
+}
+
+// One output head of one sequence.
+class Recurrence {
+ public:
+  Recurrence(const Case& of, const Inputs& inputs, Results& results, int sequence, int head)
+      : of_(of),
+        in_(inputs),
+        results_(results),
+        sequence_(sequence),
+        head_(head),
+        batch_(of.offsets.empty() ? sequence : 0),
+        value_head_(head / of.value_sharing) {}
+
+  void run() {
+    const bool packed = !of_.offsets.empty();
+    const int begin = packed ? of_.offsets[sequence_] : 0;
+    const int key_end = packed ? of_.offsets[sequence_ + 1] : of_.length;
+    const int query_end = packed ? key_end : of_.queries();
+    std::vector<Matrix> states{load(in_.kv, in_.z, of_.causal)};  // states[n] follows n tokens
+    for (int t = begin; t < key_end; ++t) states.push_back(write(states.back(), t));
+    Matrix grad = load(in_.grad_kv, in_.grad_z, of_.causal && head_ % of_.value_sharing == 0);
+    for (int t = begin; !of_.causal && t < query_end; ++t) read(states.back(), grad, t);
+    for (int t = key_end - 1; t >= begin; --t) {
+      if (of_.causal) read(states[t - begin + 1], grad, t);
+      write_backward(grad, t);
+    }
+    if (!of_.causal) return;
+    store(states.back(), results_.kv, results_.z, value_head_);
+    store(grad, results_.grad_kv, results_.grad_z, head_);
+  }
+
+ private:
+  Matrix load(const Array& kv, const Array& z, bool present) const {
+    Matrix state(of_.key_dim, Vector(of_.value_dim + 1));
+    for (int k = 0; present && k < of_.key_dim; ++k) {
+      state[k] = kv.row(sequence_, value_head_, k);
+      state[k].push_back(of_.normalize ? z.row(sequence_, value_head_, 0)[k] : 0);
+    }
+    return state;
+  }
+
+  void store(const Matrix& state, Array& kv, Array& z, int head) const {
+    Vector last_column;
+    for (int k = 0; k < of_.key_dim; ++k) {
+      kv.set_row(sequence_, head, k, state[k]);
+      last_column.push_back(state[k].back());
+    }
+    if (of_.normalize) z.set_row(sequence_, head, 0, last_column);
+  }
+
+  bool ignored(int t) const { return in_.mask[batch_ * of_.length + t] != 0; }
+  Vector key(int t) const { return in_.key.row(batch_, head_ / of_.key_sharing, t); }
+  Vector value_and_one(int t) const {
+    Vector value = in_.value.row(batch_, value_head_, t);
+    value.push_back(1);
+    return value;
+  }
+
+  Matrix write(Matrix state, int t) const {
+    if (!ignored(t)) add_outer(state, phi(of_.feature_map, key(t)), value_and_one(t));
+    return state;
+  }
+
+  void write_backward(const Matrix& grad, int t) {
+    if (ignored(t)) return;
+    const FeatureMap map = of_.feature_map;
+    results_.grad_key.set_row(batch_, head_, t,
+                              phi_backward(map, key(t), times(grad, value_and_one(t))));
+    results_.grad_value.set_row(batch_, head_, t, times(phi(map, key(t)), grad));
+  }
+
+  // The output and the query's gradient; adds to the state's gradient.
+  void read(const Matrix& state, Matrix& grad, int t) {
+    const Vector query = in_.query.row(batch_, head_ / of_.query_sharing, t);
+    const Vector features = phi(of_.feature_map, query);
+    Vector out = times(features, state);
+    const double denominator = of_.normalize ? of_.scale * out.back() + of_.eps : 1;
+    const double weight = denominator == 0 ? 0 : of_.scale / denominator;
+    Vector upstream = in_.grad_out.row(batch_, head_, t);
+    for (double& e : out) e *= weight;
+    for (double& e : upstream) e *= weight;
+    upstream.push_back(of_.normalize ? -dot(upstream, out) : 0);
+    add_outer(grad, features, upstream);
+    results_.out.set_row(batch_, head_, t, out);
+    results_.grad_query.set_row(batch_, head_, t,
+                                phi_backward(of_.feature_map, query, times(state, upstream)));
+  }
+
+  const Case& of_;
+  const Inputs& in_;
+  Results& results_;
+  int sequence_;
+  int head_;
+  int batch_;
+  int value_head_;
+};
+
+}  // namespace
+
+Results run_reference(const Case& of, const Inputs& inputs) {
+  Results results(of, DType::kFloat64);
+  for (Array* array : {&results.out, &results.grad_query, &results.grad_key, &results.grad_value}) {
+    for (std::size_t i = 0; i < array->size(); ++i) array->set(i, 0);
+  }
+  for (int sequence = 0; sequence < of.sequences(); ++sequence) {
+    for (int head = 0; head < of.heads; ++head)
+      Recurrence(of, inputs, results, sequence, head).run();
+  }
+  return results;
+}
+
+}  // namespace linattn::test

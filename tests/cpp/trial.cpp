@@ -1,0 +1,123 @@
+#include "trial.h"
+
+#include <cmath>
+#include <random>
+
+namespace linattn::test {
+namespace {
+
+Array kv_of(const Case& of, DType dtype, int heads) {
+  return {state_dtype(dtype), {of.causal ? of.sequences() : 0, heads, of.key_dim, of.value_dim}};
+}
+
+Array z_of(const Case& of, DType dtype, int heads) {
+  return {state_dtype(dtype),
+          {of.causal && of.normalize ? of.sequences() : 0, heads, 1, of.key_dim}};
+}
+
+Problem describe(const Case& of, Inputs& inputs, Results& results) {
+  Problem problem;
+  problem.dtype = of.dtype;
+  problem.feature_map = of.feature_map;
+  problem.causal = of.causal;
+  problem.normalize = of.normalize;
+  problem.scale = of.scale;
+  problem.eps = of.eps;
+  problem.batch = of.batch;
+  problem.sequences = of.sequences();
+  problem.query_length = of.queries();
+  problem.key_length = of.length;
+  problem.heads = of.heads;
+  problem.key_dim = of.key_dim;
+  problem.value_dim = of.value_dim;
+  problem.query = inputs.query.rows(of.heads);
+  problem.key = inputs.key.rows(of.heads);
+  problem.value = inputs.value.rows(of.heads);
+  problem.out = results.out.rows(of.heads);
+  if (of.masked) problem.mask = {reinterpret_cast<const bool*>(inputs.mask.data()), of.length, 1};
+  if (!of.offsets.empty()) problem.offsets = {of.offsets.data(), 1, false};
+  problem.final = {results.kv.rows(of.heads), results.z.rows(of.heads)};
+  return problem;
+}
+
+}  // namespace
+
+Inputs::Inputs(const Case& of)
+    : query(of.dtype, {of.batch, of.heads / of.query_sharing, of.queries(), of.key_dim}),
+      key(of.dtype, {of.batch, of.heads / of.key_sharing, of.length, of.key_dim}),
+      value(of.dtype, {of.batch, of.heads / of.value_sharing, of.length, of.value_dim}),
+      kv(kv_of(of, of.dtype, of.heads / of.value_sharing)),
+      z(z_of(of, of.dtype, of.heads / of.value_sharing)),
+      grad_out(of.dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
+      grad_kv(kv),
+      grad_z(z),
+      mask(static_cast<std::size_t>(of.batch) * of.length) {
+  std::mt19937 random(1);
+  std::normal_distribution normal;
+  for (Array* array : {&query, &key, &value, &kv, &z, &grad_out, &grad_kv, &grad_z}) {
+    for (std::size_t i = 0; i < array->size(); ++i) array->set(i, normal(random));
+  }
+  for (std::size_t i = 0; i < z.size(); ++i) z.set(i, 1 + std::abs(z.get(i)));
+  const std::vector<double> nans(kMaxDim, NAN);
+  for (int i = 0; of.masked && i < of.batch * of.length; ++i) {
+    if (random() % 4 != 0) continue;
+    mask[i] = 1;
+    for (Array* array : {&key, &value}) {
+      for (int h = 0; h < array->shape()[1]; ++h)
+        array->set_row(i / of.length, h, i % of.length, nans);
+    }
+  }
+}
+
+Results::Results(const Case& of, DType dtype)
+    : out(dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
+      kv(kv_of(of, dtype, of.heads / of.value_sharing)),
+      z(z_of(of, dtype, of.heads / of.value_sharing)),
+      grad_query(dtype, {of.batch, of.heads, of.queries(), of.key_dim}),
+      grad_key(dtype, {of.batch, of.heads, of.length, of.key_dim}),
+      grad_value(dtype, {of.batch, of.heads, of.length, of.value_dim}),
+      grad_kv(kv_of(of, dtype, of.heads)),
+      grad_z(z_of(of, dtype, of.heads)) {}
+
+Results run(const Backend& backend, const Case& of, Inputs& inputs) {
+  Results results(of, of.dtype);
+  Array centre(state_dtype(of.dtype),
+               {of.sequences(), of.heads, 1, of.normalize ? of.value_dim : 0});
+  Array weights(state_dtype(of.dtype), {of.batch, of.heads, of.queries(), of.normalize ? 2 : 0});
+  const auto rows = [&](Array& array) { return array.rows(of.heads); };
+  Problem problem = describe(of, inputs, results);
+  problem.initial = {rows(inputs.kv), rows(inputs.z)};
+  problem.centre = rows(centre);
+  backend.attend(problem);
+
+  problem.out = {};
+  problem.final = {};
+  problem.backward = true;
+  problem.grad = {.out = rows(inputs.grad_out),
+                  .final = {rows(inputs.grad_kv), rows(inputs.grad_z)},
+                  .query = rows(results.grad_query),
+                  .key = rows(results.grad_key),
+                  .value = rows(results.grad_value),
+                  .initial = {rows(results.grad_kv), rows(results.grad_z)},
+                  .weights = rows(weights)};
+  backend.attend(problem);
+  return results;
+}
+
+Results run_steps(const Backend& backend, const Case& of, Inputs& inputs) {
+  Results results(of, of.dtype);
+  results.kv = inputs.kv;
+  results.z = inputs.z;
+  Problem problem = describe(of, inputs, results);
+  problem.query_length = problem.key_length = 1;
+  for (int t = 0; t < of.length; ++t) {
+    backend.step(problem);
+    for (Rows* rows : {&problem.query, &problem.key, &problem.value, &problem.out}) {
+      rows->data += rows->row_stride;
+    }
+    if (of.masked) ++problem.mask.data;
+  }
+  return results;
+}
+
+}  // namespace linattn::test

@@ -1,0 +1,67 @@
+// One call of the kernels: its description, its random inputs and its results.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "array.h"
+
+namespace linattn::test {
+
+struct Backend {
+  std::string name;
+  std::function<void(const Problem&)> attend;
+  std::function<void(const Problem&)> step;
+};
+
+struct Case {
+  DType dtype = DType::kFloat32;
+  int batch = 1;
+  int heads = 2;  // of the output
+  int length = 70;
+  std::optional<int> query_length = std::nullopt;
+  int key_dim = 16;
+  int value_dim = 16;
+  bool causal = true;  // a causal case has states as well
+  FeatureMap feature_map = FeatureMap::kElu;
+  bool normalize = true;
+  double scale = 0.5;
+  double eps = 1e-3;
+  int query_sharing = 1;
+  int key_sharing = 1;
+  int value_sharing = 1;
+  bool masked = false;  // ignored keys and values hold NaN
+  std::vector<std::int32_t> offsets = {};
+
+  int queries() const { return query_length.value_or(length); }
+  int sequences() const { return offsets.empty() ? batch : static_cast<int>(offsets.size()) - 1; }
+};
+
+struct Inputs {
+  explicit Inputs(const Case& of);
+
+  Array query, key, value, kv, z;
+  Array grad_out, grad_kv, grad_z;
+  std::vector<char> mask;
+};
+
+// Gradients have one head per output head, as the kernels write them.
+struct Results {
+  Results(const Case& of, DType dtype);
+  bool operator==(const Results&) const = default;
+
+  Array out, kv, z;
+  Array grad_query, grad_key, grad_value, grad_kv, grad_z;
+};
+
+// The forward and the backward call.
+Results run(const Backend& backend, const Case& of, Inputs& inputs);
+
+// The forward results alone, from one step per token.
+Results run_steps(const Backend& backend, const Case& of, Inputs& inputs);
+
+// The recurrence and its derivative in float64, token by token.
+Results run_reference(const Case& of, const Inputs& inputs);
+
+}  // namespace linattn::test

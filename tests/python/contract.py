@@ -1,0 +1,129 @@
+"""What "the same as the reference" means, for every back end."""
+
+import torch
+
+import linattn
+
+F32, F64, F16, BF16 = torch.float32, torch.float64, torch.float16, torch.bfloat16
+DTYPES = [F32, F64, F16, BF16]
+BOUNDS = {F64: 1e-10, F32: 1e-5, F16: 3e-3, BF16: 1e-2}
+LAST_TOKENS = 256
+
+
+def short(value):
+    """A test id."""
+    if isinstance(value, dict):
+        return ",".join(f"{name}={setting}" for name, setting in value.items()) or "defaults"
+    return str(value).removeprefix("torch.").replace(" ", "")
+
+
+def tokens(shape, device, dtype=F32, *, heads=None, value_dim=None, query_length=None, mean=0.0):
+    """Random query, key and value for shape B,H,T,K. `heads` is (Hq, Hk)."""
+    batch, value_heads, length, key_dim = shape
+    query_heads, key_heads = heads or (value_heads, value_heads)
+    query_length = length if query_length is None else query_length
+    drawn = (
+        torch.randn(batch, query_heads, query_length, key_dim),
+        torch.randn(batch, key_heads, length, key_dim),
+        torch.randn(batch, value_heads, length, value_dim or key_dim) + mean,
+    )
+    return [x.to(device, dtype) for x in drawn]
+
+
+def random_state(key, value, *, rows=None, normalize=True, mean=0.0):
+    """The state after a few earlier tokens."""
+    shape = (key.size(0) if rows is None else rows, value.size(1), 5, key.size(3))
+    dtype = torch.promote_types(key.dtype, F32)
+    earlier = tokens(shape, key.device, dtype, value_dim=value.size(3), mean=mean)
+    state = linattn.reference.linear_attention_with_state(*earlier, normalize=normalize)[1]
+    return linattn.State(state.kv.contiguous(), state.z.contiguous())
+
+
+def assert_within(actual, expected, bound, name="", norm=None):
+    """‖actual - expected‖ ≤ bound · ‖expected‖, or bound · norm."""
+    assert actual.shape == expected.shape, name
+    expected = expected.detach().cpu().double()
+    error = (actual.detach().cpu().double() - expected).norm()
+    norm = expected.norm() if norm is None else norm
+    assert error <= bound * norm, f"{name}: error {error / norm:.3g}, bound {bound:g}"
+
+
+def evaluate(library, inputs, state, upstream, options):
+    """Every result and every gradient by name. `state` is False for the call without one."""
+    leaves = dict(zip(("query", "key", "value"), inputs, strict=True))
+    if state:
+        leaves |= {"kv": state[0], "z": state[1]}
+    leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
+    qkv = [leaves[name] for name in ("query", "key", "value")]
+    if state is False:
+        results = {"out": library.linear_attention(*qkv, **options)}
+    else:
+        given = (leaves["kv"], leaves["z"]) if state else None
+        out, final = library.linear_attention_with_state(*qkv, given, **options)
+        results = {"out": out, "kv": final.kv, "z": final.z}
+    loss = sum((x * upstream(name, x)).sum() for name, x in results.items())
+    grads = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+    return results | {"d" + name: grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+def check(inputs, state=False, *, ones=False, float32_grads=1e-5, cancels=False, **options):
+    """Compare a call, gradients included, with the float64 reference, and return what it gave.
+
+    `ones` makes the upstream gradient all ones. `cancels` is for a dquery and dkey that vanish,
+    whose errors are measured against dvalue.
+    """
+    dtype = inputs[0].dtype
+    drawn = {}
+
+    def upstream(name, like):
+        if name not in drawn:
+            drawn[name] = (torch.ones if ones else torch.randn)(like.shape).to(dtype)
+        return drawn[name].to(like)
+
+    def exact(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        return x.cpu().double() if x.is_floating_point() else x.cpu()
+
+    actual = evaluate(linattn, inputs, state, upstream, options)
+    expected = evaluate(
+        linattn.reference,
+        [exact(x) for x in inputs],
+        state and [exact(x) for x in state],
+        upstream,
+        {name: exact(x) for name, x in options.items()},
+    )
+    for name, x in actual.items():
+        is_state = name in ("kv", "z", "dkv", "dz")
+        assert x.dtype == (torch.promote_types(dtype, F32) if is_state else dtype), name
+        vanishes = cancels and name in ("dquery", "dkey")
+        bound = BOUNDS[dtype]
+        if dtype == F32 and name.startswith("d"):
+            bound = max(float32_grads, 1e-4 if vanishes else 0)
+        norm = expected["dvalue"].norm() if vanishes else None
+        assert_within(x, expected[name], bound, name, norm)
+        if not is_state and x.size(2) > LAST_TOKENS:
+            last = (..., slice(-LAST_TOKENS, None), slice(None))
+            assert_within(x[last], expected[name][last], bound, f"last tokens of {name}", norm)
+    return actual
+
+
+def decode(inputs, state, key_padding_mask=None, **options):
+    """Feed the tokens one at a time, and return all outputs."""
+    outs = []
+    for t in range(inputs[0].size(2)):
+        mask = None if key_padding_mask is None else key_padding_mask[:, t : t + 1]
+        token = [x[:, :, t : t + 1] for x in inputs]
+        outs.append(linattn.decode_step(*token, state, key_padding_mask=mask, **options))
+    return torch.cat(outs, 2)
+
+
+def check_decode(inputs, state, **options):
+    """Compare stepwise decoding from `state`, which it updates, with the float64 reference."""
+    out, final = linattn.reference.linear_attention_with_state(
+        *(x.double() for x in inputs), [x.double() for x in state], **options
+    )
+    bound = BOUNDS[inputs[0].dtype]
+    assert_within(decode(inputs, state, **options), out, bound, "out")
+    assert_within(state[0], final.kv, bound, "kv")
+    assert_within(state[1], final.z, bound, "z")

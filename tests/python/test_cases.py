@@ -1,0 +1,271 @@
+"""Inputs that are known to break linear-attention libraries."""
+
+import pytest
+import torch
+from contract import (
+    BF16,
+    BOUNDS,
+    DTYPES,
+    F16,
+    F32,
+    assert_within,
+    check,
+    check_decode,
+    decode,
+    random_state,
+    short,
+    tokens,
+)
+
+import linattn
+
+NAN = float("nan")
+
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
+single_and_half = pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+both_forms = pytest.mark.parametrize("is_causal", [True, False], ids=["causal", "non-causal"])
+
+
+def out_and_grads(inputs, **options):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = linattn.linear_attention(*leaves, **options)
+    return out.detach(), *torch.autograd.grad(out.sum(), leaves)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fill", "options"),
+    [((1, 1, 2048, 64), 1, {"is_causal": True}), ((1, 1, 4096, 32), 8, {"feature_map": "relu"})],
+)
+def test_float16_does_not_overflow(device, shape, fill, options):
+    x = torch.full(shape, fill, dtype=F16, device=device)
+    out, *grads = out_and_grads([x, x, x], **options)
+    assert torch.equal(out, x)
+    assert all(grad.isfinite().all() for grad in grads)
+
+
+def test_float16_continues_from_a_state_beyond_its_range(device):
+    inputs = tokens((1, 1, 70, 64), device, F16, mean=1.0)
+    state = random_state(*inputs[1:], mean=1.0)
+    out, _ = linattn.linear_attention_with_state(*inputs, [x * 1e6 for x in state])
+    expected, _ = linattn.reference.linear_attention_with_state(
+        *(x.double() for x in inputs), [x.double() * 1e6 for x in state]
+    )
+    assert_within(out, expected, BOUNDS[F16])
+
+
+def test_z_survives_a_thousand_bfloat16_steps(device):
+    inputs = tokens((1, 1, 1000, 16), device, BF16, mean=1.0)
+    check_decode(inputs, linattn.State.zeros(1, 1, 16, 16, dtype=BF16, device=device))
+
+
+@single_and_half
+@both_forms
+def test_very_negative_queries_keep_their_features(device, dtype, is_causal):
+    query, key, value = tokens((1, 2, 40, 16), device, dtype)
+    check([torch.full_like(query, -20), key, value], is_causal=is_causal, eps=0.0)
+
+
+@every_dtype
+@both_forms
+@pytest.mark.parametrize("eps", [0.0, 1e-6])
+def test_a_zero_denominator_gives_zero(device, dtype, is_causal, eps):
+    inputs = tokens((2, 1, 20, 32), device, dtype)
+    inputs[0][0, :, 7] = -1
+    mask = torch.tensor([[False], [True]], device=device).expand(2, 20)
+    results = check(inputs, is_causal=is_causal, feature_map="relu", eps=eps, key_padding_mask=mask)
+    assert not results["out"][0, :, 7].any()
+    assert not results["out"][1].any()
+
+
+@both_forms
+def test_constant_values_come_back(device, is_causal):
+    query, key, value = tokens((1, 3, 5, 4), device)
+    out = linattn.linear_attention(query, key, torch.ones_like(value), is_causal=is_causal)
+    assert_within(out, torch.ones_like(out), 1e-5)
+
+
+@every_dtype
+@both_forms
+def test_constant_values_give_no_query_or_key_gradient(device, dtype, is_causal):
+    query, key, value = tokens((1, 2, 300, 32), device, dtype)
+    check([query, key, torch.full_like(value, 1.5)], is_causal=is_causal, cancels=True)
+
+
+@every_dtype
+def test_a_state_carries_z(device, dtype):
+    inputs = tokens((2, 2, 65, 16), device, dtype, mean=1.0)
+    whole, final = linattn.linear_attention_with_state(*inputs)
+    _, state = linattn.linear_attention_with_state(*(x[:, :, :64] for x in inputs))
+    last = [x[:, :, 64:] for x in inputs]
+    out, continued = linattn.linear_attention_with_state(*last, state)
+    assert_within(out, whole[:, :, 64:], BOUNDS[dtype])
+    assert_within(continued.z, final.z, BOUNDS[dtype])
+    assert_within(linattn.decode_step(*last, state), whole[:, :, 64:], BOUNDS[dtype])
+
+
+@every_dtype
+@both_forms
+@pytest.mark.parametrize("feature_map", ["elu", torch.sigmoid], ids=["fused", "callable"])
+def test_padding_stays_out_of_the_state(device, dtype, is_causal, feature_map):
+    inputs = tokens((1, 2, 64, 16), device, dtype)
+    options = {"is_causal": is_causal, "feature_map": feature_map}
+    unpadded = linattn.linear_attention(*(x[:, :, 32:] for x in inputs), **options)
+    inputs[1][:, :, :32] = inputs[2][:, :, :32] = NAN
+    mask = (torch.arange(64, device=device) < 32)[None]
+    results = check(inputs, key_padding_mask=mask, **options)
+    assert_within(results["out"][:, :, 32:], unpadded, BOUNDS[dtype])
+    assert not results["dkey"][:, :, :32].any()
+    assert not results["dvalue"][:, :, :32].any()
+
+
+def test_an_ignored_decode_step_reads_but_does_not_write(device):
+    inputs = tokens((2, 2, 4, 16), device)
+    mask = torch.tensor([[True, False, True, False], [True] * 4], device=device)
+    inputs[1:] = [x.masked_fill(mask[:, None, :, None], NAN) for x in inputs[1:]]
+    state = random_state(*inputs[1:])
+    before = state.clone()
+    check_decode(inputs, state, key_padding_mask=mask)
+    assert torch.equal(state.kv[1], before.kv[1])
+
+
+@single_and_half
+@pytest.mark.parametrize("length", [*range(10), 15, 16, 17, 63, 64, 65, 129])
+def test_chunk_edges(device, dtype, length):
+    inputs = tokens((2, 2, length, 16), device, dtype)
+    check(inputs, is_causal=True, cancels=length == 1)
+    check(inputs, is_causal=False, cancels=length == 1)
+    check(inputs, None)
+    check(inputs, random_state(*inputs[1:]))
+
+
+def test_an_empty_batch(device):
+    inputs = tokens((0, 2, 5, 16), device)
+    state = random_state(*inputs[1:])
+    assert check(inputs, state)["out"].shape == (0, 2, 5, 16)
+    assert decode(inputs, state).shape == (0, 2, 5, 16)
+
+
+def amid_nans(x, offset=3):
+    """The same values, as a slice of a NaN-filled buffer with an odd offset and odd strides."""
+    buffer = x.new_full((*(size + 1 for size in x.shape[:-1]), x.size(-1) + 2 * offset + 1), NAN)
+    view = buffer[(*(slice(size) for size in x.shape[:-1]), slice(offset, offset + x.size(-1)))]
+    return view.copy_(x)
+
+
+@every_dtype
+@pytest.mark.parametrize("sizes", [(1, 5), (3, 1), (60, 17), (100, 33), (32, 64)], ids=short)
+def test_odd_sizes_read_nothing_beyond_their_rows(device, dtype, sizes):
+    inputs = [amid_nans(x) for x in tokens((2, 2, 37, sizes[0]), device, dtype, value_dim=sizes[1])]
+    state = [amid_nans(x) for x in random_state(*inputs[1:])]
+    check(inputs, state, cancels=sizes[0] == 1)
+    check(inputs, is_causal=False, cancels=sizes[0] == 1)
+    check_decode([x[:, :, :3] for x in inputs], state)
+    assert state[0]._base.isnan().sum() == state[0]._base.numel() - state[0].numel()
+
+
+LAYOUTS = {
+    "token-major": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "time-first": lambda x: x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
+    "channel-major": lambda x: x.mT.contiguous().mT,
+    "every-other": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    "expanded-batch": lambda x: x[:1].expand_as(x),
+    "expanded-heads": lambda x: x[:, :1].expand_as(x),
+}
+
+
+@single_and_half
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strides_change_no_bit(device, dtype, layout):
+    inputs = [LAYOUTS[layout](x) for x in tokens((2, 3, 37, 16), device, dtype)]
+    strided = out_and_grads(inputs, is_causal=True)
+    dense = out_and_grads([x.contiguous() for x in inputs], is_causal=True)
+    assert all(map(torch.equal, strided, dense))
+    if layout in ("token-major", "time-first"):
+        assert all(x.stride() == inputs[0].stride() for x in strided)
+
+
+@single_and_half
+def test_slices_of_one_fused_projection(device, dtype):
+    qkv = torch.randn(2, 37, 3, 2, 16, device=device).to(dtype)
+    inputs = qkv.permute(2, 0, 3, 1, 4).unbind()
+    results = check(inputs, is_causal=True, ones=True)
+    assert all(map(torch.equal, out_and_grads(inputs, is_causal=True), results.values()))
+
+
+def test_strided_masks_offsets_and_states(device):
+    inputs = tokens((1, 2, 30, 8), device)
+    kv, z = random_state(*inputs[1:], rows=2)
+    state = (LAYOUTS["channel-major"](kv), LAYOUTS["every-other"](z))
+    mask = (torch.rand(1, 90, device=device) < 0.3)[:, ::3]
+    offsets = torch.tensor([0, -1, 11, -1, 30], device=device)[::2]
+    check(inputs, state, key_padding_mask=mask, cu_seqlens=offsets)
+    check_decode(inputs, [x[:1] for x in state], key_padding_mask=mask)
+
+
+@single_and_half
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=short)
+@pytest.mark.parametrize(
+    ("offsets", "length"), [([0, 5, 5, 9], 9), ([0, 50, 100], 128), ([0], 4), ([0, 0, 0], 0)]
+)
+def test_packed_sequences(device, dtype, index_dtype, offsets, length):
+    inputs = tokens((1, 2, length, 16), device, dtype)
+    for x in inputs:
+        x[:, :, offsets[-1] :] = NAN
+    cu_seqlens = torch.tensor(offsets, dtype=index_dtype, device=device)
+    state = random_state(*inputs[1:], rows=len(offsets) - 1)
+    check(inputs, cu_seqlens=cu_seqlens, feature_map=torch.sigmoid)
+    results = check(inputs, state, cu_seqlens=cu_seqlens)
+    for name in ("out", "dquery", "dkey", "dvalue"):
+        assert not results[name][:, :, offsets[-1] :].any()
+    empty = cu_seqlens.diff() == 0
+    assert torch.equal(results["kv"][empty], state.kv[empty])
+    assert torch.equal(results["z"][empty], state.z[empty])
+
+
+@single_and_half
+@both_forms
+def test_nan_stays_in_its_packed_sequence(device, dtype, is_causal):
+    inputs = tokens((1, 2, 50, 16), device, dtype)
+    options = {"is_causal": is_causal, "cu_seqlens": torch.tensor([0, 7, 30, 50], device=device)}
+    clean = out_and_grads(inputs, **options)
+    for x in inputs:
+        x[:, :, 7:30] = NAN
+    others = [*range(7), *range(30, 50)]
+    for before, after in zip(clean, out_and_grads(inputs, **options), strict=True):
+        assert torch.equal(before[:, :, others], after[:, :, others])
+        assert after[:, :, 7:30].isnan().all()
+
+
+def test_offsets_beyond_32_bits(device):
+    stride = 2**31 + 64
+    memory = torch.empty(stride + 3 * 640, dtype=BF16, device=device)  # almost none is touched
+    inputs = [memory.as_strided((2, 2, 20, 16), (stride, 320, 16, 1), 640 * i) for i in range(3)]
+    for view, x in zip(inputs, tokens((2, 2, 20, 16), device, BF16), strict=True):
+        view.copy_(x)
+    alone = out_and_grads([x[1:].clone() for x in inputs], is_causal=True)
+    for both, one in zip(out_and_grads(inputs, is_causal=True), alone, strict=True):
+        assert torch.equal(both[1:], one)
+
+
+@single_and_half
+def test_more_heads_than_a_grid_axis_holds(device, dtype):
+    check(tokens((10923, 6, 2, 16), device, dtype), is_causal=True)
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.25, None])
+@pytest.mark.parametrize("options", [{"normalize": False}, {"eps": 50.0}], ids=short)
+def test_scale_reaches_every_form(device, scale, options):
+    inputs = tokens((1, 2, 20, 16), device)
+    state = random_state(*inputs[1:], normalize=options.get("normalize", True))
+    check(inputs, scale=scale, **options)
+    check(inputs, state, scale=scale, **options)
+    check_decode(inputs, state, scale=scale, **options)
+
+
+@single_and_half
+def test_ten_backward_passes_give_the_same_bits(device, dtype, threads):
+    threads(4)
+    inputs = tokens((1, 2, 700, 32), device, dtype, heads=(2, 1))
+    first = out_and_grads(inputs, is_causal=True)
+    for _ in range(9):
+        assert all(map(torch.equal, first, out_and_grads(inputs, is_causal=True)))
