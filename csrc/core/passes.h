@@ -17,12 +17,20 @@ enum class Pass : std::uint8_t {
   kClearTail,   // zeros for the tokens past the last packed sequence
 };
 
+// A summing pass has a task for each piece: index / pieces locates it, index % pieces is the piece.
+inline std::int64_t task_count(const Problem& problem, const Plan& plan, Pass pass) {
+  const bool sums = pass == Pass::kSumKeys || pass == Pass::kSumQueries;
+  return task_count(problem, plan) * (sums ? plan.pieces : 1);
+}
+
 template <class Run>
 void run_passes(const Problem& problem, const Plan& plan, Run run) {
   const auto sweep = [&](Pass sum, Pass main) {
     if (task_count(problem, plan) == 0) return;
-    if (plan.splits()) run(sum);
-    if (plan.segments > (problem.causal ? 2 : 1)) run(Pass::kScan);
+    if (plan.splits()) {
+      run(sum);
+      run(Pass::kScan);
+    }
     run(main);
   };
   sweep(Pass::kSumKeys, problem.backward ? Pass::kQueryGrad : Pass::kOutput);

@@ -37,6 +37,9 @@ Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t m
     plan.slots *= plan.segments;
     plan.entries = plan.slots;
   }
+  // Of two segments only the first is summed, which would leave half of the machine idle.
+  if (problem.causal && plan.segments == 2) plan.pieces = 2;
+  plan.entries *= plan.pieces;
   return plan;
 }
 

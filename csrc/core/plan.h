@@ -32,6 +32,7 @@ struct Task {
   int head = 0;
   int segment = 0;
   int segments = 0;  // of this sequence; 0 marks a task with nothing to do
+  int pieces = 1;    // that a segment is summed in
   std::int64_t first_entry = 0;
   Range keys;
   Range queries;
@@ -42,21 +43,29 @@ struct Task {
   LINATTN_INLINE int position(Sweep sweep) const {
     return sweep == Sweep::kForward ? segment : segments - 1 - segment;
   }
-  LINATTN_INLINE bool opens(Sweep sweep) const { return position(sweep) == 0; }
   LINATTN_INLINE bool closes(Sweep sweep) const { return position(sweep) == segments - 1; }
 
-  // How many of the sequence's segments are summed. No one reads a causal sweep's last sum.
-  LINATTN_INLINE int summed(bool causal) const {
-    return causal || segments == 1 ? segments - 1 : segments;
+  // How many sums the sequence has. No one would read those of a causal sweep's last segment.
+  LINATTN_INLINE int sums(bool causal) const {
+    return (causal || segments == 1 ? segments - 1 : segments) * pieces;
   }
 
-  // The workspace entry that takes this segment's sum.
-  LINATTN_INLINE std::int64_t entry(Sweep sweep) const { return first_entry + position(sweep); }
+  // Which of them is that of a piece of this segment. Pieces count in the sweep's order.
+  LINATTN_INLINE int sum_index(Sweep sweep, int piece) const {
+    return position(sweep) * pieces + piece;
+  }
+
+  LINATTN_INLINE Range tokens_of(Sweep sweep, int piece) const {
+    const bool forward = sweep == Sweep::kForward;
+    const Range& writers = forward ? keys : queries;
+    return writers.piece(forward ? piece : pieces - 1 - piece,
+                         ceil_div<std::int64_t>(writers.size(), pieces));
+  }
 
   // The scanned entry that the segment starts from, or -1 if it starts the sweep itself.
   LINATTN_INLINE std::int64_t source(Sweep sweep, bool causal) const {
-    const int entries = causal ? position(sweep) : summed(causal);
-    return entries == 0 ? -1 : first_entry + entries - 1;
+    const int before = causal ? sum_index(sweep, 0) : sums(causal);
+    return before == 0 ? -1 : first_entry + before - 1;
   }
 };
 
@@ -64,6 +73,7 @@ struct Plan {
   std::int64_t key_span = 0;  // tokens in a full segment
   std::int64_t query_span = 0;
   int segments = 1;          // of the longest possible sequence
+  int pieces = 1;            // that a segment is summed in, each a task of the summing pass
   std::int64_t slots = 0;    // tasks per head
   std::int64_t entries = 0;  // states per head in the workspace
   StateRows sums;            // the workspace, [entries, heads, ...]
@@ -115,6 +125,7 @@ LINATTN_INLINE Task locate(const Problem& problem, const Plan& plan, std::int64_
   const std::int64_t slot = index / problem.heads;
   Task task;
   task.head = static_cast<int>(index % problem.heads);
+  task.pieces = plan.pieces;
   Range keys{0, problem.key_length};
   Range queries{0, problem.query_length};
   if (problem.offsets) {
@@ -129,12 +140,12 @@ LINATTN_INLINE Task locate(const Problem& problem, const Plan& plan, std::int64_
     task.segment = static_cast<int>(segment);
     task.segments = static_cast<int>(segments);
     // A split sequence has at most twice as many segments as it has whole spans.
-    task.first_entry = 2 * spans_before;
+    task.first_entry = 2 * spans_before * plan.pieces;
   } else {
     task.sequence = task.batch = slot / plan.segments;
     task.segment = static_cast<int>(slot % plan.segments);
     task.segments = plan.segments;
-    task.first_entry = task.sequence * plan.segments;
+    task.first_entry = task.sequence * plan.segments * plan.pieces;
   }
   task.keys = keys.piece(task.segment, plan.key_span);
   task.queries = queries.piece(task.segment, plan.query_span);

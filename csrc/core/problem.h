@@ -87,8 +87,8 @@ struct Gradients {
   Rows value;
   StateRows initial;
 
-  // [B, heads, Tq, 2] in the state dtype, when normalising. The query pass leaves each token's
-  // TokenWeights here for the key pass.
+  // A dense [B, heads, Tq, 2] in the state dtype, when normalising. The query pass leaves each
+  // token's TokenWeights here for the key pass.
   Rows weights;
 };
 
@@ -132,11 +132,11 @@ struct Problem {
   bool backward = false;
   Gradients grad;
 
-  // The factor that turns phi(q)^T S into the output, given phi(q) . z.
-  template <class T>
-  LINATTN_INLINE T output_weight(T query_dot_z) const {
-    const T denominator = T(scale) * query_dot_z + T(eps);
-    return denominator == 0 ? T(0) : T(scale) / denominator;
+  // The factor that turns phi(q)^T S into the output, given phi(q) . z as a T or a vector.
+  template <class T, class Lanes>
+  LINATTN_INLINE Lanes output_weight(Lanes query_dot_z) const {
+    const Lanes denominator = T(scale) * query_dot_z + T(eps);
+    return denominator == 0 ? Lanes{} : T(scale) / denominator;
   }
 
   // A normalised token's weights. `query_dot_u` is phi(q)^T S d(out), with S built from centred
@@ -144,7 +144,7 @@ struct Problem {
   template <class T>
   LINATTN_INLINE TokenWeights<T> token_weights(T query_dot_z, T query_dot_u,
                                                T grad_dot_centre) const {
-    const T weight = output_weight(query_dot_z);
+    const T weight = output_weight<T>(query_dot_z);
     if (weight == 0) return {0, 0};
     const T delta = weight * (query_dot_u - T(eps) / T(scale) * grad_dot_centre);
     return {weight, -weight * delta};

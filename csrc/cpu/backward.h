@@ -15,15 +15,15 @@ class QueryGrad : public KeySweep<T> {
         queries_(problem.key_dim),
         grads_(problem.value_dim),
         grad_columns_(problem.value_dim),
-        result_columns_(problem.key_dim),
+        transposed_kv_(padded(problem.value_dim), problem.key_dim),
         result_(problem.key_dim),
-        z_(2, problem.key_dim) {}
+        z_(problem.key_dim) {}
 
  protected:
   using Base = KeySweep<T>;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::keys_, Base::values_;
 
-  void read(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
+  void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
     chunk.load_features(problem_.query, Side::kQuery, queries_);
     chunk.load_values(problem_.grad.out, Side::kQuery, grads_);
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
@@ -31,35 +31,49 @@ class QueryGrad : public KeySweep<T> {
     next.prefetch(problem_.grad.query, problem_.key_dim, ahead_);
     grad_columns_.transpose_from(grads_);
     if (sees != Sees::kNone) score(values_, grad_columns_, sees, scores_, ahead_);
-    read_keys(grad_columns_, state_.kv, scores_, keys_, sees, result_columns_, ahead_);
-    result_.transpose_from(result_columns_);
+    read_then_write<T>(grad_columns_, values_, keys_, scores_, sees, nullptr, transposed_kv_,
+                       result_, ahead_);
     weigh(chunk);
     chunk.store_feature_grads(queries_, result_, Side::kQuery, problem_.grad.query);
   }
 
-  void finish(const Task& /*task*/) {}
+  void start() { transposed_kv_.transpose_from(state_.kv); }
 
  private:
-  // Turns each u_i into dq_i, and saves the token's weights.
+  // Turns each u_i into dq_i, saves the token's weights, and adds the chunk's keys to z.
   void weigh(const Chunk<T>& chunk) {
     const int width = result_.columns;
-    T* chunk_z = z_[0];  // the keys of this chunk so far; a non-causal pass has none loaded
-    T* z = z_[1];
-    z_.clear_row(0);
-    for (int i = 0; i < chunk.size(); ++i) {
-      T* u = result_[i];
-      TokenWeights<T> token{T(problem_.scale), 0};
-      if (problem_.normalize) {
-        for (int c = 0; c < width; c += kLanes<T>) {
-          if (problem_.causal) store(chunk_z + c, load(chunk_z + c) + load(keys_[i] + c));
-          store(z + c, load(state_.z[0] + c) + load(chunk_z + c));
-        }
-        token = problem_.token_weights(dot(queries_[i], z, width), dot(queries_[i], u, width),
-                                       dot(grads_[i], centre_, grads_.columns));
-        *chunk.template row_of<TokenWeights<T>>(problem_.grad.weights, i) = token;
-      }
+    TokenWeights<T> tokens[kChunk];
+    for (TokenWeights<T>& token : tokens) token = {T(problem_.scale), 0};
+    if (problem_.normalize) {
       for (int c = 0; c < width; c += kLanes<T>) {
-        store(u + c, load(u + c) * token.weight + load(z + c) * token.denominator_grad);
+        const Vec<T> before = load(state_.z[0] + c);
+        Vec<T> sum{};  // a non-causal pass has no keys to add
+        LINATTN_UNROLL
+        for (int i = 0; i < kChunk; ++i) {
+          if (problem_.causal) sum += load(keys_[i] + c);
+          store(z_[i] + c, before + sum);
+        }
+        store(state_.z[0] + c, before + sum);
+      }
+      T query_dot_z[kChunk];
+      T query_dot_u[kChunk];
+      T grad_dot_centre[kChunk];
+      dot_rows<T>(queries_, z_, width, query_dot_z);
+      dot_rows<T>(queries_, result_, width, query_dot_u);
+      dot_rows<T>(grads_, {centre_, 0}, grads_.columns, grad_dot_centre);
+      for (int i = 0; i < kChunk; ++i) {
+        tokens[i] = problem_.token_weights(query_dot_z[i], query_dot_u[i], grad_dot_centre[i]);
+      }
+      std::memcpy(chunk.template row_of<std::byte>(problem_.grad.weights, 0), tokens,
+                  chunk.size() * sizeof tokens[0]);
+    }
+    for (int i = 0; i < kChunk; ++i) {
+      const auto [weight, denominator_grad] = tokens[i];
+      T* u = result_[i];
+      const T* z = z_[i];
+      for (int c = 0; c < width; c += kLanes<T>) {
+        store(u + c, load(u + c) * weight + load(z + c) * denominator_grad);
       }
     }
   }
@@ -68,9 +82,9 @@ class QueryGrad : public KeySweep<T> {
   TokenRows<T> grads_;
   TokenColumns<T> grad_columns_;
   TokenRows<T> scores_{kChunk};
-  TokenColumns<T> result_columns_;
+  Matrix<T> transposed_kv_;  // S^T, which makes this the forward pass with k and v exchanged
   TokenRows<T> result_;
-  Matrix<T> z_;
+  TokenRows<T> z_;  // as each token sees it
 };
 
 // With dS_j and dz_j summed over the queries from j on: dv_j = dS_j^T k_j and dk_j = dS_j v_j +
@@ -90,29 +104,30 @@ class KeyGrad : public QuerySweep<T> {
   using Base = QuerySweep<T>;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::queries_, Base::grads_;
 
-  void read(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
+  void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
     chunk.load_features(problem_.key, Side::kKey, keys_);
     chunk.load_values(problem_.value, Side::kKey, values_, centre_);
     next.prefetch(problem_.key, problem_.key_dim, ahead_);
     next.prefetch(problem_.value, problem_.value_dim, ahead_);
-    next.prefetch(problem_.grad.value, problem_.value_dim, ahead_);
     next.prefetch(problem_.grad.key, problem_.key_dim, ahead_);
-    key_columns_.transpose_from(keys_);
+    next.prefetch(problem_.grad.value, problem_.value_dim, ahead_);
+
     value_columns_.transpose_from(values_);
-
-    TokenRows<T>& value_grads = values_;
-    if (sees != Sees::kNone) score(queries_, key_columns_, sees, scores_, ahead_);
-    read_values<T>(key_columns_, state_.kv, scores_, grads_, sees, nullptr, value_grads, ahead_);
-    chunk.store_values(value_grads, Side::kKey, problem_.grad.value);
-
-    TokenColumns<T>& key_grad_columns = key_columns_;
     if (sees != Sees::kNone) {
       score(grads_, value_columns_, sees, scores_, ahead_, this->denominator_grads_);
     }
-    read_keys(value_columns_, state_.kv, scores_, queries_, sees, key_grad_columns, ahead_);
-    key_grads_.transpose_from(key_grad_columns);
-    if (problem_.normalize) add_z_grad();
+    read_keys(value_columns_, state_.kv, state_.z[0], scores_, queries_, sees, key_columns_,
+              ahead_);
+    key_grads_.transpose_from(key_columns_);
     chunk.store_feature_grads(keys_, key_grads_, Side::kKey, problem_.grad.key);
+
+    TokenRows<T>& value_grads = values_;
+    key_columns_.transpose_from(keys_);
+    if (sees != Sees::kNone) score(queries_, key_columns_, sees, scores_, ahead_);
+    read_then_write<T>(key_columns_, queries_, grads_, scores_, sees, nullptr, state_.kv,
+                       value_grads, ahead_);
+    if (sees != Sees::kNone) state_.add_to_z(queries_, this->denominator_grads_);
+    chunk.store_values(value_grads, Side::kKey, problem_.grad.value);
   }
 
   void finish(const Task& task) {
@@ -122,14 +137,6 @@ class KeyGrad : public QuerySweep<T> {
   }
 
  private:
-  void add_z_grad() {
-    for (int c = 0; c < key_grads_.columns; c += kLanes<T>) {
-      const Vec<T> z_grad = load(state_.z[0] + c);
-      LINATTN_UNROLL
-      for (int j = 0; j < kChunk; ++j) store(key_grads_[j] + c, load(key_grads_[j] + c) + z_grad);
-    }
-  }
-
   Features<T> keys_;
   TokenRows<T> values_;
   TokenColumns<T> key_columns_;

@@ -37,8 +37,15 @@ class Chunk {
   void load_features(const Rows& from, Side side, Features<T>& to) const {
     const FeatureMap map = problem_.feature_map;
     const int width = problem_.key_dim;
+    const View<T> rows = to;
+    if (map == FeatureMap::kElu) {  // a loop of its own, which sets up the constants once
+      load_rows(from, side, to, [=](const auto* row, int i) LINATTN_LAMBDA {
+        read_features(FeatureMap::kElu, row, width, rows[i]);
+      });
+      return;
+    }
     load_rows(from, side, to, [&](const auto* row, int i) LINATTN_LAMBDA {
-      to.factors[i] = read_features(map, row, width, to[i]);
+      to.factors[i] = read_features(map, row, width, rows[i]);
     });
   }
 

@@ -82,7 +82,7 @@ void attend(const Problem& problem, const Threads& threads, const Isa& isa) {
 
   run_passes(problem, plan, [&](Pass pass) {
     if (pass == Pass::kClearTail) return clear_tail(problem);
-    share(threads, workers, task_count(problem, plan),
+    share(threads, workers, task_count(problem, plan, pass),
           [&](Queue& queue) { isa.kernels->pass(pass, problem, plan, queue); });
   });
 }

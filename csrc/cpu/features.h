@@ -14,22 +14,29 @@ LINATTN_INLINE T dot(const T* a, const T* b, int width) {
   return sum_lanes<T>(sum);
 }
 
-template <class T>
-LINATTN_INLINE Vec<T> positive_part(Vec<T> x) {
-  return x < 0 ? Vec<T>{} : x;
+// Not elu(x) + 1, which rounds exp(x) away long before it underflows.
+template <class T, int kCount>
+LINATTN_INLINE void elu_plus_one(Vec<T> (&x)[kCount]) {
+  Vec<T> below[kCount];
+  LINATTN_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const auto bits = bit_cast<Vec<Bits<T>>>(x[i]);
+    x[i] = at_least(x[i], T(0));
+    below[i] = bit_cast<Vec<T>>(bits ^ bit_cast<Vec<Bits<T>>>(x[i]));
+  }
+  exp_nonpositive<T>(below);
+  LINATTN_UNROLL
+  for (int i = 0; i < kCount; ++i) x[i] += below[i];
 }
 
 // features = phi(input). Returns the factor that "l2norm" applied, which its derivative needs.
 template <class T, class Stored>
 LINATTN_INLINE T read_features(FeatureMap map, const Stored* input, int width, T* features) {
   if (map == FeatureMap::kElu) {
-    // Not elu(x) + 1, which rounds exp(x) away long before it underflows.
-    read_row(input, width, features, [](Vec<T> x, int) LINATTN_LAMBDA {
-      return exp_nonpositive<T>(x > 0 ? Vec<T>{} : x) + positive_part<T>(x);
-    });
+    map_row<4>(input, width, features, [](auto& x) LINATTN_LAMBDA { elu_plus_one<T>(x); });
   } else if (map == FeatureMap::kRelu) {
     read_row(input, width, features,
-             [](Vec<T> x, int) LINATTN_LAMBDA { return positive_part<T>(x); });
+             [](Vec<T> x, int) LINATTN_LAMBDA { return at_least(x, T(0)); });
   } else {
     read_row(input, width, features, [](Vec<T> x, int) LINATTN_LAMBDA { return x; });
   }

@@ -18,14 +18,16 @@ class Output : public KeySweep<T> {
   using Base = KeySweep<T>;
   using Base::problem_, Base::state_, Base::ahead_, Base::keys_, Base::values_;
 
-  void read(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
+  void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
     chunk.load_features(problem_.query, Side::kQuery, queries_);
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.out, problem_.value_dim, ahead_);
     query_columns_.transpose_from(queries_);
     if (sees != Sees::kNone) score(keys_, query_columns_, sees, scores_, ahead_);
     weigh();
-    read_values(query_columns_, state_.kv, scores_, values_, sees, weights_, out_, ahead_);
+    read_then_write(query_columns_, keys_, values_, scores_, sees, weights_, state_.kv, out_,
+                    ahead_);
+    if (sees != Sees::kNone) state_.add_to_z(keys_);
     chunk.store_values(out_, Side::kQuery, problem_.out);
   }
 
@@ -53,9 +55,9 @@ class Output : public KeySweep<T> {
           sums[c] += load(query_columns_[k + c] + i) * state_.z(0, k + c);
         }
       }
-      store(weights_ + i, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+      store(weights_ + i,
+            problem_.template output_weight<T>((sums[0] + sums[1]) + (sums[2] + sums[3])));
     }
-    for (T& weight : weights_) weight = problem_.output_weight(weight);
   }
 
   Features<T> queries_;

@@ -8,24 +8,21 @@
 namespace linattn::cpu::LINATTN_ISA {
 namespace {
 
-template <class Visit>
-void for_each_task(const Problem& problem, const Plan& plan, Queue& queue, Visit visit) {
-  for (std::int64_t index = 0; take(queue, index);) {
-    if (const Task task = locate(problem, plan, index)) visit(task);
-  }
-}
-
 template <class T, class Steps>
 void sweep_tasks(bool sum_only, const Problem& problem, const Plan& plan, Queue& queue) {
   Sweeper<T, Steps> sweeper(problem, plan);
-  for_each_task(problem, plan, queue,
-                [&](const Task& task) { sum_only ? sweeper.sum(task) : sweeper.run(task); });
+  const int pieces = sum_only ? plan.pieces : 1;
+  for (std::int64_t index = 0; take(queue, index);) {
+    if (const Task task = locate(problem, plan, index / pieces)) {
+      sum_only ? sweeper.sum(task, static_cast<int>(index % pieces)) : sweeper.run(task);
+    }
+  }
 }
 
 template <class T>
 void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
   if (pass == Pass::kScan) {
-    for_each_task(problem, plan, queue, [&](const Task& task) { scan<T>(problem, plan, task); });
+    for (std::int64_t i = 0; take(queue, i);) scan<T>(problem, plan, locate(problem, plan, i));
   } else if (pass == Pass::kSumKeys || pass == Pass::kOutput) {
     sweep_tasks<T, Output<T>>(pass == Pass::kSumKeys, problem, plan, queue);
   } else if (pass == Pass::kQueryGrad) {

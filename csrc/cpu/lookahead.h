@@ -11,23 +11,32 @@ class Lookahead {
   void clear() { count_ = next_ = 0; }
 
   void add(const std::byte* first_row, std::int64_t stride, int rows, int row_bytes) {
-    for (int r = 0; r < rows; ++r) rows_[count_++] = {first_row + r * stride, row_bytes};
+    tensors_[count_++] = {first_row, stride, rows, row_bytes};
   }
 
   LINATTN_INLINE void advance() {
     if (next_ == count_) return;
-    const Row row = rows_[next_++];
-    for (int at = 0; at < row.bytes; at += kCacheLine) __builtin_prefetch(row.data + at, 0, 2);
+    Remaining& tensor = tensors_[next_];
+    for (int at = 0; at < tensor.row_bytes; at += kCacheLine) {
+      __builtin_prefetch(tensor.row + at, 0, 2);
+    }
+    if (--tensor.rows == 0) {
+      ++next_;
+    } else {
+      tensor.row += tensor.stride;
+    }
   }
 
  private:
-  struct Row {
-    const std::byte* data;
-    int bytes;
+  struct Remaining {
+    const std::byte* row;
+    std::int64_t stride;
+    int rows;
+    int row_bytes;
   };
   static constexpr int kMaxTensors = 8;
 
-  Row rows_[kMaxTensors * kChunk] = {};
+  Remaining tensors_[kMaxTensors] = {};
   int count_ = 0;
   int next_ = 0;
 };

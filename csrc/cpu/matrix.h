@@ -73,6 +73,23 @@ class Matrix : public View<T> {
   std::size_t bytes() const { return rows * this->stride * sizeof(T); }
 };
 
+// dots[i] = a[i] . b[i] for the rows of a chunk.
+template <class T>
+void dot_rows(View<T> a, View<T> b, int width, T* dots) {
+  for (int first = 0; first < kChunk; first += kLanes<T>) {
+    Vec<T> sums[kLanes<T>] = {};
+    for (int c = 0; c < width; c += kLanes<T>) {
+      LINATTN_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i)
+        sums[i] += load(a[first + i] + c) * load(b[first + i] + c);
+    }
+    transpose<T>(sums);
+    LINATTN_UNROLL
+    for (int i = 1; i < kLanes<T>; ++i) sums[0] += sums[i];
+    store(dots + first, sums[0]);
+  }
+}
+
 // A chunk with a row per token, and the same with a column per token.
 template <class T>
 struct TokenRows : Matrix<T> {

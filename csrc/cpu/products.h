@@ -18,56 +18,79 @@ template <class T>
 void score(const TokenRows<T>& writers, const TokenColumns<T>& readers, Sees sees,
            Matrix<T>& scores, Lookahead& ahead, const T* bias = nullptr) {
   const T order = sees == Sees::kEarlier ? 1 : -1;
-  for_each_tile<T>(kChunk, kChunk, [&](auto tile) LINATTN_LAMBDA {
+  const auto fill = [&](auto tile) LINATTN_LAMBDA {
     ahead.advance();
     tile.add_product(View<T>(writers), readers, 0, readers.rows);
     tile.store_to(scores, [&](Vec<T> sum, int j, int i) LINATTN_LAMBDA {
       if (bias != nullptr) sum += bias[j];
       return lane_numbers<T>() * order >= T(j - i) * order ? sum : Vec<T>{};
     });
-  });
+  };
+  if constexpr (kLanes<T> == kChunk / 2) {  // the unseen quarter stays as it began, zero
+    constexpr int kHalf = kChunk / 2;
+    const int seen_by_all = sees == Sees::kEarlier ? 0 : kHalf;
+    for (int r = 0; r < kHalf; r += 4) fill(Tile<T, 4, 2>{seen_by_all + r, 0});
+    fill(Tile<T, kHalf, 1>{kHalf - seen_by_all, kHalf - seen_by_all});
+  } else {
+    for_each_tile<T>(kChunk, kChunk, fill);
+  }
 }
 
-// out[i] = weights[i] * (readers[i]^T state + sum_j scores[j][i] values[j])
-template <class T>
-void read_values(const TokenColumns<T>& readers, const Matrix<T>& state, const Matrix<T>& scores,
-                 const TokenRows<T>& values, Sees sees, const T* weights, TokenRows<T>& out,
-                 Lookahead& ahead) {
-  for_each_tile<T>(kChunk, out.columns, [&](auto tile) LINATTN_LAMBDA {
+// Some columns of state += sum_j keys[j] values[j]^T. The chunk is summed from zero and then added,
+// which is ten times more accurate on long sequences than adding token by token.
+template <class T, int kVectors>
+LINATTN_INLINE void write_band(Band<T, kVectors> band, View<T> keys, View<T> values, int rows,
+                               View<T> state, Lookahead& ahead) {
+  band.for_each_tile(rows, [&](auto tile) LINATTN_LAMBDA {
     ahead.advance();
-    if (sees != Sees::kNone) {
-      tile.add_product(Transposed<T>{scores}, values, sees == Sees::kEarlier ? 0 : tile.row,
-                       sees == Sees::kEarlier ? tile.row_end() : kChunk);
-    }
-    tile.add_product(Transposed<T>{readers}, state, 0, state.rows);
-    tile.store_to(out, [&](Vec<T> sum, int i, int)
-                           LINATTN_LAMBDA { return weights == nullptr ? sum : sum * weights[i]; });
+    tile.add_product(Transposed<T>{keys}, values, 0, kChunk);
+    tile.store_to(
+        state, [&](Vec<T> sum, int r, int c) LINATTN_LAMBDA { return load(state[r] + c) + sum; });
   });
 }
 
-// out[:, i] = state readers[i] + sum_j scores[j][i] keys[j]
 template <class T>
-void read_keys(const TokenColumns<T>& readers, const Matrix<T>& state, const Matrix<T>& scores,
-               const TokenRows<T>& keys, Sees sees, TokenColumns<T>& out, Lookahead& ahead) {
+void write(const TokenRows<T>& keys, const TokenRows<T>& values, Matrix<T>& state,
+           Lookahead& ahead) {
+  for_each_band<T>(state.columns, [&](auto band) LINATTN_LAMBDA {
+    write_band<T>(band, keys, values, state.rows, state, ahead);
+  });
+}
+
+// out[i] = weights[i] * (readers[i]^T state + sum_j scores[j][i] values[j]). In a causal pass the
+// chunk is then written into the state, each band while it is still in the cache.
+template <class T>
+__attribute__((noinline)) void read_then_write(const TokenColumns<T>& readers,
+                                               const TokenRows<T>& keys, const TokenRows<T>& values,
+                                               const Matrix<T>& scores, Sees sees, const T* weights,
+                                               Matrix<T>& state, TokenRows<T>& out,
+                                               Lookahead& ahead) {
+  for_each_band<T>(state.columns, [&](auto band) LINATTN_LAMBDA {
+    band.for_each_tile(kChunk, [&](auto tile) LINATTN_LAMBDA {
+      ahead.advance();
+      if (sees != Sees::kNone) {
+        tile.add_product(Transposed<T>{scores}, values, sees == Sees::kEarlier ? 0 : tile.row,
+                         sees == Sees::kEarlier ? tile.row_end() : kChunk);
+      }
+      tile.add_product(Transposed<T>{readers}, state, 0, state.rows);
+      tile.store_to(out, [&](Vec<T> sum, int i, int) LINATTN_LAMBDA {
+        return weights == nullptr ? sum : sum * weights[i];
+      });
+    });
+    if (sees != Sees::kNone) write_band<T>(band, keys, values, state.rows, state, ahead);
+  });
+}
+
+// out[:, i] = state readers[i] + bias + sum_j scores[j][i] keys[j]
+template <class T>
+void read_keys(const TokenColumns<T>& readers, const Matrix<T>& state, const T* bias,
+               const Matrix<T>& scores, const TokenRows<T>& keys, Sees sees, TokenColumns<T>& out,
+               Lookahead& ahead) {
   for_each_tile<T>(out.rows, kChunk, [&](auto tile) LINATTN_LAMBDA {
     ahead.advance();
     if (sees != Sees::kNone) tile.add_product(Transposed<T>{keys}, scores, 0, kChunk);
     tile.add_product(View<T>(state), readers, 0, readers.rows);
-    tile.store_to(out, [](Vec<T> sum, int, int) LINATTN_LAMBDA { return sum; });
-  });
-}
-
-// state += sum_j keys[j] values[j]^T. The chunk is summed from zero and then added, which is ten
-// times more accurate on long sequences than adding token by token.
-template <class T>
-void write(const TokenRows<T>& keys, const TokenRows<T>& values, Matrix<T>& state,
-           Lookahead& ahead) {
-  const View<T> to = state;
-  for_each_tile<T>(state.rows, state.columns, [&](auto tile) LINATTN_LAMBDA {
-    ahead.advance();
-    tile.add_product(Transposed<T>{keys}, values, 0, kChunk);
-    tile.store_to(to,
-                  [&](Vec<T> sum, int r, int c) LINATTN_LAMBDA { return load(to[r] + c) + sum; });
+    tile.store_to(out, [=](Vec<T> sum, int k, int) LINATTN_LAMBDA { return sum + bias[k]; });
   });
 }
 

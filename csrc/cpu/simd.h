@@ -5,7 +5,6 @@
 // std::vector<float>: tests/cpp/check_isa_symbols.cmake holds them to that.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -27,6 +26,12 @@ inline constexpr int kVectorBytes = LINATTN_VECTOR_BYTES;
 inline constexpr int kRegisters = 32;
 #else
 inline constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
+#endif
+
+#if defined(__FMA__) || defined(__aarch64__)
+inline constexpr bool kFuses = true;  // whether a * b + c rounds once
+#else
+inline constexpr bool kFuses = false;
 #endif
 
 template <class T, int N>
@@ -53,17 +58,32 @@ LINATTN_INLINE Vec<T> splat(T x) {
   return x - Vec<T>{};  // unlike an addition, this is exact for -0 and folds away
 }
 
-template <std::floating_point T>
-LINATTN_INLINE Vec<T> load(const T* from) {
-  Vec<T> x;
-  std::memcpy(&x, from, sizeof x);
-  return x;
+template <class T>
+struct UnalignedOf {  // unlike memcpy, a store through this can alias only other T
+  typedef Vec<T> Type __attribute__((aligned(sizeof(T))));  // NOLINT(modernize-use-using)
+};
+
+LINATTN_INLINE Vec<float> load(const float* from) {
+  return *reinterpret_cast<const UnalignedOf<float>::Type*>(from);
+}
+LINATTN_INLINE Vec<double> load(const double* from) {
+  return *reinterpret_cast<const UnalignedOf<double>::Type*>(from);
+}
+LINATTN_INLINE void store(float* to, Vec<float> x) {
+  *reinterpret_cast<UnalignedOf<float>::Type*>(to) = x;
+}
+LINATTN_INLINE void store(double* to, Vec<double> x) {
+  *reinterpret_cast<UnalignedOf<double>::Type*>(to) = x;
 }
 
-template <std::floating_point T>
-LINATTN_INLINE void store(T* to, Vec<T> x) {
-  typedef Vec<T> Unaligned __attribute__((aligned(sizeof(T))));  // NOLINT(modernize-use-using)
-  *reinterpret_cast<Unaligned*>(to) = x;  // unlike memcpy, this can alias only other T
+// The larger of the two; a NaN in x stays.
+template <class T>
+LINATTN_INLINE Vec<T> at_least(Vec<T> x, T low) {
+  Vec<T> bound = splat(low);
+#if defined(__AVX2__) && !defined(__clang__)
+  asm("" : "+v"(bound));  // against a constant, GCC compares and blends instead
+#endif
+  return bound > x ? bound : x;
 }
 
 // {0, 1, 2, ...}

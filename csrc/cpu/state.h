@@ -38,10 +38,8 @@ class State {
     if (to.z.owned_by(head)) std::memcpy(to.z.at(row, head), z[0], key_dim_ * sizeof(T));
   }
 
-  // kv += keys^T values and z += keys^T z_weights, where no weights means ones.
-  void add(const TokenRows<T>& keys, const TokenRows<T>& values, Lookahead& ahead,
-           const T* z_weights = nullptr) {
-    write(keys, values, kv, ahead);
+  // z += keys^T z_weights, where no weights means ones.
+  void add_to_z(const TokenRows<T>& keys, const T* z_weights = nullptr) {
     for (int c = 0; normalize_ && c < z.columns; c += kLanes<T>) {
       Vec<T> sum{};
       LINATTN_UNROLL

@@ -50,7 +50,7 @@ class Step {
     read_row(z, problem_.key_dim, updated,
              [&](Vec<T> x, int c) { return writes ? x + load(key_ + c) : x; });
     if (writes) std::memcpy(z, updated, problem_.key_dim * sizeof(T));
-    return problem_.output_weight(dot(query_, updated, problem_.key_dim));
+    return problem_.output_weight<T>(dot(query_, updated, problem_.key_dim));
   }
 
   // out = phi(q)^T S, after S += phi(k) v^T if kWrites. It goes through memory in order.

@@ -112,6 +112,25 @@ LINATTN_INLINE void read_row(const Stored* from, int width, T* to, Map map) {
   store(to + c, lane_numbers<T>() < T(width - c) ? last : Vec<T>{});
 }
 
+// The same for a `map` that works in place on an array of vectors, kCount long where it can be.
+template <int kCount, class T, class Stored, class Map>
+LINATTN_INLINE void map_row(const Stored* from, int width, T* to, Map map) {
+  int c = 0;
+  for (; c + kCount * kLanes<T> <= width; c += kCount * kLanes<T>) {
+    Vec<T> x[kCount];
+    LINATTN_UNROLL
+    for (int i = 0; i < kCount; ++i) x[i] = load(from + c + i * kLanes<T>);
+    map(x);
+    LINATTN_UNROLL
+    for (int i = 0; i < kCount; ++i) store(to + c + i * kLanes<T>, x[i]);
+  }
+  read_row(from + c, width - c, to + c, [&](Vec<T> one, int) LINATTN_LAMBDA {
+    Vec<T> x[1] = {one};
+    map(x);
+    return x[0];
+  });
+}
+
 // to[c] = make(c) for the first `width` columns.
 template <class T, class Stored, class Make>
 LINATTN_INLINE void write_row(Stored* to, int width, Make make) {

@@ -12,6 +12,9 @@ class SweepBase {
   SweepBase(const Problem& problem, const Plan& plan)
       : problem_(problem), plan_(plan), state_(problem), centre_row_(1, problem.value_dim) {}
 
+  void start() {}
+  void finish(const Task& /*task*/) {}
+
   // Takes up a task; only the backward pass has a centre.
   void load_centre(const Task& task) {
     if (!problem_.backward || !problem_.centre) return;
@@ -57,7 +60,10 @@ class KeySweep : public SweepBase<T> {
     next.prefetch(problem_.value, problem_.value_dim, ahead_);
   }
 
-  void write_state() { state_.add(keys_, values_, ahead_); }
+  void write_state() {
+    write(keys_, values_, state_.kv, ahead_);
+    state_.add_to_z(keys_);
+  }
 
   Features<T> keys_;
   TokenRows<T> values_;
@@ -101,7 +107,10 @@ class QuerySweep : public SweepBase<T> {
     next.prefetch(problem_.grad.out, problem_.value_dim, ahead_);
   }
 
-  void write_state() { state_.add(queries_, grads_, ahead_, denominator_grads_); }
+  void write_state() {
+    write(queries_, grads_, state_.kv, ahead_);
+    state_.add_to_z(queries_, denominator_grads_);
+  }
 
   Features<T> queries_;
   TokenRows<T> grads_;
@@ -115,17 +124,18 @@ class Sweeper : Steps {
  public:
   using Steps::Steps;
 
-  // The segment's own sum, into the workspace.
-  void sum(const Task& task) {
-    if (task.position(kSweep) >= task.summed(problem_.causal)) return;
+  // The sum of one piece of the segment, into the workspace.
+  void sum(const Task& task, int piece) {
+    const int index = task.sum_index(kSweep, piece);
+    if (index >= task.sums(problem_.causal)) return;
     this->load_centre(task);
-    if (task.opens(kSweep)) {
+    if (index == 0) {
       this->load_first_state(task);
     } else {
       state_.clear();
     }
-    write_all(task);
-    state_.store_to(plan_.sums, task.entry(kSweep), task.head);
+    write_all(task, task.tokens_of(kSweep, piece));
+    state_.store_to(plan_.sums, task.first_entry + index, task.head);
   }
 
   void run(const Task& task) {
@@ -133,18 +143,18 @@ class Sweeper : Steps {
     const std::int64_t source = task.source(kSweep, problem_.causal);
     if (source < 0) {
       this->load_first_state(task);
-      if (!problem_.causal) write_all(task);
+      if (!problem_.causal) write_all(task, Steps::writers(task));
     } else {
       state_.load_from(plan_.sums, source, task.head);
     }
+    this->start();
     constexpr Sees kCausal = kSweep == Sweep::kForward ? Sees::kEarlier : Sees::kLater;
     const Sees sees = problem_.causal ? kCausal : Sees::kNone;
     for_each_chunk<T>(problem_, task, Steps::readers(task), kSweep,
                       [&](const Chunk<T>& chunk, const Chunk<T>& next) {
                         ahead_.clear();
                         if (problem_.causal) this->load_writers(chunk, next);
-                        this->read(chunk, next, sees);
-                        if (problem_.causal) this->write_state();
+                        this->advance(chunk, next, sees);
                       });
     if (task.closes(kSweep)) this->finish(task);
   }
@@ -152,8 +162,8 @@ class Sweeper : Steps {
  private:
   using Steps::kSweep, Steps::problem_, Steps::plan_, Steps::state_, Steps::ahead_;
 
-  void write_all(const Task& task) {
-    for_each_chunk<T>(problem_, task, Steps::writers(task), kSweep,
+  void write_all(const Task& task, Range tokens) {
+    for_each_chunk<T>(problem_, task, tokens, kSweep,
                       [&](const Chunk<T>& chunk, const Chunk<T>& next) {
                         ahead_.clear();
                         this->load_writers(chunk, next);
@@ -165,9 +175,9 @@ class Sweeper : Steps {
 // Turns a sequence's workspace entries into running totals. Its first task does all of it.
 template <class T>
 void scan(const Problem& problem, const Plan& plan, const Task& task) {
-  if (task.segment != 0) return;
+  if (!task || task.segment != 0) return;
   const int size = problem.key_dim * (problem.value_dim + 1);
-  for (int i = 1; i < task.summed(problem.causal); ++i) {
+  for (int i = 1; i < task.sums(problem.causal); ++i) {
     const T* before = plan.sums.kv.at<T>(task.first_entry + i - 1, task.head);
     T* entry = plan.sums.kv.at<T>(task.first_entry + i, task.head);
     for (int e = 0; e < size; ++e) entry[e] += before[e];

@@ -44,23 +44,39 @@ struct Tile {
   }
 };
 
-// Covers a matrix of padded sizes with zeroed tiles, a band of columns at a time so that the right
-// factor's band stays in cache. Six rows of the widest tile fill three quarters of the registers.
-template <class T, class Visit>
-LINATTN_INLINE void for_each_tile(int rows, int columns, Visit visit) {
-  constexpr int kWide = kRegisters / 8;
-  int c = 0;
-  for (; c + kWide * kLanes<T> <= columns; c += kWide * kLanes<T>) {
+// Columns that one tile spans.
+template <class T, int kVectors>
+struct Band {
+  int column;
+
+  // Covers a padded number of rows with zeroed tiles. Six rows of the widest band fill three
+  // quarters of the registers.
+  template <class Visit>
+  LINATTN_INLINE void for_each_tile(int rows, Visit visit) const {
     int r = 0;
-    for (; rows - r >= 6 && rows - r != 8; r += 6) visit(Tile<T, 6, kWide>{r, c});
-    for (; r < rows; r += 4) visit(Tile<T, 4, kWide>{r, c});
-  }
-  if constexpr (kWide * kLanes<T> > kPad) {
-    constexpr int kNarrow = kPad / kLanes<T>;
-    for (; c < columns; c += kPad) {
-      for (int r = 0; r < rows; r += 8) visit(Tile<T, 8, kNarrow>{r, c});
+    if constexpr (kVectors == kRegisters / 8) {
+      for (; rows - r >= 6 && rows - r != 8; r += 6) visit(Tile<T, 6, kVectors>{r, column});
+      for (; r < rows; r += 4) visit(Tile<T, 4, kVectors>{r, column});
+    } else {
+      for (; r < rows; r += 8) visit(Tile<T, 8, kVectors>{r, column});
     }
   }
+};
+
+// A product goes band by band, so that its right factor's band stays in the first-level cache.
+template <class T, class Visit>
+LINATTN_INLINE void for_each_band(int columns, Visit visit) {
+  constexpr int kWide = kRegisters / 8;
+  int c = 0;
+  for (; c + kWide * kLanes<T> <= columns; c += kWide * kLanes<T>) visit(Band<T, kWide>{c});
+  if constexpr (kWide * kLanes<T> > kPad) {
+    for (; c < columns; c += kPad) visit(Band<T, kPad / kLanes<T>>{c});
+  }
+}
+
+template <class T, class Visit>
+LINATTN_INLINE void for_each_tile(int rows, int columns, Visit visit) {
+  for_each_band<T>(columns, [&](auto band) LINATTN_LAMBDA { band.for_each_tile(rows, visit); });
 }
 
 }  // namespace linattn::cpu::LINATTN_ISA

@@ -50,9 +50,11 @@ TEST(Plan, EachPackedTokenHasOneTaskAndEachSumOneEntry) {
       ASSERT_LE(task.keys.end, offsets[task.sequence + 1]);
       for (std::int64_t t = task.keys.begin; t < task.keys.end; ++t) ++tasks_of_token[t];
       if (task.closes(Sweep::kForward)) finished.insert(task.sequence);
-      if (task.segments == 1) continue;
-      ASSERT_LT(task.entry(Sweep::kForward), plan.entries);
-      ASSERT_TRUE(entries.insert(task.entry(Sweep::kForward)).second);
+      for (int piece = 0; task.segments > 1 && piece < plan.pieces; ++piece) {
+        const std::int64_t entry = task.first_entry + task.sum_index(Sweep::kForward, piece);
+        ASSERT_LT(entry, plan.entries);
+        ASSERT_TRUE(entries.insert(entry).second);
+      }
     }
     ASSERT_EQ(std::ranges::count(tasks_of_token, 1), offsets.back());
     ASSERT_EQ(std::ssize(finished), problem.sequences);
@@ -71,7 +73,7 @@ TEST(Plan, WrongOffsetsStayInsideTheTokensAndTheWorkspace) {
       if (!task) continue;
       ASSERT_TRUE(0 <= task.keys.begin && task.keys.begin <= task.keys.end && task.keys.end <= 200);
       ASSERT_LT(task.sequence, problem.sequences);
-      ASSERT_TRUE(task.segments == 1 || task.first_entry + task.segments <= plan.entries);
+      ASSERT_TRUE(task.segments == 1 || task.first_entry + task.sums(false) <= plan.entries);
     }
   }
 }
