@@ -75,7 +75,7 @@ class Step {
       queries[r] = query_[first + r];
       keys[r] = kWrites ? key_[first + r] : 0;
     }
-    const auto columns = [&](int c, auto get, auto put) LINATTN_LAMBDA {
+    const auto columns = [&](int c, auto get, [[maybe_unused]] auto put) LINATTN_LAMBDA {
       Vec<T> sum = load(out_ + c);
       const Vec<T> value = kWrites ? load(value_ + c) : Vec<T>{};
       LINATTN_UNROLL

@@ -1,0 +1,240 @@
+"""Times the CPU kernels against their peers: float32, causal, elu + 1, normalised."""
+
+import argparse
+import ctypes
+import multiprocessing
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import onnxruntime
+import peers
+import plain
+import torch
+from matplotlib.figure import Figure
+from timing import (
+    Call,
+    Shape,
+    against,
+    best_times,
+    label,
+    milliseconds,
+    print_table,
+    require_close,
+    with_backward,
+)
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+import linattn
+
+SHAPES = [(1, 8, 4096, 64), (1, 16, 4096, 128), (8, 8, 512, 64), (1, 1, 65536, 64)]
+LENGTHS = [64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384]
+PLAIN_FORMS = {"all chunks": plain.all_chunks, "chunk loop": plain.chunk_loop}
+PLAIN_CHUNKS = [32, 64, 128, 256]
+Rows = Iterator[list[str]]
+Tokens = tuple[Tensor, Tensor, Tensor]
+
+ours = partial(linattn.linear_attention, is_causal=True)
+reference = partial(linattn.reference.linear_attention, is_causal=True)
+softmax = partial(scaled_dot_product_attention, is_causal=True)
+
+
+def random_tokens(shape: Shape) -> Tokens:
+    return torch.randn(shape), torch.randn(shape), torch.randn(shape)
+
+
+def checked_calls(
+    attends: dict[str, Callable[..., Tensor]], inputs: Tokens, backward: bool
+) -> dict[str, Call]:
+    """Each contender as a call, once it has given the float64 reference's results."""
+    upstream = torch.randn_like(inputs[2])
+
+    def as_call(
+        attend: Callable[..., Tensor], xs: Sequence[Tensor]
+    ) -> Callable[[], tuple[Tensor, ...]]:
+        return with_backward(attend, xs, upstream.to(xs[0])) if backward else lambda: (attend(*xs),)
+
+    expected = as_call(reference, [x.double() for x in inputs])()
+    calls: dict[str, Call] = {}
+    for name, attend in attends.items():
+        calls[name] = call = as_call(attend, inputs)
+        for actual, exact in zip(call(), expected, strict=True):
+            require_close(name, actual, exact, 1e-5 if name == "linattn" else 1e-3)
+    calls["SDPA"] = as_call(softmax, inputs)  # another function, so it has nothing to match
+    return calls
+
+
+def checked_onnx_runtime(inputs: Tokens, kv: Tensor | None = None) -> Call:
+    query, key, value = inputs
+    call = peers.onnx_runtime(query, key, value, kv)
+    state = None if kv is None else (kv, kv[..., 0, :0])
+    expected, _ = linattn.reference.linear_attention_with_state(
+        query, key, value, state, feature_map="identity", normalize=False
+    )
+    require_close("ONNX Runtime", call(), expected, 1e-3)
+    return call
+
+
+def peer_rows(backward: bool) -> Rows:
+    for shape in SHAPES:
+        inputs = random_tokens(shape)
+        forms = {
+            f"{name}/{chunk}": partial(form, chunk=chunk)
+            for name, form in PLAIN_FORMS.items()
+            for chunk in PLAIN_CHUNKS
+        }
+        calls = checked_calls({"linattn": ours, **forms}, inputs, backward)
+        calls["limit"] = peers.fma_limit
+        if not backward:
+            calls["ONNX Runtime"] = checked_onnx_runtime(inputs)
+        times = best_times(calls, rounds=3)
+        mine = times["linattn"]
+        plains = [min(times[f"{name}/{c}"] for c in PLAIN_CHUNKS) for name in PLAIN_FORMS]
+        flops = (14 if backward else 4) * inputs[0].numel() * shape[3]
+        limit = times["limit"] * flops / peers.FMA_FLOPS
+        row = [label(shape), *map(milliseconds, (mine, limit, *plains, times["SDPA"]))]
+        row.append(against(min(plains) / mine, 5))
+        if not backward:
+            row += [milliseconds(times["ONNX Runtime"]), against(times["ONNX Runtime"] / mine, 3.5)]
+        yield row
+
+
+def compare_with_peers(_: argparse.Namespace) -> None:
+    header = ["B,H,T,D", "linattn", "FMA limit", *PLAIN_FORMS, "SDPA", "against PyTorch"]
+    print_table("Forward, ms", [*header, "ONNX Runtime", "against it"], peer_rows(backward=False))
+    print_table("Forward and backward, ms", header, peer_rows(backward=True))
+
+
+def compare_lengths(arguments: argparse.Namespace) -> None:
+    curves: dict[tuple[str, str], list[float]] = {}
+
+    def rows() -> Rows:
+        for length in LENGTHS:
+            row = [str(length)]
+            inputs = random_tokens((1, 8, length, 64))
+            for passes in ("forward", "with backward"):
+                calls = checked_calls({"linattn": ours}, inputs, passes != "forward")
+                times = best_times(calls, rounds=3)
+                for name, seconds in times.items():
+                    curves.setdefault((name, passes), []).append(seconds * 1e3)
+                row += [
+                    *map(milliseconds, times.values()),
+                    against(times["SDPA"] / times["linattn"], 1),
+                ]
+            yield row
+
+    columns = ["linattn", "SDPA", "against it"]
+    header = ["T", *columns, *(f"{column}, with backward" for column in columns)]
+    print_table("Against softmax attention at 1,8,T,64, ms", header, rows())
+    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for (name, passes), curve in curves.items():
+        style = ("C0" if name == "linattn" else "C1") + ("o-" if passes == "forward" else "o--")
+        axes.loglog(LENGTHS, curve, style, markersize=3, label=f"{name}, {passes}")
+    axes.set(xlabel="tokens", ylabel="ms", title="Causal attention, 8 heads of size 64, float32")
+    axes.set_xticks(LENGTHS, map(str, LENGTHS))
+    axes.tick_params(axis="x", which="minor", bottom=False)
+    axes.legend()
+    arguments.plot.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(arguments.plot, dpi=110)
+    print(f"\nDrew {arguments.plot}")
+
+
+def compare_decoding(_: argparse.Namespace) -> None:
+    token = random_tokens((1, 16, 1, 128))
+    young = linattn.linear_attention_with_state(*random_tokens((1, 16, 10, 128)))[1]
+    old, block = young, random_tokens((1, 16, 5000, 128))
+    for _block in range(200):
+        old = linattn.linear_attention_with_state(*block, old)[1]
+    calls = {"ONNX Runtime": checked_onnx_runtime(token, young.kv.clone())}
+    for name, state in {"young": young, "old": old}.items():
+        expected, _state = linattn.reference.linear_attention_with_state(*token, state)
+        working = state.clone()
+        require_close("decode_step", linattn.decode_step(*token, working), expected, 1e-5)
+        calls[name] = partial(linattn.decode_step, *token, working)
+    times = best_times(calls, rounds=10)
+    row = [f"{times[name] * 1e6:.1f}" for name in ("young", "old", "ONNX Runtime")]
+    print_table(
+        "decode_step at 1,16,1,128, microseconds",
+        ["from a state of 10 tokens", "of a million", "ONNX Runtime", "against it"],
+        [[*row, against(times["ONNX Runtime"] / times["young"], 2)]],
+    )
+
+
+def extra_memory(shape: Shape, threads: int) -> float:
+    """The peak of resident memory in a forward and backward call beyond its results, as a share of
+    the inputs. It needs Linux, glibc and a fresh process, whose heap holds no pages to reuse."""
+
+    def status(field: str) -> int:
+        text = Path("/proc/self/status").read_text()
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", text)[0])
+
+    mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 16 << 10)  # so that freed blocks leave the process
+    torch.set_num_threads(threads)
+    inputs = random_tokens(shape)
+    call = with_backward(ours, inputs, inputs[2])
+    call()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status("VmRSS")
+    results = sum(x.nbytes for x in call())
+    return (status("VmHWM") - before - results) / sum(x.nbytes for x in inputs)
+
+
+def repeat(call: Call, count: int) -> None:
+    for _ in range(count):
+        call()
+
+
+def measure_scaling(_: argparse.Namespace) -> None:
+    def rows() -> Rows:
+        for batch, heads, length, dim in SHAPES:
+            sizes = {n: random_tokens((batch, heads, n * length, dim)) for n in (1, 10)}
+            training = {n: with_backward(ours, xs, xs[2]) for n, xs in sizes.items()}
+            with multiprocessing.get_context("spawn").Pool(1) as fresh:
+                memory = fresh.apply(
+                    extra_memory, ((batch, heads, length, dim), torch.get_num_threads())
+                )
+            row = [
+                label((batch, heads, length, dim)),
+                against(100 * memory, 10, at_most=True, unit="%"),
+            ]
+            forward: dict[int, Call] = {n: partial(ours, *xs) for n, xs in sizes.items()}
+            for calls in (forward, training):
+                # Ten short calls in a row last as long as the long one, so they meet the same noise.
+                times = best_times({1: partial(repeat, calls[1], 10), 10: calls[10]})
+                row.append(against(10 * times[10] / times[1], 12, at_most=True))
+            yield row
+
+    header = ["B,H,T,D", "extra memory, of the inputs' size", "time at 10 T", "with backward"]
+    print_table("Memory and scaling", header, rows())
+
+
+SECTIONS = {
+    "peers": compare_with_peers,
+    "lengths": compare_lengths,
+    "decode": compare_decoding,
+    "scaling": measure_scaling,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--plot", type=Path, default=Path("build/cpu_lengths.png"))
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    torch.set_num_threads(arguments.threads)
+    print(
+        f"{linattn.build_info()['cpu_isa']}, {arguments.threads} threads, "
+        f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}"
+    )
+    for name in arguments.only:
+        SECTIONS[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

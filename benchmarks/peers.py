@@ -1,0 +1,93 @@
+"""The CPU contenders from outside PyTorch: ONNX Runtime, and the processor's own limit."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+
+def onnx_runtime(
+    query: Tensor, key: Tensor, value: Tensor, state: Tensor | None = None
+) -> Callable[[], Tensor]:
+    """``com.microsoft.LinearAttention``, which has no feature map and no normaliser.
+
+    Its inputs are laid out as it wants them, and its results allocated, before any timing.
+    """
+    batch, heads, length, dim = query.shape
+    tokens = {"query": query, "key": key, "value": value}
+    inputs = {name: x.transpose(1, 2).flatten(2).contiguous() for name, x in tokens.items()}
+    if state is not None:
+        inputs["past_state"] = state
+    results = {
+        "output": torch.empty(batch, length, heads * dim),
+        "present_state": torch.empty(batch, heads, dim, dim),
+    }
+    node = onnx.helper.make_node(
+        "LinearAttention",
+        list(inputs),
+        list(results),
+        domain="com.microsoft",
+        q_num_heads=heads,
+        kv_num_heads=heads,
+        scale=dim**-0.5,
+        update_rule="linear",
+    )
+    declared_inputs, declared_results = (
+        [
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape)
+            for name, x in tensors.items()
+        ]
+        for tensors in (inputs, results)
+    )
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([node], "attention", declared_inputs, declared_results),
+        opset_imports=[onnx.helper.make_opsetid(*at) for at in (("", 21), ("com.microsoft", 1))],
+        ir_version=10,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    binding = session.io_binding()
+    for bind, tensors in (
+        (binding.bind_ortvalue_input, inputs),
+        (binding.bind_ortvalue_output, results),
+    ):
+        for name, x in tensors.items():
+            bind(name, onnxruntime.OrtValue.ortvalue_from_numpy(x.numpy()))
+    out = results["output"].unflatten(2, (heads, dim)).transpose(1, 2)
+
+    def call(_bound: object = (inputs, results)) -> Tensor:  # the binding owns no memory
+        session.run_with_iobinding(binding)
+        return out
+
+    return call
+
+
+@functools.cache
+def _spend() -> Callable[[int, float], float]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("fma_limit.cpp"), f"{folder}/fma_limit.so"
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        spend = ctypes.CDLL(library).spend
+    spend.argtypes = [ctypes.c_int64, ctypes.c_float]
+    return spend
+
+
+FMA_FLOPS = 4e9  # long enough to hide the start of a thread
+
+
+def fma_limit() -> None:
+    """Spend FMA_FLOPS on as many threads as torch has, and do nothing else."""
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(_spend(), [int(FMA_FLOPS / threads)] * threads, [0.5] * threads))

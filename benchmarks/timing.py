@@ -1,0 +1,68 @@
+"""Checks, times and tabulates contenders."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Name = TypeVar("Name")
+Call = Callable[[], object]
+Shape = tuple[int, int, int, int]  # B, H, T, D
+
+
+def require_close(name: str, actual: Tensor, expected: Tensor, bound: float) -> None:
+    """A wrong result is not worth timing."""
+    error = float((actual.detach() - expected.detach()).norm() / expected.detach().norm())
+    if not error <= bound:
+        raise SystemExit(f"{name} is wrong: relative error {error:.2g}, bound {bound:g}")
+
+
+def with_backward(
+    attend: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor
+) -> Callable[[], tuple[Tensor, ...]]:
+    """A call that returns the output and the gradients of all inputs."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+
+    def call() -> tuple[Tensor, ...]:
+        out = attend(*leaves)
+        return out, *torch.autograd.grad(out, leaves, upstream)
+
+    return call
+
+
+def best_times(calls: Mapping[Name, Call], rounds: int = 5) -> dict[Name, float]:
+    """The best seconds per call on the CPU. The contenders take turns, so noise falls on all."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(rounds):
+        for name, call in calls.items():
+            if 5 < best[name] < float("inf"):
+                continue  # one call that long averages out the noise
+            time.sleep(0.05)  # for the last contender's threads to stop spinning
+            turn_ends = time.perf_counter() + 0.2
+            while (start := time.perf_counter()) < turn_ends:
+                call()
+                best[name] = min(best[name], time.perf_counter() - start)
+    return best
+
+
+def label(shape: Sequence[int]) -> str:
+    return ",".join(map(str, shape))
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+
+
+def against(value: float, goal: float, *, at_most: bool = False, unit: str = "x") -> str:
+    """A ratio or a percentage, marked if it misses its goal."""
+    met = value <= goal if at_most else value >= goal
+    return f"{value:.3g}{unit}" + ("" if met else f" (goal {goal:g}{unit})")
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print Markdown, each row as soon as it is measured."""
+    print(f"\n{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
