@@ -1,8 +1,9 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)
 project(linattn VERSION 0.1.0 LANGUAGES CXX)
 
 option(LINATTN_PYTHON "Build the Python module" OFF)
 option(LINATTN_TESTS "Build the C++ tests" OFF)
+set(LINATTN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for where it can")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -15,8 +16,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_library(linattn_settings INTERFACE)
-target_include_directories(linattn_settings INTERFACE csrc)
+target_include_directories(linattn_settings INTERFACE . csrc)
 target_compile_options(linattn_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+
+add_library(linattn_core STATIC csrc/core/plan.cpp)
+target_link_libraries(linattn_core PUBLIC linattn_settings)
 
 include(cmake/CpuKernels.cmake)
 linattn_cpu_library(linattn_cpu)
@@ -31,23 +35,36 @@ if(LINATTN_FOUND_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "linattn needs PyTorch 2.11 or newer, found ${LINATTN_FOUND_TORCH_VERSION}")
 endif()
 
+include(cmake/CudaKernels.cmake)
+
+# From a call to a back end's kernels.
+add_library(linattn_adapter STATIC
+  csrc/ops/adapter.cpp csrc/ops/call.cpp csrc/ops/check.cpp csrc/ops/results.cpp)
+target_include_directories(linattn_adapter PUBLIC csrc/include)
+target_link_libraries(linattn_adapter PUBLIC linattn::torch linattn_settings)
+
 # The operators. This library does not link Python.
 add_library(linattn SHARED
-  csrc/ops/adapter.cpp
   csrc/ops/api.cpp
   csrc/ops/autocast.cpp
   csrc/ops/autograd.cpp
   csrc/ops/build_info.cpp
-  csrc/ops/call.cpp
-  csrc/ops/check.cpp
   csrc/ops/cpu.cpp
   csrc/ops/meta.cpp
-  csrc/ops/no_cuda.cpp
-  csrc/ops/results.cpp
   csrc/ops/schemas.cpp)
 target_include_directories(linattn PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(linattn PUBLIC linattn::torch PRIVATE linattn_cpu)
+target_link_libraries(linattn PUBLIC linattn::torch PRIVATE linattn_adapter linattn_cpu)
+set_property(SOURCE csrc/ops/build_info.cpp
+  PROPERTY COMPILE_DEFINITIONS LINATTN_HAS_CUDA=$<IF:$<BOOL:${LINATTN_HAS_CUDA}>,true,false>)
+if(LINATTN_HAS_CUDA)
+  target_sources(linattn PRIVATE csrc/ops/cuda.cpp)
+  target_link_libraries(linattn PRIVATE linattn_cuda "${_linattn_c10_cuda}")
+else()
+  target_sources(linattn PRIVATE csrc/ops/no_cuda.cpp)
+  set_property(SOURCE csrc/ops/no_cuda.cpp
+    PROPERTY COMPILE_DEFINITIONS LINATTN_WITHOUT_CUDA_BECAUSE="${LINATTN_WITHOUT_CUDA_BECAUSE}")
+endif()
 install(TARGETS linattn LIBRARY DESTINATION lib)
 install(DIRECTORY csrc/include/ DESTINATION include)
 

@@ -12,7 +12,7 @@ export LINATTN_BUILD_DIR := $(abspath $(BUILD))
 export MAX_JOBS := $(JOBS)
 
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
-SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+SOURCES = $(shell find benchmarks csrc cuda examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test benchmark lint format build build-tests clean
 

@@ -1,7 +1,7 @@
 """Drives CMake, which is the only build.
 
-CMAKE_ARGS adds arguments to the configure step. LINATTN_BUILD_DIR names a build folder to keep, for
-incremental builds.
+LINATTN_CUDA=ON or OFF overrides the search for nvcc. CMAKE_ARGS adds arguments to the configure
+step. LINATTN_BUILD_DIR names a build folder to keep, for incremental builds.
 """
 
 import os
@@ -41,6 +41,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
             *([] if kept else ["--fresh"]),
             *(["-GNinja"] if shutil.which("ninja") else []),
             "-DLINATTN_PYTHON=ON",
+            f"-DLINATTN_CUDA={os.environ.get('LINATTN_CUDA', 'AUTO')}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),

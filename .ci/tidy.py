@@ -13,7 +13,8 @@ ROOT = Path(__file__).resolve().parents[1]
 def main(build: Path) -> int:
     commands = json.loads((build / "compile_commands.json").read_text())
     # Some files are compiled several times, for other instruction sets or under a sanitizer.
-    first = {command["file"]: command for command in reversed(commands)}
+    # CUDA sources are checked as the emulator compiles them, for the host.
+    first = {c["file"]: c for c in reversed(commands) if "nvcc" not in c["command"].split()[0]}
     ours = {file: c for file, c in first.items() if not Path(file).is_relative_to(build)}
     database = build / "tidy"
     database.mkdir(exist_ok=True)

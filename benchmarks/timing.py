@@ -12,10 +12,13 @@ Call = Callable[[], object]
 Shape = tuple[int, int, int, int]  # B, H, T, D
 
 
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.detach() - expected.detach()).norm() / expected.detach().norm())
+
+
 def require_close(name: str, actual: Tensor, expected: Tensor, bound: float) -> None:
     """A wrong result is not worth timing."""
-    error = float((actual.detach() - expected.detach()).norm() / expected.detach().norm())
-    if not error <= bound:
+    if not (error := relative_error(actual, expected)) <= bound:
         raise SystemExit(f"{name} is wrong: relative error {error:.2g}, bound {bound:g}")
 
 

@@ -11,9 +11,8 @@ endfunction()
 # The torch-free CPU back end, as the static library `target`.
 function(linattn_cpu_library target)
   set(source "${PROJECT_SOURCE_DIR}/csrc")
-  add_library(${target} STATIC
-    "${source}/core/plan.cpp" "${source}/cpu/driver.cpp" "${source}/cpu/isa.cpp")
-  target_link_libraries(${target} PUBLIC linattn_settings)
+  add_library(${target} STATIC "${source}/cpu/driver.cpp" "${source}/cpu/isa.cpp")
+  target_link_libraries(${target} PUBLIC linattn_core)
   set(isas portable)
   linattn_isa_objects(${target}_portable portable 16)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

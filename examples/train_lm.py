@@ -120,12 +120,17 @@ def generate(model: LanguageModel, prompt: Tensor, count: int) -> tuple[Tensor, 
     return text, torch.cat(logits, 1)
 
 
+def can_use_gpu() -> bool:
+    built = linattn.build_info()["cuda"] and torch.cuda.is_available()
+    return built and torch.cuda.get_device_capability() >= (8, 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="by default, Python's reference manual")
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--prompt", default="A function ")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cuda" if can_use_gpu() else "cpu")
     arguments = parser.parse_args()
     if arguments.steps < 1 or not arguments.prompt:
         parser.error("--steps must be positive, and --prompt not empty")

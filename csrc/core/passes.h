@@ -17,10 +17,22 @@ enum class Pass : std::uint8_t {
   kClearTail,   // zeros for the tokens past the last packed sequence
 };
 
-// A summing pass has a task for each piece: index / pieces locates it, index % pieces is the piece.
-inline std::int64_t task_count(const Problem& problem, const Plan& plan, Pass pass) {
-  const bool sums = pass == Pass::kSumKeys || pass == Pass::kSumQueries;
-  return task_count(problem, plan) * (sums ? plan.pieces : 1);
+LINATTN_INLINE bool only_sums(Pass pass) {
+  return pass == Pass::kSumKeys || pass == Pass::kSumQueries;
+}
+
+// A pass that only sums has a task for each piece of a segment.
+LINATTN_INLINE std::int64_t task_count(const Problem& problem, const Plan& plan, Pass pass) {
+  return task_count(problem, plan) * (only_sums(pass) ? plan.pieces : 1);
+}
+
+// Calls visit(rows, width) for each result that has a row per token.
+template <class Visit>
+LINATTN_INLINE void for_each_token_result(const Problem& problem, Visit visit) {
+  if (!problem.backward) return visit(problem.out, problem.value_dim);
+  visit(problem.grad.query, problem.key_dim);
+  visit(problem.grad.key, problem.key_dim);
+  visit(problem.grad.value, problem.value_dim);
 }
 
 template <class Run>

@@ -43,11 +43,11 @@ Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t m
   return plan;
 }
 
-std::int64_t workspace_bytes(const Problem& problem, const Plan& plan) {
+std::int64_t sums_bytes(const Problem& problem, const Plan& plan) {
   return plan.entries * problem.heads * entry_bytes(problem);
 }
 
-void attach_workspace(const Problem& problem, Plan& plan, std::byte* workspace) {
+void attach_sums(const Problem& problem, Plan& plan, std::byte* workspace) {
   if (plan.entries == 0) return;
   const std::int64_t entry = entry_bytes(problem);
   const std::int64_t row = std::int64_t{problem.value_dim} * size_of(state_dtype(problem.dtype));

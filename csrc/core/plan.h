@@ -49,24 +49,6 @@ struct Task {
   LINATTN_INLINE int sums(bool causal) const {
     return (causal || segments == 1 ? segments - 1 : segments) * pieces;
   }
-
-  // Which of them is that of a piece of this segment. Pieces count in the sweep's order.
-  LINATTN_INLINE int sum_index(Sweep sweep, int piece) const {
-    return position(sweep) * pieces + piece;
-  }
-
-  LINATTN_INLINE Range tokens_of(Sweep sweep, int piece) const {
-    const bool forward = sweep == Sweep::kForward;
-    const Range& writers = forward ? keys : queries;
-    return writers.piece(forward ? piece : pieces - 1 - piece,
-                         ceil_div<std::int64_t>(writers.size(), pieces));
-  }
-
-  // The scanned entry that the segment starts from, or -1 if it starts the sweep itself.
-  LINATTN_INLINE std::int64_t source(Sweep sweep, bool causal) const {
-    const int before = causal ? sum_index(sweep, 0) : sums(causal);
-    return before == 0 ? -1 : first_entry + before - 1;
-  }
 };
 
 struct Plan {
@@ -86,8 +68,8 @@ struct Plan {
 Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t min_span,
                std::int64_t chunk);
 
-std::int64_t workspace_bytes(const Problem& problem, const Plan& plan);
-void attach_workspace(const Problem& problem, Plan& plan, std::byte* workspace);
+std::int64_t sums_bytes(const Problem& problem, const Plan& plan);
+void attach_sums(const Problem& problem, Plan& plan, std::byte* workspace);
 
 LINATTN_INLINE std::int64_t task_count(const Problem& problem, const Plan& plan) {
   return plan.slots * problem.heads;

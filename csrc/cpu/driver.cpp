@@ -53,20 +53,13 @@ void share(const Threads& threads, int workers, std::int64_t tasks, Worker worke
 
 void clear_tail(const Problem& problem) {
   const Range tail = packed_tail(problem);
-  const auto clear = [&](const Rows& rows, std::size_t width) {
+  for_each_token_result(problem, [&](const Rows& rows, std::size_t width) {
     for (int head = 0; head < problem.heads; ++head) {
       for (std::int64_t token = tail.begin; token < tail.end; ++token) {
         std::memset(rows.at(0, head, token), 0, width * size_of(problem.dtype));
       }
     }
-  };
-  if (problem.backward) {
-    clear(problem.grad.query, problem.key_dim);
-    clear(problem.grad.key, problem.key_dim);
-    clear(problem.grad.value, problem.value_dim);
-  } else {
-    clear(problem.out, problem.value_dim);
-  }
+  });
 }
 
 }  // namespace
@@ -77,8 +70,8 @@ void attend(const Problem& problem, const Threads& threads, const Isa& isa) {
       std::max({problem.key_length, problem.query_length, std::int64_t{1}}), kChunk);
   const int workers = worker_count(threads, problem, tokens, kChunkedWorkPerThread);
   Plan plan = make_plan(problem, workers, kMinSpan, kChunk);
-  std::vector<std::byte> workspace(workspace_bytes(problem, plan));
-  attach_workspace(problem, plan, workspace.data());
+  std::vector<std::byte> workspace(sums_bytes(problem, plan));
+  attach_sums(problem, plan, workspace.data());
 
   run_passes(problem, plan, [&](Pass pass) {
     if (pass == Pass::kClearTail) return clear_tail(problem);

@@ -9,13 +9,10 @@ namespace linattn::cpu::LINATTN_ISA {
 namespace {
 
 template <class T, class Steps>
-void sweep_tasks(bool sum_only, const Problem& problem, const Plan& plan, Queue& queue) {
+void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
   Sweeper<T, Steps> sweeper(problem, plan);
-  const int pieces = sum_only ? plan.pieces : 1;
   for (std::int64_t index = 0; take(queue, index);) {
-    if (const Task task = locate(problem, plan, index / pieces)) {
-      sum_only ? sweeper.sum(task, static_cast<int>(index % pieces)) : sweeper.run(task);
-    }
+    if (const Route route = route_of(problem, plan, pass, index); route.task) sweeper.run(route);
   }
 }
 
@@ -24,11 +21,11 @@ void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) 
   if (pass == Pass::kScan) {
     for (std::int64_t i = 0; take(queue, i);) scan<T>(problem, plan, locate(problem, plan, i));
   } else if (pass == Pass::kSumKeys || pass == Pass::kOutput) {
-    sweep_tasks<T, Output<T>>(pass == Pass::kSumKeys, problem, plan, queue);
+    sweep_tasks<T, Output<T>>(pass, problem, plan, queue);
   } else if (pass == Pass::kQueryGrad) {
-    sweep_tasks<T, QueryGrad<T>>(false, problem, plan, queue);
+    sweep_tasks<T, QueryGrad<T>>(pass, problem, plan, queue);
   } else {
-    sweep_tasks<T, KeyGrad<T>>(pass == Pass::kSumQueries, problem, plan, queue);
+    sweep_tasks<T, KeyGrad<T>>(pass, problem, plan, queue);
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/passes.h"
+#include "core/route.h"
 
 namespace linattn::cpu {
 

@@ -45,13 +45,7 @@ class KeySweep : public SweepBase<T> {
  protected:
   using SweepBase<T>::problem_, SweepBase<T>::state_, SweepBase<T>::ahead_, SweepBase<T>::centre_;
 
-  static Range writers(const Task& task) { return task.keys; }
-  static Range readers(const Task& task) { return task.queries; }
-
-  void load_first_state(const Task& task) {
-    state_.load_from(problem_.initial, task.sequence, task.head);
-    if (centre_ != nullptr && problem_.initial.kv) state_.centre_values(centre_);
-  }
+  void centre_state() { state_.centre_values(centre_); }
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
     chunk.load_features(problem_.key, Side::kKey, keys_);
@@ -82,14 +76,7 @@ class QuerySweep : public SweepBase<T> {
  protected:
   using SweepBase<T>::problem_, SweepBase<T>::state_, SweepBase<T>::ahead_, SweepBase<T>::centre_;
 
-  static Range writers(const Task& task) { return task.queries; }
-  static Range readers(const Task& task) { return task.keys; }
-
-  void load_first_state(const Task& task) {
-    if (task.head % problem_.value.sharing != 0) return state_.clear();
-    state_.load_from(problem_.grad.final, task.sequence, task.head);
-    if (centre_ != nullptr && problem_.grad.final.kv) state_.centre_gradient(centre_, 1);
-  }
+  void centre_state() { state_.centre_gradient(centre_, 1); }
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
     T weights[kChunk];
@@ -117,40 +104,30 @@ class QuerySweep : public SweepBase<T> {
   T denominator_grads_[kChunk] = {};
 };
 
-// Runs a pass over a segment. A causal pass reads and writes chunk by chunk; any other writes
-// everything and then reads.
+// Follows a route with the steps of one pass.
 template <class T, class Steps>
 class Sweeper : Steps {
  public:
   using Steps::Steps;
 
-  // The sum of one piece of the segment, into the workspace.
-  void sum(const Task& task, int piece) {
-    const int index = task.sum_index(kSweep, piece);
-    if (index >= task.sums(problem_.causal)) return;
+  void run(const Route& route) {
+    const Task& task = route.task;
+    const Origin origin = origin_of(problem_, plan_, route);
     this->load_centre(task);
-    if (index == 0) {
-      this->load_first_state(task);
-    } else {
-      state_.clear();
-    }
-    write_all(task, task.tokens_of(kSweep, piece));
-    state_.store_to(plan_.sums, task.first_entry + index, task.head);
-  }
+    state_.load_from(origin.state, origin.row, task.head);
+    if (origin.uncentred) this->centre_state();
+    for_each_chunk<T>(problem_, task, route.written, kSweep,
+                      [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+                        ahead_.clear();
+                        this->load_writers(chunk, next);
+                        this->write_state();
+                      });
+    if (route.target >= 0) return state_.store_to(plan_.sums, route.target, task.head);
 
-  void run(const Task& task) {
-    this->load_centre(task);
-    const std::int64_t source = task.source(kSweep, problem_.causal);
-    if (source < 0) {
-      this->load_first_state(task);
-      if (!problem_.causal) write_all(task, Steps::writers(task));
-    } else {
-      state_.load_from(plan_.sums, source, task.head);
-    }
     this->start();
     constexpr Sees kCausal = kSweep == Sweep::kForward ? Sees::kEarlier : Sees::kLater;
     const Sees sees = problem_.causal ? kCausal : Sees::kNone;
-    for_each_chunk<T>(problem_, task, Steps::readers(task), kSweep,
+    for_each_chunk<T>(problem_, task, route.read, kSweep,
                       [&](const Chunk<T>& chunk, const Chunk<T>& next) {
                         ahead_.clear();
                         if (problem_.causal) this->load_writers(chunk, next);
@@ -161,15 +138,6 @@ class Sweeper : Steps {
 
  private:
   using Steps::kSweep, Steps::problem_, Steps::plan_, Steps::state_, Steps::ahead_;
-
-  void write_all(const Task& task, Range tokens) {
-    for_each_chunk<T>(problem_, task, tokens, kSweep,
-                      [&](const Chunk<T>& chunk, const Chunk<T>& next) {
-                        ahead_.clear();
-                        this->load_writers(chunk, next);
-                        this->write_state();
-                      });
-  }
 };
 
 // Turns a sequence's workspace entries into running totals. Its first task does all of it.

@@ -47,7 +47,7 @@ class Adapter {
     problem_.out = result(results[kOut]);
     if (call_.returns_state) problem_.final = {result(results[kKv]), result(results[kZ])};
     if (call_.op == Op::kForward) problem_.centre = result(results[kCentre]);
-    backend_.attend(problem_);
+    attend();
   }
 
   void backward(const Results& results) {
@@ -65,7 +65,7 @@ class Adapter {
       grad.weights = result(keep(at::empty(
           {problem_.batch, problem_.heads, problem_.query_length, 2}, call_.centre.options())));
     }
-    backend_.attend(problem_);
+    attend();
     for (auto& [total, parts] : shared_gradients_) {
       at::sum_out(total, parts.unflatten(1, {total.size(1), -1}), 2);
     }
@@ -85,6 +85,16 @@ class Adapter {
   }
 
  private:
+  void attend() {
+    std::byte* workspace = nullptr;
+    if (backend_.workspace_bytes != nullptr) {
+      const at::Tensor& bytes = keep(
+          at::empty({backend_.workspace_bytes(problem_)}, call_.query.options().dtype(at::kByte)));
+      workspace = static_cast<std::byte*>(bytes.mutable_data_ptr());
+    }
+    backend_.attend(problem_, workspace);
+  }
+
   static bool adjacent(const at::Tensor& x) { return x.stride(-1) == 1 || x.size(-1) <= 1; }
 
   static bool aligned(const at::Tensor& x, std::int64_t alignment) {

@@ -52,7 +52,8 @@ void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
 
 Results run_cpu(Call call) {
   static constexpr Backend kCpu{
-      .attend = [](const Problem& problem) { cpu::attend(problem, torch_threads()); },
+      .attend = [](const Problem& problem,
+                   std::byte* /*workspace*/) { cpu::attend(problem, torch_threads()); },
       .step = [](const Problem& problem) { cpu::step(problem, torch_threads()); },
       .will_fill = ask_for_huge_pages};
   return run_on(kCpu, call);

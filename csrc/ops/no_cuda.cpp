@@ -6,8 +6,10 @@ namespace {
 
 Results refuse(Call /*call*/) {
   TORCH_CHECK(false,
-              "linattn: got CUDA tensors, but this build has no CUDA kernels. Move the tensors to "
-              "the CPU with .cpu().");
+              "linattn: got CUDA tensors, but this build has no CUDA kernels, "
+              "because " LINATTN_WITHOUT_CUDA_BECAUSE
+              ". With the CUDA toolkit installed, rebuild it:\n    LINATTN_CUDA=ON pip install "
+              "--no-build-isolation --no-cache-dir --force-reinstall --no-deps <linattn's source>");
 }
 
 }  // namespace

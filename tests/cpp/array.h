@@ -8,10 +8,6 @@
 
 namespace linattn::test {
 
-// Rounds to the nearest 16-bit number, ties to even, and back. Shares no code with the kernels.
-std::uint16_t encode_half(DType dtype, double x);
-double decode_half(DType dtype, std::uint16_t bits);
-
 // Starts as NaN, and has not a byte to spare, so that a sanitizer sees every overrun.
 class Array {
  public:

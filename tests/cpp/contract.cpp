@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "half.h"
+
 namespace linattn::test {
 namespace {
 

@@ -51,7 +51,7 @@ TEST(Plan, EachPackedTokenHasOneTaskAndEachSumOneEntry) {
       for (std::int64_t t = task.keys.begin; t < task.keys.end; ++t) ++tasks_of_token[t];
       if (task.closes(Sweep::kForward)) finished.insert(task.sequence);
       for (int piece = 0; task.segments > 1 && piece < plan.pieces; ++piece) {
-        const std::int64_t entry = task.first_entry + task.sum_index(Sweep::kForward, piece);
+        const std::int64_t entry = task.first_entry + task.segment * plan.pieces + piece;
         ASSERT_LT(entry, plan.entries);
         ASSERT_TRUE(entries.insert(entry).second);
       }

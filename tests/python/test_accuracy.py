@@ -140,3 +140,10 @@ def test_float16_keeps_subnormals(device):
     query, key, value = tokens((1, 1, 20, 16), device, F16)
     value = torch.full_like(value, 3 * 2.0**-24)
     assert torch.equal(linattn.linear_attention(query, key, value, is_causal=True), value)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
+def test_values_whose_mean_drifts(device, dtype):
+    query, key, value = tokens((1, 1, 8192, 64), device, dtype)
+    drift = torch.linspace(-1, 1, 8192, device=device)[:, None]
+    check([query, key, (value + drift).to(dtype)], is_causal=True)

@@ -61,5 +61,5 @@ def test_another_torch_version_is_refused_with_the_remedy():
 def test_cuda_tensors_on_a_cpu_build_are_refused_with_the_remedy():
     x = torch.zeros(1, 1, 1, 1)
     cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-    with pytest.raises(RuntimeError, match="this build has no CUDA kernels"):
+    with pytest.raises(RuntimeError, match=r"(?s)no CUDA kernels, because .*LINATTN_CUDA=ON pip"):
         torch.ops.linattn.linear_attention.default.redispatch(cuda, x, x, x)

@@ -248,6 +248,7 @@ def test_offsets_beyond_32_bits(device):
 
 
 @single_and_half
+@pytest.mark.beyond_emulation
 def test_more_heads_than_a_grid_axis_holds(device, dtype):
     check(tokens((10923, 6, 2, 16), device, dtype), is_causal=True)
 

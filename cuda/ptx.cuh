@@ -1,0 +1,108 @@
+// All of the library's inline PTX. The emulator replaces this file, and only this one, with models;
+// tests/cuda/primitives_test.cu compares the two on a GPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace linattn::cuda::ptx {
+
+__device__ __forceinline__ std::byte* shared_memory() {
+  extern __shared__ __align__(128) std::byte memory[];
+  return memory;
+}
+
+// threadIdx.x, read anew each time. Otherwise the compiler computes every address that derives from
+// it ahead of the main loop, and the registers that hold them make the widest kernels spill.
+__device__ __forceinline__ int thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Rounds two numbers to nearest even, into the low and the high half of a register.
+__device__ __forceinline__ std::uint32_t pack_bf16(float low, float high) {
+  std::uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ std::uint32_t pack_f16(float low, float high) {
+  std::uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ float widen_f16(std::uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// To 10 bits of mantissa, ties away from zero. The 13 bits below them are unspecified.
+__device__ __forceinline__ std::uint32_t round_tf32(float x) {
+  std::uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
+// 2^x, to 2 ulp; subnormal results are 0.
+__device__ __forceinline__ float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// d[16 x 8] += a[16 x 16] b[16 x 8], across a warp. In tf32 the inner size is 8.
+#define LINATTN_MMA(name, shape, type)                                                          \
+  __device__ __forceinline__ void name(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, \
+                                       std::uint32_t b1) {                                      \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                        \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));               \
+  }
+LINATTN_MMA(mma_bf16, "m16n8k16", "bf16")
+LINATTN_MMA(mma_f16, "m16n8k16", "f16")
+LINATTN_MMA(mma_tf32, "m16n8k8", "tf32")
+#undef LINATTN_MMA
+
+// Four 8 x 8 matrices of 16-bit numbers. Lane 8 m + r gives the address of row r of matrix m.
+#define LINATTN_LDMATRIX(name, modifier)                                                        \
+  __device__ __forceinline__ void name(std::uint32_t (&to)[4], const void* row) {               \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                           \
+                 : "r"(shared_address(row))                                                     \
+                 : "memory");                                                                   \
+  }
+LINATTN_LDMATRIX(load_matrices, "")
+LINATTN_LDMATRIX(load_matrices_transposed, ".trans")
+#undef LINATTN_LDMATRIX
+
+// Starts to copy 16 bytes from global to shared memory, or to write zeros if not `present`.
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all of this thread's groups but the last kPending.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+}
+
+}  // namespace linattn::cuda::ptx

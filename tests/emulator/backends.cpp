@@ -1,0 +1,117 @@
+// Puts the emulated CUDA back end under the contract, and tests what only a launch can get wrong.
+#include <gtest/gtest.h>
+
+#include "contract.h"
+#include "cuda/backend.h"
+#include "emulator.h"
+
+namespace linattn::test {
+namespace {
+
+using emulator::Settings;
+
+Backend emulated(const char* name, Settings card) {
+  const auto attend = [=](const Problem& problem) {
+    emulator::settings = card;
+    std::vector<std::byte> workspace(cuda::workspace_bytes(problem), std::byte{0xff});
+    cuda::attend(problem, workspace.data(), nullptr);
+  };
+  const auto step = [=](const Problem& problem) {
+    emulator::settings = card;
+    cuda::step(problem, nullptr);
+  };
+  return {name, attend, step};
+}
+
+TEST(Launch, TheOrderOfBlocksAndWarpsChangesNoBit) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    const Case of{
+        .dtype = dtype, .heads = 1, .length = 800, .masked = true, .offsets = {0, 9, 790}};
+    Inputs inputs(of);
+    EXPECT_TRUE(run(emulated("", {}), of, inputs) ==
+                run(emulated("", {.reverse = true}), of, inputs));
+  }
+}
+
+TEST(Launch, MoreHeadsThanTheSecondGridAxisHolds) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    const Case of{.dtype = dtype,
+                  .batch = 10923,
+                  .heads = 6,
+                  .length = 2,
+                  .key_dim = 8,
+                  .value_dim = 8,
+                  .causal = false};
+    Inputs inputs(of);
+    const Results results = run(emulated("", {.last_blocks = 2}), of, inputs);
+    Case last = of;
+    last.batch = last.heads = 1;
+    Inputs alone(last);
+    for (const auto tensor : {&Inputs::query, &Inputs::key, &Inputs::value, &Inputs::grad_out}) {
+      for (int t = 0; t < 2; ++t)
+        (alone.*tensor).set_row(0, 0, t, (inputs.*tensor).row(10922, 5, t));
+    }
+    const Results expected = run(emulated("", {}), last, alone);
+    for (const auto tensor :
+         {&Results::out, &Results::grad_query, &Results::grad_key, &Results::grad_value}) {
+      EXPECT_EQ((results.*tensor).row(10922, 5, 1), (expected.*tensor).row(0, 0, 1));
+    }
+  }
+}
+
+TEST(Launch, ScratchBeyondSharedMemoryChangesNoBit) {
+  const Case of{.batch = 2, .heads = 3, .length = 20, .key_dim = 40, .value_dim = 40};
+  Inputs inputs(of);
+  const Results expected = run(emulated("", {.multiprocessors = 1}), of, inputs);
+  for (const int bytes : {16 << 10, 1 << 10}) {  // room for the chunk alone; for nothing
+    EXPECT_TRUE(run(emulated("", {.multiprocessors = 1, .shared_bytes = bytes}), of, inputs) ==
+                expected);
+  }
+}
+
+TEST(Launch, TokensBeforeTheFirstOffsetAreZero) {
+  const Case of{.heads = 1, .length = 30, .offsets = {10, 20}};
+  Inputs inputs(of);
+  const Results results = run(emulated("", {}), of, inputs);
+  for (const int token : {0, 9, 20, 29}) {
+    EXPECT_EQ(results.out.row(0, 0, token), std::vector<double>(of.value_dim));
+    EXPECT_EQ(results.grad_key.row(0, 0, token), std::vector<double>(of.key_dim));
+  }
+}
+
+TEST(Launch, AnOldCardIsRefused) {
+  const Case of;
+  Inputs inputs(of);
+  for (const auto call : {run, run_steps}) {
+    try {
+      call(emulated("", {.compute_major = 7}), of, inputs);
+      ADD_FAILURE();
+    } catch (const std::runtime_error& error) {
+      EXPECT_STREQ(error.what(),
+                   "linattn needs a GPU of compute capability 8.0 (Ampere) or newer, got 7.0");
+    }
+  }
+}
+
+TEST(Launch, HalfPrecisionHeadsUpTo128TakeTensorCores) {
+  Problem problem;
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    for (const int size : {8, 16, 48, 128, 20, 136}) {
+      problem.dtype = dtype;
+      problem.key_dim = problem.value_dim = size;
+      EXPECT_EQ(cuda::uses_tensor_cores(problem),
+                dtype != DType::kFloat32 && size != 20 && size != 136);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Backend> backends() {
+  return {emulated("h100", {}), emulated("small_card_reversed", {.reverse = true,
+                                                                 .multiprocessors = 1,
+                                                                 .shared_bytes = 99 << 10,
+                                                                 .compute_major = 8})};
+}
+
+}  // namespace linattn::test

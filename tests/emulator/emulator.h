@@ -1,0 +1,60 @@
+// Runs CUDA kernels on the host, a fiber for each thread and one block at a time.
+//
+// A warp runs alone from one barrier to the next, so that a missing barrier shows as a wrong result
+// in one of the two orders. Misuse ends the process with a message. This part is built without
+// sanitizers; the kernels and the headers in include/, which touch their memory, are built with.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <limits>
+#include <span>
+
+#include "models.h"
+
+namespace linattn::emulator {
+
+struct Settings {
+  bool reverse = false;  // the order of blocks, warps and lanes
+  int multiprocessors = 132;
+  int shared_bytes = 227 << 10;
+  int compute_major = 9;
+  // Of each grid only this many last blocks run, for grids too large to emulate.
+  unsigned last_blocks = std::numeric_limits<unsigned>::max();
+};
+
+extern Settings settings;
+
+struct Copy {
+  void* to;
+  const void* from;  // null for zeros
+  int group;
+};
+
+struct Thread {
+  unsigned index = 0;
+  Registers* registers = nullptr;
+  std::array<Copy, 64> copies = {};  // cp.async that have not landed
+  int copy_count = 0;
+  int open_group = 0;
+};
+
+struct Dimension {
+  Dimension(unsigned size = 1) : x(size) {}
+  unsigned x;
+};
+
+// Those that are running.
+extern Thread* thread;
+extern Dimension blockIdx, blockDim, gridDim;
+extern std::span<std::byte> shared;  // starts as NaN
+
+void run_grid(unsigned blocks, unsigned threads, std::size_t shared_bytes,
+              const std::function<void()>& kernel);
+
+// For the running thread. `line` tells barriers apart.
+void wait_for_block(int line);
+void execute_with_warp(Model model);
+[[noreturn]] void fail(const char* fault);
+
+}  // namespace linattn::emulator

@@ -1,0 +1,30 @@
+// Threads of execution that take turns on one host thread, and that sanitizers know about.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace linattn::emulator {
+
+class Fiber {
+ public:
+  Fiber();                          // the caller's own
+  explicit Fiber(void (*entry)());  // `entry` first calls entered(), and never returns
+
+  // From this fiber, which is running. To ThreadSanitizer a switch orders nothing.
+  void switch_to(Fiber& next);
+  static void entered();
+
+ private:
+  std::vector<std::byte> memory_;
+  void* stack_pointer_ = nullptr;
+  const void* stack_bottom_ = nullptr;
+  std::size_t stack_size_ = 0;
+  void* sanitizer_fiber_ = nullptr;
+};
+
+// Tells ThreadSanitizer that what precedes a release precedes each later acquire of that address.
+void release(void* address);
+void acquire(void* address);
+
+}  // namespace linattn::emulator
