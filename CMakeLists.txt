@@ -50,6 +50,7 @@ add_library(linattn SHARED
   csrc/ops/autograd.cpp
   csrc/ops/build_info.cpp
   csrc/ops/cpu.cpp
+  csrc/ops/masks.cpp
   csrc/ops/meta.cpp
   csrc/ops/schemas.cpp)
 target_include_directories(linattn PUBLIC
@@ -65,8 +66,7 @@ else()
   set_property(SOURCE csrc/ops/no_cuda.cpp
     PROPERTY COMPILE_DEFINITIONS LINATTN_WITHOUT_CUDA_BECAUSE="${LINATTN_WITHOUT_CUDA_BECAUSE}")
 endif()
-install(TARGETS linattn LIBRARY DESTINATION lib)
-install(DIRECTORY csrc/include/ DESTINATION include)
+include(cmake/Package.cmake)
 
 if(LINATTN_PYTHON)
   Python_add_library(_C MODULE WITH_SOABI csrc/python/module.cpp)  # pybind11 comes with torch

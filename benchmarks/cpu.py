@@ -203,7 +203,7 @@ def measure_scaling(_: argparse.Namespace) -> None:
             ]
             forward: dict[int, Call] = {n: partial(ours, *xs) for n, xs in sizes.items()}
             for calls in (forward, training):
-                # Ten short calls in a row last as long as the long one, so they meet the same noise.
+                # Ten short calls last as long as the long one, so they meet the same noise.
                 times = best_times({1: partial(repeat, calls[1], 10), 10: calls[10]})
                 row.append(against(10 * times[10] / times[1], 12, at_most=True))
             yield row

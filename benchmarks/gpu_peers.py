@@ -12,7 +12,7 @@ SHAPES = [(8, 32, 4096, 64), (4, 16, 8192, 128), (1, 8, 65536, 128), (8, 8, 1024
 
 
 def random_tokens(shape: Shape, device: str) -> list[Tensor]:
-    """Query, key, value and an upstream gradient, in the [B, T, H, D] memory that the peer needs."""
+    """Query, key, value and upstream gradient, in the [B, T, H, D] memory that the peer needs."""
     batch, heads, length, dim = shape
     drawn = torch.randn(4, batch, length, heads, dim, device=device, dtype=torch.bfloat16)
     return list(drawn.transpose(2, 3))

@@ -2,12 +2,15 @@
 #
 # find_package(Torch) fails for PyPI's torch on a machine without the CUDA toolkit, so this finds
 # the headers and libraries itself: in CMAKE_PREFIX_PATH (a LibTorch folder, or
-# torch.utils.cmake_prefix_path), else in the torch that Python_EXECUTABLE imports.
+# torch.utils.cmake_prefix_path), else beside an installed linattn, else in the torch that
+# Python_EXECUTABLE imports.
 
 set(_linattn_torch_roots)
-foreach(_prefix IN LISTS CMAKE_PREFIX_PATH)
+string(REPLACE ":" ";" _prefixes_of_environment "$ENV{CMAKE_PREFIX_PATH}")
+foreach(_prefix IN LISTS CMAKE_PREFIX_PATH _prefixes_of_environment)
   list(APPEND _linattn_torch_roots "${_prefix}" "${_prefix}/../..")
 endforeach()
+list(APPEND _linattn_torch_roots ${_linattn_torch_beside})
 if(Python_EXECUTABLE)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c
@@ -18,7 +21,7 @@ endif()
 
 find_path(_linattn_torch_include torch/headeronly/version.h
   PATHS ${_linattn_torch_roots} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE)
-foreach(_library IN ITEMS c10 torch_cpu c10_cuda)
+foreach(_library IN ITEMS c10 torch_cpu c10_cuda torch_cuda)
   find_library(_linattn_${_library} ${_library}
     PATHS ${_linattn_torch_roots} PATH_SUFFIXES lib NO_DEFAULT_PATH NO_CACHE)
 endforeach()

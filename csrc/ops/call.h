@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "linattn/linattn.h"
+#include "linattn/functional.h"
 
 namespace c10 {
 class OperatorHandle;

@@ -23,6 +23,10 @@ TORCH_LIBRARY(linattn, m) {
       ") -> (Tensor, Tensor, Tensor)");
   def("decode_step(" + tokens + "Tensor(a!) kv, Tensor(b!) z, " + options + gates + ") -> Tensor");
 
+  // Private, but saved MultiheadLinearAttention layers bind to these as well.
+  def("_padding_from_additive(Tensor mask) -> Tensor");
+  def("_check_causal_mask(Tensor mask, SymInt queries, SymInt keys) -> Tensor");
+
   // The pair that autograd runs. Results that a call does not have are empty tensors.
   // -> out, kv, z, centre
   def("_forward(" + tokens + "bool returns_state, " + state + causal + all_options +

@@ -1,18 +1,28 @@
 """The three calls. The operators check the arguments and do the work."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from linattn import _library  # noqa: F401  (registers the operators)
+from linattn import _library, _scriptable  # noqa: F401  (_library registers the operators)
 from linattn._state import State
 
+Function = TypeVar("Function", bound=Callable[..., object])
 FeatureMap = str | Callable[[Tensor], Tensor]
 
 _attention = torch.ops.linattn.linear_attention.default
 _attention_with_state = torch.ops.linattn.linear_attention_with_state.default
 _decode_step = torch.ops.linattn.decode_step.default
+
+
+def _scripted_as(twin: Callable[..., object]) -> Callable[[Function], Function]:
+    def mark(function: Function) -> Function:
+        vars(function)["__prepare_scriptable__"] = lambda: twin
+        return function
+
+    return mark
 
 
 def zero_ignored(
@@ -36,7 +46,7 @@ def zero_ignored(
     return query, key
 
 
-def _map_features(
+def map_features(
     query: Tensor,
     key: Tensor,
     feature_map: FeatureMap,
@@ -58,6 +68,7 @@ def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     return state[0], state[1]
 
 
+@_scripted_as(_scriptable.linear_attention)
 def linear_attention(
     query: Tensor,
     key: Tensor,
@@ -91,12 +102,13 @@ def linear_attention(
     Returns:
         ``[B, max(Hq, H), Tq, V]``, in the query's dtype and memory order.
     """
-    query, key, fused = _map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
+    query, key, fused = map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
     return _attention(
         query, key, value, is_causal, fused, normalize, eps, scale, key_padding_mask, cu_seqlens
     )
 
 
+@_scripted_as(_scriptable.linear_attention_with_state)
 def linear_attention_with_state(
     query: Tensor,
     key: Tensor,
@@ -114,7 +126,7 @@ def linear_attention_with_state(
 
     ``state`` is left as it was. Gradients pass into and out of both states.
     """
-    query, key, fused = _map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
+    query, key, fused = map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
     kv, z = (None, None) if state is None else _unpack(state)
     out, kv, z = _attention_with_state(
         query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask, cu_seqlens
@@ -122,6 +134,7 @@ def linear_attention_with_state(
     return out, State(kv, z)
 
 
+@_scripted_as(_scriptable.decode_step)
 def decode_step(
     query: Tensor,
     key: Tensor,
@@ -138,6 +151,6 @@ def decode_step(
 
     The options are those of :func:`linear_attention`. It is not differentiable.
     """
-    query, key, fused = _map_features(query, key, feature_map, key_padding_mask, None)
+    query, key, fused = map_features(query, key, feature_map, key_padding_mask, None)
     kv, z = _unpack(state)
     return _decode_step(query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask)

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+#: For CMAKE_PREFIX_PATH, where ``find_package(linattn)`` finds the C++ library.
+cmake_prefix_path = str(Path(__file__).resolve().parent)
+
 _REBUILD = (
     "pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps <linattn's source>"
 )

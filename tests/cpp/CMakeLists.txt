@@ -20,3 +20,9 @@ foreach(isa IN ITEMS avx2 avx512)
       -P "${CMAKE_CURRENT_SOURCE_DIR}/check_isa_symbols.cmake")
   endif()
 endforeach()
+
+# tests/python builds the examples as a user would. These targets give clang-tidy their flags.
+foreach(program IN ITEMS train_and_decode run_saved)
+  add_executable(${program} EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/libtorch/${program}.cpp")
+  target_link_libraries(${program} PRIVATE linattn)
+endforeach()

@@ -3,6 +3,7 @@
 #include <ATen/ops/rand.h>
 #include <gtest/gtest.h>
 #include <linattn/linattn.h>
+#include <torch/nn/modules/container/sequential.h>
 
 namespace linattn {
 namespace {
@@ -32,6 +33,22 @@ TEST_F(Api, DecodingContinuesAPrefill) {
   const at::Tensor whole = linear_attention(query, key, value, {.is_causal = true});
   EXPECT_TRUE(at::allclose(out, first(whole)));
   EXPECT_TRUE(at::allclose(decode_step(last(query), last(key), last(value), state), last(whole)));
+}
+
+TEST(Module, IsAnOrdinaryTorchModule) {
+  nn::LinearAttention layer(nn::LinearAttentionOptions{
+      .embed_dim = 8, .num_heads = 4, .is_causal = false, .num_kv_heads = 2, .bias = false});
+  EXPECT_EQ(layer->named_parameters().keys(),
+            (std::vector<std::string>{"q_proj.weight", "k_proj.weight", "v_proj.weight",
+                                      "out_proj.weight"}));
+  EXPECT_EQ(layer->k_proj->weight.size(0), 4);
+  const at::Tensor x = at::rand({2, 5, 8});
+  torch::nn::Sequential copy(std::dynamic_pointer_cast<nn::LinearAttentionImpl>(layer->clone()));
+  EXPECT_TRUE(copy->forward(x).equal(layer(x)));
+  const at::Tensor last_two = torch::arange(5).ge(3).expand({2, 5});
+  EXPECT_TRUE(layer(x, last_two).narrow(1, 0, 3).allclose(layer(x.narrow(1, 0, 3)), 0, 1e-6));
+  EXPECT_THROW(layer->step(x), c10::Error);
+  EXPECT_THROW(layer(x[0]), c10::ValueError);
 }
 
 TEST_F(Api, BadArgumentsThrow) {

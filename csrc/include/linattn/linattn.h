@@ -1,49 +1,5 @@
-// Linear attention for LibTorch programs. The calls are those of the Python package, and go through
-// the same operators, autograd included. docs/interface.md describes the arguments.
+// Linear attention for LibTorch programs: the three calls and the torch::nn module.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <optional>
-#include <string>
-#include <tuple>
-
-#define LINATTN_API __attribute__((visibility("default")))
-
-namespace linattn {
-
-// New options are only ever added at the end.
-struct Options {
-  bool is_causal = false;           // of linear_attention; the calls with a state are always causal
-  std::string feature_map = "elu";  // or "relu", "identity", "l2norm"
-  bool normalize = true;
-  double eps = 1e-6;
-  std::optional<double> scale = std::nullopt;
-  at::Tensor key_padding_mask = {};  // an undefined tensor means none
-  at::Tensor cu_seqlens = {};
-  at::Tensor log_decay = {};
-  at::Tensor beta = {};
-};
-
-// kv is [N, H, K, V]. z is [N, H, K], or [N, H, 0] when not normalising.
-struct State {
-  at::Tensor kv;
-  at::Tensor z;
-};
-
-// query is [B, Hq, Tq, K], key is [B, Hk, T, K] and value is [B, H, T, V].
-// The output is [B, max(Hq, H), Tq, V].
-LINATTN_API at::Tensor linear_attention(const at::Tensor& query, const at::Tensor& key,
-                                        const at::Tensor& value, const Options& options = {});
-
-// Continues from `state`, which it leaves alone, and returns the output and the new state.
-LINATTN_API std::tuple<at::Tensor, State> linear_attention_with_state(
-    const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-    const std::optional<State>& state = std::nullopt, const Options& options = {});
-
-// One token. Updates the tensors of `state` in place, and is not differentiable.
-LINATTN_API at::Tensor decode_step(const at::Tensor& query, const at::Tensor& key,
-                                   const at::Tensor& value, State& state,
-                                   const Options& options = {});
-
-}  // namespace linattn
+#include "linattn/functional.h"
+#include "linattn/nn.h"

@@ -1,11 +1,13 @@
 import torch
 from torch import Tensor, nn
 
-from linattn._functional import FeatureMap, zero_ignored
+from linattn import _scriptable
+from linattn._functional import FeatureMap
 from linattn._state import State
+from linattn.nn._options import WithOptions, merge_heads, split_heads
 
 
-class LinearAttention(nn.Module):
+class LinearAttention(WithOptions, nn.Module):
     """Multi-head linear self-attention with its projections, from ``[B, T, E]`` to ``[B, T, E]``.
 
     Args:
@@ -39,17 +41,12 @@ class LinearAttention(nn.Module):
             raise ValueError(f"num_heads must divide embed_dim, {embed_dim}, got {num_heads}")
         if num_kv_heads <= 0 or num_heads % num_kv_heads != 0:
             raise ValueError(f"num_kv_heads must divide num_heads, {num_heads}, got {num_kv_heads}")
-        if not isinstance(feature_map, str) and not callable(feature_map):
-            raise TypeError(f"feature_map must be a name or a callable, got {feature_map!r}")
         self.embed_dim = embed_dim
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_dim = embed_dim // num_heads
         self.is_causal = is_causal
-        self.normalize = normalize
-        self.eps = float(eps)
-        self.scale = None if scale is None else float(scale)
-        self.feature_map = feature_map
+        self._set_options(feature_map, normalize, eps, scale)
 
         kv_dim = num_kv_heads * self.head_dim
         self.q_proj = nn.Linear(embed_dim, embed_dim, bias, device, dtype)
@@ -62,7 +59,7 @@ class LinearAttention(nn.Module):
     ) -> Tensor:
         """Attend over ``x``; the other arguments are those of :func:`linattn.linear_attention`."""
         q, k, v, fused = self._project(x, key_padding_mask, cu_seqlens)
-        out = torch.ops.linattn.linear_attention(
+        out = _scriptable.linear_attention(
             q, k, v, self.is_causal, fused, self.normalize, self.eps, self.scale,
             key_padding_mask, cu_seqlens,
         )  # fmt: skip
@@ -79,24 +76,19 @@ class LinearAttention(nn.Module):
         """Continue from ``state`` over any number of tokens; return the output and a new state."""
         self._require_causal()
         q, k, v, fused = self._project(x, key_padding_mask, cu_seqlens)
-        kv: Tensor | None = None
-        z: Tensor | None = None
-        if state is not None:
-            kv, z = state
-        out, new_kv, new_z = torch.ops.linattn.linear_attention_with_state(
-            q, k, v, kv, z, fused, self.normalize, self.eps, self.scale,
+        out, new_state = _scriptable.linear_attention_with_state(
+            q, k, v, state, fused, self.normalize, self.eps, self.scale,
             key_padding_mask, cu_seqlens,
         )  # fmt: skip
-        return self._merge(out), State(new_kv, new_z)
+        return self._merge(out), new_state
 
     @torch.jit.export
     def step_(self, x: Tensor, state: State, key_padding_mask: Tensor | None = None) -> Tensor:
         """Take one token, ``[B, 1, E]``, and update ``state`` in place. Not differentiable."""
         self._require_causal()
         q, k, v, fused = self._project(x, key_padding_mask, None)
-        kv, z = state
-        out = torch.ops.linattn.decode_step(
-            q, k, v, kv, z, fused, self.normalize, self.eps, self.scale, key_padding_mask
+        out = _scriptable.decode_step(
+            q, k, v, state, fused, self.normalize, self.eps, self.scale, key_padding_mask
         )
         return self._merge(out)
 
@@ -115,17 +107,10 @@ class LinearAttention(nn.Module):
             raise ValueError(
                 f"linattn: x must have shape [B, T, {self.embed_dim}], got {list(x.shape)}"
             )
-        q = self._split(self.q_proj(x))
-        k = self._split(self.k_proj(x))
-        v = self._split(self.v_proj(x))
-        if isinstance(self.feature_map, str):
-            return q, k, v, self.feature_map
-        else:  # TorchScript compiles only the branch that applies
-            q, k = zero_ignored(q, k, key_padding_mask, cu_seqlens)
-            return self.feature_map(q), self.feature_map(k), v, "identity"
-
-    def _split(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (x.size(2) // self.head_dim, self.head_dim)).transpose(1, 2)
+        q = split_heads(self.q_proj(x), self.head_dim)
+        k = split_heads(self.k_proj(x), self.head_dim)
+        q, k, fused = self._features(q, k, key_padding_mask, cu_seqlens)
+        return q, k, split_heads(self.v_proj(x), self.head_dim), fused
 
     def _merge(self, out: Tensor) -> Tensor:
-        return self.out_proj(out.transpose(1, 2).flatten(2))
+        return self.out_proj(merge_heads(out))

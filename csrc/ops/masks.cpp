@@ -1,0 +1,57 @@
+// MultiheadLinearAttention's checks of its masks. As operators they survive tracing, where a
+// comparison in Python would break the graph.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+#include <torch/library.h>
+
+namespace linattn::ops {
+namespace {
+
+// Softmax gives no weight at all to a key whose score is lowered this far.
+at::Tensor hides(const at::Tensor& mask) {
+  return mask.is_floating_point() ? mask.lt(-1000) : mask;
+}
+
+at::Tensor padding_from_additive(const at::Tensor& mask) {
+  TORCH_CHECK_TYPE(mask.is_floating_point(), "linattn: an additive mask must be floating, got ",
+                   mask.scalar_type());
+  at::Tensor ignored = hides(mask);
+  if (!mask.is_meta()) {
+    at::_assert_async(ignored.logical_or(mask.eq(0)).all(),
+                      "linattn: a float key_padding_mask must hold only 0 and -inf");
+  }
+  return ignored;
+}
+
+// Returns a scalar False, for the caller to use.
+at::Tensor check_shape(const at::Tensor& mask, c10::SymInt queries, c10::SymInt keys) {
+  TORCH_CHECK_TYPE(mask.scalar_type() == at::kBool || mask.is_floating_point(),
+                   "linattn: attn_mask must be bool or floating, got ", mask.scalar_type());
+  TORCH_CHECK_VALUE((mask.dim() == 2 || mask.dim() == 3) && mask.sym_size(-2) == queries &&
+                        mask.sym_size(-1) == keys,
+                    "linattn: attn_mask must have shape [", queries, ", ", keys, "], got ",
+                    mask.sym_sizes());
+  return at::zeros({}, mask.options().dtype(at::kBool));
+}
+
+// The one place in the library that waits for a GPU.
+at::Tensor check_contents(const at::Tensor& mask, c10::SymInt queries, c10::SymInt keys) {
+  at::Tensor result = check_shape(mask, queries, keys);
+  const at::Tensor later = at::ones({mask.size(-2), mask.size(-1)}, result.options()).triu(1);
+  TORCH_CHECK_VALUE(hides(mask).where(later, mask.eq(0)).all().item<bool>(),
+                    "linattn: attn_mask must be the causal mask, with True or -inf above the "
+                    "diagonal alone; linear attention can apply no other");
+  return result;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(linattn, CompositeExplicitAutograd, m) {
+  m.impl("_check_causal_mask", check_contents);
+  m.impl("_padding_from_additive", padding_from_additive);
+}
+TORCH_LIBRARY_IMPL(linattn, Meta, m) { m.impl("_check_causal_mask", check_shape); }
+
+}  // namespace linattn::ops

@@ -1,0 +1,9 @@
+cmake_minimum_required(VERSION 3.26)
+project(linattn_examples LANGUAGES CXX)
+
+find_package(linattn REQUIRED)
+
+foreach(program IN ITEMS train_and_decode run_saved)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE linattn::linattn)
+endforeach()

@@ -1,0 +1,65 @@
+"""What TorchScript compiles in place of the three calls, whose keyword-only defaults and callable
+feature maps it refuses."""
+
+import torch
+from torch import Tensor
+
+from linattn._state import State
+
+
+def linear_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool = False,
+    feature_map: str = "elu",
+    normalize: bool = True,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    return torch.ops.linattn.linear_attention(
+        query, key, value, is_causal, feature_map, normalize, eps, scale,
+        key_padding_mask, cu_seqlens,
+    )  # fmt: skip
+
+
+def linear_attention_with_state(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: State | None = None,
+    feature_map: str = "elu",
+    normalize: bool = True,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, State]:
+    kv: Tensor | None = None
+    z: Tensor | None = None
+    if state is not None:
+        kv, z = state
+    out, new_kv, new_z = torch.ops.linattn.linear_attention_with_state(
+        query, key, value, kv, z, feature_map, normalize, eps, scale,
+        key_padding_mask, cu_seqlens,
+    )  # fmt: skip
+    return out, State(new_kv, new_z)
+
+
+def decode_step(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: tuple[Tensor, Tensor],
+    feature_map: str = "elu",
+    normalize: bool = True,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    key_padding_mask: Tensor | None = None,
+) -> Tensor:
+    kv, z = state
+    return torch.ops.linattn.decode_step(
+        query, key, value, kv, z, feature_map, normalize, eps, scale, key_padding_mask
+    )

@@ -1,0 +1,173 @@
+import copy
+import warnings
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from linattn import _scriptable
+from linattn._functional import FeatureMap
+from linattn.nn._options import WithOptions, merge_heads, split_heads
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
+    """``nn.MultiheadAttention``, with its arguments and ``state_dict``, on linear attention.
+
+    The keyword-only options are those of :func:`linattn.linear_attention`. ``add_bias_kv`` and
+    ``add_zero_attn`` are refused, and ``dropout`` is ignored with a warning.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        feature_map: FeatureMap = "elu",
+        normalize: bool = True,
+        eps: float = 1e-6,
+        scale: float | None = None,
+    ) -> None:
+        super().__init__(
+            embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim,
+            batch_first, device, dtype,
+        )  # fmt: skip
+        _check_supported({"this layer": self})
+        self._set_options(feature_map, normalize, eps, scale)
+        self._qkv_same_embed_dim = False  # or nn.TransformerEncoderLayer runs softmax in eval mode
+
+    def _reset_parameters(self) -> None:
+        before, self._qkv_same_embed_dim = self._qkv_same_embed_dim, self.in_proj_weight is not None
+        super()._reset_parameters()
+        self._qkv_same_embed_dim = before
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the output, and None for the weights, which are never formed.
+
+        ``attn_mask`` must be the causal mask. It is checked unless ``is_causal`` is True.
+        """
+        if query.is_nested or key.is_nested or value.is_nested:
+            raise TypeError(
+                "linattn: nested tensors are not supported; pad them and pass key_padding_mask. "
+                "linattn.nn.convert stops nn.TransformerEncoder from making them"
+            )
+        batched = query.dim() == 3
+        if query.dim() not in [2, 3] or key.dim() != query.dim() or value.dim() != query.dim():
+            raise ValueError(
+                "linattn: query, key and value must all have 2 or all have 3 dimensions, "
+                f"got {query.dim()}, {key.dim()} and {value.dim()}"
+            )
+        q, k, v = self._project(query, 0), self._project(key, 1), self._project(value, 2)
+        ignored: Tensor | None = None
+        if key_padding_mask is not None:
+            ignored = key_padding_mask if batched else key_padding_mask.unsqueeze(0)
+            if ignored.is_floating_point():
+                ignored = torch.ops.linattn._padding_from_additive(ignored.detach())
+        if attn_mask is not None and not is_causal:
+            # The check's result is used, so that no compiler drops it.
+            none = torch.ops.linattn._check_causal_mask(attn_mask.detach(), q.size(2), k.size(2))
+            ignored = none.expand(k.size(0), k.size(2)) if ignored is None else ignored | none
+        q, k, fused = self._features(q, k, ignored, None)
+        out = _scriptable.linear_attention(
+            q, k, v, is_causal or attn_mask is not None, fused, self.normalize, self.eps,
+            self.scale, ignored,
+        )  # fmt: skip
+        out = merge_heads(out)
+        if not batched:
+            out = out.squeeze(0)
+        elif not self.batch_first:
+            out = out.transpose(0, 1)
+        return self.out_proj(out), None
+
+    def _project(self, x: Tensor, which: int) -> Tensor:
+        if self.in_proj_weight is None:
+            weight = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight][which]
+        else:
+            weight = self.in_proj_weight.chunk(3)[which]
+        x = linear(
+            x, weight, None if self.in_proj_bias is None else self.in_proj_bias.chunk(3)[which]
+        )
+        if x.dim() == 2:
+            x = x.unsqueeze(0)
+        elif not self.batch_first:
+            x = x.transpose(0, 1)
+        return split_heads(x, self.head_dim)
+
+
+def _check_supported(layers: dict[str, nn.MultiheadAttention]) -> None:
+    for name, layer in layers.items():
+        for option, used in (
+            ("add_bias_kv", layer.bias_k is not None),
+            ("add_zero_attn", layer.add_zero_attn),
+        ):
+            if used:
+                raise ValueError(f"linattn: {option} is not supported, but {name} has it")
+    if any(layer.dropout > 0 for layer in layers.values()):
+        warnings.warn(
+            "linattn: attention dropout is ignored, since no weights are formed", stacklevel=3
+        )
+
+
+def convert(
+    model: Model,
+    *,
+    feature_map: FeatureMap = "elu",
+    normalize: bool = True,
+    eps: float = 1e-6,
+    scale: float | None = None,
+) -> Model:
+    """Turn every ``nn.MultiheadAttention`` in ``model`` into a :class:`MultiheadLinearAttention`.
+
+    It works in place and returns the model. Parameters and hooks stay the same objects, so an
+    optimiser goes on working. Each layer gets its own copy of a feature map that is a module. If
+    any layer cannot be converted, none is.
+    """
+    found = {
+        name or "the model": x
+        for name, x in model.named_modules()
+        if isinstance(x, nn.MultiheadAttention)
+    }
+    if not found:
+        raise ValueError(f"linattn: found no nn.MultiheadAttention in {type(model).__name__}")
+    layers = {name: x for name, x in found.items() if not isinstance(x, MultiheadLinearAttention)}
+    for name, layer in layers.items():
+        if type(layer) is not nn.MultiheadAttention:
+            raise TypeError(
+                f"linattn: cannot convert {name}, since {type(layer).__name__} is a subclass of "
+                "nn.MultiheadAttention"
+            )
+    WithOptions()._set_options(feature_map, normalize, eps, scale)  # raises before any change
+    _check_supported(layers)
+
+    for layer in layers.values():
+        own_map = feature_map
+        if isinstance(feature_map, nn.Module):
+            own_map = copy.deepcopy(feature_map).to(layer.out_proj.weight).train(layer.training)
+        layer.__class__ = MultiheadLinearAttention
+        layer._qkv_same_embed_dim = False
+        MultiheadLinearAttention._set_options(layer, own_map, normalize, eps, scale)  # type: ignore[arg-type]
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):  # it would trade the mask for nested tensors
+            module.enable_nested_tensor = module.use_nested_tensor = False
+    return model

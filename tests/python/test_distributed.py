@@ -1,0 +1,125 @@
+"""Real gloo processes on loopback."""
+
+import datetime
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from contract import BF16, BOUNDS, F32, F64, assert_within, tokens
+from torch.nn.parallel import DistributedDataParallel
+
+import linattn
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def check_slices(lengths, dtype=F64, group=None, **options):
+    """Compare this rank's output and gradients with the reference on the whole sequence."""
+    torch.manual_seed(0)
+    whole = tokens((2, 2, sum(lengths), 16), "cpu", dtype, heads=(4, 1), value_dim=8, mean=1.0)
+    upstream, mask = torch.randn(2, 4, sum(lengths), 8).to(dtype), torch.rand(2, sum(lengths)) < 0.2
+
+    def mine(x, dim=2):
+        return x.split(lengths, dim)[dist.get_rank(group)]
+
+    def attend(call, inputs, upstream, **more):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        out = call(*leaves, **options, **more)
+        return out, *torch.autograd.grad(out, leaves, upstream)
+
+    actual = attend(
+        linattn.distributed.linear_attention,
+        map(mine, whole),
+        mine(upstream),
+        key_padding_mask=mine(mask, 1),
+        group=group,
+    )
+    expected = attend(
+        linattn.reference.linear_attention,
+        (x.double() for x in whole),
+        upstream.double(),
+        key_padding_mask=mask,
+    )
+    for i, (x, exact) in enumerate(zip(actual, expected, strict=True)):
+        assert_within(x, mine(exact), 1e-3 if dtype == F32 and i else BOUNDS[dtype], f"result {i}")
+
+
+def check_traffic(ranks):
+    sent = []
+    for length in (10, 1000):
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
+            check_slices([length] * ranks, is_causal=True)
+        sent.append([call.args[1].numel() for call in gather.call_args_list])
+    assert sent == [[2 * 2 * 16 * (8 + 1)] * 2] * 2  # one state each way, at any length
+
+
+def check_ddp(rank, ranks):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        linattn.nn.LinearAttention(8, 2, is_causal=True),
+        linattn.nn.convert(torch.nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)),
+    ).double()
+    x = torch.randn(ranks, 6, 8, dtype=F64)
+    expected = torch.autograd.grad(model(x)[..., 0].square().mean(), list(model.parameters()))
+    parallel = DistributedDataParallel(model)
+    for _ in range(2):  # DDP reports unused parameters in the second step
+        model.zero_grad()
+        parallel(x[rank : rank + 1])[..., 0].square().mean().backward()
+    for parameter, grad in zip(model.parameters(), expected, strict=True):
+        torch.testing.assert_close(parameter.grad, grad)
+
+
+def run_rank(rank, ranks, store):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), ranks, rank)
+    for is_causal in (True, False):
+        for lengths in ([33, 70, 5], [0, 20, 1], [20, 0, 0]):
+            check_slices(lengths[:ranks], is_causal=is_causal)
+        for dtype in (F32, BF16):
+            check_slices([2000] * ranks, dtype, is_causal=is_causal)
+        check_slices([9] * ranks, is_causal=is_causal, feature_map="l2norm", normalize=False)
+        check_slices(
+            [9] * ranks, is_causal=is_causal, feature_map=torch.sigmoid, eps=2.0, scale=0.5
+        )
+    x = torch.zeros(1, 1, 4, 8)
+    with pytest.raises(ValueError, match="query must have key's length"):
+        linattn.distributed.linear_attention(x[:, :, :3], x, x, is_causal=True)
+    pair = dist.new_group([ranks - 2, ranks - 1])
+    if rank >= ranks - 2:
+        check_slices([7, 9], group=pair, is_causal=True)
+    else:
+        with pytest.raises(ValueError, match="group must include this process"):
+            linattn.distributed.linear_attention(x, x, x, group=pair)
+    check_traffic(ranks)
+    check_ddp(rank, ranks)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_match_one_process(ranks, tmp_path):
+    torch.multiprocessing.spawn(run_rank, (ranks, tmp_path / "store"), ranks)
+
+
+def test_the_torchrun_example():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    example = Path(__file__).parents[2] / "examples" / "sequence_parallel.py"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [
+        *torchrun,
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        example,
+        "--tokens=1001",
+    ]
+    run = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True)
+    assert "rank 1 of 2: 500 tokens match" in run.stdout, run.stderr
+    assert run.returncode == 0

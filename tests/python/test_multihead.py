@@ -1,0 +1,193 @@
+"""MultiheadLinearAttention and convert, in torch's own layers."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from contract import assert_within
+from torch import nn
+
+import linattn
+from linattn.nn import MultiheadLinearAttention, convert
+
+CAUSAL = nn.Transformer.generate_square_subsequent_mask
+
+
+def by_definition(layer, query, key, value, **options):
+    """On batch-first input."""
+    packed = layer.in_proj_weight
+    weights = (
+        [getattr(layer, f"{x}_proj_weight") for x in "qkv"] if packed is None else packed.chunk(3)
+    )
+    biases = [None] * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
+    heads = [
+        nn.functional.linear(*given).unflatten(2, (layer.num_heads, -1)).transpose(1, 2)
+        for given in zip((query, key, value), weights, biases, strict=True)
+    ]
+    return layer.out_proj(
+        linattn.reference.linear_attention(*heads, **options).transpose(1, 2).flatten(2)
+    )
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"kdim": 5, "vdim": 7}])
+def test_it_loads_the_state_dict_and_attends_across(device, batch_first, options):
+    original = nn.MultiheadAttention(8, 2, batch_first=batch_first, device=device, **options)
+    for parameter in original.parameters():
+        nn.init.normal_(parameter, std=0.4)
+    layer = MultiheadLinearAttention(8, 2, batch_first=batch_first, device=device, **options)
+    layer.load_state_dict(original.state_dict())
+    inputs = [
+        torch.randn(3, *size, device=device) for size in ((4, 8), (6, layer.kdim), (6, layer.vdim))
+    ]
+    mask = torch.rand(3, 6, device=device) < 0.3
+    expected = by_definition(original, *inputs, key_padding_mask=mask)
+    additive = torch.zeros(3, 6, device=device).masked_fill(mask, -torch.inf)
+    for candidate in (layer, torch.jit.script(layer)):
+        out, weights = candidate(
+            *(x if batch_first else x.transpose(0, 1) for x in inputs), additive
+        )
+        assert weights is None
+        assert out.is_contiguous()
+        assert_within(out if batch_first else out.transpose(0, 1), expected, 1e-5)
+    assert_within(layer(*(x[0] for x in inputs), mask[0])[0], expected[0], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True},
+        {"is_causal": True, "attn_mask": torch.zeros(6, 6)},  # trusted
+        {"attn_mask": CAUSAL(6)},
+        {"attn_mask": CAUSAL(6).isinf()},
+        {"attn_mask": CAUSAL(6).clamp(min=-1e4).expand(6, 6, 6)},
+    ],
+)
+def test_causal_masks(options):
+    layer, x = MultiheadLinearAttention(8, 2, batch_first=True), torch.randn(3, 6, 8)
+    assert_within(layer(x, x, x, **options)[0], by_definition(layer, x, x, x, is_causal=True), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"attn_mask": CAUSAL(6).T}, "must be the causal mask"),
+        ({"attn_mask": torch.zeros(6, 6).bool()}, "must be the causal mask"),
+        ({"attn_mask": CAUSAL(6) + torch.eye(6)}, "must be the causal mask"),
+        ({"attn_mask": CAUSAL(5)}, r"must have shape \[6, 6\], got \[5, 5\]"),
+        ({"key_padding_mask": torch.ones(3, 6)}, "must hold only 0 and -inf"),
+    ],
+)
+@pytest.mark.parametrize("how", ["eager", "script", "compile"])
+def test_other_masks_are_refused(options, message, how):
+    layer, x = MultiheadLinearAttention(8, 2, batch_first=True), torch.randn(3, 6, 8)
+    torch.compiler.reset()
+    if how == "script":
+        layer = torch.jit.script(layer)
+    elif how == "compile":
+        layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        layer(x, x, x, **options)
+
+
+def test_what_it_cannot_do_is_named():
+    for option in ("add_bias_kv", "add_zero_attn"):
+        with pytest.raises(ValueError, match=f"{option} is not supported"):
+            MultiheadLinearAttention(8, 2, **{option: True})
+    with pytest.warns(UserWarning, match="attention dropout is ignored"):
+        layer = MultiheadLinearAttention(8, 2, 0.5, batch_first=True)
+    nested = torch.nested.nested_tensor([torch.zeros(2, 8), torch.zeros(3, 8)], layout=torch.jagged)
+    with pytest.raises(TypeError, match="nested tensors are not supported"):
+        layer(nested, nested, nested)
+
+
+def test_initialisation_is_torchs():
+    layer, original = MultiheadLinearAttention(8, 2), nn.MultiheadAttention(8, 2)
+    for each in (layer, original):
+        torch.manual_seed(1)
+        each._reset_parameters()
+    assert torch.equal(layer.in_proj_weight, original.in_proj_weight)
+    assert not layer._qkv_same_embed_dim
+
+
+def transformer(dropout=0.0):
+    return nn.Transformer(16, 2, 2, 1, 32, dropout, batch_first=True)
+
+
+def test_convert_keeps_parameters_and_hooks_and_warns_once():
+    model, calls = transformer(dropout=0.1), []
+    parameters, names = list(model.parameters()), list(model.state_dict())
+    model.encoder.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert convert(model) is model
+        model(torch.randn(1, 5, 16), torch.randn(1, 3, 16))
+    assert [str(warning.message)[:34] for warning in caught] == [
+        "linattn: attention dropout is igno"
+    ]
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert (list(model.state_dict()), calls) == (names, [1])
+    assert sum(isinstance(x, MultiheadLinearAttention) for x in model.modules()) == 4
+
+
+@pytest.mark.parametrize("how", ["eager", "script", "compile"])
+def test_a_converted_model_is_the_same_in_train_and_eval_mode(how):
+    softmax = transformer()
+    model = convert(copy.deepcopy(softmax))
+    padding = torch.arange(7) >= torch.tensor([[7], [4]])
+    given = (torch.randn(2, 7, 16), torch.randn(2, 5, 16))
+    masks = {
+        "tgt_mask": CAUSAL(5),
+        "src_key_padding_mask": padding,
+        "memory_key_padding_mask": padding,
+    }
+    trained = model(*given, **masks)
+    assert (trained - softmax(*given, **masks)).abs().max() > 0.01
+    given[0][1, 4:] += 5  # under the mask
+    model.eval()
+    if how == "script":
+        model = torch.jit.script(model)
+    elif how == "compile":  # torch's own decoder compares the mask in Python unless told
+        model = torch.compile(model, fullgraph=True, backend="aot_eager")
+        masks["tgt_is_causal"] = True
+    with torch.no_grad():
+        assert_within(model(*given, **masks), trained, 1e-5)
+
+
+def test_convert_gives_each_layer_its_own_feature_map():
+    model = convert(
+        transformer().double(), feature_map=nn.Sequential(nn.Linear(8, 4), nn.Softplus())
+    )
+    first, second = (layer.self_attn.feature_map[0].weight for layer in model.encoder.layers)
+    model.encoder(torch.randn(1, 5, 16).double())[..., 0].sum().backward()
+    assert not torch.equal(first.grad, second.grad)
+
+
+class Custom(nn.MultiheadAttention):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("second", "options", "message"),
+    [
+        (
+            nn.MultiheadAttention(8, 2, add_zero_attn=True),
+            {},
+            "add_zero_attn is not supported, but 1 has",
+        ),
+        (Custom(8, 2), {}, "cannot convert 1, since Custom is a subclass"),
+        (nn.Identity(), {"feature_map": 3}, "feature_map must be a name or a callable"),
+    ],
+)
+def test_a_refused_conversion_changes_nothing(second, options, message):
+    model = nn.ModuleList([nn.MultiheadAttention(8, 2), second])
+    with pytest.raises((TypeError, ValueError), match=message):
+        convert(model, **options)
+    assert type(model[0]) is nn.MultiheadAttention
+
+
+def test_convert_needs_something_to_convert():
+    assert isinstance(convert(nn.MultiheadAttention(8, 2)), MultiheadLinearAttention)
+    with pytest.raises(ValueError, match=r"found no nn\.MultiheadAttention in Linear"):
+        convert(nn.Linear(2, 2))

@@ -1,0 +1,108 @@
+"""torch.vmap and torch.func, against the same transforms of the reference or a plain loop."""
+
+import pytest
+import torch
+from contract import BF16, F64, assert_within, random_state, tokens
+from torch.func import functional_call, grad, jacrev, jvp, vmap
+
+import linattn
+
+
+def assert_all_close(actual, expected):
+    leaves = torch.utils._pytree.tree_leaves
+    for x, y in zip(leaves(actual), leaves(expected), strict=True):
+        assert_within(x, y, 1e-10)
+
+
+def looped(call, *stacks):
+    results = [call(*slices) for slices in zip(*stacks, strict=True)]
+    return torch.utils._pytree.tree_map(lambda *xs: torch.stack(xs), *results)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("packed", [False, True])
+def test_vmap_of_grad(device, normalize, packed):
+    query, key, value = tokens((1 if packed else 2, 2, 9, 4), device, F64, heads=(4, 1))
+    state = random_state(key, value, rows=2, normalize=normalize)
+    options = {
+        "normalize": normalize,
+        "cu_seqlens": torch.tensor([0, 4, 9], device=device) if packed else None,
+    }
+
+    def per_sample(library):
+        def loss(key, state, mask):
+            out, final = library.linear_attention_with_state(
+                query, key, value, state, key_padding_mask=mask, **options
+            )
+            other = library.linear_attention(out, key, value, **options)
+            return other.square().sum() + final.kv.sin().sum() + final.z.sin().sum(), (out, final)
+
+        return lambda key, mask: grad(loss, (0, 1), has_aux=True)(key, state, mask)
+
+    keys = torch.randn(3, *key.shape, dtype=F64, device=device)
+    masks = torch.rand(3, key.size(0), 9, device=device) < 0.3
+    actual = vmap(per_sample(linattn), in_dims=(2, 0))(keys.movedim(0, 2), masks)
+    assert_all_close(actual, looped(per_sample(linattn.reference), keys, masks))
+
+
+def test_ordinary_backward_through_vmap_and_jacrev():
+    stack = torch.randn(3, 1, 2, 5, 4, dtype=F64, requires_grad=True)
+
+    def derivatives(library):
+        def attend(x):
+            return library.linear_attention(x, x, x, is_causal=True)
+
+        return torch.autograd.grad(vmap(attend)(stack).sin().sum(), stack), jacrev(attend)(stack[0])
+
+    assert_all_close(derivatives(linattn), derivatives(linattn.reference))
+
+
+@pytest.mark.parametrize("kind", ["self", "multihead"])
+def test_per_sample_gradients_of_a_layer(kind):
+    xs = torch.randn(3, 1, 6, 8, dtype=F64)
+    if kind == "self":
+        layer, call = linattn.nn.LinearAttention(8, 2, is_causal=True), lambda x: (x,)
+    else:
+        layer = linattn.nn.MultiheadLinearAttention(8, 2, batch_first=True)
+        later = torch.ones(6, 6, dtype=torch.bool).triu(1)
+        call = lambda x: (x, x, x, torch.zeros_like(x[..., 0]), False, later)  # noqa: E731
+    parameters = dict(layer.double().named_parameters())
+
+    def loss(parameters, x):
+        return functional_call(layer, parameters, call(x))[0].square().sum()
+
+    expected = looped(
+        lambda x: torch.autograd.grad(loss(parameters, x), list(parameters.values())), xs
+    )
+    assert_all_close(vmap(grad(loss), in_dims=(None, 0))(parameters, xs), expected)
+
+
+def test_vmap_of_decode_step():
+    stacks = [x.unflatten(0, (3, 2)) for x in tokens((6, 2, 1, 4), "cpu", F64)]
+    state = linattn.State(
+        *(x.unflatten(0, (3, 2)) for x in random_state(*(x.flatten(0, 1) for x in stacks[1:])))
+    )
+    expected = vmap(linattn.linear_attention_with_state)(*stacks, state)
+    assert_all_close((vmap(linattn.decode_step)(*stacks, state), state), expected)
+    with pytest.raises(ValueError, match="a state that is mapped over too"):
+        vmap(linattn.decode_step, in_dims=(0, 0, 0, None))(*stacks, (state.kv[0], state.z[0]))
+
+
+def test_autocast_under_vmap():
+    x = torch.randn(3, 1, 2, 5, 8)
+    with torch.autocast("cpu", BF16):
+        assert torch.equal(
+            vmap(linattn.linear_attention)(x, x, x), looped(linattn.linear_attention, x, x, x)
+        )
+
+
+def test_other_derivatives_raise():
+    x = torch.randn(1, 1, 5, 4)
+
+    def loss(x):
+        return linattn.linear_attention(x, x, x).sum()
+
+    with pytest.raises(NotImplementedError, match="second derivatives are not supported"):
+        grad(lambda x: grad(loss)(x).square().sum())(x)
+    with pytest.raises(NotImplementedError, match=r"forward.mode"):
+        jvp(loss, (x,), (x,))
