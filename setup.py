@@ -30,8 +30,8 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         import torch
 
-        # CMake and Ninja from pip are found even if their environment is not activated.
-        os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
+        # CMake and Ninja from pip come before the system's, even in an inactive environment.
+        os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
         if shutil.which("cmake") is None:
             sys.exit("linattn builds with CMake: pip install cmake ninja")
         kept = os.environ.get("LINATTN_BUILD_DIR")

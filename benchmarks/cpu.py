@@ -25,7 +25,7 @@ from timing import (
     with_backward,
 )
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import elu, scaled_dot_product_attention
 
 import linattn
 
@@ -142,6 +142,33 @@ def compare_lengths(arguments: argparse.Namespace) -> None:
     print(f"\nDrew {arguments.plot}")
 
 
+def compare_window(_: argparse.Namespace) -> None:
+    inputs = random_tokens((1, 8, 16384, 64))
+    windowed = partial(linattn.windowed_attention, window=64)
+    query, key, value = (x.double() for x in inputs)
+    near = (query[:, :, -1:] @ key[:, :, -64:].mT / 8).exp()
+    far = (elu(query[:, :, -1:]) + 1) @ (elu(key[:, :, :-64]) + 1).mT
+    weights = torch.cat([far, near], 3)
+    last = weights @ value / weights.sum(3, keepdim=True)
+    require_close("windowed_attention", windowed(*inputs)[:, :, -1:], last, 1e-5)
+
+    def rows() -> Rows:
+        attends = {"linattn": windowed, "SDPA": softmax}
+        forward: dict[str, Call] = {name: partial(f, *inputs) for name, f in attends.items()}
+        training: dict[str, Call] = {
+            name: with_backward(f, inputs, inputs[2]) for name, f in attends.items()
+        }
+        for name, calls in {"forward": forward, "with backward": training}.items():
+            times = best_times(calls, rounds=3)
+            yield [
+                name,
+                *map(milliseconds, times.values()),
+                against(times["SDPA"] / times["linattn"], 5),
+            ]
+
+    print_table("A window of 64 at 1,8,16384,64, ms", ["", "linattn", "SDPA", "against it"], rows())
+
+
 def compare_decoding(_: argparse.Namespace) -> None:
     token = random_tokens((1, 16, 1, 128))
     young = linattn.linear_attention_with_state(*random_tokens((1, 16, 10, 128)))[1]
@@ -215,6 +242,7 @@ def measure_scaling(_: argparse.Namespace) -> None:
 SECTIONS = {
     "peers": compare_with_peers,
     "lengths": compare_lengths,
+    "window": compare_window,
     "decode": compare_decoding,
     "scaling": measure_scaling,
 }

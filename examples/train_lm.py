@@ -2,11 +2,10 @@
 
 import argparse
 import math
-import re
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
+import corpus
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
@@ -62,12 +61,6 @@ class LanguageModel(nn.Module):
         for block, state in zip(self.blocks, states, strict=True):
             x = block(x, state)
         return self.head(x)
-
-
-def python_prose() -> bytes:
-    """Python's own reference manual, each paragraph once: many topics repeat others."""
-    paragraphs = (re.sub(r"\s+", " ", p).strip() for t in topics.values() for p in t.split("\n\n"))
-    return "\n".join(dict.fromkeys(p for p in paragraphs if p[:1].isalpha())).encode()
 
 
 def split(text: bytes) -> tuple[Tensor, Tensor]:
@@ -134,10 +127,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.steps < 1 or not arguments.prompt:
         parser.error("--steps must be positive, and --prompt not empty")
-    try:
-        source = arguments.text.read_bytes() if arguments.text else python_prose()
-    except OSError as error:
-        parser.error(str(error))
+    source = corpus.read(arguments.text)
     torch.manual_seed(0)
     device = torch.device(arguments.device)
     training, held_out = (rows.to(device) for rows in split(source))

@@ -1,18 +1,25 @@
 """Linear attention for PyTorch: time linear in length, constant cost per generated token."""
 
-from linattn import _transforms, distributed, nn, reference  # noqa: F401
+from linattn import _transforms, distributed, feature_maps, nn, parity, reference  # noqa: F401
 from linattn._functional import decode_step, linear_attention, linear_attention_with_state
 from linattn._library import build_info, cmake_prefix_path
 from linattn._state import State
+from linattn._window_state import WindowState
+from linattn._windowed import windowed_attention, windowed_attention_with_state
 
 __all__ = [
     "State",
+    "WindowState",
     "build_info",
     "cmake_prefix_path",
     "decode_step",
     "distributed",
+    "feature_maps",
     "linear_attention",
     "linear_attention_with_state",
     "nn",
+    "parity",
     "reference",
+    "windowed_attention",
+    "windowed_attention_with_state",
 ]

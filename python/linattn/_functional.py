@@ -17,7 +17,7 @@ _attention_with_state = torch.ops.linattn.linear_attention_with_state.default
 _decode_step = torch.ops.linattn.decode_step.default
 
 
-def _scripted_as(twin: Callable[..., object]) -> Callable[[Function], Function]:
+def scripted_as(twin: Callable[..., object]) -> Callable[[Function], Function]:
     def mark(function: Function) -> Function:
         vars(function)["__prepare_scriptable__"] = lambda: twin
         return function
@@ -68,7 +68,7 @@ def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     return state[0], state[1]
 
 
-@_scripted_as(_scriptable.linear_attention)
+@scripted_as(_scriptable.linear_attention)
 def linear_attention(
     query: Tensor,
     key: Tensor,
@@ -108,7 +108,7 @@ def linear_attention(
     )
 
 
-@_scripted_as(_scriptable.linear_attention_with_state)
+@scripted_as(_scriptable.linear_attention_with_state)
 def linear_attention_with_state(
     query: Tensor,
     key: Tensor,
@@ -134,7 +134,7 @@ def linear_attention_with_state(
     return out, State(kv, z)
 
 
-@_scripted_as(_scriptable.decode_step)
+@scripted_as(_scriptable.decode_step)
 def decode_step(
     query: Tensor,
     key: Tensor,

@@ -1,7 +1,7 @@
 """The fixed-size state that keys and values fold into."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,13 +49,20 @@ class State(NamedTuple):
 
     def select(self, indices: Tensor | Sequence[int]) -> "State":
         """A copy of the sequences at ``indices``, which may repeat, as in beam search."""
-        if not isinstance(indices, Tensor):
-            indices = torch.tensor(indices, dtype=torch.int64)
-        indices = indices.to(self.kv.device)
-        return State(self.kv.index_select(0, indices), self.z.index_select(0, indices))
+        return State(select_rows(self.kv, indices), select_rows(self.z, indices))
 
 
-# Stored files refer to the class as linattn.State, wherever it is defined.
-State.__module__ = "linattn"
-torch.serialization.add_safe_globals([State])
-_pytree._register_namedtuple(State, serialized_type_name="linattn.State")
+def select_rows(x: Tensor, indices: Tensor | Sequence[int]) -> Tensor:
+    if not isinstance(indices, Tensor):
+        indices = torch.tensor(indices, dtype=torch.int64)
+    return x.index_select(0, indices.to(x.device))
+
+
+def publish(state: Any) -> None:
+    """Let torch store the class, under linattn's own name for it wherever it is defined."""
+    state.__module__ = "linattn"
+    torch.serialization.add_safe_globals([state])
+    _pytree._register_namedtuple(state, serialized_type_name=f"linattn.{state.__name__}")
+
+
+publish(State)

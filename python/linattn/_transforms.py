@@ -5,12 +5,12 @@ and run the same private pair through Python ones.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp.autocast_mode import is_autocast_available
 
 from linattn import _library  # noqa: F401  (registers the operators)
 
@@ -36,10 +36,19 @@ def _pick(op: Any, arguments: Arguments) -> list[Any]:
 def autocast(tokens: Tensor) -> Tensor:
     """What autocast does to the tokens of a public operator, for a call of a private one."""
     device = tokens.device.type
-    if not is_autocast_available(device) or not torch.is_autocast_enabled(device):
+    if not _is_autocasting(device):
         return tokens
     lowers = tokens.is_floating_point() and tokens.dtype != torch.float64
     return tokens.to(torch.get_autocast_dtype(device)) if lowers else tokens
+
+
+def without_autocast(tokens: Tensor) -> AbstractContextManager[Any]:
+    device = tokens.device.type
+    return torch.autocast(device, enabled=False) if _is_autocasting(device) else nullcontext()
+
+
+def _is_autocasting(device: str) -> bool:
+    return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
 
 
 class _Forward(torch.autograd.Function):

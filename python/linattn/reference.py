@@ -72,6 +72,13 @@ def _sequence(q: Tensor, k: Tensor, v: Tensor, s: Tensor, causal: bool) -> tuple
     return torch.cat(outs, 2), s
 
 
+def _features(x: Tensor, feature_map: FeatureMap) -> Tensor:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    if isinstance(feature_map, str):
+        return _FEATURE_MAPS[feature_map](x.to(dtype))
+    return feature_map(x).to(dtype)
+
+
 def _share(x: Tensor, heads: int) -> Tensor:
     return x.repeat_interleave(heads // x.size(1), 1)
 
@@ -98,13 +105,8 @@ def _attend(
         ignored, query = ignored | tail, query.masked_fill(tail[:, None], 0)
     ignored = ignored[:, None, :, None]
 
-    def phi(x: Tensor) -> Tensor:
-        if isinstance(feature_map, str):
-            return _FEATURE_MAPS[feature_map](x.to(dtype))
-        return feature_map(x).to(dtype)
-
-    q = _share(phi(query), max(heads, query.size(1)))
-    k = _share(phi(key.masked_fill(ignored, 0)), heads).masked_fill(ignored, 0)
+    q = _share(_features(query, feature_map), max(heads, query.size(1)))
+    k = _share(_features(key.masked_fill(ignored, 0), feature_map), heads).masked_fill(ignored, 0)
     v = value.to(dtype).masked_fill(ignored, 0)
     q = q * (scale if scale is not None else 1 if normalize else q.size(3) ** -0.5)
     if state is None:

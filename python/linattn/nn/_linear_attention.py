@@ -1,13 +1,13 @@
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from linattn import _scriptable
 from linattn._functional import FeatureMap
 from linattn._state import State
-from linattn.nn._options import WithOptions, merge_heads, split_heads
+from linattn.nn._projected import ProjectedAttention
 
 
-class LinearAttention(WithOptions, nn.Module):
+class LinearAttention(ProjectedAttention):
     """Multi-head linear self-attention with its projections, from ``[B, T, E]`` to ``[B, T, E]``.
 
     Args:
@@ -35,30 +35,16 @@ class LinearAttention(WithOptions, nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-        if not 0 < num_heads <= embed_dim or embed_dim % num_heads != 0:
-            raise ValueError(f"num_heads must divide embed_dim, {embed_dim}, got {num_heads}")
-        if num_kv_heads <= 0 or num_heads % num_kv_heads != 0:
-            raise ValueError(f"num_kv_heads must divide num_heads, {num_heads}, got {num_kv_heads}")
-        self.embed_dim = embed_dim
-        self.num_heads = num_heads
-        self.num_kv_heads = num_kv_heads
-        self.head_dim = embed_dim // num_heads
+        super().__init__(embed_dim, num_heads, num_kv_heads, bias, device, dtype)
         self.is_causal = is_causal
         self._set_options(feature_map, normalize, eps, scale)
-
-        kv_dim = num_kv_heads * self.head_dim
-        self.q_proj = nn.Linear(embed_dim, embed_dim, bias, device, dtype)
-        self.k_proj = nn.Linear(embed_dim, kv_dim, bias, device, dtype)
-        self.v_proj = nn.Linear(embed_dim, kv_dim, bias, device, dtype)
-        self.out_proj = nn.Linear(embed_dim, embed_dim, bias, device, dtype)
 
     def forward(
         self, x: Tensor, key_padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None
     ) -> Tensor:
         """Attend over ``x``; the other arguments are those of :func:`linattn.linear_attention`."""
-        q, k, v, fused = self._project(x, key_padding_mask, cu_seqlens)
+        q, k, v = self._project(x)
+        q, k, fused = self._features(q, k, key_padding_mask, cu_seqlens)
         out = _scriptable.linear_attention(
             q, k, v, self.is_causal, fused, self.normalize, self.eps, self.scale,
             key_padding_mask, cu_seqlens,
@@ -75,7 +61,8 @@ class LinearAttention(WithOptions, nn.Module):
     ) -> tuple[Tensor, State]:
         """Continue from ``state`` over any number of tokens; return the output and a new state."""
         self._require_causal()
-        q, k, v, fused = self._project(x, key_padding_mask, cu_seqlens)
+        q, k, v = self._project(x)
+        q, k, fused = self._features(q, k, key_padding_mask, cu_seqlens)
         out, new_state = _scriptable.linear_attention_with_state(
             q, k, v, state, fused, self.normalize, self.eps, self.scale,
             key_padding_mask, cu_seqlens,
@@ -86,7 +73,8 @@ class LinearAttention(WithOptions, nn.Module):
     def step_(self, x: Tensor, state: State, key_padding_mask: Tensor | None = None) -> Tensor:
         """Take one token, ``[B, 1, E]``, and update ``state`` in place. Not differentiable."""
         self._require_causal()
-        q, k, v, fused = self._project(x, key_padding_mask, None)
+        q, k, v = self._project(x)
+        q, k, fused = self._features(q, k, key_padding_mask, None)
         out = _scriptable.decode_step(
             q, k, v, state, fused, self.normalize, self.eps, self.scale, key_padding_mask
         )
@@ -99,18 +87,3 @@ class LinearAttention(WithOptions, nn.Module):
     def _require_causal(self) -> None:
         if not self.is_causal:
             raise RuntimeError("linattn: step and step_ need a layer made with is_causal=True")
-
-    def _project(
-        self, x: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor, str]:
-        if x.dim() != 3 or x.size(2) != self.embed_dim:
-            raise ValueError(
-                f"linattn: x must have shape [B, T, {self.embed_dim}], got {list(x.shape)}"
-            )
-        q = split_heads(self.q_proj(x), self.head_dim)
-        k = split_heads(self.k_proj(x), self.head_dim)
-        q, k, fused = self._features(q, k, key_padding_mask, cu_seqlens)
-        return q, k, split_heads(self.v_proj(x), self.head_dim), fused
-
-    def _merge(self, out: Tensor) -> Tensor:
-        return self.out_proj(merge_heads(out))

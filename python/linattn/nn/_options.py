@@ -9,12 +9,15 @@ class WithOptions:
     def _set_options(
         self, feature_map: FeatureMap, normalize: bool, eps: float, scale: float | None
     ) -> None:
-        if not isinstance(feature_map, str) and not callable(feature_map):
-            raise TypeError(f"feature_map must be a name or a callable, got {feature_map!r}")
-        self.feature_map = feature_map
+        self._set_feature_map(feature_map)
         self.normalize = normalize
         self.eps = float(eps)
         self.scale = None if scale is None else float(scale)
+
+    def _set_feature_map(self, feature_map: FeatureMap) -> None:
+        if not isinstance(feature_map, str) and not callable(feature_map):
+            raise TypeError(f"feature_map must be a name or a callable, got {feature_map!r}")
+        self.feature_map = feature_map
 
     def _features(
         self, q: Tensor, k: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None

@@ -1,0 +1,207 @@
+"""The steps of windowed attention, in the part of Python that TorchScript compiles.
+
+A token's rank is the number of unmasked tokens up to and including it. A query of rank c has the
+keys of ranks c - window + 1 to c in its window, and an unmasked one pushes rank c - window out of
+it, into the linear state. So every mask and every state comes down to gathering keys by rank.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, pad
+
+from linattn._window_state import WindowState
+
+
+class History(NamedTuple):
+    """The state's window and then the new tokens, in the state's dtype. Ignored rows are zero."""
+
+    key: Tensor
+    value: Tensor
+    ignored: Tensor  # [B, L]
+
+
+class Mass(NamedTuple):
+    """Some keys' weighted sum of values and sum of weights, both to be multiplied by exp(shift)."""
+
+    numerator: Tensor
+    denominator: Tensor
+    shift: Tensor
+
+
+def check(
+    query: Tensor, key: Tensor, value: Tensor, state: WindowState | None, window: int, fused: str,
+    eps: float, key_padding_mask: Tensor | None,
+) -> None:  # fmt: skip
+    meta = torch.device("meta")
+    torch.ops.linattn.linear_attention(
+        query.detach().to(meta), key.detach().to(meta), value.detach().to(meta), True, fused, True,
+        eps, None, None if key_padding_mask is None else key_padding_mask.to(meta),
+    )  # fmt: skip
+    if window < 0:
+        raise ValueError(f"linattn: window must not be negative, got {window}")
+    for name, x in [("key", key), ("value", value)]:
+        if x.device != query.device:
+            raise ValueError(
+                f"linattn: {name} must be on query's device, {query.device}, got {x.device}"
+            )
+    if state is not None:
+        _check_shape("state.key", state.key, [key.size(0), key.size(1), window, key.size(3)])
+        _check_shape(
+            "state.value", state.value, [key.size(0), value.size(1), window, value.size(3)]
+        )
+        _check_shape("state.length", state.length, [key.size(0)])
+
+
+def _check_shape(name: str, x: Tensor, expected: list[int]) -> None:
+    if list(x.shape) != expected:
+        raise ValueError(f"linattn: {name} must have shape {expected}, got {list(x.shape)}")
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def extend(
+    state: WindowState | None, key: Tensor, value: Tensor, key_padding_mask: Tensor | None
+) -> History:
+    key, value = widen(key), widen(value)
+    if key_padding_mask is None:
+        ignored = torch.zeros(key.size(0), key.size(2), dtype=torch.bool, device=key.device)
+    else:
+        ignored = key_padding_mask
+        key = key.masked_fill(ignored[:, None, :, None], 0.0)
+        value = value.masked_fill(ignored[:, None, :, None], 0.0)
+    if state is None:
+        return History(key, value, ignored)
+    unfilled = torch.arange(state.key.size(2), 0, -1, device=key.device) > state.length[:, None]
+    return History(
+        torch.cat([state.key, key], 2),
+        torch.cat([state.value, value], 2),
+        torch.cat([unfilled, ignored], 1),
+    )
+
+
+def _by_rank(x: Tensor, ignored: Tensor, ranks: Tensor, heads: int) -> Tensor:
+    """``[B, heads, n, D]``: the rows of ``x`` with the ``[B, n]`` ranks; zeros where none has."""
+    batch, own_heads, length, _ = x.shape
+    # Unmasked tokens come first, and the row of zeros that is appended below comes last.
+    positions = pad(ignored.to(torch.int8), (0, 1), value=1.0).sort(stable=True, dim=1)[1]
+    exists = (ranks >= 1) & (ranks <= (~ignored).sum(1, keepdim=True))
+    rows = positions.gather(1, torch.where(exists, ranks - 1, length))
+    sources = torch.arange(batch * heads, device=x.device) // (heads // own_heads)
+    # Unlike indexing, embedding sums its gradient in a fixed order.
+    return embedding(
+        sources.view(batch, heads, 1) * (length + 1) + rows[:, None],
+        pad(x, (0, 0, 0, 1)).flatten(0, 2),
+    )
+
+
+def _near(
+    query: Tensor, history: History, ranks: Tensor, window: int, softmax_scale: float
+) -> Mass:
+    """Softmax weights, for blocks of queries against the keys in any of their windows."""
+    length, heads = query.size(2), max(query.size(1), history.value.size(1))
+    block = 1 if length == 1 else max(16, min(window, 64))
+    blocks = (length + block - 1) // block
+    query = pad(query * softmax_scale, (0, 0, 0, blocks * block - length))
+    if query.size(1) < heads:
+        query = query.repeat_interleave(heads // query.size(1), 1)
+    query_ranks = pad(ranks, (0, blocks * block - length)).unflatten(1, (blocks, block))
+    span = window + block - 1
+    key_ranks = query_ranks[:, :, :1] + torch.arange(1 - window, block, device=query.device)
+    key = _by_rank(history.key, history.ignored, key_ranks.flatten(1), heads)
+    value = _by_rank(history.value, history.ignored, key_ranks.flatten(1), heads)
+
+    newest, oldest = query_ranks[..., None], (query_ranks[..., None] - window + 1).clamp(min=1)
+    unseen = (key_ranks[:, :, None] > newest) | (key_ranks[:, :, None] < oldest)
+    scores = query.unflatten(2, (blocks, block)) @ key.unflatten(2, (blocks, span)).mT
+    scores = scores.masked_fill(unseen[:, None], -math.inf)
+    shift = scores.detach().amax(-1, keepdim=True)
+    weights = (scores - shift.nan_to_num(neginf=0.0)).exp()
+    return Mass(
+        (weights @ value.unflatten(2, (blocks, span))).flatten(2, 3)[:, :, :length],
+        weights.sum(-1, keepdim=True).flatten(2, 3)[:, :, :length],
+        shift.flatten(2, 3)[:, :, :length],
+    )
+
+
+def _merge(near: Mass, far: Mass) -> Tensor:
+    """One quotient. Both parts are divided by the larger, so neither overflows."""
+    far_shift = torch.where(far.denominator == 0, -math.inf, far.shift)
+    top = (
+        torch.maximum(near.shift, far_shift + far.denominator.abs().log())
+        .detach()
+        .nan_to_num(neginf=0.0)
+    )
+    near_factor, far_factor = (near.shift - top).exp(), (far_shift - top).exp()
+    denominator = near.denominator * near_factor + far.denominator * far_factor
+    denominator = denominator.masked_fill(denominator == 0, 1.0)  # an empty row gives 0
+    return near.numerator * (near_factor / denominator) + far.numerator * (far_factor / denominator)
+
+
+def attend(
+    query: Tensor, history: History, query_features: Tensor, key_features: Tensor, fused: str,
+    state: WindowState | None, window: int, softmax_scale: float | None, log_weight: Tensor,
+    eps: float,
+) -> tuple[Tensor, WindowState]:  # fmt: skip
+    """``key_features`` are those of the history. With autocast off."""
+    heads = max(query.size(1), history.value.size(1))
+    if log_weight.dim() != 1 or log_weight.size(0) not in [heads, history.value.size(1), 1]:
+        raise ValueError(
+            f"linattn: linear_log_weight must have shape [{heads}], got {list(log_weight.shape)}"
+        )
+    ignored, held = history.ignored, history.ignored.size(1) - query.size(2)
+    ranks = (~ignored).cumsum(1)[:, held:]
+
+    none_leaves = ignored[:, held:] | (ranks <= window)
+    leaving_key = _by_rank(widen(key_features), ignored, ranks - window, key_features.size(1))
+    leaving_value = _by_rank(history.value, ignored, ranks - window, history.value.size(1))
+    kv: Tensor | None = None
+    z: Tensor | None = None
+    no_z: Tensor | None = None
+    if state is not None:
+        kv, z, no_z = state.kv, state.z[..., None], state.z[..., :0]
+    # The denominator is needed on its own, so z is run as the state of a value of 1.
+    query_features = widen(query_features)
+    numerator, new_kv, _ = torch.ops.linattn.linear_attention_with_state(
+        query_features, leaving_key, leaving_value, kv, no_z, fused, False, 0.0, 1.0, none_leaves
+    )
+    denominator, new_z, _ = torch.ops.linattn.linear_attention_with_state(
+        query_features,
+        leaving_key,
+        torch.ones_like(leaving_value[..., :1]),
+        z,
+        no_z,
+        fused,
+        False,
+        0.0,
+        1.0,
+        none_leaves,
+    )
+    log_weight = log_weight.to(numerator).repeat_interleave(heads // log_weight.size(0))
+    far = Mass(numerator, denominator, log_weight[:, None, None])
+
+    if window == 0:  # eps takes the window's place
+        near = Mass(
+            far.shift.new_zeros(()), far.shift.new_ones(()), far.shift.new_full((), eps).log()
+        )
+    else:
+        scale = query.size(3) ** -0.5 if softmax_scale is None else softmax_scale
+        near = _near(widen(query), history, ranks, window, scale)
+
+    total = (~ignored).sum(1)
+    last = total[:, None] + torch.arange(1 - window, 1, device=query.device)
+    key = _by_rank(history.key, ignored, last, history.key.size(1))
+    value = _by_rank(history.value, ignored, last, history.value.size(1))
+    return _merge(near, far).to(query.dtype), WindowState(
+        new_kv, new_z.squeeze(3), key, value, total.clamp(max=window)
+    )
+
+
+def stateless_window(window: int, key: Tensor) -> int:
+    """A window beyond the length changes nothing but the cost. Short ones stay, so that a compiled
+    graph serves every length."""
+    return min(window, max(key.size(2), 1)) if window > 256 and key.dim() == 4 else window

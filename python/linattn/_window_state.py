@@ -1,0 +1,65 @@
+"""What windowed attention remembers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from linattn._state import State, publish, select_rows
+
+
+class WindowState(NamedTuple):
+    """The last ``window`` unmasked tokens of B sequences, and the linear state of all before them.
+
+    ``kv`` and ``z`` are as in :class:`State`. ``key`` is ``[B, Hk, window, K]``, before φ, and
+    ``value`` is ``[B, H, window, V]``, both in the dtype of ``kv`` and with the newest token last.
+    ``length`` is int64 ``[B]``: how many of those rows are filled.
+    """
+
+    kv: Tensor
+    z: Tensor
+    key: Tensor
+    value: Tensor
+    length: Tensor
+
+    @classmethod
+    def zeros(
+        cls,
+        batch_size: int,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int,
+        *,
+        window: int,
+        num_features: int | None = None,
+        num_key_heads: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> "WindowState":
+        """The state before any token. ``num_features`` is K after φ, if that differs."""
+        kv, z = State.zeros(
+            batch_size, num_heads, num_features or key_dim, value_dim, dtype=dtype, device=device
+        )
+        key = kv.new_zeros(batch_size, num_key_heads or num_heads, window, key_dim)
+        value = kv.new_zeros(batch_size, num_heads, window, value_dim)
+        return cls(kv, z, key, value, kv.new_zeros(batch_size, dtype=torch.int64))
+
+    def detach(self) -> "WindowState":
+        """The same memory, cut from the autograd graph."""
+        return WindowState(*(x.detach() for x in self))
+
+    def clone(self) -> "WindowState":
+        """A copy."""
+        return WindowState(*(x.clone() for x in self))
+
+    def to(self, device: torch.device | str | int) -> "WindowState":
+        """The state on ``device``. Its dtypes never change."""
+        return WindowState(*(x.to(device=device) for x in self))
+
+    def select(self, indices: Tensor | Sequence[int]) -> "WindowState":
+        """A copy of the sequences at ``indices``, which may repeat, as in beam search."""
+        return WindowState(*(select_rows(x, indices) for x in self))
+
+
+publish(WindowState)

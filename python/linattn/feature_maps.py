@@ -1,0 +1,157 @@
+"""Feature maps that come closer to softmax than elu + 1. Pass one as ``feature_map=``.
+
+Each maps ``[B, heads, T, head_dim]`` to ``[B, heads, T, num_features]``, a token at a time. It
+computes in float32 at least, and returns the input's dtype.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+__all__ = ["Learned", "RandomFeatures", "Taylor"]
+
+_MAX_FEATURES = 1024  # the kernels' limit on K
+
+
+class RandomFeatures(nn.Module):
+    """Positive orthogonal random features (Performer's FAVOR+).
+
+    φ(q)·φ(k) is an unbiased estimate of ``exp(q·k / sqrt(head_dim))``. Its variance grows
+    exponentially with the norms of q and k. The directions change only in :meth:`redraw`.
+    """
+
+    projection: Tensor
+
+    def __init__(self, head_dim: int, num_features: int) -> None:
+        super().__init__()
+        _check_sizes(head_dim=head_dim, num_features=num_features)
+        self.head_dim = head_dim
+        self.num_features = num_features
+        self.register_buffer("projection", torch.empty(num_features, head_dim))
+        self.redraw()
+
+    def redraw(self) -> None:
+        """Draw new directions. A state made with the old ones no longer fits."""
+        blocks = math.ceil(self.num_features / self.head_dim)
+        gaussian = torch.randn(blocks, self.head_dim, self.head_dim, dtype=torch.float64)
+        q, r = torch.linalg.qr(gaussian)
+        directions = (q * r.diagonal(0, 1, 2).sign()[:, None]).flatten(0, 1)[: self.num_features]
+        lengths = torch.randn_like(directions).norm(dim=1, keepdim=True)
+        self.projection.copy_(directions * lengths)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _widen(x, self.head_dim) * self.head_dim**-0.25
+        offset = (y.square().sum(-1, keepdim=True) + math.log(self.num_features)) / 2
+        return _exp_within(_project(y, self.projection.mT) - offset, x)
+
+    def extra_repr(self) -> str:
+        return f"{self.head_dim}, {self.num_features}"
+
+
+class Taylor(nn.Module):
+    """A trainable projection to d channels, then exp to second order (Based).
+
+    φ(q)·φ(k) is ``1 + s + s² / 2``, with ``s = q·k / sqrt(d)`` after the projection. That takes
+    ``(d + 1)(d + 2) / 2`` features, so d is at most 43. ``feature_dim=None`` skips the projection.
+    """
+
+    def __init__(self, head_dim: int, feature_dim: int | None = 16) -> None:
+        super().__init__()
+        name, dim = ("head_dim", head_dim) if feature_dim is None else ("feature_dim", feature_dim)
+        _check_sizes(**{"head_dim": head_dim, name: dim})
+        self.head_dim = head_dim
+        self.num_features = (dim + 1) * (dim + 2) // 2
+        if self.num_features > _MAX_FEATURES:
+            raise ValueError(
+                f"linattn: {name} must be at most 43, got {dim}, which would need "
+                f"{self.num_features} features; choose a smaller feature_dim"
+            )
+        self.projection = (
+            None
+            if feature_dim is None
+            else nn.Parameter(nn.init.orthogonal_(torch.empty(dim, head_dim)))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _widen(x, self.head_dim)
+        if self.projection is not None:
+            y = _project(y, self.projection.mT)
+        dim = y.size(-1)
+        y = y * dim**-0.25
+        if x.dtype == torch.float16:
+            y = y.clamp(-255.0, 255.0)  # so that the squares fit
+        # Each channel times those 1, 2, ... places on, cyclically, until every pair has come once.
+        shifted = torch.cat([y, y], -1).unfold(-1, dim, 1)[..., 1 : dim // 2 + 1, :]
+        pairs = (shifted * y.unsqueeze(-2)).flatten(-2)[..., : dim * (dim - 1) // 2]
+        return torch.cat([torch.ones_like(y[..., :1]), y, y.square() * 0.5**0.5, pairs], -1).to(
+            x.dtype
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.head_dim}, num_features={self.num_features}"
+
+
+class Learned(nn.Module):
+    """A trainable map per head, to be fitted to a softmax teacher (Hedgehog).
+
+    With ``y = xW + b``, the features are ``softmax(y)`` and ``softmax(-y)``, half of them each.
+
+    With shared heads, give ``num_heads`` the number of key heads: query heads then use the map of
+    their key. A tensor with fewer heads than ``num_heads`` uses the mean of each group's maps.
+    """
+
+    def __init__(self, num_heads: int, head_dim: int, num_features: int) -> None:
+        super().__init__()
+        _check_sizes(num_heads=num_heads, head_dim=head_dim, num_features=num_features)
+        self.num_heads = num_heads
+        self.head_dim = head_dim
+        self.num_features = num_features
+        half = (num_features + 1) // 2
+        self.weight = nn.Parameter(torch.randn(num_heads, head_dim, half) * head_dim**-0.5)
+        self.bias = nn.Parameter(torch.zeros(num_heads, 1, half))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() != 4:
+            raise ValueError(f"linattn: x must have shape [B, heads, T, D], got {list(x.shape)}")
+        y = _project(_widen(x, self.head_dim), self._for_heads(self.weight, x.size(1)))
+        y = y + self._for_heads(self.bias, x.size(1))
+        logs = [y.log_softmax(-1), (-y).log_softmax(-1)[..., : self.num_features // 2]]
+        return _exp_within(torch.cat(logs, -1), x)
+
+    def _for_heads(self, maps: Tensor, heads: int) -> Tensor:
+        if heads % self.num_heads == 0:
+            return maps.repeat_interleave(heads // self.num_heads, 0)
+        if self.num_heads % heads != 0:
+            raise ValueError(
+                f"linattn: x's heads must divide {self.num_heads} or be a multiple, got {heads}"
+            )
+        return maps.unflatten(0, (heads, -1)).mean(1)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_heads}, {self.head_dim}, {self.num_features}"
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not 1 <= size <= _MAX_FEATURES:
+            raise ValueError(f"linattn: {name} must be from 1 to {_MAX_FEATURES}, got {size}")
+
+
+def _widen(x: Tensor, head_dim: int) -> Tensor:
+    if x.size(-1) != head_dim:
+        raise ValueError(f"linattn: x's last size must be head_dim, {head_dim}, got {x.size(-1)}")
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _project(x: Tensor, weight: Tensor) -> Tensor:
+    return (x @ weight.to(x.dtype)).to(x.dtype)  # autocast lowers the product alone
+
+
+def _exp_within(logs: Tensor, like: Tensor) -> Tensor:
+    """exp, in a range where neither products of features nor their gradients overflow.
+
+    The range is fixed: one that followed the data would let tokens affect each other.
+    """
+    low, high = (-9.0, 11.0) if like.dtype == torch.float16 else (-80.0, 30.0)
+    return logs.clamp(low, high).exp().to(like.dtype)

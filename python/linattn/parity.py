@@ -1,0 +1,201 @@
+"""How far linear attention is from softmax attention, on your own queries, keys and values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from linattn import reference
+from linattn._functional import decode_step, linear_attention, linear_attention_with_state
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["Report", "compare"]
+
+_BLOCK_WEIGHTS = 1 << 22  # held at once, of each kind
+_MAP_SIZE = 256  # cells along a side of a map; longer sequences are pooled
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A figure per output head, over the batch's queries that see at least one key.
+
+    Attributes:
+        output_error: ‖linear - softmax‖ / ‖softmax‖.
+        cosine_similarity: of the two outputs, averaged over queries.
+        softmax_entropy, linear_entropy: of a query's weights in nats, averaged. Linear weights
+            count by their size, and are normalised for this even if the output is not.
+        top_key_agreement: the share of queries whose heaviest key is the same.
+        drift: the relative gap between the causal chunked form and ``decode_step``.
+        softmax_map, linear_map: ``[heads, rows, columns]``, the first sample's weights, pooled.
+    """
+
+    output_error: Tensor
+    cosine_similarity: Tensor
+    softmax_entropy: Tensor
+    linear_entropy: Tensor
+    top_key_agreement: Tensor
+    drift: Tensor
+    softmax_map: Tensor
+    linear_map: Tensor
+    lengths: tuple[int, int]  # of query and key
+
+    def __repr__(self) -> str:
+        columns = {
+            "output error": (self.output_error, ".3f"),
+            "cosine": (self.cosine_similarity, ".3f"),
+            "softmax entropy": (self.softmax_entropy, ".2f"),
+            "linear entropy": (self.linear_entropy, ".2f"),
+            "same top key": (self.top_key_agreement, ".1%"),
+            "step drift": (self.drift, ".1e"),
+        }
+        lines = ["  ".join(["head", *columns])]
+        for head in [*range(len(self.drift)), None]:
+            cells = (
+                format(float(x.mean() if head is None else x[head]), f">{len(name)}{style}")
+                for name, (x, style) in columns.items()
+            )
+            lines.append("  ".join(["mean" if head is None else f"{head:4}", *cells]))
+        return "\n".join(lines)
+
+    def plot(self, head: int = 0) -> "Figure":
+        """Draw one head's two attention maps side by side. Needs ``linattn[plot]``."""
+        from matplotlib import colors, pyplot
+
+        maps = {"softmax": self.softmax_map[head], "linear": self.linear_map[head]}
+        figure, panels = pyplot.subplots(1, 2, figsize=(8, 3.7), sharey=True, layout="constrained")
+        extent = (0, self.lengths[1], self.lengths[0], 0)
+        for axes, (name, weights) in zip(panels, maps.items(), strict=True):
+            image = axes.imshow(
+                weights.clamp(min=1e-4), norm=colors.LogNorm(1e-4, 1), extent=extent, aspect="auto"
+            )
+            axes.set(title=f"{name}, head {head}", xlabel="key")
+        panels[0].set_ylabel("query")
+        figure.colorbar(image, ax=panels, label="weight")
+        return figure
+
+
+@torch.no_grad()
+def compare(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    is_causal: bool = False,
+    softmax_scale: float | None = None,
+    **options: Any,
+) -> Report:
+    """Compare ``linear_attention(query, key, value, is_causal=is_causal, **options)`` with softmax
+    attention under the same masks, whose ``softmax_scale`` is ``K ** -0.5`` by default.
+
+    It forms every weight, so its time is quadratic in the length. Its memory is linear.
+    """
+    out = linear_attention(query, key, value, is_causal=is_causal, **options)
+    if out.numel() == 0 or key.size(2) == 0:
+        raise ValueError(
+            f"linattn: nothing to compare in shapes {list(query.shape)}, {list(key.shape)}"
+        )
+    batch, heads, length, _ = out.shape
+    dtype = torch.promote_types(out.dtype, torch.float32)
+    scale = query.size(3) ** -0.5 if softmax_scale is None else softmax_scale
+    mask, offsets = options.get("key_padding_mask"), options.get("cu_seqlens")
+    ignored = key.new_zeros(batch, key.size(2), dtype=torch.bool) if mask is None else mask
+    sums = out.new_zeros(7, heads, dtype=torch.float64)
+    rows, columns = (_cells(size, out.device) for size in (length, key.size(2)))
+    maps = out.new_zeros(2, heads, int(rows[-1]) + 1, int(columns[-1]) + 1, dtype=dtype)
+
+    for sample, queries, keys in _sequences(batch, length, key.size(2), offsets):
+        hidden = ignored[sample, keys]
+        q = query[sample : sample + 1, :, queries]
+        k, v = (
+            x[sample : sample + 1, :, keys].masked_fill(hidden[:, None], 0) for x in (key, value)
+        )
+        features = [reference._features(x, options.get("feature_map", "elu")) for x in (q, k)]
+        q, k, v, q_features, k_features = (
+            reference._share(x.to(dtype), heads)[0] for x in (q, k, v, *features)
+        )
+        step = max(1, _BLOCK_WEIGHTS // (heads * k.size(1)))
+        for first in range(0, q.size(1), step):
+            block = slice(first, min(first + step, q.size(1)))
+            seen = slice(block.stop if is_causal else None)
+            unseen = hidden[seen].expand(block.stop - first, -1)
+            if is_causal:
+                unseen = unseen | torch.ones_like(unseen).triu(first + 1)
+            softmax = (
+                (q[:, block] * scale @ k[:, seen].mT).masked_fill_(unseen, -torch.inf).softmax(-1)
+            )
+            softmax.masked_fill_(unseen, 0)  # a query that sees nothing has NaN
+            linear = (q_features[:, block] @ k_features[:, seen].mT).abs_().masked_fill_(unseen, 0)
+            linear /= linear.sum(-1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
+            ours = out[sample, :, queries][:, block].to(dtype)
+            sums += (_measure(softmax, linear, softmax @ v[:, seen], ours) * ~unseen.all(-1)).sum(
+                -1
+            )
+            for pooled, weights in zip(maps, (softmax, linear), strict=True) if sample == 0 else ():
+                across = weights.new_zeros(*weights.shape[:2], maps.size(3))
+                pooled.index_add_(
+                    1, rows[queries][block], across.index_add_(2, columns[keys][seen], weights)
+                )
+
+    count, gap, size, *totals = sums.cpu()
+    softmax_map, linear_map = (maps / rows.bincount()[:, None]).cpu()
+    cosine, softmax_entropy, linear_entropy, agreement = (total / count for total in totals)
+    return Report(
+        (gap / size).sqrt(), cosine, softmax_entropy, linear_entropy, agreement,
+        _drift(query, key, value, ignored, options), softmax_map, linear_map, (length, key.size(2)),
+    )  # fmt: skip
+
+
+def _cells(size: int, device: torch.device) -> Tensor:
+    """The cell of a map that each token falls in."""
+    return torch.arange(size, device=device) * min(size, _MAP_SIZE) // size
+
+
+def _sequences(
+    batch: int, queries: int, keys: int, offsets: Tensor | None
+) -> Iterator[tuple[int, slice, slice]]:
+    if offsets is None:
+        return ((sample, slice(queries), slice(keys)) for sample in range(batch))
+    return ((0, slice(a, b), slice(a, b)) for a, b in pairwise(offsets.tolist()) if a < b)
+
+
+def _measure(softmax: Tensor, linear: Tensor, exact: Tensor, ours: Tensor) -> Tensor:
+    """``[figures, heads, queries]``, from both kinds of weights and of outputs."""
+    figures = [
+        torch.ones_like(exact[..., 0]),
+        (ours - exact).square().sum(-1),
+        exact.square().sum(-1),
+        cosine_similarity(ours, exact, dim=-1),
+        *(-(x * x.clamp(min=1e-30).log_()).sum(-1) for x in (softmax, linear)),
+        softmax.argmax(-1) == linear.argmax(-1),
+    ]
+    return torch.stack(figures)
+
+
+def _drift(
+    query: Tensor, key: Tensor, value: Tensor, ignored: Tensor, options: dict[str, Any]
+) -> Tensor:
+    offsets = options.get("cu_seqlens")
+    options = {
+        name: x for name, x in options.items() if name not in ("cu_seqlens", "key_padding_mask")
+    }
+    bounds = [0, min(query.size(2), key.size(2))] if offsets is None else offsets.tolist()
+
+    def call(function: Any, begin: int, end: int, *state: Any) -> Any:
+        tokens = (x[:, :, begin:end] for x in (query, key, value))
+        return function(*tokens, *state, key_padding_mask=ignored[:, begin:end], **options)
+
+    chunked, stepwise = [], []
+    for begin, end in pairwise(bounds):
+        empty, state = call(linear_attention_with_state, begin, begin)
+        chunked.append(call(linear_attention_with_state, begin, end)[0])
+        stepwise += [empty, *(call(decode_step, t, t + 1, state) for t in range(begin, end))]
+    exact, stepped = (
+        torch.cat(x, 2).cpu().double().transpose(0, 1).flatten(1) for x in (chunked, stepwise)
+    )
+    return (stepped - exact).norm(dim=1) / exact.norm(dim=1)
