@@ -14,7 +14,7 @@ export MAX_JOBS := $(JOBS)
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 SOURCES = $(shell find benchmarks csrc cuda examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test benchmark check-install lint format build build-tests clean
+.PHONY: demo test test-arm benchmark check-install lint format build build-tests clean
 
 demo: build
 	$(VENV)/bin/python examples/train_lm.py
@@ -25,6 +25,11 @@ test: build-tests $(VENV)/.extra-test
 
 benchmark: build $(VENV)/.extra-benchmark
 	$(VENV)/bin/python benchmarks/cpu.py
+
+test-arm: $(VENV)/.ready
+	$(VENV)/bin/cmake -S . -B build/arm -GNinja --toolchain tests/cpp/aarch64.cmake -DLINATTN_OPERATORS=OFF -DLINATTN_TESTS=ON
+	$(VENV)/bin/cmake --build build/arm --parallel $(JOBS)
+	$(VENV)/bin/ctest --test-dir build/arm --output-on-failure
 
 check-install:
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' tests/check_install.sh

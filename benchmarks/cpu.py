@@ -4,10 +4,12 @@ import argparse
 import ctypes
 import multiprocessing
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import cpu_gates
+import cpu_inputs
 import onnxruntime
 import peers
 import plain
@@ -15,12 +17,15 @@ import torch
 from matplotlib.figure import Figure
 from timing import (
     Call,
+    Rows,
     Shape,
+    Tokens,
     against,
     best_times,
     label,
     milliseconds,
     print_table,
+    random_tokens,
     require_close,
     with_backward,
 )
@@ -33,16 +38,10 @@ SHAPES = [(1, 8, 4096, 64), (1, 16, 4096, 128), (8, 8, 512, 64), (1, 1, 65536, 6
 LENGTHS = [64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384]
 PLAIN_FORMS = {"all chunks": plain.all_chunks, "chunk loop": plain.chunk_loop}
 PLAIN_CHUNKS = [32, 64, 128, 256]
-Rows = Iterator[list[str]]
-Tokens = tuple[Tensor, Tensor, Tensor]
 
 ours = partial(linattn.linear_attention, is_causal=True)
 reference = partial(linattn.reference.linear_attention, is_causal=True)
 softmax = partial(scaled_dot_product_attention, is_causal=True)
-
-
-def random_tokens(shape: Shape) -> Tokens:
-    return torch.randn(shape), torch.randn(shape), torch.randn(shape)
 
 
 def checked_calls(
@@ -95,14 +94,23 @@ def peer_rows(backward: bool) -> Rows:
         flops = (14 if backward else 4) * inputs[0].numel() * shape[3]
         limit = times["limit"] * flops / peers.FMA_FLOPS
         row = [label(shape), *map(milliseconds, (mine, limit, *plains, times["SDPA"]))]
-        row.append(against(min(plains) / mine, 5))
+        goal = 0 if shape == SHAPES[3] else 55 if backward else 65
+        row += [against(100 * limit / mine, goal, unit="%"), against(min(plains) / mine, 5)]
         if not backward:
             row += [milliseconds(times["ONNX Runtime"]), against(times["ONNX Runtime"] / mine, 3.5)]
         yield row
 
 
 def compare_with_peers(_: argparse.Namespace) -> None:
-    header = ["B,H,T,D", "linattn", "FMA limit", *PLAIN_FORMS, "SDPA", "against PyTorch"]
+    header = [
+        "B,H,T,D",
+        "linattn",
+        "FMA limit",
+        *PLAIN_FORMS,
+        "SDPA",
+        "of the limit",
+        "against PyTorch",
+    ]
     print_table("Forward, ms", [*header, "ONNX Runtime", "against it"], peer_rows(backward=False))
     print_table("Forward and backward, ms", header, peer_rows(backward=True))
 
@@ -242,6 +250,9 @@ def measure_scaling(_: argparse.Namespace) -> None:
 SECTIONS = {
     "peers": compare_with_peers,
     "lengths": compare_lengths,
+    "inputs": lambda _: cpu_inputs.compare(SHAPES[:3]),
+    "gates": lambda _: cpu_gates.compare(SHAPES[:2]),
+    "models": lambda _: cpu_gates.compare_models(),
     "window": compare_window,
     "decode": compare_decoding,
     "scaling": measure_scaling,

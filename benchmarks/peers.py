@@ -16,30 +16,33 @@ from torch import Tensor
 
 
 def onnx_runtime(
-    query: Tensor, key: Tensor, value: Tensor, state: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, state: Tensor | None = None, **gates: Tensor
 ) -> Callable[[], Tensor]:
     """``com.microsoft.LinearAttention``, which has no feature map and no normaliser.
 
     Its inputs are laid out as it wants them, and its results allocated, before any timing.
+    ``gates`` are ``decay`` and ``beta``, as linattn takes them.
     """
     batch, heads, length, dim = query.shape
     tokens = {"query": query, "key": key, "value": value}
     inputs = {name: x.transpose(1, 2).flatten(2).contiguous() for name, x in tokens.items()}
     if state is not None:
         inputs["past_state"] = state
+    inputs |= {name: x.transpose(1, 2).flatten(2).contiguous() for name, x in gates.items()}
+    slots = [*tokens, "past_state", *gates]
     results = {
         "output": torch.empty(batch, length, heads * dim),
         "present_state": torch.empty(batch, heads, dim, dim),
     }
     node = onnx.helper.make_node(
         "LinearAttention",
-        list(inputs),
+        [name if name in inputs else "" for name in slots],
         list(results),
         domain="com.microsoft",
         q_num_heads=heads,
         kv_num_heads=heads,
         scale=dim**-0.5,
-        update_rule="linear",
+        update_rule=["linear", "gated", "gated_delta"][len(gates)],
     )
     declared_inputs, declared_results = (
         [

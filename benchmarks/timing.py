@@ -1,7 +1,7 @@
 """Checks, times and tabulates contenders."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -10,6 +10,12 @@ from torch import Tensor
 Name = TypeVar("Name")
 Call = Callable[[], object]
 Shape = tuple[int, int, int, int]  # B, H, T, D
+Tokens = tuple[Tensor, Tensor, Tensor]
+Rows = Iterator[list[str]]
+
+
+def random_tokens(shape: Shape) -> Tokens:
+    return torch.randn(shape), torch.randn(shape), torch.randn(shape)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

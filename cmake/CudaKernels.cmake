@@ -1,6 +1,6 @@
 # Decides whether to build the CUDA kernels, says why, and sets LINATTN_HAS_CUDA. Needs no GPU.
 
-set(LINATTN_CUDA_SOURCES backend.cpp clear_tail.cu general.cu scan.cu step.cu tensor_core.cu)
+set(LINATTN_CUDA_SOURCES backend.cpp clear_tail.cu gates.cu general.cu scan.cu step.cu tensor_core.cu)
 list(TRANSFORM LINATTN_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
 
 include(cmake/CudaArchitectures.cmake)

@@ -29,7 +29,8 @@ Plan plan_for(const Problem& problem, const Device& device) {
 
 bool uses_tensor_cores(const Problem& problem) {
   const auto fits = [](int size) { return size % 8 == 0 && size <= 128; };
-  return size_of(problem.dtype) == 2 && fits(problem.key_dim) && fits(problem.value_dim);
+  return size_of(problem.dtype) == 2 && fits(problem.key_dim) && fits(problem.value_dim) &&
+         problem.log_decay.width <= 1 && !problem.beta;
 }
 
 std::int64_t workspace_bytes(const Problem& problem) {
@@ -45,13 +46,20 @@ void attend(const Problem& problem, std::byte* workspace, void* stream) {
   Plan plan = plan_for(problem, device);
   attach_sums(problem, plan, workspace);
   run_passes(problem, plan, [&](Pass pass) {
-    const Work work{problem, plan, pass};
+    Work work{problem, plan, pass};
+    if (only_sums(pass) && problem.log_decay) launch_sum_decay(work, queue);
     if (pass == Pass::kScan) {
       launch_scan(work, queue);
     } else if (pass == Pass::kClearTail) {
       launch_clear_tail(problem, device, queue);
+    } else if (pass == Pass::kDecayGrad) {
+      launch_decay_grad(work, queue);
     } else if (!uses_tensor_cores(problem)) {
-      launch_general(work, device, workspace + sums_bytes(problem, plan), queue);
+      const int parts =
+          problem.beta && (pass == Pass::kKeyGrad || pass == Pass::kQueryGrad) ? 2 : 1;
+      for (; work.part < parts; ++work.part) {
+        launch_general(work, device, workspace + sums_bytes(problem, plan), queue);
+      }
     } else if (problem.dtype == DType::kBFloat16) {
       launch_on_tensor_cores<DType::kBFloat16>(work, queue);
     } else {

@@ -10,14 +10,14 @@ constexpr int kWarps = 8;
 __global__ void __launch_bounds__(kWarps* kWarp)
     clear_tail_kernel(const __grid_constant__ Problem problem) {
   Range tail = packed_tail(problem);
-  tail.end +=
-      packed_offset(problem, 0);  // wraps around to the tokens before an unchecked first offset
+  // It wraps around to the tokens before an unchecked first offset.
+  tail.end += packed_offset(problem, 0);
   for (std::int64_t index = std::int64_t{blockIdx.x} * kWarps + warp();
        index < tail.size() * problem.heads; index += std::int64_t{gridDim.x} * kWarps) {
-    for_each_token_result(problem, [&](const Rows& rows, int width) {
+    for_each_token_result(problem, [&](const Rows& rows, int bytes) {
       auto* row = rows.at<std::uint16_t>(0, static_cast<int>(index % problem.heads),
                                          (tail.begin + index / problem.heads) % problem.key_length);
-      for (int i = lane(); i < width * size_of(problem.dtype) / 2; i += kWarp) row[i] = 0;
+      for (int i = lane(); i < bytes / 2; i += kWarp) row[i] = 0;
     });
   }
 }

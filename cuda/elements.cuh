@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/problem.h"
+#include "core/gates.h"
 #include "cuda/warp.cuh"
 
 namespace linattn::cuda {
@@ -39,6 +39,16 @@ LINATTN_DEVICE void store_element(DType dtype, std::byte* row, int column, T x) 
   reinterpret_cast<std::uint16_t*>(row)[column] = dtype == DType::kFloat16
                                                       ? pack<DType::kFloat16>(single, 0)
                                                       : pack<DType::kBFloat16>(single, 0);
+}
+
+template <class T>
+LINATTN_DEVICE T decay_of(T log) {
+  return log < kLowestLog<T> ? 0 : std::exp(log);
+}
+
+template <class T>
+LINATTN_DEVICE Fade<T> fade_of(T log) {
+  return Fade<T>::template of<T>(log, decay_of(log));
 }
 
 // What "l2norm" multiplies a row by, given the sum of its squares.

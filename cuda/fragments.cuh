@@ -112,6 +112,33 @@ LINATTN_DEVICE void add_product(Floats& sum, const Tf32s& a, const Tf32s& b) {
   }
 }
 
+// An operand in one term, or for twice the digits in two.
+template <class Operand, int kCount>
+struct Terms {
+  Operand terms[kCount];
+
+  LINATTN_DEVICE static Terms from(const Floats& exact) {
+    if constexpr (kCount == 1) {
+      return {{Operand::from(exact)}};
+    } else {
+      const Operand high = Operand::roughly(exact);
+      return {{high, Operand::roughly(Floats::of([&](int e) { return exact[e] - high[e]; }))}};
+    }
+  }
+};
+
+template <class Operand, int kCount>
+LINATTN_DEVICE void add_product(Floats& sum, const Terms<Operand, kCount>& a, const Operand& b) {
+#pragma unroll
+  for (int term = 0; term < kCount; ++term) add_product(sum, a.terms[term], b);
+}
+
+template <class Operand, int kCount>
+LINATTN_DEVICE void add_product(Floats& sum, const Operand& a, const Terms<Operand, kCount>& b) {
+#pragma unroll
+  for (int term = 0; term < kCount; ++term) add_product(sum, a, b.terms[term]);
+}
+
 // A number for each of a tile's rows: those of this lane.
 struct RowValues {
   float x[2];

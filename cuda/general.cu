@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads)
   for (std::int64_t job = blockIdx.x; job < job_count(work); job += gridDim.x) {
     const Route route = route_of(work, job);
     if (!route.task) continue;
-    GeneralSweep<T>(work, route, role_of(work.pass, job), reinterpret_cast<T*>(chunk),
+    GeneralSweep<T>(work, route, role_of(work, job), reinterpret_cast<T*>(chunk),
                     reinterpret_cast<T*>(state))
         .run();
   }

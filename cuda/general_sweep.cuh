@@ -1,58 +1,24 @@
-// One role of roles.cuh for one job, for any dtype and size. A warp loads and finishes a token, and
-// the block shares the products. It rounds no operand, so it is also the check on the tensor cores.
+// One role of roles.cuh for one job, for any dtype, size and gates. It rounds no operand, so it is
+// also the check on the tensor cores.
 #pragma once
 
-#include "cuda/block_product.cuh"
-#include "cuda/elements.cuh"
+#include "cuda/general_delta.cuh"
 #include "cuda/state.cuh"
 
 namespace linattn::cuda {
 
 template <class T>
-class GeneralSweep {
+class GeneralSweep : public GeneralDelta<T> {
+  using Base = GeneralDelta<T>;
+
  public:
-  static constexpr int kChunk = 16;
-
-  // The elements of T that the constructor needs at `chunk_memory` and at `state_memory`.
-  LINATTN_INLINE static int chunk_elements(const Problem& problem) {
-    const int widest = Matrix<T>::stride_for(greater(problem.key_dim, problem.value_dim));
-    return kChunk * (kTokenElements + 1 + Matrix<T>::stride_for(kChunk) + 5 * widest) + widest;
-  }
-  LINATTN_INLINE static int state_elements(const Problem& problem) {
-    return Matrix<T>::stride_for(problem.key_dim) * Matrix<T>::stride_for(problem.value_dim);
-  }
-
-  LINATTN_DEVICE GeneralSweep(const Work& work, const Route& route, Role role, T* chunk_memory,
-                              T* state_memory)
-      : work_(work),
-        problem_(work.problem),
-        route_(route),
-        role_(role),
-        cast_(cast_of(role)),
-        inner_(width_of(problem_, cast_.key)),
-        outer_(width_of(problem_, cast_.value)),
-        state_{state_memory, Matrix<T>::stride_for(outer_)} {
-    const auto take = [&](int elements) { return (chunk_memory += elements) - elements; };
-    const auto take_rows = [&](int width) {
-      const int stride = Matrix<T>::stride_for(width);
-      return Matrix<T>{take(kChunk * stride), stride};
-    };
-    tokens_ = reinterpret_cast<Token<T>*>(take(kChunk * kTokenElements));
-    factors_ = take(kChunk);
-    scores_ = take_rows(kChunk);
-    readers_ = take_rows(inner_);
-    keys_ = take_rows(inner_);
-    values_ = take_rows(outer_);
-    features_ = take_rows(outer_);
-    result_ = take_rows(outer_);
-    z_ = take(problem_.key_dim);
-  }
+  using Base::Base;
 
   LINATTN_DEVICE void run() {
     const bool transposed = transposes_state(role_);
     const State<T> state{state_.data, transposed ? 1 : state_.stride,
                          transposed ? state_.stride : 1, z_};
-    for (int i = thread_index(); i < state_elements(problem_); i += thread_count())
+    for (int i = thread_index(); i < Base::state_elements(problem_); i += thread_count())
       state_.data[i] = 0;
     __syncthreads();
     state.start(work_, route_);
@@ -60,108 +26,91 @@ class GeneralSweep {
     for (int leg = 0; leg < 2; ++leg) {
       reads_ = leg == 1;
       writes_ = leg == 0 || problem_.causal;
-      sweep(reads_ ? route_.read : route_.written);
+      for_each_span(
+          problem_, work_.plan, route_, reads_ && passes_marks(problem_, route_, role_),
+          [&](Range tokens) { sweep(reads_ ? tokens : route_.written); },
+          [&](std::int64_t entry) { state.mark(work_, route_, entry); });
     }
     if (State<T>::is_wanted(problem_, route_, role_)) state.finish(work_, route_);
     __syncthreads();
   }
 
  private:
-  using Tokens = Chunk<kChunk>;
-  static constexpr int kTokenElements = sizeof(Token<T>) / sizeof(T);
+  using Base::dot, Base::gather, Base::load_rows, Base::row_of;
+  using Base::scores_, Base::readers_, Base::keys_, Base::values_, Base::features_, Base::result_;
+  using Base::state_, Base::z_, Base::tokens_, Base::factors_, Base::inner_, Base::outer_;
+  using Base::work_, Base::problem_, Base::route_, Base::role_, Base::cast_, Base::reads_,
+      Base::writes_;
+  using typename Base::Tokens;
+
+  LINATTN_DEVICE bool follows_delta_rule(Role role) const { return problem_.beta && role_ == role; }
 
   LINATTN_DEVICE void sweep(Range tokens) {
+    const bool first_writes = !follows_delta_rule(Role::kKeyGrad);
     for (auto chunk = Tokens::first_of(tokens, route_.sweep); chunk.size() > 0;
          chunk = chunk.next()) {
-      for (int row = warp(); row < kChunk; row += warp_count()) load(chunk, row);
-      __syncthreads();
-      if (reads_) {
-        if (writes_) score();
-        read_state();
-        __syncthreads();
-        for (int row = warp(); row < chunk.size(); row += warp_count()) store_result(chunk, row);
+      if (problem_.gated()) this->load_decay(chunk);
+      if (!first_writes) this->read_erasures(chunk);
+      load(chunk);
+      if (follows_delta_rule(Role::kOutput)) this->correct_values(chunk);
+      if (reads_ && work_.pass != Pass::kResiduals) {
+        this->read(first_writes);
+        for (int row = warp(); row < chunk.size(); row += warp_count()) finish_row(chunk, row);
         __syncthreads();
       }
-      if (writes_) write_state();
-      __syncthreads();
+      if (writes_) this->write(problem_.gated() && first_writes);
+      if (follows_delta_rule(Role::kValueGrad)) this->correct_grads(chunk);
     }
   }
 
-  LINATTN_DEVICE void load(const Tokens& chunk, int row) {
-    const Task& task = route_.task;
-    const Token<T> token = load_token<T>(problem_, task, role_, chunk, row, reads_, writes_);
-    const auto load_row = [&](Input input, T* to) {
-      const bool live = row < chunk.size() && !(is_masked(input) && token.ignored);
-      const int width = live ? width_of(problem_, input) : 0;
-      const std::byte* from =
-          live ? rows_of(problem_, input).at(task.batch, task.head, chunk.token(row)) : nullptr;
-      const FeatureMap map = has_features(input) ? problem_.feature_map : FeatureMap::kIdentity;
-      const T factor = read_features(problem_.dtype, map, from, width, to);
-      const T* mean = input == Input::kValue ? centre() : nullptr;
-      for (int c = lane(); c < padded(width_of(problem_, input)); c += kWarp) {
-        to[c] = c < width ? to[c] - (mean ? mean[c] : 0) : 0;
-      }
-      return factor;
-    };
+  LINATTN_DEVICE void load(const Tokens& chunk) {
+    this->load_tokens(chunk);
     if (writes_) {
-      load_row(cast_.key, keys_[row]);
-      load_row(cast_.value, values_[row]);
+      load_rows(chunk, cast_.key, keys_);
+      load_rows(chunk, cast_.value, values_);
     }
-    if (reads_) load_row(cast_.reader, readers_[row]);
-    const T factor =
-        reads_ && has_features(cast_.like_result) ? load_row(cast_.like_result, features_[row]) : 1;
-    if (lane() == 0) {
-      tokens_[row] = token;
-      factors_[row] = factor;
+    if (reads_) {
+      load_rows(chunk, follows_delta_rule(Role::kOutput) ? Input::kKey : cast_.reader, readers_);
+      if (has_features(cast_.like_result)) load_rows(chunk, cast_.like_result, features_, factors_);
     }
+    __syncthreads();
   }
 
-  LINATTN_DEVICE void score() {
-    block_product<1, 2>(
-        kChunk, kChunk, inner_, readers_, [&](int c, int j) { return keys_(j, c); },
-        [&](int i, int j, T dot) {
-          scores_[i][j] = j <= i ? (dot + tokens_[j].bias) * tokens_[j].weight : 0;
-        });
-  }
-
-  LINATTN_DEVICE void read_state() {
-    block_product<2, 4>(kChunk, padded(outer_), inner_, readers_, state_,
-                        [&](int i, int c, T sum) { result_[i][c] = sum; });
-  }
-
-  // The chunk is summed from zero and then added, which keeps long sequences accurate.
-  LINATTN_DEVICE void write_state() {
-    block_product<4, 4>(
-        padded(inner_), padded(outer_), kChunk,
-        [&](int c, int j) { return keys_(j, c) * tokens_[j].weight; }, values_,
-        [&](int row, int column, T sum) { state_[row][column] += sum; });
-    if (!problem_.normalize || role_ == Role::kValueGrad) return;
-    const Matrix<T> features = role_ == Role::kOutput ? keys_ : values_;
-    for (int k = thread_index(); k < problem_.key_dim; k += thread_count()) {
-      T sum = 0;
-      for (int j = 0; j < kChunk; ++j) {
-        sum += features(j, k) * (role_ == Role::kKeyGrad ? tokens_[j].weight * tokens_[j].bias : 1);
-      }
-      z_[k] += sum;
-    }
-  }
-
-  // Each lane keeps to its own columns of the row.
-  LINATTN_DEVICE void store_result(const Tokens& chunk, int row) {
+  // Each lane keeps to its own columns of the row. The token's own write joins last, since the
+  // decay's gradient leaves it out.
+  LINATTN_DEVICE void finish_row(const Tokens& chunk, int row) {
     T* result = result_[row];
-    const T* features = features_[row];
     for (int c = lane(); c < outer_; c += kWarp) {
-      T sum = role_ == Role::kKeyGrad ? z_[c] : 0;
-      for (int j = 0; writes_ && j <= row; ++j) sum += scores_(row, j) * values_(j, c);
-      result[c] += sum;
+      result[c] = follows_delta_rule(Role::kKeyGrad)
+                      ? result[c] + gather(row, c, 0)
+                      : gather(row, c, result[c] + (role_ == Role::kKeyGrad ? z_[c] : 0));
     }
-    if (route_.sweep == Sweep::kForward) weigh(chunk, row);
+    const bool sees_itself = writes_ && role_ != Role::kErasureGrad;
+    T own = sees_itself ? scores_(row, row) : 0;
+    if (role_ == Role::kOutput || role_ == Role::kQueryGrad) own = weigh(chunk, row, own);
+    if (problem_.grad.log_decay && has_features(cast_.like_result)) leave_terms(chunk, row);
+    for (int c = lane(); sees_itself && c < outer_; c += kWarp) result[c] += own * values_(row, c);
+
+    if (follows_delta_rule(Role::kKeyGrad) || role_ == Role::kErasureGrad) {
+      T* partial = row_of(problem_.grad.partial_key, chunk, row);
+      for (int c = lane(); c < outer_; c += kWarp) {
+        if (role_ == Role::kKeyGrad)
+          partial[c] = result[c];
+        else
+          result[c] += partial[c];
+      }
+    }
+    if (!problem_.beta || route_.sweep == Sweep::kForward) store_row(chunk, row);
+  }
+
+  LINATTN_DEVICE void store_row(const Tokens& chunk, int row) {
+    const T* result = result_[row];
+    const T* features = features_[row];
     const FeatureMap map =
         has_features(cast_.like_result) ? problem_.feature_map : FeatureMap::kIdentity;
     const T along = map == FeatureMap::kL2Norm ? dot(features, result, outer_) : 0;
     const bool ignored = is_masked(cast_.like_result) && tokens_[row].ignored;
-    std::byte* to =
-        results_of(problem_, role_).at(route_.task.batch, route_.task.head, chunk.token(row));
+    auto* to = this->template row_of<std::byte>(results_of(problem_, role_), chunk, row);
     for (int c = lane(); c < outer_; c += kWarp) {
       const T x = map == FeatureMap::kIdentity
                       ? result[c]
@@ -170,61 +119,44 @@ class GeneralSweep {
     }
   }
 
-  // Turns the numerator into the output, or u = S d(out) into the gradient of phi(q).
-  LINATTN_DEVICE void weigh(const Tokens& chunk, int row) {
+  // Turns the numerator into the output, or u = S d(out) into the gradient of phi(q). Both still
+  // lack `own` times the token's value; it returns that factor for the new result.
+  LINATTN_DEVICE T weigh(const Tokens& chunk, int row, T own) {
     T* result = result_[row];
-    const auto z_seen = [&](int k) {
-      T sum = 0;
-      for (int j = 0; writes_ && j <= row; ++j) sum += values_(j, k);
-      return z_[k] + sum;
-    };
+    const T* query = features_[row];
+    const auto z_before = [&](int k) { return gather(row, k, z_[k], [](int) { return T(1); }); };
     TokenWeights<T> token{T(problem_.scale), 0};
     if (problem_.normalize && role_ == Role::kOutput) {
-      const T in_chunk = sum_lanes(writes_ && lane() < kChunk ? scores_(row, lane()) : 0);
-      token.weight = problem_.output_weight<T>(dot(readers_[row], z_, inner_) + in_chunk);
+      const T in_chunk = sum_lanes(writes_ && lane() < Base::kChunk ? scores_(row, lane()) : 0);
+      token.weight = problem_.template output_weight<T>(dot(readers_[row], z_, inner_) + in_chunk);
     } else if (problem_.normalize) {
       T query_dot_z = 0;
-      for (int k = lane(); k < outer_; k += kWarp) query_dot_z += features_(row, k) * z_seen(k);
-      token = problem_.token_weights(sum_lanes(query_dot_z), dot(features_[row], result, outer_),
-                                     dot(readers_[row], centre(), inner_));
-      if (lane() == 0) {
-        *problem_.grad.weights.at<TokenWeights<T>>(route_.task.batch, route_.task.head,
-                                                   chunk.token(row)) = token;
-      }
+      for (int k = lane(); k < outer_; k += kWarp) query_dot_z += query[k] * z_before(k);
+      const T query_dot_key = writes_ ? dot(query, values_[row], outer_) : 0;
+      token = problem_.token_weights(sum_lanes(query_dot_z) + query_dot_key,
+                                     dot(query, result, outer_) + own * query_dot_key,
+                                     dot(readers_[row], this->centre(), inner_));
+      if (lane() == 0)
+        *this->template row_of<TokenWeights<T>>(problem_.grad.weights, chunk, row) = token;
     }
     for (int c = lane(); c < outer_; c += kWarp) {
       result[c] *= token.weight;
-      if (token.denominator_grad != 0) result[c] += token.denominator_grad * z_seen(c);
+      if (token.denominator_grad != 0) result[c] += token.denominator_grad * z_before(c);
+    }
+    return own * token.weight + token.denominator_grad;
+  }
+
+  LINATTN_DEVICE void leave_terms(const Tokens& chunk, int row) {
+    T* terms = row_of(problem_.grad.log_decay, chunk, row);
+    if (problem_.log_decay.width == 1) {
+      const T term = dot(features_[row], result_[row], outer_);
+      if (lane() == 0) leave_term(problem_, route_.sweep, term, *terms);
+      return;
+    }
+    for (int k = lane(); k < outer_; k += kWarp) {
+      leave_term(problem_, route_.sweep, features_(row, k) * result_(row, k), terms[k]);
     }
   }
-
-  LINATTN_DEVICE static T dot(const T* a, const T* b, int width) {
-    T sum = 0;
-    for (int c = lane(); c < width; c += kWarp) sum += a[c] * b[c];
-    return sum_lanes(sum);
-  }
-
-  LINATTN_DEVICE const T* centre() const {
-    if (!problem_.backward || !problem_.centre) return nullptr;
-    return problem_.centre.at<T>(route_.task.sequence, route_.task.head);
-  }
-
-  const Work& work_;
-  const Problem& problem_;
-  const Route& route_;
-  const Role role_;
-  const Cast cast_;
-  const int inner_;  // the width of readers and keys
-  const int outer_;  // of values and results
-  bool reads_ = false;
-  bool writes_ = false;
-
-  const Matrix<T> state_;  // M
-  T* z_;
-  Token<T>* tokens_;
-  T* factors_;  // of features_, for "l2norm"
-  Matrix<T> scores_, readers_, keys_, values_, result_;
-  Matrix<T> features_;  // that a gradient goes back through
 };
 
 }  // namespace linattn::cuda

@@ -60,11 +60,17 @@ struct Work {
   Problem problem;
   Plan plan;
   Pass pass;
+  int part = 0;  // of the pass's two roles, under the delta rule
 };
 
-// In the keys' pass each task is two jobs, for the gradients of the value and of the key.
+// In the keys' pass each task is two jobs, for the gradients of the value and of the key. Under the
+// delta rule the second needs the first, so they are two launches.
+LINATTN_INLINE int jobs_per_task(const Work& work) {
+  return work.pass == Pass::kKeyGrad && !work.problem.beta ? 2 : 1;
+}
+
 LINATTN_INLINE std::int64_t job_count(const Work& work) {
-  return task_count(work.problem, work.plan, work.pass) * (work.pass == Pass::kKeyGrad ? 2 : 1);
+  return task_count(work.problem, work.plan, work.pass) * jobs_per_task(work);
 }
 
 template <DType kDType>
@@ -75,6 +81,8 @@ void launch_general(const Work& work, const Device& device, std::byte* scratch,
                     cudaStream_t stream);
 
 void launch_scan(const Work& work, cudaStream_t stream);
+void launch_sum_decay(const Work& work, cudaStream_t stream);
+void launch_decay_grad(const Work& work, cudaStream_t stream);
 void launch_clear_tail(const Problem& problem, const Device& device, cudaStream_t stream);
 void launch_step(const Problem& problem, cudaStream_t stream);
 

@@ -8,18 +8,25 @@
 //   kQueryGrad    d(out)    v         phi(k)    S^T     forward
 //   kValueGrad    phi(k)    phi(q)    d(out)    dS      reverse
 //   kKeyGrad      v         d(out)    phi(q)    dS^T    reverse
+//   kErasureGrad  -dv       v         phi(k)    S^T     forward, j < i
 //
 // Forward sweeps have weights of 1, and only kKeyGrad has a bias. In the backward pass v is
 // centred. A reverse sweep loads its chunks back to front, so j <= i holds there too.
+// The last role is the rest of the key's gradient under the delta rule; see general_delta.cuh.
+//
+// Decay acts in steps: step 0 on the state, then row 0 writes and reads, then step 1, and so on to
+// a step after the last row. Every factor is a product of steps, so nothing is divided and -inf is
+// an ordinary gate.
 #pragma once
 
+#include "core/decay_grad.h"
 #include "cuda/launch.h"
 #include "cuda/warp.cuh"
 
 namespace linattn::cuda {
 
-enum class Role : std::uint8_t { kOutput, kQueryGrad, kValueGrad, kKeyGrad };
-enum class Input : std::uint8_t { kQuery, kKey, kValue, kGradOut };
+enum class Role : std::uint8_t { kOutput, kQueryGrad, kValueGrad, kKeyGrad, kErasureGrad };
+enum class Input : std::uint8_t { kQuery, kKey, kValue, kGradOut, kErased };
 
 struct Cast {
   Input reader;
@@ -32,11 +39,18 @@ LINATTN_INLINE constexpr Cast cast_of(Role role) {
   if (role == Role::kOutput) return {Input::kQuery, Input::kKey, Input::kValue, Input::kGradOut};
   if (role == Role::kQueryGrad) return {Input::kGradOut, Input::kValue, Input::kKey, Input::kQuery};
   if (role == Role::kValueGrad) return {Input::kKey, Input::kQuery, Input::kGradOut, Input::kValue};
-  return {Input::kValue, Input::kGradOut, Input::kQuery, Input::kKey};
+  if (role == Role::kKeyGrad) return {Input::kValue, Input::kGradOut, Input::kQuery, Input::kKey};
+  return {Input::kErased, Input::kValue, Input::kKey, Input::kKey};
 }
 
 LINATTN_INLINE constexpr Sweep sweep_of(Role role) {
-  return role == Role::kOutput || role == Role::kQueryGrad ? Sweep::kForward : Sweep::kReverse;
+  return role == Role::kValueGrad || role == Role::kKeyGrad ? Sweep::kReverse : Sweep::kForward;
+}
+
+// Row r's gate is the step before it forward in time, and the one after it in reverse. The step
+// that is left over is 1.
+LINATTN_INLINE constexpr int first_gated_step(Sweep sweep) {
+  return sweep == Sweep::kForward ? 0 : 1;
 }
 
 LINATTN_INLINE constexpr bool has_features(Input input) {
@@ -57,6 +71,7 @@ LINATTN_INLINE int width_of(const Problem& problem, Input input) {
 
 LINATTN_DEVICE const Rows& rows_of(const Problem& problem, Input input) {
   if (has_features(input)) return input == Input::kQuery ? problem.query : problem.key;
+  if (input == Input::kErased) return problem.grad.exact_value;
   return input == Input::kValue ? problem.value : problem.grad.out;
 }
 
@@ -67,14 +82,21 @@ LINATTN_DEVICE const Rows& results_of(const Problem& problem, Role role) {
 }
 
 // The two jobs of a keys' task are neighbours, so they run together and share the L2 cache.
-LINATTN_INLINE Role role_of(Pass pass, std::int64_t job) {
-  if (pass == Pass::kSumKeys || pass == Pass::kOutput) return Role::kOutput;
-  if (pass == Pass::kQueryGrad) return Role::kQueryGrad;
-  return pass == Pass::kKeyGrad && job % 2 == 0 ? Role::kValueGrad : Role::kKeyGrad;
+LINATTN_INLINE Role role_of(const Work& work, std::int64_t job) {
+  const bool second = work.problem.beta ? work.part == 1 : job % 2 == 1;
+  if (work.pass == Pass::kKeyGrad) return second ? Role::kKeyGrad : Role::kValueGrad;
+  if (work.pass == Pass::kQueryGrad) return work.part == 1 ? Role::kErasureGrad : Role::kQueryGrad;
+  return work.pass == Pass::kSumQueries ? Role::kKeyGrad : Role::kOutput;
 }
 
 LINATTN_DEVICE Route route_of(const Work& work, std::int64_t job) {
-  return route_of(work.problem, work.plan, work.pass, work.pass == Pass::kKeyGrad ? job / 2 : job);
+  return route_of(work.problem, work.plan, work.pass, jobs_per_task(work) == 2 ? job / 2 : job);
+}
+
+// Whether a job stops at the marks of core/decay_grad.h.
+LINATTN_DEVICE bool passes_marks(const Problem& problem, const Route& route, Role role) {
+  return problem.grad.log_decay && route.target < 0 &&
+         (role == Role::kQueryGrad || role == Role::kKeyGrad);
 }
 
 // Up to kCapacity tokens of a range, in the order of a sweep. Chunks past the last are empty.

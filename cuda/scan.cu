@@ -1,6 +1,6 @@
 // Turns each sequence's segment sums into running totals, in a fixed order.
+#include "cuda/elements.cuh"
 #include "cuda/launch.h"
-#include "cuda/warp.cuh"
 
 namespace linattn::cuda {
 namespace {
@@ -19,14 +19,22 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ 
     const auto entry = [&](int i) {
       return work.plan.sums.kv.at<T>(task.first_entry + i, task.head) + e;
     };
+    const auto log_decay = [&](int i) {
+      return work.plan.decays.at<T>(task.first_entry + i,
+                                    task.head)[decay_channel(work.problem, e)];
+    };
     T total = 0;
     for (int first = 0; first < count; first += kInFlight) {
       T sums[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) sums[i] = first + i < count ? *entry(first + i) : 0;
+      T logs[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < count) *entry(first + i) = total += sums[i];
+        sums[i] = first + i < count ? *entry(first + i) : 0;
+        logs[i] = first + i < count && work.problem.log_decay ? log_decay(first + i) : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < count) *entry(first + i) = total = total * decay_of(logs[i]) + sums[i];
       }
     }
   }

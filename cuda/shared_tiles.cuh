@@ -7,10 +7,12 @@
 namespace linattn::cuda {
 
 // Heads are padded with zeros to kWidth. A warp owns 16 columns of the result and of the state.
-template <int kPaddedWidth>
+template <int kPaddedWidth, bool kWithDecay>
 struct Shape {
   static constexpr int kWidth = kPaddedWidth;
-  static constexpr int kChunk = 4096 / kWidth;  // so that every role fits a consumer card's 99 KB
+  static constexpr bool kDecays = kWithDecay;
+  // So that every role fits a consumer card's 99 KB. With decay, a token per lane.
+  static constexpr int kChunk = kDecays ? kWarp : 4096 / kWidth;
   static constexpr int kWarps = kWidth / kTile;
   static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kTokenTiles = kChunk / kTile;

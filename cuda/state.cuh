@@ -45,6 +45,27 @@ struct State {
     }
   }
 
+  // Stores the state at a mark, or takes the product with the one there. It starts and ends with a
+  // barrier.
+  LINATTN_DEVICE void mark(const Work& work, const Route& route, std::int64_t entry) const {
+    const Problem& problem = work.problem;
+    const StateRows& marks = work.plan.sums;
+    const int head = route.task.head;
+    __syncthreads();
+    if (leads(problem, route.sweep)) {
+      store(problem, marks, entry, head);
+    } else {
+      for (int k = warp(); k < problem.key_dim; k += warp_count()) {
+        const T* other = marks.kv.at<T>(entry, head, k);
+        T product = lane() == 0 ? z[k] * marks.z.at<T>(entry, head)[k] : 0;
+        for (int v = lane(); v < problem.value_dim; v += kWarp) product += (*this)(k, v) * other[v];
+        product = sum_lanes(product);
+        if (lane() == 0) work.plan.decays.at<T>(entry, head)[k] = product;
+      }
+    }
+    __syncthreads();
+  }
+
   // Whether finish() has anything to store. Of the two reverse roles, only kKeyGrad has z.
   LINATTN_DEVICE static bool is_wanted(const Problem& problem, const Route& route, Role role) {
     if (route.target >= 0) return true;

@@ -17,6 +17,7 @@ class Step {
     T query[kMaxDim];
     T key[kMaxDim];
     T value[kMaxDim];
+    Fade<T> fades[kMaxDim];
     T sums[kWarps][kBand];
     T query_dot_z[kWarps];
   };
@@ -26,14 +27,16 @@ class Step {
         shared_(*reinterpret_cast<Shared*>(ptx::shared_memory())),
         batch_(batch),
         head_(head),
-        writes_(writes) {}
+        writes_(writes),
+        decays_(writes && problem.log_decay) {}
 
   LINATTN_DEVICE void run() {
     load_token();
     __syncthreads();
     if (problem_.normalize) update_z();
     for (int first = 0; first < problem_.value_dim; first += kBand) {
-      update_band(first);
+      if (writes_ && problem_.beta) correct_band(first);
+      sweep_band(first, writes_, [&](int k) { return shared_.query[k]; });
       __syncthreads();
       store_band(first);
       __syncthreads();
@@ -49,21 +52,48 @@ class Step {
     if (!writes_) return;
     if (warp() == 1) read(problem_.key, problem_.feature_map, problem_.key_dim, shared_.key);
     if (warp() == 2) read(problem_.value, FeatureMap::kIdentity, problem_.value_dim, shared_.value);
+    const GateReader<T> log_decay(problem_, problem_.log_decay, batch_, head_);
+    for (int k = thread_index(); decays_ && k < problem_.key_dim; k += thread_count()) {
+      shared_.fades[k] = fade_of(log_decay(0, problem_.log_decay.width == 1 ? 0 : k));
+    }
+  }
+
+  LINATTN_DEVICE T updated(T before, T added, int k) const {
+    return decays_ ? shared_.fades[k](before, added) : before + added;
+  }
+
+  LINATTN_DEVICE T band_total(int column) const {
+    T total = 0;
+    for (int w = 0; w < kWarps; ++w) total += shared_.sums[w][column];
+    return total;
+  }
+
+  // The delta rule, which takes a pass over the band of its own.
+  LINATTN_DEVICE void correct_band(int first) {
+    sweep_band(first, false, [&](int k) { return updated(shared_.key[k], 0, k); });
+    __syncthreads();
+    if (const int v = first + thread_index(); thread_index() < kBand && v < problem_.value_dim) {
+      const T beta = GateReader<T>(problem_, problem_.beta, batch_, head_)(0);
+      shared_.value[v] = beta * (shared_.value[v] - band_total(thread_index()));
+    }
+    __syncthreads();
   }
 
   LINATTN_DEVICE void update_z() {
     T* z = problem_.final.z.at<T>(batch_, head_);
     T sum = 0;
     for (int k = thread_index(); k < problem_.key_dim; k += thread_count()) {
-      if (writes_) z[k] += shared_.key[k];
+      if (writes_) z[k] = updated(z[k], shared_.key[k], k);
       sum += shared_.query[k] * z[k];
     }
     sum = sum_lanes(sum);
     if (lane() == 0) shared_.query_dot_z[warp()] = sum;
   }
 
-  // Loads several rows before it stores any, since the compiler must assume that they overlap.
-  LINATTN_DEVICE void update_band(int first) {
+  // Sums reader(k) S[k], after the token has written if `writes`. It loads several rows before it
+  // stores any, since the compiler must assume that they overlap.
+  template <class Reader>
+  LINATTN_DEVICE void sweep_band(int first, bool writes, Reader reader) {
     constexpr int kRows = 4;
     std::byte* state = problem_.final.kv.at(batch_, head_);
     T sums[kColumnsPerLane] = {};
@@ -83,8 +113,8 @@ class Step {
       };
       for_each_element([](const T& stored, T& x, T&, int, int) { x = stored; });
       for_each_element([&](T& stored, T& x, T& sum, int k, int v) {
-        if (writes_) stored = x += shared_.key[k] * shared_.value[v];
-        sum += shared_.query[k] * x;
+        if (writes) stored = x = updated(x, shared_.key[k] * shared_.value[v], k);
+        sum += reader(k) * x;
       });
     }
 #pragma unroll
@@ -94,16 +124,12 @@ class Step {
   LINATTN_DEVICE void store_band(int first) {
     const int column = thread_index();
     if (column >= kBand || first + column >= problem_.value_dim) return;
-    T numerator = 0;
     T query_dot_z = 0;
-    for (int w = 0; w < kWarps; ++w) {
-      numerator += shared_.sums[w][column];
-      if (problem_.normalize) query_dot_z += shared_.query_dot_z[w];
-    }
+    for (int w = 0; problem_.normalize && w < kWarps; ++w) query_dot_z += shared_.query_dot_z[w];
     const T weight =
         problem_.normalize ? problem_.output_weight<T>(query_dot_z) : T(problem_.scale);
     store_element(problem_.dtype, problem_.out.at(batch_, head_), first + column,
-                  numerator * weight);
+                  band_total(column) * weight);
   }
 
   const Problem& problem_;
@@ -111,6 +137,7 @@ class Step {
   const std::int64_t batch_;
   const int head_;
   const bool writes_;
+  const bool decays_;
 };
 
 // Of the output heads that share a value head, the first updates the state.

@@ -1,4 +1,4 @@
-// The tensor-core kernels: two dtypes, two widths and three passes.
+// The tensor-core kernels: two dtypes, two widths and three passes, with and without decay.
 #include "cuda/tensor_core_sweep.cuh"
 
 namespace linattn::cuda {
@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     tensor_core_kernel(const __grid_constant__ Work work) {
   const Route route = route_of(work, blockIdx.x);
   if (!route.task) return;
-  if (kFirst == kSecond || role_of(work.pass, blockIdx.x) == kFirst) {
+  if (kFirst == kSecond || role_of(work, blockIdx.x) == kFirst) {
     TensorCoreSweep<kDType, S, kFirst>(work, route).run();
   } else {
     TensorCoreSweep<kDType, S, kSecond>(work, route).run();
@@ -29,8 +29,8 @@ void launch_roles(const Work& work, cudaStream_t stream) {
 }
 
 template <DType kDType, class S>
-void launch_width(const Work& work, cudaStream_t stream) {
-  const Role role = role_of(work.pass, 0);
+void launch_shape(const Work& work, cudaStream_t stream) {
+  const Role role = role_of(work, 0);
   if (role == Role::kOutput) {
     launch_roles<kDType, S, Role::kOutput>(work, stream);
   } else if (role == Role::kQueryGrad) {
@@ -40,14 +40,23 @@ void launch_width(const Work& work, cudaStream_t stream) {
   }
 }
 
+template <DType kDType, int kWidth>
+void launch_width(const Work& work, cudaStream_t stream) {
+  if (work.problem.log_decay) {
+    launch_shape<kDType, Shape<kWidth, true>>(work, stream);
+  } else {
+    launch_shape<kDType, Shape<kWidth, false>>(work, stream);
+  }
+}
+
 }  // namespace
 
 template <DType kDType>
 void launch_on_tensor_cores(const Work& work, cudaStream_t stream) {
   if (work.problem.key_dim <= 64 && work.problem.value_dim <= 64) {
-    launch_width<kDType, Shape<64>>(work, stream);
+    launch_width<kDType, 64>(work, stream);
   } else {
-    launch_width<kDType, Shape<128>>(work, stream);
+    launch_width<kDType, 128>(work, stream);
   }
 }
 

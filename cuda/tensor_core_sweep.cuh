@@ -4,73 +4,46 @@
 // result for its 16 channels, and only the chunk's scores pass between warps.
 #pragma once
 
-#include "cuda/state.cuh"
-#include "cuda/tensor_core_rows.cuh"
+#include "cuda/tensor_core_results.cuh"
 
 namespace linattn::cuda {
 
 template <DType kDType, class S, Role kRole>
-class TensorCoreSweep {
-  using Operand = HalfChunk<kDType, S>;
-  using Piece = Halves<kDType>;
-  using Big = Wide<kDType>;
-  using Tokens = Chunk<S::kChunk>;
-  using Global = GlobalPieces<kDType, S>;
-
-  static constexpr Input kReader = cast_of(kRole).reader;
-  static constexpr Input kKey = cast_of(kRole).key;
-  static constexpr Input kValue = cast_of(kRole).value;
-  static constexpr Input kLikeResult = cast_of(kRole).like_result;
-  static constexpr Sweep kSweep = sweep_of(kRole);
-
-  struct Stage {
-    Operand readers;
-    Operand keys;
-    Operand values;
-    Token<float> tokens[S::kChunk];
-  };
-
-  struct Scratch {
-    Stage stages[2];
-    Big scores[S::kScoreTiles][kWarp];  // as each lane holds them
-    float score_sums[S::kTokenTiles][S::kChunk];
-    FloatChunk<S> sums[kRole == Role::kQueryGrad ? 2 : 1];  // the result; z as each token sees it
-  };
+class TensorCoreSweep : public TensorCoreResults<kDType, S, kRole> {
+  using Base = TensorCoreResults<kDType, S, kRole>;
+  using Base::centred, Base::share_state, Base::start, Base::store_results;
+  using Base::kKey, Base::kLikeResult, Base::kReader, Base::kValue;
+  using Base::kLeavesTerms, Base::kSweep, Base::kTerms;
+  using Base::readers_, Base::keys_, Base::values_, Base::like_results_, Base::inputs_,
+      Base::reader_dots_;
+  using Base::work_, Base::problem_, Base::route_, Base::shared_, Base::scratch_, Base::state_,
+      Base::z_;
+  using typename Base::Big, typename Base::Operand, typename Base::Piece, typename Base::Rounded;
+  using typename Base::Stage, typename Base::Tokens;
 
  public:
-  struct Shared {
-    alignas(32) float z[S::kWidth];
-    alignas(32) float centre[S::kWidth];
-    union {
-      Scratch scratch;
-      float kv[S::kWidth][S::kWidth + 1];  // [K, V], before and after the sweep
-    };
-  };
-
-  LINATTN_DEVICE TensorCoreSweep(const Work& work, const Route& route)
-      : work_(work),
-        problem_(work.problem),
-        route_(route),
-        readers_(global(kReader)),
-        keys_(global(kKey)),
-        values_(global(kValue)),
-        like_results_(global(kLikeResult)),
-        results_(results_of(problem_, kRole), route.task, width_of(problem_, kLikeResult)),
-        shared_(*reinterpret_cast<Shared*>(ptx::shared_memory())),
-        scratch_(shared_.scratch) {}
+  using Base::Base;
 
   LINATTN_DEVICE void run() {
     start();
     if (problem_.causal && route_.target < 0) {
-      sweep<true, true>(route_.read);
+      for_each_span(
+          problem_, work_.plan, route_, kLeavesTerms && passes_marks(problem_, route_, kRole),
+          [&](Range tokens) { sweep<true, true>(tokens); },
+          [&](std::int64_t entry) { share_state().mark(work_, route_, entry); });
     } else {
       sweep<false, true>(route_.written);
-      sweep<true, false>(route_.read);
+      if constexpr (!S::kDecays) sweep<true, false>(route_.read);
     }
-    if (State<float>::is_wanted(problem_, route_, kRole)) finish();
+    if (State<float>::is_wanted(problem_, route_, kRole)) share_state().finish(work_, route_);
   }
 
  private:
+  struct Upcoming {
+    Token<float> token;
+    float log_decay = 0;
+  };
+
   template <bool kReads, bool kWrites>
   LINATTN_DEVICE void sweep(Range tokens) {
     Tokens chunk = Tokens::first_of(tokens, kSweep);
@@ -84,8 +57,14 @@ class TensorCoreSweep {
     };
     // Loaded a chunk ahead and published later, so that no one waits for global memory.
     const auto token_of = [&](const Tokens& which) {
-      return load_token<float>(problem_, route_.task, kRole, which, thread_index(), kReads,
-                               kWrites);
+      const Task& task = route_.task;
+      const int row = thread_index();
+      Upcoming next{load_token<float>(problem_, task, kRole, which, row, kReads, kWrites)};
+      if (S::kDecays && row < which.size()) {
+        next.log_decay = GateReader<float>(problem_, problem_.log_decay, task.batch,
+                                           task.head)(which.token(row));
+      }
+      return next;
     };
     fetch(chunk, scratch_.stages[0]);
     fetch(chunk.next(), scratch_.stages[1]);
@@ -94,7 +73,7 @@ class TensorCoreSweep {
 
     for (int turn = 0; chunk.size() > 0; chunk = chunk.next(), turn ^= 1) {
       Stage& stage = scratch_.stages[turn];
-      const Token<float> next_token = token_of(chunk.next());
+      const Upcoming next_token = token_of(chunk.next());
       ptx::wait_for_copies<1>();
       if (kWrites) prepare_writers(chunk, stage);
       if (kReads) prepare_readers(chunk, stage);
@@ -107,20 +86,28 @@ class TensorCoreSweep {
 
       if (kReads && has_features(kLikeResult)) load_inputs(chunk);
       if (kReads && kWrites) read_chunk(stage, result);
-      if (kReads) hand_over(result, kWrites);
-      if (kWrites) write_state(stage, kReads);
+      if (kReads) hand_over(stage, result, kWrites);
+      if constexpr (S::kDecays) {
+        write_decayed_state(stage);
+      } else if (kWrites) {
+        write_state(stage, kReads);
+      }
+      if (kWrites && kRole == Role::kOutput) z_.store(shared_.z + warp() * kTile);
       publish(next_token, scratch_.stages[turn ^ 1]);
       __syncthreads();
 
-      fetch(chunk.next(2), stage);
+      if (!kLeavesTerms) fetch(chunk.next(2), stage);
       if (kReads) store_results(chunk, stage, kWrites);
+      if (kLeavesTerms) fetch(chunk.next(2), stage);  // store_results() has read the values
     }
     ptx::wait_for_copies<0>();
     __syncthreads();
   }
 
-  LINATTN_DEVICE static void publish(const Token<float>& token, Stage& stage) {
-    if (thread_index() < S::kChunk) stage.tokens[thread_index()] = token;
+  LINATTN_DEVICE static void publish(const Upcoming& next, Stage& stage) {
+    if (thread_index() >= S::kChunk) return;
+    stage.tokens[thread_index()] = next.token;
+    if constexpr (S::kDecays) stage.decay.template set<kSweep>(next.log_decay);
   }
 
   template <Input kInput>
@@ -166,15 +153,22 @@ class TensorCoreSweep {
       for (int c = 0; c < S::kWarps; ++c)
         add_product(dots, stage.readers.tile(i, c, Side::kLeft),
                     stage.keys.tile(j, c, Side::kRight));
-      const Big scores = Big::from(Floats::of([&](int e) {
+      const Rounded scores = Rounded::from(Floats::of([&](int e) {
         if (i == j && column_of(e) > row_of(e)) return 0.0F;
         const Token<float>& writer = stage.tokens[j * kTile + column_of(e)];
-        return kSweep == Sweep::kForward ? dots[e] : (dots[e] + writer.bias) * writer.weight;
+        float score = kSweep == Sweep::kForward ? dots[e] : (dots[e] + writer.bias) * writer.weight;
+        if constexpr (S::kDecays) score *= stage.decay.pair(i, j, e);
+        if (!kLeavesTerms || i != j || column_of(e) != row_of(e)) return score;
+        scratch_.own_scores[i * kTile + row_of(e)] = score;
+        return 0.0F;
       }));
-      scratch_.scores[index][lane()] = swap_middle(scores);
+#pragma unroll
+      for (int term = 0; term < kTerms; ++term) {
+        scratch_.scores[term][index][lane()] = swap_middle(scores.terms[term]);
+      }
       if (kRole == Role::kOutput && problem_.normalize) {
         RowValues sums = {};
-        sums.add_sums([&](int e) { return scores[e]; });
+        sums.add_sums([&](int e) { return scores.terms[0][e]; });
         sums.store(scratch_.score_sums[j] + i * kTile);
       }
     }
@@ -188,17 +182,24 @@ class TensorCoreSweep {
     }
 #pragma unroll
     for (int c = 0; c < S::kWarps; ++c) {
-      // dq takes two terms: centring mends its cancellation only while the values' mean holds
-      // still.
-      const Big high = kRole == Role::kQueryGrad ? Big::roughly(state_[c]) : Big::from(state_[c]);
-      const Big low = Big::roughly(Floats::of([&](int e) { return state_[c][e] - high[e]; }));
+      // dq always takes two: centring mends its cancellation only while the values' mean is steady.
+      const auto state = Terms < Big, kRole == Role::kQueryGrad ? 2 : kTerms > ::from(state_[c]);
 #pragma unroll
       for (int i = 0; i < S::kTokenTiles; ++i) {
-        const Big readers = Big::from(stage.readers.tile(i, c, Side::kRight));
-        add_product(result[i], high, readers);
-        if (kRole == Role::kQueryGrad) add_product(result[i], low, readers);
+        add_product(result[i], state, Big::from(stage.readers.tile(i, c, Side::kRight)));
       }
     }
+    if constexpr (S::kDecays) {
+#pragma unroll
+      for (int i = 0; i < S::kTokenTiles; ++i)
+        result[i] = by_token(result[i], stage.decay.readers, i);
+    }
+  }
+
+  // Scales the columns of a transposed tile, which are tokens.
+  template <class Numbers>
+  LINATTN_DEVICE static Floats by_token(const Numbers& x, const float* factors, int tile) {
+    return Floats::of([&](int e) { return x[e] * factors[tile * kTile + column_of(e)]; });
   }
 
   // result^T += values^T scores^T
@@ -208,21 +209,40 @@ class TensorCoreSweep {
       const Big values = Big::from(stage.values.transposed_tile(j, warp(), Side::kLeft));
 #pragma unroll
       for (int i = j; i < S::kTokenTiles; ++i) {
-        const Big scores = scratch_.scores[score_index(i, j)][lane()];
-        add_product(result[i], values, swap_middle(scores));
+#pragma unroll
+        for (int term = 0; term < kTerms; ++term) {
+          const Big scores = scratch_.scores[term][score_index(i, j)][lane()];
+          add_product(result[i], values, swap_middle(scores));
+        }
       }
     }
   }
 
   // From warps, which hold channels, to threads, which hold pieces of rows.
-  LINATTN_DEVICE void hand_over(const Floats (&result)[S::kTokenTiles], bool causal) {
+  LINATTN_DEVICE void hand_over(Stage& stage, const Floats (&result)[S::kTokenTiles], bool causal) {
 #pragma unroll
     for (int i = 0; i < S::kTokenTiles; ++i) {
       scratch_.sums[0].store_transposed(i, result[i]);
-      if constexpr (kRole == Role::kQueryGrad) {
+      if constexpr (kRole == Role::kQueryGrad && S::kDecays) {
+        if (problem_.normalize) scratch_.sums[1].store_transposed(i, z_before(stage, i));
+      } else if constexpr (kRole == Role::kQueryGrad) {
         if (!causal) scratch_.sums[1].store_transposed(i, Floats::of([&](int e) { return z_[e]; }));
       }
     }
+  }
+
+  // z as each token of a tile finds it, decayed, before its own write.
+  LINATTN_DEVICE Floats z_before(Stage& stage, int i) const {
+    Floats z = by_token(z_, stage.decay.readers, i);
+#pragma unroll
+    for (int j = 0; j < S::kTokenTiles; ++j) {
+      if (j > i) continue;
+      add_product(z, Big::from(stage.values.transposed_tile(j, warp(), Side::kLeft)),
+                  Rounded::from(Floats::of([&](int e) {
+                    return i == j && column_of(e) >= row_of(e) ? 0 : stage.decay.pair(i, j, e);
+                  })));
+    }
+    return z;
   }
 
   // M^T += (weights values)^T keys
@@ -247,17 +267,48 @@ class TensorCoreSweep {
         }
       }
     }
-    if (kRole == Role::kOutput) z_.store(shared_.z + warp() * kTile);
-    // Summed from zero, then added. Tensor cores cut each product off at the precision of the sum
-    // that it joins, which in a large state would be a bias that grows with the length.
+    add_to_state<Values>(stage, 0, weighted, [](float before, float sum) { return before + sum; });
+  }
+
+  // A tile of tokens at a time, since two terms of more would not fit the registers.
+  LINATTN_DEVICE void write_decayed_state(Stage& stage) {
+    const Fade<float> fade = stage.decay.fade;
+    RowValues added = {};
+#pragma unroll 1
+    for (int j = 0; j < S::kTokenTiles; ++j) {
+      const Token<float>* tokens = stage.tokens + j * kTile;
+      const auto carried = [&](Operand& operand) {
+        return by_token(operand.transposed_tile(j, warp(), Side::kLeft), stage.decay.writers, j);
+      };
+      Floats values = carried(stage.values);
+      if (kSweep == Sweep::kReverse) {
+        values = Floats::of([&](int e) { return values[e] * tokens[column_of(e)].weight; });
+      }
+      const Rounded weighted[1] = {Rounded::from(values)};
+      add_to_state<Big>(stage, j, weighted, j == 0 ? fade : Fade<float>{1, 0});
+      if (kRole == Role::kValueGrad || !problem_.normalize) continue;
+      const Floats features = kRole == Role::kOutput ? carried(stage.keys) : values;
+      added.add_sums([&](int e) {
+        return kRole == Role::kKeyGrad ? features[e] * tokens[column_of(e)].bias : features[e];
+      });
+    }
+    z_ = {{fade(z_.x[0], added.x[0]), fade(z_.x[1], added.x[1])}};
+  }
+
+  // The chunk is summed from zero, then joined. Tensor cores cut each product off at the precision
+  // of the sum that it enters, which in a large state would be a bias that grows with the length.
+  template <class Keys, class Values, int kTiles, class Join>
+  LINATTN_DEVICE void add_to_state(Stage& stage, int first_tile, const Values (&values)[kTiles],
+                                   Join join) {
 #pragma unroll
     for (int c = 0; c < S::kWarps; ++c) {
       Floats sum = {};
 #pragma unroll
-      for (int j = 0; j < S::kTokenTiles; ++j) {
-        add_product(sum, weighted[j], Values::from(stage.keys.transposed_tile(j, c, Side::kRight)));
+      for (int j = 0; j < kTiles; ++j) {
+        add_product(sum, values[j],
+                    Keys::from(stage.keys.transposed_tile(first_tile + j, c, Side::kRight)));
       }
-      state_[c] = Floats::of([&](int e) { return state_[c][e] + sum[e]; });
+      state_[c] = Floats::of([&](int e) { return join(state_[c][e], sum[e]); });
     }
   }
 
@@ -277,110 +328,6 @@ class TensorCoreSweep {
     z_.x[0] += sums[0];
     z_.x[1] += sums[2];
   }
-
-  LINATTN_DEVICE void store_results(const Tokens& chunk, const Stage& stage, bool causal) {
-#pragma unroll
-    for (int tile = 0; tile < S::kTokenTiles; ++tile) {
-      Floats result = scratch_.sums[0].piece(tile);
-      if constexpr (kRole == Role::kOutput) {
-        const float weight = output_weight(tile, causal);
-        result = Floats::of([&](int e) { return result[e] * weight; });
-      } else if constexpr (has_features(kLikeResult)) {
-        const auto features = PieceFeatures<S>::of(problem_.feature_map, inputs_[tile]);
-        if constexpr (kRole == Role::kQueryGrad)
-          result = query_grad(chunk, tile, features.y, result);
-        result = features.backward(problem_.feature_map, result);
-      }
-      const bool ignored = is_masked(kLikeResult) && stage.tokens[S::piece_row(tile)].ignored;
-      results_.store(chunk, tile, ignored ? Piece{} : Piece::from(result));
-    }
-  }
-
-  LINATTN_DEVICE float output_weight(int tile, bool causal) const {
-    if (!problem_.normalize) return static_cast<float>(problem_.scale);
-    float query_dot_z = S::sum_row(reader_dots_[tile]);
-    for (int j = 0; causal && j <= tile; ++j)
-      query_dot_z += scratch_.score_sums[j][S::piece_row(tile)];
-    return problem_.output_weight<float>(query_dot_z);
-  }
-
-  // From u = S d(out). Saves the token's weights for the reverse sweep.
-  LINATTN_DEVICE Floats query_grad(const Tokens& chunk, int tile, const Floats& query,
-                                   const Floats& u) {
-    if (!problem_.normalize)
-      return Floats::of([&](int e) { return u[e] * static_cast<float>(problem_.scale); });
-    const Floats z = scratch_.sums[1].piece(tile);
-    const TokenWeights<float> token = problem_.token_weights(
-        S::sum_row(dot(query, z)), S::sum_row(dot(query, u)), S::sum_row(reader_dots_[tile]));
-    if (S::piece_column() == 0 && S::piece_row(tile) < chunk.size()) {
-      *problem_.grad.weights.at<TokenWeights<float>>(route_.task.batch, route_.task.head,
-                                                     chunk.token(S::piece_row(tile))) = token;
-    }
-    return Floats::of([&](int e) { return token.weight * u[e] + token.denominator_grad * z[e]; });
-  }
-
-  LINATTN_DEVICE Global global(Input input) const {
-    return {rows_of(problem_, input), route_.task, width_of(problem_, input)};
-  }
-
-  LINATTN_DEVICE bool centred() const { return problem_.backward && problem_.centre; }
-
-  LINATTN_DEVICE State<float> shared_state() const {
-    return {&shared_.kv[0][0], S::kWidth + 1, 1, shared_.z};
-  }
-
-  // Calls visit(element, k, v) for this lane's part of the state.
-  template <class Visit>
-  LINATTN_DEVICE void for_each_element(Visit visit) {
-#pragma unroll
-    for (int c = 0; c < S::kWarps; ++c) {
-#pragma unroll
-      for (int e = 0; e < kPerLane; ++e) {
-        const int row = warp() * kTile + row_of(e);
-        const int column = c * kTile + column_of(e);
-        visit(state_[c].x[e], transposes_state(kRole) ? row : column,
-              transposes_state(kRole) ? column : row);
-      }
-    }
-  }
-
-  LINATTN_DEVICE void start() {
-    const Task& task = route_.task;
-    const Origin origin = origin_of(problem_, work_.plan, route_);
-    const bool has_state = origin.state.kv || origin.state.z;
-    if (const int c = thread_index(); c < S::kWidth) {
-      const bool present = centred() && c < problem_.value_dim;
-      shared_.centre[c] = present ? problem_.centre.at<float>(task.sequence, task.head)[c] : 0;
-      if (!has_state || c >= problem_.key_dim) shared_.z[c] = 0;
-    }
-    if (!has_state) return;  // a sweep and finish() both start with a barrier
-    shared_state().start(work_, route_);
-    for_each_element([&](float& element, int k, int v) {
-      if (k < problem_.key_dim && v < problem_.value_dim) element = shared_.kv[k][v];
-    });
-    z_ = RowValues::load(shared_.z + warp() * kTile);
-    __syncthreads();
-  }
-
-  LINATTN_DEVICE void finish() {
-    __syncthreads();
-    for_each_element([&](float element, int k, int v) { shared_.kv[k][v] = element; });
-    z_.store(shared_.z + warp() * kTile);
-    shared_state().finish(work_, route_);
-  }
-
-  const Work& work_;
-  const Problem& problem_;
-  const Route& route_;
-  const Global readers_, keys_, values_, like_results_, results_;
-  Shared& shared_;
-  Scratch& scratch_;
-
-  Floats state_[S::kWarps] = {};
-  RowValues z_ = {};  // of this warp's 16 key channels
-  // For each of this thread's pieces: q or k before phi, and its part of q . z or d(out) . centre.
-  Piece inputs_[S::kTokenTiles] = {};
-  float reader_dots_[S::kTokenTiles] = {};
 };
 
 }  // namespace linattn::cuda

@@ -5,6 +5,7 @@ reproduce that layer's softmax output.
 """
 
 import argparse
+import copy
 import math
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import corpus
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, pad, scaled_dot_product_attention
 
 import linattn
 
@@ -28,22 +29,32 @@ def softmax(_layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class Hybrid(nn.Module):
-    """One layer's windowed attention, with the parameters to fit."""
+    """One layer's windowed attention, with the parameters to fit.
+
+    GPT-2 parks much of its weight on the first token, so one feature is kept for that token alone.
+    Softmax does not change when all keys shift alike. With the first key shifted to zero, its weight
+    is 1 under every query, which that feature gives exactly.
+    """
 
     def __init__(self, heads: int, head_dim: int, window: int) -> None:
         super().__init__()
         self.window = window
-        self.feature_map = linattn.feature_maps.Learned(heads, head_dim, 2 * head_dim)
-        self.log_weight = nn.Parameter(torch.zeros(heads))
+        self.learned = linattn.feature_maps.Learned(heads, head_dim, 2 * head_dim)
+        self.log_weight = nn.Parameter(torch.full((heads, 1, 1), -2.0))
+
+    def features(self, x: Tensor) -> Tensor:
+        learned = self.learned(x[..., :-2]) * (self.log_weight / 2).exp()
+        return torch.cat([learned, x[..., -2:].sum(3, keepdim=True)], 3)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # Softmax does not change when all keys shift alike. GPT-2 parks much of its weight on the
-        # first token, and this gives that token the same weight, 1, under every query.
-        key = key - key[:, :, :1]
+        # Two more channels, whose products are 0, mark every query and the first key.
+        scale = query.size(3) ** -0.5
+        query = pad(pad(query, (0, 1), value=1), (0, 1))
+        key = pad(key - key[:, :, :1], (0, 2))
+        key[:, :, 0, -1] = 1
         return linattn.windowed_attention(
-            query, key, value, window=self.window, feature_map=self.feature_map,
-            linear_log_weight=self.log_weight,
-        )  # fmt: skip
+            query, key, value, window=self.window, feature_map=self.features, softmax_scale=scale
+        )
 
 
 def use(model: Any, attention: Attention) -> None:
@@ -86,8 +97,8 @@ def fit(layer: int, samples: list[Tokens], window: int, steps: int) -> Hybrid:
     targets = [softmax(layer, *sample) for sample in samples]
     sizes = torch.stack([x.square().mean((0, 2, 3)) for x in targets]).mean(0)
     rates = [
-        (hybrid.feature_map.weight, 0.02),
-        (hybrid.feature_map.bias, 0.2),
+        (hybrid.learned.weight, 0.02),
+        (hybrid.learned.bias, 0.2),
         (hybrid.log_weight, 0.3),
     ]
     optimizer = torch.optim.Adam(
@@ -150,11 +161,14 @@ def main() -> None:
     print(f"\nDrew {arguments.plot}\n")
 
     hybrids = [fit(layer, samples, window, arguments.steps) for layer, samples in enumerate(layers)]
+    unfitted = copy.deepcopy(hybrids[0]).requires_grad_(False)
+    unfitted.log_weight.fill_(-math.inf)
     variants: dict[str, Attention] = {
         "plain elu": lambda _, q, k, v: linattn.linear_attention(q, k, v, is_causal=True),
         f"window of {window} alone": lambda _, q, k, v: linattn.windowed_attention(
             q, k, v, window=window, linear_log_weight=-math.inf
         ),
+        "window and first token": lambda _, q, k, v: unfitted(q, k, v),
         "fitted hybrid": lambda layer, q, k, v: hybrids[layer](q, k, v),
     }
     for name, attention in variants.items():

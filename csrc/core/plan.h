@@ -60,6 +60,11 @@ struct Plan {
   std::int64_t entries = 0;  // states per head in the workspace
   StateRows sums;            // the workspace, [entries, heads, ...]
 
+  // With decay, K more numbers per entry: the total log decay of a sum, or what a mark anchors.
+  Rows decays;
+  std::int64_t mark_span = 0;   // see decay_grad.h
+  std::int64_t first_mark = 0;  // the entries from here on are marks
+
   LINATTN_INLINE bool splits() const { return segments > 1; }
 };
 
@@ -73,6 +78,11 @@ void attach_sums(const Problem& problem, Plan& plan, std::byte* workspace);
 
 LINATTN_INLINE std::int64_t task_count(const Problem& problem, const Plan& plan) {
   return plan.slots * problem.heads;
+}
+
+// How many marks a row of the batch has room for, beyond those at the starts of sequences.
+LINATTN_INLINE std::int64_t inner_marks(const Problem& problem, const Plan& plan) {
+  return (problem.key_length - 1) / plan.mark_span;
 }
 
 // Offset `n`, kept within the tokens whatever it holds.

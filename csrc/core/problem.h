@@ -62,6 +62,15 @@ struct Mask {
   }
 };
 
+// log_decay or beta: [B, H, T, width], in the tokens' dtype or the state's.
+struct Gates {
+  Rows rows;
+  DType dtype = DType::kFloat32;
+  int width = 0;  // 1, or K for a decay per channel; 0 if there are none
+
+  LINATTN_INLINE explicit operator bool() const { return width != 0; }
+};
+
 // cu_seqlens, [N + 1]. Those on a GPU have not been checked.
 struct Offsets {
   const void* data = nullptr;
@@ -90,6 +99,15 @@ struct Gradients {
   // A dense [B, heads, Tq, 2] in the state dtype, when normalising. The query pass leaves each
   // token's TokenWeights here for the key pass.
   Rows weights;
+
+  // These and the rest are in the state dtype.
+  Rows log_decay;  // absent if it is not wanted
+  Rows beta;       // dense along the tokens
+
+  // What the delta rule's passes leave for each other.
+  Rows residuals;    // v - S^T phi(k), which beta turns into the value that is written
+  Rows exact_value;  // `value` before rounding; may be the same memory
+  Rows partial_key;  // what reaches phi(k) through its write; may be the memory of `key`
 };
 
 // With out = numerator * weight, the gradient that reaches the numerator is `weight` * d(out), and
@@ -122,6 +140,8 @@ struct Problem {
   Rows out;
   Mask mask;
   Offsets offsets;
+  Gates log_decay;
+  Gates beta;
   StateRows initial;
   StateRows final;  // a decode step updates this one in place
 
@@ -131,6 +151,9 @@ struct Problem {
 
   bool backward = false;
   Gradients grad;
+
+  // Kernels treat the delta rule without decay as one with a decay of 1.
+  LINATTN_INLINE bool gated() const { return log_decay || beta; }
 
   // The factor that turns phi(q)^T S into the output, given phi(q) . z as a T or a vector.
   template <class T, class Lanes>

@@ -24,10 +24,19 @@ class Chunk {
   Chunk(const Problem& problem, const Task& task, Range tokens)
       : problem_(problem),
         task_(task),
+        dtype_(problem.dtype),
         first_(tokens.begin),
         size_(static_cast<int>(tokens.size())) {}
 
   int size() const { return size_; }
+
+  // The same tokens, in tensors of another dtype.
+  Chunk as(DType dtype) const {
+    Chunk other = *this;
+    other.dtype_ = dtype;
+    return other;
+  }
+  Chunk exact() const { return as(state_dtype(dtype_)); }
 
   template <class Element>
   Element* row_of(const Rows& rows, int i) const {
@@ -52,7 +61,7 @@ class Chunk {
   // to[i] = weights[i] * (from[i] - centre); either may be null.
   void load_values(const Rows& from, Side side, TokenRows<T>& to, const T* centre = nullptr,
                    const T* weights = nullptr) const {
-    const int width = problem_.value_dim;
+    const int width = to.width;
     load_rows(from, side, to, [&](const auto* row, int i) LINATTN_LAMBDA {
       const T weight = weights == nullptr ? 1 : weights[i];
       read_row(row, width, to[i], [=](Vec<T> x, int c) LINATTN_LAMBDA {
@@ -61,8 +70,14 @@ class Chunk {
     });
   }
 
+  // One number per token.
+  void load_gates(const Gates& gates, T (&to)[kChunk]) const {
+    const GateReader<T> gate(problem_, gates, task_.batch, task_.head);
+    for (int i = 0; i < kChunk; ++i) to[i] = i < size_ ? gate(first_ + i) : 0;
+  }
+
   void store_values(const TokenRows<T>& from, Side side, const Rows& to) const {
-    const int width = problem_.value_dim;
+    const int width = from.width;
     store_rows(to, side, width, [&](auto* row, int i) LINATTN_LAMBDA {
       const T* source = from[i];
       write_row<T>(row, width, [=](int c) LINATTN_LAMBDA { return load(source + c); });
@@ -81,7 +96,7 @@ class Chunk {
 
   void prefetch(const Rows& rows, int width, Lookahead& ahead) const {
     if (size_ == 0) return;
-    ahead.add(row_of<std::byte>(rows, 0), rows.row_stride, size_, width * size_of(problem_.dtype));
+    ahead.add(row_of<std::byte>(rows, 0), rows.row_stride, size_, width * size_of(dtype_));
   }
 
  private:
@@ -92,7 +107,7 @@ class Chunk {
   template <class Read>
   LINATTN_INLINE void load_rows(const Rows& from, Side side, TokenRows<T>& to, Read read) const {
     const std::byte* first = row_of<std::byte>(from, 0);
-    with_storage<T>(problem_.dtype, [&]<class Stored>() LINATTN_LAMBDA {
+    with_storage<T>(dtype_, [&]<class Stored>() LINATTN_LAMBDA {
       for (int i = 0; i < kChunk; ++i) {
         if (i >= size_ || ignored(side, i)) {
           to.clear_row(i);
@@ -106,7 +121,7 @@ class Chunk {
   template <class Write>
   LINATTN_INLINE void store_rows(const Rows& to, Side side, int width, Write write_one) const {
     std::byte* first = row_of<std::byte>(to, 0);
-    with_storage<T>(problem_.dtype, [&]<class Stored>() LINATTN_LAMBDA {
+    with_storage<T>(dtype_, [&]<class Stored>() LINATTN_LAMBDA {
       for (int i = 0; i < size_; ++i) {
         std::byte* row = first + i * to.row_stride;
         if (ignored(side, i)) {
@@ -120,6 +135,7 @@ class Chunk {
 
   const Problem& problem_;
   const Task& task_;
+  DType dtype_;
   std::int64_t first_;
   int size_;
 };

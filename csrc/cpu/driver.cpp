@@ -53,10 +53,10 @@ void share(const Threads& threads, int workers, std::int64_t tasks, Worker worke
 
 void clear_tail(const Problem& problem) {
   const Range tail = packed_tail(problem);
-  for_each_token_result(problem, [&](const Rows& rows, std::size_t width) {
+  for_each_token_result(problem, [&](const Rows& rows, std::size_t bytes) {
     for (int head = 0; head < problem.heads; ++head) {
       for (std::int64_t token = tail.begin; token < tail.end; ++token) {
-        std::memset(rows.at(0, head, token), 0, width * size_of(problem.dtype));
+        std::memset(rows.at(0, head, token), 0, bytes);
       }
     }
   });
@@ -70,8 +70,8 @@ void attend(const Problem& problem, const Threads& threads, const Isa& isa) {
       std::max({problem.key_length, problem.query_length, std::int64_t{1}}), kChunk);
   const int workers = worker_count(threads, problem, tokens, kChunkedWorkPerThread);
   Plan plan = make_plan(problem, workers, kMinSpan, kChunk);
-  std::vector<std::byte> workspace(sums_bytes(problem, plan));
-  attach_sums(problem, plan, workspace.data());
+  const auto workspace = std::make_unique_for_overwrite<std::byte[]>(sums_bytes(problem, plan));
+  attach_sums(problem, plan, workspace.get());
 
   run_passes(problem, plan, [&](Pass pass) {
     if (pass == Pass::kClearTail) return clear_tail(problem);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/gates.h"
 #include "cpu/simd.h"
 
 namespace linattn::cpu::LINATTN_ISA {
@@ -46,6 +47,27 @@ LINATTN_INLINE void exp_nonpositive(Vec<T> (&x)[kCount]) {
   each([&](int i) LINATTN_LAMBDA {
     x[i] = series[i] * bit_cast<Vec<T>>(bit_cast<Vec<Bits<T>>>(rounded[i]) << kMantissa);
   });
+}
+
+// The same for any x, since no one checks that a log decay is not positive.
+template <class T, int kCount>
+LINATTN_INLINE void exp_of(Vec<T> (&x)[kCount]) {
+  constexpr T kHighest = sizeof(T) == 4 ? 89 : 710;  // where n makes the result infinite
+  LINATTN_UNROLL
+  for (int i = 0; i < kCount; ++i) x[i] = x[i] > kHighest ? splat(kHighest) : x[i];
+  exp_nonpositive<T>(x);
+}
+
+template <class T>
+LINATTN_INLINE Vec<T> exp_of(Vec<T> x) {
+  Vec<T> one[1] = {x};
+  exp_of<T>(one);
+  return one[0];
+}
+
+template <class T>
+LINATTN_INLINE Fade<Vec<T>> fade_of(Vec<T> log) {
+  return Fade<Vec<T>>::template of<T>(log, exp_of<T>(log));
 }
 
 }  // namespace linattn::cpu::LINATTN_ISA

@@ -22,12 +22,9 @@ class Output : public KeySweep<T> {
     chunk.load_features(problem_.query, Side::kQuery, queries_);
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.out, problem_.value_dim, ahead_);
-    query_columns_.transpose_from(queries_);
-    if (sees != Sees::kNone) score(keys_, query_columns_, sees, scores_, ahead_);
+    this->score_features(keys_, queries_, sees, query_columns_, scores_);
     weigh();
-    read_then_write(query_columns_, keys_, values_, scores_, sees, weights_, state_.kv, out_,
-                    ahead_);
-    if (sees != Sees::kNone) state_.add_to_z(keys_);
+    this->read_and_write(query_columns_, keys_, values_, nullptr, scores_, sees, weights_, out_);
     chunk.store_values(out_, Side::kQuery, problem_.out);
   }
 
@@ -65,6 +62,21 @@ class Output : public KeySweep<T> {
   TokenRows<T> scores_{kChunk};
   TokenRows<T> out_;
   T weights_[kChunk] = {};
+};
+
+// The delta rule's forward pass again, without its queries, for the gradient passes.
+template <class T>
+class Residuals : public KeySweep<T> {
+ public:
+  using KeySweep<T>::KeySweep;
+
+ protected:
+  void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees /*sees*/) {
+    const Rows& residuals = this->problem_.grad.residuals;
+    next.exact().prefetch(residuals, this->problem_.value_dim, this->ahead_);
+    chunk.exact().store_values(this->delta_->rows, Side::kKey, residuals);
+    this->write_state();
+  }
 };
 
 }  // namespace linattn::cpu::LINATTN_ISA

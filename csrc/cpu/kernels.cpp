@@ -1,8 +1,9 @@
 // The entry points of one instruction set. The build compiles this file once for each.
 #include "cpu/kernels.h"
 
-#include "cpu/backward.h"
 #include "cpu/forward.h"
+#include "cpu/key_grad.h"
+#include "cpu/query_grad.h"
 #include "cpu/step.h"
 
 namespace linattn::cpu::LINATTN_ISA {
@@ -20,6 +21,11 @@ template <class T>
 void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
   if (pass == Pass::kScan) {
     for (std::int64_t i = 0; take(queue, i);) scan<T>(problem, plan, locate(problem, plan, i));
+  } else if (pass == Pass::kDecayGrad) {
+    for (std::int64_t i = 0; take(queue, i);)
+      sum_decay_grads<T>(problem, plan, locate(problem, plan, i));
+  } else if (pass == Pass::kResiduals) {
+    sweep_tasks<T, Residuals<T>>(pass, problem, plan, queue);
   } else if (pass == Pass::kSumKeys || pass == Pass::kOutput) {
     sweep_tasks<T, Output<T>>(pass, problem, plan, queue);
   } else if (pass == Pass::kQueryGrad) {

@@ -34,7 +34,7 @@ class Lookahead {
     int rows;
     int row_bytes;
   };
-  static constexpr int kMaxTensors = 8;
+  static constexpr int kMaxTensors = 12;
 
   Remaining tensors_[kMaxTensors] = {};
   int count_ = 0;

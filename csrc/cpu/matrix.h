@@ -37,7 +37,8 @@ struct Transposed {
 template <class T>
 class Matrix : public View<T> {
  public:
-  Matrix(int row_count, int column_count) : rows(row_count), columns(padded(column_count)) {
+  Matrix(int row_count, int column_count)
+      : rows(row_count), width(column_count), columns(padded(column_count)) {
     constexpr int kLine = kCacheLine / sizeof(T);
     this->stride = columns | kLine;
     this->data = static_cast<T*>(::operator new(bytes(), std::align_val_t{kCacheLine}));
@@ -67,7 +68,8 @@ class Matrix : public View<T> {
   }
 
   const int rows;
-  const int columns;
+  const int width;
+  const int columns;  // the width, padded
 
  private:
   std::size_t bytes() const { return rows * this->stride * sizeof(T); }
@@ -87,6 +89,16 @@ void dot_rows(View<T> a, View<T> b, int width, T* dots) {
     LINATTN_UNROLL
     for (int i = 1; i < kLanes<T>; ++i) sums[0] += sums[i];
     store(dots + first, sums[0]);
+  }
+}
+
+// to[i] += factors[i] * from[i] for the rows of a chunk.
+template <class T>
+void add_rows(View<T> to, const T* factors, View<T> from, int width) {
+  for (int i = 0; i < kChunk; ++i) {
+    const T factor = factors[i];
+    for (int c = 0; c < width; c += kLanes<T>)
+      store(to[i] + c, load(to[i] + c) + load(from[i] + c) * factor);
   }
 }
 

@@ -5,6 +5,7 @@
 // parts differs from pass to pass. Scores are [writer, reader].
 #pragma once
 
+#include "core/gates.h"
 #include "cpu/lookahead.h"
 #include "cpu/tile.h"
 
@@ -12,6 +13,32 @@ namespace linattn::cpu::LINATTN_ISA {
 
 // Which writers of its own chunk a reader sees.
 enum class Sees : std::uint8_t { kNone, kEarlier, kLater };
+
+LINATTN_INLINE constexpr Sees sees_of(Sweep sweep) {
+  return sweep == Sweep::kForward ? Sees::kEarlier : Sees::kLater;
+}
+
+// How a write joins what is in the state: keep(before, added, row, column).
+struct KeepAll {
+  template <class Lanes>
+  LINATTN_INLINE Lanes operator()(Lanes before, Lanes added, int /*row*/, int /*column*/) const {
+    return before + added;
+  }
+};
+
+// A Fade for each key channel. Those are the rows of a state, or the columns of its transpose.
+template <class T, bool kTransposed = false>
+struct Fades {
+  const T* high;
+  const T* low;
+
+  LINATTN_INLINE Fades<T, true> transposed() const { return {high, low}; }
+
+  LINATTN_INLINE Vec<T> operator()(Vec<T> before, Vec<T> added, int row, int column) const {
+    if (kTransposed) return Fade<Vec<T>>{load(high + column), load(low + column)}(before, added);
+    return Fade<T>{high[row], low[row]}(before, added);
+  }
+};
 
 // scores[j][i] = writers[j] . readers[i] + bias[j] where i sees j, and exactly 0 elsewhere.
 template <class T>
@@ -38,33 +65,33 @@ void score(const TokenRows<T>& writers, const TokenColumns<T>& readers, Sees see
 
 // Some columns of state += sum_j keys[j] values[j]^T. The chunk is summed from zero and then added,
 // which is ten times more accurate on long sequences than adding token by token.
-template <class T, int kVectors>
+template <class T, int kVectors, class Keep>
 LINATTN_INLINE void write_band(Band<T, kVectors> band, View<T> keys, View<T> values, int rows,
-                               View<T> state, Lookahead& ahead) {
+                               View<T> state, Lookahead& ahead, Keep keep) {
   band.for_each_tile(rows, [&](auto tile) LINATTN_LAMBDA {
     ahead.advance();
     tile.add_product(Transposed<T>{keys}, values, 0, kChunk);
-    tile.store_to(
-        state, [&](Vec<T> sum, int r, int c) LINATTN_LAMBDA { return load(state[r] + c) + sum; });
+    tile.store_to(state, [&](Vec<T> sum, int r, int c)
+                             LINATTN_LAMBDA { return keep(load(state[r] + c), sum, r, c); });
   });
 }
 
-template <class T>
-void write(const TokenRows<T>& keys, const TokenRows<T>& values, Matrix<T>& state,
-           Lookahead& ahead) {
+template <class T, class Keep = KeepAll>
+void write(const TokenRows<T>& keys, const TokenRows<T>& values, Matrix<T>& state, Lookahead& ahead,
+           Keep keep = {}) {
   for_each_band<T>(state.columns, [&](auto band) LINATTN_LAMBDA {
-    write_band<T>(band, keys, values, state.rows, state, ahead);
+    write_band<T>(band, keys, values, state.rows, state, ahead, keep);
   });
 }
 
 // out[i] = weights[i] * (readers[i]^T state + sum_j scores[j][i] values[j]). In a causal pass the
 // chunk is then written into the state, each band while it is still in the cache.
-template <class T>
+template <class T, class Keep = KeepAll>
 __attribute__((noinline)) void read_then_write(const TokenColumns<T>& readers,
                                                const TokenRows<T>& keys, const TokenRows<T>& values,
                                                const Matrix<T>& scores, Sees sees, const T* weights,
                                                Matrix<T>& state, TokenRows<T>& out,
-                                               Lookahead& ahead) {
+                                               Lookahead& ahead, Keep keep = {}) {
   for_each_band<T>(state.columns, [&](auto band) LINATTN_LAMBDA {
     band.for_each_tile(kChunk, [&](auto tile) LINATTN_LAMBDA {
       ahead.advance();
@@ -77,8 +104,14 @@ __attribute__((noinline)) void read_then_write(const TokenColumns<T>& readers,
         return weights == nullptr ? sum : sum * weights[i];
       });
     });
-    if (sees != Sees::kNone) write_band<T>(band, keys, values, state.rows, state, ahead);
+    if (sees != Sees::kNone) write_band<T>(band, keys, values, state.rows, state, ahead, keep);
   });
+}
+
+// out[i] = readers[i]^T state
+template <class T>
+void read(const TokenColumns<T>& readers, Matrix<T>& state, TokenRows<T>& out, Lookahead& ahead) {
+  read_then_write<T>(readers, out, out, out, Sees::kNone, nullptr, state, out, ahead);
 }
 
 // out[:, i] = state readers[i] + bias + sum_j scores[j][i] keys[j]

@@ -16,7 +16,9 @@
 
 #include "core/portability.h"
 
+#ifndef LINATTN_UNROLL  // the sanitized build does without, to compile in time
 #define LINATTN_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define LINATTN_LAMBDA __attribute__((always_inline))
 
 namespace linattn::cpu::LINATTN_ISA {

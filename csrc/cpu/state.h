@@ -39,14 +39,24 @@ class State {
   }
 
   // z += keys^T z_weights, where no weights means ones.
-  void add_to_z(const TokenRows<T>& keys, const T* z_weights = nullptr) {
+  template <class Keep = KeepAll>
+  void add_to_z(const TokenRows<T>& keys, const T* z_weights = nullptr, Keep keep = {}) {
     for (int c = 0; normalize_ && c < z.columns; c += kLanes<T>) {
       Vec<T> sum{};
       LINATTN_UNROLL
       for (int j = 0; j < kChunk; ++j) {
         sum += load(keys[j] + c) * (z_weights == nullptr ? T(1) : z_weights[j]);
       }
-      store(z[0] + c, load(z[0] + c) + sum);
+      store(z[0] + c, keep(load(z[0] + c), sum, 0, c));
+    }
+  }
+
+  // products[k] = the dot product of the two states' key channel k.
+  void multiply_channels(const StateRows& other, std::int64_t row, int head, T* products) const {
+    alignas(kVectorBytes) T theirs[kMaxDim];
+    for (int k = 0; k < key_dim_; ++k) {
+      read_row(other.kv.at<T>(row, head, k), value_dim_, theirs, [](Vec<T> x, int) { return x; });
+      products[k] = dot(kv[k], theirs, value_dim_) + z(0, k) * other.z.at<T>(row, head)[k];
     }
   }
 

@@ -18,11 +18,16 @@ class Step {
     for (int head = first; head < first + sharing; ++head) {
       const bool writes = head == first && !problem_.mask.ignores(batch, 0);
       load_token(batch, head, writes);
+      const bool decays = writes && problem_.log_decay;
+      if (decays) load_decay(batch, head);
+      if (writes && problem_.beta) correct_value(batch, head);
       const T weight = problem_.normalize ? weigh(batch, head, writes) : T(problem_.scale);
-      if (writes) {
-        sweep<true>(batch, head);
+      if (decays) {
+        sweep<true, true>(batch, head, query_);
+      } else if (writes) {
+        sweep<true>(batch, head, query_);
       } else {
-        sweep<false>(batch, head);
+        sweep<false>(batch, head, query_);
       }
       with_storage<T>(problem_.dtype, [&]<class Stored>() {
         write_row<T>(problem_.out.at<Stored>(batch, head), problem_.value_dim,
@@ -43,36 +48,67 @@ class Step {
     });
   }
 
+  void load_decay(std::int64_t batch, int head) {
+    const Gates& gates = problem_.log_decay;
+    const Vec<T> first = splat(GateReader<T>(problem_, gates, batch, head)(0));
+    with_storage<T>(gates.dtype, [&]<class Stored>() {
+      read_row(gates.rows.at<Stored>(batch, head), gates.width, low_,
+               [](Vec<T> x, int) { return x; });
+    });
+    for (int c = 0; c < problem_.key_dim; c += kLanes<T>) {
+      const auto fade = fade_of<T>(gates.width == 1 ? first : load(low_ + c));
+      store(high_ + c, fade.high);
+      store(low_ + c, fade.low);
+    }
+  }
+
+  // The delta rule, which takes a pass over the state of its own.
+  void correct_value(std::int64_t batch, int head) {
+    alignas(kVectorBytes) T reader[kMaxDim];
+    read_row(key_, problem_.key_dim, reader,
+             [&](Vec<T> x, int c) { return problem_.log_decay ? x * load(high_ + c) : x; });
+    sweep<false>(batch, head, reader);
+    const T beta = GateReader<T>(problem_, problem_.beta, batch, head)(0);
+    read_row(value_, problem_.value_dim, value_,
+             [&](Vec<T> x, int c) { return (x - load(out_ + c)) * beta; });
+  }
+
   // Updates z, and returns the output's weight.
   T weigh(std::int64_t batch, int head, bool writes) {
     T* z = problem_.final.z.at<T>(batch, head);
     T* updated = out_;
-    read_row(z, problem_.key_dim, updated,
-             [&](Vec<T> x, int c) { return writes ? x + load(key_ + c) : x; });
+    read_row(z, problem_.key_dim, updated, [&](Vec<T> x, int c) {
+      if (!writes) return x;
+      if (!problem_.log_decay) return x + load(key_ + c);
+      return Fade<Vec<T>>{load(high_ + c), load(low_ + c)}(x, load(key_ + c));
+    });
     if (writes) std::memcpy(z, updated, problem_.key_dim * sizeof(T));
     return problem_.output_weight<T>(dot(query_, updated, problem_.key_dim));
   }
 
-  // out = phi(q)^T S, after S += phi(k) v^T if kWrites. It goes through memory in order.
-  template <bool kWrites>
-  void sweep(std::int64_t batch, int head) {
+  // out = reader^T S, after S += phi(k) v^T if kWrites. It goes through memory in order.
+  template <bool kWrites, bool kDecays = false>
+  void sweep(std::int64_t batch, int head, const T* reader) {
     constexpr int kRows = 4;
     std::memset(out_, 0, round_up(problem_.value_dim, kLanes<T>) * sizeof(T));
     std::byte* state = problem_.final.kv.at(batch, head);
     int k = 0;
-    for (; k + kRows <= problem_.key_dim; k += kRows) sweep_rows<kWrites, kRows>(state, k);
-    for (; k < problem_.key_dim; ++k) sweep_rows<kWrites, 1>(state, k);
+    for (; k + kRows <= problem_.key_dim; k += kRows)
+      sweep_rows<kWrites, kDecays, kRows>(state, reader, k);
+    for (; k < problem_.key_dim; ++k) sweep_rows<kWrites, kDecays, 1>(state, reader, k);
   }
 
-  template <bool kWrites, int kRows>
-  LINATTN_INLINE void sweep_rows(std::byte* state, int first) {
+  template <bool kWrites, bool kDecays, int kRows>
+  LINATTN_INLINE void sweep_rows(std::byte* state, const T* reader, int first) {
     T* rows[kRows];
     T queries[kRows];
     T keys[kRows];
+    Fade<T> fades[kRows] = {};
     LINATTN_UNROLL
     for (int r = 0; r < kRows; ++r) {
       rows[r] = reinterpret_cast<T*>(state + (first + r) * problem_.final.kv.row_stride);
-      queries[r] = query_[first + r];
+      queries[r] = reader[first + r];
+      if (kDecays) fades[r] = {high_[first + r], low_[first + r]};
       keys[r] = kWrites ? key_[first + r] : 0;
     }
     const auto columns = [&](int c, auto get, [[maybe_unused]] auto put) LINATTN_LAMBDA {
@@ -81,7 +117,10 @@ class Step {
       LINATTN_UNROLL
       for (int r = 0; r < kRows; ++r) {
         Vec<T> s = get(rows[r] + c);
-        if constexpr (kWrites) put(rows[r] + c, s += value * keys[r]);
+        if constexpr (kWrites) {
+          s = kDecays ? fades[r](s, value * keys[r]) : s + value * keys[r];
+          put(rows[r] + c, s);
+        }
         sum += s * queries[r];
       }
       store(out_ + c, sum);
@@ -103,6 +142,8 @@ class Step {
   alignas(kVectorBytes) T key_[kMaxDim];
   alignas(kVectorBytes) T value_[kMaxDim];
   alignas(kVectorBytes) T out_[kMaxDim];
+  alignas(kVectorBytes) T high_[kMaxDim];  // each key channel's Fade
+  alignas(kVectorBytes) T low_[kMaxDim];
 };
 
 }  // namespace linattn::cpu::LINATTN_ISA

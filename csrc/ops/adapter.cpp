@@ -40,6 +40,8 @@ class Adapter {
       problem_.offsets = {offsets.const_data_ptr(), offsets.stride(0),
                           offsets.scalar_type() == at::kLong};
     }
+    problem_.log_decay = gates(options.log_decay);
+    problem_.beta = gates(options.beta);
   }
 
   void forward(const Results& results) {
@@ -61,13 +63,26 @@ class Adapter {
     grad.key = gradient(results[kKeyGrad]);
     grad.value = gradient(results[kValueGrad]);
     grad.initial = {gradient(results[kKvGrad]), gradient(results[kZGrad])};
-    if (problem_.normalize) {
-      grad.weights = result(keep(at::empty(
-          {problem_.batch, problem_.heads, problem_.query_length, 2}, call_.centre.options())));
+    if (problem_.normalize) grad.weights = result(keep(exact_rows(2)));
+    if (call_.wants_decay_grad && problem_.log_decay)
+      grad.log_decay = gate_gradient(results[kDecayGrad]);
+    if (problem_.beta) {
+      const bool exact = problem_.dtype == state_dtype(problem_.dtype);
+      grad.beta = gate_gradient(results[kBetaGrad]);
+      grad.residuals = result(keep(exact_rows(problem_.value_dim)));
+      grad.exact_value = exact ? grad.value : result(keep(exact_rows(problem_.value_dim)));
+      grad.partial_key = exact ? grad.key : result(keep(exact_rows(problem_.key_dim)));
     }
     attend();
     for (auto& [total, parts] : shared_gradients_) {
-      at::sum_out(total, parts.unflatten(1, {total.size(1), -1}), 2);
+      const at::Tensor groups = parts.unflatten(1, {total.size(total.dim() == 1 ? 0 : 1), -1});
+      if (total.dim() == 1) {
+        total.copy_(groups.sum({0, 2, 3, 4}));
+      } else if (total.dtype() != parts.dtype()) {
+        total.copy_(groups.sum(2));
+      } else {
+        at::sum_out(total, groups, 2);
+      }
     }
   }
 
@@ -133,6 +148,25 @@ class Adapter {
 
   Rows tokens(const at::Tensor& x) { return input(x, backend_.row_alignment); }
 
+  // Any form of a gate as [batch, heads, rows, columns].
+  static at::Tensor gate_rows(const at::Tensor& x) {
+    if (x.dim() == 1) return x.as_strided({1, x.size(0), 1, 1}, {0, x.stride(0), 0, 1});
+    return x.dim() == 3 ? x.unsqueeze(3) : x;
+  }
+
+  Gates gates(const at::Tensor& x) {
+    if (!x.defined()) return {};
+    const at::Tensor rows = gate_rows(x);
+    return {input(rows), x.dtype() == call_.query.dtype() ? problem_.dtype : DType::kFloat32,
+            static_cast<int>(rows.size(3))};
+  }
+
+  // A row for each query and output head, in the state dtype.
+  at::Tensor exact_rows(std::int64_t width) const {
+    return at::empty({problem_.batch, problem_.heads, problem_.query_length, width},
+                     call_.centre.options());
+  }
+
   Rows written(const at::Tensor& x) const {
     return x.numel() == 0 ? Rows{} : describe(x, x.mutable_data_ptr());
   }
@@ -148,6 +182,14 @@ class Adapter {
     std::vector<std::int64_t> sizes = total.sizes().vec();
     sizes[1] = problem_.heads;
     return result(shared_gradients_.emplace_back(total, at::empty(sizes, total.options())).second);
+  }
+
+  Rows gate_gradient(const at::Tensor& total) {
+    const at::Tensor rows = gate_rows(total);
+    if (total.dim() != 1 && total.dtype() == call_.centre.dtype()) return gradient(rows);
+    return result(
+        shared_gradients_.emplace_back(total.dim() == 1 ? total : rows, exact_rows(rows.size(3)))
+            .second);
   }
 
   const Backend& backend_;

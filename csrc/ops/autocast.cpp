@@ -1,5 +1,5 @@
 // Under autocast the tokens go to the lower precision, as for scaled_dot_product_attention.
-// The state stays float32.
+// The state stays float32, and so do gates.
 #include <ATen/autocast_mode.h>
 
 #include "ops/registration.h"
@@ -14,6 +14,11 @@ Results cast_tokens(Call call) {
   for (at::Tensor* tokens : {&call.query, &call.key, &call.value}) {
     *tokens =
         at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), *tokens, kDevice);
+  }
+  for (at::Tensor* gates : {&call.options.log_decay, &call.options.beta}) {
+    if (gates->defined() && call.query.defined() && gates->dtype() != call.query.dtype()) {
+      *gates = at::autocast::cached_cast(at::kFloat, *gates, kDevice);
+    }
   }
   return dispatch(call);
 }

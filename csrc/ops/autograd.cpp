@@ -38,10 +38,13 @@ struct LinearAttention : torch::autograd::Function<LinearAttention> {
   static variable_list forward(AutogradContext* context, const at::Tensor& /*query*/,
                                const at::Tensor& /*key*/, const at::Tensor& /*value*/,
                                const std::optional<at::Tensor>& /*kv*/,
-                               const std::optional<at::Tensor>& /*z*/, Call call) {
+                               const std::optional<at::Tensor>& /*z*/,
+                               const std::optional<at::Tensor>& log_decay,
+                               const std::optional<at::Tensor>& /*beta*/, Call call) {
     call.op = Op::kForward;
     const Results results = dispatch_below_autograd(call);
     call.centre = results[kCentre];
+    call.wants_decay_grad = log_decay.has_value() && log_decay->requires_grad();
     variable_list saved;
     for_each_argument(call, [&]<class Field>(const char* name, const Field& field) {
       if constexpr (std::is_same_v<Field, at::Tensor>) {
@@ -74,6 +77,8 @@ struct LinearAttention : torch::autograd::Function<LinearAttention> {
     call.op = Op::kBackward;
     Results results = dispatch(call);
     if (!call.state.kv.defined()) results[kKvGrad] = results[kZGrad] = at::Tensor();
+    if (!call.wants_decay_grad) results[kDecayGrad] = at::Tensor();
+    if (!call.options.beta.defined()) results[kBetaGrad] = at::Tensor();
     results.emplace_back();  // for `call`
     return {results.begin(), results.end()};
   }
@@ -84,7 +89,8 @@ Results differentiate(Call call) {
   if (first_requiring_grad(call) == nullptr) return dispatch_below_autograd(call);
   if (!call.query.defined() || !call.key.defined() || !call.value.defined()) check(call);
   variable_list results = LinearAttention::apply(
-      call.query, call.key, call.value, if_defined(call.state.kv), if_defined(call.state.z), call);
+      call.query, call.key, call.value, if_defined(call.state.kv), if_defined(call.state.z),
+      if_defined(call.options.log_decay), if_defined(call.options.beta), call);
   if (call.op != Op::kForward) results.resize(call.returns_state ? kZ + 1 : kOut + 1);
   return {results.begin(), results.end()};
 }

@@ -30,6 +30,7 @@ struct Call {
   at::Tensor grad_out = {};
   State grad_state = {};
   at::Tensor centre = {};
+  bool wants_decay_grad = false;
 };
 
 using Results = c10::SmallVector<at::Tensor, 8>;
@@ -41,6 +42,7 @@ void for_each_argument(CallOrConst& call, Visit visit) {
   visit("grad_kv", call.grad_state.kv);
   visit("grad_z", call.grad_state.z);
   visit("centre", call.centre);
+  visit("wants_decay_grad", call.wants_decay_grad);
   visit("query", call.query);
   visit("key", call.key);
   visit("value", call.value);

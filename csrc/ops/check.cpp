@@ -1,5 +1,6 @@
 #include "ops/check.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <c10/core/InferenceMode.h>
 
@@ -71,8 +72,8 @@ void check_options(const Options& options, FeatureMap feature_map) {
           "eps must be finite and not negative, got ", options.eps);
   REQUIRE(std::isfinite(options.scale.value_or(1)), "scale must be finite, got ",
           options.scale.value_or(1));
-  REQUIRE(!options.log_decay.defined() && !options.beta.defined(),
-          "log_decay and beta are not supported by this version, and must be None");
+  REQUIRE(!options.beta.defined() || !options.normalize,
+          "beta (the delta rule) needs normalize=False, got True");
 }
 
 void check_tokens(const Call& call) {
@@ -110,6 +111,34 @@ void check_tokens(const Call& call) {
   if (const at::Tensor& mask = call.options.key_padding_mask; mask.defined()) {
     check_dtype("key_padding_mask (True = ignore)", mask, at::kBool);
     check_shape("key_padding_mask", mask, "[B, T]", {key[0], key[2]});
+  }
+}
+
+void check_gates(const Call& call, at::ScalarType state_dtype) {
+  const auto check_use = [&](const char* name, const at::Tensor& gates) {
+    REQUIRE(call.options.is_causal, name, " needs is_causal=True, got False");
+    const at::ScalarType dtype = call.query.scalar_type();
+    REQUIRE_TYPE(gates.scalar_type() == dtype || gates.scalar_type() == state_dtype, name,
+                 " must be ", dtype_name(dtype), dtype == state_dtype ? "" : " or float32",
+                 ", got ", dtype_name(gates.scalar_type()));
+  };
+  const auto value = call.value.sym_sizes();
+  const std::array sizes{value[0], value[1], value[2], call.key.sym_size(3)};
+  const c10::SymIntArrayRef per_channel = sizes;
+  if (const at::Tensor& gates = call.options.log_decay; gates.defined()) {
+    check_use("log_decay", gates);
+    const std::int64_t rank = gates.dim();
+    REQUIRE(rank == 1 || rank == 3 || rank == 4,
+            "log_decay must have shape [H], [B, H, T] or [B, H, T, K], got ", gates.sym_sizes());
+    check_shape("log_decay", gates,
+                rank == 1   ? "[H]"
+                : rank == 3 ? "[B, H, T]"
+                            : "[B, H, T, K]",
+                per_channel.slice(rank == 1 ? 1 : 0, rank));
+  }
+  if (const at::Tensor& gates = call.options.beta; gates.defined()) {
+    check_use("beta", gates);
+    check_shape("beta", gates, "[B, H, T]", per_channel.slice(0, 3));
   }
 }
 
@@ -215,6 +244,7 @@ Checked check(const Call& call) {
                   .z = {sequences, value[1], normalize ? query[3] : 0},
                   .centre = {sequences, heads, normalize ? value[3] : 0}};
 
+  check_gates(call, checked.state_dtype);
   const bool needs_state = call.op == Op::kDecodeStep || call.state.z.defined();
   REQUIRE(call.state.kv.defined() == needs_state && call.state.z.defined() == needs_state,
           "state must have both kv and z, got None for ", call.state.kv.defined() ? "z" : "kv");
@@ -223,7 +253,16 @@ Checked check(const Call& call) {
   return checked;
 }
 
+void check_storage(const char* name, const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.numel() == 0) return;
+  const std::size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  REQUIRE(tensor.storage().nbytes() >= needed, name, " needs ", needed, " bytes of storage, got ",
+          tensor.storage().nbytes(), "; has it been freed?");
+}
+
 void check_memory(const Call& call) {
+  for_each_tensor(call, check_storage);
   const at::Tensor& offsets = call.options.cu_seqlens;
   if (offsets.defined() && offsets.is_cpu()) check_offsets(offsets, call.key.size(2));
   if (call.op == Op::kDecodeStep) {

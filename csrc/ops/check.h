@@ -24,7 +24,11 @@ struct Checked {
 // Looks at no tensor's contents, so it serves meta and fake tensors too.
 Checked check(const Call& call);
 
-// The rest, for tensors that have memory: offsets on the CPU, and a decode step's aliasing.
+// A storage can be resized from under its tensor, as sharded training does.
+void check_storage(const char* name, const at::Tensor& tensor);
+
+// The rest, for tensors that have memory: storages, offsets on the CPU, and a decode step's
+// aliasing.
 void check_memory(const Call& call);
 
 }  // namespace linattn::ops

@@ -6,11 +6,14 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
+#include "ops/check.h"
+
 namespace linattn::ops {
 namespace {
 
 // Softmax gives no weight at all to a key whose score is lowered this far.
 at::Tensor hides(const at::Tensor& mask) {
+  if (!mask.is_meta()) check_storage("the mask", mask);
   return mask.is_floating_point() ? mask.lt(-1000) : mask;
 }
 

@@ -40,8 +40,17 @@ Results allocate_results(const Call& call, const Checked& checked) {
   if (call.op == Op::kBackward) {
     const auto grad_of = [](const at::Tensor& x) { return empty_in_order_of(x, x.sym_sizes()); };
     const bool has_state = call.state.kv.defined();
-    return {grad_of(call.query), grad_of(call.key), grad_of(call.value),
-            state_like(has_state, checked.kv), state_like(has_state, checked.z)};
+    const auto gate_grad = [&](bool wanted, const at::Tensor& x) {
+      return wanted && x.defined() ? at::empty_symint(x.sym_sizes(), x.options())
+                                   : state_like(false, {});
+    };
+    return {grad_of(call.query),
+            grad_of(call.key),
+            grad_of(call.value),
+            state_like(has_state, checked.kv),
+            state_like(has_state, checked.z),
+            gate_grad(call.wants_decay_grad, call.options.log_decay),
+            gate_grad(true, call.options.beta)};
   }
   Results results{empty_in_order_of(call.query, checked.out)};
   if (call.op == Op::kWithState || call.op == Op::kForward) {

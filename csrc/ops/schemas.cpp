@@ -31,7 +31,9 @@ TORCH_LIBRARY(linattn, m) {
   // -> out, kv, z, centre
   def("_forward(" + tokens + "bool returns_state, " + state + causal + all_options +
       ") -> (Tensor, Tensor, Tensor, Tensor)");
-  // -> the gradients of query, key, value, kv, z
-  def("_backward(Tensor grad_out, Tensor? grad_kv, Tensor? grad_z, Tensor centre, " + tokens +
-      state + causal + all_options + ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  // -> the gradients of query, key, value, kv, z, log_decay, beta
+  def("_backward(Tensor grad_out, Tensor? grad_kv, Tensor? grad_z, Tensor centre, "
+      "bool wants_decay_grad, " +
+      tokens + state + causal + all_options +
+      ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }

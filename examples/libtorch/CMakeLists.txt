@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.21)
 project(linattn_examples LANGUAGES CXX)
 
 find_package(linattn REQUIRED)

@@ -1,6 +1,15 @@
 """Linear attention for PyTorch: time linear in length, constant cost per generated token."""
 
-from linattn import _transforms, distributed, feature_maps, nn, parity, reference  # noqa: F401
+from linattn import (
+    _transforms,  # noqa: F401  (registers its rules)
+    distributed,
+    feature_maps,
+    integrations,
+    models,
+    nn,
+    parity,
+    reference,
+)
 from linattn._functional import decode_step, linear_attention, linear_attention_with_state
 from linattn._library import build_info, cmake_prefix_path
 from linattn._state import State
@@ -15,8 +24,10 @@ __all__ = [
     "decode_step",
     "distributed",
     "feature_maps",
+    "integrations",
     "linear_attention",
     "linear_attention_with_state",
+    "models",
     "nn",
     "parity",
     "reference",

@@ -81,6 +81,8 @@ def linear_attention(
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> Tensor:
     """Compute ``scale·φ(q)ᵀS / (scale·φ(q)ᵀz + eps)``, with ``S = Σφ(k)vᵀ`` and ``z = Σφ(k)``.
 
@@ -98,14 +100,19 @@ def linear_attention(
             ``K ** -0.5``.
         key_padding_mask: bool ``[B, T]``, True for the keys and values to ignore.
         cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one.
+        log_decay: g ≤ 0. Before a token writes, S and z are multiplied by ``exp(g)``. ``[H]``,
+            ``[B, H, T]`` per token, or ``[B, H, T, K]`` per channel. Causal only.
+        beta: ``[B, H, T]``, for the delta rule: a token writes ``β·(v - Sᵀφ(k))`` in place of v.
+            Causal only, with ``normalize=False``.
 
     Returns:
         ``[B, max(Hq, H), Tq, V]``, in the query's dtype and memory order.
     """
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
     return _attention(
-        query, key, value, is_causal, fused, normalize, eps, scale, key_padding_mask, cu_seqlens
-    )
+        query, key, value, is_causal, fused, normalize, eps, scale,
+        key_padding_mask, cu_seqlens, log_decay, beta,
+    )  # fmt: skip
 
 
 @scripted_as(_scriptable.linear_attention_with_state)
@@ -121,6 +128,8 @@ def linear_attention_with_state(
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> tuple[Tensor, State]:
     """Continue causal :func:`linear_attention` from ``state``; return the output and a new state.
 
@@ -129,8 +138,9 @@ def linear_attention_with_state(
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
     kv, z = (None, None) if state is None else _unpack(state)
     out, kv, z = _attention_with_state(
-        query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask, cu_seqlens
-    )
+        query, key, value, kv, z, fused, normalize, eps, scale,
+        key_padding_mask, cu_seqlens, log_decay, beta,
+    )  # fmt: skip
     return out, State(kv, z)
 
 
@@ -146,6 +156,8 @@ def decode_step(
     eps: float = 1e-6,
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> Tensor:
     """Attend from one new token (T = 1), and update ``state`` in place.
 
@@ -153,4 +165,6 @@ def decode_step(
     """
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, None)
     kv, z = _unpack(state)
-    return _decode_step(query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask)
+    return _decode_step(
+        query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask, log_decay, beta
+    )

@@ -18,10 +18,12 @@ def linear_attention(
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> Tensor:
     return torch.ops.linattn.linear_attention(
         query, key, value, is_causal, feature_map, normalize, eps, scale,
-        key_padding_mask, cu_seqlens,
+        key_padding_mask, cu_seqlens, log_decay, beta,
     )  # fmt: skip
 
 
@@ -36,6 +38,8 @@ def linear_attention_with_state(
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> tuple[Tensor, State]:
     kv: Tensor | None = None
     z: Tensor | None = None
@@ -43,7 +47,7 @@ def linear_attention_with_state(
         kv, z = state
     out, new_kv, new_z = torch.ops.linattn.linear_attention_with_state(
         query, key, value, kv, z, feature_map, normalize, eps, scale,
-        key_padding_mask, cu_seqlens,
+        key_padding_mask, cu_seqlens, log_decay, beta,
     )  # fmt: skip
     return out, State(new_kv, new_z)
 
@@ -58,8 +62,21 @@ def decode_step(
     eps: float = 1e-6,
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> Tensor:
     kv, z = state
     return torch.ops.linattn.decode_step(
-        query, key, value, kv, z, feature_map, normalize, eps, scale, key_padding_mask
+        query,
+        key,
+        value,
+        kv,
+        z,
+        feature_map,
+        normalize,
+        eps,
+        scale,
+        key_padding_mask,
+        log_decay,
+        beta,
     )

@@ -18,7 +18,8 @@ Arguments = dict[str, Any]
 
 _ops = torch.ops.linattn
 _TOKENS = ("query", "key", "value")
-_DIFFERENTIABLE = (*_TOKENS, "kv", "z")  # in the order of _backward's results
+_GATES = ("log_decay", "beta")
+_DIFFERENTIABLE = (*_TOKENS, "kv", "z", *_GATES)  # in the order of _backward's results
 
 
 def _bind(op: Any, values: Sequence[Any]) -> Arguments:
@@ -40,6 +41,12 @@ def autocast(tokens: Tensor) -> Tensor:
         return tokens
     lowers = tokens.is_floating_point() and tokens.dtype != torch.float64
     return tokens.to(torch.get_autocast_dtype(device)) if lowers else tokens
+
+
+def autocast_gates(gates: Tensor | None) -> Tensor | None:
+    if gates is None or not _is_autocasting(gates.device.type) or not gates.is_floating_point():
+        return gates
+    return gates.to(torch.promote_types(gates.dtype, torch.float32))
 
 
 def without_autocast(tokens: Tensor) -> AbstractContextManager[Any]:
@@ -70,13 +77,14 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         arguments = ctx.options | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
         arguments["grad_out"] = grads[0]
+        arguments["wants_decay_grad"] = _bind(_ops._forward, ctx.needs_input_grad)["log_decay"]
         if arguments["returns_state"]:
             arguments["grad_kv"], arguments["grad_z"] = grads[1:3]
         results = _Backward.apply(*_pick(_ops._backward, arguments))
         named = dict(zip(_DIFFERENTIABLE, results, strict=True))
         return tuple(
-            named.get(name) if name in ctx.tensor_names else None
-            for name in _bind(_ops._forward, ())
+            named.get(name) if needed else None
+            for name, needed in _bind(_ops._forward, ctx.needs_input_grad).items()
         )
 
 
@@ -103,6 +111,7 @@ def _attend(op: Any, *values: Any) -> Any:
     returns_state = op is _ops.linear_attention_with_state
     arguments: Arguments = {"is_causal": True, "returns_state": returns_state, **_bind(op, values)}
     arguments |= {name: autocast(arguments[name]) for name in _TOKENS}
+    arguments |= {name: autocast_gates(arguments[name]) for name in _GATES}
     results = _Forward.apply(*_pick(_ops._forward, arguments))
     return results[:3] if returns_state else results[0]
 
@@ -127,7 +136,8 @@ def _batched(op: Any, info: Any, dims: Sequence[int | None], *values: Any) -> tu
         results = op(*(arguments | parts).values())
         return results if isinstance(results, tuple) else (results,)
 
-    if "cu_seqlens" in tensors or in_place:
+    constant_decay = "log_decay" in tensors and tensors["log_decay"].dim() == 2
+    if "cu_seqlens" in tensors or constant_decay or in_place:
         calls = [call({name: x[i] for name, x in tensors.items()}) for i in range(count)]
         results = tuple(map(torch.stack, zip(*calls, strict=True)))
     else:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from linattn._functional import FeatureMap, map_features
-from linattn._transforms import autocast
+from linattn._transforms import autocast, autocast_gates
 
 __all__ = ["linear_attention"]
 
@@ -24,49 +24,94 @@ def linear_attention(
     eps: float = 1e-6,
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> Tensor:
     """This rank's part of :func:`linattn.linear_attention` over all ranks' tokens, in rank order.
 
     Slices may have any lengths, 0 included; all else must be the same on every rank of ``group``.
     Each rank sums its own state, the ranks gather those sums, and all read side by side. The
-    backward pass gathers too, so either all ranks run it or none.
+    backward pass gathers too, so either all ranks run it or none. ``beta`` is refused.
     """
     if dist.get_rank(group) < 0:
         raise ValueError(f"linattn: group must include this process, rank {dist.get_rank()}")
+    if beta is not None:
+        raise ValueError(
+            "linattn: beta must be None across ranks, because the delta rule's states cannot be "
+            "summed; pass the state from rank to rank with linear_attention_with_state"
+        )
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, None)
     query, key, value = map(autocast, (query, key, value))
+    log_decay = autocast_gates(log_decay)
     options = {"feature_map": fused, "normalize": normalize, "eps": eps, "scale": scale}
+    per_key = {"key_padding_mask": key_padding_mask, "log_decay": log_decay}
     # The call on shapes alone, so that a bad argument raises before any exchange.
-    on_meta = [None if x is None else x.to("meta") for x in (query, key, value, key_padding_mask)]
     torch.ops.linattn.linear_attention(
-        *on_meta[:3], is_causal, **options, key_padding_mask=on_meta[3]
-    )
+        *(x.to("meta") for x in (query, key, value)), is_causal, **options,
+        **{name: x.to("meta") for name, x in per_key.items() if x is not None},
+    )  # fmt: skip
 
     forward = torch.ops.linattn._forward
-    _, kv, z, _ = forward(
-        query[:, :, :0], key, value, True, **options, key_padding_mask=key_padding_mask
-    )
-    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
-    seen, seeing = (range(rank), range(rank + 1, ranks)) if is_causal else (range(ranks),) * 2
-    flat = _SumOverRanks.apply(torch.cat([kv.flatten(), z.flatten()]), seen, seeing, group)
-    kv, z = flat[: kv.numel()].view_as(kv), flat[kv.numel() :].view_as(z)
+    decays = log_decay is not None  # which only a causal call takes, with a query for each key
+    readers = key.detach() if decays else query[:, :, :0]
+    _, kv, z, _ = forward(readers, key, value, True, is_causal=decays, **options, **per_key)
+    own = torch.cat([kv, z[..., None]], 3) if normalize else kv
+    before = _Exchange.apply(own, _total(log_decay, key_padding_mask, key, own), is_causal, group)
+    kv, z = (before[..., :-1], before[..., -1]) if normalize else (before, z.detach())
     if not is_causal:  # the state already holds this rank's keys
-        key, value, key_padding_mask = key[:, :, :0].detach(), value[:, :, :0].detach(), None
-    return forward(
-        query, key, value, False, kv, z, is_causal, **options, key_padding_mask=key_padding_mask
-    )[0]
+        key, value, per_key = key[:, :, :0].detach(), value[:, :, :0].detach(), {}
+    return forward(query, key, value, False, kv, z, is_causal, **options, **per_key)[0]
 
 
-class _SumOverRanks(torch.autograd.Function):
-    """The sum of ``x`` over the ranks ``seen``. ``seeing`` are the ranks that sum ours."""
+def _total(log_decay: Tensor | None, mask: Tensor | None, key: Tensor, state: Tensor) -> Tensor:
+    """This rank's log decay, as a column beside the state. It is empty without decay."""
+    if log_decay is None:
+        return state.detach()[..., :0]
+    gates = log_decay[None, :, None] if log_decay.dim() == 1 else log_decay
+    gates = gates[..., None] if gates.dim() == 3 else gates
+    gates = gates.expand(key.size(0), -1, key.size(2), -1)
+    if mask is not None:
+        gates = gates.masked_fill(mask[:, None, :, None], 0)
+    return gates.sum(2, dtype=state.dtype).expand(state.shape[:3])[..., None]
+
+
+class _Exchange(torch.autograd.Function):
+    """The state that this rank starts from: that of the ranks before it, or of all."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, seen: range, seeing: range, group: Any) -> Tensor:
-        ctx.transposed = (seeing, seen, group)
-        gathered = x.new_empty(dist.get_world_size(group), x.numel())
-        dist.all_gather(list(gathered), x.contiguous(), group)
-        return gathered[seen.start : seen.stop].sum(0)
+    def forward(ctx: Any, own: Tensor, log_decay: Tensor, is_causal: bool, group: Any) -> Tensor:
+        rank, width = dist.get_rank(group), own.size(3)
+        gathered = _gather(torch.cat([own, log_decay], 3), group)
+        states, decays = gathered[..., :width], gathered[..., width:].exp()
+        ctx.is_causal, ctx.group = is_causal, group
+        before = _fold(states[:rank], decays[:rank]) if is_causal else states.sum(0)
+        ctx.save_for_backward(decays, before if decays.size(4) else None)
+        return before
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _SumOverRanks.apply(grads[0], *ctx.transposed), None, None, None
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (decays, before), rank = ctx.saved_tensors, dist.get_rank(ctx.group)
+        grads = _gather(grad, ctx.group)
+        if not ctx.is_causal:
+            return grads.sum(0), None, None, None
+        after = _fold(grads[rank + 1 :].flip(0), decays[rank + 1 :].flip(0))
+        if before is None:
+            return after, None, None, None
+        return after, (after * before).sum(3, keepdim=True) * decays[rank], None, None
+
+
+def _gather(x: Tensor, group: Any) -> Tensor:
+    gathered = x.new_empty(dist.get_world_size(group), *x.shape)
+    dist.all_gather(list(gathered), x.contiguous(), group)
+    return gathered
+
+
+def _fold(states: Tensor, decays: Tensor) -> Tensor:
+    """The sum over dimension 0, where each rank's decay acts on all before it."""
+    if decays.size(4) == 0:
+        return states.sum(0)
+    total = states.new_zeros(states.shape[1:])
+    for state, decay in zip(states, decays, strict=True):
+        total = total * decay + state
+    return total

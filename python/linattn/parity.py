@@ -94,7 +94,10 @@ def compare(
     attention under the same masks, whose ``softmax_scale`` is ``K ** -0.5`` by default.
 
     It forms every weight, so its time is quadratic in the length. Its memory is linear.
+    ``log_decay`` and ``beta`` are refused: a gated model has no softmax counterpart.
     """
+    if gates := [name for name in ("log_decay", "beta") if options.pop(name, None) is not None]:
+        raise ValueError(f"linattn: {gates[0]} must be None, since softmax attention has no gates")
     out = linear_attention(query, key, value, is_causal=is_causal, **options)
     if out.numel() == 0 or key.size(2) == 0:
         raise ValueError(

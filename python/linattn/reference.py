@@ -35,9 +35,11 @@ def linear_attention(
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> Tensor:
     """See :func:`linattn.linear_attention`."""
-    options = (feature_map, normalize, eps, scale, key_padding_mask, cu_seqlens)
+    options = (feature_map, normalize, eps, scale, key_padding_mask, cu_seqlens, log_decay, beta)
     return _attend(query, key, value, None, is_causal, *options)[0]
 
 
@@ -53,9 +55,11 @@ def linear_attention_with_state(
     scale: float | None = None,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
 ) -> tuple[Tensor, State]:
     """See :func:`linattn.linear_attention_with_state`."""
-    options = (feature_map, normalize, eps, scale, key_padding_mask, cu_seqlens)
+    options = (feature_map, normalize, eps, scale, key_padding_mask, cu_seqlens, log_decay, beta)
     return _attend(query, key, value, state, True, *options)
 
 
@@ -70,6 +74,27 @@ def _sequence(q: Tensor, k: Tensor, v: Tensor, s: Tensor, causal: bool) -> tuple
         outs.append(qs @ before + (qs @ keys.mT).tril() @ values)
         s = s + ks.mT @ vs
     return torch.cat(outs, 2), s
+
+
+def _recurrence(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, s: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same with gates, token by token."""
+    outs = [q[:, :, :0] @ _share(s, q.size(1))]
+    betas = [None] * q.size(2) if beta is None else beta.unsqueeze(3).unbind(2)
+    rows = (x.unsqueeze(3).unbind(2) for x in (q, k, v, g))
+    for query, key, value, log_decay, rate in zip(*rows, betas, strict=True):
+        s = log_decay.mT.exp() * s
+        s = s + key.mT * (value if rate is None else rate * (value - key @ s))
+        outs.append(query @ _share(s, q.size(1)))
+    return torch.cat(outs, 2), s
+
+
+def _per_token(gates: Tensor, like: Tensor, ignored: Tensor) -> Tensor:
+    """``[B, H, T, 1 or K]``, with zeros for ignored tokens."""
+    gates = gates[None, :, None] if gates.dim() == 1 else gates
+    gates = gates[..., None] if gates.dim() == 3 else gates
+    return gates.to(like.dtype).expand(*like.shape[:3], -1).masked_fill(ignored, 0)
 
 
 def _features(x: Tensor, feature_map: FeatureMap) -> Tensor:
@@ -95,6 +120,8 @@ def _attend(
     scale: float | None,
     mask: Tensor | None,
     cu_seqlens: Tensor | None,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
 ) -> tuple[Tensor, State]:
     out_dtype, dtype = query.dtype, torch.promote_types(query.dtype, torch.float32)
     batch, heads, length, value_dim = value.shape
@@ -118,16 +145,23 @@ def _attend(
     s, z = state
     if normalize:
         s, v = torch.cat([s, z[..., None]], 3), torch.nn.functional.pad(v, (0, 1), value=1)
+    gated = log_decay is not None or beta is not None
+    g = _per_token(k.new_zeros(heads) if log_decay is None else log_decay, k, ignored)
+    rates = None if beta is None else _per_token(beta, k, ignored)
+
+    def run(tokens: slice, s: Tensor) -> tuple[Tensor, Tensor]:
+        qs, ks, vs, gs = (x[:, :, tokens] for x in (q, k, v, g))
+        if not gated:
+            return _sequence(qs, ks, vs, s, causal)
+        return _recurrence(qs, ks, vs, gs, None if rates is None else rates[:, :, tokens], s)
+
     if offsets is None:
-        out, s = _sequence(q, k, v, s, causal)
+        out, s = run(slice(None), s)
     else:
-        runs = [
-            _sequence(q[:, :, a:b], k[:, :, a:b], v[:, :, a:b], s[n : n + 1], causal)
-            for n, (a, b) in enumerate(pairwise(offsets))
-        ]
+        runs = [run(slice(a, b), s[n : n + 1]) for n, (a, b) in enumerate(pairwise(offsets))]
         rest = q[:, :, offsets[-1] :] @ q.new_zeros(q.size(3), v.size(3))
-        out = torch.cat([*(run[0] for run in runs), rest], 2)
-        s = torch.cat([s[:0], *(run[1] for run in runs)])
+        out = torch.cat([*(x for x, _ in runs), rest], 2)
+        s = torch.cat([s[:0], *(x for _, x in runs)])
     if normalize:
         denominator = out[..., -1:] + eps
         zero = denominator == 0

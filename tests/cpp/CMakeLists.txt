@@ -4,10 +4,21 @@ add_library(linattn_contract OBJECT array.cpp contract.cpp half.cpp reference.cp
 target_include_directories(linattn_contract PUBLIC .)
 target_link_libraries(linattn_contract PUBLIC linattn_settings GTest::gtest_main)
 
-linattn_isa_objects(linattn_cpu_wide wide 64 -Wno-psabi)
 add_executable(cpu_test cpu_backends.cpp plan_test.cpp)
-target_link_libraries(cpu_test PRIVATE linattn_contract linattn_cpu linattn_cpu_wide Threads::Threads)
+target_link_libraries(cpu_test PRIVATE linattn_contract linattn_cpu Threads::Threads)
 add_test(NAME cpu COMMAND cpu_test)
+if(NOT LINATTN_OPERATORS)
+  return()
+endif()
+
+# The kernels once more under the sanitizers, at AVX-512's width but in baseline instructions.
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+linattn_isa_objects(linattn_cpu_wide wide 64 -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= ${sanitizers})
+add_executable(sanitized_cpu_test sanitized_backend.cpp ../../csrc/core/plan.cpp ../../csrc/cpu/driver.cpp)
+target_compile_options(sanitized_cpu_test PRIVATE -O1 -g1 ${sanitizers})
+target_link_options(sanitized_cpu_test PRIVATE ${sanitizers})
+target_link_libraries(sanitized_cpu_test PRIVATE linattn_contract linattn_cpu_wide Threads::Threads)
+add_test(NAME sanitized_cpu COMMAND sanitized_cpu_test)
 
 add_executable(api_test api_test.cpp)
 target_link_libraries(api_test PRIVATE linattn linattn_settings GTest::gtest_main)

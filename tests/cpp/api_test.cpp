@@ -35,6 +35,19 @@ TEST_F(Api, DecodingContinuesAPrefill) {
   EXPECT_TRUE(at::allclose(decode_step(last(query), last(key), last(value), state), last(whole)));
 }
 
+TEST_F(Api, GatesAreOptionsWithGradients) {
+  const auto gate = [&](double x) {
+    return at::full(value.sizes().slice(0, 3), x, value.options()).requires_grad_();
+  };
+  const Options forgetful{.is_causal = true, .eps = 0, .log_decay = gate(-1e4)};
+  EXPECT_TRUE(linear_attention(query, key, value, forgetful).allclose(value, 0, 1e-5));
+  const Options idle{.is_causal = true, .normalize = false, .beta = gate(0)};
+  const at::Tensor out = linear_attention(query, key, value, idle);
+  EXPECT_FALSE(out.any().item<bool>());
+  out.sum().backward();
+  EXPECT_TRUE(idle.beta.grad().all().item<bool>());
+}
+
 TEST(Module, IsAnOrdinaryTorchModule) {
   nn::LinearAttention layer(nn::LinearAttentionOptions{
       .embed_dim = 8, .num_heads = 4, .is_causal = false, .num_kv_heads = 2, .bias = false});

@@ -33,6 +33,21 @@ double distance(const Array& a, const Array& b) {
   return std::sqrt(sum);
 }
 
+// The case under each update rule but the plain one.
+std::vector<Case> with_gates(Case of) {
+  std::vector<Case> cases;
+  for (const bool delta : {false, true}) {
+    for (const Decay decay : {Decay::kNone, Decay::kPerToken, Decay::kPerChannel}) {
+      of.decay = decay;
+      of.delta = delta;
+      if (delta) of.feature_map = kL2Norm;
+      if (delta) of.normalize = false;
+      if (delta || decay != Decay::kNone) cases.push_back(of);
+    }
+  }
+  return cases;
+}
+
 class Contract : public testing::TestWithParam<Backend> {
  protected:
   static void check(const Case& of) { compare(of, false); }
@@ -63,7 +78,8 @@ class Contract : public testing::TestWithParam<Backend> {
     SCOPED_TRACE(testing::Message()
                  << "dtype " << int(of.dtype) << ", feature map " << int(of.feature_map)
                  << ", causal " << of.causal << ", T " << of.length << ", K " << of.key_dim
-                 << ", V " << of.value_dim << (steps ? ", stepwise" : ""));
+                 << ", V " << of.value_dim << ", decay " << int(of.decay) << ", delta " << of.delta
+                 << (steps ? ", stepwise" : ""));
     Inputs inputs(of);
     const Results actual = (steps ? run_steps : run)(GetParam(), of, inputs);
     const Results expected = run_reference(of, inputs);
@@ -86,6 +102,8 @@ class Contract : public testing::TestWithParam<Backend> {
     expect_within("grad_value", &Results::grad_value);
     expect_within("grad_kv", &Results::grad_kv);
     expect_within("grad_z", &Results::grad_z);
+    expect_within("grad_log_decay", &Results::grad_log_decay);
+    expect_within("grad_beta", &Results::grad_beta);
   }
 };
 
@@ -164,6 +182,43 @@ TEST_P(Contract, OneLongHead) {
   }
 }
 
+TEST_P(Contract, Gates) {
+  for (const DType dtype : {kFloat64, kBFloat16}) {
+    for (Case of : with_gates({.dtype = dtype,
+                               .length = 35,
+                               .key_dim = 24,
+                               .value_dim = 8,
+                               .key_sharing = 2,
+                               .value_sharing = 2,
+                               .masked = true})) {
+      check(of);
+      of.length = 3;
+      check_steps(of);
+    }
+  }
+}
+
+TEST_P(Contract, GatesOnOddSizes) {
+  for (Case of : with_gates(
+           {.heads = 1, .length = 19, .key_dim = 35, .value_dim = 131, .offsets = {0, 0, 17}})) {
+    check(of);
+    of.length = 2;
+    of.offsets = {};
+    check_steps(of);
+  }
+}
+
+TEST_P(Contract, DecayOnOneLongHead) {
+  check({.heads = 1, .length = 560, .key_dim = 32, .value_dim = 32, .decay = Decay::kPerChannel});
+  Case of{
+      .dtype = kBFloat16, .heads = 1, .length = 1100, .masked = true, .decay = Decay::kPerToken};
+  check(of);
+  of.offsets = {0, 3, 3, 1090};
+  check(of);
+  check(
+      {.dtype = kFloat16, .heads = 1, .key_dim = 128, .value_dim = 72, .decay = Decay::kPerToken});
+}
+
 TEST_P(Contract, RepeatsToTheBit) {
   const Case of{.dtype = kBFloat16, .heads = 1, .length = 600, .key_dim = 32, .value_dim = 32};
   Inputs inputs(of);
@@ -176,7 +231,11 @@ TEST_P(Contract, WrongOffsetsStayInBounds) {
   for (const DType dtype : {kFloat32, kBFloat16}) {
     for (const std::vector<std::int32_t>& offsets :
          {std::vector{-70, 1 << 30}, {2000, -1}, {0, 1 << 30, 1 << 30}}) {
-      const Case of{.dtype = dtype, .heads = 1, .length = 600, .offsets = offsets};
+      const Case of{.dtype = dtype,
+                    .heads = 1,
+                    .length = 600,
+                    .offsets = offsets,
+                    .decay = dtype == kFloat32 ? Decay::kNone : Decay::kPerToken};
       Inputs inputs(of);
       run(GetParam(), of, inputs);
       EXPECT_TRUE(inputs.value == Inputs(of).value);

@@ -20,6 +20,11 @@ void add_scaled(Vector& to, double factor, const Vector& x) {
   for (std::size_t i = 0; i < to.size(); ++i) to[i] += factor * x[i];
 }
 
+Vector scaled(double factor, Vector x) {
+  for (double& e : x) e *= factor;
+  return x;
+}
+
 void add_outer(Matrix& to, const Vector& left, const Vector& right) {
   for (std::size_t i = 0; i < to.size(); ++i) add_scaled(to[i], left[i], right);
 }
@@ -80,7 +85,7 @@ class Recurrence {
     for (int t = begin; !of_.causal && t < query_end; ++t) read(states.back(), grad, t);
     for (int t = key_end - 1; t >= begin; --t) {
       if (of_.causal) read(states[t - begin + 1], grad, t);
-      write_backward(grad, t);
+      write_backward(states[t - begin], grad, t);
     }
     if (!of_.causal) return;
     store(states.back(), results_.kv, results_.z, value_head_);
@@ -114,17 +119,54 @@ class Recurrence {
     return value;
   }
 
-  Matrix write(Matrix state, int t) const {
-    if (!ignored(t)) add_outer(state, phi(of_.feature_map, key(t)), value_and_one(t));
+  double beta(int t) const { return in_.beta.row(batch_, value_head_, t)[0]; }
+
+  Matrix decayed(Matrix state, int t) const {
+    if (of_.decay == Decay::kNone) return state;
+    const Vector logs = in_.log_decay.row(batch_, value_head_, t);
+    for (int k = 0; k < of_.key_dim; ++k)
+      state[k] = scaled(std::exp(logs[k % logs.size()]), state[k]);
     return state;
   }
 
-  void write_backward(const Matrix& grad, int t) {
+  Vector residual(const Matrix& state, int t) const {
+    Vector residual = value_and_one(t);
+    add_scaled(residual, -1, times(phi(of_.feature_map, key(t)), state));
+    return residual;
+  }
+
+  Vector written(const Matrix& state, int t) const {
+    return of_.delta ? scaled(beta(t), residual(state, t)) : value_and_one(t);
+  }
+
+  Matrix write(const Matrix& before, int t) const {
+    if (ignored(t)) return before;
+    Matrix state = decayed(before, t);
+    add_outer(state, phi(of_.feature_map, key(t)), written(state, t));
+    return state;
+  }
+
+  // Takes the state's gradient back through a token's write and decay.
+  void write_backward(const Matrix& before, Matrix& grad, int t) {
     if (ignored(t)) return;
-    const FeatureMap map = of_.feature_map;
-    results_.grad_key.set_row(batch_, head_, t,
-                              phi_backward(map, key(t), times(grad, value_and_one(t))));
-    results_.grad_value.set_row(batch_, head_, t, times(phi(map, key(t)), grad));
+    const Matrix state = decayed(before, t);
+    const Vector features = phi(of_.feature_map, key(t));
+    Vector key_grad = times(grad, written(state, t));
+    Vector value_grad = times(features, grad);
+    if (of_.delta) {
+      results_.grad_beta.set_row(batch_, head_, t, {dot(value_grad, residual(state, t))});
+      value_grad = scaled(beta(t), value_grad);
+      add_scaled(key_grad, -1, times(state, value_grad));
+      add_outer(grad, features, scaled(-1, value_grad));
+    }
+    results_.grad_key.set_row(batch_, head_, t, phi_backward(of_.feature_map, key(t), key_grad));
+    results_.grad_value.set_row(batch_, head_, t, value_grad);
+    if (of_.decay == Decay::kNone) return;
+    Vector decay_grad(of_.decay_width());
+    for (int k = 0; k < of_.key_dim; ++k)
+      decay_grad[k % decay_grad.size()] += dot(grad[k], state[k]);
+    results_.grad_log_decay.set_row(batch_, head_, t, decay_grad);
+    grad = decayed(grad, t);
   }
 
   // The output and the query's gradient; adds to the state's gradient.
@@ -157,7 +199,8 @@ class Recurrence {
 
 Results run_reference(const Case& of, const Inputs& inputs) {
   Results results(of, DType::kFloat64);
-  for (Array* array : {&results.out, &results.grad_query, &results.grad_key, &results.grad_value}) {
+  for (Array* array : {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
+                       &results.grad_log_decay, &results.grad_beta}) {
     for (std::size_t i = 0; i < array->size(); ++i) array->set(i, 0);
   }
   for (int sequence = 0; sequence < of.sequences(); ++sequence) {

@@ -15,6 +15,12 @@ Array z_of(const Case& of, DType dtype, int heads) {
           {of.causal && of.normalize ? of.sequences() : 0, heads, 1, of.key_dim}};
 }
 
+int heads_of(const Array& array) { return array.shape()[1]; }
+
+Array exact_rows(const Case& of, DType dtype, int heads, int width) {
+  return {state_dtype(dtype), {of.batch, heads, of.queries(), width}};
+}
+
 Problem describe(const Case& of, Inputs& inputs, Results& results) {
   Problem problem;
   problem.dtype = of.dtype;
@@ -36,6 +42,8 @@ Problem describe(const Case& of, Inputs& inputs, Results& results) {
   problem.out = results.out.rows(of.heads);
   if (of.masked) problem.mask = {reinterpret_cast<const bool*>(inputs.mask.data()), of.length, 1};
   if (!of.offsets.empty()) problem.offsets = {of.offsets.data(), 1, false};
+  problem.log_decay = {inputs.log_decay.rows(of.heads), state_dtype(of.dtype), of.decay_width()};
+  problem.beta = {inputs.beta.rows(of.heads), state_dtype(of.dtype), of.delta ? 1 : 0};
   problem.final = {results.kv.rows(of.heads), results.z.rows(of.heads)};
   return problem;
 }
@@ -48,6 +56,8 @@ Inputs::Inputs(const Case& of)
       value(of.dtype, {of.batch, of.heads / of.value_sharing, of.length, of.value_dim}),
       kv(kv_of(of, of.dtype, of.heads / of.value_sharing)),
       z(z_of(of, of.dtype, of.heads / of.value_sharing)),
+      log_decay(exact_rows(of, of.dtype, heads_of(value), of.decay_width())),
+      beta(exact_rows(of, of.dtype, heads_of(value), of.delta ? 1 : 0)),
       grad_out(of.dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
       grad_kv(kv),
       grad_z(z),
@@ -58,12 +68,17 @@ Inputs::Inputs(const Case& of)
     for (std::size_t i = 0; i < array->size(); ++i) array->set(i, normal(random));
   }
   for (std::size_t i = 0; i < z.size(); ++i) z.set(i, 1 + std::abs(z.get(i)));
+  std::uniform_real_distribution uniform;
+  for (std::size_t i = 0; i < log_decay.size(); ++i) {
+    log_decay.set(i, random() % 200 == 0 ? -INFINITY : -0.05 * uniform(random));
+  }
+  for (std::size_t i = 0; i < beta.size(); ++i) beta.set(i, uniform(random));
   const std::vector<double> nans(kMaxDim, NAN);
   for (int i = 0; of.masked && i < of.batch * of.length; ++i) {
     if (random() % 4 != 0) continue;
     mask[i] = 1;
-    for (Array* array : {&key, &value}) {
-      for (int h = 0; h < array->shape()[1]; ++h)
+    for (Array* array : {&key, &value, &log_decay, &beta}) {
+      for (int h = 0; h < heads_of(*array); ++h)
         array->set_row(i / of.length, h, i % of.length, nans);
     }
   }
@@ -77,13 +92,18 @@ Results::Results(const Case& of, DType dtype)
       grad_key(dtype, {of.batch, of.heads, of.length, of.key_dim}),
       grad_value(dtype, {of.batch, of.heads, of.length, of.value_dim}),
       grad_kv(kv_of(of, dtype, of.heads)),
-      grad_z(z_of(of, dtype, of.heads)) {}
+      grad_z(z_of(of, dtype, of.heads)),
+      grad_log_decay(exact_rows(of, dtype, of.heads, of.decay_width())),
+      grad_beta(exact_rows(of, dtype, of.heads, of.delta ? 1 : 0)) {}
 
 Results run(const Backend& backend, const Case& of, Inputs& inputs) {
   Results results(of, of.dtype);
   Array centre(state_dtype(of.dtype),
                {of.sequences(), of.heads, 1, of.normalize ? of.value_dim : 0});
-  Array weights(state_dtype(of.dtype), {of.batch, of.heads, of.queries(), of.normalize ? 2 : 0});
+  Array weights = exact_rows(of, of.dtype, of.heads, of.normalize ? 2 : 0);
+  Array residuals = exact_rows(of, of.dtype, of.heads, of.delta ? of.value_dim : 0);
+  Array exact_value = residuals;
+  Array partial_key = exact_rows(of, of.dtype, of.heads, of.delta ? of.key_dim : 0);
   const auto rows = [&](Array& array) { return array.rows(of.heads); };
   Problem problem = describe(of, inputs, results);
   problem.initial = {rows(inputs.kv), rows(inputs.z)};
@@ -99,7 +119,12 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
                   .key = rows(results.grad_key),
                   .value = rows(results.grad_value),
                   .initial = {rows(results.grad_kv), rows(results.grad_z)},
-                  .weights = rows(weights)};
+                  .weights = rows(weights),
+                  .log_decay = rows(results.grad_log_decay),
+                  .beta = rows(results.grad_beta),
+                  .residuals = rows(residuals),
+                  .exact_value = rows(exact_value),
+                  .partial_key = rows(partial_key)};
   backend.attend(problem);
   return results;
 }
@@ -112,7 +137,8 @@ Results run_steps(const Backend& backend, const Case& of, Inputs& inputs) {
   problem.query_length = problem.key_length = 1;
   for (int t = 0; t < of.length; ++t) {
     backend.step(problem);
-    for (Rows* rows : {&problem.query, &problem.key, &problem.value, &problem.out}) {
+    for (Rows* rows : {&problem.query, &problem.key, &problem.value, &problem.out,
+                       &problem.log_decay.rows, &problem.beta.rows}) {
       rows->data += rows->row_stride;
     }
     if (of.masked) ++problem.mask.data;

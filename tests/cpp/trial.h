@@ -15,6 +15,8 @@ struct Backend {
   std::function<void(const Problem&)> step;
 };
 
+enum class Decay : std::uint8_t { kNone, kPerToken, kPerChannel };
+
 struct Case {
   DType dtype = DType::kFloat32;
   int batch = 1;
@@ -31,9 +33,14 @@ struct Case {
   int query_sharing = 1;
   int key_sharing = 1;
   int value_sharing = 1;
-  bool masked = false;  // ignored keys and values hold NaN
+  bool masked = false;  // ignored keys, values and gates hold NaN
   std::vector<std::int32_t> offsets = {};
+  Decay decay = Decay::kNone;
+  bool delta = false;
 
+  int decay_width() const {
+    return decay == Decay::kPerChannel ? key_dim : static_cast<int>(decay);
+  }
   int queries() const { return query_length.value_or(length); }
   int sequences() const { return offsets.empty() ? batch : static_cast<int>(offsets.size()) - 1; }
 };
@@ -41,7 +48,7 @@ struct Case {
 struct Inputs {
   explicit Inputs(const Case& of);
 
-  Array query, key, value, kv, z;
+  Array query, key, value, kv, z, log_decay, beta;
   Array grad_out, grad_kv, grad_z;
   std::vector<char> mask;
 };
@@ -52,7 +59,7 @@ struct Results {
   bool operator==(const Results&) const = default;
 
   Array out, kv, z;
-  Array grad_query, grad_key, grad_value, grad_kv, grad_z;
+  Array grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
 };
 
 // The forward and the backward call.

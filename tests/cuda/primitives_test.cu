@@ -39,7 +39,7 @@ __global__ void probe_kernel(Probe probe, Registers* warp, const std::uint32_t* 
   if (probe == Probe::kMmaTf32) ptx::mma_tf32(r.sums, r.a, r.b[0], r.b[1]);
   if (probe == Probe::kLoad) ptx::load_matrices(r.a, row);
   if (probe == Probe::kLoadTransposed) ptx::load_matrices_transposed(r.a, row);
-  if (probe == Probe::kShuffle) r.shuffled = __shfl_xor_sync(~0U, r.shuffled, r.lane_mask);
+  if (probe == Probe::kShuffle) r.shuffled = __shfl_sync(~0U, r.shuffled, r.source_lane);
   if (probe == Probe::kScalars) {
     r.a[0] = ptx::pack_bf16(r.sums[0], r.sums[1]);
     r.a[1] = ptx::pack_f16(r.sums[0], r.sums[1]);
@@ -90,7 +90,6 @@ Memory random_operands(Probe probe, std::mt19937& random) {
         number(), number());
   };
   Memory memory{};
-  const int lane_mask = static_cast<int>(random() % kWarp);
   for (int lane = 0; lane < kWarp; ++lane) {
     Registers& r = memory.warp[lane];
     for (int i = 0; i < 4; ++i) {
@@ -102,7 +101,7 @@ Memory random_operands(Probe probe, std::mt19937& random) {
     if (probe == Probe::kScalars)
       r.sums[0] = std::ldexp(r.sums[0], lane * 3 / 2 - 28);  // past float16 on both sides
     r.shuffled = random();
-    r.lane_mask = lane_mask;
+    r.source_lane = static_cast<int>(random() % kWarp);
     r.address = std::uintptr_t{16} * lane;
   }
   return memory;
@@ -142,7 +141,7 @@ int main() try {
   failures += count_failures("cp.async, ldmatrix", Probe::kLoad, model_load_matrices);
   failures += count_failures("cp.async, ldmatrix.trans", Probe::kLoadTransposed,
                              model_load_matrices_transposed);
-  failures += count_failures("shfl", Probe::kShuffle, model_shuffle_xor);
+  failures += count_failures("shfl", Probe::kShuffle, model_shuffle);
   failures += count_failures("cvt, ex2", Probe::kScalars, model_scalars);
   return failures == 0 ? 0 : 1;
 } catch (const std::exception& error) {

@@ -36,5 +36,6 @@ if(LINATTN_PYTHON)
   target_link_libraries(emulated_backend PRIVATE emulated_plain linattn_adapter)
   add_test(NAME emulator_pytest WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/tests/python"
     COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
-      --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_cuda.py)
+      --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_cuda.py
+      test_gates.py)
 endif()

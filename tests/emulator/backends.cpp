@@ -93,6 +93,17 @@ TEST(Launch, AnOldCardIsRefused) {
   }
 }
 
+TEST(Launch, OfTheGatesOnlyADecayPerTokenTakesTensorCores) {
+  Problem problem;
+  problem.dtype = DType::kBFloat16;
+  problem.key_dim = problem.value_dim = problem.log_decay.width = 64;
+  EXPECT_FALSE(cuda::uses_tensor_cores(problem));
+  problem.log_decay.width = 1;
+  EXPECT_TRUE(cuda::uses_tensor_cores(problem));
+  problem.beta.width = 1;
+  EXPECT_FALSE(cuda::uses_tensor_cores(problem));
+}
+
 TEST(Launch, HalfPrecisionHeadsUpTo128TakeTensorCores) {
   Problem problem;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {

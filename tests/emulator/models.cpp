@@ -91,12 +91,10 @@ const std::array<float, 1 << 16> kFloat16s = [] {
 
 }  // namespace
 
-const char* model_shuffle_xor(Warp& warp) {
-  const int mask = warp[0].lane_mask;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (warp[lane].lane_mask != mask) return "lanes shuffle with different masks";
-    if (lane < (lane ^ mask)) std::swap(warp[lane].shuffled, warp[lane ^ mask].shuffled);
-  }
+const char* model_shuffle(Warp& warp) {
+  std::array<std::uint64_t, kLanes> before{};
+  for (int lane = 0; lane < kLanes; ++lane) before[lane] = warp[lane].shuffled;
+  for (Registers& lane : warp) lane.shuffled = before[lane.source_lane % kLanes];
   return nullptr;
 }
 

@@ -14,7 +14,7 @@ struct Registers {
   std::uint32_t b[2];
   float sums[4];
   std::uint64_t shuffled;
-  int lane_mask;
+  int source_lane;
   std::uintptr_t address;
 };
 
@@ -23,7 +23,7 @@ using Warp = std::array<Registers, kLanes>;
 // Returns what is wrong with the operands, or null.
 using Model = const char* (*)(Warp&);
 
-const char* model_shuffle_xor(Warp& warp);
+const char* model_shuffle(Warp& warp);
 const char* model_mma_bf16(Warp& warp);
 const char* model_mma_f16(Warp& warp);
 const char* model_mma_tf32(Warp& warp);

@@ -1,5 +1,6 @@
 """What "the same as the reference" means, for every back end."""
 
+import pytest
 import torch
 
 import linattn
@@ -7,7 +8,10 @@ import linattn
 F32, F64, F16, BF16 = torch.float32, torch.float64, torch.float16, torch.bfloat16
 DTYPES = [F32, F64, F16, BF16]
 BOUNDS = {F64: 1e-10, F32: 1e-5, F16: 3e-3, BF16: 1e-2}
+FLUSHED = 1e-36  # the kernels treat float32's subnormals as zero
 LAST_TOKENS = 256
+GATES = ("log_decay", "beta")
+RULES = ["constant", "token", "channel", "delta", "delta+token", "delta+channel"]
 
 
 def short(value):
@@ -15,6 +19,12 @@ def short(value):
     if isinstance(value, dict):
         return ",".join(f"{name}={setting}" for name, setting in value.items()) or "defaults"
     return str(value).removeprefix("torch.").replace(" ", "")
+
+
+def script(thing):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit.script(thing)
 
 
 def tokens(shape, device, dtype=F32, *, heads=None, value_dim=None, query_length=None, mean=0.0):
@@ -28,6 +38,21 @@ def tokens(shape, device, dtype=F32, *, heads=None, value_dim=None, query_length
         torch.randn(batch, value_heads, length, value_dim or key_dim) + mean,
     )
     return [x.to(device, dtype) for x in drawn]
+
+
+def gates(rule, inputs, dtype=None, strength=0.1):
+    """Random options for one of RULES: the form of the decay, with or without the delta rule."""
+    key, value = inputs[1:]
+    like = {"device": key.device, "dtype": dtype or torch.promote_types(key.dtype, F32)}
+    per_token = value.shape[:3]
+    shapes = {"constant": per_token[1:2], "token": per_token, "channel": (*per_token, key.size(3))}
+    options = {}
+    if shape := shapes.get(rule.removeprefix("delta+")):
+        options["log_decay"] = (-strength * (0.05 + 0.95 * torch.rand(shape))).to(**like)
+    if rule.startswith("delta"):
+        options |= {"beta": torch.rand(per_token).to(**like)}
+        options |= {"feature_map": "l2norm", "normalize": False}
+    return options
 
 
 def random_state(key, value, *, rows=None, normalize=True, mean=0.0):
@@ -45,7 +70,7 @@ def assert_within(actual, expected, bound, name="", norm=None):
     expected = expected.detach().cpu().double()
     error = (actual.detach().cpu().double() - expected).norm()
     norm = expected.norm() if norm is None else norm
-    assert error <= bound * norm, f"{name}: error {error / norm:.3g}, bound {bound:g}"
+    assert error <= bound * norm + FLUSHED, f"{name}: error {error / norm:.3g}, bound {bound:g}"
 
 
 def evaluate(library, inputs, state, upstream, options):
@@ -53,7 +78,9 @@ def evaluate(library, inputs, state, upstream, options):
     leaves = dict(zip(("query", "key", "value"), inputs, strict=True))
     if state:
         leaves |= {"kv": state[0], "z": state[1]}
+    leaves |= {name: options[name] for name in GATES if name in options}
     leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
+    options = options | {name: leaves[name] for name in GATES if name in options}
     qkv = [leaves[name] for name in ("query", "key", "value")]
     if state is False:
         results = {"out": library.linear_attention(*qkv, **options)}
@@ -66,14 +93,19 @@ def evaluate(library, inputs, state, upstream, options):
     return results | {"d" + name: grad for name, grad in zip(leaves, grads, strict=True)}
 
 
-def check(inputs, state=False, *, ones=False, float32_grads=1e-5, cancels=False, **options):
+def check(
+    inputs, state=False, *, ones=False, float32_grads=1e-5, cancels=False, floor=0, **options
+):
     """Compare a call, gradients included, with the float64 reference, and return what it gave.
 
     `ones` makes the upstream gradient all ones. `cancels` is for a dquery and dkey that vanish,
-    whose errors are measured against dvalue.
+    whose errors are measured against dvalue. `floor` is the least norm to measure against, for
+    calls so small that a result may vanish by chance.
     """
     dtype = inputs[0].dtype
     drawn = {}
+    if "log_decay" in options:
+        float32_grads = 1e-3
 
     def upstream(name, like):
         if name not in drawn:
@@ -95,15 +127,21 @@ def check(inputs, state=False, *, ones=False, float32_grads=1e-5, cancels=False,
     )
     for name, x in actual.items():
         is_state = name in ("kv", "z", "dkv", "dz")
-        assert x.dtype == (torch.promote_types(dtype, F32) if is_state else dtype), name
+        gate = options.get(name[1:])
+        usual = torch.promote_types(dtype, F32) if is_state else dtype
+        assert x.dtype == (usual if gate is None else gate.dtype), name
         vanishes = cancels and name in ("dquery", "dkey")
         bound = BOUNDS[dtype]
         if dtype == F32 and name.startswith("d"):
             bound = max(float32_grads, 1e-4 if vanishes else 0)
         norm = expected["dvalue"].norm() if vanishes else None
+        if floor:
+            norm = max(
+                floor, expected[name].norm(), expected["dvalue"].norm() * name.startswith("d")
+            )
         assert_within(x, expected[name], bound, name, norm)
-        if not is_state and x.size(2) > LAST_TOKENS:
-            last = (..., slice(-LAST_TOKENS, None), slice(None))
+        if not is_state and x.dim() > 1 and x.size(2) > LAST_TOKENS:
+            last = (slice(None), slice(None), slice(-LAST_TOKENS, None))
             assert_within(x[last], expected[name][last], bound, f"last tokens of {name}", norm)
     return actual
 
@@ -114,16 +152,16 @@ def decode(inputs, state, key_padding_mask=None, **options):
     for t in range(inputs[0].size(2)):
         mask = None if key_padding_mask is None else key_padding_mask[:, t : t + 1]
         token = [x[:, :, t : t + 1] for x in inputs]
-        outs.append(linattn.decode_step(*token, state, key_padding_mask=mask, **options))
+        own = {n: x[:, :, t : t + 1] for n, x in options.items() if n in GATES and x.dim() > 1}
+        outs.append(linattn.decode_step(*token, state, key_padding_mask=mask, **options | own))
     return torch.cat(outs, 2)
 
 
-def check_decode(inputs, state, **options):
+def check_decode(inputs, state, floor=0, **options):
     """Compare stepwise decoding from `state`, which it updates, with the float64 reference."""
     out, final = linattn.reference.linear_attention_with_state(
         *(x.double() for x in inputs), [x.double() for x in state], **options
     )
-    bound = BOUNDS[inputs[0].dtype]
-    assert_within(decode(inputs, state, **options), out, bound, "out")
-    assert_within(state[0], final.kv, bound, "kv")
-    assert_within(state[1], final.z, bound, "z")
+    results = {"out": decode(inputs, state, **options), "kv": state[0], "z": state[1]}
+    for (name, x), exact in zip(results.items(), (out, *final), strict=True):
+        assert_within(x, exact, BOUNDS[inputs[0].dtype], name, max(floor, exact.cpu().norm()))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from contract import BF16, F16, F32, check, check_decode, random_state, short, tokens
+from contract import BF16, F16, F32, check, check_decode, gates, random_state, short, tokens
 
 import linattn
 
@@ -34,6 +34,20 @@ def test_every_kernel(device, dtype, size):
     check(inputs, random_state(*inputs[1:], rows=2), **options)
     check([x[:, :, :70] for x in inputs], is_causal=False)
     check_decode([x[:, :, :2] for x in inputs], random_state(*inputs[1:]))
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "size"),
+    [("token", BF16, 48), ("token", F16, 128), ("channel", F32, 20), ("delta+token", BF16, 20)],
+    ids=short,
+)
+def test_every_kernel_with_gates(device, rule, dtype, size):
+    inputs = tokens((1, 1, 600, size), device, dtype)
+    options = gates(rule, inputs, strength=0.01)
+    state = random_state(*inputs[1:], rows=2, normalize="beta" not in options)
+    check(inputs, state, cu_seqlens=torch.tensor([0, 9, 590], device=device), **options)
+    few = [x[:, :, :2] for x in inputs]
+    check_decode(few, state.select([0]), **gates(rule, few))
 
 
 @single_and_half

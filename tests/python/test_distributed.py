@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from contract import BF16, BOUNDS, F32, F64, assert_within, tokens
+from contract import BF16, BOUNDS, F32, F64, assert_within, gates, tokens
 from torch.nn.parallel import DistributedDataParallel
 
 import linattn
@@ -19,18 +19,22 @@ import linattn
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
-def check_slices(lengths, dtype=F64, group=None, **options):
+def check_slices(lengths, dtype=F64, group=None, decay="", **options):
     """Compare this rank's output and gradients with the reference on the whole sequence."""
     torch.manual_seed(0)
     whole = tokens((2, 2, sum(lengths), 16), "cpu", dtype, heads=(4, 1), value_dim=8, mean=1.0)
     upstream, mask = torch.randn(2, 4, sum(lengths), 8).to(dtype), torch.rand(2, sum(lengths)) < 0.2
 
     def mine(x, dim=2):
-        return x.split(lengths, dim)[dist.get_rank(group)]
+        return x if x.dim() == 1 else x.split(lengths, dim)[dist.get_rank(group)]
+
+    whole += gates(decay, whole, strength=0.05).values()
+    if decay == "channel":
+        whole[3][0, 0, lengths[0] // 2] = -torch.inf
 
     def attend(call, inputs, upstream, **more):
         leaves = [x.detach().requires_grad_() for x in inputs]
-        out = call(*leaves, **options, **more)
+        out = call(*leaves[:3], log_decay=leaves[3] if decay else None, **options, **more)
         return out, *torch.autograd.grad(out, leaves, upstream)
 
     actual = attend(
@@ -47,6 +51,8 @@ def check_slices(lengths, dtype=F64, group=None, **options):
         key_padding_mask=mask,
     )
     for i, (x, exact) in enumerate(zip(actual, expected, strict=True)):
+        if x.dim() == 1:  # a parameter that all ranks share
+            dist.all_reduce(x, group=group)
         assert_within(x, mine(exact), 1e-3 if dtype == F32 and i else BOUNDS[dtype], f"result {i}")
 
 
@@ -88,7 +94,12 @@ def run_rank(rank, ranks, store):
         check_slices(
             [9] * ranks, is_causal=is_causal, feature_map=torch.sigmoid, eps=2.0, scale=0.5
         )
+    for decay in ("constant", "token", "channel"):
+        for lengths in ([33, 20, 5], [4, 0, 20]):
+            check_slices(lengths[:ranks], decay=decay, is_causal=True, normalize=lengths[1] > 0)
     x = torch.zeros(1, 1, 4, 8)
+    with pytest.raises(ValueError, match="beta must be None across ranks"):
+        linattn.distributed.linear_attention(x, x, x, is_causal=True, beta=x[..., 0])
     with pytest.raises(ValueError, match="query must have key's length"):
         linattn.distributed.linear_attention(x[:, :, :3], x, x, is_causal=True)
     pair = dist.new_group([ranks - 2, ranks - 1])

@@ -62,6 +62,26 @@ BAD_ARGUMENTS = [
     ({"cu_seqlens": torch.tensor([0, 4, 3])}, ValueError, "must not decrease, got 3 after 4"),
     ({"cu_seqlens": torch.tensor([0, 7])}, ValueError, "before the length, 6, got 7"),
     ({"cu_seqlens": torch.tensor([0, 5]), "query": X[:, :, :5]}, ValueError, "in a packed call"),
+    ({"log_decay": X}, ValueError, "log_decay needs is_causal=True, got False"),
+    ({"beta": X[..., 0], "normalize": False}, ValueError, "beta needs is_causal=True"),
+    ({"beta": X[..., 0], "is_causal": True}, ValueError, "needs normalize=False, got True"),
+    (
+        {"log_decay": X.double(), "is_causal": True},
+        TypeError,
+        "log_decay must be float32, got float64",
+    ),
+    (
+        {"log_decay": X[0, 0], "is_causal": True},
+        ValueError,
+        "[B, H, T] or [B, H, T, K], got [6, 8]",
+    ),
+    ({"log_decay": X[0, 0, 0], "is_causal": True}, ValueError, "shape [H] = [4], got [8]"),
+    ({"log_decay": X[..., :1], "is_causal": True}, ValueError, "[1, 4, 6, 8], got [1, 4, 6, 1]"),
+    (
+        {"beta": X, "is_causal": True, "normalize": False},
+        ValueError,
+        "beta must have shape [B, H, T] = [1, 4, 6], got [1, 4, 6, 8]",
+    ),
 ]
 
 

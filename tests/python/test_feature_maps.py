@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from contract import BF16, F16, F64, assert_within, decode, short, tokens
+from contract import BF16, F16, F64, assert_within, decode, script, short, tokens
 from torch.nn.functional import scaled_dot_product_attention
 
 import linattn
@@ -37,7 +37,7 @@ def test_it_is_saved_and_scripted_with_its_layer(name):
     )
     second.load_state_dict(first.state_dict())
     assert torch.equal(second(x), first(x))
-    assert_within(torch.jit.script(second)(x), first(x), 1e-6)
+    assert_within(script(second)(x), first(x), 1e-6)
 
 
 @every_map

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import linattn
 
@@ -34,6 +35,7 @@ def test_training_and_decoding_without_python(built):
     assert "libtorch_python" not in libraries
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_program_without_our_headers_finds_the_operators(built):
     assert "#include <linattn" not in (EXAMPLE / "run_saved.cpp").read_text()
     run(sys.executable, EXAMPLE / "save_model.py", built / "model.pt")

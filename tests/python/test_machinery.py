@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from contract import BF16, F32, assert_within, random_state, tokens
+from contract import BF16, F32, assert_within, random_state, script, tokens
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -31,8 +31,16 @@ class Model(torch.nn.Module):
         y = y + self.multihead(y, y, y, mask, attn_mask=later)[0]
         heads = y.unflatten(2, (2, 8)).transpose(1, 2)
         out = linattn.linear_attention(heads, heads, heads, key_padding_mask=mask)
+        gates = heads.sigmoid()
+        out = linattn.linear_attention(out, heads, heads, is_causal=True, log_decay=-gates[..., 1])
         out, _ = linattn.linear_attention_with_state(
-            out, heads, heads, feature_map="l2norm", normalize=False
+            out,
+            heads,
+            heads,
+            feature_map="l2norm",
+            normalize=False,
+            log_decay=-gates,
+            beta=gates[..., 0],
         )
         return out, state
 
@@ -44,7 +52,14 @@ class Decoder(torch.nn.Module):
 
     def forward(self, x: Tensor, state: State) -> Tensor:
         y = self.layer.step_(x, state).unsqueeze(1)
-        return linattn.decode_step(y[..., :8], y[..., 8:], y[..., 4:12], state, feature_map="relu")
+        return linattn.decode_step(
+            y[..., :8],
+            y[..., 8:],
+            y[..., 4:12],
+            state,
+            feature_map="relu",
+            log_decay=-y[..., 0].abs(),
+        )
 
 
 def arguments(length=20, device="cpu"):
@@ -77,7 +92,7 @@ def saved_and_loaded(thing, save, load):
 
 
 def scripted(module):
-    return saved_and_loaded(torch.jit.script(module), torch.jit.save, torch.jit.load)
+    return saved_and_loaded(script(module), torch.jit.save, torch.jit.load)
 
 
 def exported(module, example, **options):
@@ -104,7 +119,7 @@ def test_torchscript_of_a_function_and_of_exported_methods():
 
     assert torch.equal(scripted(attend)(*inputs), attend(*inputs))
     assert torch.equal(
-        torch.jit.script(linattn.linear_attention)(*inputs, is_causal=True, scale=0.5),
+        script(linattn.linear_attention)(*inputs, is_causal=True, scale=0.5),
         attend(*inputs),
     )
     layer, x = LinearAttention(16, 2, is_causal=True), torch.randn(1, 5, 16)

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from contract import assert_within
+from contract import assert_within, script
 from torch import nn
 
 import linattn
@@ -44,14 +44,15 @@ def test_it_loads_the_state_dict_and_attends_across(device, batch_first, options
     mask = torch.rand(3, 6, device=device) < 0.3
     expected = by_definition(original, *inputs, key_padding_mask=mask)
     additive = torch.zeros(3, 6, device=device).masked_fill(mask, -torch.inf)
-    for candidate in (layer, torch.jit.script(layer)):
+    assert_within(layer(*(x[0] for x in inputs), mask[0])[0], expected[0], 1e-5)
+    for prepare in (copy.copy, script):
+        candidate = prepare(layer)
         out, weights = candidate(
             *(x if batch_first else x.transpose(0, 1) for x in inputs), additive
         )
         assert weights is None
         assert out.is_contiguous()
         assert_within(out if batch_first else out.transpose(0, 1), expected, 1e-5)
-    assert_within(layer(*(x[0] for x in inputs), mask[0])[0], expected[0], 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_other_masks_are_refused(options, message, how):
     layer, x = MultiheadLinearAttention(8, 2, batch_first=True), torch.randn(3, 6, 8)
     torch.compiler.reset()
     if how == "script":
-        layer = torch.jit.script(layer)
+        layer = script(layer)
     elif how == "compile":
         layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
     with pytest.raises((ValueError, RuntimeError), match=message):
@@ -147,7 +148,7 @@ def test_a_converted_model_is_the_same_in_train_and_eval_mode(how):
     given[0][1, 4:] += 5  # under the mask
     model.eval()
     if how == "script":
-        model = torch.jit.script(model)
+        model = script(model)
     elif how == "compile":  # torch's own decoder compares the mask in Python unless told
         model = torch.compile(model, fullgraph=True, backend="aot_eager")
         masks["tgt_is_causal"] = True

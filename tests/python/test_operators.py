@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from contract import BF16, F32, assert_within, random_state, tokens
+from contract import BF16, F32, GATES, assert_within, gates, random_state, tokens
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import linattn
@@ -28,18 +28,22 @@ def test_the_public_schemas_stay_as_released():
         assert str(getattr(OPS, name).default._schema) == f"linattn::{name}{schema}"
 
 
-@pytest.mark.parametrize("normalize", [True, False])
-def test_opcheck(device, normalize):
+@pytest.mark.parametrize("rule", ["plain", "constant", "delta+channel"])
+def test_opcheck(device, rule):
+    normalize = not rule.startswith("delta")
     inputs = tokens((1, 2, 9, 4), device, heads=(4, 1), value_dim=3)
     inputs = [x.transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in inputs]
     state = [x.requires_grad_() for x in random_state(*inputs[1:], rows=2, normalize=normalize)]
     options = {"normalize": normalize, "key_padding_mask": torch.rand(1, 9, device=device) < 0.3}
+    options |= gates(rule, inputs)
+    for name in GATES & options.keys():
+        options[name].requires_grad_()
     packed = options | {"cu_seqlens": torch.tensor([0, 4, 9], device=device)}
     token = [x.detach()[:, :, :1] for x in inputs] + [x.detach()[:1].clone() for x in state]
     for op, arguments, keywords in (
         (OPS.linear_attention, inputs, options),
         (OPS.linear_attention_with_state, inputs + state, packed),
-        (OPS.decode_step, token, {"normalize": normalize}),
+        (OPS.decode_step, token, gates(rule, token)),
     ):
         report = torch.library.opcheck(op.default, tuple(arguments), keywords)
         assert set(report.values()) == {"SUCCESS"}

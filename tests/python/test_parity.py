@@ -96,3 +96,9 @@ def test_it_prints_and_plots():
 def test_nothing_to_compare():
     with pytest.raises(ValueError, match="nothing to compare"):
         compare(*tokens((1, 1, 0, 8), "cpu"))
+
+
+def test_gates_are_refused():
+    x = torch.zeros(1, 2, 4, 8)
+    with pytest.raises(ValueError, match="log_decay must be None"):
+        linattn.parity.compare(x, x, x, is_causal=True, log_decay=-x)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from contract import BF16, F64, assert_within, random_state, tokens
+from contract import BF16, F64, GATES, assert_within, gates, random_state, tokens
 from torch.func import functional_call, grad, jacrev, jvp, vmap
 
 import linattn
@@ -43,6 +43,28 @@ def test_vmap_of_grad(device, normalize, packed):
     masks = torch.rand(3, key.size(0), 9, device=device) < 0.3
     actual = vmap(per_sample(linattn), in_dims=(2, 0))(keys.movedim(0, 2), masks)
     assert_all_close(actual, looped(per_sample(linattn.reference), keys, masks))
+
+
+@pytest.mark.parametrize("rule", ["constant", "token", "delta+channel"])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_vmap_of_the_gates_gradients(device, rule, mapped):
+    query, key, value = tokens((2, 2, 9, 4), device, F64)
+    options = gates(rule, (query, key, value))
+    drawn = {name: options.pop(name) for name in GATES if name in options}
+    values = torch.randn(3, *value.shape, dtype=F64, device=device)
+    factors = torch.rand(3, dtype=F64, device=device)
+
+    def per_sample(library):
+        def loss(given, value):
+            out = library.linear_attention(query, key, value, is_causal=True, **given, **options)
+            return out.square().sum()
+
+        return lambda factor, value: grad(loss)(
+            {name: x * factor if mapped else x for name, x in drawn.items()}, value
+        )
+
+    actual = vmap(per_sample(linattn))(factors, values)
+    assert_all_close(actual, looped(per_sample(linattn.reference), factors, values))
 
 
 def test_ordinary_backward_through_vmap_and_jacrev():

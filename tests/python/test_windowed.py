@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from contract import BF16, BOUNDS, DTYPES, F16, F32, F64, assert_within, short, tokens
+from contract import BF16, BOUNDS, DTYPES, F16, F32, F64, assert_within, script, short, tokens
 from torch.nn.functional import elu, scaled_dot_product_attention
 
 import linattn
@@ -232,7 +232,7 @@ def test_the_layer_starts_in_favour_of_the_window_and_learns_the_weight():
 
 
 @pytest.mark.parametrize("how", ["eager", "script", "compile", "export", "vmap", "autocast"])
-def test_the_layer(how):
+def test_the_layer(how, tmp_path):
     layer = WindowedAttention(16, 2, window=5, num_kv_heads=1, feature_map=Learned(1, 8, 6))
     x, mask = torch.randn(2, 40, 16), torch.rand(2, 40) < 0.2
     heads = by_definition(
@@ -244,9 +244,8 @@ def test_the_layer(how):
     )
     expected, call = layer._merge(heads.nan_to_num()), layer
     if how == "script":
-        file = io.BytesIO()
-        torch.jit.save(torch.jit.script(layer), file)
-        call = torch.jit.load(io.BytesIO(file.getvalue()))
+        script(layer).save(path := tmp_path / "layer.pt")
+        call = torch.jit.load(path)
     elif how == "compile":
         call = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     elif how == "export":
@@ -272,4 +271,4 @@ def test_the_functions_in_torchscript():
         out, state = windowed_attention_with_state(q, k, v, window=4, linear_log_weight=-1.0)
         return windowed_attention(out, k, v, window=3, linear_log_weight=state.z[0, :, 0] / 50)
 
-    assert_within(torch.jit.script(attend)(*inputs), attend(*inputs), 1e-6)
+    assert_within(script(attend)(*inputs), attend(*inputs), 1e-6)

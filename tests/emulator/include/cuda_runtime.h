@@ -24,15 +24,20 @@ using linattn::emulator::blockDim, linattn::emulator::blockIdx, linattn::emulato
 inline void __syncthreads(int line = __builtin_LINE()) { linattn::emulator::wait_for_block(line); }
 
 template <class T>
-T __shfl_xor_sync(unsigned lanes, T x, int lane_mask) {
+T __shfl_sync(unsigned lanes, T x, int source_lane) {
   namespace emulator = linattn::emulator;
   if (lanes != ~0U) emulator::fail("only shuffles of a whole warp are emulated");
   emulator::Registers& registers = *emulator::thread->registers;
   std::memcpy(&registers.shuffled, &x, sizeof x);
-  registers.lane_mask = lane_mask;
-  emulator::execute_with_warp(emulator::model_shuffle_xor);
+  registers.source_lane = source_lane;
+  emulator::execute_with_warp(emulator::model_shuffle);
   std::memcpy(&x, &registers.shuffled, sizeof x);
   return x;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T x, int lane_mask) {
+  return __shfl_sync(lanes, x, static_cast<int>(linattn::emulator::thread->index) ^ lane_mask);
 }
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }

@@ -1,0 +1,149 @@
+"""Runs the Mamba-2 and gated-delta layers of ``transformers`` on linattn's kernels.
+
+Those layers call their recurrences as functions of their modelling file. An accelerated layer gets
+a subclass whose ``forward`` is the original code with those names bound to ours. So nothing changes
+for other models in the process.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from linattn import models
+
+__all__ = ["accelerate"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def accelerate(model: _Model) -> _Model:
+    """Route the model's Mamba-2 and gated-delta layers through linattn, in place, and return it.
+
+    Parameters and ``state_dict`` keys stay as they are.
+
+    Raises:
+        ValueError: if the model has no such layer.
+    """
+    layers = [layer for layer in model.modules() if _accelerated(type(layer)) is not None]
+    if not layers:
+        raise ValueError(
+            f"linattn: found no Mamba-2 or gated-delta layer to accelerate in "
+            f"{type(model).__name__}; it is tested with transformers 5.27"
+        )
+    for layer in layers:
+        if "forward" in vars(layer):
+            raise ValueError(
+                f"linattn: a hook, such as device_map's, has replaced {type(layer).__name__}'s "
+                "forward; accelerate the model before adding it"
+            )
+    for layer in layers:
+        layer.__class__ = _accelerated(type(layer)) or type(layer)
+    return model
+
+
+def _gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None]:
+    return models.gated_delta_rule(
+        query, key, value, g.to(models._exact(value)), beta.to(models._exact(value)), None,
+        initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens,
+    )  # fmt: skip
+
+
+def _chunk_scan(*tensors: Tensor, seq_idx: Tensor | None = None, **options: Any) -> Any:
+    if seq_idx is not None:
+        raise ValueError("linattn: seq_idx must be None; packed Mamba-2 batches are not supported")
+    known = models.ssd.__kwdefaults__ or {}
+    return models.ssd(*tensors, **{name: x for name, x in options.items() if name in known})
+
+
+def _state_update(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    """One token, in place. dt, A and dt_bias come expanded along the channels of their head."""
+    y, final = models.ssd(
+        x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], D=D,
+        z=None if z is None else z[:, None], dt_bias=None if dt_bias is None else dt_bias[:, 0],
+        dt_softplus=dt_softplus, initial_states=state.clone() if state.requires_grad else state,
+        return_final_states=True,
+    )  # fmt: skip
+    state.copy_(final)
+    return y[:, 0]
+
+
+_RECURRENCES: dict[str, Callable[..., Any]] = {
+    "torch_chunk_gated_delta_rule": _gated_delta_rule,
+    "torch_recurrent_gated_delta_rule": _gated_delta_rule,
+    "mamba2_chunk_scan": _chunk_scan,
+    "mamba2_selective_state_update": _state_update,
+}
+_CALLERS = ["mamba2_scan_forward"]  # functions between a layer and its recurrence
+
+
+def _plain(function: Any) -> Any:
+    """With the ``kernels`` package installed, transformers wraps its functions in modules."""
+    if not isinstance(function, nn.Module):
+        return function
+    return inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+
+
+def _rebound(function: Any) -> Any:
+    """A copy of ``function`` that calls our recurrences, or itself if it calls none."""
+    if not isinstance(function, FunctionType):
+        return function
+    names, scope = function.__code__.co_names, function.__globals__
+    ours = {name: call for name, call in _RECURRENCES.items() if name in names}
+    callers = {name: _plain(scope[name]) for name in _CALLERS if name in names}
+    ours |= {name: new for name, old in callers.items() if (new := _rebound(old)) is not old}
+    closure = function.__closure__
+    wrapped = getattr(function, "__wrapped__", None)  # a decorator holds it in its closure
+    if closure and (inner := _rebound(wrapped)) is not wrapped:
+        closure = tuple(CellType(inner) if c.cell_contents is wrapped else c for c in closure)
+    elif not ours:
+        return function
+    copy = FunctionType(function.__code__, scope | ours, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)
+
+
+@functools.cache
+def _accelerated(layer: type[nn.Module]) -> type[nn.Module] | None:
+    if "_linattn_original" in vars(layer):
+        return layer
+    forward = _rebound(layer.forward)
+    if forward is layer.forward:
+        return None
+
+    def reduce(self: nn.Module, _protocol: int) -> Any:
+        return _empty_layer, (layer,), self.__getstate__()
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "_linattn_original": layer}
+    return type(layer.__name__, (layer,), members)
+
+
+def _empty_layer(original: type[nn.Module]) -> nn.Module:
+    """Pickled models name this function."""
+    return object.__new__(_accelerated(original) or original)

@@ -1,0 +1,13 @@
+// Puts the sanitized kernels under the contract. They have AVX-512's vector width and tile shapes
+// in baseline instructions, so that any machine tests those.
+#include "cpu_backend.h"
+
+namespace linattn::cpu::wide {
+extern const Kernels kKernels;
+}  // namespace linattn::cpu::wide
+
+namespace linattn::test {
+
+std::vector<Backend> backends() { return {backend_of({"wide", &cpu::wide::kKernels})}; }
+
+}  // namespace linattn::test

@@ -1,0 +1,226 @@
+"""Decay and the delta rule against the float64 reference."""
+
+import math
+
+import pytest
+import torch
+from contract import (
+    BF16,
+    BOUNDS,
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    RULES,
+    assert_within,
+    check,
+    check_decode,
+    gates,
+    random_state,
+    short,
+    tokens,
+)
+
+import linattn
+
+DECAYS = ["constant", "token", "channel"]
+every_rule = pytest.mark.parametrize("rule", RULES)
+every_decay = pytest.mark.parametrize("rule", DECAYS)
+single_and_half = pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+
+
+def state_for(inputs, options, **more):
+    return random_state(*inputs[1:], normalize=options.get("normalize", True), **more)
+
+
+@every_rule
+@pytest.mark.parametrize("dtype", DTYPES, ids=short)
+def test_every_rule(device, dtype, rule):
+    inputs = tokens((2, 2, 70, 24), device, dtype, value_dim=40)
+    options = gates(rule, inputs)
+    check(inputs, is_causal=True, **options | {"normalize": False})
+    check(inputs, state_for(inputs, options), **options)
+    few = [x[:, :, :4] for x in inputs]
+    check_decode(few, state_for(inputs, options), **gates(rule, few))
+
+
+@pytest.mark.parametrize("rule", ["constant", "token", "delta+channel"])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
+def test_gates_in_half_precision(device, dtype, rule):
+    inputs = tokens((1, 2, 40, 16), device, dtype)
+    options = gates(rule, inputs, dtype)
+    options["log_decay"].view(-1)[1] = -(2.0**-20)  # subnormal in float16
+    check(inputs, is_causal=True, **options)
+    few = [x[:, :, :2] for x in inputs]
+    check_decode(few, state_for(inputs, options), **gates(rule, few, dtype))
+
+
+@every_rule
+@single_and_half
+@pytest.mark.parametrize("heads", [(4, 1, 2), (1, 2, 4)], ids=short)
+def test_shared_heads(device, dtype, heads, rule):
+    inputs = tokens((1, heads[2], 20, 16), device, dtype, heads=heads[:2])
+    options = gates(rule, inputs)
+    check(inputs, state_for(inputs, options), **options)
+    few = [x[:, :, :2] for x in inputs]
+    check_decode(few, state_for(inputs, options), **gates(rule, few))
+
+
+@pytest.mark.parametrize("rule", ["token", "delta+channel"])
+@single_and_half
+def test_chunk_edges(device, dtype, rule):
+    for length in (0, 1, 2, 15, 16, 17, 31, 32, 33, 65):
+        inputs = tokens((1, 1, length, 16), device, dtype)
+        options = gates(rule, inputs)
+        check(inputs, state_for(inputs, options), **options)
+    empty = tokens((0, 2, 5, 16), device, dtype)
+    check(empty, None, **gates(rule, empty))
+
+
+@every_rule
+@single_and_half
+def test_ignored_tokens_and_packed_sequences(device, dtype, rule):
+    inputs = tokens((1, 2, 100, 16), device, dtype)
+    options = gates(rule, inputs)
+    mask = torch.rand(1, 100, device=device) < 0.3
+    mask[:, :20] = True
+    hidden = mask[0] | (torch.arange(100, device=device) >= 90)
+    for x in (*inputs[1:], *options.values()):
+        if isinstance(x, torch.Tensor) and x.dim() > 1:
+            x[:, :, hidden] = math.nan
+    offsets = torch.tensor([0, 45, 45, 90], device=device)
+    state = state_for(inputs, options, rows=3)
+    results = check(inputs, state, key_padding_mask=mask, cu_seqlens=offsets, **options)
+    for name in ("dlog_decay", "dbeta"):
+        if name in results and results[name].dim() > 1:
+            assert not results[name][:, :, hidden].any()
+    few = {n: x[:, :, 15:30] if getattr(x, "ndim", 0) > 1 else x for n, x in options.items()}
+    inputs = [x[:, :, 15:30] for x in inputs]
+    check_decode(inputs, state.select([0]), key_padding_mask=mask[:, 15:30], **few)
+
+
+@pytest.mark.parametrize("rule", ["token", "channel", "delta+channel"])
+def test_gates_of_any_strides(device, rule):
+    inputs = tokens((2, 3, 20, 8), device)
+    options = gates(rule, inputs)
+    gate_names = [name for name in ("log_decay", "beta") if name in options]
+    flipped = {n: options[n].transpose(1, -1).contiguous().transpose(1, -1) for n in gate_names}
+    check(inputs, is_causal=True, **options | flipped)
+    expanded = {n: options[n][:1, :1].expand_as(options[n]) for n in gate_names}
+    check(inputs, is_causal=True, **options | expanded)
+
+
+@every_decay
+@pytest.mark.parametrize("dtype", [F64, BF16], ids=short)
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("offsets", [None, [0, 3, 3, 1190]], ids=["dense", "packed"])
+def test_a_long_head_split_over_threads(device, dtype, count, offsets, rule, threads):
+    threads(count)
+    inputs = tokens((1, 1, 1200, 32), device, dtype, mean=1.0)
+    options = gates(rule, inputs, strength=0.005)
+    options["key_padding_mask"] = torch.rand(1, 1200, device=device) < 0.2
+    if offsets:
+        options["cu_seqlens"] = torch.tensor(offsets, device=device)
+    check(inputs, state_for(inputs, options, rows=3 if offsets else 1), **options)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "strength", "mean"),
+    [
+        ("constant", F32, 2e-4, 0.0),
+        ("constant", BF16, 2.0, 1.0),
+        ("token", BF16, 0.02, 1.0),
+        ("token", F16, 1.0, 0.0),
+        ("channel", F32, 2.0, 1.0),
+        ("delta+token", F32, 0.002, 0.0),
+    ],
+    ids=short,
+)
+def test_long_sequences(device, rule, dtype, strength, mean):
+    heads = 3 if rule == "constant" else 1  # a gradient of one number may vanish by chance
+    inputs = tokens((1, heads, 16384, 16), device, dtype, mean=mean)
+    check(inputs, is_causal=True, ones=bool(mean), **gates(rule, inputs, strength=strength))
+
+
+def test_weak_decay_stays_accurate_step_by_step(device):
+    inputs = tokens((1, 1, 1, 4), device)
+    state = linattn.State(torch.ones(1, 1, 4, 4, device=device), inputs[1].new_zeros(1, 1, 0))
+    state.kv.uniform_(1, 2)
+    log_decay = torch.tensor([-1.0003e-4], device=device)
+    expected = state.kv.double() * (3000 * log_decay.double()).exp()
+    for _ in range(3000):
+        linattn.decode_step(*inputs[:2], 0 * inputs[2], state, normalize=False, log_decay=log_decay)
+    assert_within(state.kv, expected, BOUNDS[F32])
+
+
+@pytest.mark.parametrize("rule", ["token", "channel", "delta+token"])
+@single_and_half
+@pytest.mark.parametrize("reset", [-math.inf, -1e30, -1e4])
+def test_a_hard_reset_equals_two_calls(device, dtype, rule, reset):
+    inputs = tokens((1, 2, 40, 16), device, dtype)
+    options = gates(rule, inputs)
+    options["log_decay"][:, :, 4] = reset
+    results = check(inputs, is_causal=True, **options)
+    assert not results["dlog_decay"][:, :, 4].any()
+    rest = {n: x[:, :, 4:] if isinstance(x, torch.Tensor) else x for n, x in options.items()}
+    alone = linattn.linear_attention(*(x[:, :, 4:] for x in inputs), is_causal=True, **rest)
+    assert_within(results["out"][:, :, 4:], alone, BOUNDS[dtype])
+
+
+@every_decay
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("log_decay", [0.0, -5.0, -20.0, -100.0])
+def test_strong_and_weak_decay(device, rule, normalize, log_decay):
+    inputs = tokens((1, 2, 70, 16), device)
+    options = gates(rule, inputs) | {"normalize": normalize}
+    options["log_decay"].fill_(log_decay)
+    for state in (None, state_for(inputs, options)):
+        results = check(inputs, state, cancels=normalize and log_decay < 0, **options)
+        if log_decay == -100:
+            assert results["dlog_decay"].abs().max() < 1e-30
+    if log_decay == 0:
+        plain = linattn.linear_attention_with_state(*inputs, state, normalize=normalize)[0]
+        assert_within(results["out"], plain, 1e-6)
+
+
+@every_rule
+def test_gradcheck(device, rule):
+    inputs = tokens((1, 2, 19, 3), device, F64, heads=(4, 1), value_dim=2)
+    options = gates(rule, inputs, strength=1.0)
+    state = state_for(inputs, options, rows=2)
+    names = [name for name in ("log_decay", "beta") if name in options]
+    options["cu_seqlens"] = torch.tensor([0, 1, 18], device=device)
+
+    def attend(q, k, v, kv, z, *drawn):
+        given = options | dict(zip(names, drawn, strict=True))
+        out, final = linattn.linear_attention_with_state(q, k, v, (kv, z), **given)
+        return out, *final
+
+    leaves = [x.requires_grad_() for x in (*inputs, *state, *map(options.get, names))]
+    assert torch.autograd.gradcheck(attend, leaves, fast_mode=True)
+
+
+@every_rule
+@single_and_half
+def test_gates_that_need_no_gradient_change_no_other(device, dtype, rule):
+    inputs = [x.requires_grad_() for x in tokens((1, 1, 40, 16), device, dtype)]
+    options = gates(rule, inputs)
+    expected = check(inputs, is_causal=True, ones=True, **options)
+    out = linattn.linear_attention(*inputs, is_causal=True, **options)
+    for name, grad in zip(
+        ("dquery", "dkey", "dvalue"), torch.autograd.grad(out.sum(), inputs), strict=True
+    ):
+        assert torch.equal(grad, expected[name])
+
+
+@every_rule
+@single_and_half
+def test_later_tokens_leave_earlier_outputs_bit_identical(device, dtype, rule):
+    inputs = tokens((1, 1, 50, 16), device, dtype)
+    options = gates(rule, inputs)
+    before = linattn.linear_attention(*inputs, is_causal=True, **options)
+    for x in (*inputs, *options.values()):
+        if getattr(x, "ndim", 0) > 1:
+            x[:, :, 21:] *= 1.7
+    after = linattn.linear_attention(*inputs, is_causal=True, **options)
+    assert torch.equal(before[:, :, :21], after[:, :, :21])

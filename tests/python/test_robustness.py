@@ -1,0 +1,183 @@
+"""Malformed calls, threads, memory and very long inputs."""
+
+import itertools
+import resource
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from contract import BOUNDS, F32, assert_within, gates, random_state, tokens
+
+import linattn
+
+OPS = torch.ops.linattn
+NAMES = [
+    name.removeprefix("linattn::")
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("linattn::")
+]
+
+
+def well_formed(op, rule):
+    """A value for each of the operator's arguments."""
+    length = 1 if op is OPS.decode_step else 20
+    query, key, value = inputs = tokens((1, 2, length, 8), "cpu", heads=(4, 1), value_dim=6)
+    normalize, rows = not rule.startswith("delta"), 1 if length == 1 else 2
+    kv, z = random_state(key, value, rows=rows, normalize=normalize)
+    values = gates(rule, inputs) | {
+        "query": query, "key": key, "value": value, "kv": kv, "z": z,
+        "grad_out": torch.randn(1, 4, length, 6), "grad_kv": kv.clone(), "grad_z": z.clone(),
+        "centre": torch.zeros(2, 4, 6 * normalize), "is_causal": True, "returns_state": True,
+        "wants_decay_grad": True, "key_padding_mask": torch.rand(1, length) < 0.3,
+        "cu_seqlens": torch.tensor([0, 7, 19]), "mask": torch.zeros(1, 1), "queries": 1, "keys": 1,
+    }  # fmt: skip
+    return {x.name: values.get(x.name, x.default_value) for x in op.default._schema.arguments}
+
+
+def spoiled(x):
+    if isinstance(x, bool):
+        return [not x]
+    if isinstance(x, int | float):
+        return [type(x)(y) for y in (-1, 0, 2**62)]
+    if not isinstance(x, torch.Tensor):
+        return ["", torch.zeros(3), torch.zeros(()), 1e300]
+    resized = [
+        x.new_ones(*x.shape[:d], size, *x.shape[d + 1 :])
+        for d in range(x.dim())
+        for size in (0, 1, 2 * x.size(d), x.size(d) + 1)
+    ]
+    dtypes = (torch.float64, torch.float16, torch.int8, torch.int64, torch.bool, torch.complex64)
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    return [
+        None, x[None], x[0], x.sum(), x.to("meta"), x.to_sparse(), x.flip(-1), freed,
+        torch.nested.as_nested_tensor([x], layout=torch.jagged),
+        x.new_ones(()).expand_as(x), *resized, *map(x.to, dtypes),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("rule", ["plain", "constant", "delta+channel"])
+def test_malformed_calls_raise_or_are_in_fact_well_formed(name, rule):
+    op = getattr(OPS, name)
+    good = well_formed(op, rule)
+    op(*good.values())
+    refused = 0
+    for (argument, value), tracked in itertools.product(good.items(), (False, True)):
+        others = (
+            {"query": good["query"].clone().requires_grad_()} if tracked and "query" in good else {}
+        )
+        for bad in spoiled(value):
+            try:
+                op(*(good | others | {argument: bad}).values())
+            except (ValueError, TypeError, RuntimeError) as error:
+                assert "INTERNAL ASSERT" not in str(error), argument  # noqa: PT017
+                refused += 1
+    assert refused > 0
+
+
+def test_lazily_negated_and_zero_tensors_count_as_their_values():
+    query, key, value = tokens((1, 2, 9, 4), "cpu")
+    attend = linattn.linear_attention
+    assert torch.equal(attend(query, key, value._neg_view()), attend(query, key, -value))
+    zeros = torch._efficientzerotensor(key.shape)
+    assert torch.equal(attend(query, zeros, value), attend(query, 0 * key, value))
+
+
+def test_calls_from_several_threads(device):
+    def train(inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        out, state = linattn.linear_attention_with_state(*leaves)
+        grads = torch.autograd.grad(out.square().sum(), leaves)
+        step = linattn.decode_step(*(x[:, :, :1] for x in inputs), state.detach().clone())
+        return out, step, *grads
+
+    jobs = [tokens((1, 4, 200 + n, 32), device) for n in range(8)]
+    expected = list(map(train, jobs))
+    with ThreadPoolExecutor(8) as pool:
+        for actual, wanted in zip(pool.map(train, jobs * 10), expected * 10, strict=True):
+            assert all(map(torch.equal, actual, wanted))
+
+
+def test_a_call_releases_the_gil():
+    inputs = tokens((1, 8, 4096, 64), "cpu")
+    go, other_ran = threading.Event(), threading.Event()
+    other = threading.Thread(target=lambda: go.wait() and other_ran.set())
+    other.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that only a release lets the other thread run
+    try:
+        go.set()
+        assert not other_ran.is_set()
+        assert any(
+            linattn.linear_attention(*inputs) is None or other_ran.is_set() for _ in range(200)
+        )
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def test_memory_stays_flat_over_100_000_calls():
+    inputs = tokens((1, 2, 1, 8), "cpu")
+    options = gates("token", inputs)
+    leaves = [x.clone().requires_grad_() for x in inputs]
+    state = random_state(*inputs[1:])
+
+    def call(rounds):
+        for _ in range(rounds):
+            out, _ = linattn.linear_attention_with_state(*leaves, state, **options)
+            torch.autograd.grad(out, leaves, inputs[2])
+            linattn.linear_attention(*inputs)
+            linattn.decode_step(*inputs, state, **options)
+
+    call(1000)
+    before = resident_bytes()
+    call(25_000)
+    assert resident_bytes() - before < 25_000 * 16  # the smallest leak in one of the four calls
+
+
+FAILING_ALLOCATIONS = """
+import resource, torch, linattn
+torch.set_num_threads(2)
+x = torch.ones(1, 2, 16, 1024, dtype=torch.float64)
+small = x[..., :512]
+expected = linattn.linear_attention(small, small, small)
+resource.setrlimit(resource.RLIMIT_DATA, (1 << 20, resource.RLIM_INFINITY))
+for inputs in (x[:, :, :1].expand(1, 2, 1 << 30, 1024), x):  # the output; each worker's state
+    try:
+        linattn.linear_attention(inputs, inputs, inputs)
+    except (MemoryError, RuntimeError):
+        print("raised")
+resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+assert torch.equal(linattn.linear_attention(small, small, small), expected)
+"""
+
+
+def test_a_failed_allocation_raises():
+    run = subprocess.run(
+        [sys.executable, "-c", FAILING_ALLOCATIONS], capture_output=True, text=True
+    )
+    assert (run.stdout, run.returncode) == ("raised\nraised\n", 0), run.stderr
+
+
+@pytest.mark.parametrize("mean", [0.0, 1.0])
+def test_a_million_tokens(device, mean, threads):
+    threads(1)  # more would split the sequence, which is more accurate
+    inputs = tokens((1, 1, 1_000_000, 16), device, mean=mean)
+    out = linattn.linear_attention(*inputs, is_causal=True)
+    exact = linattn.reference.linear_attention(*(x.double() for x in inputs), is_causal=True)
+    assert_within(out, exact, BOUNDS[F32])
+    assert_within(out[:, :, -256:], exact[:, :, -256:], BOUNDS[F32])
+
+
+def test_the_floating_point_mode_is_restored():
+    linattn.linear_attention(*tokens((1, 8, 512, 64), "cpu"))
+    assert (torch.full((1 << 20,), 1e-30) * 1e-10).all()  # large enough for every thread
