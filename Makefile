@@ -21,7 +21,7 @@ demo: build
 
 test: build-tests $(VENV)/.extra-test
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
-	$(VENV)/bin/python -m pytest
+	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(JOBS) --maxprocesses=4
 
 benchmark: build $(VENV)/.extra-benchmark
 	$(VENV)/bin/python benchmarks/cpu.py

@@ -15,13 +15,14 @@ def main(build: Path) -> int:
     # Some files are compiled several times, for other instruction sets or under a sanitizer.
     # CUDA sources are checked as the emulator compiles them, for the host.
     first = {c["file"]: c for c in reversed(commands) if "nvcc" not in c["command"].split()[0]}
-    ours = {file: c for file, c in first.items() if not Path(file).is_relative_to(build)}
+    # A unity file stands for the sources that it includes.
+    ours = {f: c for f, c in first.items() if not Path(f).is_relative_to(build / "_deps")}
     database = build / "tidy"
     database.mkdir(exist_ok=True)
     (database / "compile_commands.json").write_text(json.dumps(list(ours.values())))
 
     def passes(file: str) -> bool:
-        command = ["clang-tidy", "--quiet", "-p", str(database), file]
+        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", "-p", str(database), file]
         run = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
         if run.returncode != 0:
             print(run.stdout, run.stderr, flush=True)

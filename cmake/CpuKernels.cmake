@@ -19,7 +19,7 @@ function(linattn_cpu_library target)
     list(APPEND isas avx2 avx512)
     linattn_isa_objects(${target}_avx2 avx2 32 -mavx2 -mfma -mf16c)
     linattn_isa_objects(${target}_avx512 avx512 64
-      -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+      -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c)
   endif()
   foreach(isa IN LISTS isas)
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${target}_${isa}>)

@@ -112,18 +112,19 @@ LINATTN_DEVICE void add_product(Floats& sum, const Tf32s& a, const Tf32s& b) {
   }
 }
 
-// An operand in one term, or for twice the digits in two.
+// An operand as a sum of terms, each with the digits that those before it lack.
 template <class Operand, int kCount>
 struct Terms {
   Operand terms[kCount];
 
-  LINATTN_DEVICE static Terms from(const Floats& exact) {
-    if constexpr (kCount == 1) {
-      return {{Operand::from(exact)}};
-    } else {
-      const Operand high = Operand::roughly(exact);
-      return {{high, Operand::roughly(Floats::of([&](int e) { return exact[e] - high[e]; }))}};
+  LINATTN_DEVICE static Terms from(Floats rest) {
+    Terms split;
+#pragma unroll
+    for (int term = 0; term < kCount; ++term) {
+      split.terms[term] = kCount == 1 ? Operand::from(rest) : Operand::roughly(rest);
+      rest = Floats::of([&](int e) { return rest[e] - split.terms[term][e]; });
     }
+    return split;
   }
 };
 

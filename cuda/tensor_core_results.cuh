@@ -28,11 +28,14 @@ class TensorCoreResults : public TensorCoreBlock<kDType, S, kRole> {
         result = Floats::of([&](int e) { return result[e] * weight; });
       } else if constexpr (has_features(kLikeResult)) {
         const auto features = PieceFeatures<S>::of(problem_.feature_map, inputs_[tile]);
+        // As the other sweep's operand has them, so that the two sweeps' terms cancel.
+        const Piece operand = Piece::from(features.y);
+        const Floats rounded = Floats::of([&](int e) { return operand[e]; });
         float own = kLeavesTerms ? scratch_.own_scores[S::piece_row(tile)] : 0;
         if constexpr (kRole == Role::kQueryGrad)
-          own = weigh(chunk, stage, tile, features.y, result, own);
+          own = weigh(chunk, stage, tile, kLeavesTerms ? rounded : features.y, result, own);
         if constexpr (kLeavesTerms) {
-          if (problem_.grad.log_decay) leave_decay_term(chunk, stage, tile, features.y, result);
+          if (problem_.grad.log_decay) leave_decay_term(chunk, stage, tile, rounded, result);
           const Piece value = stage.values.piece(tile);
           result = Floats::of([&](int e) { return result[e] + own * value[e]; });
         }
@@ -78,10 +81,9 @@ class TensorCoreResults : public TensorCoreBlock<kDType, S, kRole> {
     return token.weight * own + token.denominator_grad;
   }
 
-  // With the features rounded as the other sweep's operand is, so that the two terms cancel.
   LINATTN_DEVICE void leave_decay_term(const Tokens& chunk, const Stage& stage, int tile,
                                        const Floats& features, const Floats& grad) const {
-    const float term = S::sum_row(dot(Piece::from(features), grad));
+    const float term = S::sum_row(dot(features, grad));
     const bool ignored = is_masked(kLikeResult) && stage.tokens[S::piece_row(tile)].ignored;
     if (!leads_row(chunk, tile)) return;
     leave_term(problem_, kSweep, ignored ? 0 : term,

@@ -231,16 +231,19 @@ class TensorCoreSweep : public TensorCoreResults<kDType, S, kRole> {
     }
   }
 
-  // z as each token of a tile finds it, decayed, before its own write.
+  // z as each token of a tile finds it, decayed, before its own write. A constant decay would
+  // round the same way at every token, so the pairs keep all of their digits.
   LINATTN_DEVICE Floats z_before(Stage& stage, int i) const {
     Floats z = by_token(z_, stage.decay.readers, i);
 #pragma unroll
     for (int j = 0; j < S::kTokenTiles; ++j) {
       if (j > i) continue;
-      add_product(z, Big::from(stage.values.transposed_tile(j, warp(), Side::kLeft)),
-                  Rounded::from(Floats::of([&](int e) {
-                    return i == j && column_of(e) >= row_of(e) ? 0 : stage.decay.pair(i, j, e);
-                  })));
+      add_product(z, Big::from(stage.values.transposed_tile(j, warp(), Side::kLeft)), Terms < Big,
+                  kDType == DType::kBFloat16 ? 3 : 2 > ::from(Floats::of([&](int e) {
+                                                     return i == j && column_of(e) >= row_of(e)
+                                                                ? 0
+                                                                : stage.decay.pair(i, j, e);
+                                                   })));
     }
     return z;
   }

@@ -1,12 +1,12 @@
 """Replaces GPT-2's softmax attention with windowed attention, and measures what that costs.
 
-The model's own weights never change. Only each layer's feature map and linear weight are fitted, to
-reproduce that layer's softmax output.
+The model's own weights never change. Only each layer's feature map and linear weight are fitted:
+first to reproduce that layer's softmax output, and then all together the model's predictions.
 """
 
 import argparse
-import copy
 import math
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +16,7 @@ import corpus
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad, scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, kl_div, scaled_dot_product_attention
 
 import linattn
 
@@ -29,32 +29,22 @@ def softmax(_layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class Hybrid(nn.Module):
-    """One layer's windowed attention, with the parameters to fit.
-
-    GPT-2 parks much of its weight on the first token, so one feature is kept for that token alone.
-    Softmax does not change when all keys shift alike. With the first key shifted to zero, its weight
-    is 1 under every query, which that feature gives exactly.
-    """
+    """One layer's windowed attention, with the parameters to fit."""
 
     def __init__(self, heads: int, head_dim: int, window: int) -> None:
         super().__init__()
         self.window = window
-        self.learned = linattn.feature_maps.Learned(heads, head_dim, 2 * head_dim)
-        self.log_weight = nn.Parameter(torch.full((heads, 1, 1), -2.0))
-
-    def features(self, x: Tensor) -> Tensor:
-        learned = self.learned(x[..., :-2]) * (self.log_weight / 2).exp()
-        return torch.cat([learned, x[..., -2:].sum(3, keepdim=True)], 3)
+        self.feature_map = linattn.feature_maps.Learned(heads, head_dim, 2 * head_dim)
+        self.log_weight = nn.Parameter(torch.zeros(heads))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # Two more channels, whose products are 0, mark every query and the first key.
-        scale = query.size(3) ** -0.5
-        query = pad(pad(query, (0, 1), value=1), (0, 1))
-        key = pad(key - key[:, :, :1], (0, 2))
-        key[:, :, 0, -1] = 1
+        # Softmax does not change when all keys shift alike. GPT-2 parks much of its weight on the
+        # first token, and this gives that token the same weight, 1, under every query.
+        key = key - key[:, :, :1]
         return linattn.windowed_attention(
-            query, key, value, window=self.window, feature_map=self.features, softmax_scale=scale
-        )
+            query, key, value, window=self.window, feature_map=self.feature_map,
+            linear_log_weight=self.log_weight,
+        )  # fmt: skip
 
 
 def use(model: Any, attention: Attention) -> None:
@@ -77,8 +67,8 @@ def perplexity(model: Any, rows: Tensor) -> float:
 
 
 @torch.no_grad()
-def activations(model: Any, rows: Tensor) -> list[list[Tokens]]:
-    """Each layer's query, key and value for each row, under softmax attention."""
+def activations(model: Any, rows: Tensor) -> tuple[list[list[Tokens]], list[Tensor]]:
+    """Under softmax attention: each layer's q, k and v for each row, and each row's last states."""
     layers: list[list[Tokens]] = [[] for _ in range(model.config.n_layer)]
 
     def record(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -86,38 +76,64 @@ def activations(model: Any, rows: Tensor) -> list[list[Tokens]]:
         return softmax(layer, query, key, value)
 
     use(model, record)
-    for row in rows:
-        model.transformer(row[None], use_cache=False)
-    return layers
+    return layers, [last_states(model, row) for row in rows]
 
 
-def fit(layer: int, samples: list[Tokens], window: int, steps: int) -> Hybrid:
+def last_states(model: Any, row: Tensor) -> Tensor:
+    return model.transformer(row[None], use_cache=False).last_hidden_state[0]
+
+
+def minimise(
+    name: str, loss_at: Callable[[int], Tensor], hybrids: list[Hybrid], steps: int, rate: float
+) -> None:
+    groups = [
+        {"params": [hybrid.get_parameter(name) for hybrid in hybrids], "lr": rate * factor}
+        for name, factor in (
+            ("feature_map.weight", 1),
+            ("feature_map.bias", 10),
+            ("log_weight", 15),
+        )
+    ]
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    start, losses = time.perf_counter(), []
+    for step in range(1, steps + 1):
+        optimizer.zero_grad()
+        (loss := loss_at(step)).backward()
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.item())
+        if step % 32 == 0 or step == steps:
+            recent, seconds = statistics.mean(losses[-32:]), time.perf_counter() - start
+            print(f"{name}, step {step}/{steps}: loss {recent:.4f}, {seconds:.0f} s", flush=True)
+
+
+def fit_layer(layer: int, samples: list[Tokens], window: int, steps: int) -> Hybrid:
     _, heads, _, head_dim = samples[0][0].shape
     hybrid = Hybrid(heads, head_dim, window)
     targets = [softmax(layer, *sample) for sample in samples]
-    sizes = torch.stack([x.square().mean((0, 2, 3)) for x in targets]).mean(0)
-    rates = [
-        (hybrid.learned.weight, 0.02),
-        (hybrid.learned.bias, 0.2),
-        (hybrid.log_weight, 0.3),
-    ]
-    optimizer = torch.optim.Adam(
-        [{"params": [p], "lr": rate} for p, rate in rates], betas=(0.9, 0.95)
-    )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    start = time.perf_counter()
-    for step in range(steps):
+
+    def error(step: int) -> Tensor:
         index = step % len(samples)
-        errors = (hybrid(*samples[index]) - targets[index]).square().mean((0, 2, 3))
-        optimizer.zero_grad()
-        errors.mean().backward()
-        optimizer.step()
-        schedule.step()
-        if step % 50 == 0 or step == steps - 1:
-            error, seconds = (errors.sum() / sizes.sum()).sqrt(), time.perf_counter() - start
-            where = f"layer {layer}, step {step + 1:3}/{steps}"
-            print(f"{where}: output error {error:.3f}, {seconds:.0f} s", flush=True)
+        return (hybrid(*samples[index]) - targets[index]).square().mean()
+
+    minimise(f"layer {layer}", error, [hybrid], steps, 0.02)
     return hybrid
+
+
+def fit_together(
+    model: Any, hybrids: list[Hybrid], rows: Tensor, targets: list[Tensor], steps: int
+) -> None:
+    def divergence(step: int) -> Tensor:
+        index = step % len(rows)
+        some = torch.randperm(rows.size(1))[:256]  # the output layer is half of the model
+        ours, theirs = (
+            model.lm_head(x[some]).log_softmax(1)
+            for x in (last_states(model, rows[index]), targets[index])
+        )
+        return kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+    minimise("all layers", divergence, hybrids, steps, 0.004)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -126,7 +142,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--window", type=int, default=64)
     parser.add_argument("--length", type=int, default=1024)
-    parser.add_argument("--steps", type=int, default=300, help="per layer")
+    parser.add_argument("--steps", type=int, default=192, help="for each layer, and for all")
     parser.add_argument("--plot", type=Path, default=Path("build/gpt2_attention.png"))
     arguments = parser.parse_args()
     if arguments.steps < 1 or not 0 < arguments.window < arguments.length:
@@ -151,7 +167,7 @@ def main() -> None:
     print(f"Fitting on {training.numel():,} tokens, measuring on {held_out.numel():,} others")
     results = {"softmax": perplexity(model, held_out)}  # as the model came
 
-    layers = activations(model, training)
+    layers, targets = activations(model.requires_grad_(False), training)
     for layer, samples in enumerate(layers):
         report = linattn.parity.compare(*samples[0], is_causal=True)
         print(f"\nLayer {layer}, plain elu against softmax\n{report}", flush=True)
@@ -160,17 +176,16 @@ def main() -> None:
             report.plot().savefig(arguments.plot, dpi=90)
     print(f"\nDrew {arguments.plot}\n")
 
-    hybrids = [fit(layer, samples, window, arguments.steps) for layer, samples in enumerate(layers)]
-    unfitted = copy.deepcopy(hybrids[0]).requires_grad_(False)
-    unfitted.log_weight.fill_(-math.inf)
+    hybrids = [fit_layer(n, samples, window, arguments.steps) for n, samples in enumerate(layers)]
     variants: dict[str, Attention] = {
         "plain elu": lambda _, q, k, v: linattn.linear_attention(q, k, v, is_causal=True),
         f"window of {window} alone": lambda _, q, k, v: linattn.windowed_attention(
             q, k, v, window=window, linear_log_weight=-math.inf
         ),
-        "window and first token": lambda _, q, k, v: unfitted(q, k, v),
         "fitted hybrid": lambda layer, q, k, v: hybrids[layer](q, k, v),
     }
+    use(model, variants["fitted hybrid"])
+    fit_together(model, hybrids, training, targets, arguments.steps)
     for name, attention in variants.items():
         use(model, attention)
         results[name] = perplexity(model, held_out)

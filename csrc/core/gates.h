@@ -43,8 +43,8 @@ class GateReader {
   const std::byte* first_;
 };
 
-// A decay as the sum of two numbers. One float32 just below 1 would be off in the same direction at
-// every step, which adds up over a long memory. Lanes is T or a vector of them.
+// A decay as the sum of two numbers; a weak one is 1 + expm1. One float32 just below 1 would be off
+// in the same direction at every step, which adds up over a long memory. Lanes is T or a vector.
 template <class Lanes>
 struct Fade {
   Lanes high;
@@ -55,7 +55,8 @@ struct Fade {
   LINATTN_INLINE static Fade of(Lanes log, Lanes rounded) {
     if constexpr (sizeof(T) == 8) return {rounded, Lanes{}};
     const Lanes expm1 = log * (1 + log * (T(1) / 2 + log * (T(1) / 6 + log * (T(1) / 24))));
-    return {rounded, log * log < T(1e-3) ? (1 - rounded) + expm1 : Lanes{}};
+    const auto weak = log * log < T(1e-3);
+    return {weak ? Lanes{} + 1 : rounded, weak ? expm1 : Lanes{}};
   }
 
   template <class State>

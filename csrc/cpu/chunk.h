@@ -96,7 +96,7 @@ class Chunk {
 
   void prefetch(const Rows& rows, int width, Lookahead& ahead) const {
     if (size_ == 0) return;
-    ahead.add(row_of<std::byte>(rows, 0), rows.row_stride, size_, width * size_of(dtype_));
+    ahead.add(row_of<std::byte>(rows, 0), rows.row_stride, width * size_of(dtype_));
   }
 
  private:

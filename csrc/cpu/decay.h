@@ -39,10 +39,10 @@ class Decay {
   // score() for rows of key channels, each pair decayed. `columns` becomes the transposed readers,
   // decayed for reading the state.
   void score(const TokenRows<T>& writers, const TokenRows<T>& readers, TokenColumns<T>& columns,
-             Matrix<T>& scores, Lookahead& ahead) const {
+             Matrix<T>& scores) const {
     columns.transpose_from(readers);
-    if (per_channel_) return score_per_channel(writers, columns, scores, ahead);
-    LINATTN_ISA::score(writers, columns, sees_of(kSweep), scores, ahead);
+    if (per_channel_) return score_per_channel(writers, columns, scores);
+    LINATTN_ISA::score(writers, columns, sees_of(kSweep), scores);
     for (int i = 0; i < kChunk; i += kLanes<T>) {
       for (int j = 0; j < kChunk; ++j) multiply(scores[j] + i, load(pairs_[j] + i));
       const Vec<T> factors = load(readers_ + i);
@@ -173,15 +173,14 @@ class Decay {
   }
 
   // Takes each channel of the readers back through the steps, past every writer.
-  void score_per_channel(const TokenRows<T>& writers, TokenColumns<T>& columns, Matrix<T>& scores,
-                         Lookahead& ahead) const {
+  void score_per_channel(const TokenRows<T>& writers, TokenColumns<T>& columns,
+                         Matrix<T>& scores) const {
     constexpr int kAtOnce = 4;
     const View<T> steps = steps_;
     const View<T> keys = writers;
     for (int i = 0; i < kChunk; i += kLanes<T>) {
       Vec<T> sums[kChunk] = {};
       for (int k = 0; k < columns.rows; k += kAtOnce) {
-        ahead.advance();
         Vec<T> fresh[kAtOnce];
         Vec<T> decayed[kAtOnce];
         LINATTN_UNROLL

@@ -19,15 +19,14 @@ class Delta {
   // Turns v into u, and leaves r in `rows`.
   void correct(const Decay<T, kSweep>& decay, const TokenRows<T>& keys, Matrix<T>& state,
                TokenRows<T>& values, Lookahead& ahead) {
-    decay.score(keys, keys, key_columns_, scores_, ahead);
+    decay.score(keys, keys, key_columns_, scores_);
     read(key_columns_, state, rows, ahead);
     substitute(rows, values);
   }
 
   // Completes du, which lacks this chunk's writes of -dv, and leaves -dv in `rows`.
-  void correct_grads(const Decay<T, kSweep>& decay, const TokenRows<T>& keys, TokenRows<T>& grads,
-                     Lookahead& ahead) {
-    decay.score(keys, keys, key_columns_, scores_, ahead);
+  void correct_grads(const Decay<T, kSweep>& decay, const TokenRows<T>& keys, TokenRows<T>& grads) {
+    decay.score(keys, keys, key_columns_, scores_);
     substitute(grads, rows);
   }
 

@@ -28,11 +28,7 @@ class Output : public KeySweep<T> {
     chunk.store_values(out_, Side::kQuery, problem_.out);
   }
 
-  void finish(const Task& task) {
-    state_.store_to(problem_.final, task.sequence, task.head);
-    if (problem_.centre)
-      state_.mean_value(problem_.centre.template at<T>(task.sequence, task.head));
-  }
+  void finish(const Task& task) { state_.store_final(problem_, task); }
 
  private:
   // The denominator is phi(q_i) . z plus the scores of the chunk, for a vector of tokens at once.

@@ -17,7 +17,8 @@ extern const Kernels kKernels;
 }
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const Kernels kPairedKernels;
+}  // namespace avx512
 
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas{{"portable", &portable::kKernels}};
@@ -29,15 +30,18 @@ std::vector<Isa> supported_isas() {
     return isas;
   }
   isas.push_back({"avx512", &avx512::kKernels});
+  if (__builtin_cpu_supports("avx512bf16"))
+    isas.push_back({"avx512_bf16", &avx512::kPairedKernels});
 #endif
   return isas;
 }
 
 Isa choose_isa(std::string_view cap) {
-  constexpr std::array<std::string_view, 3> kNames{"portable", "avx2", "avx512"};
+  constexpr std::array<std::string_view, 4> kNames{"portable", "avx2", "avx512", "avx512_bf16"};
   if (!cap.empty() && std::ranges::find(kNames, cap) == kNames.end()) {
-    throw std::invalid_argument("LINATTN_CPU_ISA must be portable, avx2 or avx512, got '" +
-                                std::string(cap) + "'");
+    throw std::invalid_argument(
+        "LINATTN_CPU_ISA must be portable, avx2, avx512 or avx512_bf16, got '" + std::string(cap) +
+        "'");
   }
   const std::vector<Isa> isas = supported_isas();
   const auto capped = std::ranges::find(isas, cap, &Isa::name);

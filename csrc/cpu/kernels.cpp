@@ -3,6 +3,7 @@
 
 #include "cpu/forward.h"
 #include "cpu/key_grad.h"
+#include "cpu/paired_forward.h"
 #include "cpu/query_grad.h"
 #include "cpu/step.h"
 
@@ -51,8 +52,21 @@ void run_step(const Problem& problem, Queue& queue) {
   (problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>)(problem, queue);
 }
 
+#if LINATTN_VECTOR_BYTES == 64
+void run_pass_on_pairs(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  const bool plain_forward = !problem.backward && !problem.gated() && pass != Pass::kScan;
+  if (problem.dtype != DType::kBFloat16 || !plain_forward)
+    return run_pass(pass, problem, plan, queue);
+  const FlushSubnormals flush;
+  sweep_tasks<float, PairedOutput<float>>(pass, problem, plan, queue);
+}
+#endif
+
 }  // namespace
 
 extern const Kernels kKernels{run_pass, run_step};
+#if LINATTN_VECTOR_BYTES == 64
+extern const Kernels kPairedKernels{run_pass_on_pairs, run_step};
+#endif
 
 }  // namespace linattn::cpu::LINATTN_ISA

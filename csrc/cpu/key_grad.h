@@ -35,8 +35,7 @@ class KeyGrad : public QuerySweep<T> {
     next.prefetch(grad.value, problem_.value_dim, ahead_);
 
     value_columns_.transpose_from(values_);
-    if (sees != Sees::kNone)
-      score(grads_, value_columns_, sees, scores_, ahead_, denominator_grads_);
+    if (sees != Sees::kNone) score(grads_, value_columns_, sees, scores_, denominator_grads_);
     read_keys(value_columns_, state_.kv, state_.z[0], scores_, queries_,
               decay_ ? Sees::kNone : sees, key_columns_, ahead_);
     key_grads_.transpose_from(key_columns_);
@@ -70,7 +69,7 @@ class KeyGrad : public QuerySweep<T> {
   // Turns du into dv and dbeta, and adds the writes of (k, -dv) to dk and to the state.
   void follow_delta_rule(const Chunk<T>& chunk) {
     const Gradients& grad = problem_.grad;
-    delta_->correct_grads(*decay_, keys_, value_grads_, ahead_);
+    delta_->correct_grads(*decay_, keys_, value_grads_);
     const TokenRows<T>& erased = delta_->rows;
     TokenRows<T>& residuals = grads_;
     chunk.exact().load_values(grad.residuals, Side::kKey, residuals);
@@ -84,7 +83,7 @@ class KeyGrad : public QuerySweep<T> {
     if (grad.exact_value.data != grad.value.data) {
       chunk.exact().store_values(value_grads_, Side::kKey, grad.exact_value);
     }
-    score(erased, value_columns_, Sees::kLater, scores_, ahead_);
+    score(erased, value_columns_, Sees::kLater, scores_);
     decay_->gather(&scores_, keys_, false, key_grads_);
     write(decay_->carry(keys_), erased, state_.kv, ahead_);
   }

@@ -41,13 +41,12 @@ struct Fades {
 };
 
 // scores[j][i] = writers[j] . readers[i] + bias[j] where i sees j, and exactly 0 elsewhere.
-template <class T>
+template <class T, class Product = PlainProduct>
 void score(const TokenRows<T>& writers, const TokenColumns<T>& readers, Sees sees,
-           Matrix<T>& scores, Lookahead& ahead, const T* bias = nullptr) {
+           Matrix<T>& scores, const T* bias = nullptr) {
   const T order = sees == Sees::kEarlier ? 1 : -1;
   const auto fill = [&](auto tile) LINATTN_LAMBDA {
-    ahead.advance();
-    tile.add_product(View<T>(writers), readers, 0, readers.rows);
+    tile.add_product(View<T>(writers), readers, 0, readers.rows, Product{});
     tile.store_to(scores, [&](Vec<T> sum, int j, int i) LINATTN_LAMBDA {
       if (bias != nullptr) sum += bias[j];
       return lane_numbers<T>() * order >= T(j - i) * order ? sum : Vec<T>{};
@@ -69,8 +68,7 @@ template <class T, int kVectors, class Keep>
 LINATTN_INLINE void write_band(Band<T, kVectors> band, View<T> keys, View<T> values, int rows,
                                View<T> state, Lookahead& ahead, Keep keep) {
   band.for_each_tile(rows, [&](auto tile) LINATTN_LAMBDA {
-    ahead.advance();
-    tile.add_product(Transposed<T>{keys}, values, 0, kChunk);
+    tile.add_product(Transposed<T>{keys}, values, kChunk, ahead);
     tile.store_to(state, [&](Vec<T> sum, int r, int c)
                              LINATTN_LAMBDA { return keep(load(state[r] + c), sum, r, c); });
   });
@@ -94,12 +92,11 @@ __attribute__((noinline)) void read_then_write(const TokenColumns<T>& readers,
                                                Lookahead& ahead, Keep keep = {}) {
   for_each_band<T>(state.columns, [&](auto band) LINATTN_LAMBDA {
     band.for_each_tile(kChunk, [&](auto tile) LINATTN_LAMBDA {
-      ahead.advance();
       if (sees != Sees::kNone) {
         tile.add_product(Transposed<T>{scores}, values, sees == Sees::kEarlier ? 0 : tile.row,
                          sees == Sees::kEarlier ? tile.row_end() : kChunk);
       }
-      tile.add_product(Transposed<T>{readers}, state, 0, state.rows);
+      tile.add_product(Transposed<T>{readers}, state, state.rows, ahead);
       tile.store_to(out, [&](Vec<T> sum, int i, int) LINATTN_LAMBDA {
         return weights == nullptr ? sum : sum * weights[i];
       });
@@ -120,9 +117,8 @@ void read_keys(const TokenColumns<T>& readers, const Matrix<T>& state, const T* 
                const Matrix<T>& scores, const TokenRows<T>& keys, Sees sees, TokenColumns<T>& out,
                Lookahead& ahead) {
   for_each_tile<T>(out.rows, kChunk, [&](auto tile) LINATTN_LAMBDA {
-    ahead.advance();
     if (sees != Sees::kNone) tile.add_product(Transposed<T>{keys}, scores, 0, kChunk);
-    tile.add_product(View<T>(state), readers, 0, readers.rows);
+    tile.add_product(View<T>(state), readers, readers.rows, ahead);
     tile.store_to(out, [=](Vec<T> sum, int k, int) LINATTN_LAMBDA { return sum + bias[k]; });
   });
 }

@@ -38,7 +38,7 @@ class QueryGrad : public KeySweep<T> {
     next.prefetch(problem_.grad.query, problem_.key_dim, ahead_);
     if (decay_) return advance_with_gates(chunk, next);
     grad_columns_.transpose_from(grads_);
-    if (sees != Sees::kNone) score(values_, grad_columns_, sees, scores_, ahead_);
+    if (sees != Sees::kNone) score(values_, grad_columns_, sees, scores_);
     read_then_write<T>(grad_columns_, values_, keys_, scores_, sees, nullptr, transposed_kv_,
                        result_, ahead_);
     if (problem_.normalize) advance_z();
@@ -73,7 +73,7 @@ class QueryGrad : public KeySweep<T> {
   // result_i = S grads_i, with S as it is just before token i writes.
   void read_earlier_writes() {
     grad_columns_.transpose_from(grads_);
-    score(values_, grad_columns_, Sees::kEarlier, scores_, ahead_);
+    score(values_, grad_columns_, Sees::kEarlier, scores_);
     read(grad_columns_, transposed_kv_, result_, ahead_);
     decay_->gather(&scores_, keys_, true, result_);
   }

@@ -48,7 +48,8 @@ inline constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T>
 using Vec = Simd<T, kLanes<T>>;
 template <class T>
-using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+using Bits = std::conditional_t<std::is_integral_v<T>, T,
+                                std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
 
 template <class To, class From>
 LINATTN_INLINE To bit_cast(From x) {

@@ -38,6 +38,12 @@ class State {
     if (to.z.owned_by(head)) std::memcpy(to.z.at(row, head), z[0], key_dim_ * sizeof(T));
   }
 
+  // What the forward pass leaves at the end of a sequence.
+  void store_final(const Problem& problem, const Task& task) const {
+    store_to(problem.final, task.sequence, task.head);
+    if (problem.centre) mean_value(problem.centre.at<T>(task.sequence, task.head));
+  }
+
   // z += keys^T z_weights, where no weights means ones.
   template <class Keep = KeepAll>
   void add_to_z(const TokenRows<T>& keys, const T* z_weights = nullptr, Keep keep = {}) {

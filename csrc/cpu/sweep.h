@@ -52,9 +52,9 @@ class SweepBase {
   // Scores rows of key channels, and transposes the readers for read_and_write().
   void score_features(const TokenRows<T>& writers, const TokenRows<T>& readers, Sees sees,
                       TokenColumns<T>& columns, Matrix<T>& scores) {
-    if (decay_) return decay_->score(writers, readers, columns, scores, ahead_);
+    if (decay_) return decay_->score(writers, readers, columns, scores);
     columns.transpose_from(readers);
-    if (sees != Sees::kNone) score(writers, columns, sees, scores, ahead_);
+    if (sees != Sees::kNone) score(writers, columns, sees, scores);
   }
 
   // read_then_write() on this state, with z and the decay.

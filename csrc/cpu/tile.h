@@ -1,9 +1,18 @@
 // The tile product: a block of a matrix product, summed in registers.
 #pragma once
 
-#include "cpu/matrix.h"
+#include "cpu/lookahead.h"
 
 namespace linattn::cpu::LINATTN_ISA {
+
+struct PlainProduct {
+  static constexpr int kTerms = 1;  // of the sum, in one step
+
+  template <class T>
+  LINATTN_INLINE static void add(Vec<T>& sum, Vec<T> across, T factor) {
+    sum += across * factor;
+  }
+};
 
 template <class T, int kRows, int kVectors>
 struct Tile {
@@ -14,8 +23,9 @@ struct Tile {
   LINATTN_INLINE int row_end() const { return row + kRows; }
 
   // Adds this tile of left * right, over the inner indices from `begin` up to `end`.
-  template <class Left>
-  LINATTN_INLINE void add_product(Left left, View<T> right, int begin, int end) {
+  template <class Left, class Product = PlainProduct>
+  LINATTN_INLINE void add_product(Left left, View<T> right, int begin, int end,
+                                  Product /*how*/ = {}) {
 #pragma GCC unroll 2
     for (int inner = begin; inner < end; ++inner) {
       Vec<T> across[kVectors];
@@ -25,7 +35,23 @@ struct Tile {
       for (int r = 0; r < kRows; ++r) {
         const T factor = left(row + r, inner);
         LINATTN_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] += across[v] * factor;
+        for (int v = 0; v < kVectors; ++v) Product::add(sums[r][v], across[v], factor);
+      }
+    }
+  }
+
+  // The same over all `count` inner indices, a padded number, with prefetches between them.
+  template <class Left, class Product = PlainProduct>
+  LINATTN_INLINE void add_product(Left left, View<T> right, int count, Lookahead& ahead,
+                                  Product how = {}) {
+    constexpr int kSteps = kPad / Product::kTerms;
+    constexpr int kStops = lesser(kSteps, Lookahead::kRunLines);
+    for (int first = 0; first < count; first += kSteps) {
+      Lookahead::Run run = ahead.next();
+#pragma GCC unroll 2
+      for (int inner = first; inner < first + kSteps; inner += kSteps / kStops) {
+        for (int line = 0; line < Lookahead::kRunLines / kStops; ++line) run.prefetch_one();
+        add_product(left, right, inner, inner + kSteps / kStops, how);
       }
     }
   }

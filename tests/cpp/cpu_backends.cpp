@@ -11,7 +11,7 @@ namespace {
 TEST(Isa, TheCapIsAnUpperLimit) {
   EXPECT_EQ(cpu::choose_isa("portable").name, "portable");
   EXPECT_EQ(cpu::choose_isa("").name, cpu::supported_isas().back().name);
-  EXPECT_EQ(cpu::choose_isa("avx512").name, cpu::supported_isas().back().name);
+  EXPECT_EQ(cpu::choose_isa("avx512_bf16").name, cpu::supported_isas().back().name);
   EXPECT_THROW(cpu::choose_isa("AVX"), std::invalid_argument);
 }
 

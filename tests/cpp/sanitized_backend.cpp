@@ -4,10 +4,14 @@
 
 namespace linattn::cpu::wide {
 extern const Kernels kKernels;
+extern const Kernels kPairedKernels;
 }  // namespace linattn::cpu::wide
 
 namespace linattn::test {
 
-std::vector<Backend> backends() { return {backend_of({"wide", &cpu::wide::kKernels})}; }
+std::vector<Backend> backends() {
+  return {backend_of({"wide", &cpu::wide::kKernels}),
+          backend_of({"wide_paired", &cpu::wide::kPairedKernels})};
+}
 
 }  // namespace linattn::test

@@ -15,11 +15,11 @@ from contract import BOUNDS, F32, assert_within, gates, random_state, tokens
 import linattn
 
 OPS = torch.ops.linattn
-NAMES = [
+NAMES = sorted(
     name.removeprefix("linattn::")
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("linattn::")
-]
+)
 
 
 def well_formed(op, rule):
