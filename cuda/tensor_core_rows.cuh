@@ -101,7 +101,8 @@ LINATTN_DEVICE void prepare_operand(const Problem& problem, const Chunk<S::kChun
   if (kInput == Input::kGradOut) return;
   const bool changes =
       has_features(kInput) ? problem.feature_map != FeatureMap::kIdentity : centre != nullptr;
-  if (!changes && !(is_masked(kInput) && problem.mask.data != nullptr)) return;
+  const bool masks = is_masked(kInput) && problem.mask.data != nullptr;
+  if (!changes && !masks) return;
 #pragma unroll
   for (int tile = 0; tile < S::kTokenTiles; ++tile) {
     Piece piece = operand.piece(tile);

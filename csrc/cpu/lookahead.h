@@ -37,7 +37,8 @@ class Lookahead {
     const Lines& tensor = tensors_[next_];
     Run run = tensor.first;
     run.line += done_ / kChunk * tensor.column_stride + done_ % kChunk * run.stride;
-    if ((done_ += kRunLines) == tensor.count) {
+    done_ += kRunLines;
+    if (done_ == tensor.count) {
       ++next_;
       done_ = 0;
     }

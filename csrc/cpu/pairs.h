@@ -16,7 +16,7 @@ LINATTN_INLINE Vec<float> pair_neighbours(Vec<float> a, Vec<float> b) {
   BFloat16 halves[2 * kLanes<float>];
   store(halves, a);
   store(halves + kLanes<float>, b);
-  return bit_cast<Vec<float>>(halves);
+  return __builtin_bit_cast(Vec<float>, halves);
 #endif
 }
 

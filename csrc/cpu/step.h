@@ -65,8 +65,9 @@ class Step {
   // The delta rule, which takes a pass over the state of its own.
   void correct_value(std::int64_t batch, int head) {
     alignas(kVectorBytes) T reader[kMaxDim];
-    read_row(key_, problem_.key_dim, reader,
-             [&](Vec<T> x, int c) { return problem_.log_decay ? x * load(high_ + c) : x; });
+    read_row(key_, problem_.key_dim, reader, [&](Vec<T> x, int c) {
+      return problem_.log_decay ? x * (load(high_ + c) + load(low_ + c)) : x;
+    });
     sweep<false>(batch, head, reader);
     const T beta = GateReader<T>(problem_, problem_.beta, batch, head)(0);
     read_row(value_, problem_.value_dim, value_,

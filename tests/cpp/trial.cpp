@@ -70,7 +70,7 @@ Inputs::Inputs(const Case& of)
   for (std::size_t i = 0; i < z.size(); ++i) z.set(i, 1 + std::abs(z.get(i)));
   std::uniform_real_distribution uniform;
   for (std::size_t i = 0; i < log_decay.size(); ++i) {
-    log_decay.set(i, random() % 200 == 0 ? -INFINITY : -0.05 * uniform(random));
+    log_decay.set(i, random() % 200 == 0 ? -HUGE_VAL : -0.05 * uniform(random));
   }
   for (std::size_t i = 0; i < beta.size(); ++i) beta.set(i, uniform(random));
   const std::vector<double> nans(kMaxDim, NAN);

@@ -43,7 +43,7 @@ def test_opcheck(device, rule):
     for op, arguments, keywords in (
         (OPS.linear_attention, inputs, options),
         (OPS.linear_attention_with_state, inputs + state, packed),
-        (OPS.decode_step, token, gates(rule, token)),
+        (OPS.decode_step, token, gates(rule, token[:3])),
     ):
         report = torch.library.opcheck(op.default, tuple(arguments), keywords)
         assert set(report.values()) == {"SUCCESS"}
