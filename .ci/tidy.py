@@ -22,7 +22,14 @@ def main(build: Path) -> int:
     (database / "compile_commands.json").write_text(json.dumps(list(ours.values())))
 
     def passes(file: str) -> bool:
-        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", "-p", str(database), file]
+        command = [
+            "clang-tidy",
+            "--quiet",
+            f"--config-file={ROOT}/.clang-tidy",
+            "-p",
+            str(database),
+            file,
+        ]
         run = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
         if run.returncode != 0:
             print(run.stdout, run.stderr, flush=True)

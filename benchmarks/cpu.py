@@ -26,6 +26,7 @@ from timing import (
     milliseconds,
     print_table,
     random_tokens,
+    relative_error,
     require_close,
     with_backward,
 )
@@ -247,6 +248,27 @@ def measure_scaling(_: argparse.Namespace) -> None:
     print_table("Memory and scaling", header, rows())
 
 
+def measure_drift(_: argparse.Namespace) -> None:
+    inputs = random_tokens((1, 1, 1_000_000, 64))
+    exact = reference(*(x.double() for x in inputs))
+    state, stepwise = linattn.State.zeros(1, 1, 64, 64), torch.empty_like(inputs[2])
+    for t in range(exact.size(2)):
+        query, key, value, out = (x[:, :, t : t + 1] for x in (*inputs, stepwise))
+        out.copy_(linattn.decode_step(query, key, value, state))
+    ends = [10**power for power in range(3, 7)]
+    rows = (
+        [
+            name,
+            *(
+                f"{relative_error(out[:, :, t - 256 : t], exact[:, :, t - 256 : t]):.1e}"
+                for t in ends
+            ),
+        ]
+        for name, out in {"chunked": ours(*inputs), "`decode_step`": stepwise}.items()
+    )
+    print_table("Error of the last 256 outputs", ["after", *(f"{t:,}" for t in ends)], rows)
+
+
 SECTIONS = {
     "peers": compare_with_peers,
     "lengths": compare_lengths,
@@ -256,6 +278,7 @@ SECTIONS = {
     "window": compare_window,
     "decode": compare_decoding,
     "scaling": measure_scaling,
+    "drift": measure_drift,
 }
 
 

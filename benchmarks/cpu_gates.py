@@ -7,6 +7,7 @@ from typing import Any
 
 import peers
 import torch
+import transformers
 from timing import (
     Call,
     Rows,
@@ -22,6 +23,8 @@ from timing import (
 )
 from torch import Tensor
 from torch.nn.functional import normalize
+from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 import linattn
 from linattn.integrations.transformers import accelerate
@@ -82,9 +85,6 @@ def checked_pair(
 
 def contests(shape: Shape) -> dict[str, tuple[Call, Call, float]]:
     """Our call, the other one, and the goal for their ratio: below 0 for a limit on ours."""
-    from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
-    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
-
     tokens = random_tokens(shape)
     decay, channels, beta = (
         -0.1 * torch.rand(shape[:3]),
@@ -120,6 +120,8 @@ def contests(shape: Shape) -> dict[str, tuple[Call, Call, float]]:
 
 
 def compare(shapes: list[Shape]) -> None:
+    transformers.logging.set_verbosity_error()  # it warns of its fallbacks
+
     def rows() -> Rows:
         for shape in shapes:
             for name, (ours, theirs, goal) in contests(shape).items():
@@ -136,8 +138,6 @@ def compare(shapes: list[Shape]) -> None:
 
 @torch.no_grad()
 def compare_models() -> None:
-    import transformers
-
     def rows() -> Rows:
         for name, sizes in MODELS.items():
             config = transformers.AutoConfig.for_model(

@@ -30,7 +30,8 @@ BOUNDS = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}
 def checked(inputs: Sequence[Tensor], is_causal: bool = True, **options: Any) -> Call:
     call = partial(linattn.linear_attention, *inputs, is_causal=is_causal, **options)
     last_head = (x[:, -1:].double() for x in inputs)
-    expected = linattn.reference.linear_attention(*last_head, is_causal=is_causal, **options)
+    own = {name: x[-1:] if name == "log_decay" else x for name, x in options.items()}
+    expected = linattn.reference.linear_attention(*last_head, is_causal=is_causal, **own)
     require_close("linattn", call()[:, -1:], expected, BOUNDS[inputs[0].dtype])
     return call
 
@@ -57,7 +58,8 @@ def measure(shape: Shape, with_avx2: Any) -> dict[str, str]:
     offsets = torch.cat([cuts.new_zeros(1), cuts, cuts.new_full((1,), batch * length)])
     padding = torch.arange(length) >= torch.randint(length // 2, length, (batch, 1))
     require_close("two products", two_products(*tokens), linattn.linear_attention(*tokens), 1e-3)
-    calls = {
+    faint = tokens[1] - 90 * (torch.arange(length) % 2)[:, None]  # their products are subnormal
+    calls: dict[str, Call] = {
         "dense": checked(tokens),
         "bfloat16": checked([x.bfloat16() for x in tokens]),
         "float16": checked([x.half() for x in tokens]),
@@ -68,6 +70,8 @@ def measure(shape: Shape, with_avx2: Any) -> dict[str, str]:
         "packed": checked(
             [x.transpose(0, 1).flatten(1, 2)[None] for x in tokens], cu_seqlens=offsets
         ),
+        "keys near -90, every other one": checked([tokens[0], faint, tokens[2]]),
+        "log decay of -6": checked(tokens, log_decay=torch.full(shape[1:2], -6.0)),
         "non-causal": checked(tokens, is_causal=False),
         "two products": partial(two_products, *tokens),
     }
@@ -79,6 +83,7 @@ def measure(shape: Shape, with_avx2: Any) -> dict[str, str]:
     times = {name: min(times[name] for times in rounds) for name in rounds[0]}
     dense, isa = times["dense"], str(linattn.build_info()["cpu_isa"])
     limits = {"float16": 1.1, "`[B, T, H, D]` views": 1.2, "padding mask": 1.2, "packed": 1.2}
+    limits |= {"keys near -90, every other one": 1.2, "log decay of -6": 1.25}
     cells = {}
     if isa == "avx512_bf16":
         cells["bfloat16, speed"] = against(dense / times["bfloat16"], 1.4)
@@ -98,7 +103,10 @@ def measure(shape: Shape, with_avx2: Any) -> dict[str, str]:
 
 def tiny_call() -> Rows:
     tokens = random_tokens((1, 1, 4, 16))
-    calls = [checked(tokens), partial(scaled_dot_product_attention, *tokens, is_causal=True)]
+    calls: list[Call] = [
+        checked(tokens),
+        partial(scaled_dot_product_attention, *tokens, is_causal=True),
+    ]
     mine, other = best_times(dict(enumerate(calls))).values()
     yield [f"{mine * 1e6:.1f}", f"{other * 1e6:.1f}", against(other / mine, 1)]
 

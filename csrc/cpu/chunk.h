@@ -116,6 +116,10 @@ class Chunk {
         }
       }
     });
+    // A matrix that also takes results may have NaN in its padding, from another sequence.
+    for (int c = round_up(to.width, kLanes<T>); c < to.columns; c += kLanes<T>) {
+      for (int i = 0; i < kChunk; ++i) store(to[i] + c, Vec<T>{});
+    }
   }
 
   template <class Write>

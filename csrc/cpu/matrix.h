@@ -1,8 +1,6 @@
 // The scratch matrices that a worker computes on.
 #pragma once
 
-#include <new>
-
 #include "cpu/kernels.h"
 #include "cpu/simd.h"
 
@@ -41,10 +39,13 @@ class Matrix : public View<T> {
       : rows(row_count), width(column_count), columns(padded(column_count)) {
     constexpr int kLine = kCacheLine / sizeof(T);
     this->stride = columns | kLine;
-    this->data = static_cast<T*>(::operator new(bytes(), std::align_val_t{kCacheLine}));
+    // Aligned by hand, since an aligned allocation takes a tenth of a tiny call's time.
+    memory_ = static_cast<std::byte*>(::operator new(bytes() + kCacheLine));
+    this->data =
+        reinterpret_cast<T*>(memory_ + -reinterpret_cast<std::uintptr_t>(memory_) % kCacheLine);
     clear();
   }
-  ~Matrix() { ::operator delete(this->data, std::align_val_t{kCacheLine}); }
+  ~Matrix() { ::operator delete(memory_); }
   Matrix(const Matrix&) = delete;
   Matrix& operator=(const Matrix&) = delete;
 
@@ -73,6 +74,8 @@ class Matrix : public View<T> {
 
  private:
   std::size_t bytes() const { return rows * this->stride * sizeof(T); }
+
+  std::byte* memory_;
 };
 
 // dots[i] = a[i] . b[i] for the rows of a chunk.

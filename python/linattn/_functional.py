@@ -109,6 +109,9 @@ def linear_attention(
         ``[B, max(Hq, H), Tq, V]``, in the query's dtype and memory order.
     """
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
+    if key_padding_mask is None and cu_seqlens is None and log_decay is None and beta is None:
+        # Passing those four would take a tenth of a tiny call's time.
+        return _attention(query, key, value, is_causal, fused, normalize, eps, scale)
     return _attention(
         query, key, value, is_causal, fused, normalize, eps, scale,
         key_padding_mask, cu_seqlens, log_decay, beta,

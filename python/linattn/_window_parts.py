@@ -118,9 +118,9 @@ def _near(
     newest, oldest = query_ranks[..., None], (query_ranks[..., None] - window + 1).clamp(min=1)
     unseen = (key_ranks[:, :, None] > newest) | (key_ranks[:, :, None] < oldest)
     scores = query.unflatten(2, (blocks, block)) @ key.unflatten(2, (blocks, span)).mT
-    scores = scores.masked_fill(unseen[:, None], -math.inf)
+    scores = scores.masked_fill_(unseen[:, None], -math.inf)
     shift = scores.detach().amax(-1, keepdim=True)
-    weights = (scores - shift.nan_to_num(neginf=0.0)).exp()
+    weights = scores.sub_(shift.nan_to_num(neginf=0.0)).exp_()
     return Mass(
         (weights @ value.unflatten(2, (blocks, span))).flatten(2, 3)[:, :, :length],
         weights.sum(-1, keepdim=True).flatten(2, 3)[:, :, :length],

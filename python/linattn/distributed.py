@@ -53,7 +53,7 @@ def linear_attention(
 
     forward = torch.ops.linattn._forward
     decays = log_decay is not None  # which only a causal call takes, with a query for each key
-    readers = key.detach() if decays else query[:, :, :0]
+    readers = key.new_zeros(()).expand_as(key) if decays else query[:, :, :0]
     _, kv, z, _ = forward(readers, key, value, True, is_causal=decays, **options, **per_key)
     own = torch.cat([kv, z[..., None]], 3) if normalize else kv
     before = _Exchange.apply(own, _total(log_decay, key_padding_mask, key, own), is_causal, group)

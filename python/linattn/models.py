@@ -104,26 +104,26 @@ def rwkv6(
     if u.shape != r.shape[2:]:
         raise ValueError(f"linattn: u must have shape {list(r.shape[2:])}, got {list(u.shape)}")
     scale = r.size(3) ** -0.5 if scale is None else scale
-    # A token reads before it writes, so each r reads one place early.
+    r, k, v = (_without_tail(x, cu_seqlens) for x in (r, k, v))
+    bonus = scale * (r * u * k).sum(3, keepdim=True) * v
+
+    # A token reads before it writes, so each r reads one place early. The first of each sequence
+    # reads the initial state instead. One row more stands in for the first of an empty sequence.
+    batch, length = r.shape[:2]
+    offsets = (
+        torch.arange(batch + 1, device=r.device) * length if cu_seqlens is None else cu_seqlens
+    )
+    firsts = torch.where(offsets[1:] > offsets[:-1], offsets[:-1], batch * length).long()
+    rows = pad(r.flatten(0, 1), (0, 0, 0, 0, 0, 1))
     early, state = _attend(
-        pad(r, (0, 0, 0, 0, 0, 1))[:, 1:], k, v, w, initial_state, output_final_state,
+        rows.index_fill(0, firsts, 0)[1:].view(r.shape), k, v, w, initial_state, output_final_state,
         scale=scale, cu_seqlens=cu_seqlens,
     )  # fmt: skip
-    out = pad(early, (0, 0, 0, 0, 1, 0))[:, :-1]
-    bonus = scale * (r * u * k).sum(3, keepdim=True) * v
-    # The first token of each sequence reads the initial state instead.
-    offsets = cu_seqlens
-    if offsets is None:
-        offsets = torch.arange(r.size(0) + 1, device=r.device) * r.size(1)
-    count = r.size(0) * r.size(1)
-    firsts = torch.where(offsets[1:] > offsets[:-1], offsets[:-1], count).long()
-    readers = pad(r.flatten(0, 1), (0, 0, 0, 0, 0, 1))[firsts].to(_exact(r))
-    read = out.new_zeros(len(firsts), *out.shape[2:])
+    read = early.new_zeros(len(firsts), *early.shape[2:])
     if initial_state is not None:
-        read = scale * (readers[..., None] * initial_state).sum(2)
-    rows = pad(out.flatten(0, 1), (0, 0, 0, 0, 0, 1)).index_copy(0, firsts, read.to(out.dtype))
-    in_tail = torch.arange(count, device=r.device).view(*r.shape[:2], 1, 1) >= offsets[-1]
-    return (rows[:-1].view(out.shape) + bonus).masked_fill(in_tail, 0).to(out.dtype), state
+        read = (scale * (rows[firsts, :, :, None].to(_exact(r)) * initial_state).sum(2)).to(read)
+    out = pad(early.flatten(0, 1), (0, 0, 0, 0, 1, 0)).index_copy(0, firsts, read)[:-1]
+    return _without_tail(out.view(early.shape) + bonus, cu_seqlens).to(early.dtype), state
 
 
 def ssd(
@@ -161,6 +161,7 @@ def ssd(
             f"linattn: dt and A must have shapes {list(x.shape[:3])} and {[x.size(2)]}, "
             f"got {list(dt.shape)} and {list(A.shape)}"
         )
+    x, dt = _without_tail(x, cu_seqlens), _without_tail(dt, cu_seqlens)
     dt = dt.to(_exact(x)) if dt_bias is None else dt.to(_exact(x)) + dt_bias
     dt = (softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     y, state = _attend(
@@ -171,7 +172,7 @@ def ssd(
     if D is not None:
         y = y.addcmul(x, (D[:, None] if D.dim() == 1 else D).to(x.dtype))
     if z is not None:
-        y = y * silu(z)
+        y = y * silu(_without_tail(z, cu_seqlens))
     return y if state is None else (y, state.mT)
 
 
@@ -183,6 +184,14 @@ def _check_layout(**tensors: Tensor) -> None:
     for name, x in tensors.items():
         if x.dim() != 4:
             raise ValueError(f"linattn: {name} must be [B, T, heads, D], got {list(x.shape)}")
+
+
+def _without_tail(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Zeros for the tokens past the last packed sequence, whatever they hold."""
+    if cu_seqlens is None:
+        return x
+    tail = torch.arange(x.size(1), device=x.device) >= cu_seqlens[-1]
+    return x.masked_fill(tail.view(-1, *[1] * (x.dim() - 2)), 0)
 
 
 def _heads_first(x: Tensor | None) -> Tensor | None:

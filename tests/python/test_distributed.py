@@ -29,6 +29,9 @@ def check_slices(lengths, dtype=F64, group=None, decay="", **options):
         return x if x.dim() == 1 else x.split(lengths, dim)[dist.get_rank(group)]
 
     whole += gates(decay, whole, strength=0.05).values()
+    for x in whole[1:]:
+        if x.dim() > 1:
+            x.movedim(2, 1)[mask] = torch.nan
     if decay == "channel":
         whole[3][0, 0, lengths[0] // 2] = -torch.inf
 

@@ -15,6 +15,7 @@ from contract import (
     assert_within,
     check,
     check_decode,
+    evaluate,
     gates,
     random_state,
     short,
@@ -97,6 +98,24 @@ def test_ignored_tokens_and_packed_sequences(device, dtype, rule):
     few = {n: x[:, :, 15:30] if getattr(x, "ndim", 0) > 1 else x for n, x in options.items()}
     inputs = [x[:, :, 15:30] for x in inputs]
     check_decode(inputs, state.select([0]), key_padding_mask=mask[:, 15:30], **few)
+
+
+@pytest.mark.parametrize("rule", ["plain", *RULES])
+@pytest.mark.parametrize("dtype", [F32, F64, BF16], ids=short)
+def test_nan_stays_in_its_sequence_at_padded_sizes(device, dtype, rule, threads):
+    threads(1)
+    inputs = tokens((2, 1, 32, 8), device, dtype, value_dim=24)
+    options = gates(rule, inputs) | {"is_causal": True}
+
+    def second_sample():
+        results = evaluate(linattn, inputs, False, lambda _, x: x.detach().sign(), options)
+        return [x[1] for x in results.values() if x.dim() > 1]
+
+    clean = second_sample()
+    for x in (*inputs, *options.values()):
+        if getattr(x, "ndim", 0) > 1:
+            x[0] = math.nan
+    assert all(map(torch.equal, clean, second_sample()))
 
 
 @pytest.mark.parametrize("rule", ["token", "channel", "delta+channel"])

@@ -133,6 +133,29 @@ def test_a_model_matches_its_recurrence(device, name, dtype, offsets, has_state)
         assert_within(actual, wanted, BOUNDS[dtype] * (2 if dtype == BF16 else 1), f"result {i}")
 
 
+@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta", "ssd"])
+@pytest.mark.parametrize("offsets", [[0, 20], [0, 20, 30]], ids=["tail", "next"])
+def test_nan_after_a_packed_sequence_stays_out_of_it(name, offsets):
+    call, _, per_token, parameters, _ = draw(name, 1)
+
+    def results(tokens, offsets):
+        leaves = [x.double().requires_grad_() for x in (*tokens, *parameters)]
+        options = {"initial_state": None, "output_final_state": False, "cu_seqlens": offsets}
+        out, _ = call(*leaves, **options)
+        return out, *torch.autograd.grad(out.sum(), leaves)
+
+    alone = results([x[:, :20] for x in per_token], None)
+    for x in per_token:
+        x[:, 20:] = torch.nan
+    packed = results(per_token, torch.tensor(offsets))
+    for x, expected in zip(packed, alone, strict=True):
+        if x.dim() > 2:
+            assert_within(x[:, :20], expected, 1e-10)
+            assert not x[:, offsets[-1] :].any()
+        elif len(offsets) == 2:  # a parameter, which all sequences share
+            assert_within(x, expected, 1e-10)
+
+
 def test_wrong_layouts_are_named():
     x = torch.zeros(B, T, H, K)
     with pytest.raises(ValueError, match=r"g must be \[B, T, heads, D\], got \[2, 37, 4\]"):

@@ -41,7 +41,7 @@ def test_opcheck(device, rule):
     packed = options | {"cu_seqlens": torch.tensor([0, 4, 9], device=device)}
     token = [x.detach()[:, :, :1] for x in inputs] + [x.detach()[:1].clone() for x in state]
     for op, arguments, keywords in (
-        (OPS.linear_attention, inputs, options),
+        (OPS.linear_attention, [*inputs, rule != "plain"], options),
         (OPS.linear_attention_with_state, inputs + state, packed),
         (OPS.decode_step, token, gates(rule, token[:3])),
     ):

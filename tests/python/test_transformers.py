@@ -86,6 +86,25 @@ def test_only_the_accelerated_model_runs_on_our_kernels(pair):
     assert pair[0].state_dict().keys() == pair[1].state_dict().keys()
 
 
+@pytest.mark.parametrize("more", [1, 5])
+def test_gradients_after_a_filled_cache(pair, more):
+    ids, model = torch.randint(3, 50, (2, 9 + more)), pair[0].eval()
+    name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
+    with torch.no_grad():
+        cache = model(ids[:, :9], use_cache=True)[name]
+    logits = model(ids[:, 9:], use_cache=True, **{name: cache}).logits
+    assert_within(logits, pair[1].eval()(ids).logits[:, 9:], 1e-5)
+    logits.square().sum().backward()
+    assert all(p.grad.any() for name, p in model.named_parameters() if name.endswith("A_log"))
+
+
+def test_compile(pair):
+    ids = torch.randint(3, 50, (1, 9))
+    compiled = torch.compile(pair[0].eval(), backend="eager")
+    assert_within(compiled(ids, use_cache=False).logits, pair[1].eval()(ids).logits, 1e-5)
+    assert our_calls(lambda: compiled(ids, use_cache=False)) > 0
+
+
 def test_half_precision(pair):
     batch = left_padded()
     exact = pair[1].to(BF16).float()(**batch).logits

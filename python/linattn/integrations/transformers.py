@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from linattn import models
@@ -18,6 +19,7 @@ from linattn import models
 __all__ = ["accelerate"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_SSD_OPTIONS = tuple(inspect.signature(models.ssd).parameters)
 
 
 def accelerate(model: _Model) -> _Model:
@@ -28,7 +30,8 @@ def accelerate(model: _Model) -> _Model:
     Raises:
         ValueError: if the model has no such layer.
     """
-    layers = [layer for layer in model.modules() if _accelerated(type(layer)) is not None]
+    kinds: dict[nn.Module, Any] = {layer: type(layer) for layer in model.modules()}
+    layers = {layer: new for layer, kind in kinds.items() if (new := _accelerated(kind))}
     if not layers:
         raise ValueError(
             f"linattn: found no Mamba-2 or gated-delta layer to accelerate in "
@@ -40,9 +43,14 @@ def accelerate(model: _Model) -> _Model:
                 f"linattn: a hook, such as device_map's, has replaced {type(layer).__name__}'s "
                 "forward; accelerate the model before adding it"
             )
-    for layer in layers:
-        layer.__class__ = _accelerated(type(layer)) or type(layer)
+    for layer, kind in layers.items():
+        layer.__class__ = kind
     return model
+
+
+def _kept(state: Tensor | None) -> Tensor | None:
+    """The cache overwrites its state, which the backward pass still needs."""
+    return state.clone() if state is not None and torch.is_grad_enabled() else state
 
 
 def _gated_delta_rule(
@@ -59,15 +67,16 @@ def _gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     return models.gated_delta_rule(
         query, key, value, g.to(models._exact(value)), beta.to(models._exact(value)), None,
-        initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens,
+        _kept(initial_state), output_final_state, use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens,
     )  # fmt: skip
 
 
 def _chunk_scan(*tensors: Tensor, seq_idx: Tensor | None = None, **options: Any) -> Any:
     if seq_idx is not None:
         raise ValueError("linattn: seq_idx must be None; packed Mamba-2 batches are not supported")
-    known = models.ssd.__kwdefaults__ or {}
-    return models.ssd(*tensors, **{name: x for name, x in options.items() if name in known})
+    known = {name: x for name, x in options.items() if name in _SSD_OPTIONS}
+    known["initial_states"] = _kept(known.get("initial_states"))
+    return models.ssd(*tensors, **known)
 
 
 def _state_update(
@@ -87,8 +96,7 @@ def _state_update(
     y, final = models.ssd(
         x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], D=D,
         z=None if z is None else z[:, None], dt_bias=None if dt_bias is None else dt_bias[:, 0],
-        dt_softplus=dt_softplus, initial_states=state.clone() if state.requires_grad else state,
-        return_final_states=True,
+        dt_softplus=dt_softplus, initial_states=_kept(state), return_final_states=True,
     )  # fmt: skip
     state.copy_(final)
     return y[:, 0]
@@ -124,7 +132,9 @@ def _rebound(function: Any) -> Any:
         closure = tuple(CellType(inner) if c.cell_contents is wrapped else c for c in closure)
     elif not ours:
         return function
-    copy = FunctionType(function.__code__, scope | ours, None, function.__defaults__, closure)
+    # Under the file's name, torch.compile would guard on the file's own functions.
+    scope = {name: x for name, x in (scope | ours).items() if name != "__name__"}
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(copy, function)
 
@@ -144,6 +154,6 @@ def _accelerated(layer: type[nn.Module]) -> type[nn.Module] | None:
     return type(layer.__name__, (layer,), members)
 
 
-def _empty_layer(original: type[nn.Module]) -> nn.Module:
+def _empty_layer(original: Any) -> nn.Module:
     """Pickled models name this function."""
     return object.__new__(_accelerated(original) or original)
