@@ -1,3 +1,4 @@
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -15,17 +16,35 @@ Results dispatch_below_autograd(const Call& call) {
   return dispatch(call);
 }
 
-// The first tensor that autograd would have to follow, or null.
-const char* first_requiring_grad(const Call& call) {
+// The first argument on the stack that autograd would have to follow, or null.
+const char* first_requiring_grad(const c10::OperatorHandle& handle,
+                                 const torch::jit::Stack& stack) {
+  const auto& arguments = handle.schema().arguments();
+  auto next = stack.end() - std::ssize(arguments);
   const char* found = nullptr;
-  for_each_tensor(call, [&](const char* name, const at::Tensor& tensor) {
-    if (!tensor.defined()) return;
+  for (const c10::Argument& argument : arguments) {
+    const c10::IValue& value = *next++;
+    if (!value.isTensor() || !value.toTensor().defined()) continue;
+    const at::Tensor& tensor = value.toTensor();
     TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(0).defined(),
                                 "linattn: forward-mode differentiation is not supported, but ",
-                                name, " has a tangent");
-    if (found == nullptr && tensor.requires_grad() && at::GradMode::is_enabled()) found = name;
-  });
+                                argument.name(), " has a tangent");
+    if (found == nullptr && tensor.requires_grad() && at::GradMode::is_enabled())
+      found = argument.name().c_str();
+  }
   return found;
+}
+
+// Without gradients a call goes on as it is. So the public operator stays in the graph, and
+// exported models bind to it alone.
+void pass_on(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  handle.callBoxed(stack);
+}
+
+template <Results (*kRun)(Call)>
+void if_requiring_grad(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  (first_requiring_grad(handle, *stack) == nullptr ? pass_on : boxed<kRun>)(handle, stack);
 }
 
 std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
@@ -84,9 +103,7 @@ struct LinearAttention : torch::autograd::Function<LinearAttention> {
   }
 };
 
-// Without gradients the public operator stays in the graph, so exported models bind to it alone.
 Results differentiate(Call call) {
-  if (first_requiring_grad(call) == nullptr) return dispatch_below_autograd(call);
   if (!call.query.defined() || !call.key.defined() || !call.value.defined()) check(call);
   variable_list results = LinearAttention::apply(
       call.query, call.key, call.value, if_defined(call.state.kv), if_defined(call.state.z),
@@ -95,12 +112,12 @@ Results differentiate(Call call) {
   return {results.begin(), results.end()};
 }
 
-Results refuse_gradients(Call call) {
-  const char* name = first_requiring_grad(call);
+void refuse_gradients(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const char* name = first_requiring_grad(handle, *stack);
   TORCH_CHECK(name == nullptr, "linattn: decode_step is not differentiable, but ", name,
               " requires a gradient; call it under torch.no_grad(), or use "
               "linear_attention_with_state");
-  return dispatch_below_autograd(call);
+  pass_on(handle, stack);
 }
 
 // Lets create_graph=True through, and raises only if a second derivative is then asked for.
@@ -119,7 +136,6 @@ struct OnceDifferentiable : torch::autograd::Function<OnceDifferentiable> {
 };
 
 Results differentiate_once(Call call) {
-  if (first_requiring_grad(call) == nullptr) return dispatch_below_autograd(call);
   variable_list inputs;
   for_each_tensor(call, [&](const char* /*name*/, const at::Tensor& tensor) {
     if (tensor.defined()) inputs.push_back(tensor);
@@ -131,9 +147,10 @@ Results differentiate_once(Call call) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(linattn, Autograd, m) {
-  implement<differentiate>(m, {Op::kAttention, Op::kWithState, Op::kForward});
-  implement<refuse_gradients>(m, {Op::kDecodeStep});
-  implement<differentiate_once>(m, {Op::kBackward});
+  implement_boxed<if_requiring_grad<differentiate>>(m,
+                                                    {Op::kAttention, Op::kWithState, Op::kForward});
+  implement_boxed<refuse_gradients>(m, {Op::kDecodeStep});
+  implement_boxed<if_requiring_grad<differentiate_once>>(m, {Op::kBackward});
 }
 
 }  // namespace linattn::ops

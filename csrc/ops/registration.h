@@ -11,11 +11,15 @@ namespace linattn::ops {
 inline constexpr std::initializer_list<Op> kAllOps = {Op::kAttention, Op::kWithState,
                                                       Op::kDecodeStep, Op::kForward, Op::kBackward};
 
+template <void (*kKernel)(const c10::OperatorHandle&, torch::jit::Stack*)>
+void implement_boxed(torch::Library& library, std::initializer_list<Op> ops) {
+  for (const Op op : ops)
+    library.impl(name_of(op), torch::CppFunction::makeFromBoxedFunction<kKernel>());
+}
+
 template <Results (*kRun)(Call)>
 void implement(torch::Library& library, std::initializer_list<Op> ops = kAllOps) {
-  for (const Op op : ops) {
-    library.impl(name_of(op), torch::CppFunction::makeFromBoxedFunction<&boxed<kRun>>());
-  }
+  implement_boxed<boxed<kRun>>(library, ops);
 }
 
 }  // namespace linattn::ops

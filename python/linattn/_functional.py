@@ -110,7 +110,9 @@ def linear_attention(
     """
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
     if key_padding_mask is None and cu_seqlens is None and log_decay is None and beta is None:
-        # Passing those four would take a tenth of a tiny call's time.
+        # Converting defaults would take a fifth of a tiny call's time.
+        if scale is None and eps == 1e-6 and normalize is True and fused == "elu":
+            return _attention(query, key, value, is_causal)
         return _attention(query, key, value, is_causal, fused, normalize, eps, scale)
     return _attention(
         query, key, value, is_causal, fused, normalize, eps, scale,
