@@ -35,12 +35,12 @@ all_succeed() {
   return $status
 }
 
-# A process for each file, since the float64 reference on the CPU takes most of the time. The
-# property tests need Hypothesis, which may not be there.
+# A process for each file, since the float64 reference on the CPU takes most of the time. Those
+# that need Hypothesis or Matplotlib are left to `make test`.
 tests() {
   local file pids=()
   for file in $(grep -lE '^def test_.*\((device|gpu)' tests/python/test_*.py); do
-    [[ $file == *properties* ]] && continue
+    grep -qE '^from (hypothesis|matplotlib)' "$file" && continue
     OMP_NUM_THREADS=1 "$PYTHON" -m pytest -q --device="$DEVICE" "$file" &
     pids+=($!)
   done

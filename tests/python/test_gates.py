@@ -131,11 +131,12 @@ def test_gates_of_any_strides(device, rule):
 
 @every_decay
 @pytest.mark.parametrize("dtype", [F64, BF16], ids=short)
-@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("offsets", [None, [0, 3, 3, 1190]], ids=["dense", "packed"])
 def test_a_long_head_split_over_threads(device, dtype, count, offsets, rule, threads):
-    threads(count)
-    inputs = tokens((1, 1, 1200, 32), device, dtype, mean=1.0)
+    heads = 2  # the final state gives a head's gates one number, which may vanish by chance
+    threads(count * heads)
+    inputs = tokens((1, heads, 1200, 32), device, dtype, mean=1.0)
     options = gates(rule, inputs, strength=0.005)
     options["key_padding_mask"] = torch.rand(1, 1200, device=device) < 0.2
     if offsets:
