@@ -1,7 +1,7 @@
 // The two sweeps over a segment: how each starts, and what it writes into its state.
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "cpu/delta.h"
 #include "cpu/scans.h"
@@ -17,8 +17,8 @@ class SweepBase {
 
   SweepBase(const Problem& problem, const Plan& plan)
       : problem_(problem), plan_(plan), state_(problem), centre_row_(1, problem.value_dim) {
-    if (problem.gated()) decay_.emplace(problem);
-    if (problem.beta) delta_.emplace(problem);
+    if (problem.gated()) decay_ = std::make_unique<Decay<T, kSweep>>(problem);
+    if (problem.beta) delta_ = std::make_unique<Delta<T, kSweep>>(problem);
   }
 
   void start() {}
@@ -89,8 +89,8 @@ class SweepBase {
   State<T> state_;
   Lookahead ahead_;
   T* centre_ = nullptr;
-  std::optional<Decay<T, kSweep>> decay_;
-  std::optional<Delta<T, kSweep>> delta_;
+  std::unique_ptr<Decay<T, kSweep>> decay_;
+  std::unique_ptr<Delta<T, kSweep>> delta_;
 
  private:
   Matrix<T> centre_row_;

@@ -35,7 +35,7 @@ if(LINATTN_PYTHON)
   add_library(emulated_backend MODULE torch_backend.cpp)
   target_link_libraries(emulated_backend PRIVATE emulated_plain linattn_adapter)
   add_test(NAME emulator_pytest WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/tests/python"
-    COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider --numprocesses=2
+    COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
       --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_cuda.py
       test_gates.py)
   set_tests_properties(emulator_pytest PROPERTIES COST 100)  # starts first
