@@ -52,6 +52,11 @@ class State(NamedTuple):
         return State(select_rows(self.kv, indices), select_rows(self.z, indices))
 
 
+def widen(x: Tensor) -> Tensor:
+    """``x`` in the dtype that a state would have for it."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def select_rows(x: Tensor, indices: Tensor | Sequence[int]) -> Tensor:
     if not isinstance(indices, Tensor):
         indices = torch.tensor(indices, dtype=torch.int64)

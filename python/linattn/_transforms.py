@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from linattn import _library  # noqa: F401  (registers the operators)
+from linattn._state import widen
 
 Arguments = dict[str, Any]
 
@@ -46,7 +47,7 @@ def autocast(tokens: Tensor) -> Tensor:
 def autocast_gates(gates: Tensor | None) -> Tensor | None:
     if gates is None or not _is_autocasting(gates.device.type) or not gates.is_floating_point():
         return gates
-    return gates.to(torch.promote_types(gates.dtype, torch.float32))
+    return widen(gates)
 
 
 def without_autocast(tokens: Tensor) -> AbstractContextManager[Any]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
+from linattn._state import widen
 from linattn._window_state import WindowState
 
 
@@ -58,10 +59,6 @@ def check(
 def _check_shape(name: str, x: Tensor, expected: list[int]) -> None:
     if list(x.shape) != expected:
         raise ValueError(f"linattn: {name} must have shape {expected}, got {list(x.shape)}")
-
-
-def widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def extend(

@@ -9,6 +9,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from linattn._state import widen
+
 __all__ = ["Learned", "RandomFeatures", "Taylor"]
 
 _MAX_FEATURES = 1024  # the kernels' limit on K
@@ -141,7 +143,7 @@ def _check_sizes(**sizes: int) -> None:
 def _widen(x: Tensor, head_dim: int) -> Tensor:
     if x.size(-1) != head_dim:
         raise ValueError(f"linattn: x's last size must be head_dim, {head_dim}, got {x.size(-1)}")
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return widen(x)
 
 
 def _project(x: Tensor, weight: Tensor) -> Tensor:
