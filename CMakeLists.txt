@@ -20,11 +20,10 @@ add_library(linattn_settings INTERFACE)
 target_include_directories(linattn_settings INTERFACE . csrc)
 target_compile_options(linattn_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 
-add_library(linattn_core STATIC csrc/core/plan.cpp)
+add_library(linattn_core STATIC csrc/attention/plan.cpp)
 target_link_libraries(linattn_core PUBLIC linattn_settings)
 
 include(cmake/CpuKernels.cmake)
-linattn_cpu_library(linattn_cpu)
 
 if(LINATTN_OPERATORS)
   include(cmake/Operators.cmake)

@@ -1,8 +1,6 @@
 # Decides whether to build the CUDA kernels, says why, and sets LINATTN_HAS_CUDA. Needs no GPU.
 
-set(LINATTN_CUDA_SOURCES backend.cpp clear_tail.cu gates.cu general.cu scan.cu step.cu tensor_core.cu)
-list(TRANSFORM LINATTN_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
-
+include(cmake/CudaSources.cmake)
 include(cmake/CudaArchitectures.cmake)
 find_program(LINATTN_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
 if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
@@ -59,6 +57,6 @@ target_link_libraries(linattn_cuda PUBLIC linattn_core)
 
 option(LINATTN_FORBID_SPILLS "Fail if a tensor-core kernel keeps anything in local memory" OFF)
 if(LINATTN_FORBID_SPILLS)
-  set_property(SOURCE cuda/tensor_core.cu PROPERTY COMPILE_OPTIONS
+  set_property(SOURCE ${LINATTN_TENSOR_CORE_SOURCES} PROPERTY COMPILE_OPTIONS
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
 endif()

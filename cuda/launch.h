@@ -1,13 +1,13 @@
-// What the launchers of the kernels share, and what each offers to backend.cpp.
+// The current device, and launching a kernel on it.
 #pragma once
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
 #include <limits>
 #include <stdexcept>
 #include <string>
-
-#include "core/route.h"
+#include <type_traits>
 
 namespace linattn::cuda {
 
@@ -24,11 +24,22 @@ inline int device_attribute(cudaDeviceAttr which) {
   return value;
 }
 
-// The current device.
 struct Device {
   int multiprocessors;
   int shared_bytes;  // the most that a block may ask for
 };
+
+// Throws if it is too old for the kernels.
+inline Device current_device() {
+  if (const int major = device_attribute(cudaDevAttrComputeCapabilityMajor); major < 8) {
+    throw std::runtime_error(
+        "linattn needs a GPU of compute capability 8.0 (Ampere) or newer, got " +
+        std::to_string(major) + "." +
+        std::to_string(device_attribute(cudaDevAttrComputeCapabilityMinor)));
+  }
+  return {device_attribute(cudaDevAttrMultiProcessorCount),
+          device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
 
 struct Grid {
   std::int64_t blocks;
@@ -54,36 +65,5 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream
   config.stream = stream;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
-
-// One pass of a call: a kernel's parameter.
-struct Work {
-  Problem problem;
-  Plan plan;
-  Pass pass;
-  int part = 0;  // of the pass's two roles, under the delta rule
-};
-
-// In the keys' pass each task is two jobs, for the gradients of the value and of the key. Under the
-// delta rule the second needs the first, so they are two launches.
-LINATTN_INLINE int jobs_per_task(const Work& work) {
-  return work.pass == Pass::kKeyGrad && !work.problem.beta ? 2 : 1;
-}
-
-LINATTN_INLINE std::int64_t job_count(const Work& work) {
-  return task_count(work.problem, work.plan, work.pass) * jobs_per_task(work);
-}
-
-template <DType kDType>
-void launch_on_tensor_cores(const Work& work, cudaStream_t stream);
-
-std::int64_t general_scratch_bytes(const Problem& problem, const Plan& plan, const Device& device);
-void launch_general(const Work& work, const Device& device, std::byte* scratch,
-                    cudaStream_t stream);
-
-void launch_scan(const Work& work, cudaStream_t stream);
-void launch_sum_decay(const Work& work, cudaStream_t stream);
-void launch_decay_grad(const Work& work, cudaStream_t stream);
-void launch_clear_tail(const Problem& problem, const Device& device, cudaStream_t stream);
-void launch_step(const Problem& problem, cudaStream_t stream);
 
 }  // namespace linattn::cuda

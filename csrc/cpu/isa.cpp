@@ -1,54 +1,47 @@
-// Chooses the instruction set at run time.
+#include "cpu/isa.h"
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
 
-#include "cpu/cpu.h"
-
 namespace linattn::cpu {
+namespace {
 
-namespace portable {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-extern const Kernels kPairedKernels;
-}  // namespace avx512
+constexpr std::array<std::string_view, 4> kNames{"portable", "avx2", "avx512", "avx512_bf16"};
+
+}  // namespace
+
+std::string_view name_of(Isa isa) { return kNames.at(static_cast<std::size_t>(isa)); }
 
 std::vector<Isa> supported_isas() {
-  std::vector<Isa> isas{{"portable", &portable::kKernels}};
+  std::vector<Isa> isas{Isa::kPortable};
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return isas;
-  isas.push_back({"avx2", &avx2::kKernels});
+  isas.push_back(Isa::kAvx2);
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return isas;
   }
-  isas.push_back({"avx512", &avx512::kKernels});
-  if (__builtin_cpu_supports("avx512bf16"))
-    isas.push_back({"avx512_bf16", &avx512::kPairedKernels});
+  isas.push_back(Isa::kAvx512);
+  if (__builtin_cpu_supports("avx512bf16")) isas.push_back(Isa::kAvx512Bf16);
 #endif
   return isas;
 }
 
 Isa choose_isa(std::string_view cap) {
-  constexpr std::array<std::string_view, 4> kNames{"portable", "avx2", "avx512", "avx512_bf16"};
-  if (!cap.empty() && std::ranges::find(kNames, cap) == kNames.end()) {
+  const auto index = std::find(kNames.begin(), kNames.end(), cap) - kNames.begin();
+  if (!cap.empty() && index == std::ssize(kNames)) {
     throw std::invalid_argument(
         "LINATTN_CPU_ISA must be portable, avx2, avx512 or avx512_bf16, got '" + std::string(cap) +
         "'");
   }
-  const std::vector<Isa> isas = supported_isas();
-  const auto capped = std::ranges::find(isas, cap, &Isa::name);
-  return capped == isas.end() ? isas.back() : *capped;
+  const Isa widest = supported_isas().back();
+  return cap.empty() ? widest : std::min(widest, static_cast<Isa>(index));
 }
 
-const Isa& default_isa() {
+Isa default_isa() {
   static const Isa isa = [] {
     const char* cap = std::getenv("LINATTN_CPU_ISA");
     return choose_isa(cap == nullptr ? "" : cap);

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "attention/rules.h"
 #include "ops/results.h"
 
 namespace linattn::ops {
@@ -56,23 +57,18 @@ class Adapter {
     problem_.backward = true;
     problem_.initial = {input(call_.state.kv), input(call_.state.z)};
     problem_.centre = input(call_.centre);
-    Gradients& grad = problem_.grad;
+    attention::Gradients& grad = problem_.grad;
     grad.out = tokens(call_.grad_out);
     grad.final = {input(call_.grad_state.kv), input(call_.grad_state.z)};
     grad.query = gradient(results[kQueryGrad]);
     grad.key = gradient(results[kKeyGrad]);
     grad.value = gradient(results[kValueGrad]);
     grad.initial = {gradient(results[kKvGrad]), gradient(results[kZGrad])};
-    if (problem_.normalize) grad.weights = result(keep(exact_rows(2)));
     if (call_.wants_decay_grad && problem_.log_decay)
       grad.log_decay = gate_gradient(results[kDecayGrad]);
-    if (problem_.beta) {
-      const bool exact = problem_.dtype == state_dtype(problem_.dtype);
-      grad.beta = gate_gradient(results[kBetaGrad]);
-      grad.residuals = result(keep(exact_rows(problem_.value_dim)));
-      grad.exact_value = exact ? grad.value : result(keep(exact_rows(problem_.value_dim)));
-      grad.partial_key = exact ? grad.key : result(keep(exact_rows(problem_.key_dim)));
-    }
+    if (call_.options.beta.defined()) grad.beta = gate_gradient(results[kBetaGrad]);
+    attention::for_each_scratch(
+        problem_, [&](Rows& rows, int width) { rows = result(keep(exact_rows(width))); });
     attend();
     for (auto& [total, parts] : shared_gradients_) {
       const at::Tensor groups = parts.unflatten(1, {total.size(total.dim() == 1 ? 0 : 1), -1});

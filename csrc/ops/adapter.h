@@ -1,10 +1,12 @@
 // Turns a Call into a Problem and runs it, the same way for every device.
 #pragma once
 
-#include "core/problem.h"
+#include "attention/problem.h"
 #include "ops/call.h"
 
 namespace linattn::ops {
+
+using attention::Problem;
 
 struct Backend {
   void (*attend)(const Problem& problem, std::byte* workspace);

@@ -2,13 +2,14 @@
 
 #include <torch/headeronly/version.h>
 
-#include "cpu/cpu.h"
+#include "cpu/isa.h"
 
 namespace linattn::ops {
 
 BuildInfo build_info() {
-  BuildInfo info{TORCH_VERSION, LINATTN_HAS_CUDA, std::string(cpu::default_isa().name), {}};
-  for (const cpu::Isa& isa : cpu::supported_isas()) info.supported_cpu_isas.emplace_back(isa.name);
+  BuildInfo info{TORCH_VERSION, LINATTN_HAS_CUDA, std::string(name_of(cpu::default_isa())), {}};
+  for (const cpu::Isa isa : cpu::supported_isas())
+    info.supported_cpu_isas.emplace_back(name_of(isa));
   return info;
 }
 

@@ -3,10 +3,12 @@
 
 #include <array>
 
-#include "core/problem.h"
+#include "attention/problem.h"
 #include "ops/call.h"
 
 namespace linattn::ops {
+
+using attention::FeatureMap, attention::kMaxDim;
 
 // What the check has established. Sizes are symbolic under torch.compile.
 struct Checked {

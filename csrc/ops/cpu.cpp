@@ -1,5 +1,3 @@
-#include "cpu/cpu.h"
-
 #include <ATen/Parallel.h>
 #include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
@@ -7,6 +5,7 @@
 #include <exception>
 #include <mutex>
 
+#include "cpu/attention/backend.h"
 #include "ops/adapter.h"
 #include "ops/registration.h"
 
@@ -53,8 +52,8 @@ void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
 Results run_cpu(Call call) {
   static constexpr Backend kCpu{
       .attend = [](const Problem& problem,
-                   std::byte* /*workspace*/) { cpu::attend(problem, torch_threads()); },
-      .step = [](const Problem& problem) { cpu::step(problem, torch_threads()); },
+                   std::byte* /*workspace*/) { cpu::attention::attend(problem, torch_threads()); },
+      .step = [](const Problem& problem) { cpu::attention::step(problem, torch_threads()); },
       .will_fill = ask_for_huge_pages};
   return run_on(kCpu, call);
 }

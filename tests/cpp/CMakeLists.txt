@@ -13,8 +13,10 @@ endif()
 
 # The kernels once more under the sanitizers, at AVX-512's width but in baseline instructions.
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-linattn_isa_objects(linattn_cpu_wide wide 64 -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= ${sanitizers})
-add_executable(sanitized_cpu_test sanitized_backend.cpp ../../csrc/core/plan.cpp ../../csrc/cpu/driver.cpp)
+linattn_isa_objects(linattn_cpu_wide wide 64 SOURCES ${LINATTN_CPU_KERNELS}
+  FLAGS -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= ${sanitizers})
+add_executable(sanitized_cpu_test sanitized_backend.cpp
+  ../../csrc/attention/plan.cpp ../../csrc/cpu/attention/backend.cpp ../../csrc/cpu/threads.cpp)
 target_compile_options(sanitized_cpu_test PRIVATE -O1 -g1 ${sanitizers})
 target_link_options(sanitized_cpu_test PRIVATE ${sanitizers})
 target_link_libraries(sanitized_cpu_test PRIVATE linattn_contract linattn_cpu_wide Threads::Threads)

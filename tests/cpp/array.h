@@ -4,7 +4,8 @@
 #include <array>
 #include <vector>
 
-#include "core/problem.h"
+#include "base/dtype.h"
+#include "base/views.h"
 
 namespace linattn::test {
 

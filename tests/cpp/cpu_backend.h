@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "contract.h"
-#include "cpu/cpu.h"
+#include "cpu/attention/backend.h"
 
 namespace linattn::test {
 
@@ -13,11 +13,11 @@ inline void run_on_new_threads(int workers, const std::function<void()>& work) {
   for (int i = 0; i < workers; ++i) threads.emplace_back(work);
 }
 
-inline Backend backend_of(const cpu::Isa& isa) {
+inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& kernels) {
   static constexpr cpu::Threads kThreads{3, run_on_new_threads};
-  return {std::string(isa.name),
-          [=](const Problem& problem) { cpu::attend(problem, kThreads, isa); },
-          [=](const Problem& problem) { cpu::step(problem, kThreads, isa); }};
+  return {std::string(name),
+          [&](const Problem& problem) { cpu::attention::attend(problem, kThreads, kernels); },
+          [&](const Problem& problem) { cpu::attention::step(problem, kThreads, kernels); }};
 }
 
 }  // namespace linattn::test

@@ -1,7 +1,7 @@
 // float16 and bfloat16 by their definitions. Shares no code with the kernels.
 #pragma once
 
-#include "core/problem.h"
+#include "base/dtype.h"
 
 namespace linattn::test {
 

@@ -1,4 +1,4 @@
-#include "core/plan.h"
+#include "attention/plan.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <random>
 #include <set>
 
-namespace linattn {
+namespace linattn::attention {
 namespace {
 
 Problem packed(const std::vector<std::int64_t>& offsets, std::int64_t length) {
@@ -23,9 +23,9 @@ TEST(Plan, SplitsOnlyWhenHeadsAreFew) {
   problem.batch = problem.sequences = 2;
   problem.heads = 4;
   problem.query_length = problem.key_length = 4096;
-  EXPECT_EQ(make_plan(problem, 8, 128, 16).segments, 1);
-  EXPECT_EQ(make_plan(problem, 32, 128, 16).segments, 4);
-  EXPECT_EQ(make_plan(problem, 1 << 20, 1024, 16).segments, 4);
+  EXPECT_EQ(make_plan(problem, 8, 128, 16).split.count, 1);
+  EXPECT_EQ(make_plan(problem, 32, 128, 16).split.count, 4);
+  EXPECT_EQ(make_plan(problem, 1 << 20, 1024, 16).split.count, 4);
 }
 
 TEST(Plan, EachPackedTokenHasOneTaskAndEachSumOneEntry) {
@@ -49,9 +49,9 @@ TEST(Plan, EachPackedTokenHasOneTaskAndEachSumOneEntry) {
       ASSERT_GE(task.keys.begin, offsets[task.sequence]);
       ASSERT_LE(task.keys.end, offsets[task.sequence + 1]);
       for (std::int64_t t = task.keys.begin; t < task.keys.end; ++t) ++tasks_of_token[t];
-      if (task.closes(Sweep::kForward)) finished.insert(task.sequence);
-      for (int piece = 0; task.segments > 1 && piece < plan.pieces; ++piece) {
-        const std::int64_t entry = task.first_entry + task.segment * plan.pieces + piece;
+      if (task.is_last(Sweep::kForward)) finished.insert(task.sequence);
+      for (int part = 0; task.segments > 1 && part < plan.parts; ++part) {
+        const std::int64_t entry = task.first_entry + task.segment * plan.parts + part;
         ASSERT_LT(entry, plan.entries);
         ASSERT_TRUE(entries.insert(entry).second);
       }
@@ -79,4 +79,4 @@ TEST(Plan, WrongOffsetsStayInsideTheTokensAndTheWorkspace) {
 }
 
 }  // namespace
-}  // namespace linattn
+}  // namespace linattn::attention

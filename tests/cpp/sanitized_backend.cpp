@@ -2,16 +2,16 @@
 // in baseline instructions, so that any machine tests those.
 #include "cpu_backend.h"
 
-namespace linattn::cpu::wide {
+namespace linattn::cpu::attention::wide {
 extern const Kernels kKernels;
 extern const Kernels kPairedKernels;
-}  // namespace linattn::cpu::wide
+}  // namespace linattn::cpu::attention::wide
 
 namespace linattn::test {
 
 std::vector<Backend> backends() {
-  return {backend_of({"wide", &cpu::wide::kKernels}),
-          backend_of({"wide_paired", &cpu::wide::kPairedKernels})};
+  return {backend_of("wide", cpu::attention::wide::kKernels),
+          backend_of("wide_paired", cpu::attention::wide::kPairedKernels)};
 }
 
 }  // namespace linattn::test

@@ -1,7 +1,10 @@
 #include "trial.h"
 
 #include <cmath>
+#include <deque>
 #include <random>
+
+#include "attention/rules.h"
 
 namespace linattn::test {
 namespace {
@@ -17,7 +20,7 @@ Array z_of(const Case& of, DType dtype, int heads) {
 
 int heads_of(const Array& array) { return array.shape()[1]; }
 
-Array exact_rows(const Case& of, DType dtype, int heads, int width) {
+Array state_dtype_rows(const Case& of, DType dtype, int heads, int width) {
   return {state_dtype(dtype), {of.batch, heads, of.queries(), width}};
 }
 
@@ -56,8 +59,8 @@ Inputs::Inputs(const Case& of)
       value(of.dtype, {of.batch, of.heads / of.value_sharing, of.length, of.value_dim}),
       kv(kv_of(of, of.dtype, of.heads / of.value_sharing)),
       z(z_of(of, of.dtype, of.heads / of.value_sharing)),
-      log_decay(exact_rows(of, of.dtype, heads_of(value), of.decay_width())),
-      beta(exact_rows(of, of.dtype, heads_of(value), of.delta ? 1 : 0)),
+      log_decay(state_dtype_rows(of, of.dtype, heads_of(value), of.decay_width())),
+      beta(state_dtype_rows(of, of.dtype, heads_of(value), of.delta ? 1 : 0)),
       grad_out(of.dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
       grad_kv(kv),
       grad_z(z),
@@ -93,17 +96,13 @@ Results::Results(const Case& of, DType dtype)
       grad_value(dtype, {of.batch, of.heads, of.length, of.value_dim}),
       grad_kv(kv_of(of, dtype, of.heads)),
       grad_z(z_of(of, dtype, of.heads)),
-      grad_log_decay(exact_rows(of, dtype, of.heads, of.decay_width())),
-      grad_beta(exact_rows(of, dtype, of.heads, of.delta ? 1 : 0)) {}
+      grad_log_decay(state_dtype_rows(of, dtype, of.heads, of.decay_width())),
+      grad_beta(state_dtype_rows(of, dtype, of.heads, of.delta ? 1 : 0)) {}
 
 Results run(const Backend& backend, const Case& of, Inputs& inputs) {
   Results results(of, of.dtype);
   Array centre(state_dtype(of.dtype),
                {of.sequences(), of.heads, 1, of.normalize ? of.value_dim : 0});
-  Array weights = exact_rows(of, of.dtype, of.heads, of.normalize ? 2 : 0);
-  Array residuals = exact_rows(of, of.dtype, of.heads, of.delta ? of.value_dim : 0);
-  Array exact_value = residuals;
-  Array partial_key = exact_rows(of, of.dtype, of.heads, of.delta ? of.key_dim : 0);
   const auto rows = [&](Array& array) { return array.rows(of.heads); };
   Problem problem = describe(of, inputs, results);
   problem.initial = {rows(inputs.kv), rows(inputs.z)};
@@ -119,12 +118,12 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
                   .key = rows(results.grad_key),
                   .value = rows(results.grad_value),
                   .initial = {rows(results.grad_kv), rows(results.grad_z)},
-                  .weights = rows(weights),
                   .log_decay = rows(results.grad_log_decay),
-                  .beta = rows(results.grad_beta),
-                  .residuals = rows(residuals),
-                  .exact_value = rows(exact_value),
-                  .partial_key = rows(partial_key)};
+                  .beta = rows(results.grad_beta)};
+  std::deque<Array> scratch;
+  attention::for_each_scratch(problem, [&](Rows& to, int width) {
+    to = rows(scratch.emplace_back(state_dtype_rows(of, of.dtype, of.heads, width)));
+  });
   backend.attend(problem);
   return results;
 }

@@ -6,8 +6,11 @@
 #include <string>
 
 #include "array.h"
+#include "attention/problem.h"
 
 namespace linattn::test {
+
+using attention::FeatureMap, attention::kL2NormEps, attention::kMaxDim, attention::Problem;
 
 struct Backend {
   std::string name;

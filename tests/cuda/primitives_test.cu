@@ -1,12 +1,12 @@
-// Each function of cuda/ptx.cuh on a GPU against its model. Built for the emulator, it rehearses
-// this program and checks the emulator's plumbing. It needs no test framework.
+// Each function of cuda/tiles/ptx.cuh on a GPU against its model. Built for the emulator, it
+// rehearses this program and checks the emulator's plumbing. It needs no test framework.
 #include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <random>
 
 #include "cuda/launch.h"
-#include "cuda/warp.cuh"
+#include "cuda/tiles/warp.cuh"
 #include "models.h"
 
 namespace linattn::cuda {

@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "contract.h"
-#include "cuda/backend.h"
+#include "cuda/attention/backend.h"
 #include "emulator.h"
 
 namespace linattn::test {
@@ -13,12 +13,12 @@ using emulator::Settings;
 Backend emulated(const char* name, Settings card) {
   const auto attend = [=](const Problem& problem) {
     emulator::settings = card;
-    std::vector<std::byte> workspace(cuda::workspace_bytes(problem), std::byte{0xff});
-    cuda::attend(problem, workspace.data(), nullptr);
+    std::vector<std::byte> workspace(cuda::attention::workspace_bytes(problem), std::byte{0xff});
+    cuda::attention::attend(problem, workspace.data(), nullptr);
   };
   const auto step = [=](const Problem& problem) {
     emulator::settings = card;
-    cuda::step(problem, nullptr);
+    cuda::attention::step(problem, nullptr);
   };
   return {name, attend, step};
 }
@@ -97,11 +97,11 @@ TEST(Launch, OfTheGatesOnlyADecayPerTokenTakesTensorCores) {
   Problem problem;
   problem.dtype = DType::kBFloat16;
   problem.key_dim = problem.value_dim = problem.log_decay.width = 64;
-  EXPECT_FALSE(cuda::uses_tensor_cores(problem));
+  EXPECT_FALSE(cuda::attention::uses_tensor_cores(problem));
   problem.log_decay.width = 1;
-  EXPECT_TRUE(cuda::uses_tensor_cores(problem));
+  EXPECT_TRUE(cuda::attention::uses_tensor_cores(problem));
   problem.beta.width = 1;
-  EXPECT_FALSE(cuda::uses_tensor_cores(problem));
+  EXPECT_FALSE(cuda::attention::uses_tensor_cores(problem));
 }
 
 TEST(Launch, HalfPrecisionHeadsUpTo128TakeTensorCores) {
@@ -110,7 +110,7 @@ TEST(Launch, HalfPrecisionHeadsUpTo128TakeTensorCores) {
     for (const int size : {8, 16, 48, 128, 20, 136}) {
       problem.dtype = dtype;
       problem.key_dim = problem.value_dim = size;
-      EXPECT_EQ(cuda::uses_tensor_cores(problem),
+      EXPECT_EQ(cuda::attention::uses_tensor_cores(problem),
                 dtype != DType::kFloat32 && size != 20 && size != 136);
     }
   }

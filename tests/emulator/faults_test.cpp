@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cuda/launch.h"
-#include "cuda/warp.cuh"
+#include "cuda/tiles/warp.cuh"
 
 namespace linattn::cuda {
 namespace {

@@ -1,0 +1,25 @@
+# The CUDA back end's translation units, for nvcc and for the emulator: LINATTN_CUDA_SOURCES, which
+# include LINATTN_TENSOR_CORE_SOURCES.
+
+set(LINATTN_CUDA_SOURCES
+  attention/rules/additive.cu
+  attention/rules/delta.cu
+  attention/backend.cpp
+  attention/clear_tail.cu
+  attention/decay.cu
+  attention/scan.cu
+  attention/step.cu)
+list(TRANSFORM LINATTN_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
+
+# A file for each instance of the tensor-core kernels, so that they compile side by side.
+set(LINATTN_TENSOR_CORE_SOURCES)
+foreach(dtype IN ITEMS BFloat16 Float16)
+  foreach(width IN ITEMS 64 128)
+    foreach(decays IN ITEMS false true)
+      set(instance "${PROJECT_BINARY_DIR}/instances/tensor_core_${dtype}_${width}_${decays}.cu")
+      configure_file(cuda/attention/tensor_core/instance.cu.in "${instance}" @ONLY)
+      list(APPEND LINATTN_TENSOR_CORE_SOURCES "${instance}")
+    endforeach()
+  endforeach()
+endforeach()
+list(PREPEND LINATTN_CUDA_SOURCES ${LINATTN_TENSOR_CORE_SOURCES})

@@ -1,0 +1,79 @@
+// One call of linear attention as the kernels see it: pointers, strides and options that have
+// already been checked.
+#pragma once
+
+#include "base/gates.h"
+#include "base/sequences.h"
+
+namespace linattn::attention {
+
+inline constexpr int kMaxDim = 1024;  // of K and of V
+inline constexpr double kL2NormEps = 1e-6;
+
+enum class FeatureMap : std::uint8_t { kElu, kRelu, kIdentity, kL2Norm };
+
+// What the backward pass adds to a Problem. Results have one head per output head; the caller sums
+// those that share an input.
+struct Gradients {
+  Rows out;
+  StateRows final;
+
+  Rows query;
+  Rows key;
+  Rows value;
+  StateRows initial;
+
+  // These and all below are in the state dtype.
+  Rows log_decay;  // absent if it is not wanted
+  Rows beta;       // dense along the tokens
+
+  // Scratch that one pass leaves for another, a row per token. See for_each_scratch().
+  Rows weights = {};          // TokenWeights, when normalising
+  Rows residuals = {};        // v - S^T phi(k), under a rule that erases
+  Rows unrounded_value = {};  // `value` before it is rounded to the tokens' dtype
+  Rows partial_key = {};      // the part of phi(k)'s gradient that comes through its write
+};
+
+struct Problem {
+  DType dtype = DType::kFloat32;
+  FeatureMap feature_map = FeatureMap::kElu;
+  bool causal = true;
+  bool normalize = true;
+  double scale = 1;
+  double eps = 0;
+
+  std::int64_t batch = 0;
+  std::int64_t sequences = 0;  // the batch, or the number of packed sequences
+  std::int64_t query_length = 0;
+  std::int64_t key_length = 0;
+  int heads = 0;  // of the output
+  int key_dim = 0;
+  int value_dim = 0;
+
+  Rows query;
+  Rows key;
+  Rows value;
+  Rows out;
+  Mask mask;
+  Offsets offsets;
+  Gates log_decay;  // of width 1, or K for a decay per channel
+  Gates beta;       // only rules/delta.h and its kernels look at it
+  StateRows initial;
+  StateRows final;  // a decode step updates this one in place
+
+  // [N, heads, 1, V] in the state dtype: a mean of each sequence's values, which the forward pass
+  // writes and the backward pass subtracts from them. See docs/numerics.md.
+  Rows centre;
+
+  bool backward = false;
+  Gradients grad;
+
+  LINATTN_INLINE Sequences key_sequences() const { return {offsets, sequences, key_length}; }
+
+  template <class T>
+  LINATTN_INLINE GateReader<T> log_decay_of(std::int64_t row, int head) const {
+    return {log_decay, mask, row, head};
+  }
+};
+
+}  // namespace linattn::attention

@@ -1,0 +1,33 @@
+// The additive rule: S <- exp(g) S + phi(k) v^T. It serves every call that asks for no other.
+// Its members are what every rule must state.
+#pragma once
+
+#include <array>
+
+#include "attention/pass.h"
+#include "attention/problem.h"
+
+namespace linattn::attention {
+
+struct AdditiveRule {
+  // Whether a token reads the state to decide what it writes. Such a rule also has write().
+  static constexpr bool kErases = false;
+
+  // Whether the kernels take their path with decay. A call without log_decay has a decay of 1
+  // there.
+  LINATTN_INLINE static bool decays(const Problem& problem) { return bool(problem.log_decay); }
+
+  // Whether a segment's effect on the state is a decay and a sum, so that sequences can be split.
+  static constexpr bool kSumsSegments = true;
+
+  static constexpr std::array kBackwardPasses{Pass::kQueryGrad, Pass::kKeyGrad};
+
+  // visit(rows, width) for the scratch of its backward passes, and for the gradients of its own
+  // gates. Both have a row of `width` numbers per token and output head, in the state dtype.
+  template <class Visit>
+  static void for_each_scratch(Problem& /*problem*/, Visit /*visit*/) {}
+  template <class Visit>
+  LINATTN_INLINE static void for_each_gate_grad(const Problem& /*problem*/, Visit /*visit*/) {}
+};
+
+}  // namespace linattn::attention

@@ -1,0 +1,24 @@
+// Linear attention on the CPU. It knows nothing of torch: the caller lends it threads.
+#pragma once
+
+#include "attention/problem.h"
+#include "cpu/isa.h"
+#include "cpu/threads.h"
+
+namespace linattn::cpu::attention {
+
+using namespace linattn::attention;
+
+// The kernels compiled for one instruction set.
+struct Kernels;
+const Kernels& kernels_for(Isa isa);
+
+// A forward or a backward call.
+void attend(const Problem& problem, const Threads& threads,
+            const Kernels& kernels = kernels_for(default_isa()));
+
+// One token, in place on `problem.final`.
+void step(const Problem& problem, const Threads& threads,
+          const Kernels& kernels = kernels_for(default_isa()));
+
+}  // namespace linattn::cpu::attention

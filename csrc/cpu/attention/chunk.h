@@ -1,0 +1,161 @@
+// Moves one chunk of one head between the caller's tensors and the scratch matrices.
+#pragma once
+
+#include "cpu/attention/features.h"
+#include "cpu/tiles/lookahead.h"
+
+namespace linattn::cpu::attention::LINATTN_ISA {
+
+// A chunk of phi(query) or phi(key).
+template <class T>
+struct Features : TokenRows<T> {
+  using TokenRows<T>::TokenRows;
+
+  T factors[kChunk] = {};  // see read_features
+};
+
+// Whether the key padding mask applies to a tensor.
+enum class Side : std::uint8_t { kQuery, kKey };
+
+// Rows past the end of the sequence, and ignored ones, are loaded as zeros without being read.
+template <class T>
+class Chunk {
+ public:
+  Chunk(const Problem& problem, const Task& task, Range tokens)
+      : problem_(problem),
+        task_(task),
+        dtype_(problem.dtype),
+        first_(tokens.begin),
+        size_(static_cast<int>(tokens.size())) {}
+
+  int size() const { return size_; }
+
+  // The same tokens, in tensors of another dtype.
+  Chunk as(DType dtype) const {
+    Chunk other = *this;
+    other.dtype_ = dtype;
+    return other;
+  }
+  Chunk in_state_dtype() const { return as(state_dtype(dtype_)); }
+
+  template <class Element>
+  Element* row_of(const Rows& rows, int i) const {
+    return rows.at<Element>(task_.batch, task_.head, first_ + i);
+  }
+
+  void load_features(const Rows& from, Side side, Features<T>& to) const {
+    const FeatureMap map = problem_.feature_map;
+    const int width = problem_.key_dim;
+    const View<T> rows = to;
+    if (map == FeatureMap::kElu) {  // a loop of its own, which sets up the constants once
+      load_rows(from, side, to, [=](const auto* row, int i) LINATTN_LAMBDA {
+        read_features(FeatureMap::kElu, row, width, rows[i]);
+      });
+      return;
+    }
+    load_rows(from, side, to, [&](const auto* row, int i) LINATTN_LAMBDA {
+      to.factors[i] = read_features(map, row, width, rows[i]);
+    });
+  }
+
+  // to[i] = weights[i] * (from[i] - centre); either may be null.
+  void load_values(const Rows& from, Side side, TokenRows<T>& to, const T* centre = nullptr,
+                   const T* weights = nullptr) const {
+    const int width = to.width;
+    load_rows(from, side, to, [&](const auto* row, int i) LINATTN_LAMBDA {
+      const T weight = weights == nullptr ? 1 : weights[i];
+      read_row(row, width, to[i], [=](Vec<T> x, int c) LINATTN_LAMBDA {
+        return (centre == nullptr ? x : x - load(centre + c)) * weight;
+      });
+    });
+  }
+
+  // One number per token.
+  void load_gates(const Gates& gates, T (&to)[kChunk]) const {
+    const GateReader<T> gate(gates, problem_.mask, task_.batch, task_.head);
+    for (int i = 0; i < kChunk; ++i) to[i] = i < size_ ? gate(first_ + i) : 0;
+  }
+
+  void store_values(const TokenRows<T>& from, Side side, const Rows& to) const {
+    const int width = from.width;
+    store_rows(to, side, width, [&](auto* row, int i) LINATTN_LAMBDA {
+      const T* source = from[i];
+      write_row<T>(row, width, [=](int c) LINATTN_LAMBDA { return load(source + c); });
+    });
+  }
+
+  // Takes the gradient of the features back through phi.
+  void store_feature_grads(const Features<T>& features, const TokenRows<T>& grad, Side side,
+                           const Rows& to) const {
+    const FeatureMap map = problem_.feature_map;
+    const int width = problem_.key_dim;
+    store_rows(to, side, width, [&](auto* row, int i) LINATTN_LAMBDA {
+      write_input_grad(map, features[i], features.factors[i], grad[i], width, row);
+    });
+  }
+
+  void prefetch(const Rows& rows, int width, Lookahead& ahead) const {
+    if (size_ == 0) return;
+    ahead.add(row_of<std::byte>(rows, 0), rows.row_stride, width * size_of(dtype_));
+  }
+
+ private:
+  bool ignored(Side side, int i) const {
+    return side == Side::kKey && problem_.mask.ignores(task_.batch, first_ + i);
+  }
+
+  template <class Read>
+  LINATTN_INLINE void load_rows(const Rows& from, Side side, TokenRows<T>& to, Read read) const {
+    const std::byte* first = row_of<std::byte>(from, 0);
+    with_storage<T>(dtype_, [&]<class Stored>() LINATTN_LAMBDA {
+      for (int i = 0; i < kChunk; ++i) {
+        if (i >= size_ || ignored(side, i)) {
+          to.clear_row(i);
+        } else {
+          read(reinterpret_cast<const Stored*>(first + i * from.row_stride), i);
+        }
+      }
+    });
+    // A matrix that also takes results may have NaN in its padding, from another sequence.
+    for (int c = round_up(to.width, kLanes<T>); c < to.columns; c += kLanes<T>) {
+      for (int i = 0; i < kChunk; ++i) store(to[i] + c, Vec<T>{});
+    }
+  }
+
+  template <class Write>
+  LINATTN_INLINE void store_rows(const Rows& to, Side side, int width, Write write_one) const {
+    std::byte* first = row_of<std::byte>(to, 0);
+    with_storage<T>(dtype_, [&]<class Stored>() LINATTN_LAMBDA {
+      for (int i = 0; i < size_; ++i) {
+        std::byte* row = first + i * to.row_stride;
+        if (ignored(side, i)) {
+          std::memset(row, 0, width * sizeof(Stored));
+        } else {
+          write_one(reinterpret_cast<Stored*>(row), i);
+        }
+      }
+    });
+  }
+
+  const Problem& problem_;
+  const Task& task_;
+  DType dtype_;
+  std::int64_t first_;
+  int size_;
+};
+
+// Calls visit(chunk, next) for the chunks of `tokens` in the sweep's order. The last one's `next`
+// is empty.
+template <class T, class Visit>
+void for_each_chunk(const Problem& problem, const Task& task, Range tokens, Sweep sweep,
+                    Visit visit) {
+  const std::int64_t count = ceil_div<std::int64_t>(tokens.size(), kChunk);
+  const auto nth = [&](std::int64_t n) {
+    if (n == count) return Chunk<T>(problem, task, Range{});
+    return Chunk<T>(problem, task,
+                    tokens.slice(sweep == Sweep::kForward ? n : count - 1 - n, kChunk));
+  };
+  for (std::int64_t n = 0; n < count; ++n) visit(nth(n), nth(n + 1));
+}
+
+}  // namespace linattn::cpu::attention::LINATTN_ISA

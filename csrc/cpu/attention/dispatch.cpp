@@ -1,0 +1,26 @@
+// The builds of kernels.cpp, by instruction set.
+#include "cpu/attention/backend.h"
+
+namespace linattn::cpu::attention {
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+extern const Kernels kPairedKernels;
+}  // namespace avx512
+
+const Kernels& kernels_for([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::kAvx2) return avx2::kKernels;
+  if (isa == Isa::kAvx512) return avx512::kKernels;
+  if (isa == Isa::kAvx512Bf16) return avx512::kPairedKernels;
+#endif
+  return portable::kKernels;
+}
+
+}  // namespace linattn::cpu::attention

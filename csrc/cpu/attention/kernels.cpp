@@ -1,0 +1,75 @@
+// The entry points of one instruction set. The build compiles this file once for each.
+#include "cpu/attention/kernels.h"
+
+#include "cpu/attention/forward.h"
+#include "cpu/attention/key_grad.h"
+#include "cpu/attention/paired_forward.h"
+#include "cpu/attention/query_grad.h"
+#include "cpu/attention/route_runner.h"
+#include "cpu/attention/rules/delta.h"
+#include "cpu/attention/step.h"
+
+namespace linattn::cpu::attention::LINATTN_ISA {
+namespace {
+
+template <class T, class SweepPass>
+void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  RouteRunner<T, SweepPass> runner(problem, plan);
+  for (std::int64_t index = 0; take(queue, index);) {
+    if (const Route route = route_of(problem, plan, pass, index); route.task)
+      runner.run(pass, route);
+  }
+}
+
+template <class T>
+void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  if (pass == Pass::kScan) {
+    for (std::int64_t i = 0; take(queue, i);) scan<T>(problem, plan, locate(problem, plan, i));
+  } else if (pass == Pass::kDecayGrad) {
+    for (std::int64_t i = 0; take(queue, i);)
+      sum_decay_grads<T>(problem, plan, locate(problem, plan, i));
+  } else if (pass == Pass::kResiduals) {
+    sweep_tasks<T, Residuals<T>>(pass, problem, plan, queue);
+  } else if (pass == Pass::kSumKeys || pass == Pass::kOutput) {
+    sweep_tasks<T, Output<T>>(pass, problem, plan, queue);
+  } else if (pass == Pass::kQueryGrad) {
+    sweep_tasks<T, QueryGrad<T>>(pass, problem, plan, queue);
+  } else {
+    sweep_tasks<T, KeyGrad<T>>(pass, problem, plan, queue);
+  }
+}
+
+template <class T>
+void step_as(const Problem& problem, Queue& queue) {
+  Step<T> step(problem);
+  for (std::int64_t index = 0; take(queue, index);) step.run(index);
+}
+
+void run_pass(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  const FlushSubnormals flush;
+  (problem.dtype == DType::kFloat64 ? pass_as<double> : pass_as<float>)(pass, problem, plan, queue);
+}
+
+void run_step(const Problem& problem, Queue& queue) {
+  const FlushSubnormals flush;
+  (problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>)(problem, queue);
+}
+
+#if LINATTN_VECTOR_BYTES == 64
+void run_pass_on_pairs(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  const bool plain_forward = !problem.backward && !decays(problem) && pass != Pass::kScan;
+  if (problem.dtype != DType::kBFloat16 || !plain_forward)
+    return run_pass(pass, problem, plan, queue);
+  const FlushSubnormals flush;
+  sweep_tasks<float, PairedOutput<float>>(pass, problem, plan, queue);
+}
+#endif
+
+}  // namespace
+
+extern const Kernels kKernels{run_pass, run_step};
+#if LINATTN_VECTOR_BYTES == 64
+extern const Kernels kPairedKernels{run_pass_on_pairs, run_step};
+#endif
+
+}  // namespace linattn::cpu::attention::LINATTN_ISA

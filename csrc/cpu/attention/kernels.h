@@ -1,0 +1,17 @@
+// What kernels.cpp offers, once for each instruction set.
+#pragma once
+
+#include "attention/plan.h"
+#include "cpu/queue.h"
+
+namespace linattn::cpu::attention {
+
+using namespace linattn::attention;
+
+// Each function is one worker: it takes tasks until none is left.
+struct Kernels {
+  void (*pass)(Pass pass, const Problem& problem, const Plan& plan, Queue& queue);
+  void (*step)(const Problem& problem, Queue& queue);
+};
+
+}  // namespace linattn::cpu::attention

@@ -1,0 +1,76 @@
+// A rule's work within a chunk. The passes call each member once a chunk. These are the additive
+// rule's, which writes the values as they are; every other rule overrides what it does differently.
+#pragma once
+
+#include "attention/rules/additive.h"
+#include "cpu/attention/decay.h"
+
+namespace linattn::cpu::attention::LINATTN_ISA {
+
+// What a chunk of a forward sweep writes.
+template <class T>
+struct Writes {
+  const Features<T>& keys;
+  TokenRows<T>& values;
+  const Decay<T, Sweep::kForward>* decay;  // null unless the rule decays
+};
+
+// What the reverse sweep has found for a chunk, once the chunk's queries have written into dS.
+template <class T>
+struct WriteGrads {
+  const Features<T>& keys;
+  const TokenColumns<T>& value_columns;  // as they were written
+  TokenRows<T>& key_grads;
+  TokenRows<T>& value_grads;
+  Decay<T, Sweep::kReverse>* decay;
+};
+
+template <class T>
+class ChunkRule {
+ public:
+  ChunkRule(const Problem& problem, Lookahead& ahead) : problem_(problem), ahead_(ahead) {}
+  virtual ~ChunkRule() = default;
+
+  // Forward in time, before the chunk reads S: turns v into the values that it writes.
+  virtual void prepare_writes(const Chunk<T>& /*chunk*/, const Writes<T>& /*writes*/,
+                              const Matrix<T>& /*kv*/) {}
+
+  // In Pass::kResiduals, after that: stores what load_written_values() needs.
+  virtual void save_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/) {}
+
+  // In the gradient passes: the values that the chunk wrote, less the centre.
+  virtual void load_written_values(const Chunk<T>& chunk, const Chunk<T>& next, const T* centre,
+                                   TokenRows<T>& to) {
+    chunk.load_values(problem_.value, Side::kKey, to, centre);
+    next.prefetch(problem_.value, problem_.value_dim, ahead_);
+  }
+
+  // In reverse: the derivative of prepare_writes(), which may write into dS too.
+  virtual void differentiate_writes(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/,
+                                    Matrix<T>& /*kv_grad*/) {}
+
+  // In reverse, last.
+  virtual void store_key_grads(const Chunk<T>& chunk, const WriteGrads<T>& grads) {
+    chunk.store_feature_grads(grads.keys, grads.key_grads, Side::kKey, problem_.grad.key);
+  }
+
+  // In the queries' pass, before the chunk writes: the part of dk that depends on S.
+  virtual void finish_key_grads(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
+                                const Writes<T>& /*writes*/, const Matrix<T>& /*transposed_kv*/) {}
+
+ protected:
+  const Problem& problem_;
+  Lookahead& ahead_;
+};
+
+// The class for one of the rules in attention/rules.h. Each rule's file specialises it.
+template <class T, class Rule>
+class ChunkRuleFor;
+
+template <class T>
+class ChunkRuleFor<T, AdditiveRule> final : public ChunkRule<T> {
+ public:
+  using ChunkRule<T>::ChunkRule;
+};
+
+}  // namespace linattn::cpu::attention::LINATTN_ISA

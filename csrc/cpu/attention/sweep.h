@@ -1,0 +1,162 @@
+// What the passes over a segment share: the state that they carry, and what each direction writes
+// into it. route_runner.h drives them.
+#pragma once
+
+#include <memory>
+
+#include "attention/normalizer.h"
+#include "attention/rules.h"
+#include "cpu/attention/rules/additive.h"
+#include "cpu/attention/state.h"
+
+namespace linattn::cpu::attention::LINATTN_ISA {
+
+template <class T, Sweep kDirection>
+class SweepBase {
+ protected:
+  static constexpr Sweep kSweep = kDirection;
+
+  SweepBase(const Problem& problem, const Plan& plan)
+      : problem_(problem), plan_(plan), state_(problem), centre_row_(1, problem.value_dim) {
+    if (decays(problem)) decay_ = std::make_unique<Decay<T, kSweep>>(problem, plan);
+    with_rule(problem, [&]<class Rule>(Rule) {
+      rule_ = std::make_unique<ChunkRuleFor<T, Rule>>(problem, ahead_);
+    });
+  }
+
+  // A pass that works on a copy of state_ takes that copy here, and puts it back.
+  void take_state() {}
+  void return_state() {}
+  // At the end of a sequence.
+  void finish(const Task& /*task*/) {}
+
+  // Only the backward pass has a centre.
+  void load_centre(const Task& task) {
+    if (!problem_.backward || !problem_.centre) return;
+    centre_ = centre_row_[0];
+    std::memcpy(centre_, problem_.centre.at(task.sequence, task.head),
+                problem_.value_dim * sizeof(T));
+  }
+
+  // Scores rows of key channels, and transposes the readers for read_and_write().
+  void score_features(const TokenRows<T>& writers, const TokenRows<T>& readers, Sees sees,
+                      TokenColumns<T>& columns, Matrix<T>& scores) {
+    if (decay_) return decay_->score(writers, readers, columns, scores);
+    columns.transpose_from(readers);
+    if (sees != Sees::kNone) score(writers, columns, sees, scores);
+  }
+
+  // read_then_write() on this state, with z and the decay.
+  void read_and_write(const TokenColumns<T>& readers, const TokenRows<T>& keys,
+                      const TokenRows<T>& values, const T* z_weights, const Matrix<T>& scores,
+                      Sees sees, const T* weights, TokenRows<T>& out) {
+    if (decay_) {
+      const TokenRows<T>& carried = decay_->carry(keys);
+      const ChannelDecays<T> total = decay_->total();
+      read_then_write(readers, carried, values, scores, sees, weights, state_.kv, out, ahead_,
+                      total);
+      state_.add_to_z(carried, z_weights, total.transposed());
+    } else {
+      read_then_write(readers, keys, values, scores, sees, weights, state_.kv, out, ahead_);
+      if (sees != Sees::kNone) state_.add_to_z(keys, z_weights);
+    }
+  }
+
+  void write_only(const TokenRows<T>& keys, const TokenRows<T>& values, const T* z_weights) {
+    if (decay_) {
+      const TokenRows<T>& carried = decay_->carry(keys);
+      write(carried, values, state_.kv, ahead_, decay_->total());
+      state_.add_to_z(carried, z_weights, decay_->total().transposed());
+    } else {
+      write(keys, values, state_.kv, ahead_);
+      state_.add_to_z(keys, z_weights);
+    }
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  State<T> state_;
+  Lookahead ahead_;
+  T* centre_ = nullptr;
+  std::unique_ptr<Decay<T, kSweep>> decay_;
+  std::unique_ptr<ChunkRule<T>> rule_;
+
+ private:
+  Matrix<T> centre_row_;
+};
+
+// Forward in time: S += phi(k) v^T and z += phi(k).
+template <class T>
+class KeySweep : public SweepBase<T, Sweep::kForward> {
+  using Base = SweepBase<T, Sweep::kForward>;
+
+ public:
+  KeySweep(const Problem& problem, const Plan& plan)
+      : Base(problem, plan), keys_(problem.key_dim), values_(problem.value_dim) {}
+
+ protected:
+  using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::decay_, Base::rule_;
+
+  void centre_state() { state_.centre_values(centre_); }
+
+  Writes<T> writes() { return {keys_, values_, decay_.get()}; }
+
+  void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {
+    chunk.load_features(problem_.key, Side::kKey, keys_);
+    next.prefetch(problem_.key, problem_.key_dim, ahead_);
+    if (decay_) decay_->load_chunk(chunk, next, ahead_);
+  }
+
+  void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
+    load_keys(chunk, next);
+    chunk.load_values(problem_.value, Side::kKey, values_, centre_);
+    next.prefetch(problem_.value, problem_.value_dim, ahead_);
+    rule_->prepare_writes(chunk, writes(), state_.kv);
+  }
+
+  void write_state() { this->write_only(keys_, values_, nullptr); }
+
+  Features<T> keys_;
+  TokenRows<T> values_;
+};
+
+// In reverse, with each token's weights: dS += phi(q) (weight d(out))^T and
+// dz += phi(q) denominator_grad.
+template <class T>
+class QuerySweep : public SweepBase<T, Sweep::kReverse> {
+  using Base = SweepBase<T, Sweep::kReverse>;
+
+ public:
+  QuerySweep(const Problem& problem, const Plan& plan)
+      : Base(problem, plan), queries_(problem.key_dim), out_grads_(problem.value_dim) {}
+
+ protected:
+  using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::decay_;
+
+  void centre_state() { state_.centre_gradient(centre_, 1); }
+
+  void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
+    T weights[kChunk];
+    for (int i = 0; i < kChunk; ++i) {
+      auto token = TokenWeights<T>::unnormalized(problem_);
+      if (problem_.normalize && i < chunk.size()) {
+        token = *chunk.template row_of<TokenWeights<T>>(problem_.grad.weights, i);
+      }
+      weights[i] = token.weight;
+      denominator_grads_[i] = token.denominator_grad;
+    }
+    chunk.load_features(problem_.query, Side::kQuery, queries_);
+    chunk.load_values(problem_.grad.out, Side::kQuery, out_grads_, nullptr, weights);
+    next.prefetch(problem_.query, problem_.key_dim, ahead_);
+    next.prefetch(problem_.grad.out, problem_.value_dim, ahead_);
+    if (decay_) decay_->load_chunk(chunk, next, ahead_);
+  }
+
+  void write_state() { this->write_only(queries_, out_grads_, denominator_grads_); }
+
+  Features<T> queries_;
+  TokenRows<T> out_grads_;  // weight d(out)
+  T denominator_grads_[kChunk] = {};
+};
+
+}  // namespace linattn::cpu::attention::LINATTN_ISA

@@ -1,0 +1,21 @@
+// Spreads tasks over the threads that the caller lends.
+#pragma once
+
+#include <functional>
+
+#include "cpu/queue.h"
+
+namespace linattn::cpu {
+
+struct Threads {
+  int count = 1;
+  // Calls `work` `workers` times, at the same time if it can, and returns when all are done.
+  void (*run)(int workers, const std::function<void()>& work) = nullptr;
+};
+
+// Runs up to `workers` workers, each of which takes tasks until none is left. Results are
+// reproducible as long as a task's result does not depend on the worker that takes it.
+void share_tasks(const Threads& threads, int workers, std::int64_t tasks,
+                 const std::function<void(Queue&)>& worker);
+
+}  // namespace linattn::cpu

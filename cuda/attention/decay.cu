@@ -1,0 +1,61 @@
+// The passes that run along log_decay alone.
+#include "attention/decay_grad.h"
+#include "cuda/attention/work.h"
+#include "cuda/tiles/warp.cuh"
+
+namespace linattn::cuda::attention {
+namespace {
+
+constexpr int kThreads = 128;
+
+// The total over the tokens of each segment's sum. A warp takes a channel.
+template <class T>
+__global__ void __launch_bounds__(kThreads) sum_decay_kernel(const __grid_constant__ Work work) {
+  const Problem& problem = work.problem;
+  const Route route = route_of(problem, work.plan, work.pass, blockIdx.x);
+  if (!route.task) return;
+  const auto log_decay = problem.log_decay_of<T>(route.task.batch, route.task.head);
+  for (int k = warp(); k < problem.log_decay.width; k += warp_count()) {
+    double total = 0;
+    for (std::int64_t token = route.written.begin + lane(); token < route.written.end;
+         token += kWarp) {
+      total += log_decay(token, k);
+    }
+    total = sum_lanes(total);
+    if (lane() == 0) work.plan.decays.at<T>(route.target, route.task.head)[k] = T(total);
+  }
+}
+
+// A thread takes one channel of one span.
+template <class T>
+__global__ void __launch_bounds__(kThreads) decay_grad_kernel(const __grid_constant__ Work work) {
+  using Sum = DecayGradSum<T>;
+  const Problem& problem = work.problem;
+  const Task task = locate(problem, work.plan, blockIdx.x);
+  if (!task) return;
+  const Sum sum(problem, task);
+  const int width = problem.log_decay.width;
+  for (std::int64_t i = thread_index(); i < span_count(work.plan, task) * width; i += kThreads) {
+    const Span span = span_of(problem, work.plan, task, i / width);
+    const int k = static_cast<int>(i % width);
+    T grad = Sum::first_grad(problem, work.plan, task, span, k);
+    for (std::int64_t n = 0; n * Sum::kTokens < span.tokens.size(); ++n) {
+      sum.advance(span.tokens.slice(n, Sum::kTokens), k, grad);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_sum_decay(const Work& work, cudaStream_t stream) {
+  launch(work.problem.dtype == DType::kFloat64 ? sum_decay_kernel<double> : sum_decay_kernel<float>,
+         {work.jobs(), kThreads}, stream, work);
+}
+
+void launch_decay_grad(const Work& work, cudaStream_t stream) {
+  launch(
+      work.problem.dtype == DType::kFloat64 ? decay_grad_kernel<double> : decay_grad_kernel<float>,
+      {work.jobs(), kThreads}, stream, work);
+}
+
+}  // namespace linattn::cuda::attention

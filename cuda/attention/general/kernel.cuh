@@ -1,0 +1,72 @@
+// The general kernel: one role of roles.cuh for one job, for any dtype, size and gates. It rounds
+// no operand, so it is also the check on the tensor cores.
+#pragma once
+
+#include "cuda/attention/general/results.cuh"
+#include "cuda/attention/state.cuh"
+
+namespace linattn::cuda::attention {
+
+inline constexpr int kGeneralThreads = 128;
+
+// Takes one chunk through the rule's steps. Each file in rules/ specialises it, with
+//   template <class T> static void advance(GeneralChunk<T>&, const GeneralTokens&);
+template <class Rule>
+struct GeneralSteps;
+
+template <class T, class Rule>
+LINATTN_DEVICE void run_general_job(GeneralChunk<T> chunk) {
+  const Work& work = chunk.work;
+  const Problem& problem = work.problem;
+  const Route& route = chunk.route;
+  const bool transposed = transposes_state(chunk.role);
+  const State<T> state{chunk.state.data, transposed ? 1 : chunk.state.stride,
+                       transposed ? chunk.state.stride : 1, chunk.z};
+  for (int i = thread_index(); i < state_elements(problem); i += thread_count())
+    chunk.state.data[i] = 0;
+  __syncthreads();
+  state.start(work, route);
+  // The route's written tokens, then those that read. One loop keeps the code to one copy.
+#pragma unroll 1
+  for (int leg = 0; leg < 2; ++leg) {
+    chunk.reads = leg == 1;
+    chunk.writes = leg == 0 || problem.causal;
+    const auto sweep = [&](Range span) {
+      auto tokens = GeneralTokens::first_of(chunk.reads ? span : route.written, route.sweep);
+      for (; tokens.size() > 0; tokens = tokens.next()) GeneralSteps<Rule>::advance(chunk, tokens);
+    };
+    for_each_span(problem, work.plan, route,
+                  chunk.reads && has_checkpoints(problem, route, chunk.role), sweep,
+                  [&](std::int64_t entry) { state.checkpoint(work, route, entry); });
+  }
+  if (State<T>::is_wanted(problem, route, chunk.role)) state.finish(work, route);
+  __syncthreads();
+}
+
+template <class T, class Rule>
+__global__ void __launch_bounds__(kGeneralThreads)
+    general_kernel(const __grid_constant__ Work work, Placement placement, std::byte* scratch) {
+  std::byte* global = scratch + std::int64_t{placement.global_bytes} * blockIdx.x;
+  std::byte* chunk = placement.shared_bytes == 0 ? global : ptx::shared_memory();
+  std::byte* state =
+      placement.shared_bytes == placement.chunk_bytes ? global : chunk + placement.chunk_bytes;
+  for (std::int64_t job = blockIdx.x; job < work.jobs(); job += gridDim.x) {
+    const Route route = work.route(job);
+    if (!route.task) continue;
+    run_general_job<T, Rule>({work, route, work.role(job), Rule::decays(work.problem),
+                              reinterpret_cast<T*>(chunk), reinterpret_cast<T*>(state)});
+  }
+}
+
+template <class Rule>
+void launch_general(const Work& work, const Device& device, std::byte* scratch,
+                    cudaStream_t stream) {
+  const Placement placement = place(work.problem, device);
+  const Grid grid{lesser(work.jobs(), placement.max_blocks), kGeneralThreads,
+                  static_cast<std::size_t>(placement.shared_bytes)};
+  launch(work.problem.dtype == DType::kFloat64 ? general_kernel<double, Rule>
+                                               : general_kernel<float, Rule>,
+         grid, stream, work, placement, scratch);
+}
+
+}  // namespace linattn::cuda::attention

@@ -1,0 +1,42 @@
+// The tensor-core kernels of one dtype and width, with or without decay: one for each pass.
+#pragma once
+
+#include "cuda/attention/tensor_core/sweep.cuh"
+
+namespace linattn::cuda::attention {
+
+// Asking for more blocks per multiprocessor makes every instance spill.
+template <class First, class Second>
+__global__ void __launch_bounds__(First::Shape::kThreads, 1)
+    tensor_core_kernel(const __grid_constant__ Work work) {
+  const Route route = work.route(blockIdx.x);
+  if (!route.task) return;
+  if (std::is_same_v<First, Second> || work.role(blockIdx.x) == First::kRole) {
+    TensorCoreSweep<First>(work, route).run();
+  } else {
+    TensorCoreSweep<Second>(work, route).run();
+  }
+}
+
+template <class First, class Second = First>
+void launch_variants(const Work& work, cudaStream_t stream) {
+  constexpr std::size_t kShared =
+      greater(sizeof(SharedMemory<First>), sizeof(SharedMemory<Second>));
+  static_assert(kShared <= 99 << 10, "the most that a consumer card gives a block");
+  launch(tensor_core_kernel<First, Second>, {work.jobs(), First::Shape::kThreads, kShared}, stream,
+         work);
+}
+
+template <DType kDType, int kWidth, bool kDecays>
+void launch_on_tensor_cores(const Work& work, cudaStream_t stream) {
+  if (work.even_role == Role::kOutput) {
+    launch_variants<Variant<kDType, kWidth, kDecays, Role::kOutput>>(work, stream);
+  } else if (work.even_role == Role::kQueryGrad) {
+    launch_variants<Variant<kDType, kWidth, kDecays, Role::kQueryGrad>>(work, stream);
+  } else {
+    launch_variants<Variant<kDType, kWidth, kDecays, Role::kValueGrad>,
+                    Variant<kDType, kWidth, kDecays, Role::kKeyGrad>>(work, stream);
+  }
+}
+
+}  // namespace linattn::cuda::attention

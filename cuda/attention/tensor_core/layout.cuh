@@ -1,0 +1,100 @@
+// One variant of the tensor-core kernel: its sizes and types, and what it keeps in shared memory.
+#pragma once
+
+#include "cuda/attention/roles.cuh"
+#include "cuda/attention/tensor_core/decay.cuh"
+#include "cuda/tiles/global_tiles.cuh"
+
+namespace linattn::cuda::attention {
+
+// Chunks are as long as lets every role fit a consumer card's 99 KB. With decay, a token per lane.
+template <int kWidth, bool kDecays>
+using TensorCoreShape = ChunkShape<kWidth, kDecays ? kWarp : 4096 / kWidth>;
+
+template <DType kHalfType, int kWidth, bool kWithDecay, Role kPlayedRole>
+struct Variant {
+  static constexpr DType kDType = kHalfType;
+  static constexpr bool kDecays = kWithDecay;
+  static constexpr Role kRole = kPlayedRole;
+  static constexpr Operands kOperands = operands_of(kRole);
+  static constexpr Input kReader = kOperands.reader;
+  static constexpr Input kSelector = kOperands.selector;
+  static constexpr Input kContent = kOperands.content;
+  static constexpr Input kTarget = kOperands.target;
+  static constexpr Sweep kSweep = direction_of(kRole);
+
+  // These roles add the terms of the decay's gradient, whose errors pile up between checkpoints. So
+  // they keep the diagonal of the scores apart, and take every rounded operand in two terms.
+  static constexpr bool kAddsDecayTerms = kDecays && has_features(kTarget);
+  static constexpr int kTerms = kAddsDecayTerms ? 2 : 1;
+
+  using Shape = TensorCoreShape<kWidth, kDecays>;
+  using Tokens = TokenChunk<Shape::kChunk>;
+  using Global = GlobalVectors<kDType, Shape>;
+  using Half = Halves<kDType>;
+  using WideOperand = Wide<kDType>;
+  using SplitOperand = Terms<WideOperand, kTerms>;
+  // A chunk's result, transposed: this warp's 16 channels for each tile of tokens.
+  using Accumulators = Floats[Shape::kTokenTiles];
+
+  LINATTN_DEVICE static Global global(const Rows& rows, const Problem& problem, const Task& task,
+                                      Input like) {
+    return {rows, task.batch, task.head, width_of(problem, like)};
+  }
+};
+
+struct Absent {};
+
+template <bool kPresent, class T>
+using PresentIf = std::conditional_t<kPresent, T, Absent>;
+
+// One of the two chunks in flight.
+template <class V>
+struct Stage {
+  using Operand = HalfChunk<V::kDType, typename V::Shape>;
+
+  Operand readers;
+  Operand selectors;
+  Operand contents;
+  Token<float> tokens[V::Shape::kChunk];
+  PresentIf<V::kDecays, ChunkDecay> decay;
+};
+
+// The lower triangle of a chunk's scores.
+template <class V>
+struct ScoreTiles {
+  using S = typename V::Shape;
+  static constexpr int kCount = S::kTokenTiles * (S::kTokenTiles + 1) / 2;
+
+  typename V::WideOperand tiles[V::kTerms][kCount][kWarp];  // as each lane holds them
+  float diagonal[S::kChunk];                                // if it is kept apart
+  float row_sums[S::kTokenTiles][S::kChunk];                // [tile of writers, reader]
+};
+
+template <class V>
+struct SweepMemory {
+  Stage<V> stages[2];
+  ScoreTiles<V> scores;
+  // On their way from warps, which hold channels, to threads, which hold vectors of a token.
+  FloatChunk<typename V::Shape> results;
+  PresentIf<V::kRole == Role::kQueryGrad, FloatChunk<typename V::Shape>> token_z;
+};
+
+template <class V>
+struct SharedMemory {
+  static constexpr int kWidth = V::Shape::kWidth;
+
+  alignas(32) float z[kWidth];
+  alignas(32) float centre[kWidth];
+  Route route;
+  union {
+    SweepMemory<V> sweep;
+    float kv[kWidth][kWidth + 1];  // [K, V], between sweeps
+  };
+
+  LINATTN_DEVICE static SharedMemory& get() {
+    return *reinterpret_cast<SharedMemory*>(ptx::shared_memory());
+  }
+};
+
+}  // namespace linattn::cuda::attention

@@ -1,0 +1,26 @@
+// Where a thread stands in its block, and sums across lanes. Blocks and grids have one dimension.
+#pragma once
+
+#include "cuda/tiles/ptx.cuh"
+
+#define LINATTN_DEVICE __device__ __forceinline__
+
+namespace linattn::cuda {
+
+inline constexpr int kWarp = 32;
+
+LINATTN_DEVICE int thread_index() { return ptx::thread_index(); }
+LINATTN_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }
+LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
+LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
+LINATTN_DEVICE int warp_count() { return thread_count() / kWarp; }
+
+// Gives each group of kLanes neighbouring lanes its total. The whole warp must call it.
+template <int kLanes = kWarp, class T>
+LINATTN_DEVICE T sum_lanes(T x) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(~0U, x, step);
+  return x;
+}
+
+}  // namespace linattn::cuda

@@ -1,0 +1,96 @@
+// Stands in for cuda/tiles/ptx.cuh, which documents these functions.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+
+namespace linattn::cuda::ptx {
+
+inline constexpr std::size_t kAccessBytes = 16;
+
+inline std::byte* shared_memory() { return emulator::shared.data(); }
+
+inline int thread_index() { return static_cast<int>(emulator::thread->index); }
+
+inline void check_aligned(const void* pointer) {
+  if (reinterpret_cast<std::uintptr_t>(pointer) % kAccessBytes != 0)
+    emulator::fail("a misaligned address");
+}
+
+inline void check_shared(const void* pointer) {
+  check_aligned(pointer);
+  const auto* byte = static_cast<const std::byte*>(pointer);
+  if (byte < shared_memory() || byte + kAccessBytes > shared_memory() + emulator::shared.size()) {
+    emulator::fail("an address outside shared memory");
+  }
+}
+
+inline std::uint32_t pack_bf16(float low, float high) {
+  return emulator::model_pack_bf16(low, high);
+}
+inline std::uint32_t pack_f16(float low, float high) { return emulator::model_pack_f16(low, high); }
+inline float widen_f16(std::uint16_t bits) { return emulator::model_widen_f16(bits); }
+inline std::uint32_t round_tf32(float x) { return emulator::model_round_tf32(x); }
+inline float exp2(float x) { return emulator::model_exp2(x); }
+
+template <emulator::Model kModel>
+void mma(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
+  emulator::Registers& registers = *emulator::thread->registers;
+  std::memcpy(registers.a, a, sizeof a);
+  registers.b[0] = b0;
+  registers.b[1] = b1;
+  std::memcpy(registers.sums, d, sizeof registers.sums);
+  emulator::execute_with_warp(kModel);
+  std::memcpy(d, registers.sums, sizeof registers.sums);
+}
+inline constexpr auto mma_bf16 = mma<emulator::model_mma_bf16>;
+inline constexpr auto mma_f16 = mma<emulator::model_mma_f16>;
+inline constexpr auto mma_tf32 = mma<emulator::model_mma_tf32>;
+
+template <emulator::Model kModel>
+void ldmatrix(std::uint32_t (&to)[4], const void* row) {
+  check_shared(row);
+  emulator::Registers& registers = *emulator::thread->registers;
+  registers.address = reinterpret_cast<std::uintptr_t>(row);
+  for (int i = 0; i < 4; ++i) registers.a[i] = static_cast<const std::uint32_t*>(row)[i];
+  emulator::execute_with_warp(kModel);
+  std::memcpy(to, registers.a, sizeof to);
+}
+inline constexpr auto load_matrices = ldmatrix<emulator::model_load_matrices>;
+inline constexpr auto load_matrices_transposed = ldmatrix<emulator::model_load_matrices_transposed>;
+
+// Word by word, because ThreadSanitizer does not see an inlined memcpy.
+inline void fill_words(void* to, const void* from, std::uint32_t otherwise) {
+  for (int i = 0; i < 4; ++i) {
+    static_cast<std::uint32_t*>(to)[i] =
+        from != nullptr ? static_cast<const std::uint32_t*>(from)[i] : otherwise;
+  }
+}
+
+// The destination holds NaN until the wait.
+inline void copy_async(void* to, const void* from, bool present) {
+  check_shared(to);
+  check_aligned(from);
+  emulator::Thread& self = *emulator::thread;
+  self.copies.at(self.copy_count++) = {to, present ? from : nullptr, self.open_group};
+  fill_words(to, nullptr, ~0U);
+}
+
+inline void commit_copies() { ++emulator::thread->open_group; }
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::Thread& self = *emulator::thread;
+  int kept = 0;
+  for (const emulator::Copy& copy : std::span(self.copies).first(self.copy_count)) {
+    if (copy.group < self.open_group - kPending) {
+      fill_words(copy.to, copy.from, 0);
+    } else {
+      self.copies[kept++] = copy;
+    }
+  }
+  self.copy_count = kept;
+}
+
+}  // namespace linattn::cuda::ptx
