@@ -4,7 +4,8 @@ project(linattn VERSION 0.1.0 LANGUAGES CXX)
 option(LINATTN_OPERATORS "Build the library; OFF leaves the CPU kernels, which need no torch" ON)
 option(LINATTN_PYTHON "Build the Python module" OFF)
 option(LINATTN_TESTS "Build the C++ tests" OFF)
-set(LINATTN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for where it can")
+set(LINATTN_CUDA AUTO CACHE STRING
+  "Build the CUDA kernels: ON, OFF, AUTO for where it can, or IF_GPU for where they can also run")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -40,6 +40,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         configure = [
             *([] if kept else ["--fresh"]),
             *(["-GNinja"] if shutil.which("ninja") else []),
+            "--log-level=NOTICE",
             "-DLINATTN_PYTHON=ON",
             f"-DLINATTN_CUDA={os.environ.get('LINATTN_CUDA', 'AUTO')}",
             f"-DPython_EXECUTABLE={sys.executable}",

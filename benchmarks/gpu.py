@@ -1,113 +1,135 @@
-"""Times the CUDA kernels against their peers: bfloat16, causal."""
+"""Checks and times the CUDA kernels, and then their peers. Prints Markdown."""
 
 import argparse
-import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from importlib import metadata
 
+import gpu_fla
 import gpu_peers
-import plain
 import torch
-from timing import (
-    Call,
-    Shape,
-    against,
-    label,
-    milliseconds,
-    print_table,
-    relative_error,
-    with_backward,
+from gpu_cases import (
+    CASES,
+    RULES,
+    Case,
+    as_call,
+    attend,
+    draw,
+    error_of,
+    expected_results,
+    least_bytes,
 )
+from gpu_peers import Outcomes
+from gpu_timing import copy_seconds, median_seconds
+from timing import Rows, milliseconds, print_table
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
-import linattn
-
-BOUND = 1e-2  # ours in bfloat16
-PEER_BOUND = 0.2  # of the output alone: enough to tell that a peer computes the same function
-FLA = ["fla chunk", "fla fused_chunk"]
+BOUNDS = {torch.bfloat16: 1e-2, torch.float32: 1e-5}  # those of docs/numerics.md
+SECONDS_AFTER_TUNING = 35  # to time flash-linear-attention
 
 
-def median_times(calls: dict[str, Call], device: str) -> dict[str, float]:
-    """Seconds per call. Contenders take turns, and each call starts with a cold L2 cache."""
-    flush = torch.empty(256 << 20 if device == "cuda" else 0, dtype=torch.uint8, device=device)
+@dataclass
+class Ours:
+    """What the peers are compared with."""
 
-    def once(call: Call) -> float:
-        flush.zero_()
-        if device == "cpu":
-            began = time.perf_counter()
-            call()
-            return time.perf_counter() - began
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3
+    seconds: dict[tuple[Case, str], float] = field(default_factory=dict)
+    expected: dict[Case, Tensor] = field(default_factory=dict)  # the last outputs, in float64
+    wrong: list[str] = field(default_factory=list)
 
-    rounds = [{name: once(call) for name, call in calls.items()} for _ in range(11)]
-    return {name: statistics.median(times[name] for times in rounds[2:]) for name in calls}
-
-
-def flash_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return scaled_dot_product_attention(query, key, value, is_causal=True)
-
-
-def checked_calls(shape: Shape, device: str, bare: bool, backward: bool) -> dict[str, Call]:
-    *inputs, upstream = gpu_peers.random_tokens(shape, device)
-    options = {"feature_map": "identity", "normalize": False} if bare else {}
-
-    def ours(library: object) -> Callable[..., Tensor]:
-        return partial(vars(library)["linear_attention"], is_causal=True, **options)
-
-    def as_call(attend: Callable[..., Tensor], *xs: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-        return with_backward(attend, xs[:3], xs[3]) if backward else lambda: (attend(*xs[:3]),)
-
-    attends = {"linattn": ours(linattn)}
-    if device == "cuda":
-        attends |= gpu_peers.flash_linear_attention(bare)
-    if not bare:
-        attends["PyTorch"] = partial(plain.all_chunks, chunk=128)
-    last_head = [x[-1:, -1:].double() for x in (*inputs, upstream)]
-    expected = as_call(ours(linattn.reference), *last_head)()
-    calls: dict[str, Call] = {}
-    for name, attend in attends.items():
-        call = as_call(attend, *inputs, upstream)
-        errors = [relative_error(x[-1:, -1:], y) for x, y in zip(call(), expected, strict=True)]
-        if name == "linattn" and not all(error <= BOUND for error in errors):
-            raise SystemExit(f"linattn is wrong at {label(shape)}: relative errors {errors}")
-        if errors[0] <= PEER_BOUND:
-            calls[name] = call
-        else:
-            print(f"({name} is not timed at {label(shape)}: its output is {errors[0]:.0%} off)")
-    if not bare:
-        calls["FlashAttention"] = as_call(flash_attention, *inputs, upstream)
-    # Reading q, k and v and writing the output moves as much as copying two of them.
-    source = upstream.new_empty(2 * upstream.numel())
-    calls["copy"] = partial(torch.empty_like(source).copy_, source)
-    return calls
+    def rows(self, cases: Iterable[Case], device: str) -> Rows:
+        for case in cases:
+            inputs, upstream = draw(case, device)
+            expected = expected_results(case, inputs, upstream)
+            self.expected[case] = expected[0][:, :, -16:].cpu()
+            for name in case.passes:
+                call = as_call(partial(attend, case), name, inputs, upstream)
+                errors = list(map(error_of, call(), expected))
+                if not all(error <= BOUNDS[case.dtype] for error in errors):
+                    listed = ", ".join(f"{error:.1e}" for error in errors)
+                    self.wrong.append(f"{case}, {name}: relative errors {listed}")
+                    yield [str(case), name, "WRONG", "", "", listed]
+                    continue
+                mine = self.seconds[case, name] = median_seconds(
+                    call, device, as_graph=case.is_step
+                )
+                traffic = least_bytes(name, inputs, upstream)
+                copy = copy_seconds(traffic, device, as_graph=case.is_step)
+                cells = [milliseconds(mine), milliseconds(copy), f"{copy / mine:.1%}"]
+                yield [str(case), name, *cells, f"{max(errors):.1e}"]
 
 
-def rows(
-    shapes: list[Shape], device: str, bare: bool, backward: bool, names: list[str]
-) -> Iterator[list[str]]:
-    for shape in shapes:
-        times = median_times(checked_calls(shape, device, bare, backward), device)
-        mine = times["linattn"]
-        row = [label(shape), *(milliseconds(times[n]) if n in times else "-" for n in names)]
-        peers = [times[name] for name in FLA if name in times]
-        row.append(
-            against(min(peers) / mine, 1 if bare else 2 if backward else 3) if peers else "-"
-        )
-        if not bare:
-            row.append(against(times["FlashAttention"] / mine, 1))
-        if not backward:
-            goal = 60 if shape == shapes[0] and not bare else 0
-            row.append(against(100 * times["copy"] / mine, goal, unit="%"))
-        yield row
+def print_comparison(
+    title: str,
+    peers: Sequence[str],
+    results: Iterable[tuple[Case, Outcomes, list[str]]],
+    ours: Ours,
+    more_columns: Sequence[str] = (),
+) -> None:
+    """A table of the peers' times, and under it a line for each reason that one is missing."""
+    missing: dict[str, list[str]] = defaultdict(list)
+
+    def cell(case: Case, name: str, peer: str, outcome: float | str | None) -> str:
+        if outcome is None:
+            return ""
+        if isinstance(outcome, str):
+            missing[f"{peer} {outcome}"].append(f"{case}, {name}")
+            return "not timed"
+        mine = ours.seconds.get((case, name))
+        return milliseconds(outcome) + (f" ({outcome / mine:.3g}x)" if mine else "")
+
+    def rows() -> Rows:
+        for case, outcomes, more_cells in results:
+            for name in case.passes:
+                mine = ours.seconds.get((case, name))
+                cells = [cell(case, name, peer, outcomes.get((name, peer))) for peer in peers]
+                yield [
+                    str(case),
+                    name,
+                    milliseconds(mine) if mine else "WRONG",
+                    *cells,
+                    *more_cells,
+                ]
+
+    header = ["case and B,H,T,D", "pass", "linattn", *peers, *more_columns]
+    print_table(f"{title}; ms, and in brackets as a multiple of linattn's time", header, rows())
+    print()
+    for reason, where in missing.items():
+        print(f"- {reason} (at {'; '.join(where)})")
+
+
+def compare_with_torch(ours: Ours, device: str, card: str) -> None:
+    results = []
+    for case, expected in ours.expected.items():
+        if peers := gpu_peers.in_torch(case):
+            faulty = gpu_peers.faults(case, peers, expected, device)
+            results.append((case, gpu_peers.outcomes(case, peers, faulty, device), list[str]()))
+    title = f"{card}: beside plain PyTorch, and softmax attention at the same size"
+    print_comparison(title, gpu_peers.TORCH, results, ours)
+
+
+def compare_with_fla(ours: Ours, device: str, card: str, tuning: float, deadline: float) -> None:
+    try:
+        peer = f"flash-linear-attention {metadata.version('fla-core')}"
+        peer += f" on Triton {metadata.version('triton')}"
+    except metadata.PackageNotFoundError as error:
+        print(f"flash-linear-attention is not timed: {error.name} is not installed.")
+        return
+    tuning = min(tuning, deadline - time.monotonic() - SECONDS_AFTER_TUNING)
+    if tuning <= 0:
+        print(f"{peer} is not timed: no time is left to tune it.")
+        return
+    began = time.monotonic()
+    workers = gpu_fla.tuned_workers(ours.expected, device, tuning)
+    took = time.monotonic() - began
+    results = (
+        (w.case, w.outcomes(deadline), [f"{w.tally.tried} of {w.tally.offered}" if w.tally else ""])
+        for w in workers
+    )
+    title = f"{card}: beside {peer}, tuned for {took:.0f} s of the {tuning:.0f} s allowed"
+    print_comparison(title, gpu_peers.FLA, results, ours, ["configurations tried"])
 
 
 def main() -> None:
@@ -116,22 +138,35 @@ def main() -> None:
         "--device",
         choices=["cuda", "cpu"],
         default="cuda",
-        help="cpu rehearses this script on a small shape",
+        help="cpu rehearses this script on small shapes",
     )
-    device = parser.parse_args().device
-    torch.manual_seed(0)
-    shapes = gpu_peers.SHAPES if device == "cuda" else [(1, 2, 256, 64)]
+    parser.add_argument("--only", nargs="+", choices=RULES, default=RULES, help="these rules")
+    parser.add_argument(
+        "--tuning",
+        type=float,
+        default=150,
+        help="the seconds that flash-linear-attention may tune its kernels; 0 leaves it out",
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=float("inf"), help="cut that tuning short to end by then"
+    )
+    arguments = parser.parse_args()
+    device, deadline = arguments.device, time.monotonic() + arguments.seconds
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no GPU; --device cpu rehearses this script")
+    cases = [c if device == "cuda" else c.shrunk() for c in CASES if c.rule in arguments.only]
     card = torch.cuda.get_device_name() if device == "cuda" else "A rehearsal on the CPU"
-    print(f"{card}, torch {torch.__version__}")
-    for bare in (False, True):
-        names = ["linattn", *FLA, *([] if bare else ["PyTorch", "FlashAttention"])]
-        for backward in (False, True):
-            title = "Forward and backward" if backward else "Forward"
-            header = ["B,H,T,D", *names, "against fla"]
-            header += [] if bare else ["against FlashAttention"]
-            header += [] if backward else ["of copy bandwidth"]
-            what = "bare" if bare else "with elu + 1 and the normaliser"
-            print_table(f"{title}, {what}, ms", header, rows(shapes, device, bare, backward, names))
+
+    ours = Ours()
+    print_table(
+        f"{card}, torch {torch.__version__}: causal, bfloat16 unless it says otherwise; ms",
+        ["case and B,H,T,D", "pass", "linattn", "copy", "of copy bandwidth", "largest error"],
+        ours.rows(cases, device),
+    )
+    compare_with_torch(ours, device, card)
+    compare_with_fla(ours, device, card, arguments.tuning, deadline)
+    if ours.wrong:
+        raise SystemExit("\n".join(["linattn is wrong at", *ours.wrong]))
 
 
 if __name__ == "__main__":

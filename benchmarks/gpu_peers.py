@@ -1,42 +1,102 @@
-"""flash-linear-attention as a contender. Run as a script, it tunes that library's kernels."""
+"""The contenders of the GPU benchmark, and how one is checked and timed."""
 
-from collections.abc import Callable
 from functools import partial
+from itertools import product
 
+import plain
 import torch
-from timing import Shape, with_backward
+from gpu_cases import RULES, Attend, Case, Inputs, as_call, draw, error_of
+from gpu_timing import median_seconds
 from torch import Tensor
-from torch.nn.functional import elu
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import elu, scaled_dot_product_attention
 
-SHAPES = [(8, 32, 4096, 64), (4, 16, 8192, 128), (1, 8, 65536, 128), (8, 8, 1024, 64)]
+PEER_BOUND = 0.2  # of the output alone: enough to tell that a peer computes the same function
+TORCH = ["PyTorch", "FlashAttention"]
+FLA = ["chunk", "fused_chunk", "fused_recurrent"]
 
-
-def random_tokens(shape: Shape, device: str) -> list[Tensor]:
-    """Query, key, value and upstream gradient, in the [B, T, H, D] memory that the peer needs."""
-    batch, heads, length, dim = shape
-    drawn = torch.randn(4, batch, length, heads, dim, device=device, dtype=torch.bfloat16)
-    return list(drawn.transpose(2, 3))
-
-
-def flash_linear_attention(bare: bool) -> dict[str, Callable[..., Tensor]]:
-    """Both of its chunk modes: bare, or with elu + 1 and the normaliser."""
-    from fla.ops.linear_attn import chunk_linear_attn, fused_chunk_linear_attn
-
-    def attend(mode: Callable[..., tuple[Tensor, object]], *inputs: Tensor) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in inputs)
-        if not bare:
-            q, k = elu(q) + 1, elu(k) + 1
-        return mode(q, k, v, normalize=not bare)[0].transpose(1, 2)
-
-    return {
-        "fla chunk": partial(attend, chunk_linear_attn),
-        "fla fused_chunk": partial(attend, fused_chunk_linear_attn),
-    }
+# For each pass and contender, its seconds or the reason why it has none.
+Outcomes = dict[tuple[str, str], float | str]
 
 
-if __name__ == "__main__":
-    for shape in SHAPES:
-        *tokens, upstream = random_tokens(shape, "cuda")
-        for bare in (False, True):
-            for contender in flash_linear_attention(bare).values():
-                with_backward(contender, tokens, upstream)()
+def flash_attention(x: Inputs) -> Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return scaled_dot_product_attention(x["query"], x["key"], x["value"], is_causal=True)
+
+
+def in_torch(case: Case) -> dict[str, Attend]:
+    """Plain PyTorch's form of the case, and softmax attention at its size."""
+    if case.rule != "elu" or case.is_step:
+        return {}
+    peers: dict[str, Attend] = {"PyTorch": lambda x: plain.all_chunks(**x, chunk=128)}
+    if case.dtype != torch.float32:
+        peers["FlashAttention"] = flash_attention
+    return peers
+
+
+def in_fla(case: Case) -> dict[str, Attend]:
+    """Each of flash-linear-attention's modes that serves the case."""
+    if case.is_step:
+        modes = ["fused_recurrent"]
+    else:
+        modes = ["chunk", "fused_chunk"] if case.rule in ("bare", "elu", "token") else ["chunk"]
+    return {mode: partial(fla_attend, mode, case) for mode in modes}
+
+
+def fla_attend(mode: str, case: Case, x: Inputs) -> Tensor:
+    import fla.ops
+
+    rule = RULES[case.rule]
+    order = ("query", "key", "value", "log_decay", "beta")
+    q, k, *others = (x[name].transpose(1, 2) for name in order if name in x)
+    family, options = {
+        "bare": ("linear_attn", {"normalize": False}),
+        "elu": ("linear_attn", {"normalize": True}),
+        "token": ("simple_gla", {}),
+        "channel": ("gla", {}),
+        "delta": ("gated_delta_rule", {"use_qk_l2norm_in_kernel": True}),
+        "kda": ("kda", {"use_qk_l2norm_in_kernel": True}),
+    }[case.rule]
+    function = getattr(fla.ops, f"{mode}_{family}")
+    if rule.feature_map == "elu":
+        q, k = elu(q) + 1, elu(k) + 1
+    if case.is_step:
+        state = (x["kv"], x["z"][:, None]) if rule.normalize else x["kv"]
+        function = partial(function, initial_state=state, output_final_state=True)
+    if rule.delta:
+        function = partial(function, beta=others.pop())
+    return function(q, k, *others, **options)[0].transpose(1, 2)
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def faults(case: Case, peers: dict[str, Attend], expected: Tensor, device: str) -> Outcomes:
+    """Run every pass once. Return those that a peer refuses or gets wrong."""
+    inputs, upstream = draw(case, device)
+    found: Outcomes = {}
+    for name, peer in product(case.passes, peers):
+        call = as_call(peers[peer], name, inputs, upstream)
+        try:
+            error = error_of(call()[0], expected.to(device))
+        except Exception as refusal:
+            found[name, peer] = f"raised {describe(refusal)}"
+            continue
+        if peer != "FlashAttention" and not error <= PEER_BOUND:  # softmax is another function
+            found[name, peer] = f"is wrong: its output is {error:.0%} off"
+    return found
+
+
+def outcomes(case: Case, peers: dict[str, Attend], faulty: Outcomes, device: str) -> Outcomes:
+    """``faulty``, and the times of the other passes."""
+    inputs, upstream = draw(case, device)
+    found = dict(faulty)
+    for name, peer in product(case.passes, peers):
+        if (name, peer) not in faulty:
+            call = as_call(peers[peer], name, inputs, upstream)
+            try:
+                found[name, peer] = median_seconds(call, device, as_graph=case.is_step)
+            except Exception as refusal:
+                found[name, peer] = f"raised {describe(refusal)}"
+    return found

@@ -1,17 +1,30 @@
-# Sets `result` to CMake's form of TORCH_CUDA_ARCH_LIST, else of the visible cards, else of 8.0 and
-# 9.0. Cards before 8.0 are left out. The newest also gets PTX, which serves those that `nvcc` does
-# not know.
+# Ampere, Hopper and both kinds of Blackwell. The PTX of 9.0 serves the cards between them.
+set(LINATTN_CUDA_DEFAULT_TARGETS "8.0 9.0+PTX 10.0 12.0" CACHE STRING
+  "The targets on a machine without a GPU, unless TORCH_CUDA_ARCH_LIST names some")
+
+# Sets `result` to the compute capabilities of this machine's cards; empty without one.
+function(linattn_visible_cards result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE cards RESULT_VARIABLE failed ERROR_QUIET OUTPUT_STRIP_TRAILING_WHITESPACE)
+  if(failed)
+    set(cards "")
+  endif()
+  set(${result} "${cards}" PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to CMake's form of TORCH_CUDA_ARCH_LIST, else of the visible cards, else of the
+# default targets. Cards before 8.0 are left out. The newest target also gets PTX. For a card that
+# `nvcc` does not know, the target is the newest one before it, with PTX.
 function(linattn_cuda_architectures result nvcc)
   set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
   if(TORCH_CUDA_ARCH_LIST)
     set(wanted "${TORCH_CUDA_ARCH_LIST}")
   endif()
   if(NOT wanted)
-    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-      OUTPUT_VARIABLE wanted RESULT_VARIABLE failed ERROR_QUIET)
-    if(failed OR NOT wanted)
-      set(wanted "8.0 9.0")
-    endif()
+    linattn_visible_cards(wanted)
+  endif()
+  if(NOT wanted)
+    set(wanted "${LINATTN_CUDA_DEFAULT_TARGETS}")
   endif()
 
   set(families Volta=7.0 Turing=7.5 Ampere=8.0,8.6 Ada=8.9 Hopper=9.0 Blackwell=10.0,12.0)
@@ -24,23 +37,36 @@ function(linattn_cuda_architectures result nvcc)
   execute_process(COMMAND "${nvcc}" --list-gpu-arch OUTPUT_VARIABLE known ERROR_QUIET)
   string(REGEX MATCHALL "[0-9]+" known "0 ${known}")
   list(SORT known COMPARE NATURAL)
-  list(GET known -1 newest_known)
 
-  set(numbers)
+  set(targets)
+  set(with_ptx)
   foreach(name IN LISTS wanted)
     if(NOT name MATCHES "^([0-9]+)\\.([0-9])[af]?(\\+PTX)?$")
       message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST must hold entries like 8.6 or 9.0+PTX, got ${name}")
-    elseif(CMAKE_MATCH_1 GREATER_EQUAL 8)
-      set(number ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
-      if(number GREATER newest_known)
-        set(number ${newest_known})
+    endif()
+    set(card ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+    foreach(number IN LISTS known)
+      if(number LESS_EQUAL card)
+        set(target ${number})
       endif()
-      list(APPEND numbers ${number})
+    endforeach()
+    if(target GREATER_EQUAL 80)
+      list(APPEND targets ${target})
+      if(name MATCHES "PTX" OR NOT target EQUAL card)
+        list(APPEND with_ptx ${target})
+      endif()
     endif()
   endforeach()
-  list(REMOVE_DUPLICATES numbers)
-  list(SORT numbers COMPARE NATURAL)
-  list(POP_BACK numbers newest)
-  list(TRANSFORM numbers APPEND -real)
-  set(${result} ${numbers} ${newest} PARENT_SCOPE)
+
+  list(REMOVE_DUPLICATES targets)
+  list(SORT targets COMPARE NATURAL)
+  list(POP_BACK targets newest)
+  set(architectures)
+  foreach(target IN LISTS targets)
+    if(NOT target IN_LIST with_ptx)
+      string(APPEND target -real)
+    endif()
+    list(APPEND architectures ${target})
+  endforeach()
+  set(${result} ${architectures} ${newest} PARENT_SCOPE)
 endfunction()

@@ -1,6 +1,7 @@
 """What depends on the build and the process, tested in processes of their own."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 import linattn
 
+ROOT = Path(__file__).parents[2]
 INFO = linattn.build_info()
 NARROWER_ISAS = [isa for isa in INFO["supported_cpu_isas"] if isa != INFO["cpu_isa"]]
 
@@ -64,3 +66,92 @@ def test_cuda_tensors_on_a_cpu_build_are_refused_with_the_remedy():
     cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     with pytest.raises(RuntimeError, match=r"(?s)no CUDA kernels, because .*LINATTN_CUDA=ON pip"):
         torch.ops.linattn.linear_attention.default.redispatch(cuda, x, x, x)
+
+
+# What `nvcc --list-gpu-arch` prints, in its order.
+NVCC_KNOWS = {
+    "12.4": [50, 70, 75, 80, 86, 87, 89, 90],
+    "12.8": [50, 70, 75, 80, 86, 87, 89, 90, 100, 101, 120],
+    "13.0": [75, 80, 86, 87, 88, 89, 90, 100, 110, 103, 120, 121],
+}
+
+
+@pytest.fixture
+def cmake(tmp_path):
+    """Run lines of CMake on a machine that has only these cards and this nvcc."""
+
+    def program(name, body):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def run(*lines, cards=(), nvcc="13.0", **environment):
+        program("nvidia-smi", f"printf '%s\\n' {' '.join(cards)}" if cards else "echo none; exit 9")
+        known = " ".join(f"compute_{x}" for x in NVCC_KNOWS[nvcc])
+        program("nvcc", f'[ "$1" = --version ] && echo release {nvcc} || echo {known}')
+        script = tmp_path / "script.cmake"
+        script.write_text("\n".join(["cmake_minimum_required(VERSION 3.26)", *lines]))
+        return subprocess.run(
+            [shutil.which("cmake"), "-P", script],
+            env={"PATH": str(tmp_path), **environment},
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+        )
+
+    return run
+
+
+PRINT_TARGETS = [
+    "include(cmake/CudaArchitectures.cmake)",
+    "linattn_cuda_architectures(targets nvcc)",
+    'message("${targets}")',
+]
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "cards", "wanted", "targets"),
+    [
+        ("13.0", [], "", "80-real;90;100-real;120"),
+        ("12.8", [], "", "80-real;90;100-real;120"),
+        ("12.4", [], "", "80-real;90"),
+        ("13.0", ["9.0", "7.5", "8.6", "9.0"], "", "86-real;90"),
+        ("13.0", ["7.5"], "", ""),
+        ("12.4", ["12.0"], "", "90"),
+        ("12.8", ["11.0", "12.0"], "", "101;120"),
+        ("13.0", ["9.0"], "12.0;8.0", "80-real;120"),
+        ("13.0", [], "8.6+PTX 9.0a", "86;90"),
+        ("13.0", [], "Ampere;Blackwell", "80-real;86-real;100-real;120"),
+    ],
+)
+def test_the_cuda_targets(cmake, nvcc, cards, wanted, targets):
+    run = cmake(*PRINT_TARGETS, cards=cards, nvcc=nvcc, TORCH_CUDA_ARCH_LIST=wanted)
+    assert (run.returncode, run.stderr) == (0, f"{targets}\n")
+
+
+def test_a_malformed_cuda_target_is_refused(cmake):
+    run = cmake(*PRINT_TARGETS, TORCH_CUDA_ARCH_LIST="sm_90")
+    assert run.returncode != 0
+    assert "must hold entries like 8.6 or 9.0+PTX, got sm_90" in " ".join(run.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("choice", "cards", "reason"),
+    [
+        ("OFF", ["9.0"], "LINATTN_CUDA is OFF"),
+        ("IF_GPU", [], "nvidia-smi found no GPU and LINATTN_CUDA is not ON"),
+        ("IF_GPU", ["9.0"], "this PyTorch has no CUDA support"),
+        ("AUTO", [], "this PyTorch has no CUDA support"),
+    ],
+)
+def test_one_line_says_why_cuda_is_not_built(cmake, choice, cards, reason):
+    run = cmake(f"set(LINATTN_CUDA {choice})", "include(cmake/CudaKernels.cmake)", cards=cards)
+    assert (run.returncode, run.stderr) == (
+        0,
+        f"linattn: building without CUDA, because {reason}\n",
+    )
+
+
+def test_cuda_that_is_required_and_cannot_be_built_is_an_error(cmake):
+    run = cmake("set(LINATTN_CUDA ON)", "include(cmake/CudaKernels.cmake)")
+    assert run.returncode != 0
+    assert "cannot build its CUDA kernels: this PyTorch has no CUDA" in run.stderr
