@@ -56,13 +56,14 @@ primitives() {
   all_succeed "${pids[@]}"
 }
 
-# Interrupted shortly before its time is up, pytest still reports the failures so far.
+# Interrupted shortly before its time is up, pytest still reports the failures so far. It first
+# waits up to 10 s for its workers.
 tests() {
   local files
   mapfile -t files < <(grep -lwE 'device|gpu' tests/python/test_*.py)
   OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
-    timeout --signal=INT --kill-after=7 $((LIMIT > 8 ? LIMIT - 8 : 1)) \
-    "$PYTHON" -m pytest -q --device="$DEVICE" --numprocesses="$(at_most "$CORES" 12)" \
+    timeout --signal=INT --kill-after=14 $((LIMIT > 15 ? LIMIT - 15 : 1)) \
+    "$PYTHON" -m pytest -v --device="$DEVICE" --numprocesses="$(at_most "$CORES" 12)" \
     --dist=worksteal --continue-on-collection-errors --tb=short --durations=10 "${files[@]}"
 }
 
