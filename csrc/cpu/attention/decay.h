@@ -67,8 +67,9 @@ class Decay {
   }
 
   // Adds scores[j][i] writers[j], decayed, to rows[i] for each writer j before reader i. No scores
-  // means ones. If `from_state`, the rows hold a reading of the state, which is decayed too.
-  void gather(const Matrix<T>* scores, const TokenRows<T>& writers, bool from_state,
+  // means ones. If kFromState, the rows hold a reading of the state, which is decayed too.
+  template <bool kFromState = true>
+  void gather(const Matrix<T>* scores, const TokenRows<T>& writers,
               TokenRows<T>& rows) const {
     T weights[kChunk][kChunk];
     for (int j = 0; j < kChunk; ++j) {
@@ -79,9 +80,9 @@ class Decay {
     }
     for (int c = 0; c < rows.columns; c += kLanes<T>) {
       if (per_channel_) {
-        gather_column<true>(weights, writers, from_state, rows, c);
+        gather_column<true, kFromState>(weights, writers, rows, c);
       } else {
-        gather_column<false>(weights, writers, from_state, rows, c);
+        gather_column<false, kFromState>(weights, writers, rows, c);
       }
     }
   }
@@ -205,9 +206,9 @@ class Decay {
     }
   }
 
-  template <bool kPerChannel>
+  template <bool kPerChannel, bool kFromState>
   LINATTN_INLINE void gather_column(const T (&weights)[kChunk][kChunk], View<T> writers,
-                                    bool from_state, View<T> rows, int c) const {
+                                    View<T> rows, int c) const {
     const View<T> gates = gates_;
     Vec<T> sums[kChunk] = {};
     Vec<T> through = kPerChannel ? load(gates[0] + c) : Vec<T>{};
@@ -215,7 +216,7 @@ class Decay {
     for (int n = 0; n < kChunk; ++n) {
       const int j = nth(kSweep, n);
       const Vec<T> factor = kPerChannel ? through : splat(readers_[j]);
-      store(rows[j] + c, load(rows[j] + c) * (from_state ? factor : splat(T(1))) + sums[n]);
+      store(rows[j] + c, load(rows[j] + c) * (kFromState ? factor : splat(T(1))) + sums[n]);
       const Vec<T> writer = load(writers[j] + c);
       const Vec<T> gate = kPerChannel ? load(gates[n + 1] + c) : Vec<T>{};
       through *= gate;

@@ -65,7 +65,7 @@ class KeyGrad : public QuerySweep<T> {
               decay_ ? Sees::kNone : sees, key_grad_columns_, ahead_);
     key_grads_.transpose_from(key_grad_columns_);
     if (!decay_) return;
-    decay_->gather(&scores_, queries_, true, key_grads_);
+    decay_->gather(&scores_, queries_, key_grads_);
     for (int j = 0; j < kChunk; ++j) diagonal_[j] = scores_(j, j);
   }
 

@@ -57,10 +57,10 @@ class QueryGrad : public KeySweep<T> {
   // decay's gradient leaves it out.
   void advance_with_decay(const Chunk<T>& chunk, const Chunk<T>& next) {
     read(out_grad_columns_, transposed_kv_, query_grads_, ahead_);
-    decay_->gather(&scores_, keys_, true, query_grads_);
+    decay_->gather(&scores_, keys_, query_grads_);
     if (problem_.normalize) {
       for (int i = 0; i < kChunk; ++i) std::memcpy(z_[i], state_.z[0], z_.columns * sizeof(T));
-      decay_->gather(nullptr, keys_, true, z_);
+      decay_->gather(nullptr, keys_, z_);
     }
     weigh(chunk);
     decay_->add_terms(chunk, queries_, query_grads_);

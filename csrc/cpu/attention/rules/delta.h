@@ -55,7 +55,7 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
       chunk.in_state_dtype().store_values(grads.value_grads, Side::kKey, results.unrounded_value);
     }
     score(erased_, grads.value_columns, Sees::kLater, scores_);
-    grads.decay->gather(&scores_, grads.keys, false, grads.key_grads);
+    grads.decay->template gather<false>(&scores_, grads.keys, grads.key_grads);
     write(grads.decay->carry(grads.keys), erased_, kv_grad, ahead_);
   }
 
@@ -76,7 +76,7 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
     erased_columns_.transpose_from(erased_);
     score(writes.values, erased_columns_, Sees::kEarlier, scores_);
     read(erased_columns_, transposed_kv, read_grads_, ahead_);
-    writes.decay->gather(&scores_, writes.keys, true, read_grads_);
+    writes.decay->gather(&scores_, writes.keys, read_grads_);
     writes.decay->add_terms(chunk, writes.keys, read_grads_);
 
     chunk.in_state_dtype().load_values(results.partial_key, Side::kKey, key_grads_);
