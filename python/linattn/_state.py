@@ -1,11 +1,13 @@
 """The fixed-size state that keys and values fold into."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
+
+_USE_NONZERO = "; for a mask of rows, pass mask.nonzero()[:, 0]"
 
 
 class State(NamedTuple):
@@ -59,8 +61,21 @@ def widen(x: Tensor) -> Tensor:
 
 def select_rows(x: Tensor, indices: Tensor | Sequence[int]) -> Tensor:
     if not isinstance(indices, Tensor):
-        indices = torch.tensor(indices, dtype=torch.int64)
+        rows = indices if isinstance(indices, Iterable) else [indices]
+        indices = torch.tensor([_row_number(row) for row in rows], dtype=torch.int64)
+    elif indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(
+            f"linattn: indices must be int32 or int64, got {indices.dtype}{_USE_NONZERO}"
+        )
     return x.index_select(0, indices.to(x.device))
+
+
+def _row_number(index: Any) -> int:
+    """Refuses what a cast to int64 would turn into another row: a bool, or a fraction."""
+    number = index.item() if hasattr(index, "item") else index  # a NumPy or torch scalar
+    if isinstance(number, bool) or number != int(number):
+        raise TypeError(f"linattn: indices must be integers, got {number}{_USE_NONZERO}")
+    return int(number)
 
 
 def publish(state: Any) -> None:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from contract import assert_within
@@ -70,3 +72,24 @@ def test_misuse():
         LinearAttention(8, 4, is_causal=True, num_kv_heads=3)
     with pytest.raises(TypeError, match="is_causal"):
         LinearAttention(8, 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (partial(LinearAttention, is_causal=True), ["scale", "eps"]),
+        (linattn.nn.MultiheadLinearAttention, ["scale", "eps"]),
+        (
+            partial(linattn.nn.WindowedAttention, window=2),
+            ["softmax_scale", "eps", "linear_log_weight"],
+        ),
+    ],
+    ids=["linear", "multihead", "windowed"],
+)
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_a_parameter_is_refused_where_a_float_is_kept(make, names, grad_mode):
+    for name in names:
+        message = f"{name} must be a float, got a tensor that requires a gradient"
+        with torch.set_grad_enabled(grad_mode), pytest.raises(TypeError, match=message):
+            make(8, 2, **{name: torch.nn.Parameter(torch.tensor(0.5))})
+        assert torch.as_tensor(getattr(make(8, 2, **{name: torch.tensor(0.5)}), name)).eq(0.5).all()

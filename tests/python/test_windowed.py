@@ -155,6 +155,19 @@ def test_extreme_scores_and_weights_stay_finite_and_right(device):
     )
 
 
+def test_a_tensor_as_softmax_scale_gets_its_gradient(device):
+    inputs, mask = masked_inputs(20, device)
+    options = {"window": 5, "key_padding_mask": mask, "linear_log_weight": 0.0}
+    weight = torch.zeros(2, dtype=F64, device=device)
+    assert_same(
+        lambda scale: windowed_attention(*inputs, softmax_scale=scale, **options),
+        lambda scale: by_definition(
+            *inputs, weight, softmax_scale=scale, window=5, key_padding_mask=mask
+        ),
+        [torch.tensor(0.3, dtype=F64, device=device)],
+    )
+
+
 def test_float16_does_not_overflow(device):
     x = torch.full((1, 1, 4096, 64), 2, dtype=F16, device=device)
     assert torch.equal(windowed_attention(x, x, x, window=64), x)
@@ -196,6 +209,7 @@ X = torch.zeros(1, 2, 6, 8)
     [
         ({"window": -1}, "window must not be negative, got -1"),
         ({"window": 2.5}, "window must be an int, got 2.5"),
+        ({"eps": torch.ones((), requires_grad=True)}, "eps must be a float, got a tensor that"),
         ({"query": X[:, :, :5]}, "query must have key's length"),
         ({"key": X[0]}, "key must have 4 dimensions"),
         ({"key": X.to("meta")}, "key must be on query's device"),

@@ -1,5 +1,6 @@
 from torch import Tensor
 
+from linattn._arguments import stored_float
 from linattn._functional import FeatureMap, zero_ignored
 
 
@@ -11,8 +12,8 @@ class WithOptions:
     ) -> None:
         self._set_feature_map(feature_map)
         self.normalize = normalize
-        self.eps = float(eps)
-        self.scale = None if scale is None else float(scale)
+        self.eps = stored_float("eps", eps)
+        self.scale = None if scale is None else stored_float("scale", scale)
 
     def _set_feature_map(self, feature_map: FeatureMap) -> None:
         if not isinstance(feature_map, str) and not callable(feature_map):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn import _window_parts as parts
+from linattn._arguments import stored_float
 from linattn._functional import FeatureMap
 from linattn._window_state import WindowState
 from linattn._windowed import windowed_attention_with_state
@@ -38,11 +39,15 @@ class WindowedAttention(ProjectedAttention):
             raise ValueError(f"window must not be negative, got {window}")
         self._set_feature_map(feature_map)
         self.window = window
-        self.softmax_scale = None if softmax_scale is None else float(softmax_scale)
-        self.eps = float(eps)
+        self.softmax_scale = (
+            None if softmax_scale is None else stored_float("softmax_scale", softmax_scale)
+        )
+        self.eps = stored_float("eps", eps)
         start = -math.log(64 * self.head_dim) if linear_log_weight is None else linear_log_weight
         self.linear_log_weight = nn.Parameter(
-            torch.full((num_heads,), float(start), device=device, dtype=dtype)
+            torch.full(
+                (num_heads,), stored_float("linear_log_weight", start), device=device, dtype=dtype
+            )
         )
 
     def forward(self, x: Tensor, key_padding_mask: Tensor | None = None) -> Tensor:
