@@ -33,7 +33,7 @@ class State(NamedTuple):
         device: torch.device | str | None = None,
     ) -> "State":
         """The state before any token, for inputs of ``dtype``. ``key_dim`` is K after φ."""
-        dtype = torch.promote_types(dtype, torch.float32)
+        dtype = state_dtype(dtype)
         kv = torch.zeros(batch_size, num_heads, key_dim, value_dim, dtype=dtype, device=device)
         return cls(kv, kv.new_zeros(batch_size, num_heads, key_dim if normalize else 0))
 
@@ -54,9 +54,14 @@ class State(NamedTuple):
         return State(select_rows(self.kv, indices), select_rows(self.z, indices))
 
 
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the state, and of all sums, for tokens of ``dtype``."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def widen(x: Tensor) -> Tensor:
     """``x`` in the dtype that a state would have for it."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(state_dtype(x.dtype))
 
 
 def select_rows(x: Tensor, indices: Tensor | Sequence[int]) -> Tensor:

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from contract import BF16, BOUNDS, F64, assert_within, short
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
 from torch.nn.functional import normalize, silu, softplus
 
 from linattn import models
@@ -164,3 +164,145 @@ def test_wrong_layouts_are_named():
         models.rwkv6(x, x, x, x, x[0, 0, 0])
     with pytest.raises(ValueError, match="dt and A must have shapes"):
         models.ssd(x, x[..., 0], torch.zeros(K), x, x)
+
+
+def on(device, dtype, tensors):
+    return [x.to(device, dtype) for x in tensors]
+
+
+def assert_as_in_float64(call, inputs, bound):
+    """The output and the gradients."""
+    exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out, expected = call(*leaves), call(*exact)
+    assert out.dtype == inputs[0].dtype
+    assert_within(out, expected, bound, "out")
+    upstream = torch.randn(out.shape).to(out)
+    grads = torch.autograd.grad(out, leaves, upstream)
+    wanted = torch.autograd.grad(expected, exact, upstream.cpu().double())
+    for i, (x, y) in enumerate(zip(grads, wanted, strict=True)):
+        assert_within(x, y, bound, f"gradient {i}")
+
+
+@pytest.mark.parametrize(
+    ("x_size", "dt", "bc_size", "z_size"),
+    [(1e-2, 1e-4, 30, None), (2e3, 20, 1e-2, None), (100, 1, 10, 1e-2)],
+    ids=["small", "large", "gated"],
+)
+@pytest.mark.parametrize("how", ["float16", "autocast"])
+def test_ssd_rounds_no_intermediate_to_float16(device, x_size, dt, bc_size, z_size, how):
+    x, z = x_size * torch.randn(B, T, H, V), z_size and z_size * torch.randn(B, T, H, V)
+    b, c = bc_size * torch.randn(2, B, T, 2, K)
+    tokens = [y.half() for y in (x, torch.full((B, T, H), dt), b, c, z) if y is not None]
+    a = -0.01 * torch.rand(H)
+
+    def call(x, dt, b, c, z=None):
+        return models.ssd(x, dt, a.to(x.device, torch.promote_types(x.dtype, F32)), b, c, z=z)
+
+    with torch.autocast(device, F16, enabled=how == "autocast"):
+        out = call(*on(device, F32 if how == "autocast" else F16, tokens))
+    assert out.dtype == (F32 if how == "autocast" and z_size else F16)
+    assert_within(out, call(*on("cpu", F64, tokens)), BOUNDS[F16])
+
+
+@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta", "ssd"])
+def test_float16_outputs_and_gradients(device, name):
+    call, _, per_token, parameters, _ = draw(name, B)
+    options = {"initial_state": None, "output_final_state": False, "cu_seqlens": None}
+    inputs = on(device, F16, [*per_token, *parameters])
+    assert_as_in_float64(lambda *x: call(*x, **options)[0], inputs, BOUNDS[F16])
+
+
+@pytest.mark.parametrize(("rk_size", "v_size"), [(300, 1e-3), (3e-4, 1e4)], ids=["large", "small"])
+def test_rwkv6_rounds_no_intermediate_to_float16(device, rk_size, v_size):
+    _, _, (r, k, v, w), (u,), _ = draw("rwkv6", B)
+    inputs = on(device, F16, [r * rk_size, k * rk_size, v * v_size, w - 3, u])
+    expected = models.rwkv6(*on("cpu", F64, inputs))[0]
+    assert_within(models.rwkv6(*inputs)[0], expected, BOUNDS[F16])
+
+
+@pytest.mark.parametrize("has_decay", [True, False])
+def test_no_beta_is_a_beta_of_one(device, has_decay):
+    _, step, (q, k, v, g, beta), _, shape = draw("delta", B)
+    tokens = on("cpu", F64, [q, k, v, g * has_decay, torch.ones_like(beta)])
+    outs, state = loop(step, tokens, [], torch.zeros(B, *shape, dtype=F64))
+    q, k, v, g = on(device, F32, [q, k, v, g])
+    out, final = delta(q, k, v, g if has_decay else None, None, output_final_state=True)
+    assert_within(out, torch.stack(outs, 1), BOUNDS[F32])
+    assert_within(final, state, BOUNDS[F32])
+
+
+@pytest.mark.parametrize("gamma", [0, 0.9, 1, 1 - 1e-6])
+@pytest.mark.parametrize("form", ["float", "scalar", "vector"])
+def test_retention_takes_any_form_of_gamma_unrounded(device, gamma, form):
+    length = 4096 if 0.9 < gamma < 1 else 50
+    first = torch.zeros(1, length, 2, 1, device=device).index_fill(1, torch.tensor(0).to(device), 1)
+    given = torch.full([2] if form == "vector" else [], gamma, dtype=F64, device=device)
+    out, _ = models.retention(
+        torch.ones_like(first), first, first, gamma=gamma if form == "float" else given
+    )
+    assert_within(out[0, :, 1, 0], gamma ** torch.arange(length, dtype=F64), BOUNDS[F32])
+
+
+@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta"])
+def test_a_scale_is_refused_if_it_would_lose_its_gradient(name):
+    call, _, per_token, parameters, _ = draw(name, 1)
+    scale = torch.nn.Parameter(torch.tensor(0.5))
+    with pytest.raises(TypeError, match="scale must be a float, got a tensor that requires a"):
+        call(*per_token, *parameters, scale=scale)
+    outs = (call(*per_token, *parameters, scale=x)[0] for x in (scale.detach(), 0.5))
+    assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta", "ssd"])
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        (torch.tensor([0, 99, 100]), "must end at or before the length"),
+        (torch.tensor([-99, 5]), "must start at 0"),
+        (torch.tensor([0, 99, 100, 5]), "must not decrease"),
+        (torch.tensor([0.0, 5.0]), "must be int32 or int64"),
+        (torch.tensor([[0, 5]]), r"shape \[N \+ 1\]"),
+        (torch.tensor(5), r"shape \[N \+ 1\]"),
+        (torch.zeros(0).long(), r"shape \[N \+ 1\]"),
+        (torch.tensor([0, 5], device="meta"), "cpu, got .*meta"),
+    ],
+    ids=["long", "negative", "decreasing", "float", "matrix", "scalar", "empty", "device"],
+)
+def test_bad_offsets_are_named(name, offsets, message):
+    call, _, per_token, parameters, _ = draw(name, 1)
+    options = {"initial_state": None, "output_final_state": False, "cu_seqlens": offsets}
+    with pytest.raises((TypeError, ValueError), match=f"linattn: cu_seqlens .*{message}"):
+        call(*per_token, *parameters, **options)
+
+
+X = torch.zeros(B, T, H, K)
+SSD = (X, X[..., 0], torch.zeros(H), X, X)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: models.retention(X, X, X, gamma=-0.5), "gamma must not be negative, got -0.5"),
+        (lambda: models.retention(X, X, X, gamma=[0.9] * H), "gamma must be a float or a tensor"),
+        (lambda: models.retention(X, X, X, gamma=torch.ones(3)), r"gamma must have shape \[4\]"),
+        (lambda: models.gla(X, X, X, None), "g must be a tensor, got NoneType"),
+        (lambda: models.gla(X, X, X, X, initial_state=(X, X)), "initial_state must be a tensor"),
+        (lambda: models.gated_delta_rule(X, X, X, None, 0.5), "beta must be a tensor or None"),
+        (
+            lambda: models.rwkv6(X, X[:, :, :2], X, X, X[0, 0]),
+            "r, k and v must have the same number",
+        ),
+        (lambda: models.rwkv6(X, X[:, :5], X, X, X[0, 0]), "value must have shape"),
+        (lambda: models.ssd(*SSD, D=torch.zeros(K)), r"D must broadcast to \[4\], got \[8\]"),
+        (lambda: models.ssd(*SSD, z=X[:, :5]), "z must broadcast to"),
+        (lambda: models.ssd(*SSD, dt_bias=torch.zeros(K)), "dt_bias must broadcast to"),
+        (
+            lambda: models.ssd(*SSD, initial_states=X[0, 0, 0]),
+            "initial_states must be a tensor of 4",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=f"linattn: {message}"):
+        call()

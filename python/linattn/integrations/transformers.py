@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn import models
+from linattn._state import state_dtype
 
 __all__ = ["accelerate"]
 
@@ -65,8 +66,9 @@ def _gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    dtype = state_dtype(value.dtype)
     return models.gated_delta_rule(
-        query, key, value, g.to(models._exact(value)), beta.to(models._exact(value)), None,
+        query, key, value, g.to(dtype), beta.to(dtype), None,
         _kept(initial_state), output_final_state, use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens,
     )  # fmt: skip
 
