@@ -9,6 +9,7 @@ from contract import assert_within, script
 from torch import nn
 
 import linattn
+from linattn.feature_maps import RandomFeatures
 from linattn.nn import MultiheadLinearAttention, convert
 
 CAUSAL = nn.Transformer.generate_square_subsequent_mask
@@ -179,6 +180,23 @@ class Custom(nn.MultiheadAttention):
         ),
         (Custom(8, 2), {}, "cannot convert 1, since Custom is a subclass"),
         (nn.Identity(), {"feature_map": 3}, "feature_map must be a name or a callable"),
+        (nn.Identity(), {"feature_map": "gelu"}, "feature_map must be 'elu', .* got 'gelu'"),
+        (nn.Identity(), {"feature_map": "l2norm"}, "needs non-negative features"),
+        (nn.Identity(), {"eps": -1.0}, "eps must be finite and not negative"),
+        (nn.Identity(), {"scale": float("inf")}, "scale must be finite"),
+        (nn.Identity(), {"scale": nn.Parameter(torch.ones(()))}, "scale must be a float"),
+        (nn.MultiheadAttention(1025, 1), {}, "last size must be from 1 to 1024, got 1025"),
+        (nn.Identity(), {"feature_map": nn.Linear(4, 1025)}, "last size must be from 1 to 1024"),
+        (
+            nn.MultiheadAttention(8, 1),
+            {"feature_map": RandomFeatures(4, 6)},
+            "take 1's 1 heads of size 8",
+        ),
+        (
+            nn.MultiheadAttention(8, 1),
+            {"feature_map": nn.Linear(4, 4)},
+            "take 1's 1 heads of size 8",
+        ),
     ],
 )
 def test_a_refused_conversion_changes_nothing(second, options, message):
@@ -186,6 +204,8 @@ def test_a_refused_conversion_changes_nothing(second, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         convert(model, **options)
     assert type(model[0]) is nn.MultiheadAttention
+    assert vars(model[0]).keys() == vars(nn.MultiheadAttention(8, 2)).keys()
+    assert convert(model[0], feature_map="relu").feature_map == "relu"
 
 
 def test_convert_needs_something_to_convert():

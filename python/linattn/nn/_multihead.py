@@ -65,7 +65,15 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output, and None for the weights, which are never formed.
 
-        ``attn_mask`` must be the causal mask. It is checked unless ``is_causal`` is True.
+        Args:
+            query: ``[Tq, B, E]``, or ``[B, Tq, E]`` with ``batch_first``, or ``[Tq, E]`` unbatched.
+                The output has its shape.
+            key, value: ``[T, B, kdim]`` and ``[T, B, vdim]``, in the query's layout.
+            key_padding_mask: ``[B, T]``, or ``[T]`` unbatched. True or -inf for the keys to ignore.
+            need_weights, average_attn_weights: without effect.
+            attn_mask: ``[T, T]`` or ``[B·num_heads, T, T]``. It must be the causal mask, and is
+                checked unless ``is_causal`` is True.
+            is_causal: whether a query sees only keys up to its own position. Needs Tq = T.
         """
         if query.is_nested or key.is_nested or value.is_nested:
             raise TypeError(
@@ -141,7 +149,7 @@ def convert(
 
     It works in place and returns the model. Parameters and hooks stay the same objects, so an
     optimiser goes on working. Each layer gets its own copy of a feature map that is a module. If
-    any layer cannot be converted, none is.
+    any layer cannot be converted, or could not run with these options, none is converted.
     """
     found = {
         name or "the model": x
@@ -157,17 +165,51 @@ def convert(
                 f"linattn: cannot convert {name}, since {type(layer).__name__} is a subclass of "
                 "nn.MultiheadAttention"
             )
-    WithOptions()._set_options(feature_map, normalize, eps, scale)  # raises before any change
+    options = WithOptions()
+    options._set_options(feature_map, normalize, eps, scale)
+    maps = {layer: _copy_for(layer, feature_map) for layer in layers.values()}
+    for name, layer in layers.items():
+        _rehearse(name, layer, maps[layer], options)
     _check_supported(layers)
 
-    for layer in layers.values():
-        own_map = feature_map
-        if isinstance(feature_map, nn.Module):
-            own_map = copy.deepcopy(feature_map).to(layer.out_proj.weight).train(layer.training)
+    for layer, layer_map in maps.items():  # nothing below can fail
         layer.__class__ = MultiheadLinearAttention
         layer._qkv_same_embed_dim = False
-        MultiheadLinearAttention._set_options(layer, own_map, normalize, eps, scale)  # type: ignore[arg-type]
+        MultiheadLinearAttention._set_options(layer, layer_map, normalize, eps, scale)  # type: ignore[arg-type]
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder):  # it would trade the mask for nested tensors
             module.enable_nested_tensor = module.use_nested_tensor = False
     return model
+
+
+def _copy_for(layer: nn.MultiheadAttention, feature_map: FeatureMap) -> FeatureMap:
+    if not isinstance(feature_map, nn.Module):
+        return feature_map
+    return copy.deepcopy(feature_map).to(layer.out_proj.weight).train(layer.training)
+
+
+@torch.no_grad()
+def _rehearse(
+    name: str, layer: nn.MultiheadAttention, feature_map: FeatureMap, options: WithOptions
+) -> None:
+    """Raise what the converted layer's first call would, by a call on one token's shapes.
+
+    A plain function is not tried: it may hold tensors for a device that the model is not on yet.
+    """
+    value = features = layer.out_proj.weight.new_zeros(1, layer.num_heads, 1, layer.head_dim)
+    if isinstance(feature_map, nn.Module):
+        try:
+            features = copy.deepcopy(feature_map).eval()(value)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(
+                f"linattn: feature_map does not take {name}'s {layer.num_heads} heads of size "
+                f"{layer.head_dim}: {error}"
+            ) from error
+    features, fused = (
+        features.to("meta"),
+        feature_map if isinstance(feature_map, str) else "identity",
+    )
+    torch.ops.linattn.linear_attention(
+        features, features, value.to("meta", features.dtype), False, fused, options.normalize,
+        options.eps, options.scale,
+    )  # fmt: skip
