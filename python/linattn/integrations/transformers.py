@@ -16,20 +16,25 @@ from torch import Tensor, nn
 
 from linattn import models
 from linattn._state import state_dtype
+from linattn._transforms import autocast, without_autocast
+from linattn.feature_maps import _MAX_FEATURES
+from linattn.integrations import _packing
 
 __all__ = ["accelerate"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _SSD_OPTIONS = tuple(inspect.signature(models.ssd).parameters)
+_HEAD_SIZES = ("head_dim", "ssm_state_size", "head_k_dim", "head_v_dim")  # attributes of the layers
 
 
 def accelerate(model: _Model) -> _Model:
     """Route the model's Mamba-2 and gated-delta layers through linattn, in place, and return it.
 
-    Parameters and ``state_dict`` keys stay as they are.
+    Parameters and ``state_dict`` keys stay as they are. The model then refuses packed documents.
 
     Raises:
-        ValueError: if the model has no such layer.
+        ValueError: if the model has no such layer, or one that cannot be accelerated. The model is
+            then left as it was.
     """
     kinds: dict[nn.Module, Any] = {layer: type(layer) for layer in model.modules()}
     layers = {layer: new for layer, kind in kinds.items() if (new := _accelerated(kind))}
@@ -44,12 +49,19 @@ def accelerate(model: _Model) -> _Model:
                 f"linattn: a hook, such as device_map's, has replaced {type(layer).__name__}'s "
                 "forward; accelerate the model before adding it"
             )
+        for name in _HEAD_SIZES:
+            if getattr(layer, name, 0) > _MAX_FEATURES:
+                raise ValueError(
+                    f"linattn: {type(layer).__name__}'s {name} must be at most {_MAX_FEATURES}, "
+                    f"got {getattr(layer, name)}"
+                )
+    _packing.guard(model, layers)
     for layer, kind in layers.items():
         layer.__class__ = kind
     return model
 
 
-def _kept(state: Tensor | None) -> Tensor | None:
+def _copy_for_backward(state: Tensor | None) -> Tensor | None:
     """The cache overwrites its state, which the backward pass still needs."""
     return state.clone() if state is not None and torch.is_grad_enabled() else state
 
@@ -68,17 +80,24 @@ def _gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     dtype = state_dtype(value.dtype)
     return models.gated_delta_rule(
-        query, key, value, g.to(dtype), beta.to(dtype), None,
-        _kept(initial_state), output_final_state, use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens,
+        query, key, value, g.to(dtype), beta.to(dtype), None, _copy_for_backward(initial_state),
+        output_final_state, use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens,
     )  # fmt: skip
 
 
-def _chunk_scan(*tensors: Tensor, seq_idx: Tensor | None = None, **options: Any) -> Any:
-    if seq_idx is not None:
-        raise ValueError("linattn: seq_idx must be None; packed Mamba-2 batches are not supported")
+def _ssd(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any) -> Any:
+    """``ssd``, but y is float32 where it would be float16. Only the layer's norm brings it back
+    into float16's range."""
+    if autocast(x.new_empty(0)).dtype != torch.float16:
+        return models.ssd(x, dt, A, B, C, **options)
+    with without_autocast(x):
+        return models.ssd(x.float(), dt, A, B.float(), C.float(), **options)
+
+
+def _chunk_scan(*tensors: Tensor, **options: Any) -> Any:
     known = {name: x for name, x in options.items() if name in _SSD_OPTIONS}
-    known["initial_states"] = _kept(known.get("initial_states"))
-    return models.ssd(*tensors, **known)
+    known["initial_states"] = _copy_for_backward(known.get("initial_states"))
+    return _ssd(*tensors, **known)
 
 
 def _state_update(
@@ -95,10 +114,10 @@ def _state_update(
     **_: Any,
 ) -> Tensor:
     """One token, in place. dt, A and dt_bias come expanded along the channels of their head."""
-    y, final = models.ssd(
+    y, final = _ssd(
         x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], D=D,
         z=None if z is None else z[:, None], dt_bias=None if dt_bias is None else dt_bias[:, 0],
-        dt_softplus=dt_softplus, initial_states=_kept(state), return_final_states=True,
+        dt_softplus=dt_softplus, initial_states=_copy_for_backward(state), return_final_states=True,
     )  # fmt: skip
     state.copy_(final)
     return y[:, 0]
@@ -145,9 +164,14 @@ def _rebound(function: Any) -> Any:
 def _accelerated(layer: type[nn.Module]) -> type[nn.Module] | None:
     if "_linattn_original" in vars(layer):
         return layer
-    forward = _rebound(layer.forward)
-    if forward is layer.forward:
+    rebound = _rebound(layer.forward)
+    if rebound is layer.forward:
         return None
+
+    @functools.wraps(rebound)
+    def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _packing.check_layer_call(hidden_states, kwargs)
+        return rebound(self, hidden_states, *args, **kwargs)
 
     def reduce(self: nn.Module, _protocol: int) -> Any:
         return _empty_layer, (layer,), self.__getstate__()
