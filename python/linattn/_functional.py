@@ -1,13 +1,15 @@
 """The three calls. The operators check the arguments and do the work."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from linattn import _library, _scriptable  # noqa: F401  (_library registers the operators)
-from linattn._state import State
+from linattn._exponential import Exponential, map_tokens
+from linattn._state import State, widen
+from linattn._transforms import autocast, autocast_gates, without_autocast
 
 Function = TypeVar("Function", bound=Callable[..., object])
 FeatureMap = str | Callable[[Tensor], Tensor]
@@ -62,6 +64,27 @@ def map_features(
     return feature_map(query), feature_map(key), "identity"
 
 
+def _with_exponential_features(
+    call: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *state: Any,
+    feature_map: Exponential, eps: float, log_decay: Tensor | None, beta: Tensor | None,
+    **options: Any,
+) -> Any:  # fmt: skip
+    """One of the three calls, on the operands that :mod:`linattn._exponential` describes."""
+    query, key = zero_ignored(query, key, options["key_padding_mask"], options.get("cu_seqlens"))
+    value, log_decay, beta = autocast(value), autocast_gates(log_decay), autocast_gates(beta)
+    *tokens, eps = map_tokens(feature_map, query, key, value, options["normalize"], eps)
+    if value.dtype == torch.float16:
+        log_decay, beta = (None if x is None else widen(x) for x in (log_decay, beta))
+    with without_autocast(query):
+        result = call(
+            *tokens, *state, feature_map="identity", eps=eps, log_decay=log_decay, beta=beta,
+            **options,
+        )  # fmt: skip
+    if isinstance(result, Tensor):
+        return result.to(value.dtype)
+    return result[0].to(value.dtype), result[1]
+
+
 def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     if not isinstance(state, tuple | list) or len(state) != 2:
         raise TypeError(f"linattn: state must be a (kv, z) pair, got {type(state).__name__}")
@@ -95,7 +118,7 @@ def linear_attention(
             kernels. A callable acts per token on ``[B, heads, T, K]``, and may change K.
         normalize: divide by the denominator, which needs non-negative features. A zero denominator
             gives 0.
-        eps: added to the denominator.
+        eps: added to the denominator. ``RandomFeatures`` and ``Learned`` go without the default.
         scale: multiplies φ(q); it is no softmax temperature. By default 1 when normalising, else
             ``K ** -0.5``.
         key_padding_mask: bool ``[B, T]``, True for the keys and values to ignore.
@@ -108,6 +131,12 @@ def linear_attention(
     Returns:
         ``[B, max(Hq, H), Tq, V]``, in the query's dtype and memory order.
     """
+    if isinstance(feature_map, Exponential):
+        return _with_exponential_features(
+            linear_attention, query, key, value, is_causal=is_causal, feature_map=feature_map,
+            normalize=normalize, eps=eps, scale=scale, key_padding_mask=key_padding_mask,
+            cu_seqlens=cu_seqlens, log_decay=log_decay, beta=beta,
+        )  # fmt: skip
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
     if key_padding_mask is None and cu_seqlens is None and log_decay is None and beta is None:
         # Converting defaults would take a fifth of a tiny call's time.
@@ -140,6 +169,12 @@ def linear_attention_with_state(
 
     ``state`` is left as it was. Gradients pass into and out of both states.
     """
+    if isinstance(feature_map, Exponential):
+        return _with_exponential_features(
+            linear_attention_with_state, query, key, value, state, feature_map=feature_map,
+            normalize=normalize, eps=eps, scale=scale, key_padding_mask=key_padding_mask,
+            cu_seqlens=cu_seqlens, log_decay=log_decay, beta=beta,
+        )  # fmt: skip
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, cu_seqlens)
     kv, z = (None, None) if state is None else _unpack(state)
     out, kv, z = _attention_with_state(
@@ -168,6 +203,11 @@ def decode_step(
 
     The options are those of :func:`linear_attention`. It is not differentiable.
     """
+    if isinstance(feature_map, Exponential):
+        return _with_exponential_features(
+            decode_step, query, key, value, state, feature_map=feature_map, normalize=normalize,
+            eps=eps, scale=scale, key_padding_mask=key_padding_mask, log_decay=log_decay, beta=beta,
+        )  # fmt: skip
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, None)
     kv, z = _unpack(state)
     return _decode_step(

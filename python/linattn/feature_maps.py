@@ -2,6 +2,9 @@
 
 Each maps ``[B, heads, T, head_dim]`` to ``[B, heads, T, num_features]``, a token at a time. It
 computes in float32 at least, and returns the input's dtype.
+
+``RandomFeatures`` and ``Learned`` give positive features of any size. Attention therefore asks them
+for float32 features in a float16 call, and leaves the default ``eps`` out of its denominator.
 """
 
 import math
@@ -9,6 +12,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from linattn._exponential import Exponential
 from linattn._state import widen
 
 __all__ = ["Learned", "RandomFeatures", "Taylor"]
@@ -16,7 +20,7 @@ __all__ = ["Learned", "RandomFeatures", "Taylor"]
 _MAX_FEATURES = 1024  # the kernels' limit on K
 
 
-class RandomFeatures(nn.Module):
+class RandomFeatures(Exponential):
     """Positive orthogonal random features (Performer's FAVOR+).
 
     φ(q)·φ(k) is an unbiased estimate of ``exp(q·k / sqrt(head_dim))``. Its variance grows
@@ -94,7 +98,7 @@ class Taylor(nn.Module):
         return f"{self.head_dim}, num_features={self.num_features}"
 
 
-class Learned(nn.Module):
+class Learned(Exponential):
     """A trainable map per head, to be fitted to a softmax teacher (Hedgehog).
 
     With ``y = xW + b``, the features are ``softmax(y)`` and ``softmax(-y)``, half of them each.

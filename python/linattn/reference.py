@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from linattn._exponential import Exponential
 from linattn._functional import FeatureMap
 from linattn._state import State
 
@@ -101,7 +102,7 @@ def _features(x: Tensor, feature_map: FeatureMap) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.float32)
     if isinstance(feature_map, str):
         return _FEATURE_MAPS[feature_map](x.to(dtype))
-    return feature_map(x).to(dtype)
+    return feature_map(x.to(dtype) if isinstance(feature_map, Exponential) else x).to(dtype)
 
 
 def _share(x: Tensor, heads: int) -> Tensor:
@@ -135,6 +136,8 @@ def _attend(
     q = _share(_features(query, feature_map), max(heads, query.size(1)))
     k = _share(_features(key.masked_fill(ignored, 0), feature_map), heads).masked_fill(ignored, 0)
     v = value.to(dtype).masked_fill(ignored, 0)
+    if isinstance(feature_map, Exponential) and normalize and eps in (0.0, 1e-6):
+        q, eps = q / q.detach().amax(-1, keepdim=True), 0.0  # positive features need no eps
     q = q * (scale if scale is not None else 1 if normalize else q.size(3) ** -0.5)
     if state is None:
         rows = batch if offsets is None else len(offsets) - 1
