@@ -5,6 +5,7 @@ from torch import Tensor
 
 from linattn import _window_parts as parts
 from linattn._arguments import refuse_gradients
+from linattn._exponential import Exponential, map_tokens
 from linattn._functional import FeatureMap, map_features, scripted_as
 from linattn._transforms import autocast, without_autocast
 from linattn._window_state import WindowState
@@ -79,7 +80,7 @@ def windowed_attention(
         linear_log_weight: an earlier key weighs ``exp(linear_log_weight)·φ(q)·φ(k)``. A float, or
             a differentiable tensor with one entry per head. At 0, elu features soon drown the
             window; :class:`linattn.nn.WindowedAttention` learns it.
-        eps: added to the denominator at ``window=0`` only.
+        eps: added to the denominator at ``window=0`` only, as in :func:`linear_attention`.
     """
     return windowed_attention_with_state(
         query, key, value, window=parts.stateless_window(window, key), feature_map=feature_map,
@@ -115,7 +116,13 @@ def windowed_attention_with_state(
     named = feature_map if isinstance(feature_map, str) else "identity"
     parts.check(query, key, value, state, window, named, eps, key_padding_mask)
     history = parts.extend(state, key, value, key_padding_mask)
-    features = map_features(query, history.key.to(key.dtype), feature_map, None, None)
+    all_keys = history.key.to(key.dtype)
+    if isinstance(feature_map, Exponential):
+        # Beside a window the size of φ(q) matters, and eps is not used.
+        mapped = map_tokens(feature_map, query, all_keys, value, window == 0, eps)
+        features, eps = (mapped.query, mapped.key, "identity"), mapped.eps
+    else:
+        features = map_features(query, all_keys, feature_map, None, None)
     weight = _as_vector(linear_log_weight, history.key)
     with without_autocast(query):
         return parts.attend(query, history, *features, state, window, softmax_scale, weight, eps)

@@ -1,8 +1,9 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
-from contract import BF16, F16, F64, assert_within, decode, script, short, tokens
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, decode, script, short, tokens
 from torch.nn.functional import scaled_dot_product_attention
 
 import linattn
@@ -54,6 +55,141 @@ def test_half_precision(device, name, dtype, size):
             *(x.double() for x in leaves), is_causal=True, feature_map=phi
         )
         assert_within(out, exact, 1e-2)
+
+
+def exponential(name, device):
+    """A map, and a size of q and k at which the products of its features are far below 1e-6."""
+    if name == "random":
+        return RandomFeatures(64, 256).to(device), 3
+    return Learned(2, 64, 256).to(device), 20
+
+
+def by_definition(phi, query, key, value, eps=0.0):
+    weights = (phi(query.double()) @ phi(key.double()).mT).tril()
+    return weights @ value.double() / (weights.sum(-1, keepdim=True) + eps)
+
+
+@pytest.mark.parametrize("size", [4, 5, 6, 8])
+def test_gradients_stay_finite_as_features_reach_their_floor(device, size):
+    query, key, value = tokens((1, 1, 300, 64), device, mean=1.0)
+    leaves = [x.requires_grad_() for x in (size * query, size * key, value)]
+    phi = RandomFeatures(64, 256).to(device)
+    out = linattn.linear_attention(*leaves, is_causal=True, feature_map=phi)
+    assert all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), leaves))
+
+
+def stepwise(*inputs, feature_map):
+    with torch.no_grad():
+        state = linattn.State.zeros(1, 2, 256, 64, device=inputs[0].device)
+        return decode(inputs, state, feature_map=feature_map)
+
+
+CALLS = {
+    "whole": partial(linattn.linear_attention, is_causal=True),
+    "no-eps": partial(linattn.linear_attention, eps=0.0),
+    "state": lambda *x, **options: linattn.linear_attention_with_state(*x, **options)[0],
+    "steps": stepwise,
+    "window": partial(linattn.windowed_attention, window=0),
+    "reference": partial(linattn.reference.linear_attention, is_causal=True),
+}
+every_exponential = pytest.mark.parametrize("name", ["random", "learned"])
+
+
+@every_exponential
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=short)
+@pytest.mark.parametrize("growth", [2 / 3, 1, 1.5, 10])
+def test_tiny_features_still_average_the_values(device, name, call, dtype, growth):
+    phi, size = exponential(name, device)
+    query, key, value = (size * growth * x for x in tokens((1, 2, 20, 64), device, dtype))
+    out = CALLS[call](query, key, ones := torch.ones_like(value), feature_map=phi)
+    assert out.dtype == dtype
+    assert_within(out, ones, BOUNDS[dtype])
+
+
+@every_exponential
+@pytest.mark.parametrize("call", ["whole", "window"])
+@pytest.mark.parametrize("how", ["float32", "float16", "autocast"])
+def test_tiny_features_weigh_the_values_as_in_float64(device, name, call, how):
+    phi, size = exponential(name, device)
+    query, key, value = tokens((1, 2, 70, 64), device, F16)
+    inputs = [x.to(F16 if how == "float16" else F32) for x in (size * query, size * key, value)]
+    leaves, exact = ([x.to(t).clone().requires_grad_() for x in inputs] for t in (None, F64))
+    with torch.autocast(device, F16, enabled=how == "autocast"):
+        out = CALLS[call](*leaves, feature_map=phi)
+    assert out.dtype == (F32 if how == "float32" else F16)
+    expected, upstream = by_definition(phi, *exact), torch.randn_like(value)
+    actual = out, *torch.autograd.grad(out, leaves, upstream.to(out))
+    wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
+    for i, (x, y) in enumerate(zip(actual, wanted, strict=True)):
+        # float32 rounds a log feature near -50 by 2e-6 at each step of its sum.
+        assert_within(x, y, 1e-4 if how == "float32" else BOUNDS[F16], f"result {i}")
+
+
+@every_exponential
+def test_float16_features_are_not_flattened_beside_a_window(device, name):
+    phi, size = exponential(name, device)
+    query, key, value = tokens((1, 2, 40, 64), device, F16)
+    inputs = [size * query, size * key, value]
+    options = {"window": 1, "feature_map": phi, "linear_log_weight": 20.0, "softmax_scale": 0.0}
+    expected = linattn.windowed_attention(*(x.double() for x in inputs), **options)
+    assert_within(linattn.windowed_attention(*inputs, **options), expected, BOUNDS[F16])
+
+
+@every_exponential
+@pytest.mark.parametrize("dtype", [F32, F16], ids=short)
+def test_the_state_holds_unscaled_features_and_another_eps_is_used(device, name, dtype):
+    phi, inputs = exponential(name, device)[0], tokens((1, 2, 20, 64), device, dtype)
+    gates = torch.zeros(2, dtype=dtype, device=device)
+    state = linattn.linear_attention_with_state(*inputs, feature_map=phi, log_decay=gates)[1]
+    assert_within(state.z, phi(inputs[1].double()).sum(2), BOUNDS[F32])
+    out = linattn.linear_attention(*inputs, is_causal=True, feature_map=phi, eps=0.5)
+    assert_within(out, by_definition(phi, *inputs, eps=0.5), BOUNDS[dtype])
+    with pytest.raises(TypeError, match=r"key must have value's dtype, .* got torch\.float64"):
+        linattn.linear_attention(inputs[0], inputs[1].double(), inputs[2], feature_map=phi)
+
+
+@pytest.mark.parametrize("kind", ["linear", "multihead", "windowed"])
+@pytest.mark.parametrize("how", ["eager", "script", "compile", "export"])
+@pytest.mark.parametrize("dtype", [F32, F16], ids=short)
+@torch.no_grad()
+def test_layers_average_the_values_with_tiny_features(kind, how, dtype):
+    options = {"feature_map": RandomFeatures(64, 256), "dtype": dtype}
+    layer = {
+        "linear": partial(linattn.nn.LinearAttention, is_causal=True),
+        "multihead": partial(linattn.nn.MultiheadLinearAttention, batch_first=True),
+        "windowed": partial(linattn.nn.WindowedAttention, window=0),
+    }[kind](64, 1, **options)
+    x = 6 * torch.randn(1, 9, 64, dtype=dtype)
+    if kind == "multihead":
+        inputs, value = (x, x, torch.ones_like(x)), layer.in_proj_weight[128:].sum(1)
+    else:
+        inputs, value = (x,), layer.v_proj.bias
+        layer.v_proj.weight.zero_()
+    expected = layer.out_proj(value).expand_as(x)
+    if how == "script":
+        layer = script(layer)
+    elif how == "compile":
+        torch.compiler.reset()
+        layer = torch.compile(layer, fullgraph=True, backend="eager")
+    elif how == "export":
+        layer = torch.export.export(layer, inputs).module()
+    assert_within(
+        layer(*inputs)[0] if kind == "multihead" else layer(*inputs), expected, BOUNDS[dtype]
+    )
+    if kind == "linear" and how in ("eager", "script"):
+        out, state = layer.step(x[:, :8])
+        assert_within(torch.cat([out, layer.step_(x[:, 8:], state)], 1), expected, BOUNDS[dtype])
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
+def test_a_scripted_layer_under_autocast_keeps_its_features_above_zero(dtype):
+    layer = linattn.nn.LinearAttention(64, 1, is_causal=True, feature_map=RandomFeatures(64, 256))
+    torch.nn.init.zeros_(layer.v_proj.weight)
+    layer.eps = 0.0  # float16's smallest features are then enough
+    with torch.autocast("cpu", dtype):
+        out = script(layer)(6 * torch.randn(1, 9, 64))
+    assert_within(out, layer.out_proj(layer.v_proj.bias).expand_as(out), BOUNDS[dtype])
 
 
 def test_random_features_approach_softmax():

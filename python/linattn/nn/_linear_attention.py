@@ -1,8 +1,12 @@
 import torch
 from torch import Tensor
 
-from linattn import _scriptable
-from linattn._functional import FeatureMap
+from linattn._functional import (
+    FeatureMap,
+    decode_step,
+    linear_attention,
+    linear_attention_with_state,
+)
 from linattn._state import State
 from linattn.nn._projected import ProjectedAttention
 
@@ -42,14 +46,22 @@ class LinearAttention(ProjectedAttention):
     def forward(
         self, x: Tensor, key_padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None
     ) -> Tensor:
-        """Attend over ``x``; the other arguments are those of :func:`linattn.linear_attention`."""
-        q, k, v = self._project(x)
-        q, k, fused = self._features(q, k, key_padding_mask, cu_seqlens)
-        out = _scriptable.linear_attention(
-            q, k, v, self.is_causal, fused, self.normalize, self.eps, self.scale,
-            key_padding_mask, cu_seqlens,
+        """Attend over ``x``.
+
+        Args:
+            x: ``[B, T, E]``, as is the output.
+            key_padding_mask: bool ``[B, T]``, True for the keys and values to ignore.
+            cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one.
+        """
+        query, key, value = self._project(x)
+        q, k, v, feature_map, eps = self._operands(
+            query, key, value, self.normalize, key_padding_mask, cu_seqlens
+        )
+        out = linear_attention(
+            q, k, v, is_causal=self.is_causal, feature_map=feature_map, normalize=self.normalize,
+            eps=eps, scale=self.scale, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
         )  # fmt: skip
-        return self._merge(out)
+        return self._merge(out.to(query.dtype))
 
     @torch.jit.export
     def step(
@@ -59,26 +71,43 @@ class LinearAttention(ProjectedAttention):
         key_padding_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, State]:
-        """Continue from ``state`` over any number of tokens; return the output and a new state."""
+        """Continue from ``state`` over any number of tokens; return the output and a new state.
+
+        Args:
+            x, key_padding_mask, cu_seqlens: as for :meth:`forward`.
+            state: ``kv`` is ``[N, num_kv_heads, K, head_dim]`` and ``z`` ``[N, num_kv_heads, K]``,
+                for N sequences and K features. None is the state before any token.
+        """
         self._require_causal()
-        q, k, v = self._project(x)
-        q, k, fused = self._features(q, k, key_padding_mask, cu_seqlens)
-        out, new_state = _scriptable.linear_attention_with_state(
-            q, k, v, state, fused, self.normalize, self.eps, self.scale,
-            key_padding_mask, cu_seqlens,
+        query, key, value = self._project(x)
+        q, k, v, feature_map, eps = self._operands(
+            query, key, value, self.normalize, key_padding_mask, cu_seqlens
+        )
+        out, new_state = linear_attention_with_state(
+            q, k, v, state, feature_map=feature_map, normalize=self.normalize, eps=eps,
+            scale=self.scale, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
         )  # fmt: skip
-        return self._merge(out), new_state
+        return self._merge(out.to(query.dtype)), new_state
 
     @torch.jit.export
     def step_(self, x: Tensor, state: State, key_padding_mask: Tensor | None = None) -> Tensor:
-        """Take one token, ``[B, 1, E]``, and update ``state`` in place. Not differentiable."""
+        """Take one token, and update ``state`` in place. Not differentiable.
+
+        Args:
+            x: ``[B, 1, E]``, as is the output.
+            state: as for :meth:`step`, with N = B.
+            key_padding_mask: bool ``[B, 1]``, True where the state is to stay as it is.
+        """
         self._require_causal()
-        q, k, v = self._project(x)
-        q, k, fused = self._features(q, k, key_padding_mask, None)
-        out = _scriptable.decode_step(
-            q, k, v, state, fused, self.normalize, self.eps, self.scale, key_padding_mask
+        query, key, value = self._project(x)
+        q, k, v, feature_map, eps = self._operands(
+            query, key, value, self.normalize, key_padding_mask, None
         )
-        return self._merge(out)
+        out = decode_step(
+            q, k, v, state, feature_map=feature_map, normalize=self.normalize, eps=eps,
+            scale=self.scale, key_padding_mask=key_padding_mask,
+        )  # fmt: skip
+        return self._merge(out.to(query.dtype))
 
     def extra_repr(self) -> str:
         named = f", feature_map={self.feature_map!r}" if isinstance(self.feature_map, str) else ""

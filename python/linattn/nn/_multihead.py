@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from linattn import _scriptable
-from linattn._functional import FeatureMap
+from linattn._functional import FeatureMap, linear_attention
 from linattn.nn._options import WithOptions, merge_heads, split_heads
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,6 +18,8 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
     The keyword-only options are those of :func:`linattn.linear_attention`. ``add_bias_kv`` and
     ``add_zero_attn`` are refused, and ``dropout`` is ignored with a warning.
     """
+
+    __constants__ = (*nn.MultiheadAttention.__constants__, *WithOptions.__constants__)  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -96,12 +97,13 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
             # The check's result is used, so that no compiler drops it.
             none = torch.ops.linattn._check_causal_mask(attn_mask.detach(), q.size(2), k.size(2))
             ignored = none.expand(k.size(0), k.size(2)) if ignored is None else ignored | none
-        q, k, fused = self._features(q, k, ignored, None)
-        out = _scriptable.linear_attention(
-            q, k, v, is_causal or attn_mask is not None, fused, self.normalize, self.eps,
-            self.scale, ignored,
+        dtype = q.dtype
+        q, k, v, feature_map, eps = self._operands(q, k, v, self.normalize, ignored, None)
+        out = linear_attention(
+            q, k, v, is_causal=is_causal or attn_mask is not None, feature_map=feature_map,
+            normalize=self.normalize, eps=eps, scale=self.scale, key_padding_mask=ignored,
         )  # fmt: skip
-        out = merge_heads(out)
+        out = merge_heads(out.to(dtype))
         if not batched:
             out = out.squeeze(0)
         elif not self.batch_first:

@@ -1,11 +1,22 @@
+import torch
 from torch import Tensor
 
 from linattn._arguments import stored_float
+from linattn._exponential import Exponential, operands
 from linattn._functional import FeatureMap, zero_ignored
+from linattn._state import widen
 
 
 class WithOptions:
     """A layer that holds the options of :func:`linattn.linear_attention`."""
+
+    # TorchScript cannot test a module's class, so it is given the answer as a constant.
+    __constants__ = ("_has_exponential_features",)
+    __jit_unused_properties__ = ("_has_exponential_features",)
+
+    @property
+    def _has_exponential_features(self) -> bool:
+        return isinstance(self.feature_map, Exponential)
 
     def _set_options(
         self, feature_map: FeatureMap, normalize: bool, eps: float, scale: float | None
@@ -20,15 +31,39 @@ class WithOptions:
             raise TypeError(f"feature_map must be a name or a callable, got {feature_map!r}")
         self.feature_map = feature_map
 
-    def _features(
-        self, q: Tensor, k: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None
-    ) -> tuple[Tensor, Tensor, str]:
-        """Apply a callable feature map here, and leave a named one to the kernels."""
-        if isinstance(self.feature_map, str):
-            return q, k, self.feature_map
+    def _operands(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        normalize: bool,
+        key_padding_mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor, str, float]:
+        """q, k, v, ``feature_map`` and ``eps`` for one of the three calls.
+
+        In TorchScript those take only a name, so a callable feature map is applied here.
+        """
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return q, k, v, self.feature_map, self.eps  # type: ignore[return-value]
+        elif isinstance(self.feature_map, str):
+            return q, k, v, self.feature_map, self.eps
         else:  # TorchScript compiles only the branch that applies
             q, k = zero_ignored(q, k, key_padding_mask, cu_seqlens)
-            return self.feature_map(q), self.feature_map(k), "identity"
+            if self._has_exponential_features and not _is_autocast_to_float16(v):
+                q, k = self.feature_map(widen(q)), self.feature_map(widen(k))
+                q, k, v, eps = operands(q, k, v, normalize, self.eps)
+                return q, k, v, "identity", eps
+            return self.feature_map(q), self.feature_map(k), v, "identity", self.eps
+
+
+def _is_autocast_to_float16(x: Tensor) -> bool:
+    """Whether the operator would round float32 features to zero. TorchScript can neither turn
+    autocast off for it nor read the setting, so this asks the operator with no tokens."""
+    if x.dtype != torch.float16:
+        return False
+    empty = x.new_empty([0, 1, 0, 1], dtype=torch.float32)
+    return torch.ops.linattn.linear_attention(empty, empty, empty).dtype == torch.float16
 
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:

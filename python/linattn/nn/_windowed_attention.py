@@ -51,7 +51,12 @@ class WindowedAttention(ProjectedAttention):
         )
 
     def forward(self, x: Tensor, key_padding_mask: Tensor | None = None) -> Tensor:
-        """Attend over ``x``, causally."""
+        """Attend over ``x``, causally.
+
+        Args:
+            x: ``[B, T, E]``, as is the output.
+            key_padding_mask: bool ``[B, T]``, True for the keys and values to ignore.
+        """
         q, k, v = self._project(x)
         window = parts.stateless_window(self.window, k)
         return self._attend(q, k, v, None, window, key_padding_mask)[0]
@@ -60,7 +65,13 @@ class WindowedAttention(ProjectedAttention):
     def step(
         self, x: Tensor, state: WindowState | None = None, key_padding_mask: Tensor | None = None
     ) -> tuple[Tensor, WindowState]:
-        """Continue from ``state`` over any number of tokens; return the output and a new state."""
+        """Continue from ``state`` over any number of tokens; return the output and a new state.
+
+        Args:
+            x, key_padding_mask: as for :meth:`forward`.
+            state: for B sequences, ``num_kv_heads`` heads and this window; :class:`WindowState` has
+                the shapes. None is the state before any token.
+        """
         q, k, v = self._project(x)
         return self._attend(q, k, v, state, self.window, key_padding_mask)
 
@@ -80,10 +91,12 @@ class WindowedAttention(ProjectedAttention):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             parts.check(q, k, v, state, window, "identity", self.eps, mask)
             history = parts.extend(state, k, v, mask)
-            q_features, k_features, fused = self._features(q, history.key.to(k.dtype), None, None)
+            q_features, k_features, _, fused, eps = self._operands(
+                q, history.key.to(k.dtype), v, window == 0, None, None
+            )
             out, new_state = parts.attend(
                 q, history, q_features, k_features, fused, state, window, self.softmax_scale,
-                self.linear_log_weight, self.eps,
+                self.linear_log_weight, eps,
             )  # fmt: skip
         else:
             out, new_state = windowed_attention_with_state(
