@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from linattn import reference
-from linattn._functional import decode_step, linear_attention, linear_attention_with_state
+from linattn._exponential import Exponential, map_tokens
+from linattn._functional import (
+    FeatureMap,
+    decode_step,
+    linear_attention,
+    linear_attention_with_state,
+)
+from linattn._state import state_dtype
+from linattn._transforms import autocast, without_autocast
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -93,7 +101,8 @@ def compare(
     """Compare ``linear_attention(query, key, value, is_causal=is_causal, **options)`` with softmax
     attention under the same masks, whose ``softmax_scale`` is ``K ** -0.5`` by default.
 
-    It forms every weight, so its time is quadratic in the length. Its memory is linear.
+    It forms every weight, so its time is quadratic in the length. Its memory is linear. Autocast
+    applies to linear attention; softmax and the figures are computed in float32 at least.
     ``log_decay`` and ``beta`` are refused: a gated model has no softmax counterpart.
     """
     if gates := [name for name in ("log_decay", "beta") if options.pop(name, None) is not None]:
@@ -104,7 +113,7 @@ def compare(
             f"linattn: nothing to compare in shapes {list(query.shape)}, {list(key.shape)}"
         )
     batch, heads, length, _ = out.shape
-    dtype = torch.promote_types(out.dtype, torch.float32)
+    dtype = state_dtype(out.dtype)
     scale = query.size(3) ** -0.5 if softmax_scale is None else softmax_scale
     mask, offsets = options.get("key_padding_mask"), options.get("cu_seqlens")
     ignored = key.new_zeros(batch, key.size(2), dtype=torch.bool) if mask is None else mask
@@ -118,7 +127,7 @@ def compare(
         k, v = (
             x[sample : sample + 1, :, keys].masked_fill(hidden[:, None], 0) for x in (key, value)
         )
-        features = [reference._features(x, options.get("feature_map", "elu")) for x in (q, k)]
+        features = _features(q, k, v, options.get("feature_map", "elu"))
         q, k, v, q_features, k_features = (
             reference._share(x.to(dtype), heads)[0] for x in (q, k, v, *features)
         )
@@ -129,16 +138,12 @@ def compare(
             unseen = hidden[seen].expand(block.stop - first, -1)
             if is_causal:
                 unseen = unseen | torch.ones_like(unseen).triu(first + 1)
-            softmax = (
-                (q[:, block] * scale @ k[:, seen].mT).masked_fill_(unseen, -torch.inf).softmax(-1)
-            )
-            softmax.masked_fill_(unseen, 0)  # a query that sees nothing has NaN
-            linear = (q_features[:, block] @ k_features[:, seen].mT).abs_().masked_fill_(unseen, 0)
-            linear /= linear.sum(-1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
-            ours = out[sample, :, queries][:, block].to(dtype)
-            sums += (_measure(softmax, linear, softmax @ v[:, seen], ours) * ~unseen.all(-1)).sum(
-                -1
-            )
+            with without_autocast(query):
+                softmax = _softmax_weights(q[:, block] * scale, k[:, seen], unseen)
+                linear = _linear_weights(q_features[:, block], k_features[:, seen], unseen)
+                linear_out = out[sample, :, queries][:, block].to(dtype)
+                figures = _measure(softmax, linear, softmax @ v[:, seen], linear_out)
+            sums += (figures * ~unseen.all(-1)).sum(-1)
             for pooled, weights in zip(maps, (softmax, linear), strict=True) if sample == 0 else ():
                 across = weights.new_zeros(*weights.shape[:2], maps.size(3))
                 pooled.index_add_(
@@ -154,6 +159,23 @@ def compare(
     )  # fmt: skip
 
 
+def _features(q: Tensor, k: Tensor, v: Tensor, feature_map: FeatureMap) -> list[Tensor]:
+    if isinstance(feature_map, Exponential):  # weights do not depend on the size of φ(q)
+        return [*map_tokens(feature_map, q, k, autocast(v), True, 0.0)[:2]]
+    return [reference._features(x, feature_map) for x in (q, k)]
+
+
+def _softmax_weights(q: Tensor, k: Tensor, unseen: Tensor) -> Tensor:
+    """``[heads, queries, keys]``. The row of a query that sees no key is 0."""
+    return (q @ k.mT).masked_fill_(unseen, -torch.inf).softmax(-1).masked_fill_(unseen, 0)
+
+
+def _linear_weights(q: Tensor, k: Tensor, unseen: Tensor) -> Tensor:
+    """The same from features: ``|q·k|``, normalised over the keys."""
+    weights = (q @ k.mT).abs_().masked_fill_(unseen, 0)
+    return weights.div_(weights.sum(-1, keepdim=True).clamp(min=torch.finfo(q.dtype).tiny))
+
+
 def _cells(size: int, device: torch.device) -> Tensor:
     """The cell of a map that each token falls in."""
     return torch.arange(size, device=device) * min(size, _MAP_SIZE) // size
@@ -167,13 +189,13 @@ def _sequences(
     return ((0, slice(a, b), slice(a, b)) for a, b in pairwise(offsets.tolist()) if a < b)
 
 
-def _measure(softmax: Tensor, linear: Tensor, exact: Tensor, ours: Tensor) -> Tensor:
+def _measure(softmax: Tensor, linear: Tensor, softmax_out: Tensor, linear_out: Tensor) -> Tensor:
     """``[figures, heads, queries]``, from both kinds of weights and of outputs."""
     figures = [
-        torch.ones_like(exact[..., 0]),
-        (ours - exact).square().sum(-1),
-        exact.square().sum(-1),
-        cosine_similarity(ours, exact, dim=-1),
+        torch.ones_like(softmax_out[..., 0]),
+        (linear_out - softmax_out).square().sum(-1),
+        softmax_out.square().sum(-1),
+        cosine_similarity(linear_out, softmax_out, dim=-1),
         *(-(x * x.clamp(min=1e-30).log_()).sum(-1) for x in (softmax, linear)),
         softmax.argmax(-1) == linear.argmax(-1),
     ]
@@ -198,7 +220,7 @@ def _drift(
         empty, state = call(linear_attention_with_state, begin, begin)
         chunked.append(call(linear_attention_with_state, begin, end)[0])
         stepwise += [empty, *(call(decode_step, t, t + 1, state) for t in range(begin, end))]
-    exact, stepped = (
+    whole, stepped = (
         torch.cat(x, 2).cpu().double().transpose(0, 1).flatten(1) for x in (chunked, stepwise)
     )
-    return (stepped - exact).norm(dim=1) / exact.norm(dim=1)
+    return (stepped - whole).norm(dim=1) / whole.norm(dim=1)

@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
-from contract import BF16, F64, assert_within, tokens
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short, tokens
 from matplotlib import pyplot
 from torch.nn.functional import cosine_similarity, elu, scaled_dot_product_attention
 
 import linattn
+from linattn.feature_maps import RandomFeatures
 from linattn.parity import compare
 
 FIGURES = (
@@ -71,6 +72,29 @@ def test_cross_lengths_in_half_precision():
     exact = scaled_dot_product_attention(*(x.double() for x in inputs), scale=1.0)
     error = (linattn.linear_attention(*inputs) - exact).norm() / exact.norm()
     assert_within(compare(*inputs, softmax_scale=1.0).output_error[0], error, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=short)
+@pytest.mark.parametrize("name", ["elu", "module", "random"])
+def test_under_autocast(device, dtype, name):
+    module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Softplus())
+    maps = {"elu": "elu", "module": module.to(device), "random": RandomFeatures(8, 16).to(device)}
+    inputs = tokens((1, 2, 40, 8), device)
+    plain = compare(*inputs, is_causal=True, feature_map=maps[name])
+    with torch.autocast(device, dtype):
+        report = compare(*inputs, is_causal=True, feature_map=maps[name])
+    assert torch.equal(report.softmax_map, plain.softmax_map)
+    for figure in ("output_error", "linear_entropy", "linear_map"):
+        assert_within(getattr(report, figure), getattr(plain, figure), BOUNDS[dtype], figure)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=short)
+def test_the_weights_of_tiny_features(device, dtype):
+    phi = RandomFeatures(64, 256).to(device)
+    inputs = [4 * x for x in tokens((1, 1, 30, 64), device, dtype)]
+    weights = phi(inputs[0].double()) @ phi(inputs[1].double()).mT
+    expected = weights[0] / weights[0].sum(-1, keepdim=True)
+    assert_within(compare(*inputs, feature_map=phi).linear_map, expected, 1e-4)
 
 
 def test_no_tensor_is_as_large_as_the_weights(monkeypatch):
