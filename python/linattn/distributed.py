@@ -6,7 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from linattn._functional import FeatureMap, map_features
+from linattn import _ranks
+from linattn._arguments import refuse_gradients
+from linattn._exponential import Exponential, map_tokens
+from linattn._functional import FeatureMap, map_features, zero_ignored
 from linattn._transforms import autocast, autocast_gates
 
 __all__ = ["linear_attention"]
@@ -30,33 +33,71 @@ def linear_attention(
     """This rank's part of :func:`linattn.linear_attention` over all ranks' tokens, in rank order.
 
     Slices may have any lengths, 0 included; all else must be the same on every rank of ``group``.
-    Each rank sums its own state, the ranks gather those sums, and all read side by side. The
-    backward pass gathers too, so either all ranks run it or none. ``beta`` is refused.
+    The ranks first compare their shapes and options. Then each sums its own state, they gather
+    those sums, and all read side by side. The backward pass gathers too, so either all ranks run it
+    or none. ``beta`` is refused.
+
+    Raises:
+        ValueError: on every rank if they disagree, and on the others if one refuses its arguments.
     """
     if dist.get_rank(group) < 0:
         raise ValueError(f"linattn: group must include this process, rank {dist.get_rank()}")
-    if beta is not None:
-        raise ValueError(
-            "linattn: beta must be None across ranks, because the delta rule's states cannot be "
-            "summed; pass the state from rank to rank with linear_attention_with_state"
-        )
-    query, key, fused = map_features(query, key, feature_map, key_padding_mask, None)
-    query, key, value = map(autocast, (query, key, value))
-    log_decay = autocast_gates(log_decay)
-    options = {"feature_map": fused, "normalize": normalize, "eps": eps, "scale": scale}
-    per_key = {"key_padding_mask": key_padding_mask, "log_decay": log_decay}
-    # The call on shapes alone, so that a bad argument raises before any exchange.
-    torch.ops.linattn.linear_attention(
-        *(x.to("meta") for x in (query, key, value)), is_causal, **options,
-        **{name: x.to("meta") for name, x in per_key.items() if x is not None},
-    )  # fmt: skip
+    try:
+        if beta is not None:
+            raise ValueError(
+                "linattn: beta must be None across ranks, because the delta rule's states cannot "
+                "be summed; pass the state from rank to rank with linear_attention_with_state"
+            )
+        refuse_gradients(eps=eps, scale=scale)
+        value, log_decay = autocast(value), autocast_gates(log_decay)
+        if isinstance(feature_map, Exponential):
+            q, k = zero_ignored(query, key, key_padding_mask, None)
+            q, k, v, used_eps = map_tokens(feature_map, q, k, value, normalize, eps)
+            fused = "identity"
+            if log_decay is not None and log_decay.dtype == value.dtype:
+                log_decay = log_decay.to(v.dtype)
+        else:
+            q, k, fused = map_features(query, key, feature_map, key_padding_mask, None)
+            q, k, v, used_eps = autocast(q), autocast(k), value, eps
+        options = {"feature_map": fused, "normalize": normalize, "eps": used_eps, "scale": scale}
+        per_key = {"key_padding_mask": key_padding_mask, "log_decay": log_decay}
+        _check(q, k, v, is_causal, options, per_key)
+    except Exception:  # the other ranks are waiting to compare
+        _ranks.report_refusal([query, key, value], group)
+        raise
+    call = _ranks.describe(q, k, value, is_causal, feature_map, normalize, eps, scale, log_decay)
+    _ranks.require_agreement(call, q.device, group)
+    return _attend(q, k, v, is_causal, options, per_key, group).to(value.dtype)
 
-    forward = torch.ops.linattn._forward
-    decays = log_decay is not None  # which only a causal call takes, with a query for each key
-    readers = key.new_zeros(()).expand_as(key) if decays else query[:, :, :0]
-    _, kv, z, _ = forward(readers, key, value, True, is_causal=decays, **options, **per_key)
-    own = torch.cat([kv, z[..., None]], 3) if normalize else kv
-    before = _Exchange.apply(own, _total(log_decay, key_padding_mask, key, own), is_causal, group)
+
+def _check(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, options: dict[str, Any],
+    per_key: dict[str, Tensor | None],
+) -> None:  # fmt: skip
+    """The call on shapes alone, so that a bad argument raises before the states are exchanged."""
+    given = {"query": query, "key": key, "value": value} | per_key
+    tensors = {name: x for name, x in given.items() if x is not None}
+    for name, x in tensors.items():
+        if x.device != query.device:
+            raise ValueError(
+                f"linattn: {name} must be on query's device, {query.device}, got {x.device}"
+            )
+    shapes = {name: x.to("meta") for name, x in tensors.items()}
+    torch.ops.linattn.linear_attention(**shapes, is_causal=is_causal, **options)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, options: dict[str, Any],
+    per_key: dict[str, Tensor | None], group: Any,
+) -> Tensor:  # fmt: skip
+    forward, normalize = torch.ops.linattn._forward, options["normalize"]
+    log_decay, mask = per_key["log_decay"], per_key["key_padding_mask"]
+    # The first call is for its state alone. With decay it must be causal, and so needs queries.
+    decays = log_decay is not None
+    no_query = key.new_zeros(()).expand_as(key) if decays else query[:, :, :0]
+    _, kv, z, _ = forward(no_query, key, value, True, is_causal=decays, **options, **per_key)
+    local = torch.cat([kv, z[..., None]], 3) if normalize else kv
+    before = _Exchange.apply(local, _total(log_decay, mask, key, local), is_causal, group)
     kv, z = (before[..., :-1], before[..., -1]) if normalize else (before, z.detach())
     if not is_causal:  # the state already holds this rank's keys
         key, value, per_key = key[:, :, :0].detach(), value[:, :, :0].detach(), {}
@@ -79,9 +120,9 @@ class _Exchange(torch.autograd.Function):
     """The state that this rank starts from: that of the ranks before it, or of all."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, log_decay: Tensor, is_causal: bool, group: Any) -> Tensor:
-        rank, width = dist.get_rank(group), own.size(3)
-        gathered = _gather(torch.cat([own, log_decay], 3), group)
+    def forward(ctx: Any, local: Tensor, log_decay: Tensor, is_causal: bool, group: Any) -> Tensor:
+        rank, width = dist.get_rank(group), local.size(3)
+        gathered = _ranks.gather(torch.cat([local, log_decay], 3), group)
         states, decays = gathered[..., :width], gathered[..., width:].exp()
         ctx.is_causal, ctx.group = is_causal, group
         before = _fold(states[:rank], decays[:rank]) if is_causal else states.sum(0)
@@ -92,19 +133,13 @@ class _Exchange(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         (decays, before), rank = ctx.saved_tensors, dist.get_rank(ctx.group)
-        grads = _gather(grad, ctx.group)
+        grads = _ranks.gather(grad, ctx.group)
         if not ctx.is_causal:
             return grads.sum(0), None, None, None
         after = _fold(grads[rank + 1 :].flip(0), decays[rank + 1 :].flip(0))
         if before is None:
             return after, None, None, None
         return after, (after * before).sum(3, keepdim=True) * decays[rank], None, None
-
-
-def _gather(x: Tensor, group: Any) -> Tensor:
-    gathered = x.new_empty(dist.get_world_size(group), *x.shape)
-    dist.all_gather(list(gathered), x.contiguous(), group)
-    return gathered
 
 
 def _fold(states: Tensor, decays: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from contract import BF16, BOUNDS, F32, F64, assert_within, gates, tokens
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, gates, tokens
 from torch.nn.parallel import DistributedDataParallel
 
 import linattn
+from linattn.feature_maps import RandomFeatures
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
@@ -65,7 +66,73 @@ def check_traffic(ranks):
         with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
             check_slices([length] * ranks, is_causal=True)
         sent.append([call.args[1].numel() for call in gather.call_args_list])
-    assert sent == [[2 * 2 * 16 * (8 + 1)] * 2] * 2  # one state each way, at any length
+    state = 2 * 2 * 16 * (8 + 1)
+    assert sent == [[14, state, state]] * 2  # the options, and one state each way, at any length
+
+
+def check_disagreement(rank, ranks):
+    """The last rank differs in one thing at a time. All raise, and the group stays usable."""
+    x = torch.ones(2, 2, 4, 8)
+    same = {"query": x, "key": x, "value": x, "is_causal": True}
+
+    def attend(changes):
+        return linattn.distributed.linear_attention(**same | (changes if rank == ranks - 1 else {}))
+
+    for message, changes in {
+        "the batch size": dict.fromkeys(("query", "key", "value"), x[:1]),
+        "the number of query heads": {"query": x[:, :1]},
+        "the number of key heads": {"key": x[:, :1]},
+        "the number of value heads": {"value": x.repeat(1, 2, 1, 1)},
+        "the number of features": {"query": x[..., :4], "key": x[..., :4]},
+        "the size of a value": {"value": x[..., :4]},
+        "the dtype": dict.fromkeys(("query", "key", "value"), x.bfloat16()),
+        "is_causal": {"is_causal": False},
+        "feature_map": {"feature_map": "relu"},
+        "normalize": {"normalize": False},
+        "eps": {"eps": 2e-6},
+        "scale": {"scale": 2.0},
+        "dimensions of log_decay": {"log_decay": -torch.ones(2)},
+        "requires a gradient": {"value": x.clone().requires_grad_()},
+    }.items():
+        with pytest.raises(ValueError, match=f"{message} must be the same on every rank"):
+            attend(changes)
+    for message, changes in {
+        "must have key's length": {"query": x[:, :, :3]},
+        "value must be on query's device": {"value": x.to("meta")},
+        "beta must be None": {"beta": x[..., 0]},
+        "scale must be a float": {"scale": torch.nn.Parameter(torch.ones(()))},
+        "eps must be a float": {"eps": torch.nn.Parameter(torch.ones(()))},
+    }.items():
+        expected = message if rank == ranks - 1 else f"rank {ranks - 1} refused its arguments"
+        with pytest.raises((TypeError, ValueError), match=expected):
+            attend(changes)
+    assert_within(attend({"scale": 1.0}), x, BOUNDS[F32])
+    assert linattn.distributed.linear_attention(*[x.to("meta")] * 3).is_meta
+
+
+def check_compiled(rank):
+    attend = torch.compile(
+        linattn.distributed.linear_attention, fullgraph=True, backend="aot_eager"
+    )
+    for length in (4, 5):
+        inputs = tokens((2, 2, length + rank, 8), "cpu")
+        expected = linattn.distributed.linear_attention(*inputs, is_causal=True)
+        assert torch.equal(attend(*inputs, is_causal=True), expected)
+    with pytest.raises(RuntimeError, match="all ranks must have the same options"):
+        attend(*tokens((2 + rank, 2, 4, 8), "cpu"), is_causal=True)
+
+
+def check_small_features():
+    torch.manual_seed(0)
+    phi = RandomFeatures(64, 256)
+    for dtype in (F32, F16):
+        q, k, v = tokens((1, 2, 20, 64), "cpu", dtype)
+        out = linattn.distributed.linear_attention(
+            4 * q, 4 * k, torch.ones_like(v), is_causal=True, feature_map=phi,
+            log_decay=torch.full([2], -0.01, dtype=dtype),
+        )  # fmt: skip
+        assert out.dtype == dtype
+        assert_within(out, torch.ones_like(v), BOUNDS[dtype])
 
 
 def check_ddp(rank, ranks):
@@ -112,6 +179,10 @@ def run_rank(rank, ranks, store):
         with pytest.raises(ValueError, match="group must include this process"):
             linattn.distributed.linear_attention(x, x, x, group=pair)
     check_traffic(ranks)
+    check_disagreement(rank, ranks)
+    check_small_features()
+    if ranks == 2:
+        check_compiled(rank)
     check_ddp(rank, ranks)
     dist.barrier()
     dist.destroy_process_group()
