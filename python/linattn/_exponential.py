@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from linattn._arguments import refuse_gradients
 from linattn._state import widen
 from linattn._transforms import autocast, without_autocast
 
@@ -46,7 +45,6 @@ def map_tokens(
     feature_map: Exponential, query: Tensor, key: Tensor, value: Tensor, normalize: bool, eps: float
 ) -> Operands:
     """``value`` comes after autocast, which must be off for the call on these operands."""
-    refuse_gradients(eps=eps)
     for name, x in (("query", query), ("key", key)):
         if (dtype := autocast(x.new_empty(0)).dtype) != value.dtype:
             raise TypeError(f"linattn: {name} must have value's dtype, {value.dtype}, got {dtype}")

@@ -64,6 +64,30 @@ def map_features(
     return feature_map(query), feature_map(key), "identity"
 
 
+def check_constants(**numbers: object) -> None:
+    """Refuse a tensor that is given for a float, if a derivative or a vmap would have to follow it.
+
+    The operators cannot: torch has made it a float before they see it.
+    """
+    for name, x in numbers.items():
+        if not isinstance(x, Tensor):
+            continue
+        has_tangent = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+        if has_tangent or (x.requires_grad and torch.is_grad_enabled()):
+            raise TypeError(
+                f"linattn: {name} is a constant, but got a tensor that needs a gradient; "
+                "pass a float or detach it"
+            )
+        if x.numel() != 1 or torch._C._functorch.is_batchedtensor(x):
+            raise TypeError(f"linattn: {name} must be one number, got a tensor of other values too")
+
+
+def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"linattn: state must be a (kv, z) pair, got {type(state).__name__}")
+    return state[0], state[1]
+
+
 def _with_exponential_features(
     call: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *state: Any,
     feature_map: Exponential, eps: float, log_decay: Tensor | None, beta: Tensor | None,
@@ -83,12 +107,6 @@ def _with_exponential_features(
     if isinstance(result, Tensor):
         return result.to(value.dtype)
     return result[0].to(value.dtype), result[1]
-
-
-def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    if not isinstance(state, tuple | list) or len(state) != 2:
-        raise TypeError(f"linattn: state must be a (kv, z) pair, got {type(state).__name__}")
-    return state[0], state[1]
 
 
 @scripted_as(_scriptable.linear_attention)
@@ -131,6 +149,8 @@ def linear_attention(
     Returns:
         ``[B, max(Hq, H), Tq, V]``, in the query's dtype and memory order.
     """
+    if type(eps) is not float or (scale is not None and type(scale) is not float):
+        check_constants(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             linear_attention, query, key, value, is_causal=is_causal, feature_map=feature_map,
@@ -169,6 +189,8 @@ def linear_attention_with_state(
 
     ``state`` is left as it was. Gradients pass into and out of both states.
     """
+    if type(eps) is not float or (scale is not None and type(scale) is not float):
+        check_constants(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             linear_attention_with_state, query, key, value, state, feature_map=feature_map,
@@ -203,6 +225,8 @@ def decode_step(
 
     The options are those of :func:`linear_attention`. It is not differentiable.
     """
+    if type(eps) is not float or (scale is not None and type(scale) is not float):
+        check_constants(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             decode_step, query, key, value, state, feature_map=feature_map, normalize=normalize,

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from linattn import _window_parts as parts
-from linattn._arguments import refuse_gradients
 from linattn._exponential import Exponential, map_tokens
-from linattn._functional import FeatureMap, map_features, scripted_as
+from linattn._functional import FeatureMap, check_constants, map_features, scripted_as
 from linattn._transforms import autocast, without_autocast
 from linattn._window_state import WindowState
 
@@ -111,7 +110,7 @@ def windowed_attention_with_state(
         raise TypeError(f"linattn: state must be a WindowState, got {type(state).__name__}")
     if isinstance(window, float):
         raise TypeError(f"linattn: window must be an int, got {window}")
-    refuse_gradients(eps=eps)
+    check_constants(eps=eps)
     query, key, value = map(autocast, (query, key, value))
     named = feature_map if isinstance(feature_map, str) else "identity"
     parts.check(query, key, value, state, window, named, eps, key_padding_mask)

@@ -7,9 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from linattn import _ranks
-from linattn._arguments import refuse_gradients
 from linattn._exponential import Exponential, map_tokens
-from linattn._functional import FeatureMap, map_features, zero_ignored
+from linattn._functional import FeatureMap, check_constants, map_features, zero_ignored
 from linattn._transforms import autocast, autocast_gates
 
 __all__ = ["linear_attention"]
@@ -48,7 +47,7 @@ def linear_attention(
                 "linattn: beta must be None across ranks, because the delta rule's states cannot "
                 "be summed; pass the state from rank to rank with linear_attention_with_state"
             )
-        refuse_gradients(eps=eps, scale=scale)
+        check_constants(eps=eps, scale=scale)
         value, log_decay = autocast(value), autocast_gates(log_decay)
         if isinstance(feature_map, Exponential):
             q, k = zero_ignored(query, key, key_padding_mask, None)

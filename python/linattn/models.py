@@ -22,7 +22,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from linattn._arguments import refuse_gradients
 from linattn._functional import linear_attention, linear_attention_with_state
 from linattn._state import state_dtype, widen
 from linattn._transforms import autocast, without_autocast
@@ -335,7 +334,6 @@ def _attend(
     feature_map: str = "identity",
 ) -> _Result:
     """Causal linear attention without a normaliser, on ``[B, T, heads, ...]`` tensors."""
-    refuse_gradients(scale=scale)
     _check_state("initial_state", state)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     options: dict[str, Any] = {

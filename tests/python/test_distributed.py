@@ -100,8 +100,8 @@ def check_disagreement(rank, ranks):
         "must have key's length": {"query": x[:, :, :3]},
         "value must be on query's device": {"value": x.to("meta")},
         "beta must be None": {"beta": x[..., 0]},
-        "scale must be a float": {"scale": torch.nn.Parameter(torch.ones(()))},
-        "eps must be a float": {"eps": torch.nn.Parameter(torch.ones(()))},
+        "scale is a constant, but got a tensor": {"scale": torch.nn.Parameter(torch.ones(()))},
+        "eps is a constant, but got a tensor": {"eps": torch.nn.Parameter(torch.ones(()))},
     }.items():
         expected = message if rank == ranks - 1 else f"rank {ranks - 1} refused its arguments"
         with pytest.raises((TypeError, ValueError), match=expected):

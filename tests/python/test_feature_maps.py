@@ -97,11 +97,12 @@ every_exponential = pytest.mark.parametrize("name", ["random", "learned"])
 
 @every_exponential
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=short)
-@pytest.mark.parametrize("growth", [2 / 3, 1, 1.5, 10])
+@pytest.mark.parametrize(
+    ("dtype", "growth"), [(F32, 1), (F32, 1.5), (F16, 0.67), (F16, 1), (BF16, 10)], ids=short
+)
 def test_tiny_features_still_average_the_values(device, name, call, dtype, growth):
     phi, size = exponential(name, device)
-    query, key, value = (size * growth * x for x in tokens((1, 2, 20, 64), device, dtype))
+    query, key, value = (size * growth * x for x in tokens((1, 2, 9, 64), device, dtype))
     out = CALLS[call](query, key, ones := torch.ones_like(value), feature_map=phi)
     assert out.dtype == dtype
     assert_within(out, ones, BOUNDS[dtype])

@@ -248,7 +248,7 @@ def test_retention_takes_any_form_of_gamma_unrounded(device, gamma, form):
 def test_a_scale_is_refused_if_it_would_lose_its_gradient(name):
     call, _, per_token, parameters, _ = draw(name, 1)
     scale = torch.nn.Parameter(torch.tensor(0.5))
-    with pytest.raises(TypeError, match="scale must be a float, got a tensor that requires a"):
+    with pytest.raises(TypeError, match="scale is a constant, but got a tensor"):
         call(*per_token, *parameters, scale=scale)
     outs = (call(*per_token, *parameters, scale=x)[0] for x in (scale.detach(), 0.5))
     assert torch.equal(*outs)

@@ -184,7 +184,11 @@ class Custom(nn.MultiheadAttention):
         (nn.Identity(), {"feature_map": "l2norm"}, "needs non-negative features"),
         (nn.Identity(), {"eps": -1.0}, "eps must be finite and not negative"),
         (nn.Identity(), {"scale": float("inf")}, "scale must be finite"),
-        (nn.Identity(), {"scale": nn.Parameter(torch.ones(()))}, "scale must be a float"),
+        (
+            nn.Identity(),
+            {"scale": nn.Parameter(torch.ones(()))},
+            "scale is a constant, but got a tensor",
+        ),
         (nn.MultiheadAttention(1025, 1), {}, "last size must be from 1 to 1024, got 1025"),
         (nn.Identity(), {"feature_map": nn.Linear(4, 1025)}, "last size must be from 1 to 1024"),
         (

@@ -89,7 +89,7 @@ def test_misuse():
 @pytest.mark.parametrize("grad_mode", [True, False])
 def test_a_parameter_is_refused_where_a_float_is_kept(make, names, grad_mode):
     for name in names:
-        message = f"{name} must be a float, got a tensor that requires a gradient"
+        message = f"{name} is a constant, but got a tensor"
         with torch.set_grad_enabled(grad_mode), pytest.raises(TypeError, match=message):
             make(8, 2, **{name: torch.nn.Parameter(torch.tensor(0.5))})
         assert torch.as_tensor(getattr(make(8, 2, **{name: torch.tensor(0.5)}), name)).eq(0.5).all()

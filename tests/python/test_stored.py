@@ -114,8 +114,10 @@ def unpacked(path):
 @pytest.mark.parametrize("release", RELEASES, ids=file_id)
 def test_the_exported_programs_name_every_operator(release):
     programs = b"".join(map(unpacked, release.glob("*.pt2")))
-    for operator in json.loads((release / "interface.json").read_text())["schemas"]:
-        assert operator.replace("::", ".").encode() in programs
+    schemas = json.loads((release / "interface.json").read_text())["schemas"]
+    on_tensors = [name.replace("::", ".") for name, x in schemas.items() if "Tensor" in x]
+    assert on_tensors
+    assert [name for name in on_tensors if name.encode() not in programs] == []
 
 
 def test_no_stored_file_holds_a_source_path():

@@ -209,7 +209,7 @@ X = torch.zeros(1, 2, 6, 8)
     [
         ({"window": -1}, "window must not be negative, got -1"),
         ({"window": 2.5}, "window must be an int, got 2.5"),
-        ({"eps": torch.ones((), requires_grad=True)}, "eps must be a float, got a tensor that"),
+        ({"eps": torch.ones((), requires_grad=True)}, "eps is a constant, but got a tensor"),
         ({"query": X[:, :, :5]}, "query must have key's length"),
         ({"key": X[0]}, "key must have 4 dimensions"),
         ({"key": X.to("meta")}, "key must be on query's device"),

@@ -1,9 +1,8 @@
 import torch
 from torch import Tensor
 
-from linattn._arguments import stored_float
 from linattn._exponential import Exponential, operands
-from linattn._functional import FeatureMap, zero_ignored
+from linattn._functional import FeatureMap, check_constants, zero_ignored
 from linattn._state import widen
 
 
@@ -55,6 +54,13 @@ class WithOptions:
                 q, k, v, eps = operands(q, k, v, normalize, self.eps)
                 return q, k, v, "identity", eps
             return self.feature_map(q), self.feature_map(k), v, "identity", self.eps
+
+
+def stored_float(name: str, x: float) -> float:
+    """A layer's option. It outlives the grad mode in which the layer is made."""
+    with torch.enable_grad():
+        check_constants(**{name: x})
+    return float(x)
 
 
 def _is_autocast_to_float16(x: Tensor) -> bool:

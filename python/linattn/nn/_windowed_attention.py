@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from linattn import _window_parts as parts
-from linattn._arguments import stored_float
 from linattn._functional import FeatureMap
 from linattn._window_state import WindowState
 from linattn._windowed import windowed_attention_with_state
+from linattn.nn._options import stored_float
 from linattn.nn._projected import ProjectedAttention
 
 
