@@ -1,8 +1,8 @@
 """The steps of windowed attention, in the part of Python that TorchScript compiles.
 
 A token's rank is the number of unmasked tokens up to and including it. A query of rank c has the
-keys of ranks c - window + 1 to c in its window, and an unmasked one pushes rank c - window out of
-it, into the linear state. So every mask and every state comes down to gathering keys by rank.
+keys of ranks c - window + 1 to c in its window, and an unmasked one evicts rank c - window from it
+into the linear state. So every mask and every state comes down to gathering keys by rank.
 """
 
 import math
@@ -19,17 +19,17 @@ from linattn._window_state import WindowState
 class History(NamedTuple):
     """The state's window and then the new tokens, in the state's dtype. Ignored rows are zero."""
 
-    key: Tensor
-    value: Tensor
+    key: Tensor  # [B, Hk, L, K], where L is the state's window plus T
+    value: Tensor  # [B, H, L, V]
     ignored: Tensor  # [B, L]
 
 
-class Mass(NamedTuple):
-    """Some keys' weighted sum of values and sum of weights, both to be multiplied by exp(shift)."""
+class PartialSums(NamedTuple):
+    """Attention over some of the keys, before the division. The sums are in units of exp(shift)."""
 
-    numerator: Tensor
-    denominator: Tensor
-    shift: Tensor
+    numerator: Tensor  # [B, heads, T, V], the sum of weight·value
+    denominator: Tensor  # [B, heads, T, 1], the sum of the weights
+    shift: Tensor  # broadcasts to the denominator
 
 
 def check(
@@ -83,12 +83,12 @@ def extend(
 
 def _by_rank(x: Tensor, ignored: Tensor, ranks: Tensor, heads: int) -> Tensor:
     """``[B, heads, n, D]``: the rows of ``x`` with the ``[B, n]`` ranks; zeros where none has."""
-    batch, own_heads, length, _ = x.shape
+    batch, x_heads, length, _ = x.shape
     # Unmasked tokens come first, and the row of zeros that is appended below comes last.
     positions = pad(ignored.to(torch.int8), (0, 1), value=1.0).sort(stable=True, dim=1)[1]
     exists = (ranks >= 1) & (ranks <= (~ignored).sum(1, keepdim=True))
     rows = positions.gather(1, torch.where(exists, ranks - 1, length))
-    sources = torch.arange(batch * heads, device=x.device) // (heads // own_heads)
+    sources = torch.arange(batch * heads, device=x.device) // (heads // x_heads)
     # Unlike indexing, embedding sums its gradient in a fixed order.
     return embedding(
         sources.view(batch, heads, 1) * (length + 1) + rows[:, None],
@@ -96,9 +96,9 @@ def _by_rank(x: Tensor, ignored: Tensor, ranks: Tensor, heads: int) -> Tensor:
     )
 
 
-def _near(
+def _softmax_part(
     query: Tensor, history: History, ranks: Tensor, window: int, softmax_scale: float
-) -> Mass:
+) -> PartialSums:
     """Softmax weights, for blocks of queries against the keys in any of their windows."""
     length, heads = query.size(2), max(query.size(1), history.value.size(1))
     block = 1 if length == 1 else max(16, min(window, 64))
@@ -118,25 +118,27 @@ def _near(
     scores = scores.masked_fill_(unseen[:, None], -math.inf)
     shift = scores.detach().amax(-1, keepdim=True)
     weights = scores.sub_(shift.nan_to_num(neginf=0.0)).exp_()
-    return Mass(
+    return PartialSums(
         (weights @ value.unflatten(2, (blocks, span))).flatten(2, 3)[:, :, :length],
         weights.sum(-1, keepdim=True).flatten(2, 3)[:, :, :length],
         shift.flatten(2, 3)[:, :, :length],
     )
 
 
-def _merge(near: Mass, far: Mass) -> Tensor:
-    """One quotient. Both parts are divided by the larger, so neither overflows."""
-    far_shift = torch.where(far.denominator == 0, -math.inf, far.shift)
-    top = (
-        torch.maximum(near.shift, far_shift + far.denominator.abs().log())
+def _merge(softmax: PartialSums, linear: PartialSums) -> Tensor:
+    """The output. Both parts are first divided by the larger one's size, so neither overflows."""
+    linear_shift = torch.where(linear.denominator == 0, -math.inf, linear.shift)
+    common_shift = (
+        torch.maximum(softmax.shift, linear_shift + linear.denominator.abs().log())
         .detach()
         .nan_to_num(neginf=0.0)
     )
-    near_factor, far_factor = (near.shift - top).exp(), (far_shift - top).exp()
-    denominator = near.denominator * near_factor + far.denominator * far_factor
+    softmax_factor = (softmax.shift - common_shift).exp()
+    linear_factor = (linear_shift - common_shift).exp()
+    denominator = softmax.denominator * softmax_factor + linear.denominator * linear_factor
     denominator = denominator.masked_fill(denominator == 0, 1.0)  # an empty row gives 0
-    return near.numerator * (near_factor / denominator) + far.numerator * (far_factor / denominator)
+    softmax_out = softmax.numerator * (softmax_factor / denominator)
+    return softmax_out + linear.numerator * (linear_factor / denominator)
 
 
 def attend(
@@ -150,12 +152,12 @@ def attend(
         raise ValueError(
             f"linattn: linear_log_weight must have shape [{heads}], got {list(log_weight.shape)}"
         )
-    ignored, held = history.ignored, history.ignored.size(1) - query.size(2)
-    ranks = (~ignored).cumsum(1)[:, held:]
+    ignored, from_state = history.ignored, history.ignored.size(1) - query.size(2)
+    ranks = (~ignored).cumsum(1)[:, from_state:]
 
-    none_leaves = ignored[:, held:] | (ranks <= window)
-    leaving_key = _by_rank(widen(key_features), ignored, ranks - window, key_features.size(1))
-    leaving_value = _by_rank(history.value, ignored, ranks - window, history.value.size(1))
+    evicts_none = ignored[:, from_state:] | (ranks <= window)
+    evicted_key = _by_rank(widen(key_features), ignored, ranks - window, key_features.size(1))
+    evicted_value = _by_rank(history.value, ignored, ranks - window, history.value.size(1))
     kv: Tensor | None = None
     z: Tensor | None = None
     no_z: Tensor | None = None
@@ -164,36 +166,38 @@ def attend(
     # The denominator is needed on its own, so z is run as the state of a value of 1.
     query_features = widen(query_features)
     numerator, new_kv, _ = torch.ops.linattn.linear_attention_with_state(
-        query_features, leaving_key, leaving_value, kv, no_z, fused, False, 0.0, 1.0, none_leaves
+        query_features, evicted_key, evicted_value, kv, no_z, fused, False, 0.0, 1.0, evicts_none
     )
     denominator, new_z, _ = torch.ops.linattn.linear_attention_with_state(
         query_features,
-        leaving_key,
-        torch.ones_like(leaving_value[..., :1]),
+        evicted_key,
+        torch.ones_like(evicted_value[..., :1]),
         z,
         no_z,
         fused,
         False,
         0.0,
         1.0,
-        none_leaves,
+        evicts_none,
     )
     log_weight = log_weight.to(numerator).repeat_interleave(heads // log_weight.size(0))
-    far = Mass(numerator, denominator, log_weight[:, None, None])
+    linear = PartialSums(numerator, denominator, log_weight[:, None, None])
 
     if window == 0:  # eps takes the window's place
-        near = Mass(
-            far.shift.new_zeros(()), far.shift.new_ones(()), far.shift.new_full((), eps).log()
+        softmax = PartialSums(
+            linear.shift.new_zeros(()),
+            linear.shift.new_ones(()),
+            linear.shift.new_full((), eps).log(),
         )
     else:
         scale = query.size(3) ** -0.5 if softmax_scale is None else softmax_scale
-        near = _near(widen(query), history, ranks, window, scale)
+        softmax = _softmax_part(widen(query), history, ranks, window, scale)
 
     total = (~ignored).sum(1)
     last = total[:, None] + torch.arange(1 - window, 1, device=query.device)
     key = _by_rank(history.key, ignored, last, history.key.size(1))
     value = _by_rank(history.value, ignored, last, history.value.size(1))
-    return _merge(near, far).to(query.dtype), WindowState(
+    return _merge(softmax, linear).to(query.dtype), WindowState(
         new_kv, new_z.squeeze(3), key, value, total.clamp(max=window)
     )
 
