@@ -41,7 +41,7 @@ def describe(
     return [
         query.size(0), query.size(1), key.size(1), value.size(1), key.size(3), value.size(3),
         str(value.dtype), is_causal, feature_map if isinstance(feature_map, str) else "a callable",
-        normalize, eps, default_scale if scale is None else scale,
+        normalize, float(eps), default_scale if scale is None else float(scale),
         0 if log_decay is None else log_decay.dim(),
         torch.is_grad_enabled() and any(x.requires_grad for x in in_state),
     ]  # fmt: skip
@@ -50,7 +50,8 @@ def describe(
 def require_agreement(call: list[Any], device: torch.device, group: Any) -> None:
     """Raise on every rank unless all describe the same call. In eager mode it waits for a GPU."""
     numbers = [_checksum(x) if isinstance(x, str) else x for x in call]
-    local = torch.tensor(numbers, dtype=torch.float64, device=device)
+    # Filled on the device, since a CUDA graph cannot capture a copy from a list.
+    local = torch.stack([torch.full([], x, dtype=torch.float64, device=device) for x in numbers])
     calls = gather(local, group)
     if torch.compiler.is_compiling() or (
         calls.is_cuda and torch.cuda.is_current_stream_capturing()
