@@ -1,5 +1,6 @@
 """What "the same as the reference" means, for every back end."""
 
+import batched_reference
 import pytest
 import torch
 
@@ -55,6 +56,11 @@ def gates(rule, inputs, dtype=None, strength=0.1):
     return options
 
 
+def random_mask(shape, share, device):
+    """Ignores about this share of the tokens. Like all inputs, it is the same on every device."""
+    return (torch.rand(shape) < share).to(device)
+
+
 def random_state(key, value, *, rows=None, normalize=True, mean=0.0):
     """The state after a few earlier tokens."""
     shape = (key.size(0) if rows is None else rows, value.size(1), 5, key.size(3))
@@ -67,10 +73,10 @@ def random_state(key, value, *, rows=None, normalize=True, mean=0.0):
 def assert_within(actual, expected, bound, name="", norm=None):
     """‖actual - expected‖ ≤ bound · ‖expected‖, or bound · norm."""
     assert actual.shape == expected.shape, name
-    expected = expected.detach().cpu().double()
-    error = (actual.detach().cpu().double() - expected).norm()
-    norm = expected.norm() if norm is None else norm
-    assert error <= bound * norm + FLUSHED, f"{name}: error {error / norm:.3g}, bound {bound:g}"
+    expected = expected.detach().to(actual.device, F64)
+    error = (actual.detach().double() - expected).norm().item()
+    norm = float(expected.norm() if norm is None else norm)
+    assert error <= bound * norm + FLUSHED, f"{name}: error {error:.3g} > {bound:g} · {norm:.3g}"
 
 
 def evaluate(library, inputs, state, upstream, options):
@@ -113,13 +119,11 @@ def check(
         return drawn[name].to(like)
 
     def exact(x):
-        if not isinstance(x, torch.Tensor):
-            return x
-        return x.cpu().double() if x.is_floating_point() else x.cpu()
+        return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
     actual = evaluate(linattn, inputs, state, upstream, options)
     expected = evaluate(
-        linattn.reference,
+        batched_reference,
         [exact(x) for x in inputs],
         state and [exact(x) for x in state],
         upstream,
@@ -164,4 +168,4 @@ def check_decode(inputs, state, floor=0, **options):
     )
     results = {"out": decode(inputs, state, **options), "kv": state[0], "z": state[1]}
     for (name, x), exact in zip(results.items(), (out, *final), strict=True):
-        assert_within(x, exact, BOUNDS[inputs[0].dtype], name, max(floor, exact.cpu().norm()))
+        assert_within(x, exact, BOUNDS[inputs[0].dtype], name, max(floor, exact.norm()))

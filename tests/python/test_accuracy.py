@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from contract import BF16, DTYPES, F16, F32, F64, check, check_decode, random_state, short, tokens
+from contract import (
+    BF16,
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    check,
+    check_decode,
+    random_mask,
+    random_state,
+    short,
+    tokens,
+)
 
 import linattn
 
@@ -72,7 +84,7 @@ def test_cross_lengths(device, dtype, lengths, threads):
 def test_a_long_head_split_over_threads(device, dtype, count, offsets, threads):
     threads(count)
     inputs = tokens((1, 1, 1300, 64), device, dtype, mean=1.0)
-    options = {"key_padding_mask": torch.rand(1, 1300, device=device) < 0.2, "float32_grads": 1e-3}
+    options = {"key_padding_mask": random_mask((1, 1300), 0.2, device), "float32_grads": 1e-3}
     if offsets:
         options["cu_seqlens"] = torch.tensor(offsets, device=device)
     check(inputs, random_state(*inputs[1:], rows=5 if offsets else 1, mean=1.0), **options)

@@ -12,6 +12,7 @@ from contract import (
     check,
     check_decode,
     decode,
+    random_mask,
     random_state,
     short,
     tokens,
@@ -196,7 +197,7 @@ def test_strided_masks_offsets_and_states(device):
     inputs = tokens((1, 2, 30, 8), device)
     kv, z = random_state(*inputs[1:], rows=2)
     state = (LAYOUTS["channel-major"](kv), LAYOUTS["every-other"](z))
-    mask = (torch.rand(1, 90, device=device) < 0.3)[:, ::3]
+    mask = random_mask((1, 90), 0.3, device)[:, ::3]
     offsets = torch.tensor([0, -1, 11, -1, 30], device=device)[::2]
     check(inputs, state, key_padding_mask=mask, cu_seqlens=offsets)
     check_decode(inputs, [x[:1] for x in state], key_padding_mask=mask)

@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from contract import BF16, F16, F32, check, check_decode, gates, random_state, short, tokens
+from contract import (
+    BF16,
+    F16,
+    F32,
+    check,
+    check_decode,
+    gates,
+    random_mask,
+    random_state,
+    short,
+    tokens,
+)
 
 import linattn
 
@@ -28,7 +39,7 @@ def attend_and_differentiate(inputs, **options):
 def test_every_kernel(device, dtype, size):
     inputs = tokens((1, 1, 800, size), device, dtype)
     options = {
-        "key_padding_mask": torch.rand(1, 800, device=device) < 0.2,
+        "key_padding_mask": random_mask((1, 800), 0.2, device),
         "cu_seqlens": torch.tensor([0, 9, 790], device=device),
     }
     check(inputs, random_state(*inputs[1:], rows=2), **options)

@@ -17,6 +17,7 @@ from contract import (
     check_decode,
     evaluate,
     gates,
+    random_mask,
     random_state,
     short,
     tokens,
@@ -83,7 +84,7 @@ def test_chunk_edges(device, dtype, rule):
 def test_ignored_tokens_and_packed_sequences(device, dtype, rule):
     inputs = tokens((1, 2, 100, 16), device, dtype)
     options = gates(rule, inputs)
-    mask = torch.rand(1, 100, device=device) < 0.3
+    mask = random_mask((1, 100), 0.3, device)
     mask[:, :20] = True
     hidden = mask[0] | (torch.arange(100, device=device) >= 90)
     for x in (*inputs[1:], *options.values()):
@@ -138,7 +139,7 @@ def test_a_long_head_split_over_threads(device, dtype, count, offsets, rule, thr
     threads(count * heads)
     inputs = tokens((1, heads, 1200, 32), device, dtype, mean=1.0)
     options = gates(rule, inputs, strength=0.005)
-    options["key_padding_mask"] = torch.rand(1, 1200, device=device) < 0.2
+    options["key_padding_mask"] = random_mask((1, 1200), 0.2, device)
     if offsets:
         options["cu_seqlens"] = torch.tensor(offsets, device=device)
     check(inputs, state_for(inputs, options, rows=3 if offsets else 1), **options)

@@ -13,6 +13,7 @@ from contract import (
     check,
     check_decode,
     gates,
+    random_mask,
     random_state,
     tokens,
 )
@@ -67,8 +68,7 @@ class Case:
         inputs = [lay_out(x) for lay_out, x in zip(layouts, inputs, strict=False)]
         options |= {name: layouts[3](x) for name, x in per_token(options).items()}
         if self.masked:
-            mask = torch.rand(self.shape[0], self.shape[2]) < self.masked
-            options["key_padding_mask"] = mask.to(device)
+            options["key_padding_mask"] = random_mask(self.shape[::2], self.masked, device)
         state = random_state(*inputs[1:], rows=rows, normalize=options["normalize"])
         return inputs, state if self.has_state else linattn.State(*(0 * x for x in state)), options
 
@@ -124,7 +124,7 @@ def attend(inputs, options, state):
 
 def assert_same(actual, expected, case):
     for x, y in zip(actual, expected, strict=True):
-        assert_within(x, y, 2 * BOUNDS[case.dtype], norm=y.double().norm().cpu().clamp(min=1))
+        assert_within(x, y, 2 * BOUNDS[case.dtype], norm=y.double().norm().clamp(min=1))
 
 
 @drawn
@@ -176,7 +176,7 @@ def test_packing_changes_nothing(device, threads, case):
 def test_padding_changes_nothing(device, threads, case):
     threads(case.threads)
     inputs, state, options = replace(case, masked=0).build(device)
-    ignored = torch.rand(case.shape[2], device=device) < 0.4
+    ignored = random_mask(case.shape[2], 0.4, device)
     expected = attend(*select(inputs, options, ~ignored), state)
 
     def spoil(x):

@@ -1,8 +1,9 @@
 """The reference against the definition, and linear attention against softmax attention."""
 
+import batched_reference
 import pytest
 import torch
-from contract import F64, assert_within, tokens
+from contract import F64, RULES, assert_within, evaluate, gates, random_mask, random_state, tokens
 from torch.nn.functional import elu, scaled_dot_product_attention
 
 import linattn
@@ -32,6 +33,24 @@ def test_the_reference_is_the_recurrence():
         assert_within(out[0, 0, t], query[0, 0, t] @ s / 2, 1e-12)
     assert_within(state.kv[0, 0], s, 1e-13)
     assert state.z.shape == (1, 1, 0)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("offsets", [None, [0, 2, 2, 47]], ids=["dense", "packed"])
+def test_the_batched_reference_is_the_reference(rule, offsets, monkeypatch):
+    monkeypatch.setattr(batched_reference, "MOST_STEPS", 4)
+    batch = 1 if offsets else 3
+    inputs = tokens((batch, 2, 50, 6), "cpu", F64, heads=(4, 1), value_dim=5)
+    options = gates(rule, inputs) | {"key_padding_mask": random_mask((batch, 50), 0.2, "cpu")}
+    if offsets:
+        options["cu_seqlens"] = torch.tensor(offsets)
+    for state in (None, random_state(*inputs[1:], rows=3, normalize="beta" not in options)):
+        actual, expected = (
+            evaluate(library, inputs, state, lambda _, x: x.detach().cos(), options)
+            for library in (batched_reference, linattn.reference)
+        )
+        for name, x in expected.items():
+            assert_within(actual[name], x, 1e-13, name)
 
 
 @pytest.mark.parametrize(("size", "low", "high"), [(0.1, 0.0005, 0.0008), (1.0, 0.21, 0.235)])
