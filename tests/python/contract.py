@@ -1,5 +1,7 @@
 """What "the same as the reference" means, for every back end."""
 
+import math
+
 import batched_reference
 import pytest
 import torch
@@ -9,6 +11,8 @@ import linattn
 F32, F64, F16, BF16 = torch.float32, torch.float64, torch.float16, torch.bfloat16
 DTYPES = [F32, F64, F16, BF16]
 BOUNDS = {F64: 1e-10, F32: 1e-5, F16: 3e-3, BF16: 1e-2}
+# By log_decay's dimensions. A constant decay's gradient sums all tokens', which partly cancel.
+FLOAT32_DECAY_GRAD = {1: 1e-4, 3: 2e-5, 4: 2e-5}
 FLUSHED = 1e-36  # the kernels treat float32's subnormals as zero
 LAST_TOKENS = 256
 GATES = ("log_decay", "beta")
@@ -76,6 +80,7 @@ def assert_within(actual, expected, bound, name="", norm=None):
     expected = expected.detach().to(actual.device, F64)
     error = (actual.detach().double() - expected).norm().item()
     norm = float(expected.norm() if norm is None else norm)
+    assert math.isfinite(error), f"{name}: error {error}"
     assert error <= bound * norm + FLUSHED, f"{name}: error {error:.3g} > {bound:g} · {norm:.3g}"
 
 
@@ -99,9 +104,7 @@ def evaluate(library, inputs, state, upstream, options):
     return results | {"d" + name: grad for name, grad in zip(leaves, grads, strict=True)}
 
 
-def check(
-    inputs, state=False, *, ones=False, float32_grads=1e-5, cancels=False, floor=0, **options
-):
+def check(inputs, state=False, *, ones=False, cancels=False, floor=0, **options):
     """Compare a call, gradients included, with the float64 reference, and return what it gave.
 
     `ones` makes the upstream gradient all ones. `cancels` is for a dquery and dkey that vanish,
@@ -110,8 +113,6 @@ def check(
     """
     dtype = inputs[0].dtype
     drawn = {}
-    if "log_decay" in options:
-        float32_grads = 1e-3
 
     def upstream(name, like):
         if name not in drawn:
@@ -129,24 +130,26 @@ def check(
         upstream,
         {name: exact(x) for name, x in options.items()},
     )
+
+    def compare(name, bound, part, label):
+        own, dvalue = (expected[x].detach()[part].norm() for x in (name, "dvalue"))
+        norm = dvalue if cancels and name in ("dquery", "dkey") else own
+        if floor:
+            norm = max(floor, own, dvalue * name.startswith("d"))
+        assert_within(actual[name][part], expected[name][part], bound, label, norm)
+
     for name, x in actual.items():
         is_state = name in ("kv", "z", "dkv", "dz")
         gate = options.get(name[1:])
         usual = torch.promote_types(dtype, F32) if is_state else dtype
         assert x.dtype == (usual if gate is None else gate.dtype), name
-        vanishes = cancels and name in ("dquery", "dkey")
         bound = BOUNDS[dtype]
-        if dtype == F32 and name.startswith("d"):
-            bound = max(float32_grads, 1e-4 if vanishes else 0)
-        norm = expected["dvalue"].norm() if vanishes else None
-        if floor:
-            norm = max(
-                floor, expected[name].norm(), expected["dvalue"].norm() * name.startswith("d")
-            )
-        assert_within(x, expected[name], bound, name, norm)
+        if dtype == F32 and name == "dlog_decay":
+            bound = FLOAT32_DECAY_GRAD[gate.dim()]
+        compare(name, bound, ..., name)
         if not is_state and x.dim() > 1 and x.size(2) > LAST_TOKENS:
             last = (slice(None), slice(None), slice(-LAST_TOKENS, None))
-            assert_within(x[last], expected[name][last], bound, f"last tokens of {name}", norm)
+            compare(name, bound, last, f"last tokens of {name}")
     return actual
 
 
@@ -162,10 +165,13 @@ def decode(inputs, state, key_padding_mask=None, **options):
 
 
 def check_decode(inputs, state, floor=0, **options):
-    """Compare stepwise decoding from `state`, which it updates, with the float64 reference."""
+    """Compare stepwise decoding from `state`, which it updates, with the float64 reference.
+
+    A step rounds nothing but its output, so the state is held to the bound of its own dtype.
+    """
     out, final = linattn.reference.linear_attention_with_state(
         *(x.double() for x in inputs), [x.double() for x in state], **options
     )
     results = {"out": decode(inputs, state, **options), "kv": state[0], "z": state[1]}
     for (name, x), exact in zip(results.items(), (out, *final), strict=True):
-        assert_within(x, exact, BOUNDS[inputs[0].dtype], name, max(floor, exact.norm()))
+        assert_within(x, exact, BOUNDS[x.dtype], name, max(floor, exact.norm()))

@@ -58,7 +58,7 @@ def test_states(device, dtype, options):
 @pytest.mark.parametrize("ones", [False, True], ids=["random", "ones"])
 def test_long_sequences(device, dtype, is_causal, mean, ones):
     inputs = tokens((1, 1, 16384, 64), device, dtype, mean=mean)
-    check(inputs, is_causal=is_causal, ones=ones, float32_grads=1e-3 if mean else 1e-5)
+    check(inputs, is_causal=is_causal, ones=ones)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
@@ -84,7 +84,7 @@ def test_cross_lengths(device, dtype, lengths, threads):
 def test_a_long_head_split_over_threads(device, dtype, count, offsets, threads):
     threads(count)
     inputs = tokens((1, 1, 1300, 64), device, dtype, mean=1.0)
-    options = {"key_padding_mask": random_mask((1, 1300), 0.2, device), "float32_grads": 1e-3}
+    options = {"key_padding_mask": random_mask((1, 1300), 0.2, device)}
     if offsets:
         options["cu_seqlens"] = torch.tensor(offsets, device=device)
     check(inputs, random_state(*inputs[1:], rows=5 if offsets else 1, mean=1.0), **options)
@@ -134,7 +134,7 @@ def test_gradcheck(device, options):
         return out, *final, linattn.linear_attention(q, k, v, **options)
 
     leaves = [x.requires_grad_() for x in (*inputs, *state)]
-    assert torch.autograd.gradcheck(both_calls, leaves, fast_mode=True)
+    assert torch.autograd.gradcheck(both_calls, leaves, fast_mode=True, atol=1e-8, rtol=1e-6)
 
 
 @every_dtype

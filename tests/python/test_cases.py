@@ -39,9 +39,7 @@ def out_and_grads(inputs, **options):
 )
 def test_float16_does_not_overflow(device, shape, fill, options):
     x = torch.full(shape, fill, dtype=F16, device=device)
-    out, *grads = out_and_grads([x, x, x], **options)
-    assert torch.equal(out, x)
-    assert all(grad.isfinite().all() for grad in grads)
+    assert torch.equal(check([x, x, x], ones=True, cancels=True, **options)["out"], x)
 
 
 def test_float16_continues_from_a_state_beyond_its_range(device):
@@ -100,7 +98,7 @@ def test_a_state_carries_z(device, dtype):
     last = [x[:, :, 64:] for x in inputs]
     out, continued = linattn.linear_attention_with_state(*last, state)
     assert_within(out, whole[:, :, 64:], BOUNDS[dtype])
-    assert_within(continued.z, final.z, BOUNDS[dtype])
+    assert_within(continued.z, final.z, BOUNDS[final.z.dtype])
     assert_within(linattn.decode_step(*last, state), whole[:, :, 64:], BOUNDS[dtype])
 
 

@@ -218,7 +218,7 @@ def test_gradcheck(device, rule):
         return out, *final
 
     leaves = [x.requires_grad_() for x in (*inputs, *state, *map(options.get, names))]
-    assert torch.autograd.gradcheck(attend, leaves, fast_mode=True)
+    assert torch.autograd.gradcheck(attend, leaves, fast_mode=True, atol=1e-8, rtol=1e-6)
 
 
 @every_rule

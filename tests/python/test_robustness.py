@@ -1,6 +1,9 @@
 """Malformed calls, threads, memory and very long inputs."""
 
+import ctypes
+import gc
 import itertools
+import re
 import resource
 import subprocess
 import sys
@@ -11,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from contract import BOUNDS, F32, assert_within, gates, random_state, tokens
+from refusals import refusals
 
 import linattn
 
@@ -60,24 +64,35 @@ def spoiled(x):
     ]  # fmt: skip
 
 
+def error_of(op, given):
+    try:
+        op(*given.values())
+    except (ValueError, TypeError, RuntimeError) as error:
+        return error
+    return None
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("rule", ["plain", "constant", "delta+channel"])
-def test_malformed_calls_raise_or_are_in_fact_well_formed(name, rule):
+def test_a_spoiled_call_is_refused_for_its_fault_or_is_well_formed(name, rule):
     op = getattr(OPS, name)
     good = well_formed(op, rule)
     op(*good.values())
-    refused = 0
     for (argument, value), tracked in itertools.product(good.items(), (False, True)):
         others = (
             {"query": good["query"].clone().requires_grad_()} if tracked and "query" in good else {}
         )
-        for bad in spoiled(value):
-            try:
-                op(*(good | others | {argument: bad}).values())
-            except (ValueError, TypeError, RuntimeError) as error:
-                assert "INTERNAL ASSERT" not in str(error), argument  # noqa: PT017
-                refused += 1
-    assert refused > 0
+        for number, bad in enumerate(spoiled(value)):
+            given = good | others | {argument: bad}
+            error, expected = error_of(op, given), refusals(op, given)
+            case = f"{argument}, spoiled in way {number}: got {error!r}, expected {expected}"
+            if expected:
+                assert any(
+                    isinstance(error, kind) and re.search(pattern, str(error))
+                    for kind, pattern in expected
+                ), case
+            else:
+                assert error is None, case
 
 
 def test_lazily_negated_and_zero_tensors_count_as_their_values():
@@ -125,6 +140,21 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
+class HeapUse(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+def allocated_bytes():
+    """A leak first fills the heap that earlier tests have freed, which is resident already."""
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = HeapUse
+    heap = mallinfo2()
+    return heap.uordblks + heap.hblkhd + 16 * sys.getallocatedblocks()
+
+
 def test_memory_stays_flat_over_100_000_calls():
     inputs = tokens((1, 2, 1, 8), "cpu")
     options = gates("token", inputs)
@@ -139,9 +169,11 @@ def test_memory_stays_flat_over_100_000_calls():
             linattn.decode_step(*inputs, state, **options)
 
     call(1000)
-    before = resident_bytes()
+    gc.collect()  # or freeing the garbage of earlier tests could make up for a leak
+    before = {measure: measure() for measure in (resident_bytes, allocated_bytes)}
     call(25_000)
-    assert resident_bytes() - before < 25_000 * 16  # the smallest leak in one of the four calls
+    for measure, size in before.items():
+        assert measure() - size < 25_000 * 8  # half the smallest leak in one of the four calls
 
 
 FAILING_ALLOCATIONS = """
@@ -154,8 +186,8 @@ resource.setrlimit(resource.RLIMIT_DATA, (1 << 20, resource.RLIM_INFINITY))
 for inputs in (x[:, :, :1].expand(1, 2, 1 << 30, 1024), x):  # the output; each worker's state
     try:
         linattn.linear_attention(inputs, inputs, inputs)
-    except (MemoryError, RuntimeError):
-        print("raised")
+    except (MemoryError, RuntimeError) as error:
+        print(repr(error))
 resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
 assert torch.equal(linattn.linear_attention(small, small, small), expected)
 """
@@ -165,7 +197,10 @@ def test_a_failed_allocation_raises():
     run = subprocess.run(
         [sys.executable, "-c", FAILING_ALLOCATIONS], capture_output=True, text=True
     )
-    assert (run.stdout, run.returncode) == ("raised\nraised\n", 0), run.stderr
+    assert run.returncode == 0, run.stderr
+    output, states = run.stdout.splitlines()
+    assert "can't allocate memory" in output
+    assert "bad_alloc" in states
 
 
 @pytest.mark.parametrize("mean", [0.0, 1.0])

@@ -1,0 +1,172 @@
+"""Which calls the operators must refuse, and in which words: the manual's rules, restated.
+
+Each function yields an exception's type and a pattern for every rule that the arguments break. A
+call that breaks none is well formed.
+"""
+
+import torch
+from contract import DTYPES, F32
+
+
+def refusals(op, given):
+    """Wrong kinds of argument hide all else, as do wrong tokens."""
+    rules = {
+        "_check_causal_mask": [of_the_causal_mask],
+        "_padding_from_additive": [of_the_additive_mask],
+    }.get(op.__name__, [of_the_tokens, of_the_rest])
+    found = list(of_the_kinds(op, given))
+    for rule in rules:
+        found = found or list(rule(given))
+    if op.__name__ == "decode_step":
+        found += of_a_step(given)
+    return found
+
+
+def is_tensor(x):
+    return isinstance(x, torch.Tensor)
+
+
+def of_the_kinds(op, given):
+    for argument in op.default._schema.arguments:
+        name, kind, x = argument.name, str(argument.type), given[argument.name]
+        fits = {
+            "Tensor": x is None or is_tensor(x),
+            "float": not isinstance(x, str) and getattr(x, "ndim", 0) == 0,
+            "str": isinstance(x, str),
+        }
+        if not fits.get(kind.removeprefix("Optional[").removesuffix("]"), True):
+            yield RuntimeError, f"Expected a value of type .* for argument '{name}'"
+        elif x is None and kind == "Tensor":
+            yield (TypeError, ValueError), rf"\b{name}\b.* got None|got None for {name}"
+            if name == "mask":
+                yield TypeError, "mask must be (bool or )?floating"
+        elif not is_tensor(x):
+            continue
+        elif x.is_nested or x.is_sparse:
+            yield TypeError, f"{name} must be a dense tensor"
+            # torch refuses most of them before a kernel is reached.
+            yield RuntimeError, "(?i)sparse" if x.is_sparse else r"Nested|^linattn\.\w+\.default$"
+        elif x.is_meta:
+            if "query" in given:
+                yield ValueError, "must be on query's device, (cpu, got meta|meta, got cpu)"
+        elif x.numel() and not x.untyped_storage().nbytes():
+            yield ValueError, f"{name} needs .* bytes of storage, got 0; has it been freed"
+
+
+def of_the_tokens(given):
+    query = given["query"]
+    if query.dtype not in DTYPES:
+        yield TypeError, "query must be float32, bfloat16, float16 or float64"
+    for name in ("query", "key", "value"):
+        x = given[name]
+        if x.dtype != query.dtype:
+            yield TypeError, f"{name} must be {dtype_name(query.dtype)}, got {dtype_name(x.dtype)}"
+        if x.dim() != 4:
+            yield ValueError, f"{name} must have 4 dimensions"
+        elif x.size(1) == 0:
+            yield ValueError, f"{name} must have at least one head"
+        elif x.size(3) == 0:
+            yield ValueError, f"{name}'s last size must be from 1 to 1024, got 0"
+
+
+def of_the_rest(given):
+    query, key, value = given["query"], given["key"], given["value"]
+    batch, query_heads, query_length, key_dim = query.shape
+    key_heads, length, heads, value_dim = key.size(1), key.size(2), value.size(1), value.size(3)
+    causal, normalize = given.get("is_causal", True), given["normalize"]
+    offsets = given.get("cu_seqlens")
+    if heads % key_heads:
+        yield ValueError, "key's heads must divide value's"
+    if heads % query_heads and query_heads % heads:
+        yield ValueError, "query's heads must divide value's"
+    if query_length != length and (causal or offsets is not None):
+        yield ValueError, "query must have key's length"
+    if given["feature_map"] == "":
+        yield ValueError, "feature_map must be 'elu', 'relu', 'identity' or 'l2norm', got ''"
+    if given["eps"] < 0:
+        yield ValueError, "eps must be finite and not negative"
+    if normalize and given["feature_map"] == "l2norm":
+        yield ValueError, "normalize=True needs non-negative features"
+    if normalize and given["beta"] is not None:
+        yield ValueError, "beta .* needs normalize=False"
+    for name in ("log_decay", "beta"):
+        if given[name] is not None and not causal:
+            yield ValueError, f"{name} needs is_causal=True"
+    if (given.get("kv") is None) != (given.get("z") is None):
+        yield ValueError, "state must have both kv and z"
+
+    rows = batch
+    if offsets is not None:
+        yield from of_the_offsets(offsets, batch, length)
+        rows = offsets.numel() - 1
+    out_heads, per_token = max(query_heads, heads), (batch, heads, length)
+    state_dtype = torch.promote_types(query.dtype, F32)
+    kv = ([state_dtype], [(rows, heads, key_dim, value_dim)])
+    z = ([state_dtype], [(rows, heads, key_dim * normalize)])
+    allowed = {
+        "key": ([query.dtype], [(batch, key_heads, length, key_dim)]),
+        "value": ([query.dtype], [(*per_token, value_dim)]),
+        "key_padding_mask": ([torch.bool], [(batch, length)]),
+        "log_decay": ([query.dtype, state_dtype], [(heads,), per_token, (*per_token, key_dim)]),
+        "beta": ([query.dtype, state_dtype], [per_token]),
+        "kv": kv,
+        "z": z,
+        "grad_out": ([query.dtype], [(batch, out_heads, query_length, value_dim)]),
+        "grad_kv": kv,
+        "grad_z": z,
+        "centre": ([state_dtype], [(rows, out_heads, value_dim * normalize)]),
+    }
+    for name, (dtypes, shapes) in allowed.items():
+        if (x := given.get(name)) is None:
+            continue
+        if x.dtype not in dtypes:
+            yield TypeError, rf"\b{name} (\(.*\) )?must be .*, got {dtype_name(x.dtype)}"
+        if x.shape not in shapes:
+            yield (
+                ValueError,
+                rf"\b{name} must have shape .*, got \[{', '.join(map(str, x.shape))}\]",
+            )
+
+
+def of_the_offsets(offsets, batch, length):
+    if batch != 1:
+        yield ValueError, "cu_seqlens needs a batch of 1"
+    if offsets.dtype not in (torch.int32, torch.int64):
+        yield TypeError, "cu_seqlens must be int32 or int64"
+    elif offsets.dim() != 1 or offsets.numel() == 0:
+        yield ValueError, r"cu_seqlens must have shape \[N \+ 1\]"
+    elif offsets[0] != 0:
+        yield ValueError, "cu_seqlens must start at 0"
+    elif offsets[-1] > length:
+        yield ValueError, "cu_seqlens must end at or before the length"
+
+
+def of_a_step(given):
+    dense = {name: x for name, x in given.items() if is_tensor(x) and x.layout == torch.strided}
+    if "query" in dense and dense["query"].requires_grad:
+        yield RuntimeError, "decode_step is not differentiable, but query requires a gradient"
+    for name in dense.keys() & {"kv", "z"}:
+        if dense[name].numel() > 1 and not any(dense[name].stride()):
+            yield ValueError, f"{name} is updated in place and must not overlap itself"
+
+
+def of_the_additive_mask(given):
+    mask = given["mask"]
+    if not mask.is_floating_point():
+        yield TypeError, "an additive mask must be floating"
+    elif not mask.is_meta and mask.any():
+        yield RuntimeError, "must hold only 0 and -inf"
+
+
+def of_the_causal_mask(given):
+    mask = given["mask"]
+    if not mask.is_floating_point() and mask.dtype != torch.bool:
+        yield TypeError, "attn_mask must be bool or floating"
+    elif mask.dim() not in (2, 3) or mask.shape[-2:] != (given["queries"], given["keys"]):
+        yield ValueError, "attn_mask must have shape"
+    elif not mask.is_meta and mask.any():  # of one query and one key
+        yield ValueError, "attn_mask must be the causal mask"
+
+
+def dtype_name(dtype):
+    return str(dtype).removeprefix("torch.")
