@@ -31,11 +31,17 @@ add_executable(emulated_primitives_test ../cuda/primitives_test.cu)
 target_link_libraries(emulated_primitives_test PRIVATE emulated_plain)
 add_test(NAME emulated_primitives COMMAND emulated_primitives_test)
 
+add_executable(emulator_models_test models_test.cpp)
+target_include_directories(emulator_models_test PRIVATE ../cpp)
+target_link_libraries(emulator_models_test PRIVATE linattn_emulator GTest::gtest_main)
+add_test(NAME emulator_models COMMAND emulator_models_test)
+
 if(LINATTN_PYTHON)
   add_library(emulated_backend MODULE torch_backend.cpp)
   target_link_libraries(emulated_backend PRIVATE emulated_plain linattn_adapter)
   add_test(NAME emulator_pytest WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/tests/python"
     COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
+      --numprocesses=auto --maxprocesses=4 --dist=worksteal
       --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_cuda.py
       test_gates.py)
   set_tests_properties(emulator_pytest PROPERTIES COST 100)  # starts first

@@ -34,7 +34,7 @@ struct Lane : Thread {
   Fiber fiber{run_thread};
   Fiber* next = nullptr;  // the next lane of the warp, or the scheduler
   Thread* next_thread = nullptr;
-  Stop stop;
+  bool runs_first = false;
 };
 
 struct EmulatedWarp {
@@ -50,11 +50,14 @@ const std::function<void()>* running_kernel = nullptr;
 char block_start, block_end, barriers[2];
 int barrier_count = 0;
 
+Stop warp_stop;  // of the running warp's first lane, which the others must reach as well
+
 unsigned in_order(unsigned i, unsigned count) { return settings.reverse ? count - 1 - i : i; }
 
 void stop_at(Stop stop) {
   Lane& self = *static_cast<Lane*>(thread);
-  self.stop = stop;
+  if (self.runs_first) warp_stop = stop;
+  if (stop != warp_stop) fail("a warp diverged at a barrier or a warp-wide instruction");
   thread = self.next_thread;
   self.fiber.switch_to(*self.next);
 }
@@ -79,6 +82,7 @@ void chain_lanes(EmulatedWarp& warp, unsigned first_thread, Fiber& scheduler) {
     self.registers = &warp.registers[lane];
     self.next = following != nullptr ? &following->fiber : &scheduler;
     self.next_thread = following;
+    self.runs_first = i == 0;
   }
 }
 
@@ -88,11 +92,8 @@ int run_warp(EmulatedWarp& warp, Fiber& scheduler) {
   for (;;) {
     thread = &first;
     scheduler.switch_to(first.fiber);
-    for (const Lane& lane : warp.lanes) {
-      if (lane.stop != first.stop) fail("a warp diverged at a barrier or a warp-wide instruction");
-    }
-    if (first.stop.model == nullptr) return first.stop.line;
-    if (const char* fault = first.stop.model(warp.registers)) fail(fault);
+    if (warp_stop.model == nullptr) return warp_stop.line;
+    if (const char* fault = warp_stop.model(warp.registers)) fail(fault);
   }
 }
 

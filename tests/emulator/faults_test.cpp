@@ -17,6 +17,7 @@ enum class Fault : std::uint8_t {
   kOverRead,
   kMisaligned,
   kDivergentBarrier,
+  kDivergentLane,
   kBankConflict
 };
 
@@ -32,6 +33,7 @@ __global__ void relay(const std::uint32_t* from, std::uint32_t* to, Fault fault)
   if (fault != Fault::kNoWait) ptx::wait_for_copies<0>();
   if (fault != Fault::kNoBarrier && (fault != Fault::kDivergentBarrier || warp() == 0))
     __syncthreads();
+  if (fault == Fault::kDivergentLane && lane() == 5) __shfl_sync(~0U, 0, 0);
   if (warp() == 1) {
     std::uint32_t loaded[4];
     ptx::load_matrices(loaded, staged + 4 * (fault == Fault::kBankConflict ? 2 * lane() : lane()));
@@ -74,6 +76,7 @@ TEST(Faults, AnOverReadIsFatal) { EXPECT_DEATH(relays(Fault::kOverRead), "heap-b
 TEST(Faults, MisuseIsFatal) {
   EXPECT_DEATH(relays(Fault::kMisaligned), "misaligned");
   EXPECT_DEATH(relays(Fault::kDivergentBarrier), "diverged at a barrier|data race");
+  EXPECT_DEATH(relays(Fault::kDivergentLane), "a warp diverged");
   EXPECT_DEATH(relays(Fault::kBankConflict), "bank conflict");
 }
 

@@ -13,14 +13,16 @@ extern "C" {
 [[gnu::weak]] void __tsan_release(void* address);
 [[gnu::weak]] void __tsan_acquire(void* address);
 #pragma GCC visibility pop
-
-void linattn_swap_stacks(void** save, void* load);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
-// swapcontext makes a system call, and every warp-wide instruction costs 32 switches.
+// swapcontext makes a system call, and every warp-wide instruction costs 32 switches. It ends in a
+// jump, because the processor predicts that a `ret` goes to where this lane stops, while the next
+// lane resumes one stop earlier.
 asm(R"(
   .pushsection .text
+  .globl linattn_swap_stacks
+  .hidden linattn_swap_stacks
 linattn_swap_stacks:
   .irp saved, rbx, rbp, r12, r13, r14, r15
   push %\saved
@@ -30,7 +32,8 @@ linattn_swap_stacks:
   .irp saved, r15, r14, r13, r12, rbp, rbx
   pop %\saved
   .endr
-  ret
+  pop %rax
+  jmp *%rax
   .popsection
 )");
 
@@ -59,7 +62,11 @@ Fiber::Fiber(void (*entry)())
   if (__tsan_create_fiber != nullptr) sanitizer_fiber_ = __tsan_create_fiber(0);
 }
 
-void Fiber::switch_to(Fiber& next) {
+bool Fiber::has_sanitizer() {
+  return __sanitizer_start_switch_fiber != nullptr || __tsan_switch_to_fiber != nullptr;
+}
+
+void Fiber::switch_under_sanitizer(Fiber& next) {
   void* saved = nullptr;
   last_running = this;
   if (__sanitizer_start_switch_fiber != nullptr) {

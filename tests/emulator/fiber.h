@@ -4,6 +4,9 @@
 #include <cstddef>
 #include <vector>
 
+// Saves the running stack's pointer, and continues on another stack.
+extern "C" void linattn_swap_stacks(void** save, void* load);
+
 namespace linattn::emulator {
 
 class Fiber {
@@ -12,10 +15,20 @@ class Fiber {
   explicit Fiber(void (*entry)());  // `entry` first calls entered(), and never returns
 
   // From this fiber, which is running. To ThreadSanitizer a switch orders nothing.
-  void switch_to(Fiber& next);
+  void switch_to(Fiber& next) {
+    if (sanitized_) {
+      switch_under_sanitizer(next);
+    } else {
+      linattn_swap_stacks(&stack_pointer_, next.stack_pointer_);
+    }
+  }
   static void entered();
 
  private:
+  static bool has_sanitizer();
+  void switch_under_sanitizer(Fiber& next);
+
+  bool sanitized_ = has_sanitizer();
   std::vector<std::byte> memory_;
   void* stack_pointer_ = nullptr;
   const void* stack_bottom_ = nullptr;

@@ -1,5 +1,6 @@
 #include "models.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -10,75 +11,108 @@ namespace {
 
 constexpr std::uint32_t kTf32Bits = 0xffffe000;
 
+using Floats = float __attribute__((vector_size(16)));
+using Doubles = double __attribute__((vector_size(32)));
+using Longs = std::uint64_t __attribute__((vector_size(32)));
+
 std::uint16_t half_of(std::uint32_t pair, int which) { return pair >> (16 * which); }
 
 float widen_bf16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
 
 // Tensor cores do not round their sums to nearest, and long sequences must survive the bias.
-float truncate(double x) {
+Floats add_truncated(Floats a, Floats b) {
   constexpr std::uint64_t kBeyondFloat = (std::uint64_t{1} << 29) - 1;
-  return static_cast<float>(std::bit_cast<double>(std::bit_cast<std::uint64_t>(x) & ~kBeyondFloat));
+  const Doubles sum = __builtin_convertvector(a, Doubles) + __builtin_convertvector(b, Doubles);
+  const Longs kept = reinterpret_cast<Longs>(sum) & ~kBeyondFloat;
+  return __builtin_convertvector(reinterpret_cast<Doubles>(kept), Floats);
 }
 
 // A register holds kPerRegister neighbours along the inner index, and four lanes hold half a row.
+// Lane 4 r + c sums the rows r and r + 8 of the columns 2 c and 2 c + 1.
 template <int kPerRegister, class Read>
 const char* multiply(Warp& warp, Read read) {
   constexpr int kInner = 8 * kPerRegister;
-  float a[16][kInner];
-  float b[kInner][8];
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int half = 0; half < 2; ++half) {
-      for (int e = 0; e < kPerRegister; ++e) {
-        const int k = (half * 4 + lane % 4) * kPerRegister + e;
-        a[lane / 4][k] = read(warp[lane].a[2 * half], e);
-        a[lane / 4 + 8][k] = read(warp[lane].a[2 * half + 1], e);
-        b[k][lane / 4] = read(warp[lane].b[half], e);
-      }
+  const auto lane_of = [](int k) { return k / kPerRegister % 4; };
+  const auto half_row_of = [](int k) { return k / kPerRegister / 4; };
+  Floats b[kInner][4];  // for each c, in the order of a lane's sums
+#pragma GCC unroll 16
+  for (int k = 0; k < kInner; ++k) {
+    const auto column = [&](int n) {
+      return read(warp[4 * n + lane_of(k)].b[half_row_of(k)], k % kPerRegister);
+    };
+    for (int c = 0; c < 4; ++c) {
+      const float left = column(2 * c);
+      const float right = column(2 * c + 1);
+      b[k][c] = Floats{left, right, left, right};
     }
   }
-  using Quad = float __attribute__((vector_size(16), aligned(4)));
-  for (int m = 0; m < 16; ++m) {
-    Quad products[2] = {};
+  for (int r = 0; r < 8; ++r) {
+    Floats products[4] = {};
+#pragma GCC unroll 16
     for (int k = 0; k < kInner; ++k) {
-      for (int half = 0; half < 2; ++half) {
-        const float* row = b[k] + 4 * half;
-        products[half] += a[m][k] * Quad{row[0], row[1], row[2], row[3]};
-      }
+      const std::uint32_t* rows = warp[4 * r + lane_of(k)].a + 2 * half_row_of(k);
+      const float upper = read(rows[0], k % kPerRegister);
+      const float lower = read(rows[1], k % kPerRegister);
+      for (int c = 0; c < 4; ++c) products[c] += Floats{upper, upper, lower, lower} * b[k][c];
     }
-    for (int n = 0; n < 8; ++n) {
-      float& sum = warp[m % 8 * 4 + n / 2].sums[m / 8 * 2 + n % 2];
-      sum = truncate(double{sum} + products[n / 4][n % 4]);
+    for (int c = 0; c < 4; ++c) {
+      float* sums = warp[4 * r + c].sums;
+      const Floats added = add_truncated(Floats{sums[0], sums[1], sums[2], sums[3]}, products[c]);
+      for (int e = 0; e < 4; ++e) sums[e] = added[e];
     }
   }
   return nullptr;
 }
 
-const char* distribute(Warp& warp, bool transposed) {
-  std::uint16_t matrices[4][8][8];
+// Lane 8 m + r gives row r of matrix m. Lane 4 r + c takes its columns 2 c and 2 c + 1 as a[m].
+template <bool kTransposed>
+const char* distribute(Warp& warp) {
+  std::uint32_t matrices[4][8][4];
   for (int m = 0; m < 4; ++m) {
     unsigned banks = 0;
     for (int r = 0; r < 8; ++r) {
       const Registers& giver = warp[8 * m + r];
       banks |= 1U << (giver.address / 16 % 8);
-      for (int c = 0; c < 8; ++c) matrices[m][r][c] = half_of(giver.a[c / 2], c % 2);
+      for (int c = 0; c < 4; ++c) matrices[m][r][c] = giver.a[c];
     }
     if (banks != 0xff) return "ldmatrix has a bank conflict";
   }
+#pragma GCC unroll 32
   for (int lane = 0; lane < kLanes; ++lane) {
     const int r = lane / 4;
-    const int c = lane % 4 * 2;
+    const int c = lane % 4;
     for (int m = 0; m < 4; ++m) {
-      const auto at = [&](int e) -> std::uint32_t {
-        return transposed ? matrices[m][c + e][r] : matrices[m][r][c + e];
+      const auto down_column = [&](int e) -> std::uint32_t {
+        return half_of(matrices[m][2 * c + e][r / 2], r % 2);
       };
-      warp[lane].a[m] = at(0) | at(1) << 16;
+      warp[lane].a[m] = kTransposed ? down_column(0) | down_column(1) << 16 : matrices[m][r][c];
     }
   }
   return nullptr;
 }
 
-std::uint32_t pack(DType dtype, float low, float high) {
-  return test::encode_half(dtype, low) | std::uint32_t{test::encode_half(dtype, high)} << 16;
+// Drops the low `count` bits, rounding to nearest and ties to even.
+std::uint32_t round_off(std::uint32_t bits, int count) {
+  return (bits + (1U << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+}
+
+constexpr std::uint32_t kHalfNan = 0x7fff;
+
+std::uint32_t narrow_bf16(float x) {
+  return std::isnan(x) ? kHalfNan : round_off(std::bit_cast<std::uint32_t>(x), 16);
+}
+
+std::uint32_t narrow_f16(float x) {
+  constexpr std::uint32_t kInfinity = 0x7c00;
+  constexpr std::uint32_t kBiasDifference = (127 - 15) << 23;
+  if (std::isnan(x)) return kHalfNan;
+  const std::uint32_t sign = std::signbit(x) ? 0x8000 : 0;
+  const float size = std::abs(x);
+  if (size < 0x1p-14F) {  // a subnormal counts in 2^-24, as does the last bit of a float near 0.5
+    return sign | (std::bit_cast<std::uint32_t>(size + 0.5F) - std::bit_cast<std::uint32_t>(0.5F));
+  }
+  const std::uint32_t rebiased = std::bit_cast<std::uint32_t>(size) - kBiasDifference;
+  return sign | std::min(round_off(rebiased, 13), kInfinity);
 }
 
 const std::array<float, 1 << 16> kFloat16s = [] {
@@ -92,9 +126,9 @@ const std::array<float, 1 << 16> kFloat16s = [] {
 }  // namespace
 
 const char* model_shuffle(Warp& warp) {
-  std::array<std::uint64_t, kLanes> before{};
+  std::uint64_t before[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) before[lane] = warp[lane].shuffled;
-  for (Registers& lane : warp) lane.shuffled = before[lane.source_lane % kLanes];
+  for (Registers& lane : warp) lane.shuffled = before[lane.source_lane & (kLanes - 1)];
   return nullptr;
 }
 
@@ -111,11 +145,15 @@ const char* model_mma_tf32(Warp& warp) {
       warp, [](std::uint32_t bits, int) { return std::bit_cast<float>(bits & kTf32Bits); });
 }
 
-const char* model_load_matrices(Warp& warp) { return distribute(warp, false); }
-const char* model_load_matrices_transposed(Warp& warp) { return distribute(warp, true); }
+const char* model_load_matrices(Warp& warp) { return distribute<false>(warp); }
+const char* model_load_matrices_transposed(Warp& warp) { return distribute<true>(warp); }
 
-std::uint32_t model_pack_bf16(float low, float high) { return pack(DType::kBFloat16, low, high); }
-std::uint32_t model_pack_f16(float low, float high) { return pack(DType::kFloat16, low, high); }
+std::uint32_t model_pack_bf16(float low, float high) {
+  return narrow_bf16(low) | narrow_bf16(high) << 16;
+}
+std::uint32_t model_pack_f16(float low, float high) {
+  return narrow_f16(low) | narrow_f16(high) << 16;
+}
 float model_widen_f16(std::uint16_t bits) { return kFloat16s[bits]; }
 
 // It leaves the unspecified bits dirty, so that no kernel comes to rely on them.
