@@ -24,7 +24,10 @@ def linear_attention(query, key, value, *, is_causal=False, **options):
 
 
 def linear_attention_with_state(query, key, value, state=None, **options):
-    if key.size(2) <= MOST_STEPS or not options.keys() & {"log_decay", "beta"}:
+    is_gated = "log_decay" in options or "beta" in options
+    # Segments triple the arithmetic, which on a CPU outweighs the steps unless the state is small.
+    pays = not key.is_cpu or key.size(3) <= 32
+    if not (is_gated and pays and key.size(2) > MOST_STEPS):
         return reference.linear_attention_with_state(query, key, value, state, **options)
     if "cu_seqlens" in options:
         return each_sequence([query, key, value], state, **options)

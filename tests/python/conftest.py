@@ -1,5 +1,9 @@
+import ctypes
+
 import pytest
 import torch
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def pytest_addoption(parser):
@@ -15,6 +19,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "beyond_emulation: too large for the CUDA emulator")
+    config.addinivalue_line("markers", "cpu_kernels_only: repeats a test on another thread count")
+    # The references' temporaries reuse the heap, since fresh pages cost more than the arithmetic.
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(M_TRIM_THRESHOLD, 1 << 30)
     if library := config.getoption("emulator"):
         import linattn  # noqa: F401  (defines the operators that the library takes over)
 
@@ -27,6 +36,14 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
+    items[:] = [item for item in items if not repeats_another(item)]
+
+
+def repeats_another(item):
+    """The CUDA kernels, real or emulated, do not depend on torch's thread count."""
+    return item.get_closest_marker("cpu_kernels_only") and (
+        item.config.getoption("emulator") or item.callspec.params["device"] != "cpu"
+    )
 
 
 def pytest_runtest_setup(item):
@@ -46,8 +63,9 @@ def seed():
 
 
 @pytest.fixture
-def threads():
+def threads(pytestconfig):
     """Set torch's thread count for one test. More threads than heads split a sequence."""
     before = torch.get_num_threads()
-    yield torch.set_num_threads
+    # Under the emulator, more threads would only make the references wait for each other.
+    yield (lambda _: None) if pytestconfig.getoption("emulator") else torch.set_num_threads
     torch.set_num_threads(before)

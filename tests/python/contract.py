@@ -26,6 +26,12 @@ def short(value):
     return str(value).removeprefix("torch.").replace(" ", "")
 
 
+def thread_counts(first, *others):
+    """Parametrises `count`, of which the CUDA kernels need only one."""
+    others = [pytest.param(x, marks=pytest.mark.cpu_kernels_only) for x in others]
+    return pytest.mark.parametrize("count", [first, *others])
+
+
 def script(thing):
     if not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")

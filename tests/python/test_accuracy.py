@@ -13,6 +13,7 @@ from contract import (
     random_mask,
     random_state,
     short,
+    thread_counts,
     tokens,
 )
 
@@ -79,7 +80,7 @@ def test_cross_lengths(device, dtype, lengths, threads):
 
 
 @pytest.mark.parametrize("dtype", [F32, F64, BF16], ids=short)
-@pytest.mark.parametrize("count", [1, 2, 3, 7])
+@thread_counts(1, 2, 3, 7)
 @pytest.mark.parametrize("offsets", [None, [0, 3, 3, 700, 701, 1290]], ids=["dense", "packed"])
 def test_a_long_head_split_over_threads(device, dtype, count, offsets, threads):
     threads(count)

@@ -20,6 +20,7 @@ from contract import (
     random_mask,
     random_state,
     short,
+    thread_counts,
     tokens,
 )
 
@@ -132,7 +133,7 @@ def test_gates_of_any_strides(device, rule):
 
 @every_decay
 @pytest.mark.parametrize("dtype", [F64, BF16], ids=short)
-@pytest.mark.parametrize("count", [2, 4])
+@thread_counts(2, 4)
 @pytest.mark.parametrize("offsets", [None, [0, 3, 3, 1190]], ids=["dense", "packed"])
 def test_a_long_head_split_over_threads(device, dtype, count, offsets, rule, threads):
     heads = 2  # the final state gives a head's gates one number, which may vanish by chance

@@ -208,7 +208,13 @@ def test_a_million_tokens(device, mean, threads):
     threads(1)  # more would split the sequence, which is more accurate
     inputs = tokens((1, 1, 1_000_000, 16), device, mean=mean)
     out = linattn.linear_attention(*inputs, is_causal=True)
-    exact = linattn.reference.linear_attention(*(x.double() for x in inputs), is_causal=True)
+    parts, state = [], None
+    for part in zip(*(x.split(1 << 14, 2) for x in inputs), strict=True):  # which fit the cache
+        exact, state = linattn.reference.linear_attention_with_state(
+            *(x.double() for x in part), state
+        )
+        parts.append(exact)
+    exact = torch.cat(parts, 2)
     assert_within(out, exact, BOUNDS[F32])
     assert_within(out[:, :, -256:], exact[:, :, -256:], BOUNDS[F32])
 
