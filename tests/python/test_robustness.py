@@ -19,10 +19,11 @@ from refusals import refusals
 import linattn
 
 OPS = torch.ops.linattn
+WITHOUT_KERNELS = ("linattn::_autocast", "linattn::_tables")  # a cast and a constant
 NAMES = sorted(
     name.removeprefix("linattn::")
     for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("linattn::")
+    if name.startswith("linattn::") and name not in WITHOUT_KERNELS
 )
 
 
