@@ -4,7 +4,8 @@ add_library(linattn_contract OBJECT array.cpp contract.cpp half.cpp reference.cp
 target_include_directories(linattn_contract PUBLIC .)
 target_link_libraries(linattn_contract PUBLIC linattn_settings GTest::gtest_main)
 
-add_executable(cpu_test cpu_backends.cpp plan_test.cpp subnormal_test.cpp)
+add_executable(cpu_test cpu_backends.cpp plan_test.cpp subnormal_test.cpp tiles_test.cpp)
+linattn_add_for_each_isa(cpu_test tile_checks.cpp)
 target_link_libraries(cpu_test PRIVATE linattn_contract linattn_cpu Threads::Threads)
 add_test(NAME cpu COMMAND cpu_test)
 if(NOT LINATTN_OPERATORS)

@@ -1,5 +1,7 @@
-# Built everywhere, so that it keeps compiling. benchmarks/gpu_check.sh runs it.
-add_executable(primitives_test primitives_test.cu ../emulator/models.cpp ../cpp/half.cpp)
-target_include_directories(primitives_test PRIVATE ../emulator ../cpp)
-target_compile_options(primitives_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-target_link_libraries(primitives_test PRIVATE linattn_settings)
+# Built everywhere, so that they keep compiling. benchmarks/gpu_check.sh runs them.
+foreach(program IN ITEMS primitives_test tiles_test)
+  add_executable(${program} ${program}.cu ../emulator/models.cpp ../cpp/half.cpp)
+  target_include_directories(${program} PRIVATE ../emulator ../cpp)
+  target_compile_options(${program} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  target_link_libraries(${program} PRIVATE linattn_settings)
+endforeach()

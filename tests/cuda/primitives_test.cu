@@ -5,9 +5,9 @@
 #include <cstring>
 #include <random>
 
-#include "cuda/launch.h"
 #include "cuda/tiles/warp.cuh"
 #include "models.h"
+#include "on_device.h"
 
 namespace linattn::cuda {
 namespace {
@@ -68,17 +68,10 @@ struct Memory {
 };
 
 Warp run(Probe probe, Memory& memory) {
-#ifdef __CUDACC__
-  Memory* device = nullptr;
-  check(cudaMalloc(&device, sizeof memory));
-  check(cudaMemcpy(device, &memory, sizeof memory, cudaMemcpyHostToDevice));
-  launch(probe_kernel, {1, kWarp, 16 * kWarp}, nullptr, probe, device->warp.data(),
-         device->rows[0]);
-  check(cudaMemcpy(&memory, device, sizeof memory, cudaMemcpyDeviceToHost));
-  check(cudaFree(device));
-#else
-  launch(probe_kernel, {1, kWarp, 16 * kWarp}, nullptr, probe, memory.warp.data(), memory.rows[0]);
-#endif
+  on_device(memory, [&](Memory* device) {
+    launch(probe_kernel, {1, kWarp, 16 * kWarp}, nullptr, probe, device->warp.data(),
+           device->rows[0]);
+  });
   return memory.warp;
 }
 

@@ -13,6 +13,8 @@ class Lookahead {
   // For 16 steps of a tile: more for wide tiles, of which a chunk has fewer.
   static constexpr int kRunLines = kRegisters / 8 * kVectorBytes / 16;
 
+  static constexpr int kMaxTensors = 12;
+
   struct Run {
     const std::byte* line;
     std::int64_t stride;
@@ -25,8 +27,10 @@ class Lookahead {
 
   void clear() { count_ = next_ = done_ = 0; }
 
-  // A chunk's rows. Dense ones go in order, and others a column of lines at a time.
+  // A chunk's rows. Dense ones go in order, and others a column of lines at a time. A prefetch is
+  // only a hint, so tensors beyond kMaxTensors go without.
   void add(const std::byte* first_row, std::int64_t stride, int row_bytes) {
+    if (count_ == kMaxTensors) return;
     const bool dense = stride == row_bytes;
     tensors_[count_++] = {{first_row, dense ? kCacheLine : stride},
                           dense ? kChunk * kCacheLine : kCacheLine,
@@ -52,7 +56,6 @@ class Lookahead {
     int column_stride;
     int count;
   };
-  static constexpr int kMaxTensors = 12;
 
   Lines tensors_[kMaxTensors] = {};
   int count_ = 0;

@@ -1,0 +1,167 @@
+// cuda/tiles on their own, on a GPU or in the emulator, against scalar arithmetic. The operands are
+// small integers, so every result is exact. It needs no test framework.
+#include <cstdio>
+#include <memory>
+
+#include "cuda/tiles/block_product.cuh"
+#include "cuda/tiles/global_tiles.cuh"
+#include "half.h"
+#include "on_device.h"
+
+namespace linattn::cuda {
+namespace {
+
+constexpr int kTokens = 27;  // of a chunk of 32
+constexpr int kRowLength = 128;
+
+int number(int row, int column, int seed) {
+  return (row * row * seed + column * 7 + row * column) % 5 - 2;
+}
+
+struct HalfMemory {
+  alignas(16) std::uint16_t a[kTokens][kRowLength];
+  alignas(16) std::uint16_t b[kTokens][kRowLength];
+  alignas(16) std::uint16_t out[kTokens][kRowLength];
+  float row_sums[kTile];
+};
+
+template <DType kDType, class S>
+struct HalfShared {
+  HalfChunk<kDType, S> a, b;
+  FloatChunk<S> sums;
+};
+
+// out = (a b^T) b: from global memory through every layout, and back. The scores become an operand
+// in two terms. row_sums are those of the first tile of rows of the scores.
+template <DType kDType, class S>
+__global__ void attend_kernel(HalfMemory* memory, int width, Sweep sweep) {
+  using Global = GlobalVectors<kDType, S>;
+  auto& shared = *reinterpret_cast<HalfShared<kDType, S>*>(ptx::shared_memory());
+  const auto rows = [](void* data) {
+    return Rows{static_cast<std::byte*>(data), 0, 0, 2 * kRowLength};
+  };
+  const Rows a = rows(memory->a);
+  const Rows b = rows(memory->b);
+  const Rows out = rows(memory->out);
+  const auto chunk = Global::Tokens::first_of({0, kTokens}, sweep);
+  Global(a, 0, 0, width).fetch(chunk, shared.a);
+  Global(b, 0, 0, width).fetch(chunk, shared.b);
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  __syncthreads();
+  for (int i = 0; i < S::kTokenTiles; ++i) {
+    Floats result = {};
+    RowValues row_sums = {};
+    for (int j = 0; j < S::kTokenTiles; ++j) {
+      Floats scores = {};
+      for (int c = 0; c < S::kWarps; ++c)
+        add_product(scores, shared.a.tile(i, c, Side::kLeft), shared.b.tile(j, c, Side::kRight));
+      row_sums.add_sums([&](int e) { return scores[e]; });
+      add_product(result, Wide<kDType>::from(shared.b.transposed_tile(j, warp(), Side::kLeft)),
+                  Terms<Wide<kDType>, 2>::from(scores));
+    }
+    shared.sums.store_transposed(i, result);
+    if (i == 0 && warp() == 0) row_sums.store(memory->row_sums);
+  }
+  __syncthreads();
+  for (int i = 0; i < S::kTokenTiles; ++i)
+    Global(out, 0, 0, width).store(chunk, i, Halves<kDType>::from(shared.sums.vector(i)));
+}
+
+template <DType kDType, int kWidth>
+int count_wrong_halves(int width, Sweep sweep) {
+  using S = ChunkShape<kWidth, 32>;
+  constexpr std::uint16_t kUntouched = 0xffff;  // NaN, so it also shows a read past the width
+  const auto memory = std::make_unique<HalfMemory>();
+  for (int r = 0; r < kTokens; ++r) {
+    for (int c = 0; c < kRowLength; ++c) {
+      memory->a[r][c] = c < width ? test::encode_half(kDType, number(r, c, 3)) : kUntouched;
+      memory->b[r][c] = c < width ? test::encode_half(kDType, number(r, c, 4)) : kUntouched;
+      memory->out[r][c] = kUntouched;
+    }
+  }
+  on_device(*memory, [&](HalfMemory* device) {
+    launch(attend_kernel<kDType, S>, {1, S::kThreads, sizeof(HalfShared<kDType, S>)}, nullptr,
+           device, width, sweep);
+  });
+  int wrong = 0;
+  for (int i = 0; i < kTokens; ++i) {
+    int sums[kRowLength] = {};
+    int row_sum = 0;
+    for (int j = 0; j < kTokens; ++j) {
+      int score = 0;
+      for (int c = 0; c < width; ++c) score += number(i, c, 3) * number(j, c, 4);
+      for (int c = 0; c < width; ++c) sums[c] += score * number(j, c, 4);
+      row_sum += score;
+    }
+    for (int c = 0; c < kRowLength; ++c)
+      wrong += memory->out[i][c] != (c < width ? test::encode_half(kDType, sums[c]) : kUntouched);
+    const int row = sweep == Sweep::kForward ? i : kTokens - 1 - i;
+    wrong += row < kTile && memory->row_sums[row] != static_cast<float>(row_sum);
+  }
+  return wrong;
+}
+
+constexpr int kRows = 20, kInner = 7, kColumns = 44;
+
+struct PlainMemory {
+  double left[kRows][kInner];
+  double right[kInner][kColumns];
+  double product[kRows][kColumns];
+  double dot;
+};
+
+__global__ void product_kernel(PlainMemory* memory) {
+  const Matrix<double> left{memory->left[0], kInner};
+  const Matrix<double> right{memory->right[0], kColumns};
+  block_product<2, 4>(kRows, kColumns, kInner, left, right,
+                      [&](int r, int c, double sum) { memory->product[r][c] += sum; });
+  const double dot = warp_dot(right[0], right[1], kColumns);
+  if (thread_index() == 37) memory->dot = dot;
+}
+
+int count_wrong_products() {
+  PlainMemory memory{};
+  for (int i = 0; i < kInner; ++i) {
+    for (int r = 0; r < kRows; ++r) memory.left[r][i] = number(r, i, 3);
+    for (int c = 0; c < kColumns; ++c) memory.right[i][c] = number(i, c, 4);
+  }
+  on_device(memory,
+            [](PlainMemory* device) { launch(product_kernel, {1, 2 * kWarp}, nullptr, device); });
+  int wrong = 0;
+  int dot = 0;
+  for (int c = 0; c < kColumns; ++c) {
+    dot += number(0, c, 4) * number(1, c, 4);
+    for (int r = 0; r < kRows; ++r) {
+      int sum = 0;
+      for (int i = 0; i < kInner; ++i) sum += number(r, i, 3) * number(i, c, 4);
+      wrong += memory.product[r][c] != sum;
+    }
+  }
+  return wrong + (memory.dot != dot);
+}
+
+int report(const char* name, int wrong) {
+  std::printf("%-36s %s\n", name, wrong == 0 ? "is exact" : "IS WRONG");
+  return wrong;
+}
+
+}  // namespace
+}  // namespace linattn::cuda
+
+int main() try {
+  using namespace linattn::cuda;
+  using enum linattn::DType;
+  using enum linattn::Sweep;
+  int wrong = report("bfloat16 tiles, 64 wide", count_wrong_halves<kBFloat16, 64>(64, kForward));
+  wrong += report("bfloat16 tiles, 104 wide, reversed",
+                  count_wrong_halves<kBFloat16, 128>(104, kReverse));
+  wrong +=
+      report("float16 tiles, 24 wide, reversed", count_wrong_halves<kFloat16, 64>(24, kReverse));
+  wrong += report("float16 tiles, 128 wide", count_wrong_halves<kFloat16, 128>(128, kForward));
+  wrong += report("block product", count_wrong_products());
+  return wrong == 0 ? 0 : 1;
+} catch (const std::exception& error) {
+  std::puts(error.what());
+  return 1;
+}
