@@ -9,11 +9,11 @@
 // sum. A token's pair with itself is in neither term: it does not decay, and would drown the
 // others.
 //
-// Rounding errors pile up in such a sum, so it restarts at checkpoints from dg = <dS, S>. The first
-// sweep stores its state at each checkpoint, and the second takes the product with its own.
+// Rounding errors pile up in such a sum, so it restarts in each span from dg = <dS, S>. The first
+// sweep stores its state there as a checkpoint, and the second takes the product with its own.
 #pragma once
 
-#include "attention/route.h"
+#include "attention/spans.h"
 
 namespace linattn::attention {
 
@@ -30,42 +30,14 @@ LINATTN_INLINE void add_decay_term(const Plan& plan, Sweep sweep, T term, T& ter
   terms = with_decay_term(plan, sweep, term, [&]() LINATTN_LAMBDA { return terms; });
 }
 
-// The tokens from one checkpoint to the next.
-struct Span {
-  Range tokens;
-  std::int64_t checkpoint;  // the entry for the state before them; Route::kNone if that is zero
-};
-
-LINATTN_INLINE std::int64_t span_count(const Plan& plan, const Task& task) {
-  return ceil_div(task.keys.size(), plan.checkpoint_interval);
+// The n-th span of a task with decay.
+LINATTN_INLINE Span nth_span(const Problem& problem, const Plan& plan, const Task& task,
+                             std::int64_t n) {
+  return span_around(problem, plan, task, task.keys.begin + n * kSpan);
 }
 
-LINATTN_INLINE Span span_of(const Problem& problem, const Plan& plan, const Task& task,
-                            std::int64_t n) {
-  const Range tokens = task.keys.slice(n, plan.checkpoint_interval);
-  const std::int64_t inner = inner_checkpoints(problem, plan);
-  if (n != 0 || task.segment != 0) {
-    return {tokens, plan.first_checkpoint + task.batch * inner +
-                        tokens.begin / plan.checkpoint_interval - 1};
-  }
-  return {tokens, problem.initial.kv ? plan.first_checkpoint + problem.batch * inner + task.sequence
-                                     : Route::kNone};
-}
-
-// Calls sweep(tokens) on the tokens that a route reads. With `checkpoints`, it does so span by
-// span, and calls at_checkpoint(entry) whenever the state is that of a checkpoint.
-template <class SweepTokens, class AtCheckpoint>
-LINATTN_INLINE void for_each_span(const Problem& problem, const Plan& plan, const Route& route,
-                                  bool checkpoints, SweepTokens sweep, AtCheckpoint at_checkpoint) {
-  const bool forward = route.sweep == Sweep::kForward;
-  const std::int64_t count = checkpoints ? span_count(plan, route.task) : 1;
-  for (std::int64_t n = 0; n < count; ++n) {
-    const Span span = checkpoints ? span_of(problem, plan, route.task, forward ? n : count - 1 - n)
-                                  : Span{route.read, Route::kNone};
-    if (forward && span.checkpoint >= 0) at_checkpoint(span.checkpoint);
-    sweep(span.tokens);
-    if (!forward && span.checkpoint >= 0) at_checkpoint(span.checkpoint);
-  }
+LINATTN_INLINE std::int64_t span_count(const Task& task) {
+  return ceil_div(task.keys.size(), kSpan);
 }
 
 // Turns one channel's terms into gradients, through a span.

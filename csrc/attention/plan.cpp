@@ -7,18 +7,19 @@
 namespace linattn::attention {
 namespace {
 
-constexpr std::int64_t kCheckpointInterval = 512;
-
 // An entry holds kv, then z, then any decays.
 std::int64_t entry_bytes(const Problem& problem) {
   return std::int64_t{problem.key_dim} * (problem.value_dim + (problem.log_decay ? 2 : 1)) *
          size_of(state_dtype(problem.dtype));
 }
 
+std::int64_t row_bytes(const Problem& problem) {
+  return std::int64_t{problem.value_dim} * size_of(state_dtype(problem.dtype));
+}
+
 void plan_checkpoints(const Problem& problem, Plan& plan) {
-  plan.checkpoint_interval = std::min(kCheckpointInterval, plan.split.length);
   plan.first_checkpoint = plan.entries;
-  plan.entries += problem.batch * inner_checkpoints(problem, plan);
+  plan.entries += problem.batch * inner_spans(problem);
   if (problem.initial.kv) plan.entries += problem.sequences;
   plan.first_gradient_sweep = with_rule(problem, []<class Rule>(Rule) {
     return Rule::kBackwardPasses.back() == Pass::kKeyGrad ? Sweep::kForward : Sweep::kReverse;
@@ -34,10 +35,10 @@ Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t m
   const bool splits = with_rule(problem, []<class Rule>(Rule) { return Rule::kSumsSegments; });
   const std::int64_t segments =
       splits ? std::max<std::int64_t>(1, std::min(wanted_tasks / heads, longest / min_length)) : 1;
+  const bool has_spans = moves_centre(problem) || problem.grad.log_decay;
+  const std::int64_t unit = has_spans ? kSpan : chunk;
   const auto segment_length = [&](std::int64_t length) {
-    const std::int64_t even = ceil_div(length, segments);
-    const bool holds_checkpoints = problem.grad.log_decay && even > kCheckpointInterval;
-    return std::max(chunk, round_up(even, holds_checkpoints ? kCheckpointInterval : chunk));
+    return std::max(unit, round_up(ceil_div(length, segments), unit));
   };
 
   Plan plan;
@@ -54,13 +55,16 @@ Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t m
 }
 
 std::int64_t workspace_bytes(const Problem& problem, const Plan& plan) {
-  return plan.entries * problem.heads * entry_bytes(problem);
+  const std::int64_t centres =
+      moves_centre(problem) ? problem.batch * inner_spans(problem) + problem.sequences : 0;
+  return problem.heads * (plan.entries * entry_bytes(problem) + centres * row_bytes(problem));
 }
 
 void attach_workspace(const Problem& problem, Plan& plan, std::byte* workspace) {
-  if (plan.entries == 0) return;
   const std::int64_t entry = entry_bytes(problem);
-  const std::int64_t row = std::int64_t{problem.value_dim} * size_of(state_dtype(problem.dtype));
+  const std::int64_t row = row_bytes(problem);
+  plan.centres = {workspace + plan.entries * problem.heads * entry, row * problem.heads, row, 0};
+  if (plan.entries == 0) return;
   plan.states.kv = {workspace, entry * problem.heads, entry, row};
   plan.states.z = {workspace + row * problem.key_dim, entry * problem.heads, entry, 0};
   plan.decays = plan.states.z;

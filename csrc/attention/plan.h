@@ -48,8 +48,10 @@ struct Plan {
   // With decay, K more numbers per entry: a sum's total log decay, or a checkpoint's <dS, S>.
   Rows decays;
 
+  // After the entries, [spans, heads, 1, V] centres if they move.
+  Rows centres;
+
   // For the gradient of log_decay; see decay_grad.h.
-  std::int64_t checkpoint_interval = 0;
   std::int64_t first_checkpoint = 0;
   Sweep first_gradient_sweep = Sweep::kForward;
 };
@@ -71,9 +73,13 @@ LINATTN_INLINE std::int64_t task_count(const Problem& problem, const Plan& plan,
   return task_count(problem, plan) * (only_sums(pass) ? plan.parts : 1);
 }
 
-// How many checkpoints a row of the batch has room for, beyond those at the starts of sequences.
-LINATTN_INLINE std::int64_t inner_checkpoints(const Problem& problem, const Plan& plan) {
-  return (problem.key_length - 1) / plan.checkpoint_interval;
+// The shortest span of spans.h. A value that a decay has forgotten stops spoiling gradients within
+// this many tokens, at the price of a checkpoint for each span.
+inline constexpr std::int64_t kSpan = 128;
+
+// How many spans a row of the batch has room for, beyond those that open a sequence.
+LINATTN_INLINE std::int64_t inner_spans(const Problem& problem) {
+  return (problem.key_length - 1) / kSpan;
 }
 
 // The channel of the decay that acts on element `e` of a workspace entry.

@@ -61,8 +61,8 @@ struct Problem {
   StateRows initial;
   StateRows final;  // a decode step updates this one in place
 
-  // [N, heads, 1, V] in the state dtype: a mean of each sequence's values, which the forward pass
-  // writes and the backward pass subtracts from them. See docs/numerics.md.
+  // [N, heads, 1, V] in the state dtype, when normalising: the mean of the values in the final
+  // state. The forward pass writes it, and a non-causal backward pass reads it; see centre.h.
   Rows centre;
 
   bool backward = false;
@@ -75,5 +75,13 @@ struct Problem {
     return {log_decay, mask, row, head};
   }
 };
+
+// Whether the call subtracts a centre from the values, and whether that changes along the tokens.
+LINATTN_INLINE bool is_centred(const Problem& problem) {
+  return problem.backward && problem.normalize;
+}
+LINATTN_INLINE bool moves_centre(const Problem& problem) {
+  return is_centred(problem) && problem.causal;
+}
 
 }  // namespace linattn::attention

@@ -49,7 +49,7 @@ LINATTN_INLINE Route route_of(const Problem& problem, const Plan& plan, Pass pas
 struct Origin {
   StateRows state;
   std::int64_t row = 0;
-  bool uncentred = false;  // it is the caller's, and the pass works on centred values
+  bool uncentred = false;  // it is the caller's, and must be shifted by centre.h's fixed_centre()
 };
 
 LINATTN_INLINE Origin origin_of(const Problem& problem, const Plan& plan, const Route& route) {
@@ -59,7 +59,7 @@ LINATTN_INLINE Origin origin_of(const Problem& problem, const Plan& plan, const 
   if (route.source == Route::kNone || (!forward && route.task.head % problem.value.sharing != 0))
     return {};
   const StateRows& state = forward ? problem.initial : problem.grad.final;
-  return {state, route.task.sequence, problem.backward && problem.centre && state.kv};
+  return {state, route.task.sequence, is_centred(problem) && !problem.causal && state.kv};
 }
 
 }  // namespace linattn::attention

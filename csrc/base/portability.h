@@ -23,6 +23,11 @@ LINATTN_INLINE constexpr T greater(T a, T b) {
 }
 
 template <class T>
+LINATTN_INLINE constexpr T magnitude(T x) {
+  return x < 0 ? -x : x;
+}
+
+template <class T>
 LINATTN_INLINE constexpr T clamped(T x, T low, T high) {
   return lesser(greater(x, low), high);
 }

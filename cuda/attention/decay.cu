@@ -1,7 +1,6 @@
 // The passes that run along log_decay alone.
 #include "attention/decay_grad.h"
-#include "cuda/attention/work.h"
-#include "cuda/tiles/warp.cuh"
+#include "cuda/attention/roles.cuh"
 
 namespace linattn::cuda::attention {
 namespace {
@@ -14,14 +13,8 @@ __global__ void __launch_bounds__(kThreads) sum_decay_kernel(const __grid_consta
   const Problem& problem = work.problem;
   const Route route = route_of(problem, work.plan, work.pass, blockIdx.x);
   if (!route.task) return;
-  const auto log_decay = problem.log_decay_of<T>(route.task.batch, route.task.head);
   for (int k = warp(); k < problem.log_decay.width; k += warp_count()) {
-    double total = 0;
-    for (std::int64_t token = route.written.begin + lane(); token < route.written.end;
-         token += kWarp) {
-      total += log_decay(token, k);
-    }
-    total = sum_lanes(total);
+    const double total = total_log_decay<T>(problem, route.task, route.written, k);
     if (lane() == 0) work.plan.decays.at<T>(route.target, route.task.head)[k] = T(total);
   }
 }
@@ -35,8 +28,8 @@ __global__ void __launch_bounds__(kThreads) decay_grad_kernel(const __grid_const
   if (!task) return;
   const Sum sum(problem, task);
   const int width = problem.log_decay.width;
-  for (std::int64_t i = thread_index(); i < span_count(work.plan, task) * width; i += kThreads) {
-    const Span span = span_of(problem, work.plan, task, i / width);
+  for (std::int64_t i = thread_index(); i < span_count(task) * width; i += kThreads) {
+    const Span span = nth_span(problem, work.plan, task, i / width);
     const int k = static_cast<int>(i % width);
     T grad = Sum::first_grad(problem, work.plan, task, span, k);
     for (std::int64_t n = 0; n * Sum::kTokens < span.tokens.size(); ++n) {

@@ -83,10 +83,21 @@ LINATTN_DEVICE const Rows& results_of(const Problem& problem, Role role) {
   return role == Role::kValueGrad ? problem.grad.value : problem.grad.key;
 }
 
-// Whether a job stops at the checkpoints of attention/decay_grad.h.
-LINATTN_DEVICE bool has_checkpoints(const Problem& problem, const Route& route, Role role) {
-  return problem.grad.log_decay && route.target < 0 &&
-         (role == Role::kQueryGrad || role == Role::kKeyGrad);
+// Only the roles of dq and dk work on centred values and at checkpoints.
+LINATTN_INLINE constexpr bool takes_spans(Role role) {
+  return role == Role::kQueryGrad || role == Role::kKeyGrad;
+}
+
+// The sum of one channel's log decays, by a whole warp.
+template <class T>
+LINATTN_DEVICE double total_log_decay(const Problem& problem, const Task& task, Range tokens,
+                                      int channel) {
+  const auto log_decay = problem.log_decay_of<T>(task.batch, task.head);
+  double total = 0;
+#pragma unroll 4
+  for (std::int64_t token = tokens.begin + lane(); token < tokens.end; token += kWarp)
+    total += log_decay(token, channel);
+  return sum_lanes(total);
 }
 
 // What a role needs to know of one token beyond its rows.

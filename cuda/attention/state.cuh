@@ -1,118 +1,178 @@
-// Moves a block's state between its scratch memory and the caller's tensors or the segment sums.
+// A block's state in its scratch memory: how it starts, how its centre moves, and how it ends.
 #pragma once
 
+#include "attention/centre.h"
+#include "cuda/attention/features.cuh"
 #include "cuda/attention/roles.cuh"
 
 namespace linattn::cuda::attention {
 
-// (S, z), or its gradient in a reverse sweep. The whole block calls each member.
+// (S, z), or its gradient in a reverse sweep. The whole block calls each member. None of this is
+// hot, and unrolling its loops would take most of the time to compile a kernel.
 template <class T>
 struct State {
   T* kv;
   int key_stride;
   int value_stride;
   T* z;
+  T* centre;    // [V]; see attention/centre.h
+  T* survival;  // [K], while a centre is chosen
 
   LINATTN_DEVICE T& operator()(int k, int v) const { return kv[k * key_stride + v * value_stride]; }
 
-  // Sets the K x V elements that the route starts from, and ends with a barrier.
+  // Sets the K x V elements that the route starts from, and the centre. It ends with a barrier.
   LINATTN_DEVICE void start(const Work& work, const Route& route) const {
     const Problem& problem = work.problem;
     const Origin from = origin_of(problem, work.plan, route);
     const int head = route.task.head;
-    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
-      const T* row = from.state.kv ? from.state.kv.at<T>(from.row, head, k) : nullptr;
-      for (int v = lane(); v < problem.value_dim; v += kWarp) (*this)(k, v) = row ? row[v] : 0;
-      if (lane() == 0) z[k] = from.state.z ? from.state.z.at<T>(from.row, head)[k] : 0;
+    const std::byte* rows = from.state.kv ? from.state.kv.at(from.row, head) : nullptr;
+#pragma unroll 1
+    for (int v = lane(); v < problem.value_dim; v += kWarp) {
+#pragma unroll 8
+      for (int k = warp(); k < problem.key_dim; k += warp_count())
+        (*this)(k, v) =
+            rows ? reinterpret_cast<const T*>(rows + k * from.state.kv.row_stride)[v] : 0;
     }
+    const T* from_z = from.state.z ? from.state.z.at<T>(from.row, head) : nullptr;
+    for_each_index(problem.key_dim, [&](int k) { z[k] = from_z ? from_z[k] : 0; });
+    const T* fixed = fixed_centre<T>(problem, route.task);
+    set_centre(problem, from.uncentred ? nullptr : fixed);
     __syncthreads();
-    if (from.uncentred) shift(problem, route, 1);
+    if (from.uncentred) move_centre(problem, route.sweep, fixed);
+  }
+
+  // For a state that is already shifted by `to`. Null stands for zero.
+  LINATTN_DEVICE void set_centre(const Problem& problem, const T* to) const {
+    for_each_index(problem.value_dim, [&](int v) { centre[v] = to ? to[v] : 0; });
+  }
+
+  // Moves to the span's centre, which a forward sweep chooses. It starts and ends with a barrier.
+  LINATTN_DEVICE void enter(const Work& work, const Task& task, Sweep sweep,
+                            const Span& span) const {
+    T* stored = work.plan.centres.at<T>(span.index, task.head);
+    __syncthreads();
+    if (sweep == Sweep::kForward) choose_centre(work.problem, task, span, stored);
+    move_centre(work.problem, sweep, stored);
   }
 
   // Stores what the route ends with. It starts with a barrier.
-  LINATTN_DEVICE void finish(const Work& work, const Route& route) const {
+  LINATTN_DEVICE void finish(const Work& work, const Route& route, Role role) const {
     const Problem& problem = work.problem;
     const Task& task = route.task;
+    const bool sums = route.target >= 0;
     __syncthreads();
-    if (route.target >= 0) {
-      store(problem, work.plan.states, route.target, task.head);
-    } else if (route.sweep == Sweep::kReverse) {
-      if (problem.centre) shift(problem, route, -1);
-      store(problem, problem.grad.initial, task.sequence, task.head);
-    } else {
-      store(problem, problem.final, task.sequence, task.head);
-      if (problem.centre) store_mean_value(problem, problem.centre.at<T>(task.sequence, task.head));
-    }
-  }
-
-  // Stores the state at a checkpoint, or takes the product with the one there. It starts and ends
-  // with a barrier.
-  LINATTN_DEVICE void checkpoint(const Work& work, const Route& route, std::int64_t entry) const {
-    const Problem& problem = work.problem;
-    const StateRows& checkpoints = work.plan.states;
-    const int head = route.task.head;
-    __syncthreads();
-    if (route.sweep == work.plan.first_gradient_sweep) {
-      store(problem, checkpoints, entry, head);
-    } else {
-      for (int k = warp(); k < problem.key_dim; k += warp_count()) {
-        const T* other = checkpoints.kv.at<T>(entry, head, k);
-        T product = lane() == 0 ? z[k] * checkpoints.z.at<T>(entry, head)[k] : 0;
-        for (int v = lane(); v < problem.value_dim; v += kWarp) product += (*this)(k, v) * other[v];
-        product = sum_lanes(product);
-        if (lane() == 0) work.plan.decays.at<T>(entry, head)[k] = product;
-      }
-    }
-    __syncthreads();
+    if (role == Role::kKeyGrad && ends_uncentred(problem, route))
+      move_centre(problem, Sweep::kReverse, nullptr);
+    const StateRows& callers = role == Role::kKeyGrad ? problem.grad.initial : problem.final;
+    store(problem, sums ? work.plan.states : callers, sums ? route.target : task.sequence,
+          task.head);
+    if (role == Role::kOutput && !sums && problem.centre)
+      store_mean_value(problem, problem.centre.at<T>(task.sequence, task.head));
   }
 
   // Whether finish() has anything to store. Of the two reverse roles, only kKeyGrad has z.
   LINATTN_DEVICE static bool is_wanted(const Problem& problem, const Route& route, Role role) {
+    if (role != Role::kOutput && role != Role::kKeyGrad) return false;
     if (route.target >= 0) return true;
     if (!route.task.is_last(route.sweep)) return false;
-    if (role == Role::kOutput) return problem.final.kv || problem.centre;
-    return role == Role::kKeyGrad && problem.grad.initial.kv;
-  }
-
- private:
-  // Into (sign 1) or out of (sign -1) the terms of centred values: S - z c^T, and dz + dS c.
-  LINATTN_DEVICE void shift(const Problem& problem, const Route& route, T sign) const {
-    const T* centre = problem.centre.at<T>(route.task.sequence, route.task.head);
-    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
-      T along = 0;
-      for (int v = lane(); v < problem.value_dim; v += kWarp) {
-        if (route.sweep == Sweep::kForward) (*this)(k, v) -= sign * z[k] * centre[v];
-        along += (*this)(k, v) * centre[v];
-      }
-      if (route.sweep == Sweep::kForward) continue;
-      along = sum_lanes(along);
-      if (lane() == 0) z[k] += sign * along;
-    }
-    __syncthreads();
+    return role == Role::kOutput ? problem.final.kv || problem.centre
+                                 : bool(problem.grad.initial.kv);
   }
 
   LINATTN_DEVICE void store(const Problem& problem, const StateRows& to, std::int64_t row,
                             int head) const {
     if (!to.kv.owned_by(head)) return;
-    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
-      T* values = to.kv.at<T>(row, head, k);
-      for (int v = lane(); v < problem.value_dim; v += kWarp) values[v] = (*this)(k, v);
-      if (lane() == 0 && to.z) to.z.at<T>(row, head)[k] = z[k];
+    std::byte* rows = to.kv.at(row, head);
+#pragma unroll 1
+    for (int v = lane(); v < problem.value_dim; v += kWarp) {
+#pragma unroll 4
+      for (int k = warp(); k < problem.key_dim; k += warp_count())
+        reinterpret_cast<T*>(rows + k * to.kv.row_stride)[v] = (*this)(k, v);
     }
+    if (to.z) for_each_index(problem.key_dim, [&](int k) { to.z.at<T>(row, head)[k] = z[k]; });
+  }
+
+ private:
+  template <class Visit>
+  LINATTN_DEVICE static void for_each_index(int count, Visit visit) {
+#pragma unroll 1
+    for (int i = thread_index(); i < count; i += thread_count()) visit(i);
+  }
+
+  template <class Term>
+  LINATTN_DEVICE static T sum_of(int count, Term term) {
+    T sum = 0;
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) sum += term(i);
+    return sum;
+  }
+
+  // Shifts S, or in reverse dz. It starts after a barrier and ends with one.
+  LINATTN_DEVICE void move_centre(const Problem& problem, Sweep sweep, const T* to) const {
+    for_each_index(problem.value_dim, [&](int v) {
+      const T change = centre[v] = (to ? to[v] : 0) - centre[v];
+#pragma unroll 4
+      for (int k = 0; sweep == Sweep::kForward && k < problem.key_dim; ++k)
+        (*this)(k, v) -= z[k] * change;
+    });
+    if (sweep == Sweep::kReverse) {
+      __syncthreads();
+      for_each_index(problem.key_dim, [&](int k) {
+        z[k] += sum_of(problem.value_dim, [&](int v) { return (*this)(k, v) * centre[v]; });
+      });
+      __syncthreads();
+    }
+    set_centre(problem, to);
+    __syncthreads();
+  }
+
+  // Each thread writes those columns of `to` that it reads in move_centre().
+  LINATTN_DEVICE void choose_centre(const Problem& problem, const Task& task, const Span& span,
+                                    T* to) const {
+    T survives = 1;
+#pragma unroll 1
+    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
+      if (problem.log_decay.width > 1 || (problem.log_decay && k == warp())) {
+        const int channel = problem.log_decay.width > 1 ? k : 0;
+        survives =
+            decay_of(log_survival<T>(total_log_decay<T>(problem, task, span.tokens, channel)));
+      }
+      if (lane() == 0) survival[k] = survives;
+    }
+    T mass = 0;
+#pragma unroll 1
+    for (int k = lane(); k < problem.key_dim; k += kWarp) mass += magnitude(z[k]);
+    const Range token = centre_token(problem, task, span, sum_lanes(mass) == 0);
+    const auto element = [&](const Rows& rows, int column) {
+      return load_element<T>(problem.dtype, rows.at(task.batch, task.head, token.begin), column);
+    };
+    __syncthreads();
+
+    CentreWeights<T> weights;  // which every warp finds for itself
+#pragma unroll 1
+    for (int k = lane(); k < problem.key_dim; k += kWarp) {
+      const T key =
+          token.size() == 0 ? 0 : feature(problem.feature_map, element(problem.key, k), T(1));
+      weights.add_channel(z[k], key, survival[k]);
+    }
+    weights = {sum_lanes(weights.state), sum_lanes(weights.token), sum_lanes(weights.total)};
+    for_each_index(problem.value_dim, [&](int v) {
+      const T value = token.size() == 0 ? 0 : element(problem.value, v);
+      const T rows = sum_of(problem.key_dim, [&](int k) {
+        return weights.row_weight(z[k], survival[k]) * (*this)(k, v);
+      });
+      to[v] = weights.centre(rows, centre[v], value);
+    });
   }
 
   // The mean of the values in the state, weighted by their keys; zeros if it is empty.
   LINATTN_DEVICE void store_mean_value(const Problem& problem, T* mean) const {
-    for (int v = thread_index(); v < problem.value_dim; v += thread_count()) {
-      T sum = 0;
-      T total = 0;
-      for (int k = 0; k < problem.key_dim; ++k) {
-        const T sign = z[k] < 0 ? -1 : 1;
-        sum += sign * (*this)(k, v);
-        total += sign * z[k];
-      }
+    for_each_index(problem.value_dim, [&](int v) {
+      const T total = sum_of(problem.key_dim, [&](int k) { return magnitude(z[k]); });
+      const T sum =
+          sum_of(problem.key_dim, [&](int k) { return (z[k] < 0 ? -1 : 1) * (*this)(k, v); });
       mean[v] = total == 0 ? 0 : sum / total;
-    }
+    });
   }
 };
 

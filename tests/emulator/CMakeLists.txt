@@ -3,7 +3,7 @@ target_include_directories(linattn_emulator PUBLIC . PRIVATE ../cpp)
 target_link_libraries(linattn_emulator PUBLIC linattn_core)
 target_compile_options(linattn_emulator PRIVATE -O3 -fcf-protection=none)
 
-set_source_files_properties(${LINATTN_CUDA_SOURCES} ../cuda/primitives_test.cu PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${LINATTN_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 
 # The CUDA back end's own sources, compiled for the host with these flags.
 function(linattn_emulated_kernels target)
@@ -27,9 +27,13 @@ endforeach()
 set_tests_properties(emulator_thread PROPERTIES
   ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;GTEST_DEATH_TEST_STYLE=threadsafe")
 
-add_executable(emulated_primitives_test ../cuda/primitives_test.cu)
-target_link_libraries(emulated_primitives_test PRIVATE emulated_plain)
-add_test(NAME emulated_primitives COMMAND emulated_primitives_test)
+foreach(subject IN ITEMS primitives tiles)
+  set_source_files_properties(../cuda/${subject}_test.cu PROPERTIES LANGUAGE CXX)
+  add_executable(emulated_${subject}_test ../cuda/${subject}_test.cu)
+  target_include_directories(emulated_${subject}_test PRIVATE ../cpp)
+  target_link_libraries(emulated_${subject}_test PRIVATE emulated_address)
+  add_test(NAME emulated_${subject} COMMAND emulated_${subject}_test)
+endforeach()
 
 add_executable(emulator_models_test models_test.cpp)
 target_include_directories(emulator_models_test PRIVATE ../cpp)
@@ -43,6 +47,6 @@ if(LINATTN_PYTHON)
     COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
       --numprocesses=auto --maxprocesses=4 --dist=worksteal
       --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_cuda.py
-      test_gates.py)
+      test_gates.py test_outliers.py)
   set_tests_properties(emulator_pytest PROPERTIES COST 100)  # starts first
 endif()

@@ -144,18 +144,19 @@ class Chunk {
   int size_;
 };
 
-// Calls visit(chunk, next) for the chunks of `tokens` in the sweep's order. The last one's `next`
-// is empty.
+// Calls visit(chunk, next) for the chunks of `tokens`, a part of `all`, in the sweep's order.
+// `next` is what follows in `all`, for prefetching.
 template <class T, class Visit>
-void for_each_chunk(const Problem& problem, const Task& task, Range tokens, Sweep sweep,
+void for_each_chunk(const Problem& problem, const Task& task, Range tokens, Range all, Sweep sweep,
                     Visit visit) {
+  const bool forward = sweep == Sweep::kForward;
   const std::int64_t count = ceil_div<std::int64_t>(tokens.size(), kChunk);
-  const auto nth = [&](std::int64_t n) {
-    if (n == count) return Chunk<T>(problem, task, Range{});
-    return Chunk<T>(problem, task,
-                    tokens.slice(sweep == Sweep::kForward ? n : count - 1 - n, kChunk));
-  };
-  for (std::int64_t n = 0; n < count; ++n) visit(nth(n), nth(n + 1));
+  for (std::int64_t n = 0; n < count; ++n) {
+    const Range now = tokens.slice(forward ? n : count - 1 - n, kChunk);
+    const Range next = forward ? Range{now.end, lesser(now.end + kChunk, all.end)}
+                               : Range{greater(now.begin - kChunk, all.begin), now.begin};
+    visit(Chunk<T>(problem, task, now), Chunk<T>(problem, task, next));
+  }
 }
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

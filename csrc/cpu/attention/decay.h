@@ -69,8 +69,7 @@ class Decay {
   // Adds scores[j][i] writers[j], decayed, to rows[i] for each writer j before reader i. No scores
   // means ones. If kFromState, the rows hold a reading of the state, which is decayed too.
   template <bool kFromState = true>
-  void gather(const Matrix<T>* scores, const TokenRows<T>& writers,
-              TokenRows<T>& rows) const {
+  void gather(const Matrix<T>* scores, const TokenRows<T>& writers, TokenRows<T>& rows) const {
     T weights[kChunk][kChunk];
     for (int j = 0; j < kChunk; ++j) {
       for (int i = 0; i < kChunk; i += kLanes<T>) {

@@ -16,8 +16,7 @@ template <class T, class SweepPass>
 void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
   RouteRunner<T, SweepPass> runner(problem, plan);
   for (std::int64_t index = 0; take(queue, index);) {
-    if (const Route route = route_of(problem, plan, pass, index); route.task)
-      runner.run(pass, route);
+    if (const Route route = route_of(problem, plan, pass, index); route.task) runner.run(route);
   }
 }
 

@@ -25,6 +25,7 @@ class KeyGrad : public QuerySweep<T> {
   using Base = QuerySweep<T>;
   using Base::decay_, Base::rule_, Base::queries_, Base::out_grads_, Base::denominator_grads_;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_;
+  static constexpr bool kTakesSpans = true;
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
     const WriteGrads<T> grads{keys_, value_columns_, key_grads_, value_grads_, decay_.get()};
@@ -44,7 +45,7 @@ class KeyGrad : public QuerySweep<T> {
 
   void finish(const Task& task) {
     if (!problem_.grad.initial.kv) return;
-    if (centre_ != nullptr) state_.centre_gradient(centre_, -1);
+    if (is_centred(problem_)) centre_.move(state_, Sweep::kReverse, nullptr);
     state_.store_to(problem_.grad.initial, task.sequence, task.head);
   }
 
@@ -52,7 +53,7 @@ class KeyGrad : public QuerySweep<T> {
   void load_readers(const Chunk<T>& chunk, const Chunk<T>& next) {
     chunk.load_features(problem_.key, Side::kKey, keys_);
     next.prefetch(problem_.key, problem_.key_dim, ahead_);
-    rule_->load_written_values(chunk, next, centre_, values_);
+    rule_->load_written_values(chunk, next, centre_.get(), values_);
     next.prefetch(problem_.grad.key, problem_.key_dim, ahead_);
     next.prefetch(problem_.grad.value, problem_.value_dim, ahead_);
     value_columns_.transpose_from(values_);

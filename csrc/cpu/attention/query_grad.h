@@ -23,10 +23,11 @@ class QueryGrad : public KeySweep<T> {
   using Base = KeySweep<T>;
   using Base::decay_, Base::rule_, Base::keys_, Base::values_;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_;
+  static constexpr bool kTakesSpans = true;
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
     this->load_keys(chunk, next);
-    rule_->load_written_values(chunk, next, centre_, values_);
+    rule_->load_written_values(chunk, next, centre_.get(), values_);
   }
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
@@ -115,7 +116,7 @@ class QueryGrad : public KeySweep<T> {
     T query_dot_key[kChunk];
     dot_rows<T>(queries_, z_, queries_.columns, query_dot_z);
     dot_rows<T>(queries_, query_grads_, queries_.columns, query_dot_u);
-    dot_rows<T>(out_grads_, {centre_, 0}, out_grads_.columns, grad_dot_centre);
+    dot_rows<T>(out_grads_, {centre_.get(), 0}, out_grads_.columns, grad_dot_centre);
     const bool lacks_own_writes = decay_ != nullptr;
     if (lacks_own_writes) dot_rows<T>(queries_, keys_, queries_.columns, query_dot_key);
     for (int i = 0; i < kChunk; ++i) {

@@ -1,7 +1,6 @@
 // Takes one of the passes built on sweep.h along a route, chunk by chunk.
 #pragma once
 
-#include "cpu/attention/scans.h"
 #include "cpu/attention/sweep.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
@@ -11,51 +10,71 @@ class RouteRunner : SweepPass {
  public:
   using SweepPass::SweepPass;
 
-  void run(Pass pass, const Route& route) {
+  void run(const Route& route) {
     const Task& task = route.task;
-    const Origin origin = origin_of(problem_, plan_, route);
-    this->load_centre(task);
-    state_.load_from(origin.state, origin.row, task.head);
-    if (origin.uncentred) this->centre_state();
-    write(task, route.written);
+    start(route);
+    for_each_chunk_of(route, route.written, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+      this->load_writers(chunk, next);
+      this->write_state();
+    });
     if (route.target >= 0) {
+      if (ends_uncentred(problem_, route)) centre_.move(state_, kSweep, nullptr);
       if (problem_.log_decay) sum_decay<T>(problem_, plan_, route);
       return state_.store_to(plan_.states, route.target, task.head);
     }
 
     this->take_state();
-    for_each_span(
-        problem_, plan_, route, problem_.grad.log_decay && pass != Pass::kResiduals,
-        [&](Range tokens) { read(task, tokens); },
-        [&](std::int64_t entry) { checkpoint(task, entry); });
+    const Sees sees = problem_.causal ? sees_of(kSweep) : Sees::kNone;
+    for_each_chunk_of(route, route.read, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+      if (problem_.causal) this->load_writers(chunk, next);
+      this->advance(chunk, next, sees);
+    });
     if (task.is_last(kSweep)) this->finish(task);
   }
 
  private:
   using SweepPass::kSweep, SweepPass::problem_, SweepPass::plan_, SweepPass::state_,
-      SweepPass::ahead_;
+      SweepPass::centre_, SweepPass::ahead_;
 
-  void write(const Task& task, Range tokens) {
-    for_each_chunk<T>(problem_, task, tokens, kSweep,
-                      [&](const Chunk<T>& chunk, const Chunk<T>& next) {
-                        ahead_.clear();
-                        this->load_writers(chunk, next);
-                        this->write_state();
-                      });
+  void start(const Route& route) {
+    const Origin origin = origin_of(problem_, plan_, route);
+    state_.load_from(origin.state, origin.row, route.task.head);
+    if (!is_centred(problem_)) return;
+    const T* centre = fixed_centre<T>(problem_, route.task);
+    centre_.set(origin.uncentred ? nullptr : centre);
+    if (origin.uncentred) centre_.move(state_, kSweep, centre);
   }
 
-  // In a causal call the tokens write too.
-  void read(const Task& task, Range tokens) {
-    const Sees sees = problem_.causal ? sees_of(kSweep) : Sees::kNone;
-    for_each_chunk<T>(problem_, task, tokens, kSweep,
-                      [&](const Chunk<T>& chunk, const Chunk<T>& next) {
-                        ahead_.clear();
-                        if (problem_.causal) this->load_writers(chunk, next);
-                        this->advance(chunk, next, sees);
-                      });
+  template <class Visit>
+  void for_each_chunk_of(const Route& route, Range tokens, Visit visit) {
+    const Task& task = route.task;
+    const auto sweep = [&](Range part) {
+      for_each_chunk<T>(problem_, task, part, tokens, kSweep,
+                        [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+                          ahead_.clear();
+                          visit(chunk, next);
+                        });
+    };
+    if constexpr (SweepPass::kTakesSpans) {
+      for_each_span(
+          problem_, plan_, route, kSweep, tokens, stops_at_spans(problem_, route),
+          [&](const Span& span) { move_centre(task, span); }, sweep,
+          [&](std::int64_t entry) { checkpoint(task, entry); });
+    } else {
+      sweep(tokens);
+    }
   }
 
-  void checkpoint(const Task& task, std::int64_t entry) {
+  __attribute__((noinline)) void move_centre(const Task& task, const Span& span) {
+    T* centre = plan_.centres.template at<T>(span.index, task.head);
+    this->return_state();
+    if constexpr (kSweep == Sweep::kForward)
+      centre_.choose(state_, task, span, this->keys_, this->values_, centre);
+    centre_.move(state_, kSweep, centre);
+    this->take_state();
+  }
+
+  __attribute__((noinline)) void checkpoint(const Task& task, std::int64_t entry) {
     this->return_state();
     if (kSweep == plan_.first_gradient_sweep)
       return state_.store_to(plan_.states, entry, task.head);

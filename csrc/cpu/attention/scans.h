@@ -9,15 +9,23 @@ namespace linattn::cpu::attention::LINATTN_ISA {
 
 using namespace cpu::LINATTN_ISA;
 
+// totals[k] = the sum of channel k's log decays, for as many channels as there are.
+template <class T>
+void total_log_decays(const Problem& problem, const Task& task, Range tokens, double* totals) {
+  const auto log_decay = problem.log_decay_of<T>(task.batch, task.head);
+  const int width = problem.log_decay.width;
+  for (int k = 0; k < width; ++k) totals[k] = 0;
+  for (std::int64_t token = tokens.begin; width != 0 && token < tokens.end; ++token) {
+    for (int k = 0; k < width; ++k) totals[k] += log_decay(token, k);
+  }
+}
+
 // Stores the total log decay of the tokens that a route has summed.
 template <class T>
 void sum_decay(const Problem& problem, const Plan& plan, const Route& route) {
-  const auto log_decay = problem.log_decay_of<T>(route.task.batch, route.task.head);
   const int width = problem.log_decay.width;
-  double totals[kMaxDim] = {};
-  for (std::int64_t token = route.written.begin; token < route.written.end; ++token) {
-    for (int k = 0; k < width; ++k) totals[k] += log_decay(token, k);
-  }
+  double totals[kMaxDim];
+  total_log_decays<T>(problem, route.task, route.written, totals);
   T* to = plan.decays.at<T>(route.target, route.task.head);
   for (int k = 0; k < width; ++k) to[k] = T(totals[k]);
 }
@@ -47,8 +55,8 @@ void sum_decay_grads(const Problem& problem, const Plan& plan, const Task& task)
   const Sum sum(problem, task);
   const int width = problem.log_decay.width;
   T grads[kMaxDim];
-  for (std::int64_t n = 0; n < span_count(plan, task); ++n) {
-    const Span span = span_of(problem, plan, task, n);
+  for (std::int64_t n = 0; n < span_count(task); ++n) {
+    const Span span = nth_span(problem, plan, task, n);
     for (int k = 0; k < width; ++k) grads[k] = Sum::first_grad(problem, plan, task, span, k);
     for (std::int64_t i = 0; i * Sum::kTokens < span.tokens.size(); ++i) {
       for (int k = 0; k < width; ++k) sum.advance(span.tokens.slice(i, Sum::kTokens), k, grads[k]);

@@ -69,26 +69,12 @@ class State {
   // The mean of the values in the state, weighted by their keys; zeros if it is empty.
   void mean_value(T* mean) const {
     T total = 0;
-    for (int k = 0; k < key_dim_; ++k) total += z(0, k) < 0 ? -z(0, k) : z(0, k);
+    for (int k = 0; k < key_dim_; ++k) total += magnitude(z(0, k));
     write_row<T>(mean, value_dim_, [&](int c) {
       Vec<T> sum{};
       for (int k = 0; k < key_dim_; ++k) sum += load(kv[k] + c) * T(z(0, k) < 0 ? -1 : 1);
       return total == 0 ? Vec<T>{} : sum / total;
     });
-  }
-
-  // Becomes the state that the values would have given with `centre` subtracted.
-  void centre_values(const T* centre) {
-    for (int k = 0; k < key_dim_; ++k) {
-      for (int c = 0; c < kv.columns; c += kLanes<T>) {
-        store(kv[k] + c, load(kv[k] + c) - load(centre + c) * z(0, k));
-      }
-    }
-  }
-
-  // Turns a state's gradient into that of the centred state (sign 1), or back (sign -1).
-  void centre_gradient(const T* centre, T sign) {
-    for (int k = 0; k < key_dim_; ++k) z[0][k] += sign * dot(kv[k], centre, kv.columns);
   }
 
   Matrix<T> kv;

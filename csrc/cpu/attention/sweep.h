@@ -6,8 +6,8 @@
 
 #include "attention/normalizer.h"
 #include "attention/rules.h"
+#include "cpu/attention/centre.h"
 #include "cpu/attention/rules/additive.h"
-#include "cpu/attention/state.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
@@ -15,9 +15,10 @@ template <class T, Sweep kDirection>
 class SweepBase {
  protected:
   static constexpr Sweep kSweep = kDirection;
+  static constexpr bool kTakesSpans = false;  // of attention/spans.h
 
   SweepBase(const Problem& problem, const Plan& plan)
-      : problem_(problem), plan_(plan), state_(problem), centre_row_(1, problem.value_dim) {
+      : problem_(problem), plan_(plan), state_(problem), centre_(problem) {
     if (decays(problem)) decay_ = std::make_unique<Decay<T, kSweep>>(problem, plan);
     with_rule(problem, [&]<class Rule>(Rule) {
       rule_ = std::make_unique<ChunkRuleFor<T, Rule>>(problem, ahead_);
@@ -29,14 +30,6 @@ class SweepBase {
   void return_state() {}
   // At the end of a sequence.
   void finish(const Task& /*task*/) {}
-
-  // Only the backward pass has a centre.
-  void load_centre(const Task& task) {
-    if (!problem_.backward || !problem_.centre) return;
-    centre_ = centre_row_[0];
-    std::memcpy(centre_, problem_.centre.at(task.sequence, task.head),
-                problem_.value_dim * sizeof(T));
-  }
 
   // Scores rows of key channels, and transposes the readers for read_and_write().
   void score_features(const TokenRows<T>& writers, const TokenRows<T>& readers, Sees sees,
@@ -77,12 +70,9 @@ class SweepBase {
   const Plan& plan_;
   State<T> state_;
   Lookahead ahead_;
-  T* centre_ = nullptr;
+  Centre<T> centre_;
   std::unique_ptr<Decay<T, kSweep>> decay_;
   std::unique_ptr<ChunkRule<T>> rule_;
-
- private:
-  Matrix<T> centre_row_;
 };
 
 // Forward in time: S += phi(k) v^T and z += phi(k).
@@ -97,8 +87,6 @@ class KeySweep : public SweepBase<T, Sweep::kForward> {
  protected:
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::decay_, Base::rule_;
 
-  void centre_state() { state_.centre_values(centre_); }
-
   Writes<T> writes() { return {keys_, values_, decay_.get()}; }
 
   void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {
@@ -109,7 +97,7 @@ class KeySweep : public SweepBase<T, Sweep::kForward> {
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
     load_keys(chunk, next);
-    chunk.load_values(problem_.value, Side::kKey, values_, centre_);
+    chunk.load_values(problem_.value, Side::kKey, values_, centre_.get());
     next.prefetch(problem_.value, problem_.value_dim, ahead_);
     rule_->prepare_writes(chunk, writes(), state_.kv);
   }
@@ -131,9 +119,7 @@ class QuerySweep : public SweepBase<T, Sweep::kReverse> {
       : Base(problem, plan), queries_(problem.key_dim), out_grads_(problem.value_dim) {}
 
  protected:
-  using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::decay_;
-
-  void centre_state() { state_.centre_gradient(centre_, 1); }
+  using Base::problem_, Base::state_, Base::ahead_, Base::decay_;
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
     T weights[kChunk];

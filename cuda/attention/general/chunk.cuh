@@ -50,12 +50,9 @@ class GeneralChunk {
     targets = take_rows(outer);
     result = take_rows(outer);
     z = take(problem.key_dim);
+    centre = take(problem.value_dim);
+    survival = take(problem.key_dim);
     gates_ = {chunk_memory, odd_stride(decay_width(problem))};
-  }
-
-  LINATTN_DEVICE const T* centre() const {
-    if (!problem.backward || !problem.centre) return nullptr;
-    return problem.centre.at<T>(task.sequence, task.head);
   }
 
   template <class Element = T>
@@ -76,7 +73,7 @@ class GeneralChunk {
   LINATTN_DEVICE void load_rows(const GeneralTokens& chunk, Input input, Source source,
                                 Weight weight, Matrix<T> to, T* factors = nullptr) const {
     const FeatureMap map = has_features(input) ? problem.feature_map : FeatureMap::kIdentity;
-    const T* mean = input == Input::kValue ? centre() : nullptr;
+    const T* mean = input == Input::kValue && is_centred(problem) ? centre : nullptr;
     for (int row = warp(); row < kChunk; row += warp_count()) {
       const bool live = row < chunk.size() &&
                         !(is_masked(input) && problem.mask.ignores(task.batch, chunk.token(row)));
@@ -195,8 +192,8 @@ class GeneralChunk {
   bool reads = false;
   bool writes = false;
 
-  const Matrix<T> state;  // M
-  T* z;
+  const Matrix<T> state;     // M
+  T *z, *centre, *survival;  // see State
   Token<T>* tokens;
   T* l2_factors;  // of `targets`
   T* rule_gates;  // a number per token, for the rule

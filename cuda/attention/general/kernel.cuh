@@ -14,14 +14,40 @@ inline constexpr int kGeneralThreads = 128;
 template <class Rule>
 struct GeneralSteps;
 
+// Stores the state at a checkpoint, or takes the product with the one there. It starts after a
+// barrier and ends with one.
+template <class T>
+LINATTN_DEVICE void checkpoint(const State<T>& state, const Work& work, const Route& route,
+                               std::int64_t entry) {
+  const Problem& problem = work.problem;
+  const StateRows& stored = work.plan.states;
+  const int head = route.task.head;
+  if (route.sweep == work.plan.first_gradient_sweep) {
+    state.store(problem, stored, entry, head);
+  } else {
+    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
+      const T* other = stored.kv.at<T>(entry, head, k);
+      T product = lane() == 0 ? state.z[k] * stored.z.at<T>(entry, head)[k] : 0;
+      for (int v = lane(); v < problem.value_dim; v += kWarp) product += state(k, v) * other[v];
+      product = sum_lanes(product);
+      if (lane() == 0) work.plan.decays.at<T>(entry, head)[k] = product;
+    }
+  }
+  __syncthreads();
+}
+
 template <class T, class Rule>
 LINATTN_DEVICE void run_general_job(GeneralChunk<T> chunk) {
   const Work& work = chunk.work;
   const Problem& problem = work.problem;
   const Route& route = chunk.route;
   const bool transposed = transposes_state(chunk.role);
-  const State<T> state{chunk.state.data, transposed ? 1 : chunk.state.stride,
-                       transposed ? chunk.state.stride : 1, chunk.z};
+  const State<T> state{chunk.state.data,
+                       transposed ? 1 : chunk.state.stride,
+                       transposed ? chunk.state.stride : 1,
+                       chunk.z,
+                       chunk.centre,
+                       chunk.survival};
   for (int i = thread_index(); i < state_elements(problem); i += thread_count())
     chunk.state.data[i] = 0;
   __syncthreads();
@@ -31,15 +57,17 @@ LINATTN_DEVICE void run_general_job(GeneralChunk<T> chunk) {
   for (int leg = 0; leg < 2; ++leg) {
     chunk.reads = leg == 1;
     chunk.writes = leg == 0 || problem.causal;
-    const auto sweep = [&](Range span) {
-      auto tokens = GeneralTokens::first_of(chunk.reads ? span : route.written, route.sweep);
+    const auto sweep = [&](Range part) {
+      auto tokens = GeneralTokens::first_of(part, route.sweep);
       for (; tokens.size() > 0; tokens = tokens.next()) GeneralSteps<Rule>::advance(chunk, tokens);
     };
-    for_each_span(problem, work.plan, route,
-                  chunk.reads && has_checkpoints(problem, route, chunk.role), sweep,
-                  [&](std::int64_t entry) { state.checkpoint(work, route, entry); });
+    for_each_span(
+        problem, work.plan, route, route.sweep, chunk.reads ? route.read : route.written,
+        takes_spans(chunk.role) && stops_at_spans(problem, route),
+        [&](const Span& span) { state.enter(work, route.task, route.sweep, span); }, sweep,
+        [&](std::int64_t entry) { checkpoint(state, work, route, entry); });
   }
-  if (State<T>::is_wanted(problem, route, chunk.role)) state.finish(work, route);
+  if (State<T>::is_wanted(problem, route, chunk.role)) state.finish(work, route, chunk.role);
   __syncthreads();
 }
 

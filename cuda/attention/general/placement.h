@@ -18,8 +18,8 @@ LINATTN_INLINE int decay_width(const Problem& problem) {
 // In the order in which GeneralChunk's constructor takes them.
 inline int chunk_elements(const Problem& problem) {
   const int widest = odd_stride(greater(problem.key_dim, problem.value_dim));
-  return kGeneralChunk * (kTokenElements + 2 + odd_stride(kGeneralChunk) + 5 * widest) + widest +
-         (decays(problem) ? kDecayRows * odd_stride(decay_width(problem)) : 0);
+  return kGeneralChunk * (kTokenElements + 2 + odd_stride(kGeneralChunk) + 5 * widest) +
+         3 * widest + (decays(problem) ? kDecayRows * odd_stride(decay_width(problem)) : 0);
 }
 
 LINATTN_INLINE int state_elements(const Problem& problem) {

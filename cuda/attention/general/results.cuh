@@ -91,7 +91,7 @@ class ResultRow {
     T query_dot_z = 0;
     for (int k = lane(); k < width; k += kWarp) query_dot_z += query[k] * z_before(k);
     TokenDots<T> dots{sum_lanes(query_dot_z), warp_dot(query, values, width),
-                      warp_dot(chunk_.readers[row_], chunk_.centre(), chunk_.inner)};
+                      warp_dot(chunk_.readers[row_], chunk_.centre, chunk_.inner)};
     dots.add_own_write(chunk_.writes ? warp_dot(query, chunk_.contents[row_], width) : 0, diagonal);
     return TokenWeights<T>::normalized(problem_, dots);
   }

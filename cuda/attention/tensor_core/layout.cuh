@@ -86,6 +86,7 @@ struct SharedMemory {
 
   alignas(32) float z[kWidth];
   alignas(32) float centre[kWidth];
+  float survival[kWidth];
   Route route;
   union {
     SweepMemory<V> sweep;

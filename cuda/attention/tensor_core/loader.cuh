@@ -72,8 +72,8 @@ class Loader {
   LINATTN_DEVICE void prepare_operand(const Tokens& chunk, const Stage<V>& stage,
                                       typename Stage<V>::Operand& operand) const {
     if (kInput == Input::kGradOut) return;
-    const bool changes = has_features(kInput) ? problem_.feature_map != FeatureMap::kIdentity
-                                              : problem_.backward && problem_.centre;
+    const bool changes =
+        has_features(kInput) ? problem_.feature_map != FeatureMap::kIdentity : is_centred(problem_);
     const bool masks = is_masked(kInput) && problem_.mask.data != nullptr;
     if (!changes && !masks) return;
 #pragma unroll

@@ -19,12 +19,12 @@ class RegisterState {
 
   // Where the state lies between sweeps.
   LINATTN_DEVICE static State<float> in_shared_memory() {
-    return {&shared().kv[0][0], S::kWidth + 1, 1, shared().z};
+    return {&shared().kv[0][0], S::kWidth + 1, 1, shared().z, shared().centre, shared().survival};
   }
 
   // From there, after a barrier. It ends with one.
   LINATTN_DEVICE void load() {
-    for_each_element([&](float& element, int k, int v) {
+    for_each_element([&](float& element, int k, int v, int) {
       if (k < problem_.key_dim && v < problem_.value_dim) element = shared().kv[k][v];
     });
     z_ = RowValues::load(shared().z + warp() * kTile);
@@ -34,12 +34,35 @@ class RegisterState {
   // To there. It starts with a barrier.
   LINATTN_DEVICE State<float> store() {
     __syncthreads();
-    for_each_element([&](float element, int k, int v) { shared().kv[k][v] = element; });
+    for_each_element([&](float element, int k, int v, int) { shared().kv[k][v] = element; });
     store_z();
     return in_shared_memory();
   }
 
   LINATTN_DEVICE void store_z() const { z_.store(shared().z + warp() * kTile); }
+
+  // dq's sweep stores S at a checkpoint, and dk's takes its product with dS. Both have key channels
+  // in their rows, so each lane meets the same elements, straight from its registers.
+  LINATTN_DEVICE void checkpoint(const Plan& plan, int head, std::int64_t entry) {
+    float* kv = plan.states.kv.at<float>(entry, head);
+    float* z = plan.states.z.at<float>(entry, head);
+    RowValues products = {};
+    for_each_element([&](float element, int k, int v, int e) {
+      if (k >= problem_.key_dim || v >= problem_.value_dim) return;
+      float& stored = kv[k * problem_.value_dim + v];
+      if (kRole == Role::kQueryGrad) stored = element;
+      if (kRole == Role::kKeyGrad) products.x[e / 2 % 2] += element * stored;
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int k = warp() * kTile + row_of(2 * half);
+      const float product = sum_lanes<4>(products.x[half]);
+      if (k >= problem_.key_dim || lane() % 4 != 0) continue;
+      if (kRole == Role::kQueryGrad) z[k] = z_.x[half];
+      if (kRole == Role::kKeyGrad)
+        plan.decays.at<float>(entry, head)[k] = product + z_.x[half] * z[k];
+    }
+  }
 
   // result^T = M^T readers^T, decayed; dk also takes dz.
   LINATTN_DEVICE void read(Stage<V>& stage, typename V::Accumulators& result) const {
@@ -89,7 +112,7 @@ class RegisterState {
  private:
   LINATTN_DEVICE static SharedMemory<V>& shared() { return SharedMemory<V>::get(); }
 
-  // Calls visit(element, k, v) for this lane's part of the state.
+  // Calls visit(element, k, v, its place e in its tile) for this lane's part of the state.
   template <class Visit>
   LINATTN_DEVICE void for_each_element(Visit visit) {
 #pragma unroll
@@ -99,7 +122,7 @@ class RegisterState {
         const int row = warp() * kTile + row_of(e);
         const int column = c * kTile + column_of(e);
         visit(tiles_[c].x[e], transposes_state(kRole) ? row : column,
-              transposes_state(kRole) ? column : row);
+              transposes_state(kRole) ? column : row, e);
       }
     }
   }

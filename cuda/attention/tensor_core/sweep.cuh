@@ -14,7 +14,7 @@ class TensorCoreSweep {
   LINATTN_DEVICE TensorCoreSweep(const Work& work, const Route& route)
       : work_(work),
         problem_(work.problem),
-        route_(V::kAddsDecayTerms ? park(route) : route),
+        route_(takes_spans(V::kRole) ? park(route) : route),
         loader_(problem_, route_.task),
         results_(work, route_.task),
         state_(problem_) {}
@@ -22,19 +22,36 @@ class TensorCoreSweep {
   LINATTN_DEVICE void run() {
     start();
     if (problem_.causal && route_.target < 0) {
-      for_each_span(
-          problem_, work_.plan, route_,
-          V::kAddsDecayTerms && has_checkpoints(problem_, route_, V::kRole),
-          [&](Range tokens) { sweep<true, true>(tokens); },
-          [&](std::int64_t entry) { state_.store().checkpoint(work_, route_, entry); });
+      sweep_spans<true, true>(route_.read);
     } else {
-      sweep<false, true>(route_.written);
+      sweep_spans<false, true>(route_.written);
       if constexpr (!V::kDecays) sweep<true, false>(route_.read);
     }
-    if (State<float>::is_wanted(problem_, route_, V::kRole)) state_.store().finish(work_, route_);
+    if (State<float>::is_wanted(problem_, route_, V::kRole))
+      state_.store().finish(work_, route_, V::kRole);
   }
 
  private:
+  template <bool kReads, bool kWrites>
+  LINATTN_DEVICE void sweep_spans(Range tokens) {
+    // The forward sums are kOutput's, so only dk's role stops while it sums.
+    if constexpr (takes_spans(V::kRole) && (kReads || V::kRole == Role::kKeyGrad)) {
+      for_each_span(
+          problem_, work_.plan, route_, V::kSweep, tokens, stops_at_spans(problem_, route_),
+          [&](const Span& span) {
+            state_.store().enter(work_, route_.task, V::kSweep, span);
+            state_.load();
+          },
+          [&](Range part) { sweep<kReads, kWrites>(part); },
+          [&](std::int64_t entry) {
+            if constexpr (V::kDecays && kReads)
+              state_.checkpoint(work_.plan, route_.task.head, entry);
+          });
+    } else {
+      sweep<kReads, kWrites>(tokens);
+    }
+  }
+
   // The tokens read the state, write into it, or in a causal sweep do both.
   template <bool kReads, bool kWrites>
   LINATTN_DEVICE void sweep(Range tokens) {
@@ -82,7 +99,7 @@ class TensorCoreSweep {
     __syncthreads();
   }
 
-  // Stopping at checkpoints keeps the whole route in use, and there are no registers left for it.
+  // Stopping between spans keeps the whole route in use, and there are no registers left for it.
   LINATTN_DEVICE static const Route& park(const Route& route) {
     Route& parked = SharedMemory<V>::get().route;
     if (thread_index() == 0) parked = route;
@@ -92,13 +109,12 @@ class TensorCoreSweep {
 
   LINATTN_DEVICE void start() {
     SharedMemory<V>& shared = SharedMemory<V>::get();
-    const Task& task = route_.task;
     const Origin origin = origin_of(problem_, work_.plan, route_);
     const bool has_state = origin.state.kv || origin.state.z;
     if (const int c = thread_index(); c < V::Shape::kWidth) {
-      const bool centred = problem_.backward && problem_.centre && c < problem_.value_dim;
-      shared.centre[c] = centred ? problem_.centre.at<float>(task.sequence, task.head)[c] : 0;
-      if (!has_state || c >= problem_.key_dim) shared.z[c] = 0;
+      const float* centre = fixed_centre<float>(problem_, route_.task);
+      shared.centre[c] = centre != nullptr && c < problem_.value_dim ? centre[c] : 0;
+      shared.z[c] = 0;
     }
     if (!has_state) return;  // a sweep and store() both start with a barrier
     state_.in_shared_memory().start(work_, route_);

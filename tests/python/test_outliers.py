@@ -1,0 +1,118 @@
+"""A huge token must not spoil the gradients of tokens that cannot see it, or have forgotten it."""
+
+import batched_reference
+import pytest
+import torch
+from contract import (
+    BF16,
+    BOUNDS,
+    F16,
+    F32,
+    FLOAT32_DECAY_GRAD,
+    assert_within,
+    check,
+    evaluate,
+    gates,
+    random_state,
+    short,
+    thread_counts,
+    tokens,
+)
+
+import linattn
+
+SPAN = 128  # the tokens for which a forgotten spike may linger, by docs/numerics.md
+
+
+def check_gradients(inputs, part, state=False, *, loss_on=slice(None), **options):
+    """Hold the gradients of the tokens in `part` to the usual bounds, for a loss on some outputs."""
+    dtype = inputs[0].dtype
+    weights = torch.zeros_like(inputs[2])
+    weights[:, :, loss_on] = torch.randn(weights.shape)[:, :, loss_on].to(weights)
+
+    def upstream(name, like):
+        return weights.to(like) if name == "out" else torch.zeros_like(like)
+
+    def widened(x):
+        return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+    if state is False:
+        options["is_causal"] = True
+    actual = evaluate(linattn, inputs, state, upstream, options)
+    expected = evaluate(
+        batched_reference,
+        [widened(x) for x in inputs],
+        state and [widened(x) for x in state],
+        upstream,
+        {name: widened(x) for name, x in options.items()},
+    )
+    for name in {"dquery", "dkey", "dvalue", "dlog_decay", "dbeta"} & set(actual):
+        is_decay = name == "dlog_decay" and dtype == F32
+        bound = FLOAT32_DECAY_GRAD[3] if is_decay else BOUNDS[dtype]
+        assert_within(actual[name][:, :, part], expected[name][:, :, part], bound, name)
+
+
+@pytest.mark.parametrize("rule", ["none", "token", "channel"])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(F32, 1e4), (F32, 1e6), (BF16, 1e6), (F16, 1e3)], ids=short
+)
+@pytest.mark.parametrize("where", [1, 77, 128, 129, 255])
+def test_a_later_token_leaves_earlier_gradients_alone(device, rule, dtype, size, where):
+    inputs = tokens((1, 2, 256, 16), device, dtype)
+    for x in inputs[1:]:
+        x[:, :, where] *= size
+    state = random_state(*inputs[1:]) if where == 1 else False  # without it, dq[0] vanishes
+    earlier = slice(where)
+    options = gates(rule, inputs, strength=0.01)
+    check_gradients(inputs, earlier, state, loss_on=earlier, **options)
+
+
+@thread_counts(1, 3)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+def test_that_holds_in_split_masked_and_packed_sequences(device, threads, count, dtype):
+    threads(count)
+    inputs = tokens((1, 1, 1500, 32), device, dtype, mean=1.0)
+    mask = torch.zeros(1, 1500, dtype=torch.bool, device=device)
+    mask[:, 20:200] = mask[:, 1000:1100] = True  # a span starts in each
+    for x in inputs[1:]:
+        x[:, :, 1100:] *= 1e5
+    options = {"key_padding_mask": mask, "cu_seqlens": torch.tensor([0, 20, 1500], device=device)}
+    check_gradients(inputs, slice(1100), loss_on=slice(1100), **options)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@pytest.mark.parametrize("rule", ["token", "token, bare", "channel", "delta+token"])
+@pytest.mark.parametrize("where", [0, 127, 200])
+def test_a_forgotten_spike_leaves_later_gradients_alone(device, dtype, rule, where):
+    inputs = tokens((1, 2, 600, 16), device, dtype)
+    inputs[2][:, :, where] *= 1e4
+    options = gates(rule.removesuffix(", bare"), inputs, strength=0.5)
+    if "bare" in rule:
+        options |= {"feature_map": "identity", "normalize": False}
+    remembered = options["log_decay"][:, :, where + 1 :].cumsum(2).movedim(2, 0).flatten(1).amax(1)
+    forgotten = where + 1 + int((1e4 * remembered.exp() > 1).sum())
+    assert forgotten + SPAN < 450
+    check_gradients(inputs, slice(forgotten + SPAN, None), **options)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+def test_huge_values_before_a_reset_do_not_linger_in_a_long_memory(device, dtype):
+    inputs = tokens((1, 2, 500, 16), device, dtype)
+    inputs[2][:, :, :130] += 1e4
+    options = gates("token", inputs, strength=1e-3)
+    options["log_decay"][:, :, 130] = -torch.inf
+    check_gradients(inputs, slice(130, None), **options)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+def test_a_state_with_almost_no_weight_is_no_outlier(device, dtype):
+    inputs = tokens((1, 2, 200, 16), device, dtype)
+    kv, z = random_state(*inputs[1:])
+    check(inputs, (kv, z * 1e-6))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+def test_the_centre_follows_a_mean_that_drifts(device, dtype):
+    inputs = tokens((1, 2, 3000, 16), device, dtype)
+    inputs[2] += torch.linspace(10, 20, 3000, device=device)[:, None].to(dtype)
+    check(inputs, is_causal=True, ones=True)
