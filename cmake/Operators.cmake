@@ -12,41 +12,61 @@ endif()
 
 include(cmake/CudaKernels.cmake)
 
-# From a call to a back end's kernels.
-add_library(linattn_adapter STATIC
-  csrc/ops/adapter.cpp csrc/ops/call.cpp csrc/ops/check.cpp csrc/ops/results.cpp)
-target_include_directories(linattn_adapter PUBLIC csrc/include)
-target_link_libraries(linattn_adapter PUBLIC linattn::torch linattn_settings)
+# Most of the time to compile these files goes to torch's headers, so each group is one translation
+# unit. Only the machinery parses the dispatcher's and autograd's headers.
+add_library(linattn_torch_layer OBJECT)
+target_include_directories(linattn_torch_layer PUBLIC csrc/include)
+target_link_libraries(linattn_torch_layer PUBLIC linattn::torch linattn_settings)
+set_target_properties(linattn_torch_layer PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+# Keeps torch's headers from including every operator in ATen.
+target_compile_definitions(linattn_torch_layer PUBLIC AT_PER_OPERATOR_HEADERS)
+# -O2 compiles longer, and would save only 2% of the instructions of the tiniest call.
+target_compile_options(linattn_torch_layer PRIVATE $<$<CONFIG:Release>:-O1>)
 
-# The operators. This library does not link Python.
-add_library(linattn SHARED
-  csrc/ops/api.cpp
-  csrc/ops/autocast.cpp
-  csrc/ops/autograd.cpp
-  csrc/ops/build_info.cpp
-  csrc/ops/cpu.cpp
-  csrc/ops/masks.cpp
-  csrc/ops/meta.cpp
-  csrc/ops/schemas.cpp)
+function(linattn_unity_group group folder)
+  list(TRANSFORM ARGN PREPEND "${folder}/" OUTPUT_VARIABLE sources)
+  target_sources(linattn_torch_layer PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+endfunction()
+
+linattn_unity_group(machinery csrc/ops autocast.cpp autograd.cpp check.cpp describe.cpp library.cpp
+  masks.cpp run.cpp signature.cpp stack.cpp views.cpp)
+
+# All from a call to a back end's kernels. It registers nothing by itself, so the tests can use it
+# to register other kernels and operators.
+add_library(linattn_adapter STATIC)
+target_link_libraries(linattn_adapter PUBLIC linattn_torch_layer)
+
+# An operator's cpu.cpp and cuda.cpp stay objects of their own, which a program links only if it
+# asks for that device.
+function(linattn_operator name)
+  linattn_unity_group(${name} csrc/ops/${name} ${ARGN})
+  target_sources(linattn_adapter PRIVATE csrc/ops/${name}/cpu.cpp csrc/ops/${name}/cuda.cpp)
+endfunction()
+
+linattn_operator(attention adapter.cpp api.cpp check.cpp results.cpp table.cpp)
+
+# The registrations. This library does not link Python.
+add_library(linattn SHARED csrc/ops/build_info.cpp csrc/ops/cpu.cpp)
 target_include_directories(linattn PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(linattn PUBLIC linattn::torch PRIVATE linattn_adapter linattn_cpu)
-set_property(SOURCE csrc/ops/build_info.cpp
-  PROPERTY COMPILE_DEFINITIONS LINATTN_HAS_CUDA=$<IF:$<BOOL:${LINATTN_HAS_CUDA}>,true,false>)
+target_link_libraries(linattn PUBLIC linattn::torch
+  PRIVATE linattn_torch_layer linattn_adapter linattn_cpu)
+set_target_properties(linattn PROPERTIES UNITY_BUILD ON)
+target_compile_definitions(linattn PRIVATE
+  LINATTN_HAS_CUDA=$<IF:$<BOOL:${LINATTN_HAS_CUDA}>,true,false>)
 if(LINATTN_HAS_CUDA)
   target_sources(linattn PRIVATE csrc/ops/cuda.cpp)
   target_link_libraries(linattn PRIVATE linattn_cuda "${_linattn_c10_cuda}")
 else()
   target_sources(linattn PRIVATE csrc/ops/no_cuda.cpp)
-  set_property(SOURCE csrc/ops/no_cuda.cpp
-    PROPERTY COMPILE_DEFINITIONS LINATTN_WITHOUT_CUDA_BECAUSE="${LINATTN_WITHOUT_CUDA_BECAUSE}")
+  target_compile_definitions(linattn PRIVATE
+    LINATTN_WITHOUT_CUDA_BECAUSE="${LINATTN_WITHOUT_CUDA_BECAUSE}")
 endif()
-# Most of the time to compile these files goes to torch's headers.
-set_target_properties(linattn linattn_adapter PROPERTIES UNITY_BUILD ON)
 include(cmake/Package.cmake)
 
 if(LINATTN_PYTHON)
-  Python_add_library(_C MODULE WITH_SOABI csrc/python/module.cpp)  # pybind11 comes with torch
+  Python_add_library(_C MODULE WITH_SOABI csrc/python/module.cpp)
   target_link_libraries(_C PRIVATE linattn linattn_settings)
   set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
   install(TARGETS _C LIBRARY DESTINATION .)

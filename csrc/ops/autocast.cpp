@@ -1,33 +1,50 @@
-// Under autocast the tokens go to the lower precision, as for scaled_dot_product_attention.
-// The state stays float32, and so do gates.
-#include <ATen/autocast_mode.h>
+#include "ops/autocast.h"
 
-#include "ops/registration.h"
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+
+#include "ops/check.h"
+
+// From <ATen/autocast_mode.h>, which includes the declaration of every operator in ATen and would
+// double the headers that the machinery parses.
+namespace at::autocast {
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, DeviceType device_type);
+}  // namespace at::autocast
 
 namespace linattn::ops {
 namespace {
 
-template <c10::DeviceType kDevice>
-Results cast_tokens(Call call) {
-  const c10::impl::ExcludeDispatchKeyGuard guard(
-      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  for (at::Tensor* tokens : {&call.query, &call.key, &call.value}) {
-    *tokens =
-        at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), *tokens, kDevice);
-  }
-  for (at::Tensor* gates : {&call.options.log_decay, &call.options.beta}) {
-    if (gates->defined() && call.query.defined() && gates->dtype() != call.query.dtype()) {
-      *gates = at::autocast::cached_cast(at::kFloat, *gates, kDevice);
-    }
-  }
-  return dispatch(call);
+// cached_cast passes over tensors that are float64, not floating, or not on `device`.
+at::Tensor apply_autocast(Autocast rule, const at::Tensor& tensor, at::ScalarType lower,
+                          c10::DeviceType device) {
+  if (rule == Autocast::kKeep || tensor.scalar_type() == lower) return tensor;
+  return at::autocast::cached_cast(rule == Autocast::kLower ? lower : at::kFloat, tensor, device);
 }
-
-constexpr std::initializer_list<Op> kCastOps = {Op::kAttention, Op::kWithState, Op::kDecodeStep};
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(linattn, AutocastCPU, m) { implement<cast_tokens<at::kCPU>>(m, kCastOps); }
-TORCH_LIBRARY_IMPL(linattn, AutocastCUDA, m) { implement<cast_tokens<at::kCUDA>>(m, kCastOps); }
+void autocast_kernel(const AutocastDevice& device, const Signature& signature, Stack& stack) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(device.key);
+  const at::ScalarType lower = at::autocast::get_autocast_dtype(device.type);
+  auto next = stack.end() - std::ssize(signature.parameters);
+  for (const Parameter& parameter : signature.parameters) {
+    c10::IValue& value = *next++;
+    if (value.isTensor() && value.toTensor().defined())
+      value = apply_autocast(parameter.argument->autocast, value.toTensor(), lower, device.type);
+  }
+  signature.handle->callBoxed(stack);
+}
+
+void autocast_by_name(Stack& stack) {
+  const at::ScalarType lower = torch::jit::pop(stack).toScalarType();
+  const std::string name = torch::jit::pop(stack).toStringRef();
+  const at::Tensor tensor = torch::jit::pop(stack).toTensor();
+  const auto* found = std::ranges::find(kAutocastNames, name);
+  LINATTN_REQUIRE(found != kAutocastNames.end(), "there is no autocast rule '", name, "'");
+  const auto rule = static_cast<Autocast>(found - kAutocastNames.begin());
+  stack.emplace_back(apply_autocast(rule, tensor, lower, tensor.device().type()));
+}
 
 }  // namespace linattn::ops

@@ -1,85 +1,36 @@
-// The arguments of any of our operators in one struct. Every layer is a boxed kernel that takes a
-// Call off the stack, so only the schemas spell out argument lists.
+// One call of an operator. Each operator derives a struct with a member for every argument, result
+// and gradient, and its table (table.h) tells the machinery which member is which.
 #pragma once
-
-#include <ATen/core/stack.h>
-#include <c10/util/SmallVector.h>
 
 #include <cstdint>
 
-#include "linattn/functional.h"
-
-namespace c10 {
-class OperatorHandle;
-}
-
 namespace linattn::ops {
 
-enum class Op : std::uint8_t { kAttention, kWithState, kDecodeStep, kForward, kBackward };
-
-// Tensors that the operator does not take, or was not given, are undefined.
-struct Call {
-  Op op = Op::kAttention;
-  at::Tensor query;
-  at::Tensor key;
-  at::Tensor value;
-  State state;
-  Options options;
-  bool returns_state = false;
-
-  at::Tensor grad_out = {};
-  State grad_state = {};
-  at::Tensor centre = {};
-  bool wants_decay_grad = false;
+// Every operator is five entries of torch's dispatcher.
+enum class Form : std::uint8_t {
+  kPlain,
+  kWithState,  // continues from a state, and returns the new one
+  kStep,       // updates the state in place, and is not differentiable
+  kForward,    // the private pair that autograd runs for the first two
+  kBackward,
 };
 
-using Results = c10::SmallVector<at::Tensor, 8>;
+struct Operator;
+struct Signature;
 
-// Calls visit(name, field) for each argument, under its name in the schemas.
-template <class CallOrConst, class Visit>
-void for_each_argument(CallOrConst& call, Visit visit) {
-  visit("grad_out", call.grad_out);
-  visit("grad_kv", call.grad_state.kv);
-  visit("grad_z", call.grad_state.z);
-  visit("centre", call.centre);
-  visit("wants_decay_grad", call.wants_decay_grad);
-  visit("query", call.query);
-  visit("key", call.key);
-  visit("value", call.value);
-  visit("returns_state", call.returns_state);
-  visit("kv", call.state.kv);
-  visit("z", call.state.z);
-  visit("is_causal", call.options.is_causal);
-  visit("feature_map", call.options.feature_map);
-  visit("normalize", call.options.normalize);
-  visit("eps", call.options.eps);
-  visit("scale", call.options.scale);
-  visit("key_padding_mask", call.options.key_padding_mask);
-  visit("cu_seqlens", call.options.cu_seqlens);
-  visit("log_decay", call.options.log_decay);
-  visit("beta", call.options.beta);
-}
+struct Call {
+  const Signature* signature = nullptr;
+  Form form = Form::kPlain;
+  bool returns_state = false;
 
-// The same for the tensors alone, defined or not.
-template <class CallOrConst, class Visit>
-void for_each_tensor(CallOrConst& call, Visit visit) {
-  for_each_argument(call, [&]<class Field>(const char* name, Field& field) {
-    if constexpr (std::is_same_v<std::remove_const_t<Field>, at::Tensor>) visit(name, field);
-  });
-}
+  virtual ~Call() = default;
 
-const char* name_of(Op op);
+  // Refuses what the operator cannot take. Its required tensors are there, dense and on one device.
+  // This also runs on meta and fake tensors, so it reads no contents and only symbolic sizes.
+  virtual void check() = 0;
 
-Call pop_call(const c10::OperatorHandle& handle, torch::jit::Stack& stack);
-void push_results(Results results, torch::jit::Stack& stack);
-
-// Runs `call.op` through torch's dispatcher.
-Results dispatch(const Call& call);
-
-// A boxed kernel for any of the operators, from a function of its Call.
-template <Results (*kRun)(Call)>
-void boxed(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
-  push_results(kRun(pop_call(handle, *stack)), *stack);
-}
+  // After check(), allocates the results that this call has; for kBackward, the gradients.
+  virtual void allocate_results() = 0;
+};
 
 }  // namespace linattn::ops

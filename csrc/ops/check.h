@@ -1,36 +1,52 @@
-// The one argument check, for every operator and every back end.
+// The pieces of an operator's own check. Sizes are symbolic under torch.compile.
 #pragma once
 
-#include <array>
+#include <ATen/core/Tensor.h>
 
-#include "attention/problem.h"
-#include "ops/call.h"
+#include <string>
+
+#include "base/dtype.h"
+
+#define LINATTN_REQUIRE(condition, ...) TORCH_CHECK_VALUE(condition, "linattn: ", __VA_ARGS__)
+#define LINATTN_REQUIRE_TYPE(condition, ...) TORCH_CHECK_TYPE(condition, "linattn: ", __VA_ARGS__)
 
 namespace linattn::ops {
 
-using attention::FeatureMap, attention::kMaxDim;
+// On a size that depends on data this becomes an assertion in the compiled graph.
+inline bool holds(const c10::SymBool& condition, const char* file = __builtin_FILE(),
+                  int line = __builtin_LINE()) {
+  return condition.expect_true(file, line);
+}
 
-// What the check has established. Sizes are symbolic under torch.compile.
-struct Checked {
-  DType dtype;
-  FeatureMap feature_map;
-  at::ScalarType state_dtype;
-  c10::SymInt sequences;
-  c10::SymInt heads;  // of the output
-  std::array<c10::SymInt, 4> out;
-  std::array<c10::SymInt, 4> kv;
-  std::array<c10::SymInt, 3> z;
-  std::array<c10::SymInt, 3> centre;  // its last size is 0 when there is none
-};
+// "float32", as users write it, rather than "Float".
+std::string dtype_name(at::ScalarType dtype);
 
-// Looks at no tensor's contents, so it serves meta and fake tensors too.
-Checked check(const Call& call);
+// Refuses all but the four floating dtypes that kernels take.
+DType kernel_dtype(const char* name, const at::Tensor& tensor);
+
+// The dtype of states and sums for these tokens.
+inline at::ScalarType state_dtype_for(const at::Tensor& tokens) {
+  return tokens.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+void check_dtype(const char* name, const at::Tensor& tensor, at::ScalarType expected);
+
+// A gate has the tokens' dtype or the state's.
+void check_gate_dtype(const char* name, const at::Tensor& gate, const at::Tensor& tokens);
+
+// `layout` names the sizes for the message, as in "[B, T]".
+void check_rank(const char* name, const at::Tensor& tensor, const char* layout, int rank);
+void check_shape(const char* name, const at::Tensor& tensor, const char* layout,
+                 c10::SymIntArrayRef expected);
+
+// `mask` may be undefined.
+void check_key_padding_mask(const at::Tensor& mask, const c10::SymInt& batch,
+                            const c10::SymInt& length);
+
+// Checks the dtype and shape of cu_seqlens, if defined, and gives N: its sequences, else the batch.
+c10::SymInt count_sequences(const at::Tensor& cu_seqlens, const c10::SymInt& batch);
 
 // A storage can be resized from under its tensor, as sharded training does.
 void check_storage(const char* name, const at::Tensor& tensor);
-
-// The rest, for tensors that have memory: storages, offsets on the CPU, and a decode step's
-// aliasing.
-void check_memory(const Call& call);
 
 }  // namespace linattn::ops

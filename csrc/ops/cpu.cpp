@@ -1,13 +1,13 @@
+// Defines torch.ops.linattn, and gives it the CPU kernels.
 #include <ATen/Parallel.h>
-#include <sys/mman.h>
+#include <c10/util/Exception.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <exception>
 #include <mutex>
 
-#include "cpu/attention/backend.h"
-#include "ops/adapter.h"
-#include "ops/registration.h"
+#include "ops/library.h"
+#include "ops/operators.h"
 
 namespace linattn::ops {
 namespace {
@@ -37,29 +37,16 @@ cpu::Threads torch_threads() {
   return {at::in_parallel_region() ? 1 : at::get_num_threads(), run_on_torch_threads};
 }
 
-// Faulting in a large fresh result 4 KB at a time costs a third of a forward call.
-void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
-  std::size_t bytes = tensor.nbytes();
-  if (bytes < 2 * kHugePage) return;
-  void* start = tensor.mutable_data_ptr();
-  std::align(kHugePage, kHugePage, start, bytes);
-  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice: it may be refused
-#endif
-}
-
-Results run_cpu(Call call) {
-  static constexpr Backend kCpu{
-      .attend = [](const Problem& problem,
-                   std::byte* /*workspace*/) { cpu::attention::attend(problem, torch_threads()); },
-      .step = [](const Problem& problem) { cpu::attention::step(problem, torch_threads()); },
-      .will_fill = ask_for_huge_pages};
-  return run_on(kCpu, call);
-}
+const Library kOperatorsAndCpuKernels("linattn", [](Library& library) {
+  std::vector<Operator*> all;
+  for (const Implementation<Cpu>& entry : operators<Cpu>()) all.push_back(entry.op);
+  library.define(all);
+  library.define_helpers();
+  for (const Implementation<Cpu>& entry : operators<Cpu>()) {
+    library.implement(*entry.op, c10::DispatchKey::CPU,
+                      [run = entry.run](Call& call) { run(call, {torch_threads()}); });
+  }
+});
 
 }  // namespace
-
-TORCH_LIBRARY_IMPL(linattn, CPU, m) { implement<run_cpu>(m); }
-
 }  // namespace linattn::ops

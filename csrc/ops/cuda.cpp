@@ -1,22 +1,22 @@
-#include "ops/cuda.h"
-
-#include <ATen/DeviceGuard.h>
+// Gives torch.ops.linattn the CUDA kernels.
+#include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include "ops/registration.h"
+#include "ops/library.h"
+#include "ops/operators.h"
+#include "ops/signature.h"
 
 namespace linattn::ops {
 namespace {
 
-void* current_stream() { return c10::cuda::getCurrentCUDAStream().stream(); }
-
-Results run_cuda(Call call) {
-  const c10::OptionalDeviceGuard guard(at::device_of(call.query));
-  return run_on(cuda_backend<current_stream>(), call);
-}
+const Library kCudaKernels("linattn", [](Library& library) {
+  for (const Implementation<Cuda>& entry : operators<Cuda>()) {
+    library.implement(*entry.op, c10::DispatchKey::CUDA, [entry](Call& call) {
+      const c10::DeviceGuard guard(entry.op->first_tensor(call).device());
+      entry.run(call, {c10::cuda::getCurrentCUDAStream().stream()});
+    });
+  }
+});
 
 }  // namespace
-
-TORCH_LIBRARY_IMPL(linattn, CUDA, m) { implement<run_cuda>(m); }
-
 }  // namespace linattn::ops

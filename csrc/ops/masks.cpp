@@ -1,5 +1,5 @@
-// MultiheadLinearAttention's checks of its masks. As operators they survive tracing, where a
-// comparison in Python would break the graph.
+#include "ops/masks.h"
+
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/ones.h>
@@ -29,7 +29,7 @@ at::Tensor padding_from_additive(const at::Tensor& mask) {
 }
 
 // Returns a scalar False, for the caller to use.
-at::Tensor check_shape(const at::Tensor& mask, c10::SymInt queries, c10::SymInt keys) {
+at::Tensor check_mask_shape(const at::Tensor& mask, c10::SymInt queries, c10::SymInt keys) {
   TORCH_CHECK_TYPE(mask.scalar_type() == at::kBool || mask.is_floating_point(),
                    "linattn: attn_mask must be bool or floating, got ", mask.scalar_type());
   TORCH_CHECK_VALUE((mask.dim() == 2 || mask.dim() == 3) && mask.sym_size(-2) == queries &&
@@ -40,8 +40,8 @@ at::Tensor check_shape(const at::Tensor& mask, c10::SymInt queries, c10::SymInt 
 }
 
 // The one place in the library that waits for a GPU.
-at::Tensor check_contents(const at::Tensor& mask, c10::SymInt queries, c10::SymInt keys) {
-  at::Tensor result = check_shape(mask, queries, keys);
+at::Tensor check_mask_contents(const at::Tensor& mask, c10::SymInt queries, c10::SymInt keys) {
+  at::Tensor result = check_mask_shape(mask, queries, keys);
   const at::Tensor later = at::ones({mask.size(-2), mask.size(-1)}, result.options()).triu(1);
   TORCH_CHECK_VALUE(hides(mask).where(later, mask.eq(0)).all().item<bool>(),
                     "linattn: attn_mask must be the causal mask, with True or -inf above the "
@@ -51,10 +51,14 @@ at::Tensor check_contents(const at::Tensor& mask, c10::SymInt queries, c10::SymI
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(linattn, CompositeExplicitAutograd, m) {
-  m.impl("_check_causal_mask", check_contents);
-  m.impl("_padding_from_additive", padding_from_additive);
+void define_mask_checks(torch::Library& library) {
+  constexpr auto kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
+  library.def("_padding_from_additive(Tensor mask) -> Tensor", {at::Tag::pt2_compliant_tag});
+  library.impl("_padding_from_additive", kAnyDevice, &padding_from_additive);
+  library.def("_check_causal_mask(Tensor mask, SymInt queries, SymInt keys) -> Tensor",
+              {at::Tag::pt2_compliant_tag});
+  library.impl("_check_causal_mask", kAnyDevice, &check_mask_contents);
+  library.impl("_check_causal_mask", c10::DispatchKey::Meta, &check_mask_shape);
 }
-TORCH_LIBRARY_IMPL(linattn, Meta, m) { m.impl("_check_causal_mask", check_shape); }
 
 }  // namespace linattn::ops

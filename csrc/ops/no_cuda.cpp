@@ -1,10 +1,13 @@
 // Stands where the CUDA back end would, in a build without it.
-#include "ops/registration.h"
+#include <c10/util/Exception.h>
+
+#include "ops/library.h"
+#include "ops/operators.h"
 
 namespace linattn::ops {
 namespace {
 
-Results refuse(Call /*call*/) {
+void refuse(Call& /*call*/) {
   TORCH_CHECK(false,
               "linattn: got CUDA tensors, but this build has no CUDA kernels, "
               "because " LINATTN_WITHOUT_CUDA_BECAUSE
@@ -12,8 +15,10 @@ Results refuse(Call /*call*/) {
               "--no-build-isolation --no-cache-dir --force-reinstall --no-deps <linattn's source>");
 }
 
+const Library kRefusals("linattn", [](Library& library) {
+  for (const Implementation<Cpu>& entry : operators<Cpu>())
+    library.implement(*entry.op, c10::DispatchKey::CUDA, refuse);
+});
+
 }  // namespace
-
-TORCH_LIBRARY_IMPL(linattn, CUDA, m) { implement<refuse>(m); }
-
 }  // namespace linattn::ops

@@ -1,4 +1,4 @@
-"""The operators under ``torch.vmap`` and ``torch.func.grad``.
+"""The operators under ``torch.vmap`` and ``torch.func``, by rules that follow from their tables.
 
 Those transforms refuse C++ autograd functions. While one is active, the public operators come here
 and run the same private pair through Python ones.
@@ -7,47 +7,25 @@ and run the same private pair through Python ones.
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C._functorch import TransformType, get_interpreter_stack
 
 from linattn import _library  # noqa: F401  (registers the operators)
-from linattn._state import widen
+from linattn._tables import Arguments, Table, bind, pick, read_tables
 
-Arguments = dict[str, Any]
-
-_ops = torch.ops.linattn
-_TOKENS = ("query", "key", "value")
-_GATES = ("log_decay", "beta")
-_DIFFERENTIABLE = (*_TOKENS, "kv", "z", *_GATES)  # in the order of _backward's results
-
-
-def _bind(op: Any, values: Sequence[Any]) -> Arguments:
-    """Every argument of ``op`` by name. The dispatcher leaves out trailing defaults."""
-    return {
-        argument.name: values[i] if i < len(values) else argument.default_value
-        for i, argument in enumerate(op.default._schema.arguments)
-    }
-
-
-def _pick(op: Any, arguments: Arguments) -> list[Any]:
-    return [arguments.get(name, default) for name, default in _bind(op, ()).items()]
+_ANY_TRANSFORM = "FuncTorchDynamicLayerFrontMode"  # the dispatch key that comes before each
 
 
 def autocast(tokens: Tensor) -> Tensor:
     """What autocast does to the tokens of a public operator, for a call of a private one."""
-    device = tokens.device.type
-    if not _is_autocasting(device):
-        return tokens
-    lowers = tokens.is_floating_point() and tokens.dtype != torch.float64
-    return tokens.to(torch.get_autocast_dtype(device)) if lowers else tokens
+    return _autocast(tokens, "lower")
 
 
 def autocast_gates(gates: Tensor | None) -> Tensor | None:
-    if gates is None or not _is_autocasting(gates.device.type) or not gates.is_floating_point():
-        return gates
-    return widen(gates)
+    return None if gates is None else _autocast(gates, "lower_or_float32")
 
 
 def without_autocast(tokens: Tensor) -> AbstractContextManager[Any]:
@@ -55,107 +33,167 @@ def without_autocast(tokens: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if _is_autocasting(device) else nullcontext()
 
 
+def _autocast(x: Tensor, rule: str) -> Tensor:
+    device = x.device.type
+    if not _is_autocasting(device):
+        return x
+    return torch.ops.linattn._autocast(x, rule, torch.get_autocast_dtype(device))
+
+
 def _is_autocasting(device: str) -> bool:
     return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
 
 
-class _Forward(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*values: Any) -> Any:
-        return _ops._forward(*values)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        arguments = _bind(_ops._forward, inputs) | {"centre": output[3]}
-        ctx.options = {name: x for name, x in arguments.items() if not isinstance(x, Tensor)}
-        ctx.tensor_names = [name for name in arguments if name not in ctx.options]
-        ctx.save_for_backward(*(arguments[name] for name in ctx.tensor_names))
-        ctx.mark_non_differentiable(output[3])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        arguments = ctx.options | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-        arguments["grad_out"] = grads[0]
-        arguments["wants_decay_grad"] = _bind(_ops._forward, ctx.needs_input_grad)["log_decay"]
-        if arguments["returns_state"]:
-            arguments["grad_kv"], arguments["grad_z"] = grads[1:3]
-        results = _Backward.apply(*_pick(_ops._backward, arguments))
-        named = dict(zip(_DIFFERENTIABLE, results, strict=True))
-        return tuple(
-            named.get(name) if needed else None
-            for name, needed in _bind(_ops._forward, ctx.needs_input_grad).items()
-        )
+def _refuse(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"linattn: {what} are not supported; linattn.reference has them, for short sequences"
+    )
 
 
-class _Backward(torch.autograd.Function):
-    generate_vmap_rule = True
+def _autograd_function(table: Table) -> Any:
+    """The private pair of this operator as an autograd function."""
 
-    @staticmethod
-    def forward(*values: Any) -> Any:
-        return _ops._backward(*values)
+    class Forward(torch.autograd.Function):
+        generate_vmap_rule = True
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        pass
+        @staticmethod
+        def forward(*values: Any) -> Any:
+            return table.forward(*values)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        raise NotImplementedError(
-            "linattn: second derivatives are not supported; linattn.reference has them, "
-            "for short sequences"
-        )
+        @staticmethod
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            results = list(zip(table.results, output, strict=True))
+            saved = bind(table.forward, inputs) | {row.name: x for row, x in results if row.saved}
+            ctx.options = {name: x for name, x in saved.items() if not isinstance(x, Tensor)}
+            ctx.tensor_names = [name for name in saved if name not in ctx.options]
+            ctx.save_for_backward(*(saved[name] for name in ctx.tensor_names))
+            ctx.mark_non_differentiable(*(x for row, x in results if not row.is_differentiable))
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> Any:
+            needed = bind(table.forward, ctx.needs_input_grad)
+            arguments = ctx.options | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
+            for result, grad in zip(table.results, grads, strict=True):
+                if arguments["returns_state"] or not result.is_state:
+                    arguments[f"grad_{result.name}"] = grad
+            arguments |= {row.wanted: needed[row.name] for row in table.arguments if row.wanted}
+            names = [row.name for row in table.arguments if row.is_differentiable]
+            results = _as_tuple(Backward.apply(*pick(table.backward, arguments)))
+            gradients = dict(zip(names, results, strict=True))
+            return tuple(gradients.get(name) if needed[name] else None for name in needed)
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Any) -> Any:
+            _refuse("forward-mode derivatives")
+
+    class Backward(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(*values: Any) -> Any:
+            return table.backward(*values)
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            pass
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> Any:
+            _refuse("second derivatives")
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Any) -> Any:
+            _refuse("forward-mode derivatives")
+
+    return Forward
 
 
-def _attend(op: Any, *values: Any) -> Any:
-    returns_state = op is _ops.linear_attention_with_state
-    arguments: Arguments = {"is_causal": True, "returns_state": returns_state, **_bind(op, values)}
-    arguments |= {name: autocast(arguments[name]) for name in _TOKENS}
-    arguments |= {name: autocast_gates(arguments[name]) for name in _GATES}
-    results = _Forward.apply(*_pick(_ops._forward, arguments))
-    return results[:3] if returns_state else results[0]
+def _as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
-def _batched(op: Any, info: Any, dims: Sequence[int | None], *values: Any) -> tuple[Any, Any]:
+def _differentiate(table: Table, function: Any, op: Any, values: Sequence[Any]) -> Any:
+    """Run a public, differentiable form through ``function``."""
+    arguments = {row.name: row.initial_value for row in table.arguments} | bind(op, values)
+    for row in table.arguments:
+        if isinstance(arguments[row.name], Tensor):
+            arguments[row.name] = _autocast(arguments[row.name], row.autocast)
+    arguments["returns_state"] = op is table.with_state
+    results = function.apply(*pick(table.forward, arguments))[: len(op._schema.returns)]
+    return results[0] if len(results) == 1 else results
+
+
+def _transformed(
+    table: Table, function: Any, op: Any, by_torch: Any, keys: Any, *values: Any
+) -> Any:
+    """A public form under any transform. ``by_torch`` is what torch would have done."""
+    active = {layer.key() for layer in get_interpreter_stack() or ()}
+    if TransformType.Functionalize in active:
+        if op is table.step:
+            raise NotImplementedError(
+                f"linattn: func.functionalize cannot rewrite {op._opname}, which updates the state "
+                f"in place; use {table.with_state._opname}"
+            )
+        if TransformType.Grad in active:  # torch has no rule for an autograd function there
+            raise NotImplementedError(
+                "linattn: func.functionalize cannot be combined with func.grad, vjp or jacrev; "
+                "use torch.autograd.grad"
+            )
+    elif op is not table.step:
+        return _differentiate(table, function, op, values)
+    return by_torch.call_boxed(keys, *values)
+
+
+def _batched(table: Table, op: Any, info: Any, dims: Sequence[int | None], *values: Any) -> Any:
     """Fold the mapped dimension into the batch, or call once per slice if that cannot be."""
     count = info.batch_size
-    mapped = {name for name, dim in zip(_bind(op, ()), dims, strict=False) if dim is not None}
-    in_place = ("kv", "z") if op is _ops.decode_step else ()
-    if not mapped.issuperset(in_place):
-        raise ValueError("linattn: under vmap, decode_step needs a state that is mapped over too")
+    mapped = {name for name, dim in zip(bind(op, ()), dims, strict=False) if dim is not None}
+    if op is table.step and any(row.is_state and row.name not in mapped for row in table.arguments):
+        raise ValueError(f"linattn: under vmap, {op._opname} needs a state that is mapped over too")
 
     def stack(x: Any, dim: int | None) -> Any:
         if not isinstance(x, Tensor):
             return x
         return x.expand(count, *x.shape) if dim is None else x.movedim(dim, 0)
 
-    arguments = _bind(op, [stack(x, dim) for x, dim in zip(values, dims, strict=True)])
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    arguments = bind(op, [stack(x, dim) for x, dim in zip(values, dims, strict=True)])
+    stacks = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
 
-    def call(parts: Arguments) -> tuple[Tensor, ...]:
-        results = op(*(arguments | parts).values())
-        return results if isinstance(results, tuple) else (results,)
+    def call(tensors: Arguments) -> tuple[Tensor, ...]:
+        return _as_tuple(op(*(arguments | tensors).values()))
 
-    constant_decay = "log_decay" in tensors and tensors["log_decay"].dim() == 2
-    if "cu_seqlens" in tensors or constant_decay or in_place:
-        calls = [call({name: x[i] for name, x in tensors.items()}) for i in range(count)]
+    first = next(iter(stacks.values()))
+    ranks = {row.name: row.batch_rank for row in table.arguments}
+    if count == 0:  # a slice on the meta device gives the results' shapes
+        shapes = call({name: x.new_empty(x.shape[1:], device="meta") for name, x in stacks.items()})
+        results = tuple(x.new_empty(0, *x.shape, device=first.device) for x in shapes)
+    elif op is table.step or any(x.dim() - 1 < ranks.get(name, 1) for name, x in stacks.items()):
+        calls = [call({name: x[i] for name, x in stacks.items()}) for i in range(count)]
         results = tuple(map(torch.stack, zip(*calls, strict=True)))
     else:
-        batch = tensors["query"].size(1)
-        folded = call({name: x.flatten(0, 1) for name, x in tensors.items()})
-        # A result that the call does not have is an empty vector.
-        results = tuple(x.unflatten(0, (count, batch if x.dim() > 1 else 0)) for x in folded)
+        folded = call({name: x.flatten(0, 1) for name, x in stacks.items()})
+        results = tuple(x.unflatten(0, (count, x.size(0) // count)) for x in folded)
     return (results[0], 0) if len(results) == 1 else (results, (0,) * len(results))
 
 
-_registrations = torch.library.Library("linattn", "IMPL")
-for _op in (_ops.linear_attention, _ops.linear_attention_with_state):
-    _registrations.impl(_op.default, partial(_attend, _op), "FuncTorchDynamicLayerFrontMode")
-for _op in (_ops._forward, _ops._backward, _ops.decode_step):
-    torch.library.register_vmap(_op.default, partial(_batched, _op), lib=_registrations)
+def register_rules(namespace: str) -> torch.library.Library:
+    """Register the rules of every table in ``torch.ops.<namespace>``, while the result lives."""
+    library = torch.library.Library(namespace, "IMPL")
+    for table in read_tables(namespace):
+        public = (table.plain, table.with_state, table.step)
+        function = _autograd_function(table)
+        for op in public:
+            by_torch = torch.library.get_kernel(op, _ANY_TRANSFORM)
+            kernel = partial(_transformed, table, function, op, by_torch)
+            library.impl(op, kernel, _ANY_TRANSFORM, with_keyset=True)
+        for op in (*public, table.forward, table.backward):
+            torch.library.register_vmap(op, partial(_batched, table, op), lib=library)
+    return library
+
+
+_registrations = register_rules("linattn")
 torch.library.register_vmap(
-    _ops._padding_from_additive.default,
-    lambda info, dims, mask: (_ops._padding_from_additive(mask), dims[0]),
+    torch.ops.linattn._padding_from_additive.default,
+    lambda info, dims, mask: (torch.ops.linattn._padding_from_additive(mask), dims[0]),
     lib=_registrations,
 )

@@ -42,7 +42,7 @@ add_test(NAME emulator_models COMMAND emulator_models_test)
 
 if(LINATTN_PYTHON)
   add_library(emulated_backend MODULE torch_backend.cpp)
-  target_link_libraries(emulated_backend PRIVATE emulated_plain linattn_adapter)
+  target_link_libraries(emulated_backend PRIVATE linattn_adapter emulated_plain)
   add_test(NAME emulator_pytest WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/tests/python"
     COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
       --numprocesses=auto --maxprocesses=4 --dist=worksteal

@@ -1,0 +1,92 @@
+#include "ops/attention/adapter.h"
+
+#include <cmath>
+
+#include "attention/rules.h"
+#include "ops/attention/call.h"
+#include "ops/views.h"
+
+namespace linattn::ops::attention {
+namespace {
+
+// The options and sizes.
+Problem make_problem(const AttentionCall& call) {
+  const Checked& checked = call.checked;
+  Problem problem;
+  problem.dtype = checked.dtype;
+  problem.feature_map = checked.feature_map;
+  problem.causal = call.is_causal;
+  problem.normalize = call.normalize;
+  problem.batch = call.query.size(0);
+  problem.sequences = checked.kv[0].expect_int();
+  problem.query_length = call.query.size(2);
+  problem.key_length = call.key.size(2);
+  problem.heads = c10::checked_convert<int>(checked.out[1].expect_int(), "a number of heads");
+  problem.key_dim = static_cast<int>(call.key.size(3));
+  problem.value_dim = static_cast<int>(call.value.size(3));
+  problem.eps = call.eps;
+  problem.scale = call.scale.value_or(call.normalize ? 1 : 1 / std::sqrt(problem.key_dim));
+  return problem;
+}
+
+void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
+  problem.offsets = view_offsets(call.cu_seqlens, problem.key_length);
+  problem.mask = view_mask(call.key_padding_mask);
+  problem.query = views.tokens(call.query);
+  problem.key = views.tokens(call.key);
+  problem.value = views.tokens(call.value);
+  problem.log_decay = views.gates(call.log_decay);
+  problem.beta = views.gates(call.beta);
+}
+
+void view_step(const AttentionCall& call, Views& views, Problem& problem) {
+  problem.out = views.result(call.out);
+  problem.final = {views.in_place(call.kv), views.in_place(call.z)};
+}
+
+void view_forward(const AttentionCall& call, Views& views, Problem& problem) {
+  problem.initial = {views.input(call.kv), views.input(call.z)};
+  problem.out = views.result(call.out);
+  problem.final = {views.result(call.final_kv), views.result(call.final_z)};
+  problem.centre = views.result(call.centre);
+}
+
+void view_backward(const AttentionCall& call, Views& views, Problem& problem) {
+  const std::int64_t batch = problem.batch;
+  const std::int64_t length = problem.query_length;
+  problem.backward = true;
+  problem.initial = {views.input(call.kv), views.input(call.z)};
+  problem.centre = views.input(call.centre);
+  auto& grad = problem.grad;
+  grad.out = views.tokens(call.grad_out);
+  grad.final = {views.input(call.grad_final_kv), views.input(call.grad_final_z)};
+  grad.query = views.gradient(call.grad_query);
+  grad.key = views.gradient(call.grad_key);
+  grad.value = views.gradient(call.grad_value);
+  grad.initial = {views.gradient(call.grad_kv), views.gradient(call.grad_z)};
+  grad.log_decay = views.gate_gradient(call.grad_log_decay, batch, length);
+  grad.beta = views.gate_gradient(call.grad_beta, batch, length);
+  linattn::attention::for_each_scratch(
+      problem, [&](Rows& rows, int width) { rows = views.scratch(batch, length, width); });
+}
+
+}  // namespace
+
+void run_on(const Backend& backend, const Call& any_call) {
+  const auto& call = static_cast<const AttentionCall&>(any_call);
+  Problem problem = make_problem(call);
+  Views views(call.query, problem.heads, backend.row_alignment);
+  view_inputs(call, views, problem);
+  if (call.form == Form::kStep) {
+    view_step(call, views, problem);
+    backend.step(problem);
+  } else {
+    (call.form == Form::kBackward ? view_backward : view_forward)(call, views, problem);
+    const bool has_workspace = backend.workspace_bytes != nullptr;
+    backend.attend(problem,
+                   has_workspace ? views.workspace(backend.workspace_bytes(problem)) : nullptr);
+  }
+  views.finish();
+}
+
+}  // namespace linattn::ops::attention

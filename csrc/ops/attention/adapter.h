@@ -1,0 +1,23 @@
+// Turns a checked call into a Problem and runs it, the same way for every device.
+#pragma once
+
+#include <functional>
+
+#include "attention/problem.h"
+#include "ops/call.h"
+
+namespace linattn::ops::attention {
+
+using linattn::attention::Problem;
+
+struct Backend {
+  std::function<void(const Problem& problem, std::byte* workspace)> attend;
+  std::function<void(const Problem& problem)> step;
+  // What attend() needs from torch's allocator. May be null.
+  std::int64_t (*workspace_bytes)(const Problem& problem) = nullptr;
+  int row_alignment = 1;  // in bytes, of the tokens
+};
+
+void run_on(const Backend& backend, const Call& call);
+
+}  // namespace linattn::ops::attention

@@ -1,0 +1,49 @@
+// One call of linear attention. docs/interface.md describes the arguments.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "attention/problem.h"
+#include "ops/call.h"
+
+namespace linattn::ops::attention {
+
+using linattn::attention::FeatureMap;
+
+// What the check has established.
+struct Checked {
+  DType dtype = DType::kFloat32;
+  FeatureMap feature_map = FeatureMap::kElu;
+  std::array<c10::SymInt, 4> out;
+  std::array<c10::SymInt, 4> kv;
+  std::array<c10::SymInt, 3> z;
+  std::array<c10::SymInt, 3> centre;  // its last size is 0 when there is none
+};
+
+// Tensors that the call does not have are undefined.
+struct AttentionCall final : Call {
+  at::Tensor query, key, value, kv, z;
+  bool is_causal = true;  // as the calls with a state are
+  std::string feature_map;
+  bool normalize = true;
+  double eps = 0;
+  std::optional<double> scale;
+  at::Tensor key_padding_mask, cu_seqlens, log_decay, beta;
+
+  at::Tensor out, final_kv, final_z, centre;
+
+  at::Tensor grad_out, grad_final_kv, grad_final_z;
+  bool wants_decay_grad = false;
+  at::Tensor grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
+
+  Checked checked;
+
+  void check() override;
+  void allocate_results() override;
+};
+
+}  // namespace linattn::ops::attention

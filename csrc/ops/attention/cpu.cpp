@@ -1,0 +1,15 @@
+#include "cpu/attention/backend.h"
+#include "ops/attention/adapter.h"
+#include "ops/attention/operator.h"
+
+namespace linattn::ops::attention {
+
+void run(Call& call, const Cpu& device) {
+  const auto attend = [&](const Problem& problem, std::byte* /*workspace*/) {
+    cpu::attention::attend(problem, device.threads);
+  };
+  const auto step = [&](const Problem& problem) { cpu::attention::step(problem, device.threads); };
+  run_on({attend, step}, call);
+}
+
+}  // namespace linattn::ops::attention

@@ -1,0 +1,15 @@
+#include "cuda/attention/backend.h"
+#include "ops/attention/adapter.h"
+#include "ops/attention/operator.h"
+
+namespace linattn::ops::attention {
+
+void run(Call& call, const Cuda& device) {
+  const auto attend = [&](const Problem& problem, std::byte* workspace) {
+    cuda::attention::attend(problem, workspace, device.stream);
+  };
+  const auto step = [&](const Problem& problem) { cuda::attention::step(problem, device.stream); };
+  run_on({attend, step, cuda::attention::workspace_bytes, cuda::attention::kRowAlignment}, call);
+}
+
+}  // namespace linattn::ops::attention

@@ -1,0 +1,30 @@
+#include "ops/attention/call.h"
+#include "ops/views.h"
+
+namespace linattn::ops::attention {
+
+void AttentionCall::allocate_results() {
+  if (form != Form::kBackward) {
+    out = empty_in_order_of(query, checked.out);
+    if (returns_state) {
+      final_kv = empty_in_state_dtype(query, checked.kv);
+      final_z = empty_in_state_dtype(query, checked.z);
+    }
+    if (form == Form::kForward) centre = empty_in_state_dtype(query, checked.centre);
+    return;
+  }
+  grad_query = empty_in_order_of(query, query.sym_sizes());
+  grad_key = empty_in_order_of(key, key.sym_sizes());
+  grad_value = empty_in_order_of(value, value.sym_sizes());
+  if (kv.defined()) {
+    grad_kv = empty_in_state_dtype(query, checked.kv);
+    grad_z = empty_in_state_dtype(query, checked.z);
+  }
+  const auto like_gate = [](const at::Tensor& gate) {
+    return gate.defined() ? empty_in_dtype_of(gate, gate.sym_sizes()) : at::Tensor();
+  };
+  if (wants_decay_grad) grad_log_decay = like_gate(log_decay);
+  grad_beta = like_gate(beta);
+}
+
+}  // namespace linattn::ops::attention

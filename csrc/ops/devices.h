@@ -1,0 +1,16 @@
+// What each kind of device lends to an operator's kernels.
+#pragma once
+
+#include "cpu/threads.h"
+
+namespace linattn::ops {
+
+struct Cpu {
+  cpu::Threads threads;
+};
+
+struct Cuda {
+  void* stream;  // a cudaStream_t of the current device
+};
+
+}  // namespace linattn::ops

@@ -1,0 +1,41 @@
+// Registers operators with torch's dispatcher, for as long as the Library lives. It keeps the
+// dispatcher's headers, which take most of the time to compile, out of every file that uses it.
+#pragma once
+
+#include <c10/core/DispatchKey.h>
+
+#include <memory>
+#include <vector>
+
+#include "ops/run.h"
+
+namespace torch {
+class Library;
+}
+
+namespace linattn::ops {
+
+class Library {
+ public:
+  // `add` makes the registrations in torch.ops.<name>. The dispatcher's messages name the caller's
+  // file as their place.
+  Library(const char* name, void (*add)(Library&), const char* file = __builtin_FILE(),
+          int line = __builtin_LINE());
+  ~Library();
+
+  // The schemas of all five forms with their Meta, autograd and autocast kernels, and
+  // `_tables() -> str` for Python. Once for each name.
+  void define(const std::vector<Operator*>& operators);
+
+  // The private operators that have no table, and serve the Python package.
+  void define_helpers();
+
+  // One device's kernel for all five forms.
+  void implement(const Operator& op, c10::DispatchKey device, const Kernel& kernel);
+
+ private:
+  const char* name_;
+  std::unique_ptr<torch::Library> library_;
+};
+
+}  // namespace linattn::ops

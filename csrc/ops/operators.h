@@ -1,0 +1,22 @@
+// The list of operators.
+#pragma once
+
+#include <vector>
+
+#include "ops/attention/operator.h"
+
+namespace linattn::ops {
+
+template <class Device>
+struct Implementation {
+  Operator* op;
+  void (*run)(Call& call, const Device& device);
+};
+
+// Device is Cpu or Cuda. A program links the kernels of only those that it asks for.
+template <class Device>
+std::vector<Implementation<Device>> operators() {
+  return {{&attention::get_operator(), attention::run}};
+}
+
+}  // namespace linattn::ops
