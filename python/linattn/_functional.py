@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from linattn import _library, _scriptable  # noqa: F401  (_library registers the operators)
 from linattn._exponential import Exponential, map_tokens
@@ -72,14 +73,23 @@ def check_constants(**numbers: object) -> None:
     for name, x in numbers.items():
         if not isinstance(x, Tensor):
             continue
-        has_tangent = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
-        if has_tangent or (x.requires_grad and torch.is_grad_enabled()):
+        layers = [x]  # one more for each transform of torch.func that wraps it
+        while _functorch.is_functorch_wrapped_tensor(layers[-1]):
+            layers.append(_functorch.get_unwrapped(layers[-1]))
+        if x.numel() != 1 or any(map(_functorch.is_batchedtensor, layers)):
+            raise TypeError(f"linattn: {name} must be one number for the whole call, got several")
+        needs_gradient = torch.is_grad_enabled() and any(y.requires_grad for y in layers)
+        if needs_gradient or torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
             raise TypeError(
                 f"linattn: {name} is a constant, but got a tensor that needs a gradient; "
                 "pass a float or detach it"
             )
-        if x.numel() != 1 or torch._C._functorch.is_batchedtensor(x):
-            raise TypeError(f"linattn: {name} must be one number, got a tensor of other values too")
+
+
+def _as_floats(**numbers: object) -> list[Any]:
+    """An operator cannot read a tensor for a float under ``torch.func`` or ``torch.compile``."""
+    check_constants(**numbers)
+    return [float(x.detach()) if isinstance(x, Tensor) else x for x in numbers.values()]
 
 
 def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -150,7 +160,7 @@ def linear_attention(
         ``[B, max(Hq, H), Tq, V]``, in the query's dtype and memory order.
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
-        check_constants(eps=eps, scale=scale)
+        eps, scale = _as_floats(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             linear_attention, query, key, value, is_causal=is_causal, feature_map=feature_map,
@@ -190,7 +200,7 @@ def linear_attention_with_state(
     ``state`` is left as it was. Gradients pass into and out of both states.
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
-        check_constants(eps=eps, scale=scale)
+        eps, scale = _as_floats(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             linear_attention_with_state, query, key, value, state, feature_map=feature_map,
@@ -226,7 +236,7 @@ def decode_step(
     The options are those of :func:`linear_attention`. It is not differentiable.
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
-        check_constants(eps=eps, scale=scale)
+        eps, scale = _as_floats(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             decode_step, query, key, value, state, feature_map=feature_map, normalize=normalize,

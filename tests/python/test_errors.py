@@ -157,3 +157,38 @@ def test_other_derivatives_raise_rather_than_give_zero():
         dual = torch.autograd.forward_ad.make_dual(X, X)
         with pytest.raises(RuntimeError, match="but value has a tangent"):
             linattn.linear_attention(X, X, dual)
+
+
+def three_calls():
+    query, key, value = tokens((1, 2, 1, 8), "cpu")
+    state = random_state(key, value)
+    return [
+        lambda **options: linattn.linear_attention(query, key, value, **options),
+        lambda **options: linattn.linear_attention_with_state(query, key, value, **options)[0],
+        lambda **options: linattn.decode_step(query, key, value, state.clone(), **options),
+    ]
+
+
+@pytest.mark.parametrize("name", ["scale", "eps"])
+@pytest.mark.parametrize("which", range(3))
+def test_a_tensor_for_a_float_is_refused_if_its_derivative_would_be_lost(name, which):
+    attend = three_calls()[which]
+
+    def loss(number):
+        return attend(**{name: number}).sum()
+
+    half = torch.tensor(0.5)
+    parameter = torch.nn.Parameter(half.clone())
+    for attempt in (
+        lambda: loss(parameter),
+        lambda: torch.func.grad(loss)(half),
+        lambda: torch.func.grad(lambda x: torch.func.grad(lambda y: y * loss(x * 1))(half))(half),
+        lambda: torch.func.jvp(loss, (half,), (half,)),
+    ):
+        with pytest.raises(TypeError, match=f"{name} is a constant, but got a tensor that needs"):
+            attempt()
+    for call in (loss, torch.vmap(loss)):
+        with pytest.raises(TypeError, match=f"{name} must be one number"):
+            call(torch.ones(3))
+    assert loss(half) == loss(parameter.detach()) == torch.no_grad()(loss)(parameter) == loss(0.5)
+    assert torch.func.grad(lambda y: y * loss(half * 1))(half) == loss(0.5)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from contract import BF16, F32, assert_within, random_state, script, tokens
 from torch import Tensor
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import linattn
@@ -136,6 +137,42 @@ def test_compile_with_dynamic_lengths(device):
     with torch.compiler.set_stance("fail_on_recompile"):
         for length in (65, 200):
             assert_same(compiled, model, arguments(length, device))
+
+
+def test_compiled_autograd(device):
+    model = Model().to(device)
+
+    def gradients(given, run_backward):
+        x, mask, state = given
+        leaves = [t.clone().requires_grad_() for t in (x, *state)]
+        out, (kv, z) = model(leaves[0], mask, State(*leaves[1:]))
+        model.zero_grad()
+        run_backward(out.square().sum() + kv.sum() + z.square().sum())
+        return [t.grad for t in (*leaves, *model.parameters())]
+
+    torch.compiler.reset()
+    counters.clear()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled = torch.compile(lambda loss: loss.backward(), backend="aot_eager")
+        for length in (20, 33):
+            given = arguments(length, device)
+            expected = gradients(given, Tensor.backward)
+            for actual, eager in zip(gradients(given, compiled), expected, strict=True):
+                assert_within(actual, eager, 1e-5)
+    assert counters["compiled_autograd"]["captures"] > 0
+
+
+def test_compiled_autograd_follows_the_options_of_each_call():
+    x = torch.randn(1, 2, 9, 4, requires_grad=True)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled = torch.compile(lambda loss: loss.backward(), backend="aot_eager")
+        for options in ({"eps": 0.1}, {"eps": 1.0}, {"scale": 2.0}, {"feature_map": "relu"}):
+            loss = linattn.linear_attention(x, x, x, **options).square().sum()
+            loss += linattn.linear_attention_with_state(x, x, x)[1].z.sum()  # its output is unused
+            (expected,) = torch.autograd.grad(loss, x, retain_graph=True)
+            x.grad = None
+            compiled(loss)
+            assert_within(x.grad, expected, 1e-6)
 
 
 def test_export_with_a_dynamic_length(device):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from contract import BF16, F64, GATES, assert_within, gates, random_state, tokens
-from torch.func import functional_call, grad, jacrev, jvp, vmap
+from torch.func import functional_call, functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import linattn
 
@@ -118,13 +118,100 @@ def test_autocast_under_vmap():
         )
 
 
-def test_other_derivatives_raise():
-    x = torch.randn(1, 1, 5, 4)
+def test_autocast_of_gates_under_grad():
+    query, key, value = tokens((1, 2, 5, 8), "cpu")
+    drawn = [-torch.rand(1, 2, 5).half(), torch.rand(1, 2, 5).bfloat16()]
 
-    def loss(x):
-        return linattn.linear_attention(x, x, x).sum()
+    @torch.autocast("cpu", BF16)
+    def loss(query, log_decay, beta):
+        out, state = linattn.linear_attention_with_state(
+            query, key, value, normalize=False, log_decay=log_decay, beta=beta
+        )
+        return out.float().sum() + state.kv.sum()
 
+    leaves = [x.clone().requires_grad_() for x in (query, *drawn)]
+    expected = torch.autograd.grad(loss(*leaves), leaves)
+    assert all(map(torch.equal, grad(loss, (0, 1, 2))(query, *drawn), expected))
+
+
+def plain(x):
+    return linattn.linear_attention(x, x, x)
+
+
+def with_state(x):
+    return linattn.linear_attention_with_state(x, x, x)[1].kv
+
+
+def packed(x):
+    return linattn.linear_attention(x, x, x, cu_seqlens=torch.tensor([0, 2, x.size(2)]))
+
+
+def constant_decay(x):
+    return linattn.linear_attention(x, x, x, is_causal=True, log_decay=-x[0, :, 0, 0].square())
+
+
+def step(x):
+    token = x[:, :, :1]
+    return linattn.decode_step(token, token, token, (x[:, :, :4].clone(), x[:, :, 0].abs()))
+
+
+def summed(call):
+    return lambda x: call(x).square().sum()
+
+
+@pytest.mark.parametrize("call", [plain, with_state, packed, constant_decay, step])
+def test_vmap_over_no_slices(call):
+    x = torch.randn(1, 2, 5, 4)
+    none = x.new_empty(0, *x.shape)
+    out = vmap(call)(none)
+    assert (out.shape, out.dtype) == ((0, *call(x).shape), x.dtype)
+    if call is not step:
+        assert vmap(grad(summed(call)))(none).shape == none.shape
+        none.requires_grad_()
+        assert torch.autograd.grad(vmap(call)(none).sum(), none)[0].shape == none.shape
+
+
+@pytest.mark.parametrize("call", [plain, with_state, packed])
+def test_functionalize(call):
+    xs = torch.randn(3, 1, 2, 5, 4, dtype=F64, requires_grad=True)
+
+    def mutating(x):
+        return call(x.clone().mul_(2)).add_(1)
+
+    def results(function):
+        out = function(xs)
+        return out, torch.autograd.grad(out.square().sum(), xs)
+
+    expected = results(lambda xs: looped(mutating, xs))
+    assert_all_close(results(lambda xs: looped(functionalize(mutating), xs)), expected)
+    assert_all_close(results(vmap(functionalize(mutating))), expected)
+    assert_all_close(results(functionalize(vmap(mutating))), expected)
+    for combined in (grad(functionalize(summed(call))), functionalize(grad(summed(call)))):
+        with pytest.raises(NotImplementedError, match=r"linattn: func\.functionalize cannot be"):
+            combined(xs[0])
+
+
+def test_functionalize_refuses_decode_step():
+    with pytest.raises(NotImplementedError, match="cannot rewrite decode_step, which updates"):
+        functionalize(step)(torch.randn(1, 2, 5, 4))
+
+
+@pytest.mark.parametrize("call", [plain, with_state, step])
+def test_forward_mode_is_refused(call):
+    x = torch.randn(1, 2, 5, 4)
+    attempts = [
+        lambda: jvp(call, (x,), (x,)),
+        lambda: jvp(functionalize(plain), (x,), (x,)),
+        lambda: jacfwd(call)(x),
+    ]
+    if call is not step:
+        attempts.append(lambda: hessian(summed(call))(x))
+        attempts.append(lambda: jvp(torch.func.vjp(call, x)[1], (call(x),), (call(x),)))
+    for attempt in attempts:
+        with pytest.raises(NotImplementedError, match=r"linattn: forward-mode \w+ (is|are) not"):
+            attempt()
+
+
+def test_second_derivatives_are_refused():
     with pytest.raises(NotImplementedError, match="second derivatives are not supported"):
-        grad(lambda x: grad(loss)(x).square().sum())(x)
-    with pytest.raises(NotImplementedError, match=r"forward.mode"):
-        jvp(loss, (x,), (x,))
+        grad(summed(grad(summed(plain))))(torch.randn(1, 1, 5, 4))
