@@ -11,7 +11,7 @@ function(linattn_isa_objects target isa vector_bytes)
   # Optimised in every build type: an inline function left out of line could carry wide instructions
   # into the portable code. The hot loops are vectorised and unrolled by hand, so -O3 would only
   # lengthen the build.
-  target_compile_options(${target} PRIVATE -O2 -ffp-contract=fast -fno-math-errno ${arg_FLAGS})
+  target_compile_options(${target} PRIVATE -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno ${arg_FLAGS})
 endfunction()
 
 # Adds these sources to `target`, once for each instruction set, as the libraries ${target}_${isa}.

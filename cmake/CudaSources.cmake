@@ -2,8 +2,6 @@
 # include LINATTN_TENSOR_CORE_SOURCES.
 
 set(LINATTN_CUDA_SOURCES
-  attention/rules/additive.cu
-  attention/rules/delta.cu
   attention/backend.cpp
   attention/clear_tail.cu
   attention/decay.cu
@@ -11,7 +9,16 @@ set(LINATTN_CUDA_SOURCES
   attention/step.cu)
 list(TRANSFORM LINATTN_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
 
-# A file for each instance of the tensor-core kernels, so that they compile side by side.
+# A file for each instance of the large kernels, so that they compile side by side.
+foreach(rule IN ITEMS Additive Delta)
+  string(TOLOWER ${rule} file)
+  foreach(type IN ITEMS float double)
+    set(instance "${PROJECT_BINARY_DIR}/instances/general_${file}_${type}.cu")
+    configure_file(cuda/attention/general/instance.cu.in "${instance}" @ONLY)
+    list(PREPEND LINATTN_CUDA_SOURCES "${instance}")
+  endforeach()
+endforeach()
+
 set(LINATTN_TENSOR_CORE_SOURCES)
 foreach(dtype IN ITEMS BFloat16 Float16)
   foreach(width IN ITEMS 64 128)

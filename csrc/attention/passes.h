@@ -27,8 +27,9 @@ template <class Run>
 void run_passes(const Problem& problem, const Plan& plan, Run run) {
   const auto sweep = [&](Pass pass) {
     if (plan.split.splits()) {
-      run(sweep_of(pass) == Sweep::kForward ? Pass::kSumKeys : Pass::kSumQueries);
-      run(Pass::kScan);
+      const bool forward = sweep_of(pass) == Sweep::kForward;
+      run(forward ? Pass::kSumKeys : Pass::kSumQueries);
+      run(forward ? Pass::kScanKeys : Pass::kScanQueries);
     }
     run(pass);
   };

@@ -18,7 +18,6 @@ std::int64_t row_bytes(const Problem& problem) {
 }
 
 void plan_checkpoints(const Problem& problem, Plan& plan) {
-  plan.first_checkpoint = plan.entries;
   plan.entries += problem.batch * inner_spans(problem);
   if (problem.initial.kv) plan.entries += problem.sequences;
   plan.first_gradient_sweep = with_rule(problem, []<class Rule>(Rule) {
@@ -49,21 +48,27 @@ Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t m
   plan.slots = plan.split.slots(problem.key_sequences());
   // Of two segments only the first is summed, which would leave half of the machine idle.
   if (problem.causal && plan.split.count == 2) plan.parts = 2;
-  plan.entries = plan.split.partials(problem.key_sequences()) * plan.parts;
+  plan.entries = plan.sums = plan.split.partials(problem.key_sequences()) * plan.parts;
   if (problem.grad.log_decay) plan_checkpoints(problem, plan);
   return plan;
 }
 
 std::int64_t workspace_bytes(const Problem& problem, const Plan& plan) {
   const std::int64_t centres =
-      moves_centre(problem) ? problem.batch * inner_spans(problem) + problem.sequences : 0;
+      moves_centre(problem) ? plan.sums + problem.batch * inner_spans(problem) + problem.sequences
+                            : 0;
   return problem.heads * (plan.entries * entry_bytes(problem) + centres * row_bytes(problem));
 }
 
 void attach_workspace(const Problem& problem, Plan& plan, std::byte* workspace) {
   const std::int64_t entry = entry_bytes(problem);
   const std::int64_t row = row_bytes(problem);
-  plan.centres = {workspace + plan.entries * problem.heads * entry, row * problem.heads, row, 0};
+  if (moves_centre(problem)) {
+    plan.sum_centres = {workspace + plan.entries * problem.heads * entry, row * problem.heads, row,
+                        0};
+    plan.span_centres = plan.sum_centres;
+    plan.span_centres.data += plan.sums * problem.heads * row;
+  }
   if (plan.entries == 0) return;
   plan.states.kv = {workspace, entry * problem.heads, entry, row};
   plan.states.z = {workspace + row * problem.key_dim, entry * problem.heads, entry, 0};

@@ -43,16 +43,17 @@ struct Plan {
   std::int64_t slots = 0;            // tasks per head
 
   // The workspace is [entries, heads] states: the segments' sums, then the checkpoints.
+  std::int64_t sums = 0;
   std::int64_t entries = 0;
   StateRows states;
   // With decay, K more numbers per entry: a sum's total log decay, or a checkpoint's <dS, S>.
   Rows decays;
 
-  // After the entries, [spans, heads, 1, V] centres if they move.
-  Rows centres;
+  // After the entries, if the centre moves: [..., heads, 1, V] for each sum, and for each span.
+  Rows sum_centres;
+  Rows span_centres;
 
   // For the gradient of log_decay; see decay_grad.h.
-  std::int64_t first_checkpoint = 0;
   Sweep first_gradient_sweep = Sweep::kForward;
 };
 

@@ -62,7 +62,8 @@ struct Problem {
   StateRows final;  // a decode step updates this one in place
 
   // [N, heads, 1, V] in the state dtype, when normalising: the mean of the values in the final
-  // state. The forward pass writes it, and a non-causal backward pass reads it; see centre.h.
+  // state. Every forward pass writes it, as its schema promises. Only a non-causal backward pass
+  // reads it; see centre.h.
   Rows centre;
 
   bool backward = false;

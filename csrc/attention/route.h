@@ -49,17 +49,16 @@ LINATTN_INLINE Route route_of(const Problem& problem, const Plan& plan, Pass pas
 struct Origin {
   StateRows state;
   std::int64_t row = 0;
-  bool uncentred = false;  // it is the caller's, and must be shifted by centre.h's fixed_centre()
 };
 
 LINATTN_INLINE Origin origin_of(const Problem& problem, const Plan& plan, const Route& route) {
-  if (route.source >= 0) return {plan.states, route.source, false};
+  if (route.source >= 0) return {plan.states, route.source};
   const bool forward = route.sweep == Sweep::kForward;
   // Of the output heads that share a state, the first takes its gradient.
   if (route.source == Route::kNone || (!forward && route.task.head % problem.value.sharing != 0))
     return {};
   const StateRows& state = forward ? problem.initial : problem.grad.final;
-  return {state, route.task.sequence, is_centred(problem) && !problem.causal && state.kv};
+  return {state, route.task.sequence};
 }
 
 }  // namespace linattn::attention

@@ -23,20 +23,19 @@ LINATTN_INLINE Span span_around(const Problem& problem, const Plan& plan, const 
   const std::int64_t aligned = token - (position & (length - 1));
   const Range tokens{greater(aligned, task.keys.begin), lesser(aligned + length, task.keys.end)};
 
-  // Spans that do not open a sequence start at least kSpan tokens apart and after the row's start,
-  // also in a packed call. So start / kSpan gives each a place of its own.
+  // Spans that do not open a sequence start at least kSpan tokens after the row's start and after
+  // each other, also in a packed call. So start / kSpan gives each a place of its own.
   const bool opens = task.segment == 0 && tokens.begin == task.keys.begin;
   const std::int64_t inner = inner_spans(problem);
   const std::int64_t index =
       opens ? problem.batch * inner + task.sequence : task.batch * inner + tokens.begin / kSpan - 1;
   const bool has_checkpoint = problem.grad.log_decay && (!opens || problem.initial.kv);
-  return {tokens, index, has_checkpoint ? plan.first_checkpoint + index : Route::kNone};
+  return {tokens, index, has_checkpoint ? plan.sums + index : Route::kNone};
 }
 
 // Whether a route of the pass for dq or dk, or of its sums, has anything to do between spans.
 LINATTN_INLINE bool stops_at_spans(const Problem& problem, const Route& route) {
-  if (route.target < 0) return moves_centre(problem) || problem.grad.log_decay;
-  return moves_centre(problem) && route.sweep == Sweep::kReverse;
+  return moves_centre(problem) || (problem.grad.log_decay && route.target < 0);
 }
 
 // Calls sweep(tokens) on the tokens, in one go unless it `stops`. If so, it calls move_centre(span)

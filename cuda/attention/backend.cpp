@@ -51,8 +51,11 @@ void for_each_launch(const Problem& problem, Pass pass, Launch launch) {
 void launch_sweep(const Work& work, const Device& device, std::byte* scratch, cudaStream_t stream) {
   const Problem& problem = work.problem;
   if (!uses_tensor_cores(problem)) {
-    with_rule(problem,
-              [&]<class Rule>(Rule) { launch_general<Rule>(work, device, scratch, stream); });
+    with_rule(problem, [&]<class Rule>(Rule) {
+      (problem.dtype == DType::kFloat64
+           ? launch_general<double, Rule>
+           : launch_general<float, Rule>)(work, device, scratch, stream);
+    });
   } else if (problem.dtype == DType::kBFloat16) {
     tensor_core_launcher<DType::kBFloat16>(problem)(work, stream);
   } else {
@@ -82,7 +85,7 @@ void attend(const Problem& problem, std::byte* workspace, void* stream) {
   attach_workspace(problem, plan, workspace);
   std::byte* scratch = workspace + workspace_bytes(problem, plan);
   run_passes(problem, plan, [&](Pass pass) {
-    if (pass == Pass::kScan) return launch_scan({problem, plan, pass}, queue);
+    if (is_scan(pass)) return launch_scan({problem, plan, pass}, queue);
     if (pass == Pass::kDecayGrad) return launch_decay_grad({problem, plan, pass}, queue);
     if (pass == Pass::kClearTail) return launch_clear_tail(problem, device, queue);
     if (only_sums(pass) && problem.log_decay) launch_sum_decay({problem, plan, pass}, queue);

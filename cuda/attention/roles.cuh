@@ -83,7 +83,7 @@ LINATTN_DEVICE const Rows& results_of(const Problem& problem, Role role) {
   return role == Role::kValueGrad ? problem.grad.value : problem.grad.key;
 }
 
-// Only the roles of dq and dk work on centred values and at checkpoints.
+// The roles that read the state span by span; see attention/spans.h.
 LINATTN_INLINE constexpr bool takes_spans(Role role) {
   return role == Role::kQueryGrad || role == Role::kKeyGrad;
 }

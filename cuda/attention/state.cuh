@@ -15,8 +15,10 @@ struct State {
   int key_stride;
   int value_stride;
   T* z;
-  T* centre;    // [V]; see attention/centre.h
-  T* survival;  // [K], while a centre is chosen
+  T* centre;  // [V]; see attention/centre.h
+  // While a centre is chosen:
+  T* survival;  // [K]
+  T* norms;     // [Sample::kMaxSize]
 
   LINATTN_DEVICE T& operator()(int k, int v) const { return kv[k * key_stride + v * value_stride]; }
 
@@ -35,23 +37,19 @@ struct State {
     }
     const T* from_z = from.state.z ? from.state.z.at<T>(from.row, head) : nullptr;
     for_each_index(problem.key_dim, [&](int k) { z[k] = from_z ? from_z[k] : 0; });
-    const T* fixed = fixed_centre<T>(problem, route.task);
-    set_centre(problem, from.uncentred ? nullptr : fixed);
+    const T* first = first_centre<T>(problem, work.plan, route);
+    const bool uncentred = rows != nullptr && must_centre(problem, route);
+    set_centre(problem, uncentred ? nullptr : first);
     __syncthreads();
-    if (from.uncentred) move_centre(problem, route.sweep, fixed);
-  }
-
-  // For a state that is already shifted by `to`. Null stands for zero.
-  LINATTN_DEVICE void set_centre(const Problem& problem, const T* to) const {
-    for_each_index(problem.value_dim, [&](int v) { centre[v] = to ? to[v] : 0; });
+    if (uncentred) move_centre(problem, route.sweep, first);
   }
 
   // Moves to the span's centre, which a forward sweep chooses. It starts and ends with a barrier.
-  LINATTN_DEVICE void enter(const Work& work, const Task& task, Sweep sweep,
+  LINATTN_DEVICE void enter(const Work& work, const Route& route, Sweep sweep,
                             const Span& span) const {
-    T* stored = work.plan.centres.at<T>(span.index, task.head);
+    T* stored = stored_centre<T>(work.plan, route, span);
     __syncthreads();
-    if (sweep == Sweep::kForward) choose_centre(work.problem, task, span, stored);
+    if (sweep == Sweep::kForward) choose_centre(work.problem, route.task, span, stored);
     move_centre(work.problem, sweep, stored);
   }
 
@@ -61,8 +59,12 @@ struct State {
     const Task& task = route.task;
     const bool sums = route.target >= 0;
     __syncthreads();
-    if (role == Role::kKeyGrad && ends_uncentred(problem, route))
+    if (role == Role::kKeyGrad && must_uncentre(problem, route))
       move_centre(problem, Sweep::kReverse, nullptr);
+    if (sums && sums_have_centres(problem, direction_of(role))) {
+      T* stored = work.plan.sum_centres.at<T>(route.target, task.head);
+      for_each_index(problem.value_dim, [&](int v) { stored[v] = centre[v]; });
+    }
     const StateRows& callers = role == Role::kKeyGrad ? problem.grad.initial : problem.final;
     store(problem, sums ? work.plan.states : callers, sums ? route.target : task.sequence,
           task.head);
@@ -107,7 +109,13 @@ struct State {
     return sum;
   }
 
-  // Shifts S, or in reverse dz. It starts after a barrier and ends with one.
+  // For a state that is already shifted by `to`. Null stands for zero.
+  LINATTN_DEVICE void set_centre(const Problem& problem, const T* to) const {
+    for_each_index(problem.value_dim, [&](int v) { centre[v] = to ? to[v] : 0; });
+  }
+
+  // Shifts S, or in reverse dz. Meanwhile `centre` holds the change. It starts after a barrier and
+  // ends with one.
   LINATTN_DEVICE void move_centre(const Problem& problem, Sweep sweep, const T* to) const {
     for_each_index(problem.value_dim, [&](int v) {
       const T change = centre[v] = (to ? to[v] : 0) - centre[v];
@@ -117,9 +125,14 @@ struct State {
     });
     if (sweep == Sweep::kReverse) {
       __syncthreads();
-      for_each_index(problem.key_dim, [&](int k) {
-        z[k] += sum_of(problem.value_dim, [&](int v) { return (*this)(k, v) * centre[v]; });
-      });
+#pragma unroll 1
+      for (int k = warp(); k < problem.key_dim; k += warp_count()) {
+        T shift = 0;
+#pragma unroll 1
+        for (int v = lane(); v < problem.value_dim; v += kWarp) shift += (*this)(k, v) * centre[v];
+        shift = sum_lanes(shift);
+        if (lane() == 0) z[k] += shift;
+      }
       __syncthreads();
     }
     set_centre(problem, to);
@@ -139,29 +152,55 @@ struct State {
       }
       if (lane() == 0) survival[k] = survives;
     }
-    T mass = 0;
-#pragma unroll 1
-    for (int k = lane(); k < problem.key_dim; k += kWarp) mass += magnitude(z[k]);
-    const Range token = centre_token(problem, task, span, sum_lanes(mass) == 0);
-    const auto element = [&](const Rows& rows, int column) {
-      return load_element<T>(problem.dtype, rows.at(task.batch, task.head, token.begin), column);
-    };
     __syncthreads();
 
     CentreWeights<T> weights;  // which every warp finds for itself
+    const std::byte* first_key = problem.key.at(task.batch, task.head, span.tokens.begin);
+    const bool has_key = !problem.mask.ignores(task.batch, span.tokens.begin);
 #pragma unroll 1
     for (int k = lane(); k < problem.key_dim; k += kWarp) {
       const T key =
-          token.size() == 0 ? 0 : feature(problem.feature_map, element(problem.key, k), T(1));
-      weights.add_channel(z[k], key, survival[k]);
+          feature(problem.feature_map, load_element<T>(problem.dtype, first_key, k), T(1));
+      weights.add_channel(z[k], has_key ? key : 0, survival[k]);
     }
-    weights = {sum_lanes(weights.state), sum_lanes(weights.token), sum_lanes(weights.total)};
+    weights = {sum_lanes(weights.kept), sum_lanes(weights.total)};
+    if (weights.needs_sample()) store_sample_mean(problem, task, Sample(problem, task, span), to);
     for_each_index(problem.value_dim, [&](int v) {
-      const T value = token.size() == 0 ? 0 : element(problem.value, v);
       const T rows = sum_of(problem.key_dim, [&](int k) {
         return weights.row_weight(z[k], survival[k]) * (*this)(k, v);
       });
-      to[v] = weights.centre(rows, centre[v], value);
+      const T mean = weights.centre(rows, centre[v], weights.needs_sample() ? to[v] : 0);
+      // Tensor cores round v - c. With c in v's own dtype that is exact wherever the two are close.
+      // The mean of a state that the caller made may be beyond float16.
+      to[v] = magnitude(mean) < T(6e4) ? rounded_to(problem.dtype, mean) : mean;
+    });
+  }
+
+  LINATTN_DEVICE void store_sample_mean(const Problem& problem, const Task& task,
+                                        const Sample& sample, T* mean) const {
+    const std::byte* values = problem.value.at(task.batch, task.head);
+    const auto value = [&](int i, int v) {
+      return load_element<T>(problem.dtype, values + sample.token(i) * problem.value.row_stride, v);
+    };
+    // Four threads to a token.
+#pragma unroll 1
+    for (int i = thread_index() / 4; i < Sample::kMaxSize; i += thread_count() / 4) {
+      const bool live = i < sample.size() && !problem.mask.ignores(task.batch, sample.token(i));
+      const int count = live ? (problem.value_dim + 3 - lane() % 4) / 4 : 0;
+      const T norm = sum_lanes<4>(
+          sum_of(count, [&](int n) { return magnitude(value(i, 4 * n + lane() % 4)); }));
+      if (lane() % 4 == 0) norms[i] = live ? norm : T(NAN);
+    }
+    __syncthreads();
+    const std::uint32_t members = sample.members(norms);
+    const T count = sum_of(sample.size(), [&](int i) { return T(members >> i & 1); });
+    for_each_index(problem.value_dim, [&](int v) {
+      mean[v] = sum_of(sample.size(),
+                       [&](int i) {
+                         const T x = value(i, v);
+                         return (members >> i & 1) != 0 ? x : 0;
+                       }) /
+                greater(count, T(1));
     });
   }
 

@@ -28,12 +28,11 @@ struct Work {
   }
 };
 
-// Heads are padded to kWidth. The build gives each instance a translation unit of its own.
+// The build gives each instance of these two a translation unit of its own. Tensor cores pad heads
+// to kWidth; the general kernel computes in T.
 template <DType kDType, int kWidth, bool kDecays>
 void launch_on_tensor_cores(const Work& work, cudaStream_t stream);
-
-// Each file in rules/ instantiates this for its rule.
-template <class Rule>
+template <class T, class Rule>
 void launch_general(const Work& work, const Device& device, std::byte* scratch,
                     cudaStream_t stream);
 

@@ -42,6 +42,14 @@ LINATTN_DEVICE void store_element(DType dtype, std::byte* row, int column, T x) 
 }
 
 template <class T>
+LINATTN_DEVICE T rounded_to(DType dtype, T x) {
+  if (sizeof(T) == 8 || dtype == DType::kFloat32) return x;
+  const auto single = static_cast<float>(x);
+  return dtype == DType::kFloat16 ? unpack<DType::kFloat16>(pack<DType::kFloat16>(single, 0), 0)
+                                  : unpack<DType::kBFloat16>(pack<DType::kBFloat16>(single, 0), 0);
+}
+
+template <class T>
 LINATTN_DEVICE T decay_of(T log) {
   return log < kLowestLog<T> ? 0 : std::exp(log);
 }

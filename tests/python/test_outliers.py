@@ -112,7 +112,37 @@ def test_a_state_with_almost_no_weight_is_no_outlier(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
-def test_the_centre_follows_a_mean_that_drifts(device, dtype):
-    inputs = tokens((1, 2, 3000, 16), device, dtype)
-    inputs[2] += torch.linspace(10, 20, 3000, device=device)[:, None].to(dtype)
-    check(inputs, is_causal=True, ones=True)
+@pytest.mark.parametrize("key", [0.0, -20.0], ids=["seen", "unseen"])
+def test_a_huge_first_value_is_not_the_centre(device, dtype, key):
+    inputs = tokens((1, 2, 128, 64), device, dtype)
+    inputs[1][:, :, 0] += key
+    inputs[2][:, :, 0] *= 30
+    check_gradients(inputs, slice(64, None))
+
+
+@pytest.mark.parametrize(("dtype", "mean"), [(F32, 100.0), (BF16, 10.0)], ids=short)
+@pytest.mark.parametrize(
+    ("rule", "strength"), [("none", 0), ("token", 0.01), ("channel", 1.0)], ids=short
+)
+@thread_counts(1, 3)
+def test_a_large_mean_costs_no_accuracy(device, threads, count, dtype, mean, rule, strength):
+    threads(count)
+    inputs = tokens((1, 1, 1100, 32), device, dtype, mean=mean)
+    check(inputs, is_causal=True, **gates(rule, inputs, strength=strength))
+
+
+def test_the_centre_follows_a_mean_that_drifts(device):
+    inputs = tokens((1, 2, 4096, 16), device)
+    inputs[2] += torch.linspace(0, 30, 4096, device=device)[:, None] ** 2
+    check_gradients(inputs, slice(256))
+
+
+def test_a_later_nan_stays_out_of_the_padding_before_it(device):
+    query, key, value = tokens((1, 1, 200, 16), device)
+    value[:, :, 100] = torch.nan
+    mask = (torch.arange(200, device=device) < 100)[None]
+    out = linattn.linear_attention(
+        query.requires_grad_(), key, value, is_causal=True, key_padding_mask=mask
+    )
+    (grad,) = torch.autograd.grad(out, query, torch.ones_like(out))
+    assert grad[:, :, :64].count_nonzero() == 0

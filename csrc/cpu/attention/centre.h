@@ -41,17 +41,12 @@ class Centre {
     }
   }
 
-  // Writes the centre of the span that `state` is about to enter. It overwrites `keys` and
-  // `values`.
-  void choose(const State<T>& state, const Task& task, const Span& span, Features<T>& keys,
-              TokenRows<T>& values, T* centre) const {
+  // Writes the centre of the span that `state` is about to enter.
+  void choose(const State<T>& state, const Task& task, const Span& span, T* centre) const {
     const int key_dim = problem_.key_dim;
-    bool empty = true;
-    for (int k = 0; empty && k < key_dim; ++k) empty = state.z(0, k) == 0;
-    const Chunk<T> token(problem_, task, centre_token(problem_, task, span, empty));
-    token.load_features(problem_.key, Side::kKey, keys);
-    token.load_values(problem_.value, Side::kKey, values);
-
+    Features<T> first_key(key_dim);
+    Chunk<T>(problem_, task, span.tokens.slice(0, 1))
+        .load_features(problem_.key, Side::kKey, first_key);
     double log_decays[kMaxDim];
     total_log_decays<T>(problem_, task, span.tokens, log_decays);
     CentreWeights<T> weights;
@@ -60,17 +55,45 @@ class Centre {
     for (int k = 0; k < key_dim; ++k) {
       if (k < problem_.log_decay.width)
         survives = exp_of<T>(splat(log_survival<T>(log_decays[k])))[0];
-      weights.add_channel(state.z(0, k), keys(0, k), survives);
+      weights.add_channel(state.z(0, k), first_key(0, k), survives);
       row_weights[k] = weights.row_weight(state.z(0, k), survives);
     }
+    alignas(kVectorBytes) T mean[kMaxDim];
+    std::memset(mean, 0, row_.columns * sizeof(T));
+    if (weights.needs_sample()) add_mean(task, Sample(problem_, task, span), mean);
     write_row<T>(centre, problem_.value_dim, [&](int c) {
       Vec<T> rows{};
       for (int k = 0; k < key_dim; ++k) rows += load(state.kv[k] + c) * row_weights[k];
-      return weights.centre(rows, load(row_[0] + c), load(values[0] + c));
+      return weights.centre(rows, load(row_[0] + c), load(mean + c));
     });
   }
 
  private:
+  void add_mean(const Task& task, const Sample& sample, T* mean) const {
+    const int width = problem_.value_dim;
+    Matrix<T> values(sample.size(), width);
+    T norms[Sample::kMaxSize];
+    for (int i = 0; i < sample.size(); ++i) {
+      Vec<T> norm{};
+      with_storage<T>(problem_.dtype, [&]<class Stored>() {
+        read_row(problem_.value.at<Stored>(task.batch, task.head, sample.token(i)), width,
+                 values[i], [&](Vec<T> x, int) {
+                   norm += x < 0 ? -x : x;
+                   return x;
+                 });
+      });
+      const bool ignored = problem_.mask.ignores(task.batch, sample.token(i));
+      norms[i] = ignored ? T(__builtin_nan("")) : sum_lanes<T>(norm);
+    }
+    const std::uint32_t members = sample.members(norms);
+    for (int i = 0; i < sample.size(); ++i) {
+      if ((members >> i & 1) == 0) continue;
+      const T weight = 1 / T(__builtin_popcount(members));
+      for (int c = 0; c < width; c += kLanes<T>)
+        store(mean + c, load(mean + c) + load(values[i] + c) * weight);
+    }
+  }
+
   const Problem& problem_;
   Matrix<T> row_;
 };

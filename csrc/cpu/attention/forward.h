@@ -67,6 +67,8 @@ class Residuals : public KeySweep<T> {
   using KeySweep<T>::KeySweep;
 
  protected:
+  static constexpr bool kTakesSpans = false;
+
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees /*sees*/) {
     this->rule_->save_writes(chunk, next);
     this->write_state();

@@ -22,8 +22,9 @@ void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& que
 
 template <class T>
 void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
-  if (pass == Pass::kScan) {
-    for (std::int64_t i = 0; take(queue, i);) scan<T>(problem, plan, locate(problem, plan, i));
+  if (is_scan(pass)) {
+    for (std::int64_t i = 0; take(queue, i);)
+      scan<T>(problem, plan, sweep_of(pass), locate(problem, plan, i));
   } else if (pass == Pass::kDecayGrad) {
     for (std::int64_t i = 0; take(queue, i);)
       sum_decay_grads<T>(problem, plan, locate(problem, plan, i));
@@ -56,7 +57,7 @@ void run_step(const Problem& problem, Queue& queue) {
 
 #if LINATTN_VECTOR_BYTES == 64
 void run_pass_on_pairs(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
-  const bool plain_forward = !problem.backward && !decays(problem) && pass != Pass::kScan;
+  const bool plain_forward = !problem.backward && !decays(problem) && !is_scan(pass);
   if (problem.dtype != DType::kBFloat16 || !plain_forward)
     return run_pass(pass, problem, plan, queue);
   const FlushSubnormals flush;

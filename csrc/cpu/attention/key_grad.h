@@ -25,7 +25,6 @@ class KeyGrad : public QuerySweep<T> {
   using Base = QuerySweep<T>;
   using Base::decay_, Base::rule_, Base::queries_, Base::out_grads_, Base::denominator_grads_;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_;
-  static constexpr bool kTakesSpans = true;
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
     const WriteGrads<T> grads{keys_, value_columns_, key_grads_, value_grads_, decay_.get()};

@@ -24,6 +24,7 @@ class PairedOutput : public KeySweep<T> {
  protected:
   using Base = KeySweep<T>;
   using Base::problem_, Base::state_, Base::ahead_, Base::keys_, Base::values_;
+  static constexpr bool kTakesSpans = false;
 
   void take_state() { pair_rows(state_.kv, state_pairs_); }
 

@@ -23,7 +23,6 @@ class QueryGrad : public KeySweep<T> {
   using Base = KeySweep<T>;
   using Base::decay_, Base::rule_, Base::keys_, Base::values_;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_;
-  static constexpr bool kTakesSpans = true;
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
     this->load_keys(chunk, next);

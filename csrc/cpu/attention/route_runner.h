@@ -17,11 +17,7 @@ class RouteRunner : SweepPass {
       this->load_writers(chunk, next);
       this->write_state();
     });
-    if (route.target >= 0) {
-      if (ends_uncentred(problem_, route)) centre_.move(state_, kSweep, nullptr);
-      if (problem_.log_decay) sum_decay<T>(problem_, plan_, route);
-      return state_.store_to(plan_.states, route.target, task.head);
-    }
+    if (route.target >= 0) return store_sum(route);
 
     this->take_state();
     const Sees sees = problem_.causal ? sees_of(kSweep) : Sees::kNone;
@@ -40,9 +36,21 @@ class RouteRunner : SweepPass {
     const Origin origin = origin_of(problem_, plan_, route);
     state_.load_from(origin.state, origin.row, route.task.head);
     if (!is_centred(problem_)) return;
-    const T* centre = fixed_centre<T>(problem_, route.task);
-    centre_.set(origin.uncentred ? nullptr : centre);
-    if (origin.uncentred) centre_.move(state_, kSweep, centre);
+    const T* centre = first_centre<T>(problem_, plan_, route);
+    const bool uncentred = origin.state.kv && must_centre(problem_, route);
+    centre_.set(uncentred ? nullptr : centre);
+    if (uncentred) centre_.move(state_, kSweep, centre);
+  }
+
+  void store_sum(const Route& route) {
+    const int head = route.task.head;
+    if (must_uncentre(problem_, route)) centre_.move(state_, kSweep, nullptr);
+    if (sums_have_centres(problem_, kSweep)) {
+      std::memcpy(plan_.sum_centres.at(route.target, head), centre_.get(),
+                  problem_.value_dim * sizeof(T));
+    }
+    if (problem_.log_decay) sum_decay<T>(problem_, plan_, route);
+    state_.store_to(plan_.states, route.target, head);
   }
 
   template <class Visit>
@@ -58,18 +66,17 @@ class RouteRunner : SweepPass {
     if constexpr (SweepPass::kTakesSpans) {
       for_each_span(
           problem_, plan_, route, kSweep, tokens, stops_at_spans(problem_, route),
-          [&](const Span& span) { move_centre(task, span); }, sweep,
+          [&](const Span& span) { move_centre(route, span); }, sweep,
           [&](std::int64_t entry) { checkpoint(task, entry); });
     } else {
       sweep(tokens);
     }
   }
 
-  __attribute__((noinline)) void move_centre(const Task& task, const Span& span) {
-    T* centre = plan_.centres.template at<T>(span.index, task.head);
+  __attribute__((noinline)) void move_centre(const Route& route, const Span& span) {
+    T* centre = stored_centre<T>(plan_, route, span);
     this->return_state();
-    if constexpr (kSweep == Sweep::kForward)
-      centre_.choose(state_, task, span, this->keys_, this->values_, centre);
+    if constexpr (kSweep == Sweep::kForward) centre_.choose(state_, route.task, span, centre);
     centre_.move(state_, kSweep, centre);
     this->take_state();
   }

@@ -1,6 +1,7 @@
 // The passes that run along the segments' sums and along the gates.
 #pragma once
 
+#include "attention/centre.h"
 #include "attention/decay_grad.h"
 #include "cpu/attention/kernels.h"
 #include "cpu/tiles/exp.h"
@@ -32,19 +33,33 @@ void sum_decay(const Problem& problem, const Plan& plan, const Route& route) {
 
 // Turns a sequence's workspace entries into running totals. Its first task does all of it.
 template <class T>
-void scan(const Problem& problem, const Plan& plan, const Task& task) {
+void scan(const Problem& problem, const Plan& plan, Sweep sweep, const Task& task) {
   if (!task || task.segment != 0) return;
-  const int size = problem.key_dim * (problem.value_dim + 1);
-  for (int i = 1; i < task.sums(problem.causal); ++i) {
-    const T* before = plan.states.kv.at<T>(task.first_entry + i - 1, task.head);
-    T* entry = plan.states.kv.at<T>(task.first_entry + i, task.head);
-    if (!problem.log_decay) {
-      for (int e = 0; e < size; ++e) entry[e] += before[e];
-      continue;
+  const auto at = [&](const Rows& rows, int i, int k = 0) {
+    return rows.at<T>(task.first_entry + i, task.head, k);
+  };
+  const bool shifts = sums_have_centres(problem, sweep);
+  const int width = problem.value_dim;
+  const int count = task.sums(problem.causal);
+  for (int k = 0; count > 1 && k < problem.key_dim; ++k) {
+    // The roundings of a float32 total, times the centres' changes, would show in dq.
+    double totals[kMaxDim];
+    double z_total = at(plan.states.z, 0)[k];
+    const T* first = at(plan.states.kv, 0, k);
+    for (int v = 0; v < width; ++v) totals[v] = first[v];
+    for (int i = 1; i < count; ++i) {
+      if (shifts) {
+        const T* from = at(plan.sum_centres, i - 1);
+        const T* to = at(plan.sum_centres, i);
+        for (int v = 0; v < width; ++v) totals[v] -= z_total * (to[v] - from[v]);
+      }
+      const T log = problem.log_decay ? at(plan.decays, i)[problem.log_decay.width > 1 ? k : 0] : 0;
+      const double decay = problem.log_decay ? exp_of<T>(splat(log))[0] : 1;
+      T* row = at(plan.states.kv, i, k);
+      for (int v = 0; v < width; ++v) row[v] = T(totals[v] = totals[v] * decay + row[v]);
+      T& z = at(plan.states.z, i)[k];
+      z = T(z_total = z_total * decay + z);
     }
-    T* decays = plan.decays.at<T>(task.first_entry + i, task.head);
-    for (int k = 0; k < problem.log_decay.width; ++k) decays[k] = exp_of<T>(splat(decays[k]))[0];
-    for (int e = 0; e < size; ++e) entry[e] += before[e] * decays[decay_channel(problem, e)];
   }
 }
 

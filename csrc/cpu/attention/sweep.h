@@ -15,7 +15,8 @@ template <class T, Sweep kDirection>
 class SweepBase {
  protected:
   static constexpr Sweep kSweep = kDirection;
-  static constexpr bool kTakesSpans = false;  // of attention/spans.h
+  // Whether the pass can serve dq or dk, and so stop between spans (attention/spans.h).
+  static constexpr bool kTakesSpans = true;
 
   SweepBase(const Problem& problem, const Plan& plan)
       : problem_(problem), plan_(plan), state_(problem), centre_(problem) {

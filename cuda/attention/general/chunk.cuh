@@ -52,6 +52,7 @@ class GeneralChunk {
     z = take(problem.key_dim);
     centre = take(problem.value_dim);
     survival = take(problem.key_dim);
+    norms = take(Sample::kMaxSize);
     gates_ = {chunk_memory, odd_stride(decay_width(problem))};
   }
 
@@ -192,8 +193,8 @@ class GeneralChunk {
   bool reads = false;
   bool writes = false;
 
-  const Matrix<T> state;     // M
-  T *z, *centre, *survival;  // see State
+  const Matrix<T> state;             // M
+  T *z, *centre, *survival, *norms;  // see State
   Token<T>* tokens;
   T* l2_factors;  // of `targets`
   T* rule_gates;  // a number per token, for the rule

@@ -47,11 +47,14 @@ LINATTN_DEVICE void run_general_job(GeneralChunk<T> chunk) {
                        transposed ? chunk.state.stride : 1,
                        chunk.z,
                        chunk.centre,
-                       chunk.survival};
+                       chunk.survival,
+                       chunk.norms};
   for (int i = thread_index(); i < state_elements(problem); i += thread_count())
     chunk.state.data[i] = 0;
   __syncthreads();
   state.start(work, route);
+  const bool sums = route.target >= 0;
+  const bool stops = (takes_spans(chunk.role) || sums) && stops_at_spans(problem, route);
   // The route's written tokens, then those that read. One loop keeps the code to one copy.
 #pragma unroll 1
   for (int leg = 0; leg < 2; ++leg) {
@@ -62,9 +65,8 @@ LINATTN_DEVICE void run_general_job(GeneralChunk<T> chunk) {
       for (; tokens.size() > 0; tokens = tokens.next()) GeneralSteps<Rule>::advance(chunk, tokens);
     };
     for_each_span(
-        problem, work.plan, route, route.sweep, chunk.reads ? route.read : route.written,
-        takes_spans(chunk.role) && stops_at_spans(problem, route),
-        [&](const Span& span) { state.enter(work, route.task, route.sweep, span); }, sweep,
+        problem, work.plan, route, route.sweep, chunk.reads ? route.read : route.written, stops,
+        [&](const Span& span) { state.enter(work, route, route.sweep, span); }, sweep,
         [&](std::int64_t entry) { checkpoint(state, work, route, entry); });
   }
   if (State<T>::is_wanted(problem, route, chunk.role)) state.finish(work, route, chunk.role);
@@ -86,15 +88,13 @@ __global__ void __launch_bounds__(kGeneralThreads)
   }
 }
 
-template <class Rule>
+template <class T, class Rule>
 void launch_general(const Work& work, const Device& device, std::byte* scratch,
                     cudaStream_t stream) {
   const Placement placement = place(work.problem, device);
   const Grid grid{lesser(work.jobs(), placement.max_blocks), kGeneralThreads,
                   static_cast<std::size_t>(placement.shared_bytes)};
-  launch(work.problem.dtype == DType::kFloat64 ? general_kernel<double, Rule>
-                                               : general_kernel<float, Rule>,
-         grid, stream, work, placement, scratch);
+  launch(general_kernel<T, Rule>, grid, stream, work, placement, scratch);
 }
 
 }  // namespace linattn::cuda::attention

@@ -1,6 +1,7 @@
 // How much scratch a block of the general kernel needs, and where it keeps it.
 #pragma once
 
+#include "attention/centre.h"
 #include "attention/rules.h"
 #include "cuda/attention/work.h"
 #include "cuda/tiles/padding.h"
@@ -19,7 +20,8 @@ LINATTN_INLINE int decay_width(const Problem& problem) {
 inline int chunk_elements(const Problem& problem) {
   const int widest = odd_stride(greater(problem.key_dim, problem.value_dim));
   return kGeneralChunk * (kTokenElements + 2 + odd_stride(kGeneralChunk) + 5 * widest) +
-         3 * widest + (decays(problem) ? kDecayRows * odd_stride(decay_width(problem)) : 0);
+         3 * widest + Sample::kMaxSize +
+         (decays(problem) ? kDecayRows * odd_stride(decay_width(problem)) : 0);
 }
 
 LINATTN_INLINE int state_elements(const Problem& problem) {

@@ -1,6 +1,7 @@
 // One variant of the tensor-core kernel: its sizes and types, and what it keeps in shared memory.
 #pragma once
 
+#include "attention/centre.h"
 #include "cuda/attention/roles.cuh"
 #include "cuda/attention/tensor_core/decay.cuh"
 #include "cuda/tiles/global_tiles.cuh"
@@ -87,10 +88,11 @@ struct SharedMemory {
   alignas(32) float z[kWidth];
   alignas(32) float centre[kWidth];
   float survival[kWidth];
+  float norms[Sample::kMaxSize];
   Route route;
   union {
     SweepMemory<V> sweep;
-    float kv[kWidth][kWidth + 1];  // [K, V], between sweeps
+    float kv[kWidth][kWidth + 1];  // [K, V], between spans
   };
 
   LINATTN_DEVICE static SharedMemory& get() {

@@ -17,9 +17,10 @@ class RegisterState {
  public:
   LINATTN_DEVICE explicit RegisterState(const Problem& problem) : problem_(problem) {}
 
-  // Where the state lies between sweeps.
+  // Where the state lies between spans.
   LINATTN_DEVICE static State<float> in_shared_memory() {
-    return {&shared().kv[0][0], S::kWidth + 1, 1, shared().z, shared().centre, shared().survival};
+    return {&shared().kv[0][0], S::kWidth + 1, 1, shared().z, shared().centre,
+            shared().survival,  shared().norms};
   }
 
   // From there, after a barrier. It ends with one.

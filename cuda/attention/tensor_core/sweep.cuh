@@ -34,12 +34,13 @@ class TensorCoreSweep {
  private:
   template <bool kReads, bool kWrites>
   LINATTN_DEVICE void sweep_spans(Range tokens) {
-    // The forward sums are kOutput's, so only dk's role stops while it sums.
+    // The forward sums, which are kOutput's, keep a centre of 0: float32's rounding of an uncentred
+    // sum is far below that of 16-bit operands.
     if constexpr (takes_spans(V::kRole) && (kReads || V::kRole == Role::kKeyGrad)) {
       for_each_span(
           problem_, work_.plan, route_, V::kSweep, tokens, stops_at_spans(problem_, route_),
           [&](const Span& span) {
-            state_.store().enter(work_, route_.task, V::kSweep, span);
+            state_.store().enter(work_, route_, V::kSweep, span);
             state_.load();
           },
           [&](Range part) { sweep<kReads, kWrites>(part); },

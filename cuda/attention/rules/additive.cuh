@@ -1,4 +1,6 @@
 // The additive rule in the general kernel: the product of roles.cuh as it stands.
+#pragma once
+
 #include "cuda/attention/general/kernel.cuh"
 
 namespace linattn::cuda::attention {
@@ -32,7 +34,5 @@ struct GeneralSteps<AdditiveRule> {
     if (chunk.writes) chunk.write(chunk.decays);
   }
 };
-
-template void launch_general<AdditiveRule>(const Work&, const Device&, std::byte*, cudaStream_t);
 
 }  // namespace linattn::cuda::attention

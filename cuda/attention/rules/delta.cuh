@@ -1,9 +1,10 @@
 // The delta rule in the general kernel; attention/rules/delta.h has its equations. In the table of
 // roles.cuh, u takes the place of v, and in reverse a chunk writes (k, -dv) as well as its queries.
+#pragma once
+
 #include "cuda/attention/general/kernel.cuh"
 
 namespace linattn::cuda::attention {
-namespace {
 
 // Each step starts after a barrier and ends with one.
 template <class T>
@@ -150,8 +151,6 @@ class DeltaChunk {
   const GeneralTokens& tokens_;
 };
 
-}  // namespace
-
 template <>
 struct GeneralSteps<DeltaRule> {
   // The rule is causal and never split, so every chunk both reads and writes.
@@ -160,7 +159,5 @@ struct GeneralSteps<DeltaRule> {
     DeltaChunk<T>(chunk, tokens).advance();
   }
 };
-
-template void launch_general<DeltaRule>(const Work&, const Device&, std::byte*, cudaStream_t);
 
 }  // namespace linattn::cuda::attention
