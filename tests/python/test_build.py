@@ -36,8 +36,10 @@ def test_build_info():
 
 @pytest.mark.parametrize("isa", NARROWER_ISAS)
 def test_the_contract_holds_on_every_instruction_set(isa):
-    files = [str(Path(__file__).with_name(f"test_{x}.py")) for x in ("accuracy", "cases", "gates")]
-    files += ["-k", "not (test_gates and long)"]  # whose reference takes most of a minute
+    files = [
+        str(Path(__file__).with_name(f"test_{x}.py"))
+        for x in ("accuracy", "cases", "gates", "outliers")
+    ]
     run = python(
         "-c",
         f"import linattn, pytest; assert linattn.build_info()['cpu_isa'] == {isa!r};"

@@ -54,7 +54,7 @@ def test_half_precision(device, name, dtype, size):
         exact = linattn.linear_attention(
             *(x.double() for x in leaves), is_causal=True, feature_map=phi
         )
-        assert_within(out, exact, 1e-2)
+        assert_within(out, exact, BOUNDS[dtype])
 
 
 def exponential(name, device):

@@ -61,7 +61,7 @@ def test_one_compilation_serves_every_length(device):
             (out, *torch.autograd.grad(out.sum(), qkv)) for out in (compiled(qkv), attend(qkv))
         ]
         assert all(map(torch.equal, *results))
-    assert counter.frame_count <= 2  # torch compiles the first length as a constant
+    assert 1 <= counter.frame_count <= 2  # torch compiles the first length as a constant
 
 
 def test_decode_step_bumps_both_versions(device):

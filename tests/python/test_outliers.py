@@ -25,7 +25,7 @@ SPAN = 128  # the tokens for which a forgotten spike may linger, by docs/numeric
 
 
 def check_gradients(inputs, part, state=False, *, loss_on=slice(None), **options):
-    """Hold the gradients of the tokens in `part` to the usual bounds, for a loss on some outputs."""
+    """Hold the gradients of the tokens in `part` to the bounds, for a loss on some outputs."""
     dtype = inputs[0].dtype
     weights = torch.zeros_like(inputs[2])
     weights[:, :, loss_on] = torch.randn(weights.shape)[:, :, loss_on].to(weights)
@@ -135,6 +135,16 @@ def test_the_centre_follows_a_mean_that_drifts(device):
     inputs = tokens((1, 2, 4096, 16), device)
     inputs[2] += torch.linspace(0, 30, 4096, device=device)[:, None] ** 2
     check_gradients(inputs, slice(256))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+def test_a_later_overflow_of_the_delta_rule_stays_in_its_chunk(device, dtype):
+    inputs = tokens((1, 1, 128, 16), device, dtype)
+    options = gates("delta", inputs) | {"feature_map": "identity", "is_causal": True}
+    inputs[1] /= 8
+    before = linattn.linear_attention(*inputs, **options)
+    inputs[1][:, :, 70:] = 1e19
+    assert torch.equal(linattn.linear_attention(*inputs, **options)[:, :, :64], before[:, :, :64])
 
 
 def test_a_later_nan_stays_out_of_the_padding_before_it(device):

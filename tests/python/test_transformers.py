@@ -101,7 +101,7 @@ def test_logits_and_gradients_match(pair):
     (ours.loss + theirs.loss).backward()
     expected = dict(pair[1].named_parameters())
     for name, parameter in pair[0].named_parameters():
-        assert_within(parameter.grad, expected[name].grad, 1e-3, name)
+        assert_within(parameter.grad, expected[name].grad, 1e-4, name)
 
 
 @every_family
@@ -139,7 +139,7 @@ def test_gradients_after_a_filled_cache(pair, more):
     logits = model(ids[:, 9:], use_cache=True, **{name: cache}).logits
     assert_within(logits, pair[1].eval()(ids).logits[:, 9:], 1e-5)
     logits.square().sum().backward()
-    assert all(p.grad.any() for name, p in model.named_parameters() if name.endswith("A_log"))
+    assert {bool(p.grad.any()) for name, p in model.named_parameters() if "A_log" in name} == {True}
 
 
 def test_compile(pair):
@@ -191,6 +191,12 @@ def test_packed_documents_are_refused(pair):
             for training in (True, False):
                 with pytest.raises(ValueError, match=f"packed documents apart, but {mark}"):
                     pair[0].train(training)(**packed(*lengths, marks=[mark]))
+
+
+def test_one_document_with_every_mark_is_not_refused():
+    model = accelerate(make_model("qwen3_5_text")).eval()
+    batch = packed(9, marks=["position_ids", "seq_idx", "cu_seq_lens_q"])
+    assert torch.equal(model(**batch).logits, model(batch["input_ids"]).logits)
 
 
 def test_restarting_positions_are_refused_on_every_way_in():

@@ -224,7 +224,10 @@ X = torch.zeros(1, 2, 6, 8)
             {"state": WindowState.zeros(1, 2, 8, 8, window=4, num_features=3)},
             "state.kv must have shape",
         ),
-        ({"state": WindowState.zeros(1, 2, 8, 8, window=4, dtype=F64)}, "float32|float64"),
+        (
+            {"state": WindowState.zeros(1, 2, 8, 8, window=4, dtype=F64)},
+            "state.* must be float32, got float64",
+        ),
         ({"state": linattn.State.zeros(1, 2, 8, 8)}, "state must be a WindowState, got State"),
     ],
 )

@@ -18,8 +18,9 @@ _REFUSAL = (
 
 
 def check_layer_call(hidden_states: Tensor, options: dict[str, Any]) -> None:
-    if options.get("seq_idx") is not None:
-        raise ValueError(_REFUSAL.format("seq_idx is given"))
+    documents = options.get("seq_idx")
+    if documents is not None:
+        _refuse_if((documents != documents[..., :1]).any(), "seq_idx marks several in a row")
     offsets = options.get("cu_seq_lens_q")
     if offsets is not None and len(offsets) - 1 > len(hidden_states):
         raise ValueError(_REFUSAL.format("cu_seq_lens_q marks several in a row"))
@@ -53,11 +54,14 @@ def check_model_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
     if positions.dim() != 2:
         return
     restarts = _restarts(positions, kwargs.get("attention_mask"))
-    message = _REFUSAL.format("position_ids restart within a row")
+    _refuse_if(restarts, "position_ids restart within a row")
+
+
+def _refuse_if(packed: Tensor, cause: str) -> None:
     if torch.compiler.is_compiling():
-        torch._assert_async(~restarts, message)
-    elif not restarts.is_meta and restarts:
-        raise ValueError(message)
+        torch._assert_async(~packed, _REFUSAL.format(cause))
+    elif not packed.is_meta and packed:
+        raise ValueError(_REFUSAL.format(cause))
 
 
 def _restarts(positions: Tensor, mask: Tensor | dict[str, Any] | None) -> Tensor:
