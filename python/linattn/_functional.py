@@ -28,6 +28,12 @@ def scripted_as(twin: Callable[..., object]) -> Callable[[Function], Function]:
     return mark
 
 
+def scripted_too(method: Function) -> Function:
+    """``torch.jit.export``, for as long as torch has it: TorchScript is deprecated."""
+    export: Callable[[Function], Function] = getattr(torch.jit, "export", lambda same: same)
+    return export(method)
+
+
 def zero_ignored(
     query: Tensor, key: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:

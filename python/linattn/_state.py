@@ -87,7 +87,8 @@ def publish(state: Any) -> None:
     """Let torch store the class, under linattn's own name for it wherever it is defined."""
     state.__module__ = "linattn"
     torch.serialization.add_safe_globals([state])
-    _pytree._register_namedtuple(state, serialized_type_name=f"linattn.{state.__name__}")
+    if hasattr(_pytree, "_register_namedtuple"):  # private; only torch.export.save needs it
+        _pytree._register_namedtuple(state, serialized_type_name=f"linattn.{state.__name__}")
 
 
 publish(State)

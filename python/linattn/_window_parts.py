@@ -54,6 +54,8 @@ def check(
             "state.value", state.value, [key.size(0), value.size(1), window, value.size(3)]
         )
         _check_shape("state.length", state.length, [key.size(0)])
+        if state.value.dtype == torch.float64 and value.dtype != torch.float64:
+            raise TypeError("linattn: state must be float32 for these inputs, got float64")
 
 
 def _check_shape(name: str, x: Tensor, expected: list[int]) -> None:

@@ -13,6 +13,7 @@ DTYPES = [F32, F64, F16, BF16]
 BOUNDS = {F64: 1e-10, F32: 1e-5, F16: 3e-3, BF16: 1e-2}
 # By log_decay's dimensions. A constant decay's gradient sums all tokens', which partly cancel.
 FLOAT32_DECAY_GRAD = {1: 1e-4, 3: 2e-5, 4: 2e-5}
+FLOAT32_DQ_FROM_STATE = 3e-4  # if the values in that state have a mean of 1
 FLUSHED = 1e-36  # the kernels treat float32's subnormals as zero
 LAST_TOKENS = 256
 GATES = ("log_decay", "beta")

@@ -62,6 +62,16 @@ def test_another_torch_version_is_refused_with_the_remedy():
     assert "pip install --no-build-isolation" in run.stderr
 
 
+def test_the_import_needs_nothing_that_torch_may_remove():
+    run = python(
+        "-c",
+        "import torch; del torch.jit.export, torch.utils._pytree._register_namedtuple;"
+        "import linattn; layer = linattn.nn.LinearAttention(8, 2, is_causal=True);"
+        "print(list(layer.step(torch.ones(1, 3, 8))[0].shape))",
+    )
+    assert run.stdout == "[1, 3, 8]\n", run.stderr
+
+
 @pytest.mark.skipif(INFO["cuda"], reason="this build has the CUDA kernels")
 def test_cuda_tensors_on_a_cpu_build_are_refused_with_the_remedy():
     x = torch.zeros(1, 1, 1, 1)

@@ -11,7 +11,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from contract import BF16, BOUNDS, F16, F32, F64, FLOAT32_DECAY_GRAD, assert_within, gates, tokens
+from contract import (
+    BF16,
+    BOUNDS,
+    F16,
+    F32,
+    F64,
+    FLOAT32_DQ_FROM_STATE,
+    assert_within,
+    gates,
+    tokens,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import linattn
@@ -57,7 +67,7 @@ def check_slices(lengths, dtype=F64, group=None, decay="", **options):
     for i, (x, exact) in enumerate(zip(actual, expected, strict=True)):
         if x.dim() == 1:  # a parameter that all ranks share
             dist.all_reduce(x, group=group)
-        bound = FLOAT32_DECAY_GRAD[3] if dtype == F32 and i == 4 else BOUNDS[dtype]
+        bound = FLOAT32_DQ_FROM_STATE if dtype == F32 and i == 1 else BOUNDS[dtype]
         assert_within(x, mine(exact), bound, f"result {i}")
 
 

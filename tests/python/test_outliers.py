@@ -9,6 +9,7 @@ from contract import (
     F16,
     F32,
     FLOAT32_DECAY_GRAD,
+    FLOAT32_DQ_FROM_STATE,
     assert_within,
     check,
     evaluate,
@@ -127,8 +128,24 @@ def test_a_huge_first_value_is_not_the_centre(device, dtype, key):
 @thread_counts(1, 3)
 def test_a_large_mean_costs_no_accuracy(device, threads, count, dtype, mean, rule, strength):
     threads(count)
+    if dtype == F32 and rule != "none":
+        mean /= 4  # in a split sequence the decay's gradient feels the mean; see docs/numerics.md
     inputs = tokens((1, 1, 1100, 32), device, dtype, mean=mean)
     check(inputs, is_causal=True, **gates(rule, inputs, strength=strength))
+
+
+@pytest.mark.beyond_emulation
+def test_the_query_gradient_from_a_long_state_with_a_mean(device):
+    inputs = tokens((1, 1, 16384, 32), device, mean=1.0)
+    upstream = torch.randn(1, 1, 256, 32).to(device)
+    query = inputs[0][:, :, -256:].requires_grad_()
+    _, state = linattn.linear_attention_with_state(*(x[:, :, :-256] for x in inputs))
+    key, value = (x[:, :, -256:] for x in inputs[1:])
+    out, _ = linattn.linear_attention_with_state(query, key, value, state)
+    exact = [x.double().requires_grad_() for x in inputs]
+    exact_out = linattn.linear_attention(*exact, is_causal=True)[:, :, -256:]
+    expected = torch.autograd.grad(exact_out, exact[0], upstream.double())[0][:, :, -256:]
+    assert_within(torch.autograd.grad(out, query, upstream)[0], expected, FLOAT32_DQ_FROM_STATE)
 
 
 def test_the_centre_follows_a_mean_that_drifts(device):

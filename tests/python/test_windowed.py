@@ -226,7 +226,7 @@ X = torch.zeros(1, 2, 6, 8)
         ),
         (
             {"state": WindowState.zeros(1, 2, 8, 8, window=4, dtype=F64)},
-            "state.* must be float32, got float64",
+            "state must be float32 for these inputs, got float64",
         ),
         ({"state": linattn.State.zeros(1, 2, 8, 8)}, "state must be a WindowState, got State"),
     ],

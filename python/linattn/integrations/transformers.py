@@ -171,6 +171,7 @@ def _accelerated(layer: type[nn.Module]) -> type[nn.Module] | None:
     @functools.wraps(rebound)
     def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         _packing.check_layer_call(hidden_states, kwargs)
+        kwargs.pop("seq_idx", None)  # now known to say nothing, yet the convolution would refuse it
         return rebound(self, hidden_states, *args, **kwargs)
 
     def reduce(self: nn.Module, _protocol: int) -> Any:

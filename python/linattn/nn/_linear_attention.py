@@ -6,6 +6,7 @@ from linattn._functional import (
     decode_step,
     linear_attention,
     linear_attention_with_state,
+    scripted_too,
 )
 from linattn._state import State
 from linattn.nn._projected import ProjectedAttention
@@ -63,7 +64,7 @@ class LinearAttention(ProjectedAttention):
         )  # fmt: skip
         return self._merge(out.to(query.dtype))
 
-    @torch.jit.export
+    @scripted_too
     def step(
         self,
         x: Tensor,
@@ -89,7 +90,7 @@ class LinearAttention(ProjectedAttention):
         )  # fmt: skip
         return self._merge(out.to(query.dtype)), new_state
 
-    @torch.jit.export
+    @scripted_too
     def step_(self, x: Tensor, state: State, key_padding_mask: Tensor | None = None) -> Tensor:
         """Take one token, and update ``state`` in place. Not differentiable.
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn import _window_parts as parts
-from linattn._functional import FeatureMap
+from linattn._functional import FeatureMap, scripted_too
 from linattn._window_state import WindowState
 from linattn._windowed import windowed_attention_with_state
 from linattn.nn._options import stored_float
@@ -61,7 +61,7 @@ class WindowedAttention(ProjectedAttention):
         window = parts.stateless_window(self.window, k)
         return self._attend(q, k, v, None, window, key_padding_mask)[0]
 
-    @torch.jit.export
+    @scripted_too
     def step(
         self, x: Tensor, state: WindowState | None = None, key_padding_mask: Tensor | None = None
     ) -> tuple[Tensor, WindowState]:
