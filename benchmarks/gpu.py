@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -157,6 +158,7 @@ def main() -> None:
     cases = [c if device == "cuda" else c.shrunk() for c in CASES if c.rule in arguments.only]
     card = torch.cuda.get_device_name() if device == "cuda" else "A rehearsal on the CPU"
 
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # harmless, and in mid-table
     ours = Ours()
     print_table(
         f"{card}, torch {torch.__version__}: causal, bfloat16 unless it says otherwise; ms",

@@ -8,12 +8,18 @@
 namespace linattn::cuda::attention {
 namespace {
 
-// Splitting reads keys and values twice, so it aims no higher than two blocks per multiprocessor.
+bool fits_narrow_tiles(const Problem& problem) {
+  return problem.key_dim <= 64 && problem.value_dim <= 64;
+}
+
+// Splitting reads keys and values twice, so it aims at no more blocks than run at once: two per
+// multiprocessor, or one of the wide tensor-core kernels, whose registers leave no room for more.
 // The sum of a shorter segment than kMinSegment would outweigh its tokens.
 Plan plan_for(const Problem& problem, const Device& device) {
   constexpr int kMinSegment = 256;
   constexpr int kLargestChunk = 64;
-  return make_plan(problem, 2 * device.multiprocessors, kMinSegment, kLargestChunk);
+  const int resident = uses_tensor_cores(problem) && !fits_narrow_tiles(problem) ? 1 : 2;
+  return make_plan(problem, resident * device.multiprocessors, kMinSegment, kLargestChunk);
 }
 
 template <DType kDType, int kWidth>
@@ -24,9 +30,8 @@ auto tensor_core_launcher(const Problem& problem) {
 
 template <DType kDType>
 auto tensor_core_launcher(const Problem& problem) {
-  return problem.key_dim <= 64 && problem.value_dim <= 64
-             ? tensor_core_launcher<kDType, 64>(problem)
-             : tensor_core_launcher<kDType, 128>(problem);
+  return fits_narrow_tiles(problem) ? tensor_core_launcher<kDType, 64>(problem)
+                                    : tensor_core_launcher<kDType, 128>(problem);
 }
 
 // Calls launch(even role, odd role) for each launch of a pass that sweeps over tokens.

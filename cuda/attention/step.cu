@@ -6,17 +6,22 @@
 namespace linattn::cuda::attention {
 namespace {
 
+// The state is cut into bands of columns, and a band into panels of rows. A block holds one panel
+// in registers, so with K up to kPanel a rule that erases still loads the state only once.
 constexpr int kWarps = 8;
-constexpr int kColumnsPerLane = 4;
+constexpr int kRowsPerWarp = 16;
+constexpr int kColumnsPerLane = 2;
+constexpr int kPanel = kRowsPerWarp * kWarps;
 constexpr int kBand = kColumnsPerLane * kWarp;
+constexpr int kRowGroup = 32;  // K is padded to a multiple, so that a group's rows need no branches
 
-// A block takes a value head. Its warps share out the state's rows, a band of columns at a time.
-template <class T>
+// One output head, on some bands of its state.
+template <class T, class Rule>
 class Step {
  public:
   struct Shared {
-    T query[kMaxDim];
-    T key[kMaxDim];
+    T query[kMaxDim];  // after phi, but for the factor of "l2norm"
+    T key[kMaxDim];    // likewise
     T value[kMaxDim];
     DecayFactor<T> decays[kMaxDim];
     T sums[kWarps][kBand];
@@ -28,20 +33,18 @@ class Step {
         shared_(*reinterpret_cast<Shared*>(ptx::shared_memory())),
         batch_(batch),
         head_(head),
-        writes_(writes),
-        decays_(writes && problem.log_decay) {}
+        writes_(writes) {}
 
-  LINATTN_DEVICE void run() {
+  LINATTN_DEVICE void run(int first_column, int end_column) {
+    hold(first_column, 0);  // these loads are in flight while the token's are
     load_token();
-    __syncthreads();
     if (problem_.normalize) update_z();
-    for (int first = 0; first < problem_.value_dim; first += kBand) {
-      with_rule(problem_, [&](auto rule) {
-        if constexpr (decltype(rule)::kErases) {
-          if (writes_) erase_band(first, rule);
-        }
-      });
-      sweep_band(first, writes_, [&](int k) { return shared_.query[k]; });
+    for (int first = first_column; first < end_column; first += kBand) {
+      if constexpr (Rule::kErases) {
+        if (writes_) erase_band(first);
+      }
+      const auto reader = [&](int k) { return query(k); };
+      writes_ ? sweep_band<true>(first, reader) : sweep_band<false>(first, reader);
       __syncthreads();
       store_band(first);
       __syncthreads();
@@ -50,21 +53,39 @@ class Step {
 
  private:
   LINATTN_DEVICE void load_token() {
-    const auto read = [&](const Rows& rows, FeatureMap map, int width, T* to) {
-      read_features(problem_.dtype, map, rows.at(batch_, head_), width, to);
+    const auto read = [&](const Rows& rows, int c) {
+      return load_element<T>(problem_.dtype, rows.at(batch_, head_), c);
     };
-    if (warp() == 0) read(problem_.query, problem_.feature_map, problem_.key_dim, shared_.query);
-    if (!writes_) return;
-    if (warp() == 1) read(problem_.key, problem_.feature_map, problem_.key_dim, shared_.key);
-    if (warp() == 2) read(problem_.value, FeatureMap::kIdentity, problem_.value_dim, shared_.value);
     const auto log_decay = problem_.log_decay_of<T>(batch_, head_);
-    for (int k = thread_index(); decays_ && k < problem_.key_dim; k += thread_count()) {
-      shared_.decays[k] = decay_factor(log_decay(0, problem_.log_decay.width == 1 ? 0 : k));
+    const int width = round_up(greater(problem_.key_dim, problem_.value_dim), kRowGroup);
+    for (int c = thread_index(); c < width; c += thread_count()) {
+      const int k = lesser(c, problem_.key_dim - 1);
+      const T query = read(problem_.query, k);
+      const T key = read(problem_.key, k);
+      const T value = read(problem_.value, lesser(c, problem_.value_dim - 1));
+      const T gate = log_decay(0, problem_.log_decay.width > 1 ? k : 0);
+      shared_.query[c] = c == k ? feature(problem_.feature_map, query, T(1)) : 0;
+      shared_.key[c] = c == k ? feature(problem_.feature_map, key, T(1)) : 0;
+      shared_.value[c] = value;
+      shared_.decays[c] = decay_factor(gate);
     }
+    __syncthreads();
+    if (problem_.feature_map != FeatureMap::kL2Norm) return;
+    query_factor_ = l2_factor(sum_of_squares(shared_.query));
+    key_factor_ = l2_factor(sum_of_squares(shared_.key));
   }
 
+  LINATTN_DEVICE T sum_of_squares(const T* row) const {
+    T sum = 0;
+    for (int k = lane(); k < problem_.key_dim; k += kWarp) sum += row[k] * row[k];
+    return sum_lanes(sum);
+  }
+
+  LINATTN_DEVICE T query(int k) const { return shared_.query[k] * query_factor_; }
+  LINATTN_DEVICE T key(int k) const { return shared_.key[k] * key_factor_; }
+
   LINATTN_DEVICE T updated(T before, T added, int k) const {
-    return decays_ ? shared_.decays[k](before, added) : before + added;
+    return shared_.decays[k](before, added);
   }
 
   LINATTN_DEVICE T band_total(int column) const {
@@ -73,15 +94,13 @@ class Step {
     return total;
   }
 
-  // Turns v into what the rule writes, which takes a pass over the band of its own.
-  template <class Rule>
-  LINATTN_DEVICE void erase_band(int first, Rule /*rule*/) {
-    sweep_band(first, false, [&](int k) { return updated(shared_.key[k], 0, k); });
+  // Turns v into what the rule writes, which takes a sweep over the band of its own.
+  LINATTN_DEVICE void erase_band(int first) {
+    const auto write = Rule::template write<T>(problem_, batch_, head_);
+    sweep_band<false>(first, [&](int k) { return updated(key(k), 0, k); });
     __syncthreads();
-    if (const int v = first + thread_index(); thread_index() < kBand && v < problem_.value_dim) {
-      const auto write = Rule::template write<T>(problem_, batch_, head_);
+    if (const int v = first + thread_index(); thread_index() < kBand && v < problem_.value_dim)
       shared_.value[v] = write(shared_.value[v], band_total(thread_index()));
-    }
     __syncthreads();
   }
 
@@ -89,38 +108,69 @@ class Step {
     T* z = problem_.final.z.at<T>(batch_, head_);
     T sum = 0;
     for (int k = thread_index(); k < problem_.key_dim; k += thread_count()) {
-      if (writes_) z[k] = updated(z[k], shared_.key[k], k);
-      sum += shared_.query[k] * z[k];
+      if (writes_) z[k] = updated(z[k], key(k), k);
+      sum += query(k) * z[k];
     }
     sum = sum_lanes(sum);
     if (lane() == 0) shared_.query_dot_z[warp()] = sum;
   }
 
-  // Sums reader(k) S[k], after the token has written if `writes`. It loads several rows before it
-  // stores any, since the compiler must assume that they overlap.
-  template <class Reader>
-  LINATTN_DEVICE void sweep_band(int first, bool writes, Reader reader) {
-    constexpr int kRows = 4;
-    std::byte* state = problem_.final.kv.at(batch_, head_);
-    T sums[kColumnsPerLane] = {};
-    for (int top = warp() * kRows; top < problem_.key_dim; top += kWarps * kRows) {
-      T held[kRows][kColumnsPerLane];
-      const auto for_each_element = [&](auto visit) {
+  // Calls visit(k, held, stored) for this thread's rows of a panel. Its element c of row k is
+  // held[c], and stored[c * kWarp] if the state has it.
+  template <class Visit>
+  LINATTN_DEVICE void for_each_row(int first, int top, Visit visit) {
+    const std::int64_t stride = problem_.final.kv.row_stride;
+    std::byte* row = problem_.final.kv.at(batch_, head_) + (top + warp()) * stride +
+                     (first + lane()) * sizeof(T);
 #pragma unroll
-        for (int i = 0; i < kRows * kColumnsPerLane; ++i) {
-          const int r = i / kColumnsPerLane;
-          const int c = i % kColumnsPerLane;
-          const int k = top + r;
-          const int v = first + c * kWarp + lane();
-          if (k >= problem_.key_dim || v >= problem_.value_dim) continue;
-          visit(reinterpret_cast<T*>(state + k * problem_.final.kv.row_stride)[v], held[r][c],
-                sums[c], k, v);
+    for (int r = 0; r < kRowsPerWarp; ++r, row += kWarps * stride) {
+      if (r * kWarps % kRowGroup == 0 && top + r * kWarps >= problem_.key_dim) break;
+      visit(top + r * kWarps + warp(), held_[r], reinterpret_cast<T*>(row));
+    }
+  }
+
+  LINATTN_DEVICE bool has_column(int first, int c) const {
+    return first + c * kWarp + lane() < problem_.value_dim;
+  }
+
+  LINATTN_DEVICE bool has_element(int first, int k, int c) const {
+    return k < problem_.key_dim && has_column(first, c);
+  }
+
+  // Loads the panel at this column and row, unless it is held already.
+  LINATTN_DEVICE void hold(int first, int top) {
+    if (first == held_first_ && top == held_top_) return;
+    held_first_ = first;
+    held_top_ = top;
+    for_each_row(first, top, [&](int k, T* held, const T* stored) {
+#pragma unroll
+      for (int c = 0; c < kColumnsPerLane; ++c)
+        held[c] = has_element(first, k, c) ? stored[c * kWarp] : 0;
+    });
+  }
+
+  // Sums reader(k) S[k], after the token has written if kWrites.
+  template <bool kWrites, class Reader>
+  LINATTN_DEVICE void sweep_band(int first, Reader reader) {
+    T sums[kColumnsPerLane] = {};
+    T values[kColumnsPerLane];
+#pragma unroll
+    for (int c = 0; c < kColumnsPerLane; ++c)
+      values[c] = has_column(first, c) ? shared_.value[first + c * kWarp + lane()] : 0;
+    for (int top = 0; top < problem_.key_dim; top += kPanel) {
+      hold(first, top);
+      for_each_row(first, top, [&](int k, const T* held, T* stored) {
+        const T weight = reader(k);
+        T row[kColumnsPerLane];
+#pragma unroll
+        for (int c = 0; c < kColumnsPerLane; ++c) {
+          row[c] = kWrites ? updated(held[c], key(k) * values[c], k) : held[c];
+          sums[c] += weight * row[c];
         }
-      };
-      for_each_element([](const T& stored, T& x, T&, int, int) { x = stored; });
-      for_each_element([&](T& stored, T& x, T& sum, int k, int v) {
-        if (writes) stored = x = updated(x, shared_.key[k] * shared_.value[v], k);
-        sum += reader(k) * x;
+#pragma unroll
+        for (int c = 0; c < kColumnsPerLane; ++c) {
+          if (kWrites && has_element(first, k, c)) stored[c * kWarp] = row[c];
+        }
       });
     }
 #pragma unroll
@@ -143,26 +193,43 @@ class Step {
   const std::int64_t batch_;
   const int head_;
   const bool writes_;
-  const bool decays_;
+  T query_factor_ = 1;
+  T key_factor_ = 1;
+  T held_[kRowsPerWarp][kColumnsPerLane] = {};
+  int held_first_ = -1;
+  int held_top_ = -1;
 };
 
+// Each band has a block of its own, unless all of them need z, which only one block may update.
+LINATTN_INLINE int blocks_per_state(const Problem& problem) {
+  return problem.normalize ? 1 : ceil_div(problem.value_dim, kBand);
+}
+
 // Of the output heads that share a value head, the first updates the state.
-template <class T>
+template <class T, class Rule>
 __global__ void __launch_bounds__(kWarps* kWarp)
     step_kernel(const __grid_constant__ Problem problem) {
-  const int sharing = problem.value.sharing;
-  const std::int64_t batch = std::int64_t{blockIdx.x} * sharing / problem.heads;
-  const int first = static_cast<int>(std::int64_t{blockIdx.x} * sharing % problem.heads);
-  for (int head = first; head < first + sharing; ++head) {
-    Step<T>(problem, batch, head, head == first && !problem.mask.ignores(batch, 0)).run();
+  const unsigned blocks = blocks_per_state(problem);
+  const unsigned states = problem.heads / problem.value.sharing;  // of a sequence
+  const unsigned state = blockIdx.x / blocks;
+  const std::int64_t batch = state / states;
+  const int first_head = static_cast<int>(state % states) * problem.value.sharing;
+  const int first_column = static_cast<int>(blockIdx.x % blocks) * kBand;
+  const int end_column = blocks == 1 ? problem.value_dim : first_column + kBand;
+  for (int head = first_head; head < first_head + problem.value.sharing; ++head) {
+    const bool writes = head == first_head && !problem.mask.ignores(batch, 0);
+    Step<T, Rule>(problem, batch, head, writes).run(first_column, end_column);
   }
 }
 
 template <class T>
 void launch_as(const Problem& problem, cudaStream_t stream) {
   const std::int64_t states = problem.batch * (problem.heads / problem.value.sharing);
-  launch(step_kernel<T>, {states, kWarps * kWarp, sizeof(typename Step<T>::Shared)}, stream,
-         problem);
+  with_rule(problem, [&]<class Rule>(Rule) {
+    constexpr std::size_t kShared = sizeof(typename Step<T, Rule>::Shared);
+    launch(step_kernel<T, Rule>, {states * blocks_per_state(problem), kWarps * kWarp, kShared},
+           stream, problem);
+  });
 }
 
 }  // namespace

@@ -69,6 +69,15 @@ def test_shared_heads(device, dtype, heads, rule):
     check_decode(few, state_for(inputs, options), **gates(rule, few))
 
 
+@pytest.mark.parametrize("rule", ["plain", "channel", "delta+channel"])
+@pytest.mark.parametrize("sizes", [(128, 130), (129, 64), (300, 200)], ids=short)
+def test_steps_on_a_state_of_several_tiles(device, rule, sizes):
+    inputs = tokens((2, 1, 3, sizes[0]), device, heads=(2, 1), value_dim=sizes[1])
+    options = gates(rule, inputs)
+    mask = torch.tensor([[False, True, False], [False] * 3], device=device)
+    check_decode(inputs, state_for(inputs, options), key_padding_mask=mask, **options)
+
+
 @pytest.mark.parametrize("rule", ["token", "delta+channel"])
 @single_and_half
 def test_chunk_edges(device, dtype, rule):
