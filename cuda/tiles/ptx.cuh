@@ -86,6 +86,13 @@ LINATTN_LDMATRIX(load_matrices, "")
 LINATTN_LDMATRIX(load_matrices_transposed, ".trans")
 #undef LINATTN_LDMATRIX
 
+// An 8 x 8 matrix of 16-bit numbers, of which lane 4 r + c holds the columns 2 c and 2 c + 1 of row
+// r.
+__device__ __forceinline__ std::uint32_t transpose_matrix(std::uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Starts to copy 16 bytes from global to shared memory, or to write zeros if not `present`.
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"

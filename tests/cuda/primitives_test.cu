@@ -21,6 +21,7 @@ enum class Probe : std::uint8_t {
   kMmaTf32,
   kLoad,
   kLoadTransposed,
+  kTranspose,
   kShuffle,
   kScalars
 };
@@ -39,6 +40,7 @@ __global__ void probe_kernel(Probe probe, Registers* warp, const std::uint32_t* 
   if (probe == Probe::kMmaTf32) ptx::mma_tf32(r.sums, r.a, r.b[0], r.b[1]);
   if (probe == Probe::kLoad) ptx::load_matrices(r.a, row);
   if (probe == Probe::kLoadTransposed) ptx::load_matrices_transposed(r.a, row);
+  if (probe == Probe::kTranspose) r.a[0] = ptx::transpose_matrix(r.a[0]);
   if (probe == Probe::kShuffle) r.shuffled = __shfl_sync(~0U, r.shuffled, r.source_lane);
   if (probe == Probe::kScalars) {
     r.a[0] = ptx::pack_bf16(r.sums[0], r.sums[1]);
@@ -134,6 +136,7 @@ int main() try {
   failures += count_failures("cp.async, ldmatrix", Probe::kLoad, model_load_matrices);
   failures += count_failures("cp.async, ldmatrix.trans", Probe::kLoadTransposed,
                              model_load_matrices_transposed);
+  failures += count_failures("movmatrix", Probe::kTranspose, model_transpose_matrix);
   failures += count_failures("shfl", Probe::kShuffle, model_shuffle);
   failures += count_failures("cvt, ex2", Probe::kScalars, model_scalars);
   return failures == 0 ? 0 : 1;

@@ -148,6 +148,16 @@ const char* model_mma_tf32(Warp& warp) {
 const char* model_load_matrices(Warp& warp) { return distribute<false>(warp); }
 const char* model_load_matrices_transposed(Warp& warp) { return distribute<true>(warp); }
 
+const char* model_transpose_matrix(Warp& warp) {
+  std::uint16_t columns[8][8];
+  for (int i = 0; i < 2 * kLanes; ++i) columns[i % 8][i / 8] = half_of(warp[i / 2].a[0], i % 2);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const std::uint16_t* pair = columns[lane / 4] + lane % 4 * 2;
+    warp[lane].a[0] = pair[0] | std::uint32_t{pair[1]} << 16;
+  }
+  return nullptr;
+}
+
 std::uint32_t model_pack_bf16(float low, float high) {
   return narrow_bf16(low) | narrow_bf16(high) << 16;
 }

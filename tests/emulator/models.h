@@ -29,6 +29,7 @@ const char* model_mma_f16(Warp& warp);
 const char* model_mma_tf32(Warp& warp);
 const char* model_load_matrices(Warp& warp);
 const char* model_load_matrices_transposed(Warp& warp);
+const char* model_transpose_matrix(Warp& warp);
 
 std::uint32_t model_pack_bf16(float low, float high);
 std::uint32_t model_pack_f16(float low, float high);

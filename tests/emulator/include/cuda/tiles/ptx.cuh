@@ -60,6 +60,13 @@ void ldmatrix(std::uint32_t (&to)[4], const void* row) {
 inline constexpr auto load_matrices = ldmatrix<emulator::model_load_matrices>;
 inline constexpr auto load_matrices_transposed = ldmatrix<emulator::model_load_matrices_transposed>;
 
+inline std::uint32_t transpose_matrix(std::uint32_t pair) {
+  emulator::Registers& registers = *emulator::thread->registers;
+  registers.a[0] = pair;
+  emulator::execute_with_warp(emulator::model_transpose_matrix);
+  return registers.a[0];
+}
+
 // Word by word, because ThreadSanitizer does not see an inlined memcpy.
 inline void fill_words(void* to, const void* from, std::uint32_t otherwise) {
   for (int i = 0; i < 4; ++i) {
