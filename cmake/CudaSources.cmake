@@ -6,6 +6,9 @@ set(LINATTN_CUDA_SOURCES
   attention/clear_tail.cu
   attention/decay.cu
   attention/scan.cu
+  attention/staged/plan.cpp
+  attention/staged/stages.cpp
+  attention/staged/weigh.cu
   attention/step.cu)
 list(TRANSFORM LINATTN_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
 
@@ -26,6 +29,20 @@ foreach(dtype IN ITEMS BFloat16 Float16)
       set(instance "${PROJECT_BINARY_DIR}/instances/tensor_core_${dtype}_${width}_${decays}.cu")
       configure_file(cuda/attention/tensor_core/instance.cu.in "${instance}" @ONLY)
       list(APPEND LINATTN_TENSOR_CORE_SOURCES "${instance}")
+    endforeach()
+  endforeach()
+  foreach(kind IN ITEMS Additive Quotient Delta)
+    foreach(per_channel IN ITEMS false true)
+      set(kernels chunks)
+      # See Format::sweeps_per_channel().
+      if(NOT per_channel OR (dtype STREQUAL "BFloat16" AND NOT kind STREQUAL "Quotient"))
+        list(APPEND kernels sweeps)
+      endif()
+      foreach(file IN LISTS kernels)
+        set(instance "${PROJECT_BINARY_DIR}/instances/${file}_${dtype}_${kind}_${per_channel}.cu")
+        configure_file(cuda/attention/staged/${file}.cu.in "${instance}" @ONLY)
+        list(APPEND LINATTN_TENSOR_CORE_SOURCES "${instance}")
+      endforeach()
     endforeach()
   endforeach()
 endforeach()

@@ -56,7 +56,6 @@ struct Split {
             tokens.slice(index, length)};
   }
 
- private:
   // Packed sequence n owns the slots from n + offset / length on, which leaves it at least one for
   // each of its segments.
   LINATTN_INLINE std::int64_t packed_owner(const Sequences& sequences, std::int64_t slot) const {

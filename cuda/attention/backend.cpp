@@ -3,10 +3,13 @@
 
 #include "attention/passes.h"
 #include "cuda/attention/general/placement.h"
+#include "cuda/attention/staged/plan.h"
 #include "cuda/attention/work.h"
 
 namespace linattn::cuda::attention {
 namespace {
+
+bool uses_tensor_cores(const Problem& problem) { return kernels_for(problem) == Kernels::kFused; }
 
 bool fits_narrow_tiles(const Problem& problem) {
   return problem.key_dim <= 64 && problem.value_dim <= 64;
@@ -68,24 +71,53 @@ void launch_sweep(const Work& work, const Device& device, std::byte* scratch, cu
   }
 }
 
+// Calls visit(rows, offset, bytes in a row) for the scratch of a backward pass, and returns its size.
+template <class Visit>
+std::int64_t lay_out_scratch(Problem& problem, Visit visit) {
+  std::int64_t bytes = 0;
+  if (!problem.backward) return bytes;
+  for_each_scratch(problem, [&](Rows& rows, int width) {
+    const std::int64_t row = width * size_of(state_dtype(problem.dtype));
+    visit(rows, bytes, row);
+    bytes += round_up<std::int64_t>(problem.batch * problem.heads * problem.query_length * row, 256);
+  });
+  return bytes;
+}
+
+bool is_empty(const Problem& problem) { return problem.sequences * problem.heads == 0; }
+
 }  // namespace
 
-bool uses_tensor_cores(const Problem& problem) {
-  const auto fits = [](int size) { return size % 8 == 0 && size <= 128; };
-  return size_of(problem.dtype) == 2 && fits(problem.key_dim) && fits(problem.value_dim) &&
-         problem.log_decay.width <= 1 && !erases(problem);
+Kernels kernels_for(const Problem& problem) {
+  const int widest = greater(problem.key_dim, problem.value_dim);
+  if (size_of(problem.dtype) != 2 || widest > staged::kMaxWidth) return Kernels::kGeneral;
+  const bool fits = widest <= 128 && problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0;
+  return fits && !erases(problem) && !problem.log_decay ? Kernels::kFused : Kernels::kStaged;
 }
 
 std::int64_t workspace_bytes(const Problem& problem) {
   const Device device = current_device();
+  if (kernels_for(problem) == Kernels::kStaged)
+    return is_empty(problem) ? 0 : staged::Plan(problem, device).workspace_bytes();
   const Plan plan = plan_for(problem, device);
-  return workspace_bytes(problem, plan) +
+  Problem copy = problem;
+  return lay_out_scratch(copy, [](auto&&...) {}) + workspace_bytes(problem, plan) +
          (uses_tensor_cores(problem) ? 0 : general_scratch_bytes(problem, plan, device));
 }
 
-void attend(const Problem& problem, std::byte* workspace, void* stream) {
+void attend(const Problem& given, std::byte* workspace, void* stream) {
   const Device device = current_device();
   auto* const queue = static_cast<cudaStream_t>(stream);
+  if (kernels_for(given) == Kernels::kStaged) {
+    if (!is_empty(given)) staged::attend(given, device, workspace, queue);
+    if (given.offsets) launch_clear_tail(given, device, queue);
+    return;
+  }
+  Problem problem = given;
+  workspace += lay_out_scratch(problem, [&](Rows& rows, std::int64_t offset, std::int64_t row) {
+    const std::int64_t head = problem.query_length * row;
+    rows = {workspace + offset, problem.heads * head, head, row};
+  });
   Plan plan = plan_for(problem, device);
   attach_workspace(problem, plan, workspace);
   std::byte* scratch = workspace + workspace_bytes(problem, plan);

@@ -13,10 +13,12 @@ using namespace linattn::attention;
 
 inline constexpr int kRowAlignment = 16;
 
-// Whether attend() runs on tensor cores. All else takes the general kernel.
-bool uses_tensor_cores(const Problem& problem);
+// What attend() runs: tensor_core/, staged/ or general/. The first two use tensor cores.
+enum class Kernels : std::uint8_t { kFused, kStaged, kGeneral };
+Kernels kernels_for(const Problem& problem);
 
-// What attend() needs for this problem. Its contents do not matter.
+// What attend() needs for this problem, a backward pass's scratch included. Its contents do not
+// matter.
 std::int64_t workspace_bytes(const Problem& problem);
 
 // A forward or a backward call. `stream` is a cudaStream_t.

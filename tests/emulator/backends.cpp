@@ -93,25 +93,16 @@ TEST(Launch, AnOldCardIsRefused) {
   }
 }
 
-TEST(Launch, OfTheGatesOnlyADecayPerTokenTakesTensorCores) {
+TEST(Launch, HalfPrecisionHeadsUpTo256TakeTensorCores) {
+  using enum cuda::attention::Kernels;
   Problem problem;
-  problem.dtype = DType::kBFloat16;
-  problem.key_dim = problem.value_dim = problem.log_decay.width = 64;
-  EXPECT_FALSE(cuda::attention::uses_tensor_cores(problem));
-  problem.log_decay.width = 1;
-  EXPECT_TRUE(cuda::attention::uses_tensor_cores(problem));
-  problem.beta.width = 1;
-  EXPECT_FALSE(cuda::attention::uses_tensor_cores(problem));
-}
-
-TEST(Launch, HalfPrecisionHeadsUpTo128TakeTensorCores) {
-  Problem problem;
+  problem.value_dim = 64;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const int size : {8, 16, 48, 128, 20, 136}) {
+    for (const auto& [size, kernels] : {std::pair{8, kFused}, {128, kFused}, {20, kStaged},
+                                        {153, kStaged}, {256, kStaged}, {264, kGeneral}}) {
       problem.dtype = dtype;
-      problem.key_dim = problem.value_dim = size;
-      EXPECT_EQ(cuda::attention::uses_tensor_cores(problem),
-                dtype != DType::kFloat32 && size != 20 && size != 136);
+      problem.key_dim = size;
+      EXPECT_EQ(cuda::attention::kernels_for(problem), dtype == DType::kFloat32 ? kGeneral : kernels);
     }
   }
 }

@@ -66,8 +66,16 @@ void view_backward(const AttentionCall& call, Views& views, Problem& problem) {
   grad.initial = {views.gradient(call.grad_kv), views.gradient(call.grad_z)};
   grad.log_decay = views.gate_gradient(call.grad_log_decay, batch, length);
   grad.beta = views.gate_gradient(call.grad_beta, batch, length);
-  linattn::attention::for_each_scratch(
-      problem, [&](Rows& rows, int width) { rows = views.scratch(batch, length, width); });
+}
+
+// A back end with a workspace keeps its scratch there.
+std::byte* lend_memory(const Backend& backend, Views& views, Problem& problem) {
+  if (backend.workspace_bytes != nullptr) return views.workspace(backend.workspace_bytes(problem));
+  if (!problem.backward) return nullptr;
+  linattn::attention::for_each_scratch(problem, [&](Rows& rows, int width) {
+    rows = views.scratch(problem.batch, problem.query_length, width);
+  });
+  return nullptr;
 }
 
 }  // namespace
@@ -82,9 +90,8 @@ void run_on(const Backend& backend, const Call& any_call) {
     backend.step(problem);
   } else {
     (call.form == Form::kBackward ? view_backward : view_forward)(call, views, problem);
-    const bool has_workspace = backend.workspace_bytes != nullptr;
-    backend.attend(problem,
-                   has_workspace ? views.workspace(backend.workspace_bytes(problem)) : nullptr);
+    std::byte* workspace = lend_memory(backend, views, problem);
+    backend.attend(problem, workspace);
   }
   views.finish();
 }

@@ -1,0 +1,53 @@
+// Slots of shared memory that a block fills ahead of their use, with cp.async.
+#pragma once
+
+#include "cuda/tiles/warp.cuh"
+
+namespace linattn::cuda {
+
+// By all kThreads of the block. Both addresses and the size are multiples of 16.
+template <int kThreads, int kBytes>
+LINATTN_DEVICE void start_copy(void* to, const void* from) {
+  const int own = thread_index() * 16;
+#pragma unroll
+  for (int done = 0; done < kBytes; done += kThreads * 16) {
+    if (done + kThreads * 16 > kBytes && done + own >= kBytes) break;
+    ptx::copy_async(static_cast<std::byte*>(to) + own + done,
+                    static_cast<const std::byte*>(from) + own + done, true);
+  }
+}
+
+// The whole block calls each member. A `fetch` takes a slot, and starts any copies into it.
+template <int kSlotBytes, int kSlots>
+class Ring {
+ public:
+  static constexpr int kBytes = kSlots * kSlotBytes;
+  static constexpr int kAhead = kSlots - 1;
+
+  LINATTN_DEVICE explicit Ring(std::byte* memory) : memory_(memory) {}
+
+  // For each of the first kAhead pieces.
+  template <class Fetch>
+  LINATTN_DEVICE void prime(int piece, Fetch fetch) const {
+    fetch(memory_ + piece * kSlotBytes);
+    ptx::commit_copies();
+  }
+
+  // Waits for the next piece, which stays until the next call, and fetches the one kAhead after it.
+  // It is a barrier.
+  template <class Fetch>
+  LINATTN_DEVICE const std::byte* next(Fetch fetch) {
+    ptx::wait_for_copies<kAhead - 1>();
+    __syncthreads();
+    fetch(memory_ + current_);
+    ptx::commit_copies();
+    current_ = current_ == kAhead * kSlotBytes ? 0 : current_ + kSlotBytes;
+    return memory_ + current_;
+  }
+
+ private:
+  std::byte* memory_;
+  int current_ = kAhead * kSlotBytes;
+};
+
+}  // namespace linattn::cuda

@@ -1,0 +1,142 @@
+// Tiles of a tensor in global memory, straight to and from a warp's registers. Rows are tokens.
+//
+// A lane's four columns of a tile stand for four neighbouring channels, so that one access moves
+// them. No product notices, since all of its operands number the channels alike.
+#pragma once
+
+#include "base/sequences.h"
+#include "cuda/tiles/split_tiles.cuh"
+
+namespace linattn::cuda {
+
+// The channel that a tile's row or column stands for.
+LINATTN_DEVICE int channel_at(int place) { return place % 8 / 2 * 4 + place / 8 * 2 + place % 2; }
+
+// A number for each of a tile's 16 channels, from an array that is aligned and padded.
+LINATTN_DEVICE ColumnValues load_channels(const float* from) {
+  return reinterpret_cast<const ColumnValues*>(from)[lane() % 4];
+}
+
+// Of the first row's lanes.
+LINATTN_DEVICE void store_channels(float* to, const ColumnValues& values) {
+  if (lane() < 4) reinterpret_cast<ColumnValues*>(to)[lane()] = values;
+}
+
+// Which of this lane's rows exist: bit n is for token 8 n + lane / 4 of a chunk.
+struct LiveRows {
+  std::uint32_t bits;
+
+  LINATTN_DEVICE static LiveRows first(int tokens) {
+    return {(1U << (tokens + 7 - lane() / 4) / 8) - 1};
+  }
+
+  LINATTN_DEVICE bool has(int tile, int e) const { return (bits >> (2 * tile + e / 2 % 2) & 1) != 0; }
+
+  template <DType kDType>
+  LINATTN_DEVICE Halves<kDType> keep(int tile, Halves<kDType> x) const {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) x.pairs[n] = has(tile, 2 * n) ? x.pairs[n] : 0;
+    return x;
+  }
+};
+
+// One head's rows, of any width and alignment, as chunks of kTiles tiles of tokens.
+template <DType kDType, int kTiles>
+class RowTiles {
+  static constexpr int kSize = size_of(kDType);
+  using Element = std::conditional_t<kSize == 2, std::uint16_t, std::uint32_t>;
+
+  // A lane's part of one row.
+  struct alignas(4 * kSize) Words {
+    std::uint32_t x[kSize];
+  };
+
+ public:
+  using Tile = std::conditional_t<kSize == 2, Halves<kDType>, Floats>;
+
+  LINATTN_DEVICE RowTiles(const Rows& rows, std::int64_t batch, int head, int width)
+      : first_(rows.at(batch, head, lane() / 4) + lane() % 4 * sizeof(Words)),
+        stride_(rows.row_stride),
+        width_(width - lane() % 4 * 4),
+        aligned_(width % 4 == 0 && (reinterpret_cast<std::uintptr_t>(rows.at(batch, head)) |
+                                    rows.row_stride) % sizeof(Words) == 0) {}
+
+  LINATTN_DEVICE bool has_column(int channels, int e) const {
+    return channels * kTile + e % 2 + e / 4 * 2 < width_;
+  }
+
+  // A tile of channels, for the chunk that begins at `token`. What is not there reads as zero.
+  LINATTN_DEVICE void load(std::int64_t token, LiveRows live, int channels,
+                           Tile (&to)[kTiles]) const {
+    Words rows[2 * kTiles] = {};
+    for_each_row(
+        token, live, channels, [&](int row, const Words* from) { rows[row] = *from; },
+        [&](int row, int n, const Element* from) {
+          rows[row].x[n * kSize / 4] |= std::uint32_t{*from} << n * kSize % 4 * 8;
+        });
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      const std::uint32_t* upper = rows[2 * i].x;
+      const std::uint32_t* lower = rows[2 * i + 1].x;
+      if constexpr (kSize == 2) {
+        to[i] = {{upper[0], lower[0], upper[1], lower[1]}};
+      } else {
+        to[i] = Floats::of([&](int e) {
+          return __uint_as_float((e / 2 % 2 == 0 ? upper : lower)[e % 2 + e / 4 * 2]);
+        });
+      }
+    }
+  }
+
+  LINATTN_DEVICE void store(std::int64_t token, LiveRows live, int channels,
+                            const Tile (&from)[kTiles]) const {
+    const auto words = [&](int row) {
+      const Tile& tile = from[row / 2];
+      if constexpr (kSize == 2) {
+        return Words{{tile.pairs[row % 2], tile.pairs[row % 2 + 2]}};
+      } else {
+        const float* x = tile.x + row % 2 * 2;
+        return Words{{__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[4]),
+                      __float_as_uint(x[5])}};
+      }
+    };
+    for_each_row(
+        token, live, channels, [&](int row, Words* to) { *to = words(row); },
+        [&](int row, int n, Element* to) {
+          *to = static_cast<Element>(words(row).x[n * kSize / 4] >> n * kSize % 4 * 8);
+        });
+  }
+
+ private:
+  // Calls whole(row, address) on each of this lane's rows, or else single(row, n, address) on each
+  // of their elements.
+  template <class Whole, class Single>
+  LINATTN_DEVICE void for_each_row(std::int64_t token, LiveRows live, int channels, Whole whole,
+                                   Single single) const {
+    std::byte* address = first_ + token * stride_ + channels * kTile * kSize;
+    const int count = width_ - channels * kTile;
+    if (aligned_) {
+      if (count <= 0) live = {};
+#pragma unroll
+      for (int row = 0; row < 2 * kTiles; ++row, address += 8 * stride_) {
+        if ((live.bits >> row & 1) != 0) whole(row, reinterpret_cast<Words*>(address));
+      }
+      return;
+    }
+#pragma unroll
+    for (int row = 0; row < 2 * kTiles; ++row, address += 8 * stride_) {
+      const int present = (live.bits >> row & 1) != 0 ? count : 0;
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        if (n < present) single(row, n, reinterpret_cast<Element*>(address) + n);
+      }
+    }
+  }
+
+  std::byte* first_;
+  std::int64_t stride_;
+  int width_;  // from this lane's first channel on
+  bool aligned_;
+};
+
+}  // namespace linattn::cuda
