@@ -17,9 +17,27 @@ __device__ __forceinline__ std::byte* shared_memory() {
 // threadIdx.x, read anew each time. Otherwise the compiler computes every address that derives from
 // it ahead of the main loop, and the registers that hold them make the widest kernels spill.
 __device__ __forceinline__ int thread_index() {
+#ifdef LINATTN_REREAD_THREAD_INDEX
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+#else
+  const auto index = static_cast<int>(threadIdx.x);
+#endif
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
+__device__ __forceinline__ int reread_thread_index() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
+// blockIdx.x, likewise: what is derived from it again after a loop needs no registers in the loop.
+__device__ __forceinline__ unsigned block_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
   return index;
 }
 

@@ -9,11 +9,12 @@ namespace linattn::cuda {
 template <int kThreads, int kBytes>
 LINATTN_DEVICE void start_copy(void* to, const void* from) {
   const int own = thread_index() * 16;
+  std::byte* own_to = static_cast<std::byte*>(to) + own;
+  const std::byte* own_from = static_cast<const std::byte*>(from) + own;
 #pragma unroll
   for (int done = 0; done < kBytes; done += kThreads * 16) {
-    if (done + kThreads * 16 > kBytes && done + own >= kBytes) break;
-    ptx::copy_async(static_cast<std::byte*>(to) + own + done,
-                    static_cast<const std::byte*>(from) + own + done, true);
+    if (done + kThreads * 16 > kBytes && own >= kBytes % (kThreads * 16)) break;
+    ptx::copy_async(own_to + done, own_from + done, true);
   }
 }
 

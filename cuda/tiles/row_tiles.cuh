@@ -27,7 +27,7 @@ struct LiveRows {
   std::uint32_t bits;
 
   LINATTN_DEVICE static LiveRows first(int tokens) {
-    return {(1U << (tokens + 7 - lane() / 4) / 8) - 1};
+    return {(1U << static_cast<unsigned>(tokens + 7 - lane() / 4) / 8) - 1};
   }
 
   LINATTN_DEVICE bool has(int tile, int e) const { return (bits >> (2 * tile + e / 2 % 2) & 1) != 0; }
@@ -40,7 +40,7 @@ struct LiveRows {
   }
 };
 
-// One head's rows, of any width and alignment, as chunks of kTiles tiles of tokens.
+// 16 channels of kTiles tiles of tokens, in one head's rows of any width and alignment.
 template <DType kDType, int kTiles>
 class RowTiles {
   static constexpr int kSize = size_of(kDType);
@@ -54,23 +54,36 @@ class RowTiles {
  public:
   using Tile = std::conditional_t<kSize == 2, Halves<kDType>, Floats>;
 
-  LINATTN_DEVICE RowTiles(const Rows& rows, std::int64_t batch, int head, int width)
-      : first_(rows.at(batch, head, lane() / 4) + lane() % 4 * sizeof(Words)),
+  // At the start of `first`, which is one of `rows`. Unless `aligned`, it moves single elements.
+  LINATTN_DEVICE RowTiles(const Rows& rows, std::byte* first, int width, bool aligned)
+      : first_(first + lane() / 4 * rows.row_stride + lane() % 4 * sizeof(Words)),
         stride_(rows.row_stride),
         width_(width - lane() % 4 * 4),
-        aligned_(width % 4 == 0 && (reinterpret_cast<std::uintptr_t>(rows.at(batch, head)) |
-                                    rows.row_stride) % sizeof(Words) == 0) {}
+        aligned_(aligned) {}
 
-  LINATTN_DEVICE bool has_column(int channels, int e) const {
-    return channels * kTile + e % 2 + e / 4 * 2 < width_;
+  LINATTN_DEVICE static bool are_aligned(const Rows& rows, int width) {
+    const auto bits = reinterpret_cast<std::uintptr_t>(rows.data) | rows.batch_stride |
+                      rows.head_stride | rows.row_stride;
+    return width % 4 == 0 && bits % sizeof(Words) == 0;
   }
 
-  // A tile of channels, for the chunk that begins at `token`. What is not there reads as zero.
-  LINATTN_DEVICE void load(std::int64_t token, LiveRows live, int channels,
-                           Tile (&to)[kTiles]) const {
+  // The place that many tiles of channels further on.
+  LINATTN_DEVICE RowTiles operator[](int channels) const {
+    RowTiles moved = *this;
+    moved.first_ += channels * kTile * kSize;
+    moved.width_ -= channels * kTile;
+    return moved;
+  }
+
+  LINATTN_DEVICE void advance(int tokens) { first_ += tokens * stride_; }
+
+  LINATTN_DEVICE bool has_column(int e) const { return e % 2 + e / 4 * 2 < width_; }
+
+  // What is not there reads as zero.
+  LINATTN_DEVICE void load(LiveRows live, Tile (&to)[kTiles]) const {
     Words rows[2 * kTiles] = {};
     for_each_row(
-        token, live, channels, [&](int row, const Words* from) { rows[row] = *from; },
+        live, [&](int row, const Words* from) { rows[row] = *from; },
         [&](int row, int n, const Element* from) {
           rows[row].x[n * kSize / 4] |= std::uint32_t{*from} << n * kSize % 4 * 8;
         });
@@ -88,8 +101,7 @@ class RowTiles {
     }
   }
 
-  LINATTN_DEVICE void store(std::int64_t token, LiveRows live, int channels,
-                            const Tile (&from)[kTiles]) const {
+  LINATTN_DEVICE void store(LiveRows live, const Tile (&from)[kTiles]) const {
     const auto words = [&](int row) {
       const Tile& tile = from[row / 2];
       if constexpr (kSize == 2) {
@@ -101,7 +113,7 @@ class RowTiles {
       }
     };
     for_each_row(
-        token, live, channels, [&](int row, Words* to) { *to = words(row); },
+        live, [&](int row, Words* to) { *to = words(row); },
         [&](int row, int n, Element* to) {
           *to = static_cast<Element>(words(row).x[n * kSize / 4] >> n * kSize % 4 * 8);
         });
@@ -111,12 +123,10 @@ class RowTiles {
   // Calls whole(row, address) on each of this lane's rows, or else single(row, n, address) on each
   // of their elements.
   template <class Whole, class Single>
-  LINATTN_DEVICE void for_each_row(std::int64_t token, LiveRows live, int channels, Whole whole,
-                                   Single single) const {
-    std::byte* address = first_ + token * stride_ + channels * kTile * kSize;
-    const int count = width_ - channels * kTile;
+  LINATTN_DEVICE void for_each_row(LiveRows live, Whole whole, Single single) const {
+    std::byte* address = first_;
     if (aligned_) {
-      if (count <= 0) live = {};
+      if (width_ <= 0) live = {};
 #pragma unroll
       for (int row = 0; row < 2 * kTiles; ++row, address += 8 * stride_) {
         if ((live.bits >> row & 1) != 0) whole(row, reinterpret_cast<Words*>(address));
@@ -125,7 +135,7 @@ class RowTiles {
     }
 #pragma unroll
     for (int row = 0; row < 2 * kTiles; ++row, address += 8 * stride_) {
-      const int present = (live.bits >> row & 1) != 0 ? count : 0;
+      const int present = (live.bits >> row & 1) != 0 ? width_ : 0;
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         if (n < present) single(row, n, reinterpret_cast<Element*>(address) + n);

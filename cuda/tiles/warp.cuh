@@ -12,6 +12,7 @@ inline constexpr int kWarp = 32;
 LINATTN_DEVICE int thread_index() { return ptx::thread_index(); }
 LINATTN_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }
 LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
+LINATTN_DEVICE int reread_lane() { return ptx::reread_thread_index() % kWarp; }
 LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
 LINATTN_DEVICE int warp_count() { return thread_count() / kWarp; }
 

@@ -10,18 +10,24 @@
 
 namespace linattn::cuda::attention::staged {
 
-// The pairs across the cuts between blocks of `size` tokens, within each tile or between the two.
-template <bool kBetweenTiles>
+// The pairs across the cuts between blocks of `size` tokens, for one tile of readers and of writers.
+template <int kReaders, int kWriters>
 struct Level {
   int size;
-  Floats factors[2];
+  const Floats& reader_factors;
+  const Floats& writer_factors;
 
-  LINATTN_DEVICE static constexpr bool has(int i, int j) { return i - j == (kBetweenTiles ? 1 : 0); }
-  LINATTN_DEVICE Floats decayed(int tile, const Floats& x) const { return times(x, factors[tile]); }
+  LINATTN_DEVICE static constexpr bool reads(int tile) { return tile == kReaders; }
+  LINATTN_DEVICE static constexpr bool writes(int tile) { return tile == kWriters; }
+  LINATTN_DEVICE static constexpr bool has(int i, int j) { return reads(i) && writes(j); }
+
+  LINATTN_DEVICE Floats decayed(int tile, const Floats& x) const {
+    return times(x, reads(tile) ? reader_factors : writer_factors);
+  }
 
   // Whether element e of a tile of pairs, or of its transpose, is of this level.
   LINATTN_DEVICE bool owns(int e) const {
-    return kBetweenTiles || ((row_of(e) ^ column_of(e)) & -size) == size;
+    return kReaders != kWriters || ((row_of(e) ^ column_of(e)) & -size) == size;
   }
 
   template <int kCount>
@@ -48,26 +54,29 @@ struct Level {
 template <class V>
 class ChannelGates {
  public:
-  LINATTN_DEVICE ChannelGates(const Problem& problem, const Chunk& chunk, LiveRows live)
-      : problem_(problem), chunk_(chunk), live_(live) {}
+  LINATTN_DEVICE ChannelGates(const Problem& problem, std::byte* first_row, LiveRows live)
+      : problem_(problem), first_row_(first_row), live_(live) {}
 
   LINATTN_DEVICE void load(int channels, typename V::Tiles& logs) const {
-    const Gates& gates = problem_.log_decay;
-    if (gates.dtype == DType::kFloat32) {
-      RowTiles<DType::kFloat32, V::kTiles>(gates.rows, chunk_.batch, chunk_.head, gates.width)
-          .load(chunk_.keys.first, live_, channels, logs);
-      return;
-    }
+    if (problem_.log_decay.dtype == DType::kFloat32)
+      return load<RowTiles<DType::kFloat32, V::kTiles>>(channels, logs);
     typename V::Half halves[V::kTiles];
-    typename V::Tensor(gates.rows, chunk_.batch, chunk_.head, gates.width)
-        .load(chunk_.keys.first, live_, channels, halves);
+    load<typename V::Tensor>(channels, halves);
 #pragma unroll
     for (int i = 0; i < V::kTiles; ++i) logs[i] = times(halves[i]);
   }
 
  private:
+  template <class Tensor>
+  LINATTN_DEVICE void load(int channels, typename Tensor::Tile (&to)[V::kTiles]) const {
+    const Gates& gates = problem_.log_decay;
+    const Tensor tensor(gates.rows, first_row_, gates.width,
+                        Tensor::are_aligned(gates.rows, gates.width));
+    tensor[channels].load(live_, to);
+  }
+
   const Problem& problem_;
-  const Chunk& chunk_;
+  std::byte* first_row_;
   LiveRows live_;
 };
 
@@ -76,7 +85,7 @@ class ChannelDecay {
   LINATTN_DEVICE explicit ChannelDecay(const Floats (&logs)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      whole_[i] = since_start[i] = Floats::of([&](int e) { return ptx::exp2(logs[i][e] * kLog2E); });
+      since_start[i] = Floats::of([&](int e) { return ptx::exp2(logs[i][e] * kLog2E); });
       until_end[i] = Floats::of([](int) { return 1.0F; });
     }
   }
@@ -92,32 +101,12 @@ class ChannelDecay {
   // Calls visit(level) for each, from blocks of one token up to the whole chunk.
   template <class Visit>
   LINATTN_DEVICE void for_each_level(Visit visit) {
-#pragma unroll
-    for (int size = 1; size < kTile; size *= 2) {
-      const auto reads = [&](int e) { return (row_of(e) & size) != 0; };
-      Level<false> level{size, {}};
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        level.factors[i] =
-            Floats::of([&](int e) { return reads(e) ? since_start[i][e] : until_end[i][e]; });
-      }
-      visit(level);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const Floats neighbour = Floats::of([&](int e) {
-          return size == 8 ? whole_[i][e ^ 2] : __shfl_xor_sync(~0U, whole_[i][e], 4 * size);
-        });
-#pragma unroll
-        for (int e = 0; e < kPerLane; ++e) {
-          if (reads(e)) since_start[i].x[e] *= neighbour[e];
-          if (!reads(e)) until_end[i].x[e] *= neighbour[e];
-        }
-        whole_[i] = times(whole_[i], neighbour);
-      }
-    }
-    visit(Level<true>{kTile, {until_end[0], since_start[1]}});
-    until_end[0] = times(until_end[0], whole_[1]);
-    since_start[1] = times(since_start[1], whole_[0]);
+    for_each_level_within<0>(visit);
+    for_each_level_within<1>(visit);
+    visit(Level<1, 0>{kTile, since_start[1], until_end[0]});
+    const Floats first = whole(0);
+    until_end[0] = times(until_end[0], whole(1));
+    since_start[1] = times(since_start[1], first);
   }
 
   // Of each token's block, which after for_each_level() is the chunk. A token's own gate counts
@@ -126,7 +115,25 @@ class ChannelDecay {
   Floats until_end[2];
 
  private:
-  Floats whole_[2];
+  LINATTN_DEVICE Floats whole(int tile) const { return times(since_start[tile], until_end[tile]); }
+
+  template <int kAt, class Visit>
+  LINATTN_DEVICE void for_each_level_within(Visit visit) {
+#pragma unroll 1  // levels side by side would spill registers
+    for (int size = 1; size < kTile; size *= 2) {
+      const auto reads = [&](int e) { return (row_of(e) & size) != 0; };
+      const Floats factors =
+          Floats::of([&](int e) { return reads(e) ? since_start[kAt][e] : until_end[kAt][e]; });
+      visit(Level<kAt, kAt>{size, factors, factors});
+      const Floats own = whole(kAt);
+#pragma unroll
+      for (int e = 0; e < kPerLane; ++e) {
+        const float neighbour = __shfl_xor_sync(~0U, size == 8 ? own[e ^ 2] : own[e], 4 * size % kWarp);
+        if (reads(e)) since_start[kAt].x[e] *= neighbour;
+        if (!reads(e)) until_end[kAt].x[e] *= neighbour;
+      }
+    }
+  }
 };
 
 }  // namespace linattn::cuda::attention::staged

@@ -81,10 +81,11 @@ class FeatureGrads {
     Split<V::kKeyTerms> key_columns[V::kTiles];
 #pragma unroll
     for (int i = 0; i < V::kTiles; ++i) {
+      if (!level.reads(i) && !level.writes(i)) continue;
       query_operands[i] = Split<V::kInputTerms>::from(level.decayed(i, queries[i]));
       key_operands[i] = Split<V::kKeyTerms>::from(level.decayed(i, keys[i]));
-      query_columns[i] = transposed(query_operands[i]);
-      key_columns[i] = transposed(key_operands[i]);
+      if (level.reads(i)) query_columns[i] = transposed(query_operands[i]);
+      if (level.writes(i) || V::kErases) key_columns[i] = transposed(key_operands[i]);
     }
 #pragma unroll
     for (int i = 0; i < V::kTiles; ++i) {
@@ -106,11 +107,15 @@ class FeatureGrads {
           if (level.has(j, i)) add_product(writer, writes(1), key_columns[j]);
         }
       }
-      gates.add(kEarlierGates, i, value_of(query_operands[i]), query);
+      if (level.reads(i)) {
+        gates.add(kEarlierGates, i, value_of(query_operands[i]), query);
+        query_grads[i] = plus(query_grads[i], level.decayed(i, query));
+      }
+      const bool key_reads = V::kErases && level.reads(i);
+      if (!key_reads && !level.writes(i)) continue;
       gates.add(kEarlierGates, i, value_of(key_operands[i]),
-                V::kErases ? minus(reader, writer) : negated(writer));
-      query_grads[i] = plus(query_grads[i], level.decayed(i, query));
-      key_grads[i] = plus(key_grads[i], level.decayed(i, V::kErases ? plus(reader, writer) : writer));
+                key_reads ? minus(reader, writer) : negated(writer));
+      key_grads[i] = plus(key_grads[i], level.decayed(i, key_reads ? plus(reader, writer) : writer));
     }
   }
 

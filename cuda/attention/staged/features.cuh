@@ -8,26 +8,24 @@ namespace linattn::cuda::attention::staged {
 
 template <class V>
 class Features {
+  using Inputs = typename V::Half[V::kTiles];
+
  public:
-  LINATTN_DEVICE Features(const Problem& problem, const Rows& rows, const Chunk& chunk,
-                          std::int64_t first_token, LiveRows live)
-      : map_(problem.feature_map),
-        tensor_(rows, chunk.batch, chunk.head, problem.key_dim),
-        first_token_(first_token),
-        live_(live) {}
+  LINATTN_DEVICE Features(const Problem& problem, const Rows& rows, std::byte* first_row, LiveRows live)
+      : map_(problem.feature_map), tensor_(tensor_at<V>(rows, first_row, problem.key_dim)), live_(live) {}
 
   // Well before get(), to hide its latency.
-  LINATTN_DEVICE void load(int channels) { tensor_.load(first_token_, live_, channels, inputs_); }
+  LINATTN_DEVICE void load(int channels, Inputs& to) const { tensor_[channels].load(live_, to); }
 
   // phi, without "l2norm"'s factor. It is 0 where there is no input.
-  LINATTN_DEVICE void get(int channels, typename V::Tiles& to) const {
+  LINATTN_DEVICE void get(int channels, const Inputs& inputs, typename V::Tiles& to) const {
     const auto through = [&](FeatureMap known) {
 #pragma unroll
       for (int i = 0; i < V::kTiles; ++i) {
         to[i] = Floats::of([&](int e) {
           const bool exists =
-              known != FeatureMap::kElu || (live_.has(i, e) && tensor_.has_column(channels, e));
-          return exists ? feature<true>(known, inputs_[i][e], 1.0F) : 0;
+              known != FeatureMap::kElu || (live_.has(i, e) && tensor_[channels].has_column(e));
+          return exists ? feature<true>(known, inputs[i][e], 1.0F) : 0;
         });
       }
     };
@@ -39,9 +37,7 @@ class Features {
  private:
   FeatureMap map_;
   typename V::Tensor tensor_;
-  std::int64_t first_token_;
   LiveRows live_;
-  typename V::Half inputs_[V::kTiles];
 };
 
 // This lane's share of the sums of a * b along each row.

@@ -40,17 +40,23 @@ struct Format {
   // Two terms hold a float16 exactly, and cannot overflow.
   LINATTN_INLINE constexpr int input_terms() const { return dtype == DType::kFloat16 ? 2 : 1; }
 
-  // Of P, M and their gradients. Under similar keys the writes of the delta rule all but cancel each
-  // other, and with beta near 2 no later write corrects what was rounded away.
-  LINATTN_INLINE constexpr int matrix_terms() const { return erases() ? 2 : input_terms(); }
+  // Of V or r, and their gradients. Under similar keys the writes of the delta rule all but cancel
+  // each other, and with beta near 2 no later write corrects what was rounded away.
+  LINATTN_INLINE constexpr int value_terms() const { return erases() ? 2 : input_terms(); }
   LINATTN_INLINE constexpr int key_terms() const {
-    return per_channel ? matrix_terms() : input_terms();
+    return per_channel ? value_terms() : input_terms();
+  }
+
+  // Of P, M and their gradients. For a quotient, the gradients of a query's scores sum to zero when
+  // weighted by those scores, and the decay's gradient piles up whatever they miss that by.
+  LINATTN_INLINE constexpr int matrix_terms() const {
+    return kind == Kind::kAdditive ? input_terms() : 2;
   }
 
   // Of what is written into the state, and of a state in a record. In the gradients of a quotient
   // the values' mean cancels between S and z, so there both keep all of float32's digits.
   LINATTN_INLINE constexpr int write_terms() const {
-    return kind == Kind::kQuotient ? 3 : matrix_terms();
+    return kind == Kind::kQuotient ? 3 : value_terms();
   }
   LINATTN_INLINE constexpr int state_terms() const {
     return kind == Kind::kQuotient ? 3 : input_terms();
@@ -74,7 +80,7 @@ struct Format {
     return 44 * chunk() + 128 + (erases() ? 2 : 1) * pairs() * tile_bytes(matrix_terms());
   }
   LINATTN_INLINE constexpr int value_operands_bytes() const {
-    return token_tiles() * tile_bytes(input_terms() + (erases() ? 2 : 1) * matrix_terms());
+    return token_tiles() * tile_bytes(input_terms() + (erases() ? 2 : 1) * value_terms());
   }
 };
 

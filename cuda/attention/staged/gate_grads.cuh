@@ -66,9 +66,10 @@ class TokenGateGrads {
   }
 
   // By one warp, once all channels are in the sums.
-  LINATTN_DEVICE static void store(const Problem& problem, const Chunk& chunk) {
+  LINATTN_DEVICE static void store(const Problem& problem) {
     constexpr int kCount = V::kChunk / kWarp;
     const auto& memory = GradientMemory<V>::get();
+    const Chunk& chunk = memory.chunk;
     float grads[kCount];
     float later[kCount];
 #pragma unroll
@@ -110,7 +111,7 @@ class ChannelGateGrads {
     }
   }
 
-  LINATTN_DEVICE void store(const Problem& problem, const Chunk& chunk, int channels,
+  LINATTN_DEVICE void store(const Problem& problem, int channels,
                             const ColumnValues& state_products) const {
     typename V::Tiles result;
 #pragma unroll
@@ -130,9 +131,12 @@ class ChannelGateGrads {
         result[n / 2].x[element(n)] = is_zero ? 0 : grads[n];
       }
     }
-    RowTiles<DType::kFloat32, V::kTiles>(problem.grad.log_decay, chunk.batch, chunk.head,
-                                         problem.key_dim)
-        .store(chunk.keys.first, chunk.keys.rows(), channels, result);
+    using Tensor = RowTiles<DType::kFloat32, V::kTiles>;
+    const Rows& rows = problem.grad.log_decay;
+    const auto& memory = GradientMemory<V>::get();
+    const Tensor tensor(rows, memory.log_decays.grad, problem.key_dim,
+                        Tensor::are_aligned(rows, problem.key_dim));
+    tensor[channels].store(memory.chunk.keys.rows(), result);
   }
 
  private:

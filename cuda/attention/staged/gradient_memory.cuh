@@ -15,6 +15,12 @@ enum Sum : std::uint8_t {
   kSumCount,
 };
 
+// A chunk's first row in a tensor and in its gradient.
+struct FirstRows {
+  std::byte* input;
+  std::byte* grad;
+};
+
 template <class V>
 struct GradientMemory {
   // Of one tile of values.
@@ -28,6 +34,12 @@ struct GradientMemory {
   float own_score_grads[V::kChunk];                // P's diagonal
   float sums[kBlockWarps][kSumCount][V::kChunk];
   float state_products[kBlockWarps];  // <S, dS>, decayed
+
+  // Here rather than in registers, which are scarce.
+  Chunk chunk;
+  FirstRows queries;
+  FirstRows keys;
+  FirstRows log_decays;
 
   LINATTN_DEVICE static GradientMemory& get() {
     return *reinterpret_cast<GradientMemory*>(ptx::shared_memory());

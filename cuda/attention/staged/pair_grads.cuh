@@ -24,7 +24,7 @@ class PairGrads {
   }
 
   // Applies all that is a number per token. The diagonal of du r^T is the gradient of beta.
-  LINATTN_DEVICE void publish(const Problem& problem, const Chunk& chunk) const {
+  LINATTN_DEVICE void publish(const Problem& problem) const {
     auto& memory = GradientMemory<V>::get();
     const auto& scalars = memory.scalars;
     for_each_own([&](int n, int i, int j) {
@@ -47,7 +47,7 @@ class PairGrads {
         };
         const int row = i * kTile + row_of(2 * half);
         memory.own_score_grads[row] = on_diagonal(scores) * key_norms.x[half];
-        if (V::kErases) store_strength_grad(problem, chunk, row, on_diagonal(overlaps_[n]));
+        if (V::kErases) store_strength_grad(problem, memory.chunk, row, on_diagonal(overlaps_[n]));
       }
     });
   }

@@ -22,14 +22,16 @@ class Preparation {
 
   LINATTN_DEVICE void run() {
     const TokenDecay<V::kChunk> token_decay(problem_, chunk_, !V::kPerChannel);
-    Features<V> query_features(problem_, problem_.query, chunk_, chunk_.queries.first,
+    const Features<V> query_features(problem_, problem_.query, chunk_.first_row(problem_.query, chunk_.queries),
                                work_.has_queries ? chunk_.queries.rows() : LiveRows{});
-    Features<V> key_features(problem_, problem_.key, chunk_, chunk_.keys.first, live_keys_);
-    const ChannelGates<V> gates(problem_, chunk_, live_keys_);
+    const Features<V> key_features(problem_, problem_.key, chunk_.first_row(problem_.key, chunk_.keys), live_keys_);
+    const ChannelGates<V> gates(problem_, chunk_.first_row(problem_.log_decay.rows, chunk_.keys), live_keys_);
+    typename V::Half query_inputs[V::kTiles];
+    typename V::Half key_inputs[V::kTiles];
     Tiles logs;
     const auto load = [&](int c) {
-      query_features.load(c);
-      key_features.load(c);
+      query_features.load(c, query_inputs);
+      key_features.load(c, key_inputs);
       if (V::kPerChannel) gates.load(c, logs);
     };
     load(0);
@@ -38,8 +40,8 @@ class Preparation {
     for (int c = 0; c < layout_.key_tiles; ++c) {
       Tiles queries;
       Tiles keys;
-      query_features.get(c, queries);
-      key_features.get(c, keys);
+      query_features.get(c, query_inputs, queries);
+      key_features.get(c, key_inputs, keys);
       add_squares(queries, keys);
       if constexpr (V::kPerChannel) {
         store_channels(decays() + c * kTile, ChannelDecay::total(logs));

@@ -45,6 +45,7 @@ struct Variant {
   static constexpr int kPairs = kFormat.pairs();
   static constexpr int kInputTerms = kFormat.input_terms();
   static constexpr int kMatrixTerms = kFormat.matrix_terms();
+  static constexpr int kValueTerms = kFormat.value_terms();
   static constexpr int kKeyTerms = kFormat.key_terms();
   static constexpr int kWriteTerms = kFormat.write_terms();
   static constexpr int kStateTerms = kFormat.state_terms();
@@ -72,7 +73,7 @@ struct Variant {
   // Of one tile of values, which are the rows of these and of the states.
   struct ValueOperands {
     StoredTile<kInputTerms> out_grads[kTiles];
-    StoredTile<kMatrixTerms> writes[kTriangles][kTiles];  // V, or r and du
+    StoredTile<kValueTerms> writes[kTriangles][kTiles];  // V, or r and du
   };
   struct StateOperands {
     StoredTile<kStateTerms> tiles[2][kBlockWarps];  // by Sweep: S and dS
@@ -101,6 +102,12 @@ struct Tokens {
   LINATTN_DEVICE LiveRows rows() const { return LiveRows::first(count); }
 };
 
+// Of q, k, v, the output or their gradients, whose alignment backend.h promises.
+template <class V>
+LINATTN_DEVICE typename V::Tensor tensor_at(const Rows& rows, std::byte* first, int width) {
+  return {rows, first, width, width % 8 == 0};
+}
+
 // The chunk of a block, in the kernels that have one for each. Heads are neighbours, as they often
 // are in memory.
 struct Chunk {
@@ -121,6 +128,10 @@ struct Chunk {
     return {batch, head, Tokens::nth(line.keys, slot - line.slots.begin, chunk),
             Tokens::nth(line.queries, slot - line.first_query_slot, chunk),
             is_used ? work.record(batch, head, slot) : nullptr};
+  }
+
+  LINATTN_DEVICE std::byte* first_row(const Rows& rows, const Tokens& tokens) const {
+    return rows.at(batch, head, tokens.first);
   }
 };
 

@@ -9,18 +9,20 @@ namespace linattn::cuda::attention::staged {
 template <class V, int kKeyTiles>
 class StateColumns {
  public:
-  LINATTN_DEVICE StateColumns(const Work& work, int head, int value_tile)
-      : problem_(work.problem), layout_(work.layout), head_(head), value_tile_(value_tile) {}
+  static constexpr bool kFindsCentre = !V::kErases && !V::kQuotient;
+
+  LINATTN_DEVICE StateColumns(const Work& work, int value_tile)
+      : problem_(work.problem), layout_(work.layout), value_tile_(value_tile) {}
 
   LINATTN_DEVICE bool is_z() const { return value_tile_ == layout_.value_tiles; }
 
-  LINATTN_DEVICE void load(const StateRows& from, std::int64_t row) {
-    for_each_element(from, row, [](float& own, const float& stored) { own = stored; });
+  LINATTN_DEVICE void load(const StateRows& from, std::int64_t row, int head) {
+    for_each_element(from, row, head, [](float& own, const float& stored) { own = stored; });
   }
 
-  LINATTN_DEVICE void store(const StateRows& to, std::int64_t row) {
-    if (!(is_z() ? to.z : to.kv).owned_by(head_)) return;
-    for_each_element(to, row, [](float own, float& stored) { stored = own; });
+  LINATTN_DEVICE void store(const StateRows& to, std::int64_t row, int head) {
+    if (!(is_z() ? to.z : to.kv).owned_by(head)) return;
+    for_each_element(to, row, head, [](float own, float& stored) { stored = own; });
   }
 
   // sums += S^T features^T
@@ -41,6 +43,7 @@ class StateColumns {
                             const Features (&features)[kKeyTiles], Decays decays) {
 #pragma unroll
     for (int c = 0; c < kKeyTiles; ++c) {
+      if (c > 0 && c % 4 == 0 && is_padding(c)) break;
       Floats sum = {};
 #pragma unroll
       for (int j = 0; j < V::kTiles; ++j)
@@ -69,7 +72,7 @@ class StateColumns {
   }
 
   // Problem::centre, given a record that holds the final z.
-  LINATTN_DEVICE void store_mean_value(std::byte* record, std::int64_t sequence) const {
+  LINATTN_DEVICE void store_mean_value(std::byte* record, std::int64_t sequence, int head) const {
     RowValues sums = {};
     float total = 0;
 #pragma unroll
@@ -83,35 +86,44 @@ class StateColumns {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = sum_lanes<4>(sums.x[half]);
-      if (lane() % 4 == 0 && value(half) < problem_.value_dim)
-        problem_.centre.at<float>(sequence, head_)[value(half)] = total == 0 ? 0 : sum / total;
+      if (reread_lane() % 4 == 0 && value(half) < problem_.value_dim)
+        problem_.centre.at<float>(sequence, head)[value(half)] = total == 0 ? 0 : sum / total;
     }
   }
 
  private:
+  // A loop that asks now and then keeps the compiler from starting on all of its tiles at once,
+  // which spills registers.
+  LINATTN_DEVICE bool is_padding(int key_tile) const { return key_tile * kTile >= problem_.key_dim; }
+
   // Of this lane's upper or lower row.
   LINATTN_DEVICE int value(int half) const {
-    return (is_z() ? 0 : value_tile_ * kTile) + channel_at(row_of(2 * half));
+    return (is_z() ? 0 : value_tile_ * kTile) + channel_at(reread_lane() / 4) + 2 * half;
   }
 
   template <class Visit>
-  LINATTN_DEVICE void for_each_element(const StateRows& state, std::int64_t row, Visit visit) {
+  LINATTN_DEVICE void for_each_element(const StateRows& state, std::int64_t row, int head, Visit visit) {
     const Rows& rows = is_z() ? state.z : state.kv;
     if (!rows) return;
     const std::int64_t stride = is_z() ? sizeof(float) : rows.row_stride;
-    const int first_key = lane() % 4 * 4;
     const int values = is_z() ? 1 : problem_.value_dim;
-    const int keys[2] = {value(0) < values ? problem_.key_dim - first_key : 0,
-                         value(1) < values ? problem_.key_dim - first_key : 0};
-    std::byte* address = rows.at(row, head_) + first_key * stride + value(0) * sizeof(float);
+    // The lane's four keys of each tile take turns in the first one's registers. Unrolled, this
+    // loop's bounds and addresses would crowd the state out of the registers.
+#pragma unroll 1
+    for (int key = reread_lane() % 4 * 4, n = 0; n < 4; ++n, ++key) {
+      std::byte* address = rows.at(row, head) + key * stride + value(0) * sizeof(float);
 #pragma unroll
-    for (int c = 0; c < kKeyTiles; ++c, address += (kTile - 4) * stride) {
-#pragma unroll
-      for (int n = 0; n < 4; ++n, address += stride) {
+      for (int c = 0; c < kKeyTiles; ++c, address += kTile * stride) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          if (c * kTile + n < keys[half])
-            visit(tiles_[c].x[n % 2 + n / 2 * 4 + 2 * half], reinterpret_cast<float*>(address)[2 * half]);
+          float* x = tiles_[c].x + 2 * half;
+          float own = x[0];
+          if (c * kTile < problem_.key_dim - key && value(half) < values)
+            visit(own, reinterpret_cast<float*>(address)[2 * half]);
+          x[0] = x[1];
+          x[1] = x[4];
+          x[4] = x[5];
+          x[5] = own;
         }
       }
     }
@@ -119,7 +131,6 @@ class StateColumns {
 
   const Problem& problem_;
   const Layout& layout_;
-  const int head_;
   const int value_tile_;
   Floats tiles_[kKeyTiles] = {};
 };

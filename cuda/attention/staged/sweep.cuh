@@ -4,8 +4,10 @@
 
 #include <array>
 
+#include "cuda/attention/staged/cursor.cuh"
 #include "cuda/attention/staged/feed.cuh"
 #include "cuda/attention/staged/state.cuh"
+#include "cuda/attention/staged/stretch.cuh"
 
 namespace linattn::cuda::attention::staged {
 
@@ -18,44 +20,15 @@ class ColumnSweep {
   static constexpr int kTiles = V::kTiles;
 
  public:
-  // A warp that is not `active` only helps to copy.
-  LINATTN_DEVICE ColumnSweep(const Work& work, const Timeline& line, int head, int value_tile,
-                             bool active)
-      : work_(work),
-        problem_(work.problem),
-        line_(line),
-        head_(head),
-        value_tile_(value_tile),
-        active_(active),
-        slots_{greater(line.slots.begin, work.slots.begin), lesser(line.slots.end, work.slots.end)},
-        state_(work, head, value_tile) {}
+  LINATTN_DEVICE ColumnSweep(const Stretch& stretch, StateColumns<V, kKeyTiles>& state)
+      : stretch_(stretch), work_(stretch.work), problem_(work_.problem), active_(stretch.active), state_(state) {}
 
-  LINATTN_DEVICE void run(Sweep sweep) {
-    const bool forward = sweep == Sweep::kForward;
-    const bool has_start = line_.slots.begin == slots_.begin;
-    const bool has_end = line_.slots.end == slots_.end;
-    const bool opens = forward ? has_start : has_end;
-    const bool closes = forward ? has_end : has_start;
-    const Carry& carry = forward ? work_.forward : work_.reverse;
-    const std::int64_t carry_row = line_.batch - work_.rows.begin;
-    // Of the output heads that share a state, the first takes its gradient.
-    if (active_ && (forward || !opens || head_ % problem_.value.sharing == 0)) {
-      const StateRows& callers = forward ? problem_.initial : problem_.grad.final;
-      state_.load(opens ? callers : carry.from, opens ? line_.sequence : carry_row);
+  LINATTN_DEVICE void run() {
+    if (stretch_.sweep == Sweep::kReverse) return sweep_reverse();
+    if constexpr (!V::kQuotient) {
+      if (problem_.backward) return sweep_forward<false>();
     }
-    if (forward) {
-      if constexpr (V::kQuotient) sweep_forward<true>();
-      if constexpr (!V::kQuotient) problem_.backward ? sweep_forward<false>() : sweep_forward<true>();
-    } else {
-      sweep_reverse();
-    }
-    if (!active_) return;
-    const StateRows& callers = forward ? problem_.final : problem_.grad.initial;
-    state_.store(closes ? callers : carry.to, closes ? line_.sequence : carry_row);
-    if (!V::kErases && !V::kQuotient && closes && problem_.centre) {
-      std::byte* record = work_.record(line_.batch, head_, slots_.begin);
-      is_z() ? state_.record_z(record, sweep) : state_.store_mean_value(record, line_.sequence);
-    }
+    sweep_forward<true>();
   }
 
  private:
@@ -65,14 +38,14 @@ class ColumnSweep {
     const bool records = (V::kQuotient || !kReads) && work_.has_queries;
     const bool reads = kReads && (!V::kQuotient || work_.has_queries);
     auto feed = start_feed<Sweep::kForward>(reads);
-    const auto values = tensor(problem_.value);
-    const auto outs = tensor(V::kQuotient ? problem_.grad.out : problem_.out);
+    auto values = of_keys<Sweep::kForward>(problem_.value);
+    auto outs = of_queries<Sweep::kForward>(V::kQuotient ? problem_.grad.out : problem_.out);
     Half next_values[kTiles];
-    load(values, keys(slots_.begin), next_values);
-    for (std::int64_t slot = slots_.begin; feed.has_record(); feed.next_record(), ++slot) {
+    values.load(next_values);
+    for (; feed.has_record(); feed.next_record()) {
       if (active_ && records) state_.record(feed.record(), Sweep::kForward);
       Half out_grads[kTiles];
-      if (V::kQuotient) load(outs, queries(slot), out_grads);
+      if (V::kQuotient) outs.load(out_grads);
 
       // Read the state.
       Tiles recalled = {};
@@ -94,7 +67,6 @@ class ColumnSweep {
           written[i] = is_z() ? first_row(ColumnValues{{1, 1, 1, 1}})
                               : times(transposed(unmasked(scalars, i, next_values[i])));
         });
-        load(values, keys(slot + 1), next_values);
         if constexpr (V::kErases) {
           for_each_tile([&](int i) {
             written[i] = minus(written[i], times(recalled[i], of(scalars.key_reads, i)));
@@ -114,9 +86,10 @@ class ColumnSweep {
             record_dots(feed.record(), out, out_grads);
           } else {
             for_each_tile([&](int i) { out[i] = times(out[i], of(scalars.weight, i)); });
-            store(outs, queries(slot), out, [](int, const Half& tile) { return tile; });
+            store(outs, out, [](int, const Half& tile) { return tile; });
           }
         }
+        values.load(next_values);
       }
 
       // Update the state.
@@ -127,17 +100,17 @@ class ColumnSweep {
 
   LINATTN_DEVICE void sweep_reverse() {
     auto feed = start_feed<Sweep::kReverse>(true);
-    const auto out_grads = tensor(problem_.grad.out);
-    const auto value_grads = tensor(problem_.grad.value);
+    auto out_grads = of_queries<Sweep::kReverse>(problem_.grad.out);
+    auto value_grads = of_keys<Sweep::kReverse>(problem_.grad.value);
     Half next_grads[kTiles];
-    load(out_grads, queries(slots_.end - 1), next_grads);
-    for (std::int64_t slot = slots_.end - 1; feed.has_record(); feed.next_record(), --slot) {
+    out_grads.load(next_grads);
+    for (; feed.has_record(); feed.next_record()) {
       if (active_) state_.record(feed.record(), Sweep::kReverse);
 
       // Read the state's gradient.
       Tiles grads = {};
       const auto& writers = feed.writers();
-      if (active_) state_.template read<V::kMatrixTerms>(writers.tiles, grads);
+      if (active_) state_.template read<V::kValueTerms>(writers.tiles, grads);
 
       // Add what the chunk's own queries give.
       const auto& matrices = feed.matrices();
@@ -155,7 +128,6 @@ class ColumnSweep {
           query_writes[i] = Write::from(times(weighted[i], of(scalars.query_reads, i)));
           grads[i] = times(grads[i], of(scalars.key_writes, i));
         });
-        load(out_grads, queries(slot - 1), next_grads);
         add_triangle<Sweep::kReverse>(grads, weighted, matrices.triangles[V::kScores]);
         if constexpr (V::kErases) {
           correct<Sweep::kReverse>(matrices, grads);
@@ -165,8 +137,9 @@ class ColumnSweep {
             erasures[i] = Write::from(negated(times(grads[i], of(scalars.key_reads, i))));
           });
         }
-        store(value_grads, keys(slot), grads,
+        store(value_grads, grads,
               [&](int i, const Half& tile) { return unmasked(scalars, i, tile); });
+        out_grads.load(next_grads);
       }
 
       // Update the state's gradient.
@@ -184,7 +157,7 @@ class ColumnSweep {
   LINATTN_DEVICE static void add_triangle(Tiles& sums, const Tiles& contents,
                                           const typename V::Triangle& triangle) {
     for_each_tile([&](int from) {
-      const auto operand = Split<V::kMatrixTerms>::from(contents[from]);
+      const auto operand = Split<V::kValueTerms>::from(contents[from]);
       for_each_tile([&](int to) {
         if (kSweep == Sweep::kForward && from <= to)
           add_product(sums[to], operand, triangle[pair_index(to, from)].load(Side::kRight));
@@ -204,7 +177,7 @@ class ColumnSweep {
 
   LINATTN_DEVICE void record_dots(std::byte* record, const Tiles& out,
                                   const Half (&out_grads)[kTiles]) const {
-    float* to = part_at<float[V::kChunk]>(record, work_.layout.dots)[value_tile_];
+    float* to = part_at<float[V::kChunk]>(record, work_.layout.dots)[stretch_.value_tile];
     for_each_tile([&](int i) {
       ColumnValues dots{{out[i][0], out[i][1], out[i][4], out[i][5]}};
       if (V::kQuotient && !is_z()) {
@@ -217,42 +190,42 @@ class ColumnSweep {
 
   template <Sweep kSweep>
   LINATTN_DEVICE Feed<V, kKeyTiles, kSweep> start_feed(bool with_queries) const {
-    const std::int64_t first = kSweep == Sweep::kForward ? slots_.begin : slots_.end - 1;
-    return {work_.layout, work_.record(line_.batch, head_, first), static_cast<int>(slots_.size()),
+    const std::int64_t first = kSweep == Sweep::kForward ? stretch_.slots.begin : stretch_.slots.end - 1;
+    return {work_.layout, stretch_.record(first), static_cast<int>(stretch_.slots.size()),
             with_queries};
   }
 
+  template <Sweep kSweep>
+  LINATTN_DEVICE Cursor<V, kSweep> of_keys(const Rows& rows) const {
+    return cursor<kSweep>(rows, stretch_.line.keys, stretch_.line.slots.begin);
+  }
+  template <Sweep kSweep>
+  LINATTN_DEVICE Cursor<V, kSweep> of_queries(const Rows& rows) const {
+    return cursor<kSweep>(rows, stretch_.line.queries, stretch_.line.first_query_slot);
+  }
+
   // z's tile lies beyond the width of every tensor, so it loads and stores nothing.
-  LINATTN_DEVICE typename V::Tensor tensor(const Rows& rows) const {
-    return {rows, line_.batch, head_, problem_.value_dim};
+  template <Sweep kSweep>
+  LINATTN_DEVICE Cursor<V, kSweep> cursor(const Rows& rows, Range tokens,
+                                          std::int64_t first_slot) const {
+    const std::int64_t first = tokens.begin + (stretch_.slots.begin - first_slot) * V::kChunk;
+    const auto tensor = tensor_at<V>(rows, rows.at(stretch_.line.batch, stretch_.head, first), problem_.value_dim);
+    return {tensor[stretch_.value_tile], first, static_cast<int>(stretch_.slots.size()), tokens};
   }
 
-  LINATTN_DEVICE void load(const typename V::Tensor& from, const Tokens& tokens,
-                           Half (&to)[kTiles]) const {
-    from.load(tokens.first, tokens.rows(), value_tile_, to);
-  }
-
-  template <class Finish>
-  LINATTN_DEVICE void store(const typename V::Tensor& to, const Tokens& tokens, const Tiles& tiles,
-                            Finish finish) const {
+  template <Sweep kSweep, class Finish>
+  LINATTN_DEVICE static void store(Cursor<V, kSweep>& to, const Tiles& tiles, Finish finish) {
     Half rows[kTiles];
     for_each_tile([&](int i) { rows[i] = finish(i, transposed(Half::from(tiles[i]))); });
-    to.store(tokens.first, tokens.rows(), value_tile_, rows);
+    to.store(rows);
   }
 
   LINATTN_DEVICE static Half unmasked(const TokenScalars& scalars, int i, const Half& rows) {
     return LiveRows(scalars.keys[lane() / 4]).keep(i, rows);
   }
 
-  LINATTN_DEVICE Tokens keys(std::int64_t slot) const {
-    return Tokens::nth(line_.keys, slot - line_.slots.begin, V::kChunk);
-  }
-  LINATTN_DEVICE Tokens queries(std::int64_t slot) const {
-    return Tokens::nth(line_.queries, slot - line_.first_query_slot, V::kChunk);
-  }
-
   LINATTN_DEVICE typename V::ValueOperands& operands(std::byte* record) const {
-    return part_at<typename V::ValueOperands>(record, work_.layout.values)[value_tile_];
+    return part_at<typename V::ValueOperands>(record, work_.layout.values)[stretch_.value_tile];
   }
 
   LINATTN_DEVICE bool is_z() const { return !V::kErases && state_.is_z(); }
@@ -271,35 +244,22 @@ class ColumnSweep {
     for (int i = 0; i < kTiles; ++i) visit(i);
   }
 
+  const Stretch& stretch_;
   const Work& work_;
   const Problem& problem_;
-  const Timeline& line_;
-  const int head_;
-  const int value_tile_;
   const bool active_;
-  const Range slots_;  // that are in the slab
-  StateColumns<V, kKeyTiles> state_;
+  StateColumns<V, kKeyTiles>& state_;
 };
 
-// The blocks of a head are neighbours, so that they share its records in the L2 cache.
 template <class V, int kKeyTiles>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     sweep_kernel(const __grid_constant__ Work work, const Sweeps sweeps) {
-  unsigned index = blockIdx.x;
-  const auto take = [&](unsigned count) {
-    const auto digit = static_cast<int>(index % count);
-    index /= count;
-    return digit;
-  };
-  const int value_tile = sweeps.first_tile + take(sweeps.blocks_per_head()) * kBlockWarps + warp();
-  const Sweep sweep = take(sweeps.directions()) == 0 ? sweeps.first : sweeps.last;
-  const int head = take(work.problem.heads);
-  const Timeline line = Timeline::of(work.problem, V::kChunk, work.rows.begin + index);
-  // An empty sequence passes its state on in the slab of its first slot.
-  if (line.slots.begin >= work.slots.end ||
-      greater(line.slots.end, line.slots.begin + 1) <= work.slots.begin)
-    return;
-  ColumnSweep<V, kKeyTiles>(work, line, head, value_tile, value_tile < sweeps.end_tile).run(sweep);
+  const Stretch stretch = Stretch::of_warp(work, sweeps, V::kChunk);
+  if (!stretch.exists()) return;
+  StateColumns<V, kKeyTiles> state(work, stretch.value_tile);
+  stretch.open(state);
+  ColumnSweep<V, kKeyTiles>(stretch, state).run();
+  Stretch::of_warp(work, sweeps, V::kChunk).close(state);  // anew, to spare the loop's registers
 }
 
 template <class V, int kKeyTiles>

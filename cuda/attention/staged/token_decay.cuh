@@ -87,6 +87,8 @@ LINATTN_DEVICE Floats weigh_pairs(const Floats& pairs, const typename V::TokenSc
 
 // All pairs of a chunk are one level; see channel_decay.cuh.
 struct AllPairs {
+  LINATTN_DEVICE static constexpr bool reads(int /*tile*/) { return true; }
+  LINATTN_DEVICE static constexpr bool writes(int /*tile*/) { return true; }
   LINATTN_DEVICE static constexpr bool has(int i, int j) { return j <= i; }
   LINATTN_DEVICE static const Floats& decayed(int /*tile*/, const Floats& x) { return x; }
 
