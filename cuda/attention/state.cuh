@@ -53,6 +53,44 @@ struct State {
     move_centre(work.problem, sweep, stored);
   }
 
+  // A span's centre, from a state that is complete after the first barrier in here. Thread v writes
+  // column v of `to`, modulo the block's size, and so may read it at once.
+  LINATTN_DEVICE void choose_centre(const Problem& problem, const Task& task, const Span& span,
+                                    T* to) const {
+    T survives = 1;
+#pragma unroll 1
+    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
+      if (problem.log_decay.width > 1 || (problem.log_decay && k == warp())) {
+        const int channel = problem.log_decay.width > 1 ? k : 0;
+        survives =
+            decay_of(log_survival<T>(total_log_decay<T>(problem, task, span.tokens, channel)));
+      }
+      if (lane() == 0) survival[k] = survives;
+    }
+    __syncthreads();
+
+    CentreWeights<T> weights;  // which every warp finds for itself
+    const std::byte* first_key = problem.key.at(task.batch, task.head, span.tokens.begin);
+    const bool has_key = !problem.mask.ignores(task.batch, span.tokens.begin);
+#pragma unroll 1
+    for (int k = lane(); k < problem.key_dim; k += kWarp) {
+      const T key =
+          feature(problem.feature_map, load_element<T>(problem.dtype, first_key, k), T(1));
+      weights.add_channel(z[k], has_key ? key : 0, survival[k]);
+    }
+    weights = {sum_lanes(weights.kept), sum_lanes(weights.total)};
+    if (weights.needs_sample()) store_sample_mean(problem, task, Sample(problem, task, span), to);
+    for_each_index(problem.value_dim, [&](int v) {
+      const T rows = sum_of(problem.key_dim, [&](int k) {
+        return weights.row_weight(z[k], survival[k]) * (*this)(k, v);
+      });
+      const T mean = weights.centre(rows, centre[v], weights.needs_sample() ? to[v] : 0);
+      // Tensor cores round v - c. With c in v's own dtype that is exact wherever the two are close.
+      // The mean of a state that the caller made may be beyond float16.
+      to[v] = magnitude(mean) < T(6e4) ? rounded_to(problem.dtype, mean) : mean;
+    });
+  }
+
   // Stores what the route ends with. It starts with a barrier.
   LINATTN_DEVICE void finish(const Work& work, const Route& route, Role role) const {
     const Problem& problem = work.problem;
@@ -137,43 +175,6 @@ struct State {
     }
     set_centre(problem, to);
     __syncthreads();
-  }
-
-  // Each thread writes those columns of `to` that it reads in move_centre().
-  LINATTN_DEVICE void choose_centre(const Problem& problem, const Task& task, const Span& span,
-                                    T* to) const {
-    T survives = 1;
-#pragma unroll 1
-    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
-      if (problem.log_decay.width > 1 || (problem.log_decay && k == warp())) {
-        const int channel = problem.log_decay.width > 1 ? k : 0;
-        survives =
-            decay_of(log_survival<T>(total_log_decay<T>(problem, task, span.tokens, channel)));
-      }
-      if (lane() == 0) survival[k] = survives;
-    }
-    __syncthreads();
-
-    CentreWeights<T> weights;  // which every warp finds for itself
-    const std::byte* first_key = problem.key.at(task.batch, task.head, span.tokens.begin);
-    const bool has_key = !problem.mask.ignores(task.batch, span.tokens.begin);
-#pragma unroll 1
-    for (int k = lane(); k < problem.key_dim; k += kWarp) {
-      const T key =
-          feature(problem.feature_map, load_element<T>(problem.dtype, first_key, k), T(1));
-      weights.add_channel(z[k], has_key ? key : 0, survival[k]);
-    }
-    weights = {sum_lanes(weights.kept), sum_lanes(weights.total)};
-    if (weights.needs_sample()) store_sample_mean(problem, task, Sample(problem, task, span), to);
-    for_each_index(problem.value_dim, [&](int v) {
-      const T rows = sum_of(problem.key_dim, [&](int k) {
-        return weights.row_weight(z[k], survival[k]) * (*this)(k, v);
-      });
-      const T mean = weights.centre(rows, centre[v], weights.needs_sample() ? to[v] : 0);
-      // Tensor cores round v - c. With c in v's own dtype that is exact wherever the two are close.
-      // The mean of a state that the caller made may be beyond float16.
-      to[v] = magnitude(mean) < T(6e4) ? rounded_to(problem.dtype, mean) : mean;
-    });
   }
 
   LINATTN_DEVICE void store_sample_mean(const Problem& problem, const Task& task,

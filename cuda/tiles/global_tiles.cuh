@@ -7,51 +7,73 @@
 
 namespace linattn::cuda {
 
-// This thread's vectors of one head, whose `width` is a multiple of 8. S is a ChunkShape.
+// A row of one head that moves kStep rows at a time, so that a loop only adds to its address. It
+// starts at a row of the first chunk.
+template <class T, int kStep>
+class RowCursor {
+ public:
+  template <int kChunk>
+  LINATTN_DEVICE RowCursor(const Rows& rows, std::int64_t batch, int head,
+                           const TokenChunk<kChunk>& first, int row, int column = 0)
+      : address_(rows.at(batch, head, first.token(row)) + column * sizeof(T)),
+        step_(kStep * first.direction * rows.row_stride) {}
+
+  // Returns the present address, which need not lie in the tensor, and moves on.
+  LINATTN_DEVICE T* next() {
+    T* present = reinterpret_cast<T*>(address_);
+    address_ += step_;
+    return present;
+  }
+
+ private:
+  std::byte* address_;
+  std::int64_t step_;
+};
+
+// This thread's vectors of one head, whose `width` is a multiple of 8. S is a ChunkShape. Each call
+// takes the next chunk, and is told how many tokens that has.
 template <DType kDType, class S>
 class GlobalVectors {
  public:
   using Vector = Halves<kDType>;
+  using Vectors = Vector[S::kTokenTiles];
   using Tokens = TokenChunk<S::kChunk>;
 
-  LINATTN_DEVICE GlobalVectors(const Rows& rows, std::int64_t batch, int head, int width)
-      : rows_(rows),
-        in_width_(S::vector_column() < width),
-        column_(rows.at(batch, head) + (in_width_ ? S::vector_column() * size_of(kDType) : 0)) {}
+  LINATTN_DEVICE GlobalVectors(const Rows& rows, std::int64_t batch, int head, int width,
+                               const Tokens& first)
+      : width_(width),
+        cursor_(rows, batch, head, first, S::vector_row(0), S::vector_column() / kPerLane) {}
 
-  LINATTN_DEVICE bool has(const Tokens& chunk, int tile) const {
-    return in_width_ && S::vector_row(tile) < chunk.size();
+  LINATTN_DEVICE bool has(int size, int tile) const {
+    return S::vector_column() < width_ && S::vector_row(0) < size - tile * kTile;
   }
 
-  // Starts the copy of a chunk. What lies beyond its tokens or the head's width becomes zero.
-  LINATTN_DEVICE void fetch(const Tokens& chunk, HalfChunk<kDType, S>& to) const {
-#pragma unroll
-    for (int tile = 0; tile < S::kTokenTiles; ++tile) {
-      const bool present = has(chunk, tile);
-      const std::byte* from = address(chunk, tile);
-      ptx::copy_async(&to.vector(tile), present ? from : column_, present);
-    }
+  // Starts the copy. What lies beyond the chunk's tokens or the head's width becomes zero.
+  LINATTN_DEVICE void fetch(int size, HalfChunk<kDType, S>& to) {
+    for_each_vector([&](int tile, const Vector* from) {
+      ptx::copy_async(&to.vector(tile), from, has(size, tile));
+    });
   }
 
-  LINATTN_DEVICE Vector load(const Tokens& chunk, int tile) const {
-    const auto* from = reinterpret_cast<const Vector*>(address(chunk, tile));
-    return has(chunk, tile) ? *from : Vector{};
+  LINATTN_DEVICE void load(int size, Vectors& to) {
+    for_each_vector(
+        [&](int tile, const Vector* from) { to[tile] = has(size, tile) ? *from : Vector{}; });
   }
 
-  LINATTN_DEVICE void store(const Tokens& chunk, int tile, const Vector& vector) const {
-    auto* to = reinterpret_cast<Vector*>(address(chunk, tile));
-    if (has(chunk, tile)) *to = vector;
+  LINATTN_DEVICE void store(int size, const Vectors& from) {
+    for_each_vector([&](int tile, Vector* to) {
+      if (has(size, tile)) *to = from[tile];
+    });
   }
 
  private:
-  LINATTN_DEVICE std::byte* address(const Tokens& chunk, int tile) const {
-    return column_ + chunk.token(S::vector_row(0)) * rows_.row_stride +
-           tile * kTile * chunk.direction * rows_.row_stride;
+  template <class Visit>
+  LINATTN_DEVICE void for_each_vector(Visit visit) {
+    S::for_each_tile([&](int tile) { visit(tile, cursor_.next()); });
   }
 
-  const Rows& rows_;
-  const bool in_width_;
-  std::byte* const column_;
+  int width_;
+  RowCursor<Vector, kTile> cursor_;
 };
 
 }  // namespace linattn::cuda

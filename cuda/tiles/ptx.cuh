@@ -23,6 +23,9 @@ __device__ __forceinline__ int thread_index() {
   return index;
 }
 
+// threadIdx.x, for the few addresses that a main loop should keep in registers.
+__device__ __forceinline__ int kept_thread_index() { return static_cast<int>(threadIdx.x); }
+
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -86,7 +89,8 @@ LINATTN_LDMATRIX(load_matrices, "")
 LINATTN_LDMATRIX(load_matrices_transposed, ".trans")
 #undef LINATTN_LDMATRIX
 
-// Starts to copy 16 bytes from global to shared memory, or to write zeros if not `present`.
+// Starts to copy 16 bytes from global to shared memory, or to write zeros if not `present`. Then
+// `from` is not read, and may lie outside any tensor.
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :

@@ -15,13 +15,48 @@ struct ChunkShape {
   static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kTokenTiles = kChunk / kTile;
 
+  template <class Visit>
+  LINATTN_DEVICE static void for_each_tile(Visit visit) {
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) visit(tile);
+  }
+
   // A thread has one vector in each tile of tokens, always at the same columns.
   static constexpr int kLanesPerRow = kWidth / kPerLane;
   LINATTN_DEVICE static int vector_row(int tile) {
-    return tile * kTile + thread_index() / kLanesPerRow;
+    return tile * kTile + kept::thread_index() / kLanesPerRow;
   }
-  LINATTN_DEVICE static int vector_column() { return thread_index() % kLanesPerRow * kPerLane; }
+  LINATTN_DEVICE static int vector_column() { return kept::thread_index() % kLanesPerRow * kPerLane; }
   LINATTN_DEVICE static float sum_row(float x) { return sum_lanes<kLanesPerRow>(x); }
+
+  // The threads of a row share out the work that is done once for a token: each takes its token in
+  // one of the tiles. The whole warp must call the functions that shuffle.
+  LINATTN_DEVICE static int own_tile() { return kept::lane() % kTokenTiles; }
+
+  // The sum of share(own_tile()) along the row. Lanes trade half of their tiles at each step.
+  template <class Share>
+  LINATTN_DEVICE static float sum_own_row(Share share) {
+    float sums[kTokenTiles];
+    for_each_tile([&](int tile) { sums[tile] = share(tile); });
+#pragma unroll
+    for (int half = kTokenTiles / 2; half > 0; half /= 2) {
+      const bool upper = (own_tile() & half) != 0;
+#pragma unroll
+      for (int n = 0; n < half; ++n) {
+        const float given = upper ? sums[n] : sums[n + half];
+        sums[n] = (upper ? sums[n + half] : sums[n]) + __shfl_xor_sync(~0U, given, half);
+      }
+    }
+#pragma unroll
+    for (int step = kTokenTiles; step < kLanesPerRow; step *= 2)
+      sums[0] += __shfl_xor_sync(~0U, sums[0], step);
+    return sums[0];
+  }
+
+  // x of the row's thread that took this tile.
+  LINATTN_DEVICE static float from_owner(int tile, float x) {
+    return __shfl_sync(~0U, x, kept::lane() - own_tile() + tile);
+  }
 
   // This thread's columns of one padded row.
   LINATTN_DEVICE static Floats vector_of(const float* row) {
@@ -34,7 +69,8 @@ template <DType kDType, class S>
 class HalfChunk {
  public:
   LINATTN_DEVICE Halves<kDType>& vector(int tile) {
-    return at(tile, S::vector_row(0), S::vector_column() / kPerLane);
+    const int own = offset(S::vector_row(0), S::vector_column() / kPerLane);
+    return *reinterpret_cast<Halves<kDType>*>(at(tile, 0, own));
   }
 
   // Rows are tokens and columns are channels.
@@ -53,19 +89,29 @@ class HalfChunk {
   }
 
  private:
+  static constexpr int kVectorBytes = 16;
+  static constexpr int kRowBytes = S::kLanesPerRow * kVectorBytes;
+
   // This lane's address for ldmatrix, which takes a tile's four quarters down first, or across.
   LINATTN_DEVICE const void* quarter_row(int tokens, int channels, bool down_first) {
-    const int down = down_first ? lane() / 8 % 2 : lane() / 16;
-    const int across = down_first ? lane() / 16 : lane() / 8 % 2;
-    return &at(tokens, down * 8 + lane() % 8, 2 * channels + across);
+    const int lane = kept::lane();
+    const int down = down_first ? lane / 8 % 2 : lane / 16;
+    const int across = down_first ? lane / 16 : lane / 8 % 2;
+    const int in_first_tile = offset(down * 8 + lane % 8, across);
+    return at(tokens, channels / 4, in_first_tile ^ channels % 4 * 2 * kVectorBytes);
   }
 
-  // Indexed so that all but the permutation folds into an instruction's offset.
-  LINATTN_DEVICE Halves<kDType>& at(int tokens, int row, int vector) {
-    return vectors_[tokens][row][vector / 8][vector % 8 ^ row % 8];
+  LINATTN_DEVICE static int offset(int row, int vector) {
+    return row * kRowBytes | (vector ^ row % 8) * kVectorBytes;
   }
 
-  Halves<kDType> vectors_[S::kTokenTiles][kTile][S::kLanesPerRow / 8][8];
+  // A group is 64 channels, which the permutation does not leave. So a lane needs one register for
+  // each offset, and the rest folds into the instruction.
+  LINATTN_DEVICE std::byte* at(int tokens, int group, int offset) {
+    return bytes_ + offset + (tokens * kTile * kRowBytes + group * 8 * kVectorBytes);
+  }
+
+  alignas(16) std::byte bytes_[S::kChunk * kRowBytes];
 };
 
 // Takes transposed tiles from warps and gives vectors to threads. Rows are padded, and the halves
@@ -75,7 +121,7 @@ class FloatChunk {
  public:
   // This warp's 16 channels.
   LINATTN_DEVICE void store_transposed(int tokens, const Floats& tile) {
-    const int channel = swapped(warp() * kTile + row_of(0));
+    const int channel = swapped(kept::warp() * kTile + row_of(0));
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e)
       rows_[tokens][column_of(e)][channel + e / 2 % 2 * 8] = tile[e];

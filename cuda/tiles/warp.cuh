@@ -15,6 +15,14 @@ LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
 LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
 LINATTN_DEVICE int warp_count() { return thread_count() / kWarp; }
 
+// The same numbers, for addresses in a main loop. The compiler works out what derives from these
+// once, ahead of the loop, and what derives from those above wherever it is used.
+namespace kept {
+LINATTN_DEVICE int thread_index() { return ptx::kept_thread_index(); }
+LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
+LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
+}  // namespace kept
+
 // Gives each group of kLanes neighbouring lanes its total. The whole warp must call it.
 template <int kLanes = kWarp, class T>
 LINATTN_DEVICE T sum_lanes(T x) {

@@ -37,10 +37,17 @@ struct Variant {
   using SplitOperand = Terms<WideOperand, kTerms>;
   // A chunk's result, transposed: this warp's 16 channels for each tile of tokens.
   using Accumulators = Floats[Shape::kTokenTiles];
+  // The same channels of a chunk's contents.
+  using ContentTiles = Half[Shape::kTokenTiles];
 
-  LINATTN_DEVICE static Global global(const Rows& rows, const Problem& problem, const Task& task,
-                                      Input like) {
-    return {rows, task.batch, task.head, width_of(problem, like)};
+  LINATTN_DEVICE static Global inputs(const Problem& problem, const Task& task, Input input,
+                                      const Tokens& first) {
+    return {rows_of(problem, input), task.batch, task.head, width_of(problem, input), first};
+  }
+
+  LINATTN_DEVICE static Global results(const Problem& problem, const Task& task,
+                                       const Tokens& first) {
+    return {results_of(problem, kRole), task.batch, task.head, width_of(problem, kTarget), first};
   }
 };
 
@@ -57,8 +64,22 @@ struct Stage {
   Operand readers;
   Operand selectors;
   Operand contents;
-  Token<float> tokens[V::Shape::kChunk];
+  // Only a reverse sweep has weights, and only kKeyGrad biases; see roles.cuh.
+  alignas(8) float weights[V::Shape::kChunk];
+  alignas(8) float biases[V::Shape::kChunk];
+  bool ignored[V::Shape::kChunk];  // if the call has a mask
   PresentIf<V::kDecays, ChunkDecay> decay;
+
+  // Whether the mask hides this thread's vector of the input, or of its gradient.
+  LINATTN_DEVICE bool ignores(const Problem& problem, Input input, int tile) const {
+    return is_masked(input) && problem.mask.data != nullptr && ignored[V::Shape::vector_row(tile)];
+  }
+
+  LINATTN_DEVICE void load_contents(typename V::ContentTiles& to) {
+#pragma unroll
+    for (int j = 0; j < V::Shape::kTokenTiles; ++j)
+      to[j] = contents.transposed_tile(j, kept::warp(), Side::kLeft);
+  }
 };
 
 // The lower triangle of a chunk's scores.
@@ -87,6 +108,7 @@ struct SharedMemory {
 
   alignas(32) float z[kWidth];
   alignas(32) float centre[kWidth];
+  alignas(8) float centre_change[kWidth];
   float survival[kWidth];
   float norms[Sample::kMaxSize];
   Route route;

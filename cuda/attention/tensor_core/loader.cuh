@@ -7,95 +7,79 @@
 
 namespace linattn::cuda::attention {
 
-// A sweep kReads, kWrites or, if it is causal, does both.
-template <class V>
+// A sweep kReads, kWrites or, if it is causal, does both. A chunk's `size` is its count of tokens.
+template <class V, bool kReads, bool kWrites>
 class Loader {
   using S = typename V::Shape;
-  using Tokens = typename V::Tokens;
   using Half = typename V::Half;
+  using Global = typename V::Global;
+  using Operand = typename Stage<V>::Operand;
 
  public:
-  // One token's numbers. They wait in registers for a chunk, which hides their latency.
-  struct Scalars {
-    Token<float> token;
-    float log_decay = 0;
-  };
-
-  LINATTN_DEVICE Loader(const Problem& problem, const Task& task)
+  LINATTN_DEVICE Loader(const Problem& problem, const Task& task, const typename V::Tokens& first)
       : problem_(problem),
-        task_(task),
-        readers_(global(V::kReader)),
-        selectors_(global(V::kSelector)),
-        contents_(global(V::kContent)) {}
+        readers_(V::inputs(problem, task, V::kReader, first)),
+        selectors_(V::inputs(problem, task, V::kSelector, first)),
+        contents_(V::inputs(problem, task, V::kContent, first)) {}
 
-  // Each chunk is one group of copies, even if it is empty.
-  template <bool kReads, bool kWrites>
-  LINATTN_DEVICE void fetch(const Tokens& chunk, Stage<V>& stage) const {
-    if (kReads) readers_.fetch(chunk, stage.readers);
-    if (kWrites) selectors_.fetch(chunk, stage.selectors);
-    if (kWrites) contents_.fetch(chunk, stage.contents);
+  // Starts to copy the next chunk. Each is one group of copies, even if it is empty.
+  LINATTN_DEVICE void fetch(int size, Stage<V>& stage) {
+    for_each_operand(stage,
+                     [&](Input, Operand& operand, Global& from) { from.fetch(size, operand); });
     ptx::commit_copies();
   }
 
-  template <bool kReads, bool kWrites>
-  LINATTN_DEVICE Scalars load_scalars(const Tokens& chunk) const {
-    const int row = thread_index();
-    Scalars scalars{load_token<float>(problem_, task_, V::kRole, chunk, row, kReads, kWrites)};
-    if (V::kDecays && row < chunk.size()) {
-      scalars.log_decay = problem_.log_decay_of<float>(task_.batch, task_.head)(chunk.token(row));
-    }
-    return scalars;
-  }
-
-  LINATTN_DEVICE static void publish(const Scalars& scalars, Stage<V>& stage) {
-    if (thread_index() >= S::kChunk) return;
-    stage.tokens[thread_index()] = scalars.token;
-    if constexpr (V::kDecays) stage.decay.template set<V::kSweep>(scalars.log_decay);
-  }
-
-  // Waits for the older of the two chunks in flight, and makes operands of it.
-  template <bool kReads, bool kWrites>
-  LINATTN_DEVICE void prepare(const Tokens& chunk, Stage<V>& stage) const {
+  // Waits for the older of the two chunks in flight, and makes operands of it in place.
+  LINATTN_DEVICE void prepare(int size, Stage<V>& stage) {
     ptx::wait_for_copies<1>();
-    if (kWrites) prepare_operand<V::kSelector>(chunk, stage, stage.selectors);
-    if (kWrites) prepare_operand<V::kContent>(chunk, stage, stage.contents);
-    if (kReads) prepare_operand<V::kReader>(chunk, stage, stage.readers);
+    with_feature_map(problem_.feature_map, [&]<FeatureMap kMap>() {
+      for_each_operand(stage, [](Input input, Operand& operand, Global&) {
+        if (kMap == FeatureMap::kIdentity || !has_features(input)) return;
+        transform(operand, [](const Half& x) { return VectorFeatures<S, kMap>::of(x).y; });
+      });
+    });
+    for_each_operand(stage, [&](Input input, Operand& operand, Global&) {
+      if (input == Input::kValue && is_centred(problem_)) subtract_centre(operand);
+    });
+    if (size < S::kChunk || problem_.key_dim < S::kWidth || problem_.mask.data != nullptr)
+      clear_absent(size, stage);
   }
 
  private:
-  LINATTN_DEVICE typename V::Global global(Input input) const {
-    return V::global(rows_of(problem_, input), problem_, task_, input);
+  template <class Visit>
+  LINATTN_DEVICE void for_each_operand(Stage<V>& stage, Visit visit) {
+    if (kReads) visit(V::kReader, stage.readers, readers_);
+    if (kWrites) visit(V::kSelector, stage.selectors, selectors_);
+    if (kWrites) visit(V::kContent, stage.contents, contents_);
   }
 
-  // In place: phi or the centre (if any), and then the masks.
-  template <Input kInput>
-  LINATTN_DEVICE void prepare_operand(const Tokens& chunk, const Stage<V>& stage,
-                                      typename Stage<V>::Operand& operand) const {
-    if (kInput == Input::kGradOut) return;
-    const bool changes =
-        has_features(kInput) ? problem_.feature_map != FeatureMap::kIdentity : is_centred(problem_);
-    const bool masks = is_masked(kInput) && problem_.mask.data != nullptr;
-    if (!changes && !masks) return;
-#pragma unroll
-    for (int tile = 0; tile < S::kTokenTiles; ++tile) {
-      Half vector = operand.vector(tile);
-      if (has_features(kInput)) {
-        vector = Half::from(VectorFeatures<S>::of(problem_.feature_map, vector).y);
-      } else if (changes) {
-        const Floats centre = S::vector_of(SharedMemory<V>::get().centre);
-        vector = Half::from(Floats::of([&](int e) { return vector[e] - centre[e]; }));
-      }
-      const int row = S::vector_row(tile);
-      const bool ignored = is_masked(kInput) && stage.tokens[row].ignored;
-      const bool live =
-          row < chunk.size() && S::vector_column() < width_of(problem_, kInput) && !ignored;
-      operand.vector(tile) = live ? vector : Half{};  // phi(0) need not be 0
-    }
+  template <class Change>
+  LINATTN_DEVICE static void transform(Operand& operand, Change change) {
+    Half vectors[S::kTokenTiles];
+    S::for_each_tile([&](int tile) { vectors[tile] = operand.vector(tile); });
+    S::for_each_tile([&](int tile) { operand.vector(tile) = Half::from(change(vectors[tile])); });
+  }
+
+  // The centre is 0 beyond the head's width.
+  LINATTN_DEVICE static void subtract_centre(Operand& values) {
+    const Floats centre = S::vector_of(SharedMemory<V>::get().centre);
+    transform(values,
+              [&](const Half& v) { return Floats::of([&](int e) { return v[e] - centre[e]; }); });
+  }
+
+  // Ignored tokens become zero. So does the padding, which phi or the centre may have changed.
+  LINATTN_DEVICE void clear_absent(int size, Stage<V>& stage) {
+    for_each_operand(stage, [&](Input input, Operand& operand, Global& from) {
+      if (input == Input::kGradOut) return;
+      S::for_each_tile([&](int tile) {
+        if (!from.has(size, tile) || stage.ignores(problem_, input, tile))
+          operand.vector(tile) = Half{};
+      });
+    });
   }
 
   const Problem& problem_;
-  const Task& task_;
-  const typename V::Global readers_, selectors_, contents_;
+  Global readers_, selectors_, contents_;
 };
 
 }  // namespace linattn::cuda::attention

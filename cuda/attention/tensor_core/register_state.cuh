@@ -12,12 +12,13 @@ class RegisterState {
   using S = typename V::Shape;
   using Half = typename V::Half;
   using WideOperand = typename V::WideOperand;
+  using ContentTiles = typename V::ContentTiles;
   static constexpr Role kRole = V::kRole;
 
  public:
   LINATTN_DEVICE explicit RegisterState(const Problem& problem) : problem_(problem) {}
 
-  // Where the state lies between spans.
+  // Where the state lies before and after a sweep, and while a centre is chosen.
   LINATTN_DEVICE static State<float> in_shared_memory() {
     return {&shared().kv[0][0], S::kWidth + 1, 1, shared().z, shared().centre,
             shared().survival,  shared().norms};
@@ -40,7 +41,28 @@ class RegisterState {
     return in_shared_memory();
   }
 
-  LINATTN_DEVICE void store_z() const { z_.store(shared().z + warp() * kTile); }
+  LINATTN_DEVICE void store_z() const { z_.store(shared().z + kept::warp() * kTile); }
+
+  // State::enter(), without taking the state from its registers. Both roles that take spans have key
+  // channels in their rows.
+  LINATTN_DEVICE void enter(const Work& work, const Route& route, const Span& span) {
+    float* centre = stored_centre<float>(work.plan, route, span);
+    if (V::kSweep == Sweep::kForward) store().choose_centre(problem_, route.task, span, centre);
+    if (const int v = thread_index(); v < S::kWidth) {
+      const float next = v < problem_.value_dim ? centre[v] : 0;
+      shared().centre_change[v] = next - shared().centre[v];
+      shared().centre[v] = next;
+    }
+    __syncthreads();
+    RowValues z_change = {};
+    for_each_element([&](float& element, int, int v, int e) {
+      const float change = shared().centre_change[v];
+      if (V::kSweep == Sweep::kForward) element -= z_[e] * change;
+      if (V::kSweep == Sweep::kReverse) z_change.x[e / 2 % 2] += element * change;
+    });
+    if (V::kSweep == Sweep::kReverse)
+      z_ = {{z_.x[0] + sum_lanes<4>(z_change.x[0]), z_.x[1] + sum_lanes<4>(z_change.x[1])}};
+  }
 
   // dq's sweep stores S at a checkpoint, and dk's takes its product with dS. Both have key channels
   // in their rows, so each lane meets the same elements, straight from its registers.
@@ -65,19 +87,21 @@ class RegisterState {
     }
   }
 
-  // result^T = M^T readers^T, decayed; dk also takes dz.
-  LINATTN_DEVICE void read(Stage<V>& stage, typename V::Accumulators& result) const {
-    // dq always takes two terms: what centring leaves of the values' mean still cancels in it.
-    using StateOperand = Terms<WideOperand, kRole == Role::kQueryGrad ? 2 : V::kTerms>;
+  // result^T = M^T readers^T, decayed; dk also takes dz. It notes z for the normaliser.
+  template <bool kCausal>
+  LINATTN_DEVICE void read(Stage<V>& stage, typename V::Accumulators& result) {
+    if (kRole == Role::kOutput && problem_.normalize) store_z();
 #pragma unroll
-    for (int i = 0; kRole == Role::kKeyGrad && i < S::kTokenTiles; ++i) result[i] = z_tile();
-#pragma unroll
-    for (int c = 0; c < S::kWarps; ++c) {
-      const auto state = StateOperand::from(tiles_[c]);
-#pragma unroll
-      for (int i = 0; i < S::kTokenTiles; ++i) {
-        add_product(result[i], state, WideOperand::from(stage.readers.tile(i, c, Side::kRight)));
-      }
+    for (int i = 0; i < S::kTokenTiles; ++i) {
+      z_before_[i] = z_;
+      if (kRole == Role::kKeyGrad) result[i] = in_every_column(z_);
+    }
+    // What centring leaves of the values' mean still cancels in a normalised dq. A state that is only
+    // read is split once, ahead of the loop, and the registers do not hold both forms.
+    if (kRole == Role::kQueryGrad && (V::kTerms == 2 || !kCausal || problem_.normalize)) {
+      add_reads<2>(stage, result);
+    } else {
+      add_reads<V::kTerms>(stage, result);
     }
     if constexpr (V::kDecays) {
 #pragma unroll
@@ -86,94 +110,123 @@ class RegisterState {
     }
   }
 
-  // For dq: z as each token reads it. A causal sweep without decay gets that from write().
+  // M^T = decay M^T + (weights contents)^T selectors, and the same for z. It leaves the stage's
+  // contents in `contents`.
+  LINATTN_DEVICE void write(Stage<V>& stage, ContentTiles& contents) {
+    if constexpr (V::kDecays) {
+      write_with_decay(stage);
+      stage.load_contents(contents);
+    } else if constexpr (V::kSweep == Sweep::kReverse) {
+      stage.load_contents(contents);
+      write_with_weights(stage, contents);
+    } else {
+      stage.load_contents(contents);
+      if (problem_.normalize) add_keys_to_z(stage, contents);
+      add_writes<Half>(stage, 0, contents, Plus{});
+    }
+  }
+
+  // For a normalised dq, after read() and write(): z as each token reads it.
   template <bool kCausal>
-  LINATTN_DEVICE void read_z(Stage<V>& stage) const {
+  LINATTN_DEVICE void read_z(const Stage<V>& stage, const ContentTiles& keys) const {
+    if constexpr (kRole == Role::kQueryGrad) {
+      if (!problem_.normalize) return;
 #pragma unroll
-    for (int i = 0; i < S::kTokenTiles; ++i) {
-      if constexpr (kRole == Role::kQueryGrad && V::kDecays) {
-        if (problem_.normalize) shared().sweep.token_z.store_transposed(i, decayed_z(stage, i));
-      } else if constexpr (kRole == Role::kQueryGrad && !kCausal) {
-        shared().sweep.token_z.store_transposed(i, z_tile());
+      for (int i = 0; i < S::kTokenTiles; ++i) {
+        Floats z = in_every_column(z_before_[i]);
+        if constexpr (V::kDecays) {
+          z = decayed_z(stage.decay, keys, i);
+        } else if constexpr (kCausal) {
+          const Floats triangle =
+              Floats::of([](int e) { return column_of(e) <= row_of(e) ? 1.0F : 0.0F; });
+          add_product(z, keys[i], Half::from(triangle));
+        }
+        shared().sweep.token_z.store_transposed(i, z);
       }
     }
   }
 
-  // M^T = decay M^T + (weights contents)^T selectors, and the same for z.
-  template <bool kCausal>
-  LINATTN_DEVICE void write(Stage<V>& stage) {
-    if constexpr (V::kDecays) {
-      write_with_decay(stage);
-    } else {
-      write_without_decay<kCausal>(stage);
-    }
-    if (kRole == Role::kOutput) store_z();  // for the next chunk's denominators
-  }
-
  private:
+  struct Plus {
+    LINATTN_DEVICE float operator()(float before, float sum) const { return before + sum; }
+  };
+
   LINATTN_DEVICE static SharedMemory<V>& shared() { return SharedMemory<V>::get(); }
 
   // Calls visit(element, k, v, its place e in its tile) for this lane's part of the state.
   template <class Visit>
   LINATTN_DEVICE void for_each_element(Visit visit) {
+    const int first_row = warp() * kTile;
+    const int this_lane = lane();
 #pragma unroll
     for (int c = 0; c < S::kWarps; ++c) {
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e) {
-        const int row = warp() * kTile + row_of(e);
-        const int column = c * kTile + column_of(e);
+        const int row = first_row + row_of(e, this_lane);
+        const int column = c * kTile + column_of(e, this_lane);
         visit(tiles_[c].x[e], transposes_state(kRole) ? row : column,
               transposes_state(kRole) ? column : row, e);
       }
     }
   }
 
-  // z in every column.
-  LINATTN_DEVICE Floats z_tile() const {
-    return Floats::of([&](int e) { return z_[e]; });
+  // Calls visit(c) for the state's tiles, but skips 64 columns that are all padding. The branch also
+  // keeps the compiler from loading the operands of all tiles at once, which makes it spill.
+  template <class Visit>
+  LINATTN_DEVICE void for_each_column_tile(Visit visit) const {
+    constexpr int kGroup = 64 / kTile;
+#pragma unroll
+    for (int first = 0; first < S::kWarps; first += kGroup) {
+      if (first > 0 && first * kTile >= width_of(problem_, V::kSelector)) break;
+#pragma unroll
+      for (int c = first; c < first + kGroup; ++c) visit(c);
+    }
+  }
+
+  LINATTN_DEVICE static Floats in_every_column(const RowValues& z) {
+    return Floats::of([&](int e) { return z[e]; });
+  }
+
+  template <int kTerms>
+  LINATTN_DEVICE void add_reads(Stage<V>& stage, typename V::Accumulators& result) const {
+    for_each_column_tile([&](int c) {
+      const auto state = Terms<WideOperand, kTerms>::from(tiles_[c]);
+#pragma unroll
+      for (int i = 0; i < S::kTokenTiles; ++i)
+        add_product(result[i], state, WideOperand::from(stage.readers.tile(i, c, Side::kRight)));
+    });
   }
 
   // z as each token of tile i finds it, before its own write. A constant decay would round the same
   // way at every token, so the pairs' decays keep all of their digits.
-  LINATTN_DEVICE Floats decayed_z(Stage<V>& stage, int i) const {
+  LINATTN_DEVICE Floats decayed_z(const ChunkDecay& decay, const ContentTiles& keys, int i) const {
     using PairOperand = Terms<WideOperand, V::kDType == DType::kBFloat16 ? 3 : 2>;
-    Floats z = scale_columns(z_, stage.decay.readers + i * kTile);
+    Floats z = scale_columns(z_before_[i], decay.readers + i * kTile);
 #pragma unroll
     for (int j = 0; j < S::kTokenTiles; ++j) {
       if (j > i) continue;
-      const auto keys = WideOperand::from(stage.contents.transposed_tile(j, warp(), Side::kLeft));
-      const Floats earlier_pairs = Floats::of([&](int e) {
-        return i == j && column_of(e) >= row_of(e) ? 0 : stage.decay.pair(i, j, e);
-      });
-      add_product(z, keys, PairOperand::from(earlier_pairs));
+      const Floats earlier_pairs = Floats::of(
+          [&](int e) { return i == j && column_of(e) >= row_of(e) ? 0 : decay.pair(i, j, e); });
+      add_product(z, WideOperand::from(keys[j]), PairOperand::from(earlier_pairs));
     }
     return z;
   }
 
-  template <bool kCausal>
-  LINATTN_DEVICE void write_without_decay(Stage<V>& stage) {
-    using Contents = std::conditional_t<V::kSweep == Sweep::kForward, Half, WideOperand>;
-    Contents weighted[S::kTokenTiles];
+  LINATTN_DEVICE void write_with_weights(Stage<V>& stage, const ContentTiles& contents) {
+    WideOperand weighted[S::kTokenTiles];
 #pragma unroll
-    for (int j = 0; j < S::kTokenTiles; ++j) {
-      const Half contents = stage.contents.transposed_tile(j, warp(), Side::kLeft);
-      if constexpr (V::kSweep == Sweep::kForward) {
-        weighted[j] = contents;
-        if (!problem_.normalize) continue;
-        const Half keys = kRole == Role::kOutput
-                              ? stage.selectors.transposed_tile(j, warp(), Side::kLeft)
-                              : contents;
-        add_keys_to_z<kCausal>(keys, j);
-      } else {
-        const Token<float>* tokens = stage.tokens + j * kTile;
-        weighted[j] = WideOperand::from(
-            Floats::of([&](int e) { return contents[e] * tokens[column_of(e)].weight; }));
-        if (kRole == Role::kKeyGrad && problem_.normalize) {
-          z_.add_sums([&](int e) { return weighted[j][e] * tokens[column_of(e)].bias; });
-        }
-      }
+    for (int j = 0; j < S::kTokenTiles; ++j)
+      weighted[j] = WideOperand::from(scale_columns(contents[j], stage.weights + j * kTile));
+    if (kRole == Role::kKeyGrad && problem_.normalize) {
+      z_.add_sums([&](int e) {
+        float sum = 0;
+#pragma unroll
+        for (int j = 0; j < S::kTokenTiles; ++j)
+          sum += weighted[j][e] * stage.biases[j * kTile + column_of(e)];
+        return sum;
+      });
     }
-    add_writes<Contents>(stage, 0, weighted, [](float before, float sum) { return before + sum; });
+    add_writes<WideOperand>(stage, 0, weighted, Plus{});
   }
 
   // A tile of tokens at a time, since two terms of more would not fit the registers.
@@ -182,21 +235,18 @@ class RegisterState {
     RowValues added = {};
 #pragma unroll 1
     for (int j = 0; j < S::kTokenTiles; ++j) {
-      const Token<float>* tokens = stage.tokens + j * kTile;
       const auto at_chunk_end = [&](typename Stage<V>::Operand& operand) {
-        return scale_columns(operand.transposed_tile(j, warp(), Side::kLeft),
+        return scale_columns(operand.transposed_tile(j, kept::warp(), Side::kLeft),
                              stage.decay.writers + j * kTile);
       };
       Floats contents = at_chunk_end(stage.contents);
-      if (V::kSweep == Sweep::kReverse) {
-        contents = Floats::of([&](int e) { return contents[e] * tokens[column_of(e)].weight; });
-      }
+      if (V::kSweep == Sweep::kReverse) contents = scale_columns(contents, stage.weights + j * kTile);
       const typename V::SplitOperand weighted[1] = {V::SplitOperand::from(contents)};
       add_writes<WideOperand>(stage, j, weighted, j == 0 ? total : DecayFactor<float>{1, 0});
       if (kRole == Role::kValueGrad || !problem_.normalize) continue;
       const Floats features = kRole == Role::kOutput ? at_chunk_end(stage.selectors) : contents;
       added.add_sums([&](int e) {
-        return kRole == Role::kKeyGrad ? features[e] * tokens[column_of(e)].bias : features[e];
+        return kRole == Role::kKeyGrad ? features[e] * stage.biases[j * kTile + column_of(e)] : features[e];
       });
     }
     z_ = {{total(z_.x[0], added.x[0]), total(z_.x[1], added.x[1])}};
@@ -208,8 +258,7 @@ class RegisterState {
   template <class Selectors, class Contents, int kTiles, class Join>
   LINATTN_DEVICE void add_writes(Stage<V>& stage, int first_tile,
                                  const Contents (&contents)[kTiles], Join join) {
-#pragma unroll
-    for (int c = 0; c < S::kWarps; ++c) {
+    for_each_column_tile([&](int c) {
       Floats sum = {};
 #pragma unroll
       for (int j = 0; j < kTiles; ++j) {
@@ -217,28 +266,28 @@ class RegisterState {
         add_product(sum, contents[j], Selectors::from(selectors));
       }
       tiles_[c] = Floats::of([&](int e) { return join(tiles_[c][e], sum[e]); });
-    }
+    });
   }
 
-  // Sums over tokens are products too: with ones, and for each token's z with their triangle.
-  template <bool kCausal>
-  LINATTN_DEVICE void add_keys_to_z(const Half& keys, int tile) {
-    if constexpr (kRole == Role::kQueryGrad && kCausal) {
-      const Floats triangle =
-          Floats::of([](int e) { return column_of(e) <= row_of(e) ? 1.0F : 0.0F; });
-      Floats so_far = z_tile();
-      add_product(so_far, keys, Half::from(triangle));
-      shared().sweep.token_z.store_transposed(tile, so_far);
+  // A sum over tokens is a product too, with ones.
+  LINATTN_DEVICE void add_keys_to_z(Stage<V>& stage, const ContentTiles& contents) {
+#pragma unroll
+    for (int j = 0; j < S::kTokenTiles; ++j) {
+      const Half keys = kRole == Role::kOutput
+                            ? stage.selectors.transposed_tile(j, kept::warp(), Side::kLeft)
+                            : contents[j];
+      Floats sums = {};
+      add_product(sums, keys, Half::from(Floats::of([](int) { return 1.0F; })));
+      z_before_[j] = z_;
+      z_ = {{z_.x[0] + sums[0], z_.x[1] + sums[2]}};
     }
-    Floats sums = {};
-    add_product(sums, keys, Half::from(Floats::of([](int) { return 1.0F; })));
-    z_.x[0] += sums[0];
-    z_.x[1] += sums[2];
   }
 
   const Problem& problem_;
   Floats tiles_[S::kWarps] = {};
   RowValues z_ = {};  // of this warp's 16 key channels
+  // For dq: z before each tile of the chunk's tokens, or with decay before the chunk.
+  RowValues z_before_[S::kTokenTiles] = {};
 };
 
 }  // namespace linattn::cuda::attention

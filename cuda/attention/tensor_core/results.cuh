@@ -10,140 +10,179 @@ namespace linattn::cuda::attention {
 template <class V>
 class ResultWriter {
   using S = typename V::Shape;
-  using Tokens = typename V::Tokens;
   using Half = typename V::Half;
+  using Vectors = Floats[S::kTokenTiles];
 
  public:
-  LINATTN_DEVICE ResultWriter(const Work& work, const Task& task)
+  LINATTN_DEVICE ResultWriter(const Work& work, const Task& task, const typename V::Tokens& first)
       : problem_(work.problem),
         plan_(work.plan),
-        task_(task),
-        targets_(V::global(rows_of(problem_, V::kTarget), problem_, task, V::kTarget)),
-        results_(V::global(results_of(problem_, V::kRole), problem_, task, V::kTarget)) {}
-
-  // Before the chunk writes: this thread's share of q . z, or of d(out) . centre.
-  LINATTN_DEVICE void dot_readers(Stage<V>& stage) {
-    const float* other = V::kRole == Role::kOutput ? shared().z : shared().centre;
-#pragma unroll
-    for (int tile = 0; V::kSweep == Sweep::kForward && tile < S::kTokenTiles; ++tile) {
-      const Half reader = stage.readers.vector(tile);
-      reader_dots_[tile] = dot(reader, S::vector_of(other));
-    }
-  }
+        inputs_(V::inputs(problem_, task, V::kTarget, first)),
+        results_(V::results(problem_, task, first)),
+        weights_(problem_.grad.weights, task.batch, task.head, first, own_row()),
+        decay_terms_(problem_.grad.log_decay, task.batch, task.head, first, own_row()) {}
 
   // Starts to load the q or k whose gradient this is, well before store() needs it.
-  LINATTN_DEVICE void load_targets(const Tokens& chunk) {
-#pragma unroll
-    for (int tile = 0; has_features(V::kTarget) && tile < S::kTokenTiles; ++tile)
-      target_vectors_[tile] = targets_.load(chunk, tile);
+  LINATTN_DEVICE void load_targets(int size) {
+    const bool needed = problem_.feature_map != FeatureMap::kIdentity || V::kDecays ||
+                        (V::kRole == Role::kQueryGrad && problem_.normalize);
+    if (has_features(V::kTarget)) inputs_.load(needed ? size : 0, targets_);
   }
 
-  // A barrier must follow before store().
-  LINATTN_DEVICE static void take(const typename V::Accumulators& sums) {
-#pragma unroll
-    for (int tile = 0; tile < S::kTokenTiles; ++tile)
-      shared().sweep.results.store_transposed(tile, sums[tile]);
-  }
-
+  // Takes the sums, and all that store() needs of the stage. A barrier must come between the two.
   template <bool kCausal>
-  LINATTN_DEVICE void store(const Tokens& chunk, Stage<V>& stage) const {
-#pragma unroll
-    for (int tile = 0; tile < S::kTokenTiles; ++tile) {
-      Floats result = shared().sweep.results.vector(tile);
-      if constexpr (V::kRole == Role::kOutput) {
-        const float weight = weight_of_output<kCausal>(stage, tile);
-        result = Floats::of([&](int e) { return result[e] * weight; });
-      } else if constexpr (has_features(V::kTarget)) {
-        result = target_grad(chunk, stage, tile, result);
+  LINATTN_DEVICE void take(int size, Stage<V>& stage,
+                           const typename V::Accumulators& sums) {
+    size_ = size;
+    if (V::kSweep == Sweep::kForward && problem_.normalize) dot_readers(stage);
+    if (V::kRole == Role::kOutput) weigh_outputs<kCausal>(stage);
+    S::for_each_tile([&](int tile) {
+      Row& row = rows_[tile];
+      row.ignored = stage.ignores(problem_, V::kTarget, tile);
+      if (V::kAddsDecayTerms) {
+        row.diagonal = shared().sweep.scores.diagonal[S::vector_row(tile)];
+        row.content = stage.contents.vector(tile);
       }
-      results_.store(chunk, tile, is_ignored(stage, tile) ? Half{} : Half::from(result));
+    });
+    S::for_each_tile([&](int tile) { shared().sweep.results.store_transposed(tile, sums[tile]); });
+  }
+
+  // Stores the chunk that was taken last, if any.
+  LINATTN_DEVICE void store() {
+    if (size_ == 0) return;
+    Vectors sums;
+    S::for_each_tile([&](int tile) { sums[tile] = shared().sweep.results.vector(tile); });
+    if constexpr (V::kRole == Role::kOutput) {
+      S::for_each_tile([&](int tile) { sums[tile] = times(sums[tile], rows_[tile].weight); });
+    } else if constexpr (has_features(V::kTarget)) {
+      with_feature_map(problem_.feature_map,
+                       [&]<FeatureMap kMap>() { make_target_grads<kMap>(sums); });
     }
+    Half rounded[S::kTokenTiles];
+    S::for_each_tile(
+        [&](int tile) { rounded[tile] = rows_[tile].ignored ? Half{} : Half::from(sums[tile]); });
+    results_.store(size_, rounded);
   }
 
  private:
+  // What a thread keeps of the token of each of its vectors. A role uses only some of it.
+  struct Row {
+    float reader_dot;  // this thread's share of q . z, or of d(out) . centre
+    float weight;      // of the output
+    bool ignored;
+    // With decay the sum lacks the token's pair with itself, diagonal * content.
+    float diagonal;
+    Half content;
+  };
+
   LINATTN_DEVICE static SharedMemory<V>& shared() { return SharedMemory<V>::get(); }
 
-  LINATTN_DEVICE static bool is_ignored(const Stage<V>& stage, int tile) {
-    return is_masked(V::kTarget) && stage.tokens[S::vector_row(tile)].ignored;
+  LINATTN_DEVICE static int own_row() { return S::vector_row(S::own_tile()); }
+
+  LINATTN_DEVICE static Floats times(const Floats& x, float factor) {
+    return Floats::of([&](int e) { return x[e] * factor; });
+  }
+
+  LINATTN_DEVICE void dot_readers(Stage<V>& stage) {
+    const Floats other = S::vector_of(V::kRole == Role::kOutput ? shared().z : shared().centre);
+    S::for_each_tile(
+        [&](int tile) { rows_[tile].reader_dot = dot(Half(stage.readers.vector(tile)), other); });
   }
 
   template <bool kCausal>
-  LINATTN_DEVICE float weight_of_output(const Stage<V>& stage, int tile) const {
-    if (!problem_.normalize) return static_cast<float>(problem_.scale);
-    float query_dot_z = S::sum_row(reader_dots_[tile]);
-    if constexpr (V::kDecays) query_dot_z *= stage.decay.readers[S::vector_row(tile)];
-    for (int j = 0; kCausal && j <= tile; ++j)
-      query_dot_z += shared().sweep.scores.row_sums[j][S::vector_row(tile)];
-    return output_weight<float>(problem_, query_dot_z);
+  LINATTN_DEVICE void weigh_outputs(const Stage<V>& stage) {
+    if (!problem_.normalize) {
+      S::for_each_tile([&](int tile) { rows_[tile].weight = scale_; });
+      return;
+    }
+    const int row = own_row();
+    float query_dot_z = S::sum_own_row([&](int tile) { return rows_[tile].reader_dot; });
+    if constexpr (V::kDecays) query_dot_z *= stage.decay.readers[row];
+    S::for_each_tile([&](int j) {
+      if (kCausal && j <= S::own_tile()) query_dot_z += shared().sweep.scores.row_sums[j][row];
+    });
+    const float weight = output_weight<float>(problem_, query_dot_z);
+    S::for_each_tile([&](int tile) { rows_[tile].weight = S::from_owner(tile, weight); });
   }
 
-  // dq from u = S d(out), or dk from the gradient of phi(k). With decay, `sum` lacks the token's
-  // pair with itself, which joins once the decay's gradient has its term.
-  LINATTN_DEVICE Floats target_grad(const Tokens& chunk, Stage<V>& stage, int tile,
-                                    Floats sum) const {
-    const auto features = VectorFeatures<S>::of(problem_.feature_map, target_vectors_[tile]);
+  // dq from u = S d(out), or dk from the gradient of phi(k). A token's pair with itself joins once
+  // the decay's gradient has its term.
+  template <FeatureMap kMap>
+  LINATTN_DEVICE void make_target_grads(Vectors& sums) {
+    VectorFeatures<S, kMap> features[S::kTokenTiles];
+    Vectors operands;
+    S::for_each_tile([&](int tile) {
+      features[tile] = VectorFeatures<S, kMap>::of(targets_[tile]);
+      // With decay as the other sweep's operand has them, so that the two sweeps' terms cancel.
+      const Half rounded = Half::from(features[tile].y);
+      operands[tile] =
+          V::kAddsDecayTerms ? Floats::of([&](int e) { return rounded[e]; }) : features[tile].y;
+    });
+    if constexpr (V::kRole == Role::kQueryGrad) weigh_query_grads(operands, sums);
     if constexpr (V::kAddsDecayTerms) {
-      // As the other sweep's operand has them, so that the two sweeps' terms cancel.
-      const Half operand = Half::from(features.y);
-      const Floats rounded = Floats::of([&](int e) { return operand[e]; });
-      float diagonal = shared().sweep.scores.diagonal[S::vector_row(tile)];
-      if constexpr (V::kRole == Role::kQueryGrad) weigh(chunk, stage, tile, rounded, sum, diagonal);
-      if (problem_.grad.log_decay) add_term(chunk, stage, tile, S::sum_row(dot(rounded, sum)));
-      const Half content = stage.contents.vector(tile);
-      sum = Floats::of([&](int e) { return sum[e] + diagonal * content[e]; });
-    } else if constexpr (V::kRole == Role::kQueryGrad) {
-      float no_diagonal = 0;
-      weigh(chunk, stage, tile, features.y, sum, no_diagonal);
+      if (problem_.grad.log_decay) add_decay_terms(operands, sums);
+      S::for_each_tile([&](int tile) {
+        const Row& row = rows_[tile];
+        sums[tile] = Floats::of([&](int e) { return sums[tile][e] + row.diagonal * row.content[e]; });
+      });
     }
-    return features.backward(problem_.feature_map, sum);
+    S::for_each_tile([&](int tile) { sums[tile] = features[tile].backward(sums[tile]); });
   }
 
   // Turns u into the gradient of phi(q), and the diagonal into its gradient; see normalizer.h. It
-  // saves the token's weights for the reverse sweep.
-  LINATTN_DEVICE void weigh(const Tokens& chunk, Stage<V>& stage, int tile, const Floats& query,
-                            Floats& u, float& diagonal) const {
+  // saves the tokens' weights for the reverse sweep.
+  LINATTN_DEVICE void weigh_query_grads(const Vectors& queries,
+                                        Vectors& u) {
     if (!problem_.normalize) {
-      const auto scale = static_cast<float>(problem_.scale);
-      u = Floats::of([&](int e) { return u[e] * scale; });
-      diagonal *= scale;
+      S::for_each_tile([&](int tile) {
+        u[tile] = times(u[tile], scale_);
+        rows_[tile].diagonal *= scale_;
+      });
       return;
     }
-    const Floats z = shared().sweep.token_z.vector(tile);
-    TokenDots<float> share{dot(query, z), dot(query, u), reader_dots_[tile]};
-    if constexpr (V::kAddsDecayTerms)
-      share.add_own_write(dot(query, Half(stage.contents.vector(tile))), diagonal);
-    const auto token = TokenWeights<float>::normalized(
-        problem_, {S::sum_row(share.query_dot_z), S::sum_row(share.query_dot_u),
-                   S::sum_row(share.grad_dot_centre)});
-    if (acts_for_token(chunk, tile))
-      *at<TokenWeights<float>>(problem_.grad.weights, chunk, tile) = token;
-    u = Floats::of([&](int e) { return token.weight * u[e] + token.denominator_grad * z[e]; });
-    diagonal = token.diagonal_grad(diagonal);
+    Vectors z;
+    TokenDots<float> shares[S::kTokenTiles];
+    S::for_each_tile([&](int tile) {
+      const Row& row = rows_[tile];
+      const Floats& query = queries[tile];
+      z[tile] = shared().sweep.token_z.vector(tile);
+      shares[tile] = {dot(query, z[tile]), dot(query, u[tile]), row.reader_dot};
+      if (V::kAddsDecayTerms) shares[tile].add_own_write(dot(query, row.content), row.diagonal);
+    });
+    const auto own = TokenWeights<float>::normalized(
+        problem_, {S::sum_own_row([&](int tile) { return shares[tile].query_dot_z; }),
+                   S::sum_own_row([&](int tile) { return shares[tile].query_dot_u; }),
+                   S::sum_own_row([&](int tile) { return shares[tile].grad_dot_centre; })});
+    if (auto* saved = weights_.next(); stores_for_token()) *saved = own;
+    S::for_each_tile([&](int tile) {
+      const TokenWeights<float> token{S::from_owner(tile, own.weight),
+                                      S::from_owner(tile, own.denominator_grad)};
+      u[tile] = Floats::of(
+          [&](int e) { return token.weight * u[tile][e] + token.denominator_grad * z[tile][e]; });
+      rows_[tile].diagonal = token.diagonal_grad(rows_[tile].diagonal);
+    });
   }
 
-  LINATTN_DEVICE void add_term(const Tokens& chunk, const Stage<V>& stage, int tile,
-                               float term) const {
-    if (is_ignored(stage, tile)) term = 0;
-    if (acts_for_token(chunk, tile))
-      add_decay_term(plan_, V::kSweep, term, *at<float>(problem_.grad.log_decay, chunk, tile));
+  LINATTN_DEVICE void add_decay_terms(const Vectors& features, const Vectors& grads) {
+    const float term = S::sum_own_row(
+        [&](int tile) { return rows_[tile].ignored ? 0 : dot(features[tile], grads[tile]); });
+    if (float* terms = decay_terms_.next(); stores_for_token()) add_decay_term(plan_, V::kSweep, term, *terms);
   }
 
-  // Of the threads that share a token's row, the first stores its single numbers.
-  LINATTN_DEVICE static bool acts_for_token(const Tokens& chunk, int tile) {
-    return S::vector_column() == 0 && S::vector_row(tile) < chunk.size();
-  }
-
-  template <class Element>
-  LINATTN_DEVICE Element* at(const Rows& rows, const Tokens& chunk, int tile) const {
-    return rows.at<Element>(task_.batch, task_.head, chunk.token(S::vector_row(tile)));
+  // Of the threads that own a token, the first stores its single numbers.
+  LINATTN_DEVICE bool stores_for_token() const {
+    return S::vector_column() < S::kTokenTiles * kPerLane && own_row() < size_;
   }
 
   const Problem& problem_;
   const Plan& plan_;
-  const Task& task_;
-  const typename V::Global targets_, results_;
-  Half target_vectors_[S::kTokenTiles] = {};  // before phi
-  float reader_dots_[S::kTokenTiles] = {};
+  typename V::Global inputs_, results_;
+  RowCursor<TokenWeights<float>, S::kChunk> weights_;
+  RowCursor<float, S::kChunk> decay_terms_;
+  const float scale_ = static_cast<float>(problem_.scale);
+  int size_ = 0;  // of the chunk that was taken last
+  Row rows_[S::kTokenTiles] = {};
+  Half targets_[S::kTokenTiles] = {};  // before phi
 };
 
 }  // namespace linattn::cuda::attention

@@ -4,6 +4,7 @@
 #include "cuda/attention/tensor_core/loader.cuh"
 #include "cuda/attention/tensor_core/register_state.cuh"
 #include "cuda/attention/tensor_core/results.cuh"
+#include "cuda/attention/tensor_core/scalars.cuh"
 #include "cuda/attention/tensor_core/scores.cuh"
 
 namespace linattn::cuda::attention {
@@ -14,9 +15,7 @@ class TensorCoreSweep {
   LINATTN_DEVICE TensorCoreSweep(const Work& work, const Route& route)
       : work_(work),
         problem_(work.problem),
-        route_(takes_spans(V::kRole) ? park(route) : route),
-        loader_(problem_, route_.task),
-        results_(work, route_.task),
+        route_(park(route)),
         state_(problem_) {}
 
   LINATTN_DEVICE void run() {
@@ -39,10 +38,7 @@ class TensorCoreSweep {
     if constexpr (takes_spans(V::kRole) && (kReads || V::kRole == Role::kKeyGrad)) {
       for_each_span(
           problem_, work_.plan, route_, V::kSweep, tokens, stops_at_spans(problem_, route_),
-          [&](const Span& span) {
-            state_.store().enter(work_, route_, V::kSweep, span);
-            state_.load();
-          },
+          [&](const Span& span) { state_.enter(work_, route_, span); },
           [&](Range part) { sweep<kReads, kWrites>(part); },
           [&](std::int64_t entry) {
             if constexpr (V::kDecays && kReads)
@@ -53,54 +49,57 @@ class TensorCoreSweep {
     }
   }
 
-  // The tokens read the state, write into it, or in a causal sweep do both.
+  // The tokens read the state, write into it, or in a causal sweep do both. A chunk takes two
+  // barriers, since its results leave while the next chunk is multiplied.
   template <bool kReads, bool kWrites>
   LINATTN_DEVICE void sweep(Range tokens) {
     constexpr bool kCausal = kReads && kWrites;
     SweepMemory<V>& memory = SharedMemory<V>::get().sweep;
     auto chunk = V::Tokens::first_of(tokens, V::kSweep);
-    if (chunk.size() == 0) return;
-    const auto fetch = [&](int ahead, Stage<V>& stage) {
-      loader_.template fetch<kReads, kWrites>(chunk.next(ahead), stage);
-    };
-    fetch(0, memory.stages[0]);
-    fetch(1, memory.stages[1]);
-    loader_.publish(loader_.template load_scalars<kReads, kWrites>(chunk), memory.stages[0]);
+    int size = chunk.size();
+    if (size == 0) return;
+    Loader<V, kReads, kWrites> loader(problem_, route_.task, chunk);
+    TokenScalars<V, kReads, kWrites> scalars(problem_, route_.task, chunk);
+    ResultWriter<V> results(work_, route_.task, chunk);
+    loader.fetch(size, memory.stages[0]);
+    scalars.load(chunk);
+    scalars.publish(memory.stages[0]);
     __syncthreads();
 
-    for (int turn = 0; chunk.size() > 0; chunk = chunk.next(), turn ^= 1) {
-      // Load the chunk.
+    for (int turn = 0;; turn ^= 1, size = chunk.size()) {
       Stage<V>& stage = memory.stages[turn];
-      const auto next_scalars = loader_.template load_scalars<kReads, kWrites>(chunk.next());
-      loader_.template prepare<kReads, kWrites>(chunk, stage);
-      if (kReads) results_.dot_readers(stage);
-      __syncthreads();
+      Stage<V>& next_stage = memory.stages[turn ^ 1];
+      chunk = chunk.next();
 
-      // Score it, and read the state.
+      // Load the chunk, and store the results of the one before.
+      loader.fetch(chunk.size(), next_stage);
+      if (size > 0) loader.prepare(size, stage);
+      __syncthreads();
+      scalars.load(chunk);
+      if (kReads) results.store();
+      if (size == 0) break;
+
+      // Score it, read the state and update it.
       typename V::Accumulators sums = {};
+      typename V::ContentTiles contents = {};
       if (kCausal) score_chunk(problem_, stage, memory.scores);
-      if (kReads) state_.read(stage, sums);
-      if (kCausal) __syncthreads();
-
-      // Read the chunk's own writes, and update the state.
-      if (kReads) results_.load_targets(chunk);
-      if (kCausal) read_chunk(stage, memory.scores, sums);
-      if (kReads) results_.take(sums);
-      if (kReads) state_.template read_z<kCausal>(stage);
-      if (kWrites) state_.template write<kCausal>(stage);
-      loader_.publish(next_scalars, memory.stages[turn ^ 1]);
+      if (kReads) state_.template read<kCausal>(stage, sums);
+      if (kWrites) state_.write(stage, contents);
+      scalars.publish(next_stage);
+      if (kReads) results.load_targets(size);
       __syncthreads();
 
-      // Store the results. The stage is free for the next copy unless they read its contents.
-      if (!V::kAddsDecayTerms) fetch(2, stage);
-      if (kReads) results_.template store<kCausal>(chunk, stage);
-      if (V::kAddsDecayTerms) fetch(2, stage);
+      // Read the chunk's own writes. From here on a thread reads only its own vectors of the
+      // stage's operands, so it may start their next copy without a barrier.
+      if (kCausal) read_chunk<V>(contents, memory.scores, sums);
+      if (kReads) state_.template read_z<kCausal>(stage, contents);
+      if (kReads) results.template take<kCausal>(size, stage, sums);
     }
     ptx::wait_for_copies<0>();
     __syncthreads();
   }
 
-  // Stopping between spans keeps the whole route in use, and there are no registers left for it.
+  // The route is in use until the end, and there are no registers left for it.
   LINATTN_DEVICE static const Route& park(const Route& route) {
     Route& parked = SharedMemory<V>::get().route;
     if (thread_index() == 0) parked = route;
@@ -125,8 +124,6 @@ class TensorCoreSweep {
   const Work& work_;
   const Problem& problem_;
   const Route& route_;
-  const Loader<V> loader_;
-  ResultWriter<V> results_;
   RegisterState<V> state_;
 };
 

@@ -12,6 +12,7 @@ inline constexpr std::size_t kAccessBytes = 16;
 inline std::byte* shared_memory() { return emulator::shared.data(); }
 
 inline int thread_index() { return static_cast<int>(emulator::thread->index); }
+inline int kept_thread_index() { return thread_index(); }
 
 inline void check_aligned(const void* pointer) {
   if (reinterpret_cast<std::uintptr_t>(pointer) % kAccessBytes != 0)
