@@ -22,16 +22,10 @@ Plan plan_for(const Problem& problem, const Device& device) {
   return make_plan(problem, resident * device.multiprocessors, kMinSegment, kLargestChunk);
 }
 
-template <DType kDType, int kWidth>
-auto tensor_core_launcher(const Problem& problem) {
-  return problem.log_decay ? launch_on_tensor_cores<kDType, kWidth, true>
-                           : launch_on_tensor_cores<kDType, kWidth, false>;
-}
-
 template <DType kDType>
 auto tensor_core_launcher(const Problem& problem) {
-  return fits_narrow_tiles(problem) ? tensor_core_launcher<kDType, 64>(problem)
-                                    : tensor_core_launcher<kDType, 128>(problem);
+  return fits_narrow_tiles(problem) ? launch_on_tensor_cores<kDType, 64>
+                                    : launch_on_tensor_cores<kDType, 128>;
 }
 
 // Calls launch(even role, odd role) for each launch of a pass that sweeps over tokens.
@@ -73,7 +67,7 @@ void launch_sweep(const Work& work, const Device& device, std::byte* scratch, cu
 bool uses_tensor_cores(const Problem& problem) {
   const auto fits = [](int size) { return size % 8 == 0 && size <= 128; };
   return size_of(problem.dtype) == 2 && fits(problem.key_dim) && fits(problem.value_dim) &&
-         problem.log_decay.width <= 1 && !erases(problem);
+         !problem.log_decay && !erases(problem);
 }
 
 std::int64_t workspace_bytes(const Problem& problem) {

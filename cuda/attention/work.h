@@ -30,7 +30,7 @@ struct Work {
 
 // The build gives each instance of these two a translation unit of its own. Tensor cores pad heads
 // to kWidth; the general kernel computes in T.
-template <DType kDType, int kWidth, bool kDecays>
+template <DType kDType, int kWidth>
 void launch_on_tensor_cores(const Work& work, cudaStream_t stream);
 template <class T, class Rule>
 void launch_general(const Work& work, const Device& device, std::byte* scratch,

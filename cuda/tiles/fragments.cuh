@@ -13,11 +13,14 @@ namespace linattn::cuda {
 inline constexpr int kTile = 16;
 inline constexpr int kPerLane = 8;
 
-// Where in the tile a lane's element e lies. Four neighbouring lanes share a row.
-LINATTN_DEVICE int row_of(int e, int lane = kept::lane()) { return lane / 4 + e / 2 % 2 * 8; }
-LINATTN_DEVICE int column_of(int e, int lane = kept::lane()) {
-  return lane % 4 * 2 + e % 2 + e / 4 * 8;
-}
+// Where in the tile this lane's element e lies. Four neighbouring lanes share a row.
+LINATTN_DEVICE int row_of(int e) { return lane() / 4 + e / 2 % 2 * 8; }
+LINATTN_DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
+
+namespace kept {  // see warp.cuh
+LINATTN_DEVICE int row_of(int e) { return lane() / 4 + e / 2 % 2 * 8; }
+LINATTN_DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
+}  // namespace kept
 
 // Eight numbers in each lane: of a tile, or of one row.
 struct alignas(16) Floats {
@@ -166,7 +169,7 @@ struct RowValues {
   }
 
   LINATTN_DEVICE void store(float* to) const {
-    if (kept::lane() % 4 != 0) return;
+    if (lane() % 4 != 0) return;
     to[row_of(0)] = x[0];
     to[row_of(2)] = x[1];
   }

@@ -121,10 +121,10 @@ class FloatChunk {
  public:
   // This warp's 16 channels.
   LINATTN_DEVICE void store_transposed(int tokens, const Floats& tile) {
-    const int channel = swapped(kept::warp() * kTile + row_of(0));
+    const int channel = swapped(kept::warp() * kTile + kept::row_of(0));
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e)
-      rows_[tokens][column_of(e)][channel + e / 2 % 2 * 8] = tile[e];
+      rows_[tokens][kept::column_of(e)][channel + e / 2 % 2 * 8] = tile[e];
   }
 
   LINATTN_DEVICE Floats vector(int tile) const {

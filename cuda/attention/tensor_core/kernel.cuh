@@ -1,4 +1,4 @@
-// The tensor-core kernels of one dtype and width, with or without decay: one for each pass.
+// The tensor-core kernels of one dtype and width: one for each pass.
 #pragma once
 
 #include "cuda/attention/tensor_core/sweep.cuh"
@@ -27,15 +27,15 @@ void launch_variants(const Work& work, cudaStream_t stream) {
          work);
 }
 
-template <DType kDType, int kWidth, bool kDecays>
+template <DType kDType, int kWidth>
 void launch_on_tensor_cores(const Work& work, cudaStream_t stream) {
   if (work.even_role == Role::kOutput) {
-    launch_variants<Variant<kDType, kWidth, kDecays, Role::kOutput>>(work, stream);
+    launch_variants<Variant<kDType, kWidth, Role::kOutput>>(work, stream);
   } else if (work.even_role == Role::kQueryGrad) {
-    launch_variants<Variant<kDType, kWidth, kDecays, Role::kQueryGrad>>(work, stream);
+    launch_variants<Variant<kDType, kWidth, Role::kQueryGrad>>(work, stream);
   } else {
-    launch_variants<Variant<kDType, kWidth, kDecays, Role::kValueGrad>,
-                    Variant<kDType, kWidth, kDecays, Role::kKeyGrad>>(work, stream);
+    launch_variants<Variant<kDType, kWidth, Role::kValueGrad>,
+                    Variant<kDType, kWidth, Role::kKeyGrad>>(work, stream);
   }
 }
 

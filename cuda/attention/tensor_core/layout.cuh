@@ -3,19 +3,13 @@
 
 #include "attention/centre.h"
 #include "cuda/attention/roles.cuh"
-#include "cuda/attention/tensor_core/decay.cuh"
 #include "cuda/tiles/global_tiles.cuh"
 
 namespace linattn::cuda::attention {
 
-// Chunks are as long as lets every role fit a consumer card's 99 KB. With decay, a token per lane.
-template <int kWidth, bool kDecays>
-using TensorCoreShape = ChunkShape<kWidth, kDecays ? kWarp : 4096 / kWidth>;
-
-template <DType kHalfType, int kWidth, bool kWithDecay, Role kPlayedRole>
+template <DType kHalfType, int kWidth, Role kPlayedRole>
 struct Variant {
   static constexpr DType kDType = kHalfType;
-  static constexpr bool kDecays = kWithDecay;
   static constexpr Role kRole = kPlayedRole;
   static constexpr Operands kOperands = operands_of(kRole);
   static constexpr Input kReader = kOperands.reader;
@@ -24,17 +18,12 @@ struct Variant {
   static constexpr Input kTarget = kOperands.target;
   static constexpr Sweep kSweep = direction_of(kRole);
 
-  // These roles add the terms of the decay's gradient, whose errors pile up between checkpoints. So
-  // they keep the diagonal of the scores apart, and take every rounded operand in two terms.
-  static constexpr bool kAddsDecayTerms = kDecays && has_features(kTarget);
-  static constexpr int kTerms = kAddsDecayTerms ? 2 : 1;
-
-  using Shape = TensorCoreShape<kWidth, kDecays>;
+  // Chunks are as long as lets every role fit a consumer card's 99 KB.
+  using Shape = ChunkShape<kWidth, 4096 / kWidth>;
   using Tokens = TokenChunk<Shape::kChunk>;
   using Global = GlobalVectors<kDType, Shape>;
   using Half = Halves<kDType>;
   using WideOperand = Wide<kDType>;
-  using SplitOperand = Terms<WideOperand, kTerms>;
   // A chunk's result, transposed: this warp's 16 channels for each tile of tokens.
   using Accumulators = Floats[Shape::kTokenTiles];
   // The same channels of a chunk's contents.
@@ -68,7 +57,6 @@ struct Stage {
   alignas(8) float weights[V::Shape::kChunk];
   alignas(8) float biases[V::Shape::kChunk];
   bool ignored[V::Shape::kChunk];  // if the call has a mask
-  PresentIf<V::kDecays, ChunkDecay> decay;
 
   // Whether the mask hides this thread's vector of the input, or of its gradient.
   LINATTN_DEVICE bool ignores(const Problem& problem, Input input, int tile) const {
@@ -88,9 +76,8 @@ struct ScoreTiles {
   using S = typename V::Shape;
   static constexpr int kCount = S::kTokenTiles * (S::kTokenTiles + 1) / 2;
 
-  typename V::WideOperand tiles[V::kTerms][kCount][kWarp];  // as each lane holds them
-  float diagonal[S::kChunk];                                // if it is kept apart
-  float row_sums[S::kTokenTiles][S::kChunk];                // [tile of writers, reader]
+  typename V::WideOperand tiles[kCount][kWarp];  // as each lane holds them
+  float row_sums[S::kTokenTiles][S::kChunk];     // [tile of writers, reader]
 };
 
 template <class V>

@@ -64,30 +64,7 @@ class RegisterState {
       z_ = {{z_.x[0] + sum_lanes<4>(z_change.x[0]), z_.x[1] + sum_lanes<4>(z_change.x[1])}};
   }
 
-  // dq's sweep stores S at a checkpoint, and dk's takes its product with dS. Both have key channels
-  // in their rows, so each lane meets the same elements, straight from its registers.
-  LINATTN_DEVICE void checkpoint(const Plan& plan, int head, std::int64_t entry) {
-    float* kv = plan.states.kv.at<float>(entry, head);
-    float* z = plan.states.z.at<float>(entry, head);
-    RowValues products = {};
-    for_each_element([&](float element, int k, int v, int e) {
-      if (k >= problem_.key_dim || v >= problem_.value_dim) return;
-      float& stored = kv[k * problem_.value_dim + v];
-      if (kRole == Role::kQueryGrad) stored = element;
-      if (kRole == Role::kKeyGrad) products.x[e / 2 % 2] += element * stored;
-    });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int k = warp() * kTile + row_of(2 * half);
-      const float product = sum_lanes<4>(products.x[half]);
-      if (k >= problem_.key_dim || lane() % 4 != 0) continue;
-      if (kRole == Role::kQueryGrad) z[k] = z_.x[half];
-      if (kRole == Role::kKeyGrad)
-        plan.decays.at<float>(entry, head)[k] = product + z_.x[half] * z[k];
-    }
-  }
-
-  // result^T = M^T readers^T, decayed; dk also takes dz. It notes z for the normaliser.
+  // result^T = M^T readers^T; dk also takes dz. It notes z for the normaliser.
   template <bool kCausal>
   LINATTN_DEVICE void read(Stage<V>& stage, typename V::Accumulators& result) {
     if (kRole == Role::kOutput && problem_.normalize) store_z();
@@ -98,47 +75,36 @@ class RegisterState {
     }
     // What centring leaves of the values' mean still cancels in a normalised dq. A state that is only
     // read is split once, ahead of the loop, and the registers do not hold both forms.
-    if (kRole == Role::kQueryGrad && (V::kTerms == 2 || !kCausal || problem_.normalize)) {
+    if (kRole == Role::kQueryGrad && (!kCausal || problem_.normalize)) {
       add_reads<2>(stage, result);
     } else {
-      add_reads<V::kTerms>(stage, result);
-    }
-    if constexpr (V::kDecays) {
-#pragma unroll
-      for (int i = 0; i < S::kTokenTiles; ++i)
-        result[i] = scale_columns(result[i], stage.decay.readers + i * kTile);
+      add_reads<1>(stage, result);
     }
   }
 
-  // M^T = decay M^T + (weights contents)^T selectors, and the same for z. It leaves the stage's
+  // M^T += (weights contents)^T selectors, and the same for z. It leaves the stage's
   // contents in `contents`.
   LINATTN_DEVICE void write(Stage<V>& stage, ContentTiles& contents) {
-    if constexpr (V::kDecays) {
-      write_with_decay(stage);
-      stage.load_contents(contents);
-    } else if constexpr (V::kSweep == Sweep::kReverse) {
-      stage.load_contents(contents);
+    stage.load_contents(contents);
+    if constexpr (V::kSweep == Sweep::kReverse) {
       write_with_weights(stage, contents);
     } else {
-      stage.load_contents(contents);
       if (problem_.normalize) add_keys_to_z(stage, contents);
-      add_writes<Half>(stage, 0, contents, Plus{});
+      add_writes(stage, contents);
     }
   }
 
   // For a normalised dq, after read() and write(): z as each token reads it.
   template <bool kCausal>
-  LINATTN_DEVICE void read_z(const Stage<V>& stage, const ContentTiles& keys) const {
+  LINATTN_DEVICE void read_z(const ContentTiles& keys) const {
     if constexpr (kRole == Role::kQueryGrad) {
       if (!problem_.normalize) return;
 #pragma unroll
       for (int i = 0; i < S::kTokenTiles; ++i) {
         Floats z = in_every_column(z_before_[i]);
-        if constexpr (V::kDecays) {
-          z = decayed_z(stage.decay, keys, i);
-        } else if constexpr (kCausal) {
+        if constexpr (kCausal) {
           const Floats triangle =
-              Floats::of([](int e) { return column_of(e) <= row_of(e) ? 1.0F : 0.0F; });
+              Floats::of([](int e) { return kept::column_of(e) <= kept::row_of(e) ? 1.0F : 0.0F; });
           add_product(z, keys[i], Half::from(triangle));
         }
         shared().sweep.token_z.store_transposed(i, z);
@@ -147,23 +113,19 @@ class RegisterState {
   }
 
  private:
-  struct Plus {
-    LINATTN_DEVICE float operator()(float before, float sum) const { return before + sum; }
-  };
-
   LINATTN_DEVICE static SharedMemory<V>& shared() { return SharedMemory<V>::get(); }
 
   // Calls visit(element, k, v, its place e in its tile) for this lane's part of the state.
   template <class Visit>
   LINATTN_DEVICE void for_each_element(Visit visit) {
-    const int first_row = warp() * kTile;
-    const int this_lane = lane();
+    const int first_row = warp() * kTile + row_of(0);
+    const int first_column = column_of(0);
 #pragma unroll
     for (int c = 0; c < S::kWarps; ++c) {
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e) {
-        const int row = first_row + row_of(e, this_lane);
-        const int column = c * kTile + column_of(e, this_lane);
+        const int row = first_row + e / 2 % 2 * 8;
+        const int column = first_column + c * kTile + e % 2 + e / 4 * 8;
         visit(tiles_[c].x[e], transposes_state(kRole) ? row : column,
               transposes_state(kRole) ? column : row, e);
       }
@@ -197,75 +159,39 @@ class RegisterState {
     });
   }
 
-  // z as each token of tile i finds it, before its own write. A constant decay would round the same
-  // way at every token, so the pairs' decays keep all of their digits.
-  LINATTN_DEVICE Floats decayed_z(const ChunkDecay& decay, const ContentTiles& keys, int i) const {
-    using PairOperand = Terms<WideOperand, V::kDType == DType::kBFloat16 ? 3 : 2>;
-    Floats z = scale_columns(z_before_[i], decay.readers + i * kTile);
-#pragma unroll
-    for (int j = 0; j < S::kTokenTiles; ++j) {
-      if (j > i) continue;
-      const Floats earlier_pairs = Floats::of(
-          [&](int e) { return i == j && column_of(e) >= row_of(e) ? 0 : decay.pair(i, j, e); });
-      add_product(z, WideOperand::from(keys[j]), PairOperand::from(earlier_pairs));
-    }
-    return z;
-  }
-
   LINATTN_DEVICE void write_with_weights(Stage<V>& stage, const ContentTiles& contents) {
     WideOperand weighted[S::kTokenTiles];
 #pragma unroll
-    for (int j = 0; j < S::kTokenTiles; ++j)
-      weighted[j] = WideOperand::from(scale_columns(contents[j], stage.weights + j * kTile));
+    for (int j = 0; j < S::kTokenTiles; ++j) {
+      const float* weights = stage.weights + j * kTile;
+      weighted[j] = WideOperand::from(
+          Floats::of([&](int e) { return contents[j][e] * weights[kept::column_of(e)]; }));
+    }
     if (kRole == Role::kKeyGrad && problem_.normalize) {
       z_.add_sums([&](int e) {
         float sum = 0;
 #pragma unroll
         for (int j = 0; j < S::kTokenTiles; ++j)
-          sum += weighted[j][e] * stage.biases[j * kTile + column_of(e)];
+          sum += weighted[j][e] * stage.biases[j * kTile + kept::column_of(e)];
         return sum;
       });
     }
-    add_writes<WideOperand>(stage, 0, weighted, Plus{});
-  }
-
-  // A tile of tokens at a time, since two terms of more would not fit the registers.
-  LINATTN_DEVICE void write_with_decay(Stage<V>& stage) {
-    const DecayFactor<float> total = stage.decay.total;
-    RowValues added = {};
-#pragma unroll 1
-    for (int j = 0; j < S::kTokenTiles; ++j) {
-      const auto at_chunk_end = [&](typename Stage<V>::Operand& operand) {
-        return scale_columns(operand.transposed_tile(j, kept::warp(), Side::kLeft),
-                             stage.decay.writers + j * kTile);
-      };
-      Floats contents = at_chunk_end(stage.contents);
-      if (V::kSweep == Sweep::kReverse) contents = scale_columns(contents, stage.weights + j * kTile);
-      const typename V::SplitOperand weighted[1] = {V::SplitOperand::from(contents)};
-      add_writes<WideOperand>(stage, j, weighted, j == 0 ? total : DecayFactor<float>{1, 0});
-      if (kRole == Role::kValueGrad || !problem_.normalize) continue;
-      const Floats features = kRole == Role::kOutput ? at_chunk_end(stage.selectors) : contents;
-      added.add_sums([&](int e) {
-        return kRole == Role::kKeyGrad ? features[e] * stage.biases[j * kTile + column_of(e)] : features[e];
-      });
-    }
-    z_ = {{total(z_.x[0], added.x[0]), total(z_.x[1], added.x[1])}};
+    add_writes(stage, weighted);
   }
 
   // The writes are summed from zero, then joined. Tensor cores cut each product off at the
   // precision of the sum that it enters, which in a large state would be a bias that grows with the
   // length.
-  template <class Selectors, class Contents, int kTiles, class Join>
-  LINATTN_DEVICE void add_writes(Stage<V>& stage, int first_tile,
-                                 const Contents (&contents)[kTiles], Join join) {
+  template <class Operand>
+  LINATTN_DEVICE void add_writes(Stage<V>& stage, const Operand (&contents)[S::kTokenTiles]) {
     for_each_column_tile([&](int c) {
       Floats sum = {};
 #pragma unroll
-      for (int j = 0; j < kTiles; ++j) {
-        const Half selectors = stage.selectors.transposed_tile(first_tile + j, c, Side::kRight);
-        add_product(sum, contents[j], Selectors::from(selectors));
+      for (int j = 0; j < S::kTokenTiles; ++j) {
+        const Half selectors = stage.selectors.transposed_tile(j, c, Side::kRight);
+        add_product(sum, contents[j], Operand::from(selectors));
       }
-      tiles_[c] = Floats::of([&](int e) { return join(tiles_[c][e], sum[e]); });
+      tiles_[c] = Floats::of([&](int e) { return tiles_[c][e] + sum[e]; });
     });
   }
 
@@ -286,7 +212,7 @@ class RegisterState {
   const Problem& problem_;
   Floats tiles_[S::kWarps] = {};
   RowValues z_ = {};  // of this warp's 16 key channels
-  // For dq: z before each tile of the chunk's tokens, or with decay before the chunk.
+  // For dq: z before each tile of the chunk's tokens.
   RowValues z_before_[S::kTokenTiles] = {};
 };
 

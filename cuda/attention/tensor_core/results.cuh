@@ -14,17 +14,15 @@ class ResultWriter {
   using Vectors = Floats[S::kTokenTiles];
 
  public:
-  LINATTN_DEVICE ResultWriter(const Work& work, const Task& task, const typename V::Tokens& first)
-      : problem_(work.problem),
-        plan_(work.plan),
+  LINATTN_DEVICE ResultWriter(const Problem& problem, const Task& task, const typename V::Tokens& first)
+      : problem_(problem),
         inputs_(V::inputs(problem_, task, V::kTarget, first)),
         results_(V::results(problem_, task, first)),
-        weights_(problem_.grad.weights, task.batch, task.head, first, own_row()),
-        decay_terms_(problem_.grad.log_decay, task.batch, task.head, first, own_row()) {}
+        weights_(problem_.grad.weights, task.batch, task.head, first, own_row()) {}
 
   // Starts to load the q or k whose gradient this is, well before store() needs it.
   LINATTN_DEVICE void load_targets(int size) {
-    const bool needed = problem_.feature_map != FeatureMap::kIdentity || V::kDecays ||
+    const bool needed = problem_.feature_map != FeatureMap::kIdentity ||
                         (V::kRole == Role::kQueryGrad && problem_.normalize);
     if (has_features(V::kTarget)) inputs_.load(needed ? size : 0, targets_);
   }
@@ -35,15 +33,9 @@ class ResultWriter {
                            const typename V::Accumulators& sums) {
     size_ = size;
     if (V::kSweep == Sweep::kForward && problem_.normalize) dot_readers(stage);
-    if (V::kRole == Role::kOutput) weigh_outputs<kCausal>(stage);
-    S::for_each_tile([&](int tile) {
-      Row& row = rows_[tile];
-      row.ignored = stage.ignores(problem_, V::kTarget, tile);
-      if (V::kAddsDecayTerms) {
-        row.diagonal = shared().sweep.scores.diagonal[S::vector_row(tile)];
-        row.content = stage.contents.vector(tile);
-      }
-    });
+    if (V::kRole == Role::kOutput) weigh_outputs<kCausal>();
+    S::for_each_tile(
+        [&](int tile) { rows_[tile].ignored = stage.ignores(problem_, V::kTarget, tile); });
     S::for_each_tile([&](int tile) { shared().sweep.results.store_transposed(tile, sums[tile]); });
   }
 
@@ -70,9 +62,6 @@ class ResultWriter {
     float reader_dot;  // this thread's share of q . z, or of d(out) . centre
     float weight;      // of the output
     bool ignored;
-    // With decay the sum lacks the token's pair with itself, diagonal * content.
-    float diagonal;
-    Half content;
   };
 
   LINATTN_DEVICE static SharedMemory<V>& shared() { return SharedMemory<V>::get(); }
@@ -90,14 +79,13 @@ class ResultWriter {
   }
 
   template <bool kCausal>
-  LINATTN_DEVICE void weigh_outputs(const Stage<V>& stage) {
+  LINATTN_DEVICE void weigh_outputs() {
     if (!problem_.normalize) {
       S::for_each_tile([&](int tile) { rows_[tile].weight = scale_; });
       return;
     }
     const int row = own_row();
     float query_dot_z = S::sum_own_row([&](int tile) { return rows_[tile].reader_dot; });
-    if constexpr (V::kDecays) query_dot_z *= stage.decay.readers[row];
     S::for_each_tile([&](int j) {
       if (kCausal && j <= S::own_tile()) query_dot_z += shared().sweep.scores.row_sums[j][row];
     });
@@ -105,49 +93,31 @@ class ResultWriter {
     S::for_each_tile([&](int tile) { rows_[tile].weight = S::from_owner(tile, weight); });
   }
 
-  // dq from u = S d(out), or dk from the gradient of phi(k). A token's pair with itself joins once
-  // the decay's gradient has its term.
+  // dq from u = S d(out), or dk from the gradient of phi(k).
   template <FeatureMap kMap>
   LINATTN_DEVICE void make_target_grads(Vectors& sums) {
     VectorFeatures<S, kMap> features[S::kTokenTiles];
-    Vectors operands;
-    S::for_each_tile([&](int tile) {
-      features[tile] = VectorFeatures<S, kMap>::of(targets_[tile]);
-      // With decay as the other sweep's operand has them, so that the two sweeps' terms cancel.
-      const Half rounded = Half::from(features[tile].y);
-      operands[tile] =
-          V::kAddsDecayTerms ? Floats::of([&](int e) { return rounded[e]; }) : features[tile].y;
-    });
-    if constexpr (V::kRole == Role::kQueryGrad) weigh_query_grads(operands, sums);
-    if constexpr (V::kAddsDecayTerms) {
-      if (problem_.grad.log_decay) add_decay_terms(operands, sums);
-      S::for_each_tile([&](int tile) {
-        const Row& row = rows_[tile];
-        sums[tile] = Floats::of([&](int e) { return sums[tile][e] + row.diagonal * row.content[e]; });
-      });
-    }
+    S::for_each_tile(
+        [&](int tile) { features[tile] = VectorFeatures<S, kMap>::of(targets_[tile]); });
+    if constexpr (V::kRole == Role::kQueryGrad) weigh_query_grads(features, sums);
     S::for_each_tile([&](int tile) { sums[tile] = features[tile].backward(sums[tile]); });
   }
 
-  // Turns u into the gradient of phi(q), and the diagonal into its gradient; see normalizer.h. It
-  // saves the tokens' weights for the reverse sweep.
-  LINATTN_DEVICE void weigh_query_grads(const Vectors& queries,
-                                        Vectors& u) {
+  // Turns u into the gradient of phi(q); see normalizer.h. It saves the tokens' weights for the
+  // reverse sweep.
+  template <class Features>
+  LINATTN_DEVICE void weigh_query_grads(const Features (&queries)[S::kTokenTiles], Vectors& u) {
     if (!problem_.normalize) {
-      S::for_each_tile([&](int tile) {
-        u[tile] = times(u[tile], scale_);
-        rows_[tile].diagonal *= scale_;
-      });
+      S::for_each_tile([&](int tile) { u[tile] = times(u[tile], scale_); });
       return;
     }
     Vectors z;
     TokenDots<float> shares[S::kTokenTiles];
     S::for_each_tile([&](int tile) {
       const Row& row = rows_[tile];
-      const Floats& query = queries[tile];
+      const Floats& query = queries[tile].y;
       z[tile] = shared().sweep.token_z.vector(tile);
       shares[tile] = {dot(query, z[tile]), dot(query, u[tile]), row.reader_dot};
-      if (V::kAddsDecayTerms) shares[tile].add_own_write(dot(query, row.content), row.diagonal);
     });
     const auto own = TokenWeights<float>::normalized(
         problem_, {S::sum_own_row([&](int tile) { return shares[tile].query_dot_z; }),
@@ -159,14 +129,7 @@ class ResultWriter {
                                       S::from_owner(tile, own.denominator_grad)};
       u[tile] = Floats::of(
           [&](int e) { return token.weight * u[tile][e] + token.denominator_grad * z[tile][e]; });
-      rows_[tile].diagonal = token.diagonal_grad(rows_[tile].diagonal);
     });
-  }
-
-  LINATTN_DEVICE void add_decay_terms(const Vectors& features, const Vectors& grads) {
-    const float term = S::sum_own_row(
-        [&](int tile) { return rows_[tile].ignored ? 0 : dot(features[tile], grads[tile]); });
-    if (float* terms = decay_terms_.next(); stores_for_token()) add_decay_term(plan_, V::kSweep, term, *terms);
   }
 
   // Of the threads that own a token, the first stores its single numbers.
@@ -175,10 +138,8 @@ class ResultWriter {
   }
 
   const Problem& problem_;
-  const Plan& plan_;
   typename V::Global inputs_, results_;
   RowCursor<TokenWeights<float>, S::kChunk> weights_;
-  RowCursor<float, S::kChunk> decay_terms_;
   const float scale_ = static_cast<float>(problem_.scale);
   int size_ = 0;  // of the chunk that was taken last
   Row rows_[S::kTokenTiles] = {};

@@ -20,7 +20,6 @@ class TokenScalars {
   LINATTN_DEVICE void load(const typename V::Tokens& chunk) {
     if (!has_work()) return;
     weights_ = {};
-    log_decay_ = 0;
     ignored_ = false;
     if (row() >= chunk.size()) return;
     const std::int64_t token = chunk.token(row());
@@ -30,7 +29,6 @@ class TokenScalars {
       weights_ = problem_.normalize ? *saved_.next()
                                     : TokenWeights<float>::unnormalized(problem_);
     }
-    if (V::kDecays) log_decay_ = problem_.log_decay_of<float>(task_.batch, task_.head)(token);
   }
 
   LINATTN_DEVICE void publish(Stage<V>& stage) const {
@@ -38,7 +36,6 @@ class TokenScalars {
     stage.ignored[row()] = ignored_;
     if (kReverse) stage.weights[row()] = weights_.weight;
     if (V::kRole == Role::kKeyGrad) stage.biases[row()] = problem_.normalize ? weights_.bias() : 0;
-    if constexpr (V::kDecays) stage.decay.template set<V::kSweep>(log_decay_);
   }
 
  private:
@@ -47,14 +44,13 @@ class TokenScalars {
   LINATTN_DEVICE static int row() { return kept::thread_index() - (S::kThreads - S::kChunk); }
 
   LINATTN_DEVICE bool has_work() const {
-    return row() >= 0 && (kReverse || V::kDecays || problem_.mask.data != nullptr);
+    return row() >= 0 && (kReverse || problem_.mask.data != nullptr);
   }
 
   const Problem& problem_;
   const Task& task_;
   RowCursor<TokenWeights<float>, S::kChunk> saved_;  // the weights that dq's sweep has left
   TokenWeights<float> weights_ = {};
-  float log_decay_ = 0;
   bool ignored_ = false;
 };
 

@@ -8,7 +8,7 @@ namespace linattn::cuda::attention {
 // The place of the tile of readers i and writers j <= i.
 LINATTN_DEVICE constexpr int score_index(int i, int j) { return i * (i + 1) / 2 + j; }
 
-// scores[i][j] = weight_j (reader_i . selector_j + bias_j), decayed, for j <= i.
+// scores[i][j] = weight_j (reader_i . selector_j + bias_j), for j <= i.
 template <class V>
 LINATTN_DEVICE void score_tile(const Problem& problem, Stage<V>& stage, int index,
                                ScoreTiles<V>& to) {
@@ -23,22 +23,17 @@ LINATTN_DEVICE void score_tile(const Problem& problem, Stage<V>& stage, int inde
     add_product(dots, stage.readers.tile(i, c, Side::kLeft),
                 stage.selectors.tile(j, c, Side::kRight));
   }
-  const auto scores = V::SplitOperand::from(Floats::of([&](int e) {
-    const int writer = j * kTile + column_of(e);
+  const auto scores = V::WideOperand::from(Floats::of([&](int e) {
+    const int writer = j * kTile + kept::column_of(e);
     float score = dots[e];
     if (V::kRole == Role::kKeyGrad) score += stage.biases[writer];
     if (V::kSweep == Sweep::kReverse) score *= stage.weights[writer];
-    if constexpr (V::kDecays) score *= stage.decay.pair(i, j, e);
-    const int distance = i * kTile + row_of(e) - writer;
-    if (V::kAddsDecayTerms && distance == 0) to.diagonal[writer] = score;
-    return distance < (V::kAddsDecayTerms ? 1 : 0) ? 0 : score;
+    return i * kTile + kept::row_of(e) < writer ? 0 : score;
   }));
-#pragma unroll
-  for (int term = 0; term < V::kTerms; ++term)
-    to.tiles[term][index][kept::lane()] = swap_middle(scores.terms[term]);
+  to.tiles[index][kept::lane()] = swap_middle(scores);
   if (V::kRole == Role::kOutput && problem.normalize) {
     RowValues sums = {};
-    sums.add_sums([&](int e) { return scores.terms[0][e]; });
+    sums.add_sums([&](int e) { return scores[e]; });
     sums.store(to.row_sums[j] + i * kTile);
   }
 }
@@ -65,11 +60,8 @@ LINATTN_DEVICE void read_chunk(const typename V::ContentTiles& contents, const S
     const Operand written = Operand::from(contents[j]);
 #pragma unroll
     for (int i = j; i < S::kTokenTiles; ++i) {
-#pragma unroll
-      for (int term = 0; term < V::kTerms; ++term) {
-        const Operand tile = scores.tiles[term][score_index(i, j)][kept::lane()];
-        add_product(result[i], written, swap_middle(tile));
-      }
+      const Operand tile = scores.tiles[score_index(i, j)][kept::lane()];
+      add_product(result[i], written, swap_middle(tile));
     }
   }
 }

@@ -24,7 +24,7 @@ class TensorCoreSweep {
       sweep_spans<true, true>(route_.read);
     } else {
       sweep_spans<false, true>(route_.written);
-      if constexpr (!V::kDecays) sweep<true, false>(route_.read);
+      sweep<true, false>(route_.read);
     }
     if (State<float>::is_wanted(problem_, route_, V::kRole))
       state_.store().finish(work_, route_, V::kRole);
@@ -40,10 +40,7 @@ class TensorCoreSweep {
           problem_, work_.plan, route_, V::kSweep, tokens, stops_at_spans(problem_, route_),
           [&](const Span& span) { state_.enter(work_, route_, span); },
           [&](Range part) { sweep<kReads, kWrites>(part); },
-          [&](std::int64_t entry) {
-            if constexpr (V::kDecays && kReads)
-              state_.checkpoint(work_.plan, route_.task.head, entry);
-          });
+          [](std::int64_t) {});  // only a decay has checkpoints
     } else {
       sweep<kReads, kWrites>(tokens);
     }
@@ -60,7 +57,7 @@ class TensorCoreSweep {
     if (size == 0) return;
     Loader<V, kReads, kWrites> loader(problem_, route_.task, chunk);
     TokenScalars<V, kReads, kWrites> scalars(problem_, route_.task, chunk);
-    ResultWriter<V> results(work_, route_.task, chunk);
+    ResultWriter<V> results(problem_, route_.task, chunk);
     loader.fetch(size, memory.stages[0]);
     scalars.load(chunk);
     scalars.publish(memory.stages[0]);
@@ -92,7 +89,7 @@ class TensorCoreSweep {
       // Read the chunk's own writes. From here on a thread reads only its own vectors of the
       // stage's operands, so it may start their next copy without a barrier.
       if (kCausal) read_chunk<V>(contents, memory.scores, sums);
-      if (kReads) state_.template read_z<kCausal>(stage, contents);
+      if (kReads) state_.template read_z<kCausal>(contents);
       if (kReads) results.template take<kCausal>(size, stage, sums);
     }
     ptx::wait_for_copies<0>();
