@@ -42,7 +42,8 @@ class GlobalVectors {
   LINATTN_DEVICE GlobalVectors(const Rows& rows, std::int64_t batch, int head, int width,
                                const Tokens& first)
       : width_(width),
-        cursor_(rows, batch, head, first, S::vector_row(0), S::vector_column() / kPerLane) {}
+        cursor_(with_aligned_stride(rows), batch, head, first, S::vector_row(0),
+                S::vector_column() / kPerLane) {}
 
   LINATTN_DEVICE bool has(int size, int tile) const {
     return S::vector_column() < width_ && S::vector_row(0) < size - tile * kTile;
@@ -67,6 +68,12 @@ class GlobalVectors {
   }
 
  private:
+  // A tensor of one row may have any stride, but even a copy of nothing wants an aligned address.
+  LINATTN_DEVICE static Rows with_aligned_stride(Rows rows) {
+    rows.row_stride &= -std::int64_t{sizeof(Vector)};
+    return rows;
+  }
+
   template <class Visit>
   LINATTN_DEVICE void for_each_vector(Visit visit) {
     S::for_each_tile([&](int tile) { visit(tile, cursor_.next()); });

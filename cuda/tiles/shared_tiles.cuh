@@ -26,12 +26,16 @@ struct ChunkShape {
   LINATTN_DEVICE static int vector_row(int tile) {
     return tile * kTile + kept::thread_index() / kLanesPerRow;
   }
-  LINATTN_DEVICE static int vector_column() { return kept::thread_index() % kLanesPerRow * kPerLane; }
+  LINATTN_DEVICE static int vector_column() {
+    return kept::thread_index() % kLanesPerRow * kPerLane;
+  }
   LINATTN_DEVICE static float sum_row(float x) { return sum_lanes<kLanesPerRow>(x); }
 
   // The threads of a row share out the work that is done once for a token: each takes its token in
   // one of the tiles. The whole warp must call the functions that shuffle.
   LINATTN_DEVICE static int own_tile() { return kept::lane() % kTokenTiles; }
+  // Several threads take each token. This is true in one of them.
+  LINATTN_DEVICE static bool is_first_owner() { return vector_column() < kTokenTiles * kPerLane; }
 
   // The sum of share(own_tile()) along the row. Lanes trade half of their tiles at each step.
   template <class Share>

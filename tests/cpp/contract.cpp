@@ -125,6 +125,22 @@ TEST_P(Contract, FeatureMaps) {
   }
 }
 
+// Whole chunks of a head without padding, and heads with only K or only V beyond 64.
+TEST_P(Contract, FeatureMapsOnWideHeads) {
+  for (const auto& [key_dim, value_dim] : {std::pair{128, 128}, {128, 40}, {40, 128}}) {
+    for (const FeatureMap map : {kElu, kRelu, kIdentity, kL2Norm}) {
+      check({.dtype = key_dim == value_dim ? kBFloat16 : kFloat16,
+             .heads = 1,
+             .length = map == kElu ? 160 : 40,
+             .key_dim = key_dim,
+             .value_dim = value_dim,
+             .causal = map != kRelu,
+             .feature_map = map,
+             .normalize = map == kElu || map == kRelu});
+    }
+  }
+}
+
 TEST_P(Contract, ChunkEdges) {
   for (const DType dtype : {kFloat32, kFloat16}) {
     for (const int length : {0, 1, 2, 15, 16, 17, 63, 64, 65, 129}) {
@@ -228,14 +244,14 @@ TEST_P(Contract, RepeatsToTheBit) {
 // Offsets on a GPU are not checked. Wrong ones may give any result, but a sanitizer must see no
 // access outside the tensors, and the inputs must stay as they were.
 TEST_P(Contract, WrongOffsetsStayInBounds) {
-  for (const DType dtype : {kFloat32, kBFloat16}) {
+  for (const DType dtype : {kFloat32, kFloat16, kBFloat16}) {
     for (const std::vector<std::int32_t>& offsets :
          {std::vector{-70, 1 << 30}, {2000, -1}, {0, 1 << 30, 1 << 30}}) {
       const Case of{.dtype = dtype,
                     .heads = 1,
                     .length = 600,
                     .offsets = offsets,
-                    .decay = dtype == kFloat32 ? Decay::kNone : Decay::kPerToken};
+                    .decay = dtype == kBFloat16 ? Decay::kPerToken : Decay::kNone};
       Inputs inputs(of);
       run(GetParam(), of, inputs);
       EXPECT_TRUE(inputs.value == Inputs(of).value);

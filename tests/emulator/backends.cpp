@@ -93,12 +93,14 @@ TEST(Launch, AnOldCardIsRefused) {
   }
 }
 
-TEST(Launch, OfTheGatesOnlyADecayPerTokenTakesTensorCores) {
+TEST(Launch, GatesDoNotTakeTensorCores) {
   Problem problem;
   problem.dtype = DType::kBFloat16;
   problem.key_dim = problem.value_dim = problem.log_decay.width = 64;
   EXPECT_FALSE(cuda::attention::uses_tensor_cores(problem));
   problem.log_decay.width = 1;
+  EXPECT_FALSE(cuda::attention::uses_tensor_cores(problem));
+  problem.log_decay.width = 0;
   EXPECT_TRUE(cuda::attention::uses_tensor_cores(problem));
   problem.beta.width = 1;
   EXPECT_FALSE(cuda::attention::uses_tensor_cores(problem));

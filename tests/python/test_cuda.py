@@ -61,6 +61,12 @@ def test_every_kernel_with_gates(device, rule, dtype, size):
     check_decode(few, state.select([0]), **gates(rule, few))
 
 
+def test_a_single_token_may_have_any_stride(device):
+    inputs = tokens((1, 2, 1, 64), device, BF16)
+    odd = [x.as_strided(x.shape, (128, 64, 3, 1)) for x in inputs]
+    assert all(map(torch.equal, attend_and_differentiate(odd), attend_and_differentiate(inputs)))
+
+
 @single_and_half
 def test_a_side_stream(gpu, dtype):
     inputs = tokens((1, 2, 700, 64), gpu, dtype)

@@ -41,10 +41,8 @@ class RegisterState {
     return in_shared_memory();
   }
 
-  LINATTN_DEVICE void store_z() const { z_.store(shared().z + kept::warp() * kTile); }
-
-  // State::enter(), without taking the state from its registers. Both roles that take spans have key
-  // channels in their rows.
+  // Moves to the span's centre as State::enter() does, but shifts the state in its registers. Both
+  // roles that take spans have key channels in their rows.
   LINATTN_DEVICE void enter(const Work& work, const Route& route, const Span& span) {
     float* centre = stored_centre<float>(work.plan, route, span);
     if (V::kSweep == Sweep::kForward) store().choose_centre(problem_, route.task, span, centre);
@@ -64,67 +62,65 @@ class RegisterState {
       z_ = {{z_.x[0] + sum_lanes<4>(z_change.x[0]), z_.x[1] + sum_lanes<4>(z_change.x[1])}};
   }
 
-  // result^T = M^T readers^T; dk also takes dz. It notes z for the normaliser.
-  template <bool kCausal>
-  LINATTN_DEVICE void read(Stage<V>& stage, typename V::Accumulators& result) {
+  // result^T = M^T readers^T; dk also takes dz. For the output's denominators it shares z.
+  LINATTN_DEVICE void read(Stage<V>& stage, typename V::Accumulators& result) const {
+    // dq always takes two terms: what centring leaves of the values' mean still cancels in it.
+    using StateOperand = Terms<WideOperand, kRole == Role::kQueryGrad ? 2 : 1>;
     if (kRole == Role::kOutput && problem_.normalize) store_z();
-#pragma unroll
-    for (int i = 0; i < S::kTokenTiles; ++i) {
-      z_before_[i] = z_;
-      if (kRole == Role::kKeyGrad) result[i] = in_every_column(z_);
-    }
-    // What centring leaves of the values' mean still cancels in a normalised dq. A state that is only
-    // read is split once, ahead of the loop, and the registers do not hold both forms.
-    if (kRole == Role::kQueryGrad && (!kCausal || problem_.normalize)) {
-      add_reads<2>(stage, result);
-    } else {
-      add_reads<1>(stage, result);
-    }
+    if (kRole == Role::kKeyGrad) S::for_each_tile([&](int i) { result[i] = z_tile(); });
+    for_each_column_tile([&](int c) {
+      const auto state = StateOperand::from(tiles_[c]);
+      S::for_each_tile([&](int i) {
+        add_product(result[i], state, WideOperand::from(stage.readers.tile(i, c, Side::kRight)));
+      });
+    });
   }
 
-  // M^T += (weights contents)^T selectors, and the same for z. It leaves the stage's
-  // contents in `contents`.
-  LINATTN_DEVICE void write(Stage<V>& stage, ContentTiles& contents) {
-    stage.load_contents(contents);
+  // M^T += (weights contents)^T selectors, and the same for z, except in dq's sweep.
+  LINATTN_DEVICE void write(Stage<V>& stage, const ContentTiles& contents) {
     if constexpr (V::kSweep == Sweep::kReverse) {
       write_with_weights(stage, contents);
     } else {
-      if (problem_.normalize) add_keys_to_z(stage, contents);
+      if (kRole == Role::kOutput && problem_.normalize) {
+        S::for_each_tile([&](int j) {
+          add_keys_to_z(stage.selectors.transposed_tile(j, kept::warp(), Side::kLeft));
+        });
+      }
       add_writes(stage, contents);
     }
   }
 
-  // For a normalised dq, after read() and write(): z as each token reads it.
-  template <bool kCausal>
-  LINATTN_DEVICE void read_z(const ContentTiles& keys) const {
-    if constexpr (kRole == Role::kQueryGrad) {
-      if (!problem_.normalize) return;
-#pragma unroll
-      for (int i = 0; i < S::kTokenTiles; ++i) {
-        Floats z = in_every_column(z_before_[i]);
-        if constexpr (kCausal) {
-          const Floats triangle =
-              Floats::of([](int e) { return kept::column_of(e) <= kept::row_of(e) ? 1.0F : 0.0F; });
-          add_product(z, keys[i], Half::from(triangle));
-        }
-        shared().sweep.token_z.store_transposed(i, z);
-      }
-    }
+  // In dq's sweep, whose contents are the keys: shares z as each token reads it, and adds the keys.
+  // A token's z is a product too, of the keys with a triangle of ones.
+  template <bool kReads, bool kWrites>
+  LINATTN_DEVICE void advance_z(const ContentTiles& keys) {
+    if (!problem_.normalize) return;
+    const Floats triangle =
+        Floats::of([](int e) { return kept::column_of(e) <= kept::row_of(e) ? 1.0F : 0.0F; });
+    S::for_each_tile([&](int i) {
+      Floats z = z_tile();
+      if (kReads && kWrites) add_product(z, keys[i], Half::from(triangle));
+      if (kReads) shared().sweep.token_z.store_transposed(i, z);
+      if (kWrites) add_keys_to_z(keys[i]);
+    });
   }
 
  private:
   LINATTN_DEVICE static SharedMemory<V>& shared() { return SharedMemory<V>::get(); }
 
+  LINATTN_DEVICE void store_z() const { z_.store(shared().z + kept::warp() * kTile); }
+
   // Calls visit(element, k, v, its place e in its tile) for this lane's part of the state.
   template <class Visit>
   LINATTN_DEVICE void for_each_element(Visit visit) {
-    const int first_row = warp() * kTile + row_of(0);
+    const int first_row = warp() * kTile;
+    const int rows[] = {first_row + row_of(0), first_row + row_of(2)};
     const int first_column = column_of(0);
 #pragma unroll
     for (int c = 0; c < S::kWarps; ++c) {
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e) {
-        const int row = first_row + e / 2 % 2 * 8;
+        const int row = rows[e / 2 % 2];
         const int column = first_column + c * kTile + e % 2 + e / 4 * 8;
         visit(tiles_[c].x[e], transposes_state(kRole) ? row : column,
               transposes_state(kRole) ? column : row, e);
@@ -132,8 +128,8 @@ class RegisterState {
     }
   }
 
-  // Calls visit(c) for the state's tiles, but skips 64 columns that are all padding. The branch also
-  // keeps the compiler from loading the operands of all tiles at once, which makes it spill.
+  // Calls visit(c) for the state's tiles, but skips 64 columns that are all padding. The branch
+  // also keeps the compiler from loading the operands of all tiles at once, which makes it spill.
   template <class Visit>
   LINATTN_DEVICE void for_each_column_tile(Visit visit) const {
     constexpr int kGroup = 64 / kTile;
@@ -145,18 +141,9 @@ class RegisterState {
     }
   }
 
-  LINATTN_DEVICE static Floats in_every_column(const RowValues& z) {
-    return Floats::of([&](int e) { return z[e]; });
-  }
-
-  template <int kTerms>
-  LINATTN_DEVICE void add_reads(Stage<V>& stage, typename V::Accumulators& result) const {
-    for_each_column_tile([&](int c) {
-      const auto state = Terms<WideOperand, kTerms>::from(tiles_[c]);
-#pragma unroll
-      for (int i = 0; i < S::kTokenTiles; ++i)
-        add_product(result[i], state, WideOperand::from(stage.readers.tile(i, c, Side::kRight)));
-    });
+  // z in every column.
+  LINATTN_DEVICE Floats z_tile() const {
+    return Floats::of([&](int e) { return z_[e]; });
   }
 
   LINATTN_DEVICE void write_with_weights(Stage<V>& stage, const ContentTiles& contents) {
@@ -196,24 +183,16 @@ class RegisterState {
   }
 
   // A sum over tokens is a product too, with ones.
-  LINATTN_DEVICE void add_keys_to_z(Stage<V>& stage, const ContentTiles& contents) {
-#pragma unroll
-    for (int j = 0; j < S::kTokenTiles; ++j) {
-      const Half keys = kRole == Role::kOutput
-                            ? stage.selectors.transposed_tile(j, kept::warp(), Side::kLeft)
-                            : contents[j];
-      Floats sums = {};
-      add_product(sums, keys, Half::from(Floats::of([](int) { return 1.0F; })));
-      z_before_[j] = z_;
-      z_ = {{z_.x[0] + sums[0], z_.x[1] + sums[2]}};
-    }
+  LINATTN_DEVICE void add_keys_to_z(const Half& keys) {
+    Floats sums = {};
+    add_product(sums, keys, Half::from(Floats::of([](int) { return 1.0F; })));
+    z_.x[0] += sums[0];
+    z_.x[1] += sums[2];
   }
 
   const Problem& problem_;
   Floats tiles_[S::kWarps] = {};
   RowValues z_ = {};  // of this warp's 16 key channels
-  // For dq: z before each tile of the chunk's tokens.
-  RowValues z_before_[S::kTokenTiles] = {};
 };
 
 }  // namespace linattn::cuda::attention

@@ -14,7 +14,8 @@ class ResultWriter {
   using Vectors = Floats[S::kTokenTiles];
 
  public:
-  LINATTN_DEVICE ResultWriter(const Problem& problem, const Task& task, const typename V::Tokens& first)
+  LINATTN_DEVICE ResultWriter(const Problem& problem, const Task& task,
+                              const typename V::Tokens& first)
       : problem_(problem),
         inputs_(V::inputs(problem_, task, V::kTarget, first)),
         results_(V::results(problem_, task, first)),
@@ -29,8 +30,7 @@ class ResultWriter {
 
   // Takes the sums, and all that store() needs of the stage. A barrier must come between the two.
   template <bool kCausal>
-  LINATTN_DEVICE void take(int size, Stage<V>& stage,
-                           const typename V::Accumulators& sums) {
+  LINATTN_DEVICE void take(int size, Stage<V>& stage, const typename V::Accumulators& sums) {
     size_ = size;
     if (V::kSweep == Sweep::kForward && problem_.normalize) dot_readers(stage);
     if (V::kRole == Role::kOutput) weigh_outputs<kCausal>();
@@ -114,27 +114,22 @@ class ResultWriter {
     Vectors z;
     TokenDots<float> shares[S::kTokenTiles];
     S::for_each_tile([&](int tile) {
-      const Row& row = rows_[tile];
       const Floats& query = queries[tile].y;
       z[tile] = shared().sweep.token_z.vector(tile);
-      shares[tile] = {dot(query, z[tile]), dot(query, u[tile]), row.reader_dot};
+      shares[tile] = {dot(query, z[tile]), dot(query, u[tile]), rows_[tile].reader_dot};
     });
     const auto own = TokenWeights<float>::normalized(
         problem_, {S::sum_own_row([&](int tile) { return shares[tile].query_dot_z; }),
                    S::sum_own_row([&](int tile) { return shares[tile].query_dot_u; }),
                    S::sum_own_row([&](int tile) { return shares[tile].grad_dot_centre; })});
-    if (auto* saved = weights_.next(); stores_for_token()) *saved = own;
+    TokenWeights<float>* saved = weights_.next();
+    if (S::is_first_owner() && own_row() < size_) *saved = own;
     S::for_each_tile([&](int tile) {
       const TokenWeights<float> token{S::from_owner(tile, own.weight),
                                       S::from_owner(tile, own.denominator_grad)};
       u[tile] = Floats::of(
           [&](int e) { return token.weight * u[tile][e] + token.denominator_grad * z[tile][e]; });
     });
-  }
-
-  // Of the threads that own a token, the first stores its single numbers.
-  LINATTN_DEVICE bool stores_for_token() const {
-    return S::vector_column() < S::kTokenTiles * kPerLane && own_row() < size_;
   }
 
   const Problem& problem_;

@@ -14,7 +14,9 @@ class TokenScalars {
  public:
   LINATTN_DEVICE TokenScalars(const Problem& problem, const Task& task,
                               const typename V::Tokens& first)
-      : problem_(problem), task_(task), saved_(problem.grad.weights, task.batch, task.head, first, row()) {}
+      : problem_(problem),
+        task_(task),
+        saved_(problem.grad.weights, task.batch, task.head, first, row()) {}
 
   // Takes the chunks in order.
   LINATTN_DEVICE void load(const typename V::Tokens& chunk) {
@@ -26,8 +28,7 @@ class TokenScalars {
     // In a non-causal call a chunk is of queries or of keys, and only keys have a mask.
     if (kReverse ? kReads : kWrites) ignored_ = problem_.mask.ignores(task_.batch, token);
     if (kReverse && kWrites) {
-      weights_ = problem_.normalize ? *saved_.next()
-                                    : TokenWeights<float>::unnormalized(problem_);
+      weights_ = problem_.normalize ? *saved_.next() : TokenWeights<float>::unnormalized(problem_);
     }
   }
 

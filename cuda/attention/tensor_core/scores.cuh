@@ -51,8 +51,8 @@ LINATTN_DEVICE void score_chunk(const Problem& problem, Stage<V>& stage, ScoreTi
 
 // result^T += contents^T scores^T
 template <class V>
-LINATTN_DEVICE void read_chunk(const typename V::ContentTiles& contents, const ScoreTiles<V>& scores,
-                               typename V::Accumulators& result) {
+LINATTN_DEVICE void read_chunk(const typename V::ContentTiles& contents,
+                               const ScoreTiles<V>& scores, typename V::Accumulators& result) {
   using S = typename V::Shape;
   using Operand = typename V::WideOperand;
 #pragma unroll

@@ -13,10 +13,7 @@ template <class V>
 class TensorCoreSweep {
  public:
   LINATTN_DEVICE TensorCoreSweep(const Work& work, const Route& route)
-      : work_(work),
-        problem_(work.problem),
-        route_(park(route)),
-        state_(problem_) {}
+      : work_(work), problem_(work.problem), route_(park(route)), state_(problem_) {}
 
   LINATTN_DEVICE void run() {
     start();
@@ -80,7 +77,8 @@ class TensorCoreSweep {
       typename V::Accumulators sums = {};
       typename V::ContentTiles contents = {};
       if (kCausal) score_chunk(problem_, stage, memory.scores);
-      if (kReads) state_.template read<kCausal>(stage, sums);
+      if (kReads) state_.read(stage, sums);
+      if (kWrites) stage.load_contents(contents);
       if (kWrites) state_.write(stage, contents);
       scalars.publish(next_stage);
       if (kReads) results.load_targets(size);
@@ -89,7 +87,8 @@ class TensorCoreSweep {
       // Read the chunk's own writes. From here on a thread reads only its own vectors of the
       // stage's operands, so it may start their next copy without a barrier.
       if (kCausal) read_chunk<V>(contents, memory.scores, sums);
-      if (kReads) state_.template read_z<kCausal>(contents);
+      if constexpr (V::kRole == Role::kQueryGrad)
+        state_.template advance_z<kReads, kWrites>(contents);
       if (kReads) results.template take<kCausal>(size, stage, sums);
     }
     ptx::wait_for_copies<0>();
