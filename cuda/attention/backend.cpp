@@ -25,16 +25,10 @@ Plan plan_for(const Problem& problem, const Device& device) {
   return make_plan(problem, resident * device.multiprocessors, kMinSegment, kLargestChunk);
 }
 
-template <DType kDType, int kWidth>
-auto tensor_core_launcher(const Problem& problem) {
-  return problem.log_decay ? launch_on_tensor_cores<kDType, kWidth, true>
-                           : launch_on_tensor_cores<kDType, kWidth, false>;
-}
-
 template <DType kDType>
 auto tensor_core_launcher(const Problem& problem) {
-  return fits_narrow_tiles(problem) ? tensor_core_launcher<kDType, 64>(problem)
-                                    : tensor_core_launcher<kDType, 128>(problem);
+  return fits_narrow_tiles(problem) ? launch_on_tensor_cores<kDType, 64>
+                                    : launch_on_tensor_cores<kDType, 128>;
 }
 
 // Calls launch(even role, odd role) for each launch of a pass that sweeps over tokens.

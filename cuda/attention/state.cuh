@@ -29,9 +29,9 @@ struct State {
     const int head = route.task.head;
     const std::byte* rows = from.state.kv ? from.state.kv.at(from.row, head) : nullptr;
 #pragma unroll 1
-    for (int v = lane(); v < problem.value_dim; v += kWarp) {
+    for (int v = reread::lane(); v < problem.value_dim; v += kWarp) {
 #pragma unroll 8
-      for (int k = warp(); k < problem.key_dim; k += warp_count())
+      for (int k = reread::warp(); k < problem.key_dim; k += warp_count())
         (*this)(k, v) =
             rows ? reinterpret_cast<const T*>(rows + k * from.state.kv.row_stride)[v] : 0;
     }
@@ -51,6 +51,44 @@ struct State {
     __syncthreads();
     if (sweep == Sweep::kForward) choose_centre(work.problem, route.task, span, stored);
     move_centre(work.problem, sweep, stored);
+  }
+
+  // A span's centre, from a state that is complete after the first barrier in here. Thread v writes
+  // column v of `to`, modulo the block's size, and so may read it at once.
+  LINATTN_DEVICE void choose_centre(const Problem& problem, const Task& task, const Span& span,
+                                    T* to) const {
+    T survives = 1;
+#pragma unroll 1
+    for (int k = reread::warp(); k < problem.key_dim; k += warp_count()) {
+      if (problem.log_decay.width > 1 || (problem.log_decay && k == reread::warp())) {
+        const int channel = problem.log_decay.width > 1 ? k : 0;
+        survives =
+            decay_of(log_survival<T>(total_log_decay<T>(problem, task, span.tokens, channel)));
+      }
+      if (reread::lane() == 0) survival[k] = survives;
+    }
+    __syncthreads();
+
+    CentreWeights<T> weights;  // which every warp finds for itself
+    const std::byte* first_key = problem.key.at(task.batch, task.head, span.tokens.begin);
+    const bool has_key = !problem.mask.ignores(task.batch, span.tokens.begin);
+#pragma unroll 1
+    for (int k = reread::lane(); k < problem.key_dim; k += kWarp) {
+      const T key =
+          feature(problem.feature_map, load_element<T>(problem.dtype, first_key, k), T(1));
+      weights.add_channel(z[k], has_key ? key : 0, survival[k]);
+    }
+    weights = {sum_lanes(weights.kept), sum_lanes(weights.total)};
+    if (weights.needs_sample()) store_sample_mean(problem, task, Sample(problem, task, span), to);
+    for_each_index(problem.value_dim, [&](int v) {
+      const T rows = sum_of(problem.key_dim, [&](int k) {
+        return weights.row_weight(z[k], survival[k]) * (*this)(k, v);
+      });
+      const T mean = weights.centre(rows, centre[v], weights.needs_sample() ? to[v] : 0);
+      // Tensor cores round v - c. With c in v's own dtype that is exact wherever the two are close.
+      // The mean of a state that the caller made may be beyond float16.
+      to[v] = magnitude(mean) < T(6e4) ? rounded_to(problem.dtype, mean) : mean;
+    });
   }
 
   // Stores what the route ends with. It starts with a barrier.
@@ -86,9 +124,9 @@ struct State {
     if (!to.kv.owned_by(head)) return;
     std::byte* rows = to.kv.at(row, head);
 #pragma unroll 1
-    for (int v = lane(); v < problem.value_dim; v += kWarp) {
+    for (int v = reread::lane(); v < problem.value_dim; v += kWarp) {
 #pragma unroll 4
-      for (int k = warp(); k < problem.key_dim; k += warp_count())
+      for (int k = reread::warp(); k < problem.key_dim; k += warp_count())
         reinterpret_cast<T*>(rows + k * to.kv.row_stride)[v] = (*this)(k, v);
     }
     if (to.z) for_each_index(problem.key_dim, [&](int k) { to.z.at<T>(row, head)[k] = z[k]; });
@@ -98,7 +136,7 @@ struct State {
   template <class Visit>
   LINATTN_DEVICE static void for_each_index(int count, Visit visit) {
 #pragma unroll 1
-    for (int i = thread_index(); i < count; i += thread_count()) visit(i);
+    for (int i = reread::thread_index(); i < count; i += thread_count()) visit(i);
   }
 
   template <class Term>
@@ -126,54 +164,17 @@ struct State {
     if (sweep == Sweep::kReverse) {
       __syncthreads();
 #pragma unroll 1
-      for (int k = warp(); k < problem.key_dim; k += warp_count()) {
+      for (int k = reread::warp(); k < problem.key_dim; k += warp_count()) {
         T shift = 0;
 #pragma unroll 1
-        for (int v = lane(); v < problem.value_dim; v += kWarp) shift += (*this)(k, v) * centre[v];
+        for (int v = reread::lane(); v < problem.value_dim; v += kWarp) shift += (*this)(k, v) * centre[v];
         shift = sum_lanes(shift);
-        if (lane() == 0) z[k] += shift;
+        if (reread::lane() == 0) z[k] += shift;
       }
       __syncthreads();
     }
     set_centre(problem, to);
     __syncthreads();
-  }
-
-  // Each thread writes those columns of `to` that it reads in move_centre().
-  LINATTN_DEVICE void choose_centre(const Problem& problem, const Task& task, const Span& span,
-                                    T* to) const {
-    T survives = 1;
-#pragma unroll 1
-    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
-      if (problem.log_decay.width > 1 || (problem.log_decay && k == warp())) {
-        const int channel = problem.log_decay.width > 1 ? k : 0;
-        survives =
-            decay_of(log_survival<T>(total_log_decay<T>(problem, task, span.tokens, channel)));
-      }
-      if (lane() == 0) survival[k] = survives;
-    }
-    __syncthreads();
-
-    CentreWeights<T> weights;  // which every warp finds for itself
-    const std::byte* first_key = problem.key.at(task.batch, task.head, span.tokens.begin);
-    const bool has_key = !problem.mask.ignores(task.batch, span.tokens.begin);
-#pragma unroll 1
-    for (int k = lane(); k < problem.key_dim; k += kWarp) {
-      const T key =
-          feature(problem.feature_map, load_element<T>(problem.dtype, first_key, k), T(1));
-      weights.add_channel(z[k], has_key ? key : 0, survival[k]);
-    }
-    weights = {sum_lanes(weights.kept), sum_lanes(weights.total)};
-    if (weights.needs_sample()) store_sample_mean(problem, task, Sample(problem, task, span), to);
-    for_each_index(problem.value_dim, [&](int v) {
-      const T rows = sum_of(problem.key_dim, [&](int k) {
-        return weights.row_weight(z[k], survival[k]) * (*this)(k, v);
-      });
-      const T mean = weights.centre(rows, centre[v], weights.needs_sample() ? to[v] : 0);
-      // Tensor cores round v - c. With c in v's own dtype that is exact wherever the two are close.
-      // The mean of a state that the caller made may be beyond float16.
-      to[v] = magnitude(mean) < T(6e4) ? rounded_to(problem.dtype, mean) : mean;
-    });
   }
 
   LINATTN_DEVICE void store_sample_mean(const Problem& problem, const Task& task,
@@ -184,12 +185,12 @@ struct State {
     };
     // Four threads to a token.
 #pragma unroll 1
-    for (int i = thread_index() / 4; i < Sample::kMaxSize; i += thread_count() / 4) {
+    for (int i = reread::thread_index() / 4; i < Sample::kMaxSize; i += thread_count() / 4) {
       const bool live = i < sample.size() && !problem.mask.ignores(task.batch, sample.token(i));
-      const int count = live ? (problem.value_dim + 3 - lane() % 4) / 4 : 0;
+      const int count = live ? (problem.value_dim + 3 - reread::lane() % 4) / 4 : 0;
       const T norm = sum_lanes<4>(
-          sum_of(count, [&](int n) { return magnitude(value(i, 4 * n + lane() % 4)); }));
-      if (lane() % 4 == 0) norms[i] = live ? norm : T(NAN);
+          sum_of(count, [&](int n) { return magnitude(value(i, 4 * n + reread::lane() % 4)); }));
+      if (reread::lane() % 4 == 0) norms[i] = live ? norm : T(NAN);
     }
     __syncthreads();
     const std::uint32_t members = sample.members(norms);

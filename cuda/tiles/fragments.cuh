@@ -17,6 +17,11 @@ inline constexpr int kPerLane = 8;
 LINATTN_DEVICE int row_of(int e) { return lane() / 4 + e / 2 % 2 * 8; }
 LINATTN_DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
 
+namespace reread {  // see warp.cuh
+LINATTN_DEVICE int row_of(int e) { return lane() / 4 + e / 2 % 2 * 8; }
+LINATTN_DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
+}  // namespace reread
+
 // Eight numbers in each lane: of a tile, or of one row.
 struct alignas(16) Floats {
   float x[kPerLane];

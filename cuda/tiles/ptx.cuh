@@ -14,19 +14,13 @@ __device__ __forceinline__ std::byte* shared_memory() {
   return memory;
 }
 
-// threadIdx.x, read anew each time. Otherwise the compiler computes every address that derives from
-// it ahead of the main loop, and the registers that hold them make the widest kernels spill.
 __device__ __forceinline__ int thread_index() {
-#ifdef LINATTN_REREAD_THREAD_INDEX
-  int index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-#else
   const auto index = static_cast<int>(threadIdx.x);
-#endif
   __builtin_assume(index >= 0 && index < 1024);
   return index;
 }
 
+// threadIdx.x and blockIdx.x, which the compiler must read anew each time; see warp.cuh.
 __device__ __forceinline__ int reread_thread_index() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -34,8 +28,7 @@ __device__ __forceinline__ int reread_thread_index() {
   return index;
 }
 
-// blockIdx.x, likewise: what is derived from it again after a loop needs no registers in the loop.
-__device__ __forceinline__ unsigned block_index() {
+__device__ __forceinline__ unsigned reread_block_index() {
   unsigned index;
   asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
   return index;
@@ -111,7 +104,8 @@ __device__ __forceinline__ std::uint32_t transpose_matrix(std::uint32_t pair) {
   return pair;
 }
 
-// Starts to copy 16 bytes from global to shared memory, or to write zeros if not `present`.
+// Starts to copy 16 bytes from global to shared memory, or to write zeros if not `present`. Then
+// `from` is not read, and may lie outside any tensor.
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :

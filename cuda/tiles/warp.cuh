@@ -12,9 +12,17 @@ inline constexpr int kWarp = 32;
 LINATTN_DEVICE int thread_index() { return ptx::thread_index(); }
 LINATTN_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }
 LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
-LINATTN_DEVICE int reread_lane() { return ptx::reread_thread_index() % kWarp; }
 LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
 LINATTN_DEVICE int warp_count() { return thread_count() / kWarp; }
+
+// The compiler works out whatever derives from those numbers once, ahead of a main loop, and holds
+// it in registers. Code that runs rarely takes these instead, so that the loop does not spill.
+namespace reread {
+LINATTN_DEVICE int thread_index() { return ptx::reread_thread_index(); }
+LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
+LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
+LINATTN_DEVICE unsigned block_index() { return ptx::reread_block_index(); }
+}  // namespace reread
 
 // Gives each group of kLanes neighbouring lanes its total. The whole warp must call it.
 template <int kLanes = kWarp, class T>

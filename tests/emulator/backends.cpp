@@ -93,6 +93,20 @@ TEST(Launch, AnOldCardIsRefused) {
   }
 }
 
+TEST(Launch, GatesTakeTheStagedKernels) {
+  using enum cuda::attention::Kernels;
+  Problem problem;
+  problem.dtype = DType::kBFloat16;
+  problem.key_dim = problem.value_dim = 64;
+  for (const int decays : {0, 1, 64}) {
+    for (const int betas : {0, 1}) {
+      problem.log_decay.width = decays;
+      problem.beta.width = betas;
+      EXPECT_EQ(cuda::attention::kernels_for(problem), decays + betas > 0 ? kStaged : kFused);
+    }
+  }
+}
+
 TEST(Launch, HalfPrecisionHeadsUpTo256TakeTensorCores) {
   using enum cuda::attention::Kernels;
   Problem problem;

@@ -86,7 +86,7 @@ class StateColumns {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = sum_lanes<4>(sums.x[half]);
-      if (reread_lane() % 4 == 0 && value(half) < problem_.value_dim)
+      if (reread::lane() % 4 == 0 && value(half) < problem_.value_dim)
         problem_.centre.at<float>(sequence, head)[value(half)] = total == 0 ? 0 : sum / total;
     }
   }
@@ -98,7 +98,7 @@ class StateColumns {
 
   // Of this lane's upper or lower row.
   LINATTN_DEVICE int value(int half) const {
-    return (is_z() ? 0 : value_tile_ * kTile) + channel_at(reread_lane() / 4) + 2 * half;
+    return (is_z() ? 0 : value_tile_ * kTile) + channel_at(reread::lane() / 4) + 2 * half;
   }
 
   template <class Visit>
@@ -110,7 +110,7 @@ class StateColumns {
     // The lane's four keys of each tile take turns in the first one's registers. Unrolled, this
     // loop's bounds and addresses would crowd the state out of the registers.
 #pragma unroll 1
-    for (int key = reread_lane() % 4 * 4, n = 0; n < 4; ++n, ++key) {
+    for (int key = reread::lane() % 4 * 4, n = 0; n < 4; ++n, ++key) {
       std::byte* address = rows.at(row, head) + key * stride + value(0) * sizeof(float);
 #pragma unroll
       for (int c = 0; c < kKeyTiles; ++c, address += kTile * stride) {

@@ -17,7 +17,7 @@ struct Stretch {
 
   // The blocks of a head are neighbours, so that they share its records in the L2 cache.
   LINATTN_DEVICE static Stretch of_warp(const Work& work, const Sweeps& sweeps, int chunk) {
-    unsigned index = ptx::block_index();
+    unsigned index = reread::block_index();
     const auto take = [&](unsigned count) {
       const auto digit = static_cast<int>(index % count);
       index /= count;

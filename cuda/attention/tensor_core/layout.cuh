@@ -3,19 +3,13 @@
 
 #include "attention/centre.h"
 #include "cuda/attention/roles.cuh"
-#include "cuda/attention/tensor_core/decay.cuh"
 #include "cuda/tiles/global_tiles.cuh"
 
 namespace linattn::cuda::attention {
 
-// Chunks are as long as lets every role fit a consumer card's 99 KB. With decay, a token per lane.
-template <int kWidth, bool kDecays>
-using TensorCoreShape = ChunkShape<kWidth, kDecays ? kWarp : 4096 / kWidth>;
-
-template <DType kHalfType, int kWidth, bool kWithDecay, Role kPlayedRole>
+template <DType kHalfType, int kWidth, Role kPlayedRole>
 struct Variant {
   static constexpr DType kDType = kHalfType;
-  static constexpr bool kDecays = kWithDecay;
   static constexpr Role kRole = kPlayedRole;
   static constexpr Operands kOperands = operands_of(kRole);
   static constexpr Input kReader = kOperands.reader;
@@ -24,23 +18,25 @@ struct Variant {
   static constexpr Input kTarget = kOperands.target;
   static constexpr Sweep kSweep = direction_of(kRole);
 
-  // These roles add the terms of the decay's gradient, whose errors pile up between checkpoints. So
-  // they keep the diagonal of the scores apart, and take every rounded operand in two terms.
-  static constexpr bool kAddsDecayTerms = kDecays && has_features(kTarget);
-  static constexpr int kTerms = kAddsDecayTerms ? 2 : 1;
-
-  using Shape = TensorCoreShape<kWidth, kDecays>;
+  // Chunks are as long as lets every role fit a consumer card's 99 KB.
+  using Shape = ChunkShape<kWidth, 4096 / kWidth>;
   using Tokens = TokenChunk<Shape::kChunk>;
   using Global = GlobalVectors<kDType, Shape>;
   using Half = Halves<kDType>;
   using WideOperand = Wide<kDType>;
-  using SplitOperand = Terms<WideOperand, kTerms>;
   // A chunk's result, transposed: this warp's 16 channels for each tile of tokens.
   using Accumulators = Floats[Shape::kTokenTiles];
+  // The same channels of a chunk's contents.
+  using ContentTiles = Half[Shape::kTokenTiles];
 
-  LINATTN_DEVICE static Global global(const Rows& rows, const Problem& problem, const Task& task,
-                                      Input like) {
-    return {rows, task.batch, task.head, width_of(problem, like)};
+  LINATTN_DEVICE static Global inputs(const Problem& problem, const Task& task, Input input,
+                                      const Tokens& first) {
+    return {rows_of(problem, input), task.batch, task.head, width_of(problem, input), first};
+  }
+
+  LINATTN_DEVICE static Global results(const Problem& problem, const Task& task,
+                                       const Tokens& first) {
+    return {results_of(problem, kRole), task.batch, task.head, width_of(problem, kTarget), first};
   }
 };
 
@@ -57,8 +53,21 @@ struct Stage {
   Operand readers;
   Operand selectors;
   Operand contents;
-  Token<float> tokens[V::Shape::kChunk];
-  PresentIf<V::kDecays, ChunkDecay> decay;
+  // Only a reverse sweep has weights, and only kKeyGrad biases; see roles.cuh.
+  alignas(8) float weights[V::Shape::kChunk];
+  alignas(8) float biases[V::Shape::kChunk];
+  bool ignored[V::Shape::kChunk];  // if the call has a mask
+
+  // Whether the mask hides this thread's vector of the input, or of its gradient.
+  LINATTN_DEVICE bool ignores(const Problem& problem, Input input, int tile) const {
+    return is_masked(input) && problem.mask.data != nullptr && ignored[V::Shape::vector_row(tile)];
+  }
+
+  LINATTN_DEVICE void load_contents(typename V::ContentTiles& to) {
+#pragma unroll
+    for (int j = 0; j < V::Shape::kTokenTiles; ++j)
+      to[j] = contents.transposed_tile(j, warp(), Side::kLeft);
+  }
 };
 
 // The lower triangle of a chunk's scores.
@@ -67,9 +76,8 @@ struct ScoreTiles {
   using S = typename V::Shape;
   static constexpr int kCount = S::kTokenTiles * (S::kTokenTiles + 1) / 2;
 
-  typename V::WideOperand tiles[V::kTerms][kCount][kWarp];  // as each lane holds them
-  float diagonal[S::kChunk];                                // if it is kept apart
-  float row_sums[S::kTokenTiles][S::kChunk];                // [tile of writers, reader]
+  typename V::WideOperand tiles[kCount][kWarp];  // as each lane holds them
+  float row_sums[S::kTokenTiles][S::kChunk];     // [tile of writers, reader]
 };
 
 template <class V>
@@ -87,6 +95,7 @@ struct SharedMemory {
 
   alignas(32) float z[kWidth];
   alignas(32) float centre[kWidth];
+  alignas(8) float centre_change[kWidth];
   float survival[kWidth];
   float norms[Sample::kMaxSize];
   Route route;

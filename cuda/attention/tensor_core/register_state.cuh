@@ -12,12 +12,13 @@ class RegisterState {
   using S = typename V::Shape;
   using Half = typename V::Half;
   using WideOperand = typename V::WideOperand;
+  using ContentTiles = typename V::ContentTiles;
   static constexpr Role kRole = V::kRole;
 
  public:
   LINATTN_DEVICE explicit RegisterState(const Problem& problem) : problem_(problem) {}
 
-  // Where the state lies between spans.
+  // Where the state lies before and after a sweep, and while a centre is chosen.
   LINATTN_DEVICE static State<float> in_shared_memory() {
     return {&shared().kv[0][0], S::kWidth + 1, 1, shared().z, shared().centre,
             shared().survival,  shared().norms};
@@ -28,7 +29,7 @@ class RegisterState {
     for_each_element([&](float& element, int k, int v, int) {
       if (k < problem_.key_dim && v < problem_.value_dim) element = shared().kv[k][v];
     });
-    z_ = RowValues::load(shared().z + warp() * kTile);
+    z_ = RowValues::load(shared().z + reread::warp() * kTile);
     __syncthreads();
   }
 
@@ -40,91 +41,103 @@ class RegisterState {
     return in_shared_memory();
   }
 
-  LINATTN_DEVICE void store_z() const { z_.store(shared().z + warp() * kTile); }
-
-  // dq's sweep stores S at a checkpoint, and dk's takes its product with dS. Both have key channels
-  // in their rows, so each lane meets the same elements, straight from its registers.
-  LINATTN_DEVICE void checkpoint(const Plan& plan, int head, std::int64_t entry) {
-    float* kv = plan.states.kv.at<float>(entry, head);
-    float* z = plan.states.z.at<float>(entry, head);
-    RowValues products = {};
-    for_each_element([&](float element, int k, int v, int e) {
-      if (k >= problem_.key_dim || v >= problem_.value_dim) return;
-      float& stored = kv[k * problem_.value_dim + v];
-      if (kRole == Role::kQueryGrad) stored = element;
-      if (kRole == Role::kKeyGrad) products.x[e / 2 % 2] += element * stored;
-    });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int k = warp() * kTile + row_of(2 * half);
-      const float product = sum_lanes<4>(products.x[half]);
-      if (k >= problem_.key_dim || lane() % 4 != 0) continue;
-      if (kRole == Role::kQueryGrad) z[k] = z_.x[half];
-      if (kRole == Role::kKeyGrad)
-        plan.decays.at<float>(entry, head)[k] = product + z_.x[half] * z[k];
+  // Moves to the span's centre as State::enter() does, but shifts the state in its registers. Both
+  // roles that take spans have key channels in their rows.
+  LINATTN_DEVICE void enter(const Work& work, const Route& route, const Span& span) {
+    float* centre = stored_centre<float>(work.plan, route, span);
+    if (V::kSweep == Sweep::kForward) store().choose_centre(problem_, route.task, span, centre);
+    if (const int v = reread::thread_index(); v < S::kWidth) {
+      const float next = v < problem_.value_dim ? centre[v] : 0;
+      shared().centre_change[v] = next - shared().centre[v];
+      shared().centre[v] = next;
     }
+    __syncthreads();
+    RowValues z_change = {};
+    for_each_element([&](float& element, int, int v, int e) {
+      const float change = shared().centre_change[v];
+      if (V::kSweep == Sweep::kForward) element -= z_[e] * change;
+      if (V::kSweep == Sweep::kReverse) z_change.x[e / 2 % 2] += element * change;
+    });
+    if (V::kSweep == Sweep::kReverse)
+      z_ = {{z_.x[0] + sum_lanes<4>(z_change.x[0]), z_.x[1] + sum_lanes<4>(z_change.x[1])}};
   }
 
-  // result^T = M^T readers^T, decayed; dk also takes dz.
+  // result^T = M^T readers^T; dk also takes dz. For the output's denominators it shares z.
   LINATTN_DEVICE void read(Stage<V>& stage, typename V::Accumulators& result) const {
     // dq always takes two terms: what centring leaves of the values' mean still cancels in it.
-    using StateOperand = Terms<WideOperand, kRole == Role::kQueryGrad ? 2 : V::kTerms>;
-#pragma unroll
-    for (int i = 0; kRole == Role::kKeyGrad && i < S::kTokenTiles; ++i) result[i] = z_tile();
-#pragma unroll
-    for (int c = 0; c < S::kWarps; ++c) {
+    using StateOperand = Terms<WideOperand, kRole == Role::kQueryGrad ? 2 : 1>;
+    if (kRole == Role::kOutput && problem_.normalize) store_z();
+    if (kRole == Role::kKeyGrad) S::for_each_tile([&](int i) { result[i] = z_tile(); });
+    for_each_column_tile([&](int c) {
       const auto state = StateOperand::from(tiles_[c]);
-#pragma unroll
-      for (int i = 0; i < S::kTokenTiles; ++i) {
+      S::for_each_tile([&](int i) {
         add_product(result[i], state, WideOperand::from(stage.readers.tile(i, c, Side::kRight)));
-      }
-    }
-    if constexpr (V::kDecays) {
-#pragma unroll
-      for (int i = 0; i < S::kTokenTiles; ++i)
-        result[i] = scale_columns(result[i], stage.decay.readers + i * kTile);
-    }
+      });
+    });
   }
 
-  // For dq: z as each token reads it. A causal sweep without decay gets that from write().
-  template <bool kCausal>
-  LINATTN_DEVICE void read_z(Stage<V>& stage) const {
-#pragma unroll
-    for (int i = 0; i < S::kTokenTiles; ++i) {
-      if constexpr (kRole == Role::kQueryGrad && V::kDecays) {
-        if (problem_.normalize) shared().sweep.token_z.store_transposed(i, decayed_z(stage, i));
-      } else if constexpr (kRole == Role::kQueryGrad && !kCausal) {
-        shared().sweep.token_z.store_transposed(i, z_tile());
-      }
-    }
-  }
-
-  // M^T = decay M^T + (weights contents)^T selectors, and the same for z.
-  template <bool kCausal>
-  LINATTN_DEVICE void write(Stage<V>& stage) {
-    if constexpr (V::kDecays) {
-      write_with_decay(stage);
+  // M^T += (weights contents)^T selectors, and the same for z, except in dq's sweep.
+  LINATTN_DEVICE void write(Stage<V>& stage, const ContentTiles& contents) {
+    if constexpr (V::kSweep == Sweep::kReverse) {
+      write_with_weights(stage, contents);
     } else {
-      write_without_decay<kCausal>(stage);
+      if (kRole == Role::kOutput && problem_.normalize) {
+        S::for_each_tile([&](int j) {
+          add_keys_to_z(stage.selectors.transposed_tile(j, warp(), Side::kLeft));
+        });
+      }
+      add_writes(stage, contents);
     }
-    if (kRole == Role::kOutput) store_z();  // for the next chunk's denominators
+  }
+
+  // In dq's sweep, whose contents are the keys: shares z as each token reads it, and adds the keys.
+  // A token's z is a product too, of the keys with a triangle of ones.
+  template <bool kReads, bool kWrites>
+  LINATTN_DEVICE void advance_z(const ContentTiles& keys) {
+    if (!problem_.normalize) return;
+    const Floats triangle =
+        Floats::of([](int e) { return column_of(e) <= row_of(e) ? 1.0F : 0.0F; });
+    S::for_each_tile([&](int i) {
+      Floats z = z_tile();
+      if (kReads && kWrites) add_product(z, keys[i], Half::from(triangle));
+      if (kReads) shared().sweep.token_z.store_transposed(i, z);
+      if (kWrites) add_keys_to_z(keys[i]);
+    });
   }
 
  private:
   LINATTN_DEVICE static SharedMemory<V>& shared() { return SharedMemory<V>::get(); }
 
+  LINATTN_DEVICE void store_z() const { z_.store(shared().z + warp() * kTile); }
+
   // Calls visit(element, k, v, its place e in its tile) for this lane's part of the state.
   template <class Visit>
   LINATTN_DEVICE void for_each_element(Visit visit) {
+    const int first_row = reread::warp() * kTile;
+    const int rows[] = {first_row + reread::row_of(0), first_row + reread::row_of(2)};
+    const int first_column = reread::column_of(0);
 #pragma unroll
     for (int c = 0; c < S::kWarps; ++c) {
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e) {
-        const int row = warp() * kTile + row_of(e);
-        const int column = c * kTile + column_of(e);
+        const int row = rows[e / 2 % 2];
+        const int column = first_column + c * kTile + e % 2 + e / 4 * 8;
         visit(tiles_[c].x[e], transposes_state(kRole) ? row : column,
               transposes_state(kRole) ? column : row, e);
       }
+    }
+  }
+
+  // Calls visit(c) for the state's tiles, but skips 64 columns that are all padding. The branch
+  // also keeps the compiler from loading the operands of all tiles at once, which makes it spill.
+  template <class Visit>
+  LINATTN_DEVICE void for_each_column_tile(Visit visit) const {
+    constexpr int kGroup = 64 / kTile;
+#pragma unroll
+    for (int first = 0; first < S::kWarps; first += kGroup) {
+      if (first > 0 && first * kTile >= width_of(problem_, V::kSelector)) break;
+#pragma unroll
+      for (int c = first; c < first + kGroup; ++c) visit(c);
     }
   }
 
@@ -133,103 +146,44 @@ class RegisterState {
     return Floats::of([&](int e) { return z_[e]; });
   }
 
-  // z as each token of tile i finds it, before its own write. A constant decay would round the same
-  // way at every token, so the pairs' decays keep all of their digits.
-  LINATTN_DEVICE Floats decayed_z(Stage<V>& stage, int i) const {
-    using PairOperand = Terms<WideOperand, V::kDType == DType::kBFloat16 ? 3 : 2>;
-    Floats z = scale_columns(z_, stage.decay.readers + i * kTile);
+  LINATTN_DEVICE void write_with_weights(Stage<V>& stage, const ContentTiles& contents) {
+    WideOperand weighted[S::kTokenTiles];
 #pragma unroll
     for (int j = 0; j < S::kTokenTiles; ++j) {
-      if (j > i) continue;
-      const auto keys = WideOperand::from(stage.contents.transposed_tile(j, warp(), Side::kLeft));
-      const Floats earlier_pairs = Floats::of([&](int e) {
-        return i == j && column_of(e) >= row_of(e) ? 0 : stage.decay.pair(i, j, e);
-      });
-      add_product(z, keys, PairOperand::from(earlier_pairs));
+      const float* weights = stage.weights + j * kTile;
+      weighted[j] = WideOperand::from(
+          Floats::of([&](int e) { return contents[j][e] * weights[column_of(e)]; }));
     }
-    return z;
-  }
-
-  template <bool kCausal>
-  LINATTN_DEVICE void write_without_decay(Stage<V>& stage) {
-    using Contents = std::conditional_t<V::kSweep == Sweep::kForward, Half, WideOperand>;
-    Contents weighted[S::kTokenTiles];
+    if (kRole == Role::kKeyGrad && problem_.normalize) {
+      z_.add_sums([&](int e) {
+        float sum = 0;
 #pragma unroll
-    for (int j = 0; j < S::kTokenTiles; ++j) {
-      const Half contents = stage.contents.transposed_tile(j, warp(), Side::kLeft);
-      if constexpr (V::kSweep == Sweep::kForward) {
-        weighted[j] = contents;
-        if (!problem_.normalize) continue;
-        const Half keys = kRole == Role::kOutput
-                              ? stage.selectors.transposed_tile(j, warp(), Side::kLeft)
-                              : contents;
-        add_keys_to_z<kCausal>(keys, j);
-      } else {
-        const Token<float>* tokens = stage.tokens + j * kTile;
-        weighted[j] = WideOperand::from(
-            Floats::of([&](int e) { return contents[e] * tokens[column_of(e)].weight; }));
-        if (kRole == Role::kKeyGrad && problem_.normalize) {
-          z_.add_sums([&](int e) { return weighted[j][e] * tokens[column_of(e)].bias; });
-        }
-      }
-    }
-    add_writes<Contents>(stage, 0, weighted, [](float before, float sum) { return before + sum; });
-  }
-
-  // A tile of tokens at a time, since two terms of more would not fit the registers.
-  LINATTN_DEVICE void write_with_decay(Stage<V>& stage) {
-    const DecayFactor<float> total = stage.decay.total;
-    RowValues added = {};
-#pragma unroll 1
-    for (int j = 0; j < S::kTokenTiles; ++j) {
-      const Token<float>* tokens = stage.tokens + j * kTile;
-      const auto at_chunk_end = [&](typename Stage<V>::Operand& operand) {
-        return scale_columns(operand.transposed_tile(j, warp(), Side::kLeft),
-                             stage.decay.writers + j * kTile);
-      };
-      Floats contents = at_chunk_end(stage.contents);
-      if (V::kSweep == Sweep::kReverse) {
-        contents = Floats::of([&](int e) { return contents[e] * tokens[column_of(e)].weight; });
-      }
-      const typename V::SplitOperand weighted[1] = {V::SplitOperand::from(contents)};
-      add_writes<WideOperand>(stage, j, weighted, j == 0 ? total : DecayFactor<float>{1, 0});
-      if (kRole == Role::kValueGrad || !problem_.normalize) continue;
-      const Floats features = kRole == Role::kOutput ? at_chunk_end(stage.selectors) : contents;
-      added.add_sums([&](int e) {
-        return kRole == Role::kKeyGrad ? features[e] * tokens[column_of(e)].bias : features[e];
+        for (int j = 0; j < S::kTokenTiles; ++j)
+          sum += weighted[j][e] * stage.biases[j * kTile + column_of(e)];
+        return sum;
       });
     }
-    z_ = {{total(z_.x[0], added.x[0]), total(z_.x[1], added.x[1])}};
+    add_writes(stage, weighted);
   }
 
   // The writes are summed from zero, then joined. Tensor cores cut each product off at the
   // precision of the sum that it enters, which in a large state would be a bias that grows with the
   // length.
-  template <class Selectors, class Contents, int kTiles, class Join>
-  LINATTN_DEVICE void add_writes(Stage<V>& stage, int first_tile,
-                                 const Contents (&contents)[kTiles], Join join) {
-#pragma unroll
-    for (int c = 0; c < S::kWarps; ++c) {
+  template <class Operand>
+  LINATTN_DEVICE void add_writes(Stage<V>& stage, const Operand (&contents)[S::kTokenTiles]) {
+    for_each_column_tile([&](int c) {
       Floats sum = {};
 #pragma unroll
-      for (int j = 0; j < kTiles; ++j) {
-        const Half selectors = stage.selectors.transposed_tile(first_tile + j, c, Side::kRight);
-        add_product(sum, contents[j], Selectors::from(selectors));
+      for (int j = 0; j < S::kTokenTiles; ++j) {
+        const Half selectors = stage.selectors.transposed_tile(j, c, Side::kRight);
+        add_product(sum, contents[j], Operand::from(selectors));
       }
-      tiles_[c] = Floats::of([&](int e) { return join(tiles_[c][e], sum[e]); });
-    }
+      tiles_[c] = Floats::of([&](int e) { return tiles_[c][e] + sum[e]; });
+    });
   }
 
-  // Sums over tokens are products too: with ones, and for each token's z with their triangle.
-  template <bool kCausal>
-  LINATTN_DEVICE void add_keys_to_z(const Half& keys, int tile) {
-    if constexpr (kRole == Role::kQueryGrad && kCausal) {
-      const Floats triangle =
-          Floats::of([](int e) { return column_of(e) <= row_of(e) ? 1.0F : 0.0F; });
-      Floats so_far = z_tile();
-      add_product(so_far, keys, Half::from(triangle));
-      shared().sweep.token_z.store_transposed(tile, so_far);
-    }
+  // A sum over tokens is a product too, with ones.
+  LINATTN_DEVICE void add_keys_to_z(const Half& keys) {
     Floats sums = {};
     add_product(sums, keys, Half::from(Floats::of([](int) { return 1.0F; })));
     z_.x[0] += sums[0];
