@@ -21,7 +21,8 @@ LINATTN_DEVICE T feature(FeatureMap map, T x, T factor) {
     const float below = ptx::exp2(x * 1.44269504F);
     return x > 0 ? x + 1 : below;
   } else {
-    return x > 0 ? x + 1 : std::exp(x);
+    const T below = std::exp(x);  // outside the condition, or lanes would branch apart
+    return x > 0 ? x + 1 : below;
   }
 }
 
@@ -32,21 +33,6 @@ LINATTN_DEVICE T input_grad(FeatureMap map, T y, T grad, T factor, T along) {
   if (map == FeatureMap::kElu) return y > 1 ? grad : grad * y;
   if (map == FeatureMap::kRelu) return y == 0 ? 0 : grad;
   return map == FeatureMap::kL2Norm ? (grad - y * along) * factor : grad;
-}
-
-// One warp reads a row into `to`, through phi, and returns its factor. Lane l writes the columns
-// l, l + 32, ...
-template <class T>
-LINATTN_DEVICE T read_features(DType dtype, FeatureMap map, const std::byte* row, int width,
-                               T* to) {
-  T squares = 0;
-  for (int c = lane(); c < width; c += kWarp) {
-    to[c] = load_element<T>(dtype, row, c);
-    squares += to[c] * to[c];
-  }
-  const T factor = map == FeatureMap::kL2Norm ? l2_factor(sum_lanes(squares)) : 1;
-  for (int c = lane(); c < width; c += kWarp) to[c] = feature(map, to[c], factor);
-  return factor;
 }
 
 }  // namespace linattn::cuda::attention

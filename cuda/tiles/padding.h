@@ -1,14 +1,20 @@
-// The sizes of block_product.cuh's matrices, which launchers need too.
+// The sizes of the matrices in packs.cuh, which launchers need too.
 #pragma once
 
 #include "base/portability.h"
 
 namespace linattn::cuda {
 
-// Sizes are padded with zeros to a multiple of the largest block that a thread sums.
-LINATTN_INLINE constexpr int padded(int size) { return round_up(size, 4); }
+inline constexpr int kPackBytes = 16;
+inline constexpr int kPanelRows = 16;
 
-// With an odd stride a column spreads over all banks.
-LINATTN_INLINE constexpr int odd_stride(int columns) { return padded(columns) + 1; }
+// In packs. With an odd stride, both a row and a column of packs spread over all banks.
+inline constexpr int kPanelStride = kPanelRows + 1;
+LINATTN_INLINE constexpr int odd_stride(int packs) { return packs | 1; }
+
+// Rows are padded with zeros to whole packs.
+LINATTN_INLINE constexpr int packs_in(int width, int element_bytes) {
+  return ceil_div(width * element_bytes, kPackBytes);
+}
 
 }  // namespace linattn::cuda

@@ -60,12 +60,22 @@ TEST(Launch, MoreHeadsThanTheSecondGridAxisHolds) {
 }
 
 TEST(Launch, ScratchBeyondSharedMemoryChangesNoBit) {
-  const Case of{.batch = 2, .heads = 3, .length = 20, .key_dim = 40, .value_dim = 40};
-  Inputs inputs(of);
-  const Results expected = run(emulated("", {.multiprocessors = 1}), of, inputs);
-  for (const int bytes : {16 << 10, 1 << 10}) {  // room for the chunk alone; for nothing
-    EXPECT_TRUE(run(emulated("", {.multiprocessors = 1, .shared_bytes = bytes}), of, inputs) ==
-                expected);
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    const Case plain{
+        .dtype = dtype, .batch = 2, .heads = 3, .length = 20, .key_dim = 40, .value_dim = 40};
+    Case delta = plain;
+    delta.feature_map = FeatureMap::kL2Norm;
+    delta.normalize = false;
+    delta.delta = true;
+    for (const Case& of : {plain, delta}) {
+      Inputs inputs(of);
+      const Results expected = run(emulated("", {.multiprocessors = 1}), of, inputs);
+      // Room for the chunk alone; for nothing.
+      for (const int bytes : {size_of(dtype) * 5 << 10, 1 << 10}) {
+        EXPECT_TRUE(run(emulated("", {.multiprocessors = 1, .shared_bytes = bytes}), of, inputs) ==
+                    expected);
+      }
+    }
   }
 }
 

@@ -2,17 +2,20 @@
 // no operand, so it is also the check on the tensor cores.
 #pragma once
 
+#include "attention/rules.h"
+#include "cuda/attention/general/chunk.cuh"
+#include "cuda/attention/general/loader.cuh"
 #include "cuda/attention/general/results.cuh"
 #include "cuda/attention/state.cuh"
 
 namespace linattn::cuda::attention {
 
-inline constexpr int kGeneralThreads = 128;
-
-// Takes one chunk through the rule's steps. Each file in rules/ specialises it, with
-//   template <class T> static void advance(GeneralChunk<T>&, const GeneralTokens&);
-template <class Rule>
-struct GeneralSteps;
+// Takes tokens through a rule's steps, chunk by chunk. Each file in rules/ specialises it, with
+//   GeneralSweep(const GeneralJob<T>&, const GeneralLoader<T>&, const GeneralDecay<T>&);
+//   void operator()(GeneralTokens first) const;
+// The constructor may set sources of its own. A sweep starts after a barrier and ends with one.
+template <class T, class Rule>
+class GeneralSweep;
 
 // Stores the state at a checkpoint, or takes the product with the one there. It starts after a
 // barrier and ends with one.
@@ -25,76 +28,101 @@ LINATTN_DEVICE void checkpoint(const State<T>& state, const Work& work, const Ro
   if (route.sweep == work.plan.first_gradient_sweep) {
     state.store(problem, stored, entry, head);
   } else {
-    for (int k = warp(); k < problem.key_dim; k += warp_count()) {
+    const RowTeam team = RowTeam::mine();
+#pragma unroll 1
+    for (int first = 0; first < problem.key_dim; first += kPanelRows) {
+      const int k = lesser(first + team.row, problem.key_dim - 1);  // spare teams repeat the last
       const T* other = stored.kv.at<T>(entry, head, k);
-      T product = lane() == 0 ? state.z[k] * stored.z.at<T>(entry, head)[k] : 0;
-      for (int v = lane(); v < problem.value_dim; v += kWarp) product += state(k, v) * other[v];
-      product = sum_lanes(product);
-      if (lane() == 0) work.plan.decays.at<T>(entry, head)[k] = product;
+      T product = team.lane == 0 ? state.z[k] * stored.z.at<T>(entry, head)[k] : 0;
+#pragma unroll 8
+      for (int v = team.lane; v < problem.value_dim; v += kTeamLanes)
+        product += state(k, v) * other[v];
+      product = sum_lanes<kTeamLanes>(product);
+      if (team.lane == 0 && k == first + team.row) work.plan.decays.at<T>(entry, head)[k] = product;
     }
   }
   __syncthreads();
 }
 
+template <class T>
+LINATTN_DEVICE State<T> state_of(const GeneralJob<T>& job) {
+  const bool transposed = transposes_state(job.role);
+  const int stride = job.state.stride * Pack<T>::kSize;
+  return {reinterpret_cast<T*>(job.state.data),
+          transposed ? 1 : stride,
+          transposed ? stride : 1,
+          job.scratch.z().data,
+          job.scratch.centre().data,
+          job.scratch.survival().data,
+          job.scratch.norms().data};
+}
+
 template <class T, class Rule>
-LINATTN_DEVICE void run_general_job(GeneralChunk<T> chunk) {
-  const Work& work = chunk.work;
+LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
+  const Work& work = job.work;
   const Problem& problem = work.problem;
-  const Route& route = chunk.route;
-  const bool transposed = transposes_state(chunk.role);
-  const State<T> state{chunk.state.data,
-                       transposed ? 1 : chunk.state.stride,
-                       transposed ? chunk.state.stride : 1,
-                       chunk.z,
-                       chunk.centre,
-                       chunk.survival,
-                       chunk.norms};
-  for (int i = thread_index(); i < state_elements(problem); i += thread_count())
-    chunk.state.data[i] = 0;
-  __syncthreads();
+  const Route& route = job.route;
+  const State<T> state = state_of(job);
+  const GeneralDecay<T> decay(job);
+  const GeneralLoader<T> loader(job);
+  decay.start();
+  loader.start();
+  const GeneralSweep<T, Rule> sweep(job, loader, decay);
   state.start(work, route);
   const bool sums = route.target >= 0;
-  const bool stops = (takes_spans(chunk.role) || sums) && stops_at_spans(problem, route);
+  const bool stops = (takes_spans(job.role) || sums) && stops_at_spans(problem, route);
   // The route's written tokens, then those that read. One loop keeps the code to one copy.
 #pragma unroll 1
   for (int leg = 0; leg < 2; ++leg) {
-    chunk.reads = leg == 1;
-    chunk.writes = leg == 0 || problem.causal;
-    const auto sweep = [&](Range part) {
-      auto tokens = GeneralTokens::first_of(part, route.sweep);
-      for (; tokens.size() > 0; tokens = tokens.next()) GeneralSteps<Rule>::advance(chunk, tokens);
-    };
+    job.reads = leg == 1;
+    job.writes = leg == 0 || problem.causal;
     for_each_span(
-        problem, work.plan, route, route.sweep, chunk.reads ? route.read : route.written, stops,
-        [&](const Span& span) { state.enter(work, route, route.sweep, span); }, sweep,
+        problem, work.plan, route, route.sweep, job.reads ? route.read : route.written, stops,
+        [&](const Span& span) {
+          if (job.normalizes) state.enter(work, route, route.sweep, span);
+        },
+        [&](Range part) { sweep(GeneralTokens::first_of(part, route.sweep)); },
         [&](std::int64_t entry) { checkpoint(state, work, route, entry); });
   }
-  if (State<T>::is_wanted(problem, route, chunk.role)) state.finish(work, route, chunk.role);
+  if (State<T>::is_wanted(problem, route, job.role)) state.finish(work, route, job.role);
   __syncthreads();
 }
 
-template <class T, class Rule>
-__global__ void __launch_bounds__(kGeneralThreads)
-    general_kernel(const __grid_constant__ Work work, Placement placement, std::byte* scratch) {
+// Zeros, which is what the padding of every array must hold.
+LINATTN_DEVICE void clear_scratch(std::byte* memory, int bytes) {
+#pragma unroll 1
+  for (int at = thread_index() * kPackBytes; at < bytes; at += kPanelThreads * kPackBytes)
+    *reinterpret_cast<Pack<float>*>(memory + at) = {};
+}
+
+// The placement is a template argument so that the compiler knows each access's address space.
+template <class T, class Rule, InShared kInShared>
+__global__ void __launch_bounds__(kPanelThreads, 2)
+    general_kernel(const __grid_constant__ Work work, const __grid_constant__ Placement placement,
+                   std::byte* scratch) {
+  const ScratchLayout& layout = placement.layout;
   std::byte* global = scratch + std::int64_t{placement.global_bytes} * blockIdx.x;
-  std::byte* chunk = placement.shared_bytes == 0 ? global : ptx::shared_memory();
-  std::byte* state =
-      placement.shared_bytes == placement.chunk_bytes ? global : chunk + placement.chunk_bytes;
+  std::byte* chunk = kInShared == InShared::kNothing ? global : ptx::shared_memory();
+  std::byte* state = kInShared == InShared::kChunk ? global : chunk + layout.chunk_bytes;
+  const Scratch<T> arrays(layout, chunk);
   for (std::int64_t job = blockIdx.x; job < work.jobs(); job += gridDim.x) {
     const Route route = work.route(job);
     if (!route.task) continue;
-    run_general_job<T, Rule>({work, route, work.role(job), Rule::decays(work.problem),
-                              reinterpret_cast<T*>(chunk), reinterpret_cast<T*>(state)});
+    clear_scratch(chunk, layout.chunk_bytes);
+    clear_scratch(state, layout.state_bytes);
+    __syncthreads();
+    if (thread_index() == 0) arrays.route() = route;
+    __syncthreads();
+    run_general_job<T, Rule>({work, work.role(job), !Rule::kErases, arrays, state});
   }
 }
 
-template <class T, class Rule>
-void launch_general(const Work& work, const Device& device, std::byte* scratch,
-                    cudaStream_t stream) {
-  const Placement placement = place(work.problem, device);
-  const Grid grid{lesser(work.jobs(), placement.max_blocks), kGeneralThreads,
+template <class T, class Rule, InShared kInShared>
+void launch_placed(const Work& work, const Placement& placement, std::byte* scratch,
+                   cudaStream_t stream) {
+  const Grid grid{lesser(work.jobs(), placement.max_blocks), kPanelThreads,
                   static_cast<std::size_t>(placement.shared_bytes)};
-  launch(general_kernel<T, Rule>, grid, stream, work, placement, scratch);
+  launch(general_kernel<T, Rule, kInShared>, grid, stream, work, placement, scratch);
 }
 
 }  // namespace linattn::cuda::attention

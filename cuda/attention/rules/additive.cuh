@@ -5,34 +5,46 @@
 
 namespace linattn::cuda::attention {
 
-template <>
-struct GeneralSteps<AdditiveRule> {
-  template <class T>
-  LINATTN_DEVICE static void advance(GeneralChunk<T>& chunk, const GeneralTokens& tokens) {
-    if (chunk.decays) chunk.load_decay(tokens);
-    chunk.load_tokens(tokens);
-    if (chunk.writes) {
-      chunk.load_rows(tokens, chunk.operands.selector, chunk.selectors);
-      chunk.load_rows(tokens, chunk.operands.content, chunk.contents);
-    }
-    if (chunk.reads) {
-      chunk.load_rows(tokens, chunk.operands.reader, chunk.readers);
-      chunk.load_targets(tokens);
-    }
-    __syncthreads();
+template <class T>
+class GeneralSweep<T, AdditiveRule> {
+ public:
+  LINATTN_DEVICE GeneralSweep(const GeneralJob<T>& job, const GeneralLoader<T>& loader,
+                              const GeneralDecay<T>& decay)
+      : job_(job), loader_(loader), decay_(decay) {}
 
-    if (chunk.reads) {
-      chunk.read(true);
-      for (int row = warp(); row < tokens.size(); row += warp_count()) {
-        const ResultRow<T> result(chunk, tokens, row);
-        result.gather();
-        result.finish(chunk.writes);
-        result.store();
-      }
+  LINATTN_DEVICE void operator()(GeneralTokens tokens) const {
+    const GeneralChunk<T> chunk(job_, decay_);
+    const Loads loads{.inputs = job_.operands,
+                      .readers = job_.reads,
+                      .selectors = job_.writes,
+                      .contents = job_.writes,
+                      .targets = job_.reads && has_features(job_.operands.target)};
+    auto fetched = loader_.fetch(tokens, loads);
+    T log_decay = decay_.fetch(tokens);
+    for (; tokens.size() > 0; tokens = tokens.next()) {
+      const bool ignored = fetched.ignored;
+      loader_.load(tokens, loads, fetched);
+      decay_.load(tokens, log_decay, ignored);
+      fetched = loader_.fetch(tokens.next(), loads);
+      log_decay = decay_.fetch(tokens.next());
       __syncthreads();
+
+      if (job_.reads) {
+        chunk.read(true);
+        const ResultRow<T> result(job_, decay_, tokens);
+        result.gather(true);
+        result.finish(job_.writes);
+        result.store(ignored);
+        __syncthreads();
+      }
+      if (job_.writes) chunk.write(true);
     }
-    if (chunk.writes) chunk.write(chunk.decays);
   }
+
+ private:
+  const GeneralJob<T>& job_;
+  const GeneralLoader<T>& loader_;
+  const GeneralDecay<T>& decay_;
 };
 
 }  // namespace linattn::cuda::attention

@@ -6,158 +6,173 @@
 
 namespace linattn::cuda::attention {
 
-// Each step starts after a barrier and ends with one.
-template <class T>
-class DeltaChunk {
- public:
-  LINATTN_DEVICE DeltaChunk(GeneralChunk<T>& chunk, const GeneralTokens& tokens)
-      : chunk_(chunk), problem_(chunk.problem), role_(chunk.role), tokens_(tokens) {}
+// A chunk takes one or two of these steps. Each loads, reads, treats the result and writes, so one
+// loop with one copy of that code runs them all.
+enum class DeltaStep : std::uint8_t {
+  kProduct,     // that of the role in roles.cuh
+  kResiduals,   // kOutput's first: the keys read, and v becomes u
+  kValueGrads,  // kValueGrad's second: du becomes dv and dbeta, and (k, -dv) is written
+  kErasures,    // kKeyGrad's first: u reads the state and the writes of (k, -dv)
+};
 
-  LINATTN_DEVICE void advance() {
-    chunk_.load_decay(tokens_);
-    if (role_ == Role::kKeyGrad) read_erasures();
-    load_operands();
-    if (role_ == Role::kOutput) correct_values();
-    const bool state_is_fresh = role_ != Role::kKeyGrad;  // neither read nor decayed yet
-    if (chunk_.work.pass != Pass::kResiduals) {
-      chunk_.read(state_is_fresh);
-      for (int row = warp(); row < tokens_.size(); row += warp_count()) finish_row(row);
+// The rule is causal and never split, so every chunk both reads and writes.
+template <class T>
+class GeneralSweep<T, DeltaRule> {
+  using enum DeltaStep;
+
+ public:
+  // The gradient roles read r and dv from what earlier passes have stored.
+  LINATTN_DEVICE GeneralSweep(const GeneralJob<T>& job, const GeneralLoader<T>& loader,
+                              const GeneralDecay<T>& decay)
+      : job_(job),
+        grad_(job.problem.grad),
+        scratch_(job.scratch),
+        loader_(loader),
+        decay_(decay),
+        betas_(DeltaRule::beta_of<T>(job.problem, job.task.batch, job.task.head)) {
+    if (job.role == Role::kOutput) return;
+    loader.set_source(Input::kValue, grad_.residuals, kStateDType<T>);
+    loader.set_source(Input::kErased, grad_.unrounded_value, kStateDType<T>);
+  }
+
+  LINATTN_DEVICE void operator()(GeneralTokens tokens) const {
+    const GeneralChunk<T> chunk(job_, decay_);
+    DeltaStep step = first_step();
+    auto fetched = loader_.fetch(tokens, loads_of(step));
+    T log_decay = decay_.fetch(tokens);
+    T beta = fetch_beta(tokens);
+    while (tokens.size() > 0) {
+      const bool first = step == first_step();
+      const bool last = step == last_step();
+      const DeltaStep next_step = last ? first_step() : last_step();
+      const GeneralTokens next_tokens = tokens.next(last ? 1 : 0);
+      const bool ignored = fetched.ignored;
+      loader_.load(tokens, loads_of(step), fetched);
+      apply_beta(loads_of(step), beta);
+      if (first) decay_.load(tokens, log_decay, ignored);
+      fetched = loader_.fetch(next_tokens, loads_of(next_step));
+      if (last) {
+        log_decay = decay_.fetch(next_tokens);
+        beta = fetch_beta(next_tokens);
+      }
       __syncthreads();
+
+      const bool fresh = first || job_.role == Role::kOutput;  // which writes once, at the end
+      chunk.read(fresh);
+      finish(step, tokens, fresh, ignored);
+      __syncthreads();
+      if (last || job_.role != Role::kOutput) chunk.write(fresh);
+      step = next_step;
+      tokens = next_tokens;
     }
-    chunk_.write(state_is_fresh);
-    if (role_ == Role::kValueGrad) correct_value_grads();
   }
 
  private:
-  static constexpr int kChunk = kGeneralChunk;
-
-  LINATTN_DEVICE T beta(int row) const {
-    const auto gates = DeltaRule::beta_of<T>(problem_, chunk_.task.batch, chunk_.task.head);
-    return row < tokens_.size() ? gates(tokens_.token(row)) : 0;
+  LINATTN_DEVICE DeltaStep first_step() const {
+    if (job_.role == Role::kOutput) return kResiduals;
+    return job_.role == Role::kKeyGrad ? kErasures : kProduct;
   }
 
-  // The gradient roles read u = beta r and -dv from what earlier passes have stored.
-  LINATTN_DEVICE void load(Input input, Matrix<T> to) const {
-    const bool written = input == Input::kValue && role_ != Role::kOutput;
-    const bool erased = input == Input::kErased;
-    const Rows& stored = written ? problem_.grad.residuals : problem_.grad.unrounded_value;
-    const Source source = written || erased ? Source{stored, state_dtype(problem_.dtype)}
-                                            : Source{rows_of(problem_, input), problem_.dtype};
-    const T sign = erased ? -1 : 1;
-    chunk_.load_rows(
-        tokens_, input, source, [&](int row) { return written ? beta(row) : sign; }, to);
+  LINATTN_DEVICE DeltaStep last_step() const {
+    if (job_.work.pass == Pass::kResiduals) return kResiduals;
+    return job_.role == Role::kValueGrad ? kValueGrads : kProduct;
   }
 
-  LINATTN_DEVICE void load_operands() {
-    chunk_.load_tokens(tokens_);
-    load(chunk_.operands.selector, chunk_.selectors);
-    load(chunk_.operands.content, chunk_.contents);
-    load(role_ == Role::kOutput ? Input::kKey : chunk_.operands.reader, chunk_.readers);
-    chunk_.load_targets(tokens_);
-    __syncthreads();
+  LINATTN_DEVICE Loads loads_of(DeltaStep step) const {
+    using enum Input;
+    Loads loads{.inputs = {kKey, kKey, kValue, kValue}, .weighted = step == kProduct};
+    if (step == kProduct) loads.inputs = job_.operands;
+    if (step == kErasures) loads.inputs = {kValue, kErased, kKey, kKey};
+    // A second step keeps what it shares with the first.
+    const bool keeps_writers = step == kProduct && job_.role == Role::kOutput;
+    loads.readers = step != kProduct || job_.role != Role::kKeyGrad;
+    loads.selectors = !keeps_writers;
+    loads.contents = !keeps_writers && step != kValueGrads;
+    loads.targets = step == kValueGrads || (step == kProduct && has_features(loads.inputs.target));
+    return loads;
   }
 
-  // dv is not final yet, and dk comes in two parts: kKeyGrad's, and then kErasureGrad's.
-  LINATTN_DEVICE void finish_row(int row) const {
-    const ResultRow<T> result(chunk_, tokens_, row);
-    if (role_ == Role::kKeyGrad) {
-      for (int c = lane(); c < chunk_.outer; c += kWarp)
-        result.values[c] += chunk_.gather(row, c, 0);
-    } else {
-      result.gather();
+  LINATTN_DEVICE T fetch_beta(const GeneralTokens& tokens) const {
+    const int row = RowTeam::mine().row;
+    return row < tokens.size() ? betas_(tokens.token(row)) : 0;
+  }
+
+  // Turns the readers and selectors that were loaded as r into u = beta r, and dv into -dv.
+  LINATTN_DEVICE void apply_beta(const Loads& loads, T beta) const {
+    const RowTeam team = RowTeam::mine();
+    const auto apply = [&](Input input, Panel<T> panel) {
+      if (input != Input::kValue && input != Input::kErased) return;
+      const T factor = input == Input::kValue ? beta : -1;
+      team.update(panel, job_.inner, [&](Pack<T> x, int /*p*/) { return x * factor; });
+    };
+    if (loads.readers) apply(loads.inputs.reader, scratch_.readers());
+    if (loads.selectors) apply(loads.inputs.selector, scratch_.selectors());
+    if (team.lane == 0) scratch_.rule_gates()[team.row] = beta;
+  }
+
+  LINATTN_DEVICE void finish(DeltaStep step, const GeneralTokens& tokens, bool fresh,
+                             bool ignored) const {
+    const ResultRow<T> result(job_, decay_, tokens);
+    if (step == kResiduals || step == kValueGrads) {
+      substitute();
+      if (job_.problem.backward) store_solution(step, result);
+      return;
     }
-    result.finish(role_ != Role::kErasureGrad);
-    if (role_ == Role::kKeyGrad) {
-      T* partial = result.in(problem_.grad.partial_key);
-      for (int c = lane(); c < chunk_.outer; c += kWarp) partial[c] = result.values[c];
-    } else if (role_ == Role::kErasureGrad) {
-      const T* partial = result.in(problem_.grad.partial_key);
-      for (int c = lane(); c < chunk_.outer; c += kWarp) result.values[c] += partial[c];
-    }
-    if (chunk_.route.sweep == Sweep::kForward) result.store();
+    result.gather(fresh);
+    if (step == kErasures) return;
+    result.finish(job_.role != Role::kErasureGrad);
+    // du is not final yet, and dk comes in two parts: kKeyGrad's, and then kErasureGrad's.
+    if (job_.role == Role::kKeyGrad) result.store_in(grad_.partial_key, kStateDType<T>);
+    if (job_.role == Role::kErasureGrad) result.add_from(grad_.partial_key);
+    if (job_.sweep == Sweep::kForward) result.store(ignored);
   }
 
-  // For kOutput, with the keys as readers: turns v into u. Then the queries become the readers.
-  LINATTN_DEVICE void correct_values() {
-    chunk_.read(true);
-    substitute();
-    for (int row = warp(); problem_.backward && row < tokens_.size(); row += warp_count()) {
-      T* residuals = chunk_.row_of(problem_.grad.residuals, tokens_, row);
-      for (int c = lane(); c < chunk_.outer; c += kWarp) residuals[c] = chunk_.result(row, c);
-    }
-    if (!problem_.backward) chunk_.load_rows(tokens_, Input::kQuery, chunk_.readers);
-    __syncthreads();
-  }
-
-  // For kValueGrad, after the queries have written: turns du into dv and dbeta, and writes again.
-  LINATTN_DEVICE void correct_value_grads() {
-    chunk_.load_tokens(tokens_, false);
-    chunk_.load_rows(tokens_, Input::kKey, chunk_.readers);
-    chunk_.load_rows(tokens_, Input::kKey, chunk_.selectors);
-    __syncthreads();
-    chunk_.read(false);
-    substitute();
-    const Gradients& grad = problem_.grad;
-    for (int row = warp(); row < tokens_.size(); row += warp_count()) {
-      const ResultRow<T> du(chunk_, tokens_, row);
-      const T beta_grad = warp_dot(du.values, du.in(grad.residuals), chunk_.outer);
-      if (lane() == 0) *du.in(grad.beta) = beta_grad;
-      T* unrounded = du.in(grad.unrounded_value);
-      auto* rounded = du.template in<std::byte>(grad.value);
-      for (int c = lane(); c < chunk_.outer; c += kWarp) {
-        store_element(problem_.dtype, rounded, c, unrounded[c] = -chunk_.contents(row, c));
+  // What a token writes depends on the writes before it, which is a triangular system. A thread
+  // solves a column of it: the result becomes r or du, and the contents become u or -dv.
+  LINATTN_DEVICE void substitute() const {
+    constexpr int kSize = Pack<T>::kSize;
+    const bool forward = job_.sweep == Sweep::kForward;
+#pragma unroll 1
+    for (int c = thread_index(); c < job_.outer * kSize; c += kPanelThreads) {
+      T solution[kGeneralChunk];
+      T written[kGeneralChunk];
+#pragma unroll
+      for (int i = 0; i < kGeneralChunk; ++i) {
+        T in_chunk = 0;
+#pragma unroll
+        for (int j = 0; j < i; ++j)
+          in_chunk += scratch_.scores().pack(i, j / kSize)[j % kSize] * written[j];
+        const T recalled = scratch_.result()(i, c) + in_chunk;
+        const T beta = scratch_.rule_gates().pack(i / kSize)[i % kSize];
+        solution[i] = forward ? scratch_.contents()(i, c) - recalled : recalled;
+        written[i] = solution[i] * (forward ? beta : -beta);
+      }
+#pragma unroll
+      for (int i = 0; i < kGeneralChunk; ++i) {
+        scratch_.result()(i, c) = solution[i];
+        scratch_.contents()(i, c) = written[i];
       }
     }
-    chunk_.write(false);
   }
 
-  // For kKeyGrad, before the queries write: reads the state and the writes of (k, -dv).
-  LINATTN_DEVICE void read_erasures() {
-    chunk_.load_tokens(tokens_, false);
-    load(Input::kValue, chunk_.readers);
-    load(Input::kErased, chunk_.selectors);
-    chunk_.load_rows(tokens_, Input::kKey, chunk_.contents);
+  // Stores r, or dbeta = du . r and dv = beta du. It starts with a barrier.
+  LINATTN_DEVICE void store_solution(DeltaStep step, const ResultRow<T>& result) const {
     __syncthreads();
-    chunk_.read(true);
-    for (int row = warp(); row < kChunk; row += warp_count()) {
-      for (int c = lane(); c < chunk_.outer; c += kWarp)
-        chunk_.result[row][c] = chunk_.gather(row, c, chunk_.result(row, c));
-    }
-    __syncthreads();
-    chunk_.write(true);
+    if (step == kResiduals) return result.store_in(grad_.residuals, kStateDType<T>);
+    const T beta_grad = result.dot_targets(scratch_.result());
+    result.with_element(grad_.beta, [&](T& to) { to = beta_grad; });
+    const T beta = scratch_.rule_gates()[RowTeam::mine().row];
+    result.update([&](Pack<T> du, int /*p*/) { return du * beta; });
+    result.store_in(grad_.unrounded_value, kStateDType<T>);
+    if (job_.problem.dtype != kStateDType<T>) result.store_in(grad_.value, job_.problem.dtype);
   }
 
-  // What a token writes depends on the writes before it, which is a triangular system. The result
-  // becomes r or du, and the contents become u or -dv.
-  LINATTN_DEVICE void substitute() {
-    const bool forward = chunk_.route.sweep == Sweep::kForward;
-    const Matrix<T> result = chunk_.result;
-    T* betas = chunk_.rule_gates;
-    if (thread_index() < kChunk) betas[thread_index()] = beta(thread_index());
-    __syncthreads();
-    for (int c = thread_index(); c < chunk_.outer; c += thread_count()) {
-      for (int row = 0; row < kChunk; ++row) {
-        const T recalled = row < tokens_.size() ? chunk_.gather(row, c, result(row, c)) : 0;
-        result[row][c] = forward ? chunk_.contents(row, c) - recalled : recalled;
-        chunk_.contents[row][c] = result(row, c) * (forward ? betas[row] : -betas[row]);
-      }
-    }
-    __syncthreads();
-  }
-
-  GeneralChunk<T>& chunk_;
-  const Problem& problem_;
-  const Role role_;
-  const GeneralTokens& tokens_;
-};
-
-template <>
-struct GeneralSteps<DeltaRule> {
-  // The rule is causal and never split, so every chunk both reads and writes.
-  template <class T>
-  LINATTN_DEVICE static void advance(GeneralChunk<T>& chunk, const GeneralTokens& tokens) {
-    DeltaChunk<T>(chunk, tokens).advance();
-  }
+  const GeneralJob<T>& job_;
+  const Gradients& grad_;
+  const Scratch<T>& scratch_;
+  const GeneralLoader<T>& loader_;
+  const GeneralDecay<T>& decay_;
+  const GateReader<T> betas_;
 };
 
 }  // namespace linattn::cuda::attention

@@ -1,0 +1,128 @@
+// A chunk's decay in the general kernel; roles.cuh numbers its gates.
+//
+// A decay per token is a table: decays(i, j) is the product of the gates between writer j and
+// reader i for j < i, and else 0. Row kEnd stands for the chunk's end, and column kState for the
+// state. Without such a decay those products are 1.
+//
+// A decay per channel stays a panel, gates(n, k), and is applied gate by gate.
+//
+// For both, total_high + total_low is the DecayFactor of the whole chunk.
+#pragma once
+
+#include "cuda/attention/general/job.cuh"
+
+namespace linattn::cuda::attention {
+
+template <class T>
+class GeneralDecay {
+ public:
+  static constexpr int kEnd = kGeneralChunk;
+  static constexpr int kState = kGeneralChunk;
+
+  LINATTN_DEVICE explicit GeneralDecay(const GeneralJob<T>& job)
+      : job_(job),
+        log_decay_(job.problem.template log_decay_of<T>(job.task.batch, job.task.head)) {}
+
+  LINATTN_DEVICE explicit operator bool() const { return bool(job_.problem.log_decay); }
+  LINATTN_DEVICE bool per_token() const { return job_.problem.log_decay.width == 1; }
+  LINATTN_DEVICE bool per_channel() const { return job_.problem.log_decay.width > 1; }
+
+  // Key channels are the columns of either the selectors or the contents.
+  LINATTN_DEVICE bool on_selectors() const { return per_channel() && !transposes_state(job_.role); }
+  LINATTN_DEVICE bool on_contents() const { return per_channel() && transposes_state(job_.role); }
+
+  // Once for a job. A barrier must follow.
+  LINATTN_DEVICE void start() const {
+    if (warp() == 0) fill_table(1);
+  }
+
+  // Starts to load a decay per token, for load(): thread n takes the log of gate n.
+  LINATTN_DEVICE T fetch(const GeneralTokens& tokens) const {
+    const int row = thread_index() - first_gate(job_.sweep);
+    return per_token() && row >= 0 && row < tokens.size() ? log_decay_(tokens.token(row)) : 0;
+  }
+
+  // `ignored` is about the team's token. A barrier must follow.
+  LINATTN_DEVICE void load(const GeneralTokens& tokens, T fetched, bool ignored) const {
+    if (per_channel()) {
+      load_channels(tokens, ignored);
+    } else if (per_token() && warp() == 0) {
+      fill_table(decay_of(fetched));
+      const T log_total = sum_lanes(fetched);
+      if (lane() == 0) set_total(0, log_total);
+    }
+  }
+
+  LINATTN_DEVICE T between(int reader, int writer) const {
+    return job_.scratch.decays()(reader, writer);
+  }
+
+  LINATTN_DEVICE DecayFactor<T> total(int channel) const {
+    const int k = per_channel() ? channel : 0;
+    return {job_.scratch.total_high()[k], job_.scratch.total_low()[k]};
+  }
+
+  LINATTN_DEVICE DecayFactor<Pack<T>> totals(int p) const {
+    return {job_.scratch.total_high().pack(p), job_.scratch.total_low().pack(p)};
+  }
+
+  // Applies a decay per channel to the writers' features, up to the chunk's end.
+  LINATTN_DEVICE void carry(Panel<T> features) const {
+    const RowTeam team = RowTeam::mine();
+    team.update(features, job_.packs_of(Input::kKey), [&](Pack<T> x, int p) {
+#pragma unroll 4
+      for (int n = team.row + 1; n <= kEnd; ++n) x = x * job_.scratch.gates().pack(n, p);
+      return x;
+    });
+  }
+
+ private:
+  // By one warp, whose lane n brings gate n and fills column n.
+  LINATTN_DEVICE void fill_table(T gate) const {
+    const int column = lane();
+    const int writer = column == kState ? -1 : column;
+    T product = 1;
+#pragma unroll
+    for (int n = 0; n <= kEnd; ++n) {
+      const T nth = __shfl_sync(~0U, gate, n);
+      if (n > writer) product *= nth;
+      if (column <= kState) job_.scratch.decays()(n, column) = n > writer ? product : 0;
+    }
+  }
+
+  LINATTN_DEVICE void set_total(int channel, T log) const {
+    const DecayFactor<T> total = decay_factor(log);
+    job_.scratch.total_high()[channel] = total.high;
+    job_.scratch.total_low()[channel] = total.low;
+  }
+
+  // Teams load the logs, and then a thread to a channel sums them and turns them into gates.
+  LINATTN_DEVICE void load_channels(const GeneralTokens& tokens, bool ignored) const {
+    const Gates& logs = job_.problem.log_decay;
+    const Panel<T> gates = job_.scratch.gates();
+    const int first = first_gate(job_.sweep);
+    const int packs = job_.packs_of(Input::kKey);
+    const RowTeam team = RowTeam::mine();
+    const GlobalRow<T> row(logs.rows.at(job_.task.batch, job_.task.head, tokens.token(team.row)),
+                           team.row < tokens.size() && !ignored ? logs.width : 0, logs.dtype);
+    team.for_each_pack(packs, [&](int p) { gates.pack(first + team.row, p) = row.load(p); });
+    __syncthreads();
+#pragma unroll 1
+    for (int k = thread_index(); k < packs * Pack<T>::kSize; k += kPanelThreads) {
+      T log_total = 0;
+#pragma unroll 4
+      for (int n = 0; n < kGeneralChunk; ++n) {
+        T& gate = gates(first + n, k);
+        log_total += gate;
+        gate = decay_of(gate);
+      }
+      gates(first == 0 ? kEnd : 0, k) = 1;
+      set_total(k, log_total);
+    }
+  }
+
+  const GeneralJob<T>& job_;
+  const GateReader<T> log_decay_;
+};
+
+}  // namespace linattn::cuda::attention

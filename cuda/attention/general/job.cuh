@@ -1,0 +1,119 @@
+// What a block of the general kernel works on: one role of one route, and its scratch memory.
+#pragma once
+
+#include "cuda/attention/general/placement.h"
+#include "cuda/attention/roles.cuh"
+#include "cuda/tiles/row_team.cuh"
+
+namespace linattn::cuda::attention {
+
+using GeneralTokens = TokenChunk<kGeneralChunk>;
+
+template <class T>
+inline constexpr DType kStateDType = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
+
+// The arrays of a ScratchLayout. A panel has a row for each token of the chunk.
+template <class T>
+class Scratch {
+ public:
+  LINATTN_DEVICE Scratch(const ScratchLayout& layout, std::byte* memory)
+      : at_(layout), memory_(memory) {}
+
+  // The operands of roles.cuh, and the features that a gradient goes back through.
+  LINATTN_DEVICE Panel<T> readers() const { return panel(at_.readers); }
+  LINATTN_DEVICE Panel<T> selectors() const { return panel(at_.selectors); }
+  LINATTN_DEVICE Panel<T> contents() const { return panel(at_.contents); }
+  LINATTN_DEVICE Panel<T> result() const { return panel(at_.result); }
+  LINATTN_DEVICE Panel<T> targets() const { return panel(at_.targets); }
+
+  // scores(i, j) = (reader_i . selector_j weights[j] + offsets[j]) decays(i, j) for j < i, else 0.
+  // A token's score with itself is in `diagonal`.
+  LINATTN_DEVICE Panel<T> scores() const { return panel(at_.scores); }
+  LINATTN_DEVICE Vector<T> diagonal() const { return vector(at_.diagonal); }
+  LINATTN_DEVICE Vector<T> weights() const { return vector(at_.weights); }
+  LINATTN_DEVICE Vector<T> offsets() const { return vector(at_.offsets); }
+
+  // For each token, the l2_factor of its target and a number that is the rule's to use.
+  LINATTN_DEVICE Vector<T> l2_factors() const { return vector(at_.l2_factors); }
+  LINATTN_DEVICE Vector<T> rule_gates() const { return vector(at_.rule_gates); }
+
+  // See decay.cuh.
+  LINATTN_DEVICE Panel<T> decays() const { return panel(at_.decays); }
+  LINATTN_DEVICE Panel<T> gates() const { return panel(at_.gates); }
+  LINATTN_DEVICE Vector<T> total_high() const { return vector(at_.total_high); }
+  LINATTN_DEVICE Vector<T> total_low() const { return vector(at_.total_low); }
+
+  // See State.
+  LINATTN_DEVICE Vector<T> z() const { return vector(at_.z); }
+  LINATTN_DEVICE Vector<T> centre() const { return vector(at_.centre); }
+  LINATTN_DEVICE Vector<T> survival() const { return vector(at_.survival); }
+  LINATTN_DEVICE Vector<T> norms() const { return vector(at_.norms); }
+
+  // See loader.cuh.
+  LINATTN_DEVICE std::byte* sources() const { return memory_ + at_.sources; }
+
+  // In registers it would leave the main loop too few.
+  LINATTN_DEVICE Route& route() const { return *reinterpret_cast<Route*>(memory_ + at_.route); }
+
+ private:
+  LINATTN_DEVICE Panel<T> panel(int at) const { return {reinterpret_cast<Pack<T>*>(memory_ + at)}; }
+  LINATTN_DEVICE Vector<T> vector(int at) const { return {reinterpret_cast<T*>(memory_ + at)}; }
+
+  const ScratchLayout& at_;
+  std::byte* memory_;
+};
+
+template <class T>
+struct GeneralJob {
+  LINATTN_DEVICE GeneralJob(const Work& launched, Role played, bool can_normalize,
+                            Scratch<T> arrays, std::byte* state_memory)
+      : work(launched),
+        problem(work.problem),
+        route(arrays.route()),
+        task(route.task),
+        role(played),
+        sweep(sweep_of(work.pass)),
+        operands(operands_of(role)),
+        normalizes(can_normalize && problem.normalize),
+        inner(packs_of(operands.selector)),
+        outer(packs_of(operands.content)),
+        scratch(arrays),
+        state{reinterpret_cast<Pack<T>*>(state_memory), odd_stride(outer)} {}
+
+  LINATTN_DEVICE int packs_of(Input input) const {
+    return packs_in(width_of(problem, input), sizeof(T));
+  }
+
+  // A token's row of a result or of a pass's scratch. No heads share those, which saves a division.
+  template <class Element = T>
+  LINATTN_DEVICE Element* address_in(const Rows& rows, const GeneralTokens& tokens, int row) const {
+    const Rows unshared{rows.data, rows.batch_stride, rows.head_stride, rows.row_stride};
+    return unshared.at<Element>(task.batch, task.head, tokens.token(row));
+  }
+
+  // The same for rows like those of `result`. Past the chunk's last token they are empty.
+  LINATTN_DEVICE GlobalRow<T> row_in(const Rows& rows, DType dtype, const GeneralTokens& tokens,
+                                     int row) const {
+    const int width = row < tokens.size() ? width_of(problem, operands.content) : 0;
+    return {address_in<std::byte>(rows, tokens, row), width, dtype};
+  }
+
+  const Work& work;
+  const Problem& problem;
+  const Route& route;
+  const Task& task;
+  const Role role;
+  const Sweep sweep;
+  const Operands operands;
+  const bool normalizes;
+  const int inner;  // packs in a row of readers or selectors
+  const int outer;  // of contents or results
+  const Scratch<T> scratch;
+  const Matrix<T> state;  // M
+
+  // What the tokens of the present sweep do.
+  bool reads = false;
+  bool writes = false;
+};
+
+}  // namespace linattn::cuda::attention
