@@ -28,13 +28,9 @@ struct Work {
   }
 };
 
-// The build gives each instance of these two a translation unit of its own. Tensor cores pad heads
-// to kWidth; the general kernel computes in T.
+// The build gives each instance a translation unit of its own. Heads are padded to kWidth.
 template <DType kDType, int kWidth, bool kDecays>
 void launch_on_tensor_cores(const Work& work, cudaStream_t stream);
-template <class T, class Rule>
-void launch_general(const Work& work, const Device& device, std::byte* scratch,
-                    cudaStream_t stream);
 
 void launch_scan(const Work& work, cudaStream_t stream);
 void launch_sum_decay(const Work& work, cudaStream_t stream);

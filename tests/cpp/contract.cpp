@@ -208,6 +208,14 @@ TEST_P(Contract, GatesOnOddSizes) {
   }
 }
 
+TEST_P(Contract, WideHalfPrecisionHeads) {
+  const Case wide_keys{
+      .dtype = kBFloat16, .heads = 1, .length = 19, .key_dim = 263, .value_dim = 9, .masked = true};
+  check(wide_keys);
+  for (const Case& of : with_gates(wide_keys)) check(of);
+  check({.dtype = kFloat16, .heads = 1, .length = 19, .key_dim = 12, .value_dim = 520});
+}
+
 TEST_P(Contract, DecayOnOneLongHead) {
   check({.heads = 1, .length = 560, .key_dim = 32, .value_dim = 32, .decay = Decay::kPerChannel});
   Case of{

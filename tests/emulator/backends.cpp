@@ -3,6 +3,7 @@
 
 #include "contract.h"
 #include "cuda/attention/backend.h"
+#include "cuda/attention/general/placement.h"
 #include "emulator.h"
 
 namespace linattn::test {
@@ -66,15 +67,31 @@ TEST(Launch, ScratchBeyondSharedMemoryChangesNoBit) {
     Case delta = plain;
     delta.feature_map = FeatureMap::kL2Norm;
     delta.normalize = false;
+    delta.decay = Decay::kPerChannel;
     delta.delta = true;
     for (const Case& of : {plain, delta}) {
       Inputs inputs(of);
       const Results expected = run(emulated("", {.multiprocessors = 1}), of, inputs);
-      // Room for the chunk alone; for nothing.
-      for (const int bytes : {size_of(dtype) * 5 << 10, 1 << 10}) {
+      // Room for no panel, for two, for all but the state, and for the operands and the state.
+      for (const int elements : {1200, 2600, 4400, 5600}) {
+        const int bytes = elements * size_of(dtype);
         EXPECT_TRUE(run(emulated("", {.multiprocessors = 1, .shared_bytes = bytes}), of, inputs) ==
                     expected);
       }
+    }
+  }
+}
+
+TEST(Launch, TheGeneralKernelFitsAConsumerCard) {
+  Problem problem;
+  problem.backward = true;
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    for (int size = 1; size <= kMaxDim; ++size) {
+      problem.dtype = dtype;
+      problem.key_dim = problem.value_dim = problem.log_decay.width = size;
+      const auto placement = cuda::attention::place(problem, {132, 227 << 10});
+      EXPECT_LE(placement.shared_bytes, 99 << 10) << size;
+      EXPECT_TRUE(size > 64 || placement.global_bytes == 0) << size;
     }
   }
 }

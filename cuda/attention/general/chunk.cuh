@@ -60,8 +60,7 @@ class GeneralChunk {
     if (j == i) scratch_.diagonal()[i] = score;
   }
 
-  // Takes each reader back through the gates, past every writer, and leaves it as the state sees
-  // it.
+  // Takes each reader back through the gates, past every writer, to where it meets the state.
   LINATTN_DEVICE void score_through_gates() const {
     const RowTeam team = RowTeam::mine();
     T dots[kGeneralChunk] = {};

@@ -12,23 +12,28 @@ using GeneralTokens = TokenChunk<kGeneralChunk>;
 template <class T>
 inline constexpr DType kStateDType = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
 
-// The arrays of a ScratchLayout. A panel has a row for each token of the chunk.
+// The arrays of a Placement. A panel has a row for each token of the chunk.
 template <class T>
 class Scratch {
  public:
-  LINATTN_DEVICE Scratch(const ScratchLayout& layout, std::byte* memory)
-      : at_(layout), memory_(memory) {}
+  LINATTN_DEVICE Scratch(const Placement& placement, std::byte* shared, std::byte* global_end)
+      : at_(placement), shared_(shared), global_end_(global_end) {}
+
+  // M, with rows of `packs`.
+  LINATTN_DEVICE Matrix<T> state(int packs) const {
+    return {anywhere(at_.state), odd_stride(packs)};
+  }
 
   // The operands of roles.cuh, and the features that a gradient goes back through.
-  LINATTN_DEVICE Panel<T> readers() const { return panel(at_.readers); }
-  LINATTN_DEVICE Panel<T> selectors() const { return panel(at_.selectors); }
-  LINATTN_DEVICE Panel<T> contents() const { return panel(at_.contents); }
-  LINATTN_DEVICE Panel<T> result() const { return panel(at_.result); }
-  LINATTN_DEVICE Panel<T> targets() const { return panel(at_.targets); }
+  LINATTN_DEVICE Panel<T> readers() const { return {anywhere(at_.readers)}; }
+  LINATTN_DEVICE Panel<T> selectors() const { return {anywhere(at_.selectors)}; }
+  LINATTN_DEVICE Panel<T> contents() const { return {anywhere(at_.contents)}; }
+  LINATTN_DEVICE Panel<T> result() const { return {anywhere(at_.result)}; }
+  LINATTN_DEVICE Panel<T> targets() const { return {anywhere(at_.targets)}; }
 
   // scores(i, j) = (reader_i . selector_j weights[j] + offsets[j]) decays(i, j) for j < i, else 0.
   // A token's score with itself is in `diagonal`.
-  LINATTN_DEVICE Panel<T> scores() const { return panel(at_.scores); }
+  LINATTN_DEVICE Panel<T> scores() const { return {in_shared(at_.scores)}; }
   LINATTN_DEVICE Vector<T> diagonal() const { return vector(at_.diagonal); }
   LINATTN_DEVICE Vector<T> weights() const { return vector(at_.weights); }
   LINATTN_DEVICE Vector<T> offsets() const { return vector(at_.offsets); }
@@ -38,8 +43,8 @@ class Scratch {
   LINATTN_DEVICE Vector<T> rule_gates() const { return vector(at_.rule_gates); }
 
   // See decay.cuh.
-  LINATTN_DEVICE Panel<T> decays() const { return panel(at_.decays); }
-  LINATTN_DEVICE Panel<T> gates() const { return panel(at_.gates); }
+  LINATTN_DEVICE Panel<T> decays() const { return {in_shared(at_.decays)}; }
+  LINATTN_DEVICE Panel<T> gates() const { return {anywhere(at_.gates)}; }
   LINATTN_DEVICE Vector<T> total_high() const { return vector(at_.total_high); }
   LINATTN_DEVICE Vector<T> total_low() const { return vector(at_.total_low); }
 
@@ -50,23 +55,29 @@ class Scratch {
   LINATTN_DEVICE Vector<T> norms() const { return vector(at_.norms); }
 
   // See loader.cuh.
-  LINATTN_DEVICE std::byte* sources() const { return memory_ + at_.sources; }
+  LINATTN_DEVICE std::byte* sources() const { return shared_ + at_.sources; }
 
   // In registers it would leave the main loop too few.
-  LINATTN_DEVICE Route& route() const { return *reinterpret_cast<Route*>(memory_ + at_.route); }
+  LINATTN_DEVICE Route& route() const { return *reinterpret_cast<Route*>(shared_ + at_.route); }
 
  private:
-  LINATTN_DEVICE Panel<T> panel(int at) const { return {reinterpret_cast<Pack<T>*>(memory_ + at)}; }
-  LINATTN_DEVICE Vector<T> vector(int at) const { return {reinterpret_cast<T*>(memory_ + at)}; }
+  LINATTN_DEVICE Pack<T>* anywhere(int at) const {
+    return reinterpret_cast<Pack<T>*>((at < 0 ? global_end_ : shared_) + at);
+  }
+  LINATTN_DEVICE Pack<T>* in_shared(int at) const {
+    return reinterpret_cast<Pack<T>*>(shared_ + at);
+  }
+  LINATTN_DEVICE Vector<T> vector(int at) const { return {reinterpret_cast<T*>(shared_ + at)}; }
 
-  const ScratchLayout& at_;
-  std::byte* memory_;
+  const Placement& at_;
+  std::byte* shared_;
+  std::byte* global_end_;
 };
 
 template <class T>
 struct GeneralJob {
   LINATTN_DEVICE GeneralJob(const Work& launched, Role played, bool can_normalize,
-                            Scratch<T> arrays, std::byte* state_memory)
+                            Scratch<T> arrays)
       : work(launched),
         problem(work.problem),
         route(arrays.route()),
@@ -78,7 +89,7 @@ struct GeneralJob {
         inner(packs_of(operands.selector)),
         outer(packs_of(operands.content)),
         scratch(arrays),
-        state{reinterpret_cast<Pack<T>*>(state_memory), odd_stride(outer)} {}
+        state(arrays.state(outer)) {}
 
   LINATTN_DEVICE int packs_of(Input input) const {
     return packs_in(width_of(problem, input), sizeof(T));

@@ -95,34 +95,31 @@ LINATTN_DEVICE void clear_scratch(std::byte* memory, int bytes) {
     *reinterpret_cast<Pack<float>*>(memory + at) = {};
 }
 
-// The placement is a template argument so that the compiler knows each access's address space.
-template <class T, class Rule, InShared kInShared>
+template <class T, class Rule, Memory kMemory>
 __global__ void __launch_bounds__(kPanelThreads, 2)
     general_kernel(const __grid_constant__ Work work, const __grid_constant__ Placement placement,
                    std::byte* scratch) {
-  const ScratchLayout& layout = placement.layout;
-  std::byte* global = scratch + std::int64_t{placement.global_bytes} * blockIdx.x;
-  std::byte* chunk = kInShared == InShared::kNothing ? global : ptx::shared_memory();
-  std::byte* state = kInShared == InShared::kChunk ? global : chunk + layout.chunk_bytes;
-  const Scratch<T> arrays(layout, chunk);
+  std::byte* shared = ptx::shared_memory();
+  std::byte* global_end = scratch + placement.global_bytes * (std::int64_t{blockIdx.x} + 1);
+  const Scratch<T> arrays(placement, shared, kMemory == Memory::kShared ? shared : global_end);
   for (std::int64_t job = blockIdx.x; job < work.jobs(); job += gridDim.x) {
     const Route route = work.route(job);
     if (!route.task) continue;
-    clear_scratch(chunk, layout.chunk_bytes);
-    clear_scratch(state, layout.state_bytes);
+    clear_scratch(shared, placement.shared_bytes);
+    if constexpr (kMemory == Memory::kAny)
+      clear_scratch(global_end - placement.global_bytes, placement.global_bytes);
     __syncthreads();
     if (thread_index() == 0) arrays.route() = route;
     __syncthreads();
-    run_general_job<T, Rule>({work, work.role(job), !Rule::kErases, arrays, state});
+    run_general_job<T, Rule>({work, work.role(job), !Rule::kErases, arrays});
   }
 }
 
-template <class T, class Rule, InShared kInShared>
-void launch_placed(const Work& work, const Placement& placement, std::byte* scratch,
-                   cudaStream_t stream) {
-  const Grid grid{lesser(work.jobs(), placement.max_blocks), kPanelThreads,
-                  static_cast<std::size_t>(placement.shared_bytes)};
-  launch(general_kernel<T, Rule, kInShared>, grid, stream, work, placement, scratch);
+template <class T, class Rule, Memory kMemory>
+void launch_placed(const Work& work, const Placement& placement, std::int64_t blocks,
+                   std::byte* scratch, cudaStream_t stream) {
+  const Grid grid{blocks, kPanelThreads, static_cast<std::size_t>(placement.shared_bytes)};
+  launch(general_kernel<T, Rule, kMemory>, grid, stream, work, placement, scratch);
 }
 
 }  // namespace linattn::cuda::attention

@@ -65,8 +65,7 @@ class GeneralLoader {
     return fetched;
   }
 
-  // Features go through phi, values lose the centre, and the rows of ignored or absent tokens are
-  // 0.
+  // Features go through phi, values lose the centre, and ignored or absent tokens become zeros.
   LINATTN_DEVICE void load(const GeneralTokens& tokens, const Loads& loads,
                            Fetched& fetched) const {
     const RowTeam team = RowTeam::mine();
@@ -155,7 +154,7 @@ class GeneralLoader {
     return factor;
   }
 
-  // elu has made ones of it.
+  // The padding must be 0, and elu maps that to 1.
   LINATTN_DEVICE void clear_padding(RowTeam team, Panel<T> features) const {
     constexpr int kSize = Pack<T>::kSize;
     const int width = job_.problem.key_dim;

@@ -12,71 +12,69 @@ namespace linattn::cuda::attention {
 inline constexpr int kGeneralChunk = kPanelRows;
 inline constexpr int kSourceTableBytes = 160;  // see loader.cuh
 
-// Where each array of job.cuh starts, in bytes. The state has a memory of its own.
-struct ScratchLayout {
-  int readers, selectors, contents, result, targets, scores, decays, gates;
-  int z, centre, survival, norms, total_high, total_low;
-  int weights, offsets, diagonal, l2_factors, rule_gates;
-  int sources, route;
-  int chunk_bytes;
-  int state_bytes;
+// Where each array of job.cuh starts, in bytes. What shared memory cannot hold has a negative
+// offset, from the end of the block's global memory. Only the first line of arrays can go there.
+struct Placement {
+  int selectors, readers, contents, gates, state, result, targets;
+  int scores, decays, z, centre, survival, norms, total_high, total_low;
+  int weights, offsets, diagonal, l2_factors, rule_gates, sources, route;
+
+  int shared_bytes;
+  int global_bytes;
 };
 
-inline ScratchLayout lay_out_scratch(const Problem& problem) {
+inline Placement place(const Problem& problem, const Device& device) {
+  constexpr int kMostShared = 99 << 10;  // all that a consumer card has; an H100 fits two blocks
+  const int room = lesser(device.shared_bytes, kMostShared);
+  Placement at{};
+  const auto in_shared = [&](int packs) {
+    return std::exchange(at.shared_bytes, at.shared_bytes + packs * kPackBytes);
+  };
+  const auto where_it_fits = [&](int packs) {
+    if (at.shared_bytes + packs * kPackBytes <= room) return in_shared(packs);
+    at.global_bytes += packs * kPackBytes;
+    return -at.global_bytes;
+  };
+
   const int element = size_of(state_dtype(problem.dtype));
   const int keys = packs_in(problem.key_dim, element);
   const int values = packs_in(problem.value_dim, element);
   const int tokens = packs_in(kGeneralChunk, element);
   const int channels = problem.log_decay.width > 1 ? keys : 0;
-  const int panel = kPanelStride * greater(keys, values);
 
-  ScratchLayout at{};
-  const auto take = [&](int packs) {
-    return std::exchange(at.chunk_bytes, at.chunk_bytes + packs * kPackBytes);
-  };
-  for (int* start : {&at.readers, &at.selectors, &at.contents, &at.result}) *start = take(panel);
-  at.targets = take(problem.backward ? panel : 0);
-  at.scores = take(kPanelStride * tokens);
-  at.decays = take(kPanelStride * (tokens + 1));
-  at.gates = take(kPanelStride * channels);
-  at.z = take(keys);
-  at.centre = take(values);
-  at.survival = take(keys);
-  at.norms = take(packs_in(Sample::kMaxSize, element));
-  for (int* start : {&at.total_high, &at.total_low}) *start = take(greater(1, channels));
+  // These take under half of kMostShared, whatever the problem.
+  at.scores = in_shared(kPanelStride * tokens);
+  at.decays = in_shared(kPanelStride * (tokens + 1));
+  at.z = in_shared(keys);
+  at.centre = in_shared(values);
+  at.survival = in_shared(keys);
+  at.norms = in_shared(packs_in(Sample::kMaxSize, element));
+  for (int* start : {&at.total_high, &at.total_low}) *start = in_shared(greater(1, channels));
   for (int* start : {&at.weights, &at.offsets, &at.diagonal, &at.l2_factors, &at.rule_gates})
-    *start = take(tokens);
-  at.sources = take(kSourceTableBytes / kPackBytes);
-  at.route = take(packs_in(1, sizeof(Route)));
+    *start = in_shared(tokens);
+  at.sources = in_shared(kSourceTableBytes / kPackBytes);
+  at.route = in_shared(packs_in(1, sizeof(Route)));
 
-  // Roles differ in which side of the state is its rows.
-  const int packs = greater(keys * odd_stride(values), values * odd_stride(keys));
-  at.state_bytes = packs * (kPackBytes / element) * kPackBytes;
+  // Those that are read most often come first. The backward pass has roles with the state either
+  // way round.
+  const int inner = problem.backward ? greater(keys, values) : keys;
+  const int outer = problem.backward ? greater(keys, values) : values;
+  const int state = greater(keys * odd_stride(values), values * odd_stride(keys));
+  at.selectors = where_it_fits(kPanelStride * inner);
+  at.readers = where_it_fits(kPanelStride * inner);
+  at.contents = where_it_fits(kPanelStride * outer);
+  at.gates = where_it_fits(kPanelStride * channels);
+  at.state = where_it_fits(state * (kPackBytes / element));
+  at.result = where_it_fits(kPanelStride * outer);
+  at.targets = where_it_fits(problem.backward ? kPanelStride * outer : 0);
   return at;
 }
 
-// What shared memory cannot hold goes to global memory: first the state, then the chunk as well.
-// Few blocks then take all jobs in turn, so that this memory stays small and in the L2 cache.
-enum class InShared : std::uint8_t { kAll, kChunk, kNothing };
-
-struct Placement {
-  ScratchLayout layout;
-  InShared in_shared;
-  int shared_bytes;
-  int global_bytes;  // per block
-  std::int64_t max_blocks;
-};
-
-inline Placement place(const Problem& problem, const Device& device) {
-  constexpr int kMostShared =
-      99 << 10;  // all that a consumer card has; an H100 fits two such blocks
-  const int room = lesser(device.shared_bytes, kMostShared);
-  const ScratchLayout layout = lay_out_scratch(problem);
-  const int all = layout.chunk_bytes + layout.state_bytes;
-  const int few = 2 * device.multiprocessors;
-  if (all <= room) return {layout, InShared::kAll, all, 0, std::numeric_limits<int>::max()};
-  if (layout.chunk_bytes > room) return {layout, InShared::kNothing, 0, all, few};
-  return {layout, InShared::kChunk, layout.chunk_bytes, layout.state_bytes, few};
+// With global memory, few blocks take all jobs in turn, so that it stays small and in the L2 cache.
+inline std::int64_t general_blocks(std::int64_t jobs, const Placement& placement,
+                                   const Device& device) {
+  return placement.global_bytes == 0 ? jobs
+                                     : lesser<std::int64_t>(jobs, 2 * device.multiprocessors);
 }
 
 // With room to align its start to a pack.
@@ -86,25 +84,30 @@ inline std::int64_t general_scratch_bytes(const Problem& problem, const Plan& pl
   if (placement.global_bytes == 0) return 0;
   const std::int64_t most_jobs =
       task_count(problem, plan) * greater(plan.parts, problem.backward ? 2 : 1);
-  return lesser(most_jobs, placement.max_blocks) * placement.global_bytes + kPackBytes;
+  return general_blocks(most_jobs, placement, device) * placement.global_bytes + kPackBytes;
 }
 
-// The build gives each instance a translation unit of its own.
-template <class T, class Rule, InShared kInShared>
-void launch_placed(const Work& work, const Placement& placement, std::byte* scratch,
-                   cudaStream_t stream);
+// What an instance knows of its placement. Accesses that are known to go to shared memory take
+// 32-bit addresses, and so fewer instructions and registers.
+enum class Memory : std::uint8_t { kShared, kAny };
 
+// The build gives each instance a translation unit of its own.
+template <class T, class Rule, Memory kMemory>
+void launch_placed(const Work& work, const Placement& placement, std::int64_t blocks,
+                   std::byte* scratch, cudaStream_t stream);
+
+// Computes in T. float64 serves for checks, and is not worth the time to compile a second instance.
 template <class T, class Rule>
 void launch_general(const Work& work, const Device& device, std::byte* scratch,
                     cudaStream_t stream) {
-  using enum InShared;
   const Placement placement = place(work.problem, device);
-  auto launcher = launch_placed<T, Rule, kAll>;
-  if (placement.in_shared == kChunk) launcher = launch_placed<T, Rule, kChunk>;
-  if (placement.in_shared == kNothing) launcher = launch_placed<T, Rule, kNothing>;
-  if (placement.in_shared != kAll)
+  const std::int64_t blocks = general_blocks(work.jobs(), placement, device);
+  if (placement.global_bytes > 0) {
     scratch += -reinterpret_cast<std::uintptr_t>(scratch) % kPackBytes;
-  launcher(work, placement, scratch, stream);
+  } else if constexpr (std::is_same_v<T, float>) {
+    return launch_placed<T, Rule, Memory::kShared>(work, placement, blocks, scratch, stream);
+  }
+  launch_placed<T, Rule, Memory::kAny>(work, placement, blocks, scratch, stream);
 }
 
 }  // namespace linattn::cuda::attention
