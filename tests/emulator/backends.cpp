@@ -3,6 +3,7 @@
 
 #include "contract.h"
 #include "cuda/attention/backend.h"
+#include "cuda/attention/general/placement.h"
 #include "emulator.h"
 
 namespace linattn::test {
@@ -60,12 +61,38 @@ TEST(Launch, MoreHeadsThanTheSecondGridAxisHolds) {
 }
 
 TEST(Launch, ScratchBeyondSharedMemoryChangesNoBit) {
-  const Case of{.batch = 2, .heads = 3, .length = 20, .key_dim = 40, .value_dim = 40};
-  Inputs inputs(of);
-  const Results expected = run(emulated("", {.multiprocessors = 1}), of, inputs);
-  for (const int bytes : {16 << 10, 1 << 10}) {  // room for the chunk alone; for nothing
-    EXPECT_TRUE(run(emulated("", {.multiprocessors = 1, .shared_bytes = bytes}), of, inputs) ==
-                expected);
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    const Case plain{
+        .dtype = dtype, .batch = 2, .heads = 3, .length = 20, .key_dim = 40, .value_dim = 40};
+    Case delta = plain;
+    delta.feature_map = FeatureMap::kL2Norm;
+    delta.normalize = false;
+    delta.decay = Decay::kPerChannel;
+    delta.delta = true;
+    for (const Case& of : {plain, delta}) {
+      Inputs inputs(of);
+      const Results expected = run(emulated("", {.multiprocessors = 1}), of, inputs);
+      // Room for no panel, for two, for all but the state, and for the operands and the state.
+      for (const int elements : {1200, 2600, 4400, 5600}) {
+        const int bytes = elements * size_of(dtype);
+        EXPECT_TRUE(run(emulated("", {.multiprocessors = 1, .shared_bytes = bytes}), of, inputs) ==
+                    expected);
+      }
+    }
+  }
+}
+
+TEST(Launch, TheGeneralKernelFitsAConsumerCard) {
+  Problem problem;
+  problem.backward = true;
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    for (int size = 1; size <= kMaxDim; ++size) {
+      problem.dtype = dtype;
+      problem.key_dim = problem.value_dim = problem.log_decay.width = size;
+      const auto placement = cuda::attention::place(problem, {132, 227 << 10});
+      EXPECT_LE(placement.shared_bytes, 99 << 10) << size;
+      EXPECT_TRUE(size > 64 || placement.global_bytes == 0) << size;
+    }
   }
 }
 
