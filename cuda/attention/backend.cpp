@@ -65,7 +65,8 @@ void launch_sweep(const Work& work, const Device& device, std::byte* scratch, cu
   }
 }
 
-// Calls visit(rows, offset, bytes in a row) for the scratch of a backward pass, and returns its size.
+// Calls visit(rows, offset, bytes in a row) for the scratch of a backward pass, and returns its
+// size.
 template <class Visit>
 std::int64_t lay_out_scratch(Problem& problem, Visit visit) {
   std::int64_t bytes = 0;
@@ -73,7 +74,8 @@ std::int64_t lay_out_scratch(Problem& problem, Visit visit) {
   for_each_scratch(problem, [&](Rows& rows, int width) {
     const std::int64_t row = width * size_of(state_dtype(problem.dtype));
     visit(rows, bytes, row);
-    bytes += round_up<std::int64_t>(problem.batch * problem.heads * problem.query_length * row, 256);
+    bytes +=
+        round_up<std::int64_t>(problem.batch * problem.heads * problem.query_length * row, 256);
   });
   return bytes;
 }

@@ -167,7 +167,8 @@ struct State {
       for (int k = reread::warp(); k < problem.key_dim; k += warp_count()) {
         T shift = 0;
 #pragma unroll 1
-        for (int v = reread::lane(); v < problem.value_dim; v += kWarp) shift += (*this)(k, v) * centre[v];
+        for (int v = reread::lane(); v < problem.value_dim; v += kWarp)
+          shift += (*this)(k, v) * centre[v];
         shift = sum_lanes(shift);
         if (reread::lane() == 0) z[k] += shift;
       }

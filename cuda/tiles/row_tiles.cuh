@@ -30,7 +30,9 @@ struct LiveRows {
     return {(1U << static_cast<unsigned>(tokens + 7 - lane() / 4) / 8) - 1};
   }
 
-  LINATTN_DEVICE bool has(int tile, int e) const { return (bits >> (2 * tile + e / 2 % 2) & 1) != 0; }
+  LINATTN_DEVICE bool has(int tile, int e) const {
+    return (bits >> (2 * tile + e / 2 % 2) & 1) != 0;
+  }
 
   template <DType kDType>
   LINATTN_DEVICE Halves<kDType> keep(int tile, Halves<kDType> x) const {

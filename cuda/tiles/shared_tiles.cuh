@@ -26,9 +26,7 @@ struct ChunkShape {
   LINATTN_DEVICE static int vector_row(int tile) {
     return tile * kTile + thread_index() / kLanesPerRow;
   }
-  LINATTN_DEVICE static int vector_column() {
-    return thread_index() % kLanesPerRow * kPerLane;
-  }
+  LINATTN_DEVICE static int vector_column() { return thread_index() % kLanesPerRow * kPerLane; }
   LINATTN_DEVICE static float sum_row(float x) { return sum_lanes<kLanesPerRow>(x); }
 
   // The threads of a row share out the work that is done once for a token: each takes its token in

@@ -139,11 +139,16 @@ TEST(Launch, HalfPrecisionHeadsUpTo256TakeTensorCores) {
   Problem problem;
   problem.value_dim = 64;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const auto& [size, kernels] : {std::pair{8, kFused}, {128, kFused}, {20, kStaged},
-                                        {153, kStaged}, {256, kStaged}, {264, kGeneral}}) {
+    for (const auto& [size, kernels] : {std::pair{8, kFused},
+                                        {128, kFused},
+                                        {20, kStaged},
+                                        {153, kStaged},
+                                        {256, kStaged},
+                                        {264, kGeneral}}) {
       problem.dtype = dtype;
       problem.key_dim = size;
-      EXPECT_EQ(cuda::attention::kernels_for(problem), dtype == DType::kFloat32 ? kGeneral : kernels);
+      EXPECT_EQ(cuda::attention::kernels_for(problem),
+                dtype == DType::kFloat32 ? kGeneral : kernels);
     }
   }
 }

@@ -10,7 +10,8 @@
 
 namespace linattn::cuda::attention::staged {
 
-// The pairs across the cuts between blocks of `size` tokens, for one tile of readers and of writers.
+// The pairs across the cuts between blocks of `size` tokens, for one tile of readers and of
+// writers.
 template <int kReaders, int kWriters>
 struct Level {
   int size;
@@ -128,7 +129,8 @@ class ChannelDecay {
       const Floats own = whole(kAt);
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e) {
-        const float neighbour = __shfl_xor_sync(~0U, size == 8 ? own[e ^ 2] : own[e], 4 * size % kWarp);
+        const float neighbour =
+            __shfl_xor_sync(~0U, size == 8 ? own[e ^ 2] : own[e], 4 * size % kWarp);
         if (reads(e)) since_start[kAt].x[e] *= neighbour;
         if (!reads(e)) until_end[kAt].x[e] *= neighbour;
       }

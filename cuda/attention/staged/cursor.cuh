@@ -1,5 +1,5 @@
-// A warp's 16 channels of the values, the output or a gradient of them, as a sweep moves through the
-// chunks of its slab.
+// A warp's 16 channels of the values, the output or a gradient of them, as a sweep moves through
+// the chunks of its slab.
 #pragma once
 
 #include "cuda/attention/staged/record.cuh"

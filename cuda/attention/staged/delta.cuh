@@ -31,8 +31,8 @@ LINATTN_DEVICE Floats substitute(Floats tile, const ColumnValues& strengths) {
     });
 #pragma unroll
     for (int half = (j + 1) / 8; half < 2; ++half) {
-      const float coefficient = __shfl_sync(~0U, coefficients[j % 2 + j / 8 * 4 + 2 * half],
-                                            lane() / 4 * 4 + j % 8 / 2);
+      const float coefficient =
+          __shfl_sync(~0U, coefficients[j % 2 + j / 8 * 4 + 2 * half], lane() / 4 * 4 + j % 8 / 2);
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e) {
         if (e / 2 % 2 == half && e / 4 * 8 < j)
@@ -63,7 +63,8 @@ LINATTN_DEVICE void store_corrections(const Floats (&overlaps)[V::kPairs], const
         tile = overlaps[pair_index(i, j)];
 #pragma unroll
         for (int l = j; l < i; ++l)
-          add_product(tile, coefficients(overlaps[pair_index(i, l)], l), transposes[pair_index(l, j)]);
+          add_product(tile, coefficients(overlaps[pair_index(i, l)], l),
+                      transposes[pair_index(l, j)]);
         add_product(tile, coefficients(diagonal, i), transposed(Operand::from(tile)));
       }
       to[pair_index(i, j)].store(tile);

@@ -55,17 +55,18 @@ class FeatureGrads {
 #pragma unroll
     for (int i = 0; i < V::kTiles; ++i) {
       const auto of = [&](const float* all) { return RowValues::load(all + i * kTile); };
-      const Floats query =
-          since_start(i, times(reads.queries[i], times(of(scalars.query_reads), of(scalars.weight))));
-      const Floats writer =
-          until_end(i, times(reads.writers[i], times(of(scalars.key_writes), of(scalars.strength))));
+      const Floats query = since_start(
+          i, times(reads.queries[i], times(of(scalars.query_reads), of(scalars.weight))));
+      const Floats writer = until_end(
+          i, times(reads.writers[i], times(of(scalars.key_writes), of(scalars.strength))));
       gates.add(kEarlierGates, i, queries[i], query);
       gates.add(kLaterGates, i, keys[i], writer);
       query_grads[i] = plus(query_grads[i], query);
       key_grads[i] = plus(key_grads[i], writer);
       if constexpr (V::kErases) {
         const Floats reader = since_start(
-            i, times(reads.readers[i], negated(times(of(scalars.key_reads), of(scalars.strength)))));
+            i,
+            times(reads.readers[i], negated(times(of(scalars.key_reads), of(scalars.strength)))));
         gates.add(kEarlierGates, i, keys[i], reader);
         key_grads[i] = plus(key_grads[i], reader);
       }
@@ -115,7 +116,8 @@ class FeatureGrads {
       if (!key_reads && !level.writes(i)) continue;
       gates.add(kEarlierGates, i, value_of(key_operands[i]),
                 key_reads ? minus(reader, writer) : negated(writer));
-      key_grads[i] = plus(key_grads[i], level.decayed(i, key_reads ? plus(reader, writer) : writer));
+      key_grads[i] =
+          plus(key_grads[i], level.decayed(i, key_reads ? plus(reader, writer) : writer));
     }
   }
 

@@ -11,8 +11,11 @@ class Features {
   using Inputs = typename V::Half[V::kTiles];
 
  public:
-  LINATTN_DEVICE Features(const Problem& problem, const Rows& rows, std::byte* first_row, LiveRows live)
-      : map_(problem.feature_map), tensor_(tensor_at<V>(rows, first_row, problem.key_dim)), live_(live) {}
+  LINATTN_DEVICE Features(const Problem& problem, const Rows& rows, std::byte* first_row,
+                          LiveRows live)
+      : map_(problem.feature_map),
+        tensor_(tensor_at<V>(rows, first_row, problem.key_dim)),
+        live_(live) {}
 
   // Well before get(), to hide its latency.
   LINATTN_DEVICE void load(int channels, Inputs& to) const { tensor_[channels].load(live_, to); }

@@ -9,8 +9,8 @@
 //                         dS += Q^T d(out) - K^T dv
 //   gradients  by chunk   dq, dk and the gates' gradients, from S and dS
 //
-// Without the delta rule, U = V and dv = D. The columns of S are independent, so a warp sweeps 16 of
-// them. z is one more column, whose values are 1.
+// Without the delta rule, U = V and dv = D. The columns of S are independent, so a warp sweeps 16
+// of them. z is one more column, whose values are 1.
 #pragma once
 
 #include "attention/problem.h"

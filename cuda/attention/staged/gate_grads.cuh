@@ -107,7 +107,8 @@ class ChannelGateGrads {
 #pragma unroll
     for (int n = 0; n < V::kTiles * kPerLane; ++n) {
       const int i = n / kPerLane;
-      if (!live.has(i, n % kPerLane) || logs[i][n % kPerLane] < kLowestLog<float>) zeros_ |= 1U << n;
+      if (!live.has(i, n % kPerLane) || logs[i][n % kPerLane] < kLowestLog<float>)
+        zeros_ |= 1U << n;
     }
   }
 

@@ -87,8 +87,8 @@ class GradientFeed {
         &to.values, part_at<typename V::ValueOperands>(record_, layout_.values) + tile_);
     if (round_ >= 0) {
       start_copy<kBlockThreads, sizeof to.states>(
-          &to.states,
-          part_at<typename V::StateOperands>(record_, layout_.states) + (tile_ * rounds() + round_));
+          &to.states, part_at<typename V::StateOperands>(record_, layout_.states) +
+                          (tile_ * rounds() + round_));
     }
     if (++tile_ < layout_.value_tiles) return;
     tile_ = 0;

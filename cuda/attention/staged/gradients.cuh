@@ -69,13 +69,18 @@ class ChunkGradients {
   LINATTN_DEVICE Input queries() const {
     const Memory& memory = Memory::get();
     const Tokens& tokens = memory.chunk.queries;
-    return {problem_.query, problem_.grad.query, memory.queries, tokens, tokens.rows(), kAlongQuery,
-            memory.scalars.query_norm};
+    return {problem_.query, problem_.grad.query, memory.queries,           tokens,
+            tokens.rows(),  kAlongQuery,         memory.scalars.query_norm};
   }
   LINATTN_DEVICE Input keys() const {
     const Memory& memory = Memory::get();
-    return {problem_.key, problem_.grad.key, memory.keys, memory.chunk.keys,
-            memory.scalars.keys[lane() / 4], kAlongKey, memory.scalars.key_norm};
+    return {problem_.key,
+            problem_.grad.key,
+            memory.keys,
+            memory.chunk.keys,
+            memory.scalars.keys[lane() / 4],
+            kAlongKey,
+            memory.scalars.key_norm};
   }
   LINATTN_DEVICE Features<V> features(const Input& input) const {
     return {problem_, input.rows, input.first.input, input.live};
@@ -96,7 +101,8 @@ class ChunkGradients {
   LINATTN_DEVICE void load(int c, Inputs& inputs) const {
     features(queries()).load(c, inputs.queries);
     features(keys()).load(c, inputs.keys);
-    if (V::kPerChannel) ChannelGates<V>(problem_, Memory::get().log_decays.input, keys().live).load(c, inputs.logs);
+    if (V::kPerChannel)
+      ChannelGates<V>(problem_, Memory::get().log_decays.input, keys().live).load(c, inputs.logs);
   }
 
   // With a decay per token, or none. Reading the states hides the latency of the inputs.
@@ -135,7 +141,9 @@ class ChunkGradients {
   }
 
   LINATTN_DEVICE StateReads<V> read_states(int c) {
-    const auto channels = [&](int part) { return part_at<float>(Memory::get().chunk.record, part) + c * kTile; };
+    const auto channels = [&](int part) {
+      return part_at<float>(Memory::get().chunk.record, part) + c * kTile;
+    };
     const ColumnValues decays = load_channels(channels(layout_.decays));
     StateReads<V> reads;
     if (V::kQuotient)
@@ -217,7 +225,8 @@ template <DType kDType, Kind kKind, bool kPerChannel>
 void ChunkKernels<kDType, kKind, kPerChannel>::find_gradients(const Work& work,
                                                               cudaStream_t stream) {
   using V = Variant<kDType, kKind, kPerChannel>;
-  launch(gradients_kernel<V>, {work.chunks(), kBlockThreads, GradientFeed<V>::kBytes}, stream, work);
+  launch(gradients_kernel<V>, {work.chunks(), kBlockThreads, GradientFeed<V>::kBytes}, stream,
+         work);
 }
 
 }  // namespace linattn::cuda::attention::staged

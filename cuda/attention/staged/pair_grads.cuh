@@ -36,8 +36,10 @@ class PairGrads {
       scores = times(scores, of_reader(scalars.weight), of_reader(scalars.query_norm), strengths);
       memory.pair_grads[0][pair_index(i, j)].store(weigh_pairs<V>(scores, scalars, i, j, 0));
       if constexpr (V::kErases) {
-        const Floats overlaps = times(overlaps_[n], of_reader(scalars.strength), key_norms, strengths);
-        memory.pair_grads[1][pair_index(i, j)].store(weigh_pairs<V>(negated(overlaps), scalars, i, j, 0));
+        const Floats overlaps =
+            times(overlaps_[n], of_reader(scalars.strength), key_norms, strengths);
+        memory.pair_grads[1][pair_index(i, j)].store(
+            weigh_pairs<V>(negated(overlaps), scalars, i, j, 0));
       }
       if (i != j || lane() % 4 != lane() / 8) return;
 #pragma unroll

@@ -75,7 +75,8 @@ Plan::Plan(const Problem& problem, const Device& device)
   const std::int64_t blocks_per_row =
       heads_ * ceil_div(layout.value_tiles, kBlockWarps) * (backward_ ? 2 : 1);
   const std::int64_t fitting = wanted / (heads_ * slots * layout.bytes);
-  const std::int64_t filling = ceil_div<std::int64_t>(device.multiprocessors * 15 / 8, blocks_per_row);
+  const std::int64_t filling =
+      ceil_div<std::int64_t>(device.multiprocessors * 15 / 8, blocks_per_row);
   const std::int64_t groups = ceil_div(problem.batch, std::max(fitting, filling));
   slab_rows = ceil_div(problem.batch, groups);
 

@@ -22,10 +22,13 @@ class Preparation {
 
   LINATTN_DEVICE void run() {
     const TokenDecay<V::kChunk> token_decay(problem_, chunk_, !V::kPerChannel);
-    const Features<V> query_features(problem_, problem_.query, chunk_.first_row(problem_.query, chunk_.queries),
-                               work_.has_queries ? chunk_.queries.rows() : LiveRows{});
-    const Features<V> key_features(problem_, problem_.key, chunk_.first_row(problem_.key, chunk_.keys), live_keys_);
-    const ChannelGates<V> gates(problem_, chunk_.first_row(problem_.log_decay.rows, chunk_.keys), live_keys_);
+    const Features<V> query_features(problem_, problem_.query,
+                                     chunk_.first_row(problem_.query, chunk_.queries),
+                                     work_.has_queries ? chunk_.queries.rows() : LiveRows{});
+    const Features<V> key_features(problem_, problem_.key,
+                                   chunk_.first_row(problem_.key, chunk_.keys), live_keys_);
+    const ChannelGates<V> gates(problem_, chunk_.first_row(problem_.log_decay.rows, chunk_.keys),
+                                live_keys_);
     typename V::Half query_inputs[V::kTiles];
     typename V::Half key_inputs[V::kTiles];
     Tiles logs;
@@ -110,7 +113,8 @@ class Preparation {
       for (int j = 0; j <= i; ++j) {
         if (!level.has(i, j)) continue;
         level.add_pairs(scores_[pair_index(i, j)], query, key_operands[j]);
-        if (V::kErases) level.add_pairs(overlaps_[pair_index(i, j)], key_operands[i], key_operands[j]);
+        if (V::kErases)
+          level.add_pairs(overlaps_[pair_index(i, j)], key_operands[i], key_operands[j]);
       }
     }
   }
@@ -160,7 +164,8 @@ class Preparation {
     auto& to = *part_at<typename V::Matrices>(chunk_.record, layout_.matrices);
     constexpr int kVectors = sizeof(TokenScalars) / sizeof(ColumnValues);
     for (int n = lane(); n < kVectors; n += kWarp) {
-      reinterpret_cast<ColumnValues*>(&to.scalars)[n] = reinterpret_cast<ColumnValues*>(&scalars())[n];
+      reinterpret_cast<ColumnValues*>(&to.scalars)[n] =
+          reinterpret_cast<ColumnValues*>(&scalars())[n];
     }
 #pragma unroll
     for (int i = 0; i < V::kTiles; ++i) {
@@ -176,7 +181,8 @@ class Preparation {
         const int n = pair_index(i, j);
         to.triangles[V::kScores][n].store(
             weigh_pairs<V>(times(scores_[n], query_norms), scalars(), i, j, 1));
-        if (V::kErases) overlaps_[n] = weigh_pairs<V>(times(overlaps_[n], key_norms), scalars(), i, j, 0);
+        if (V::kErases)
+          overlaps_[n] = weigh_pairs<V>(times(overlaps_[n], key_norms), scalars(), i, j, 0);
       }
     }
     if constexpr (V::kErases)

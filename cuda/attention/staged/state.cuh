@@ -32,12 +32,13 @@ class StateColumns {
     for (int c = 0; c < kKeyTiles; ++c) {
       const auto state = Split<kTerms>::from(tiles_[c]);
 #pragma unroll
-      for (int i = 0; i < V::kTiles; ++i) add_product(sums[i], state, features[c][i].load(Side::kRight));
+      for (int i = 0; i < V::kTiles; ++i)
+        add_product(sums[i], state, features[c][i].load(Side::kRight));
     }
   }
 
-  // S^T = decays S^T + contents features; null stands for no decay. The writes are summed from zero,
-  // because tensor cores cut each product off at the precision of the sum that it enters.
+  // S^T = decays S^T + contents features; null stands for no decay. The writes are summed from
+  // zero, because tensor cores cut each product off at the precision of the sum that it enters.
   template <class Contents, class Features, class Decays>
   LINATTN_DEVICE void write(const Contents (&contents)[V::kTiles],
                             const Features (&features)[kKeyTiles], Decays decays) {
@@ -79,7 +80,8 @@ class StateColumns {
     for (int c = 0; c < kKeyTiles; ++c) {
       const ColumnValues z = load_channels(part_at<float>(record, layout_.z) + c * kTile);
 #pragma unroll
-      for (int e = 0; e < kPerLane; ++e) sums.x[e / 2 % 2] += z[e] < 0 ? -tiles_[c][e] : tiles_[c][e];
+      for (int e = 0; e < kPerLane; ++e)
+        sums.x[e / 2 % 2] += z[e] < 0 ? -tiles_[c][e] : tiles_[c][e];
       for (const float x : z.x) total += magnitude(x);
     }
     total = sum_lanes<4>(total);
@@ -94,7 +96,9 @@ class StateColumns {
  private:
   // A loop that asks now and then keeps the compiler from starting on all of its tiles at once,
   // which spills registers.
-  LINATTN_DEVICE bool is_padding(int key_tile) const { return key_tile * kTile >= problem_.key_dim; }
+  LINATTN_DEVICE bool is_padding(int key_tile) const {
+    return key_tile * kTile >= problem_.key_dim;
+  }
 
   // Of this lane's upper or lower row.
   LINATTN_DEVICE int value(int half) const {
@@ -102,7 +106,8 @@ class StateColumns {
   }
 
   template <class Visit>
-  LINATTN_DEVICE void for_each_element(const StateRows& state, std::int64_t row, int head, Visit visit) {
+  LINATTN_DEVICE void for_each_element(const StateRows& state, std::int64_t row, int head,
+                                       Visit visit) {
     const Rows& rows = is_z() ? state.z : state.kv;
     if (!rows) return;
     const std::int64_t stride = is_z() ? sizeof(float) : rows.row_stride;

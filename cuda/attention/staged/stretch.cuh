@@ -27,7 +27,8 @@ struct Stretch {
     const Sweep sweep = take(sweeps.directions()) == 0 ? sweeps.first : sweeps.last;
     const int head = take(work.problem.heads);
     const Timeline line = Timeline::of(work.problem, chunk, work.rows.begin + index);
-    const Range slots{greater(line.slots.begin, work.slots.begin), lesser(line.slots.end, work.slots.end)};
+    const Range slots{greater(line.slots.begin, work.slots.begin),
+                      lesser(line.slots.end, work.slots.end)};
     return {work, line, slots, sweep, head, tile, tile < sweeps.end_tile};
   }
 
@@ -37,7 +38,9 @@ struct Stretch {
            greater(line.slots.end, line.slots.begin + 1) > work.slots.begin;
   }
 
-  LINATTN_DEVICE std::byte* record(std::int64_t slot) const { return work.record(line.batch, head, slot); }
+  LINATTN_DEVICE std::byte* record(std::int64_t slot) const {
+    return work.record(line.batch, head, slot);
+  }
 
   template <class State>
   LINATTN_DEVICE void open(State& state) const {
@@ -58,7 +61,8 @@ struct Stretch {
     state.store(closes ? callers : carry().to, closes ? line.sequence : carry_row(), head);
     if (!State::kFindsCentre || !closes || !problem.centre) return;
     std::byte* first = record(slots.begin);
-    state.is_z() ? state.record_z(first, sweep) : state.store_mean_value(first, line.sequence, head);
+    state.is_z() ? state.record_z(first, sweep)
+                 : state.store_mean_value(first, line.sequence, head);
   }
 
  private:

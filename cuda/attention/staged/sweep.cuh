@@ -21,7 +21,11 @@ class ColumnSweep {
 
  public:
   LINATTN_DEVICE ColumnSweep(const Stretch& stretch, StateColumns<V, kKeyTiles>& state)
-      : stretch_(stretch), work_(stretch.work), problem_(work_.problem), active_(stretch.active), state_(state) {}
+      : stretch_(stretch),
+        work_(stretch.work),
+        problem_(work_.problem),
+        active_(stretch.active),
+        state_(state) {}
 
   LINATTN_DEVICE void run() {
     if (stretch_.sweep == Sweep::kReverse) return sweep_reverse();
@@ -162,7 +166,8 @@ class ColumnSweep {
         if (kSweep == Sweep::kForward && from <= to)
           add_product(sums[to], operand, triangle[pair_index(to, from)].load(Side::kRight));
         if (kSweep == Sweep::kReverse && to <= from)
-          add_product(sums[to], operand, triangle[pair_index(from, to)].load_transposed(Side::kRight));
+          add_product(sums[to], operand,
+                      triangle[pair_index(from, to)].load_transposed(Side::kRight));
       });
     });
   }
@@ -171,7 +176,8 @@ class ColumnSweep {
   template <Sweep kSweep>
   LINATTN_DEVICE static void correct(const typename V::Matrices& matrices, Tiles& x) {
     Tiles contents;
-    for_each_tile([&](int i) { contents[i] = negated(times(x[i], of(matrices.scalars.strength, i))); });
+    for_each_tile(
+        [&](int i) { contents[i] = negated(times(x[i], of(matrices.scalars.strength, i))); });
     add_triangle<kSweep>(x, contents, matrices.triangles[V::kCorrections]);
   }
 
@@ -190,7 +196,8 @@ class ColumnSweep {
 
   template <Sweep kSweep>
   LINATTN_DEVICE Feed<V, kKeyTiles, kSweep> start_feed(bool with_queries) const {
-    const std::int64_t first = kSweep == Sweep::kForward ? stretch_.slots.begin : stretch_.slots.end - 1;
+    const std::int64_t first =
+        kSweep == Sweep::kForward ? stretch_.slots.begin : stretch_.slots.end - 1;
     return {work_.layout, stretch_.record(first), static_cast<int>(stretch_.slots.size()),
             with_queries};
   }
@@ -209,7 +216,8 @@ class ColumnSweep {
   LINATTN_DEVICE Cursor<V, kSweep> cursor(const Rows& rows, Range tokens,
                                           std::int64_t first_slot) const {
     const std::int64_t first = tokens.begin + (stretch_.slots.begin - first_slot) * V::kChunk;
-    const auto tensor = tensor_at<V>(rows, rows.at(stretch_.line.batch, stretch_.head, first), problem_.value_dim);
+    const auto tensor =
+        tensor_at<V>(rows, rows.at(stretch_.line.batch, stretch_.head, first), problem_.value_dim);
     return {tensor[stretch_.value_tile], first, static_cast<int>(stretch_.slots.size()), tokens};
   }
 

@@ -82,7 +82,8 @@ LINATTN_DEVICE Floats weigh_pairs(const Floats& pairs, const typename V::TokenSc
              ptx::exp2((reader_high[e] - writer_high[e]) + (reader_low[e] - writer_low[e]));
     });
   }
-  return Floats::of([&](int e) { return i == j && column_of(e) >= row_of(e) + gap ? 0 : weighed[e]; });
+  return Floats::of(
+      [&](int e) { return i == j && column_of(e) >= row_of(e) + gap ? 0 : weighed[e]; });
 }
 
 // All pairs of a chunk are one level; see channel_decay.cuh.
@@ -98,7 +99,8 @@ struct AllPairs {
   }
 
   template <class Readers, class Writers>
-  LINATTN_DEVICE static void add_pairs(Floats& sum, const Readers& readers, const Writers& writers) {
+  LINATTN_DEVICE static void add_pairs(Floats& sum, const Readers& readers,
+                                       const Writers& writers) {
     add_product(sum, readers, writers);
   }
 };

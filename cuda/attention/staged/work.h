@@ -37,7 +37,8 @@ struct Timeline {
                                         std::int64_t slot) {
     if (!problem.offsets) return of(problem, chunk, batch);
     return of(problem, chunk,
-              linattn::Split{chunk}.packed_owner(problem.key_sequences(), problem.causal ? slot : slot / 2));
+              linattn::Split{chunk}.packed_owner(problem.key_sequences(),
+                                                 problem.causal ? slot : slot / 2));
   }
 };
 
@@ -75,7 +76,9 @@ struct Sweeps {
   Sweep last;
 
   LINATTN_INLINE int directions() const { return first == last ? 1 : 2; }
-  LINATTN_INLINE int blocks_per_head() const { return ceil_div(end_tile - first_tile, kBlockWarps); }
+  LINATTN_INLINE int blocks_per_head() const {
+    return ceil_div(end_tile - first_tile, kBlockWarps);
+  }
 };
 
 // The build gives each instance of these two a translation unit of its own.

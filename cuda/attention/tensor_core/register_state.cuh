@@ -82,9 +82,8 @@ class RegisterState {
       write_with_weights(stage, contents);
     } else {
       if (kRole == Role::kOutput && problem_.normalize) {
-        S::for_each_tile([&](int j) {
-          add_keys_to_z(stage.selectors.transposed_tile(j, warp(), Side::kLeft));
-        });
+        S::for_each_tile(
+            [&](int j) { add_keys_to_z(stage.selectors.transposed_tile(j, warp(), Side::kLeft)); });
       }
       add_writes(stage, contents);
     }
