@@ -96,10 +96,9 @@ class HalfChunk {
 
   // This lane's address for ldmatrix, which takes a tile's four quarters down first, or across.
   LINATTN_DEVICE const void* quarter_row(int tokens, int channels, bool down_first) {
-    const int lane = lane();
-    const int down = down_first ? lane / 8 % 2 : lane / 16;
-    const int across = down_first ? lane / 16 : lane / 8 % 2;
-    const int in_first_tile = offset(down * 8 + lane % 8, across);
+    const int down = down_first ? lane() / 8 % 2 : lane() / 16;
+    const int across = down_first ? lane() / 16 : lane() / 8 % 2;
+    const int in_first_tile = offset(down * 8 + lane() % 8, across);
     return at(tokens, channels / 4, in_first_tile ^ channels % 4 * 2 * kVectorBytes);
   }
 

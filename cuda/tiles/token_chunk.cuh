@@ -19,8 +19,8 @@ struct TokenChunk {
                                     : TokenChunk{tokens.end - 1, tokens.size(), -1};
   }
 
-  LINATTN_DEVICE TokenChunk next() const {
-    return {token(kCapacity), remaining - kCapacity, direction};
+  LINATTN_DEVICE TokenChunk next(int count = 1) const {
+    return {token(count * kCapacity), remaining - count * kCapacity, direction};
   }
 
   LINATTN_DEVICE int size() const {
