@@ -11,11 +11,11 @@ class Stages {
   static constexpr Format kFormat{kDType, kKind, kPerChannel};
 
  public:
-  static void run(const Problem& problem, const Plan& plan, std::byte* workspace,
-                  cudaStream_t stream) {
+  static void run(const Problem& problem, const Plan& plan, const Device& device,
+                  std::byte* workspace, cudaStream_t stream) {
     for (std::int64_t row = 0; row < problem.batch; row += plan.slab_rows) {
       const auto slab = [&](std::int64_t n) {
-        return Stages(plan.slab(problem, workspace, row, n), stream);
+        return Stages(plan.slab(problem, workspace, row, n), device, stream);
       };
       if (problem.backward) {
         for (std::int64_t n = 0; n < plan.slabs() - 1; ++n) slab(n).skip();
@@ -27,8 +27,9 @@ class Stages {
   }
 
  private:
-  Stages(const Work& work, cudaStream_t stream)
+  Stages(const Work& work, const Device& device, cudaStream_t stream)
       : work_(work),
+        device_(device),
         stream_(stream),
         value_tiles_(work.layout.value_tiles),
         all_tiles_(value_tiles_ + (work.problem.normalize ? 1 : 0)) {}
@@ -61,11 +62,15 @@ class Stages {
     Kernels::find_gradients(work_, stream_);
   }
 
-  void sweep(const Sweeps& sweeps) const {
+  // A few heads spread out over the card, so that fewer warps wait for one shared memory.
+  void sweep(Sweeps sweeps) const {
+    while (sweeps.tiles_per_block > 1 && 2 * sweeps.blocks(work_) <= device_.multiprocessors)
+      sweeps.tiles_per_block /= 2;
     launch_sweeps<kDType, kKind, kFormat.sweeps_per_channel()>(work_, sweeps, stream_);
   }
 
   Work work_;
+  const Device& device_;
   cudaStream_t stream_;
   int value_tiles_;
   int all_tiles_;
@@ -90,7 +95,7 @@ void attend(const Problem& problem, const Device& device, std::byte* workspace,
   const Plan plan(problem, device);
   const auto run = problem.dtype == DType::kBFloat16 ? stages_of<DType::kBFloat16>(plan.format)
                                                      : stages_of<DType::kFloat16>(plan.format);
-  run(problem, plan, workspace, stream);
+  run(problem, plan, device, workspace, stream);
 }
 
 }  // namespace linattn::cuda::attention::staged

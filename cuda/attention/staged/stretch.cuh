@@ -23,13 +23,20 @@ struct Stretch {
       index /= count;
       return digit;
     };
-    const int tile = sweeps.first_tile + take(sweeps.blocks_per_head()) * kBlockWarps + warp();
+    const int tile =
+        sweeps.first_tile + take(sweeps.blocks_per_head()) * sweeps.tiles_per_block + warp();
     const Sweep sweep = take(sweeps.directions()) == 0 ? sweeps.first : sweeps.last;
     const int head = take(work.problem.heads);
     const Timeline line = Timeline::of(work.problem, chunk, work.rows.begin + index);
     const Range slots{greater(line.slots.begin, work.slots.begin),
                       lesser(line.slots.end, work.slots.end)};
-    return {work, line, slots, sweep, head, tile, tile < sweeps.end_tile};
+    return {work,
+            line,
+            slots,
+            sweep,
+            head,
+            tile,
+            warp() < sweeps.tiles_per_block && tile < sweeps.end_tile};
   }
 
   // An empty sequence passes its state on in the slab of its first slot.

@@ -68,8 +68,7 @@ class ColumnSweep {
       if (active_) {
         Tiles written;
         for_each_tile([&](int i) {
-          written[i] = is_z() ? first_row(ColumnValues{{1, 1, 1, 1}})
-                              : times(transposed(unmasked(scalars, i, next_values[i])));
+          written[i] = times(transposed(unmasked(scalars, i, with_ones(next_values[i]))));
         });
         if constexpr (V::kErases) {
           for_each_tile([&](int i) {
@@ -238,6 +237,14 @@ class ColumnSweep {
 
   LINATTN_DEVICE bool is_z() const { return !V::kErases && state_.is_z(); }
 
+  // z's values, in the first channel of a tile that has loaded none.
+  LINATTN_DEVICE Half with_ones(Half values) const {
+    const std::uint32_t one = is_z() && lane() % 4 == 0 ? pack<V::kDType>(1, 0) : 0;
+    values.pairs[0] |= one;
+    values.pairs[1] |= one;
+    return values;
+  }
+
   LINATTN_DEVICE static Floats first_row(const ColumnValues& row) {
     return Floats::of([&](int e) { return row_of(e) == 0 ? row[e] : 0; });
   }
@@ -272,9 +279,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 template <class V, int kKeyTiles>
 void launch_width(const Work& work, const Sweeps& sweeps, cudaStream_t stream) {
-  const std::int64_t sequences = work.problem.offsets ? work.problem.sequences : work.rows.size();
-  const Grid grid{sequences * work.problem.heads * sweeps.directions() * sweeps.blocks_per_head(),
-                  kBlockThreads, Pieces<V, kKeyTiles>::Slots::kBytes};
+  const Grid grid{sweeps.blocks(work), kBlockThreads, Pieces<V, kKeyTiles>::Slots::kBytes};
   launch(sweep_kernel<V, kKeyTiles>, grid, stream, work, sweeps);
 }
 
