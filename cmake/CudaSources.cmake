@@ -6,9 +6,9 @@ set(LINATTN_CUDA_SOURCES
   attention/clear_tail.cu
   attention/decay.cu
   attention/scan.cu
-  attention/staged/plan.cpp
-  attention/staged/stages.cpp
-  attention/staged/weigh.cu
+  attention/tensor_core/staged/plan.cpp
+  attention/tensor_core/staged/stages.cpp
+  attention/tensor_core/staged/weigh.cu
   attention/step.cu)
 list(TRANSFORM LINATTN_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
 
@@ -27,8 +27,8 @@ endforeach()
 set(LINATTN_TENSOR_CORE_SOURCES)
 foreach(dtype IN ITEMS BFloat16 Float16)
   foreach(width IN ITEMS 64 128)
-    set(instance "${PROJECT_BINARY_DIR}/instances/tensor_core_${dtype}_${width}.cu")
-    configure_file(cuda/attention/tensor_core/instance.cu.in "${instance}" @ONLY)
+    set(instance "${PROJECT_BINARY_DIR}/instances/fused_${dtype}_${width}.cu")
+    configure_file(cuda/attention/tensor_core/fused/instance.cu.in "${instance}" @ONLY)
     list(APPEND LINATTN_TENSOR_CORE_SOURCES "${instance}")
   endforeach()
   foreach(kind IN ITEMS Additive Quotient Delta)
@@ -40,7 +40,7 @@ foreach(dtype IN ITEMS BFloat16 Float16)
       endif()
       foreach(file IN LISTS kernels)
         set(instance "${PROJECT_BINARY_DIR}/instances/${file}_${dtype}_${kind}_${per_channel}.cu")
-        configure_file(cuda/attention/staged/${file}.cu.in "${instance}" @ONLY)
+        configure_file(cuda/attention/tensor_core/staged/${file}.cu.in "${instance}" @ONLY)
         list(APPEND LINATTN_TENSOR_CORE_SOURCES "${instance}")
       endforeach()
     endforeach()

@@ -3,32 +3,31 @@
 
 #include "attention/passes.h"
 #include "cuda/attention/general/placement.h"
-#include "cuda/attention/staged/plan.h"
+#include "cuda/attention/tensor_core/staged/plan.h"
 #include "cuda/attention/work.h"
 
 namespace linattn::cuda::attention {
 namespace {
 
-bool uses_tensor_cores(const Problem& problem) { return kernels_for(problem) == Kernels::kFused; }
+bool is_fused(const Problem& problem) { return kernels_for(problem) == Kernels::kFused; }
 
 bool fits_narrow_tiles(const Problem& problem) {
   return problem.key_dim <= 64 && problem.value_dim <= 64;
 }
 
 // Splitting reads keys and values twice, so it aims at no more blocks than run at once: two per
-// multiprocessor, or one of the wide tensor-core kernels, whose registers leave no room for more.
+// multiprocessor, or one of the wide fused kernels, whose registers leave no room for more.
 // The sum of a shorter segment than kMinSegment would outweigh its tokens.
 Plan plan_for(const Problem& problem, const Device& device) {
   constexpr int kMinSegment = 256;
   constexpr int kLargestChunk = 64;
-  const int resident = uses_tensor_cores(problem) && !fits_narrow_tiles(problem) ? 1 : 2;
+  const int resident = is_fused(problem) && !fits_narrow_tiles(problem) ? 1 : 2;
   return make_plan(problem, resident * device.multiprocessors, kMinSegment, kLargestChunk);
 }
 
 template <DType kDType>
-auto tensor_core_launcher(const Problem& problem) {
-  return fits_narrow_tiles(problem) ? launch_on_tensor_cores<kDType, 64>
-                                    : launch_on_tensor_cores<kDType, 128>;
+auto fused_launcher(const Problem& problem) {
+  return fits_narrow_tiles(problem) ? launch_fused<kDType, 64> : launch_fused<kDType, 128>;
 }
 
 // Calls launch(even role, odd role) for each launch of a pass that sweeps over tokens.
@@ -52,16 +51,16 @@ void for_each_launch(const Problem& problem, Pass pass, Launch launch) {
 
 void launch_sweep(const Work& work, const Device& device, std::byte* scratch, cudaStream_t stream) {
   const Problem& problem = work.problem;
-  if (!uses_tensor_cores(problem)) {
+  if (!is_fused(problem)) {
     with_rule(problem, [&]<class Rule>(Rule) {
       (problem.dtype == DType::kFloat64
            ? launch_general<double, Rule>
            : launch_general<float, Rule>)(work, device, scratch, stream);
     });
   } else if (problem.dtype == DType::kBFloat16) {
-    tensor_core_launcher<DType::kBFloat16>(problem)(work, stream);
+    fused_launcher<DType::kBFloat16>(problem)(work, stream);
   } else {
-    tensor_core_launcher<DType::kFloat16>(problem)(work, stream);
+    fused_launcher<DType::kFloat16>(problem)(work, stream);
   }
 }
 
@@ -98,7 +97,7 @@ std::int64_t workspace_bytes(const Problem& problem) {
   const Plan plan = plan_for(problem, device);
   Problem copy = problem;
   return lay_out_scratch(copy, [](auto&&...) {}) + workspace_bytes(problem, plan) +
-         (uses_tensor_cores(problem) ? 0 : general_scratch_bytes(problem, plan, device));
+         (is_fused(problem) ? 0 : general_scratch_bytes(problem, plan, device));
 }
 
 void attend(const Problem& given, std::byte* workspace, void* stream) {

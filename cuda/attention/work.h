@@ -30,7 +30,7 @@ struct Work {
 
 // The build gives each instance a translation unit of its own. Heads are padded to kWidth.
 template <DType kDType, int kWidth>
-void launch_on_tensor_cores(const Work& work, cudaStream_t stream);
+void launch_fused(const Work& work, cudaStream_t stream);
 
 void launch_scan(const Work& work, cudaStream_t stream);
 void launch_sum_decay(const Work& work, cudaStream_t stream);

@@ -224,7 +224,43 @@ TEST_P(Contract, GatesOnOddSizes) {
   }
 }
 
-TEST_P(Contract, WideHalfPrecisionHeads) {
+// Every rule at each size to which a GPU pads K.
+TEST_P(Contract, HalfPrecisionHeadsUpTo256) {
+  for (const DType dtype : {kBFloat16, kFloat16}) {
+    for (const auto& [key_dim, value_dim] : {std::pair{20, 70}, {72, 9}, {153, 16}, {256, 8}}) {
+      Case of{.dtype = dtype, .heads = 1, .length = 35, .key_dim = key_dim, .value_dim = value_dim};
+      for (const Case& gated : with_gates(of)) check(gated);
+      of.normalize = false;
+      for (const Case& gated : with_gates(of)) {
+        if (!gated.delta) check(gated);
+      }
+    }
+  }
+}
+
+TEST_P(Contract, WideHeadsWithoutGates) {
+  check({.dtype = kBFloat16, .heads = 1, .key_dim = 256, .value_dim = 256, .normalize = false});
+  for (const bool causal : {true, false}) {
+    check({.dtype = causal ? kFloat16 : kBFloat16,
+           .length = 110,
+           .key_dim = 153,
+           .value_dim = 24,
+           .causal = causal,
+           .value_sharing = 2,
+           .masked = true,
+           .offsets = {0, 3, 3, 100}});
+  }
+  for (const auto& [queries, keys] : {std::pair{0, 9}, {9, 0}, {3, 70}, {70, 3}}) {
+    check({.dtype = kFloat16,
+           .heads = 1,
+           .length = keys,
+           .query_length = queries,
+           .value_dim = 136,
+           .causal = false});
+  }
+}
+
+TEST_P(Contract, HalfPrecisionHeadsBeyond256) {
   const Case wide_keys{
       .dtype = kBFloat16, .heads = 1, .length = 19, .key_dim = 263, .value_dim = 9, .masked = true};
   check(wide_keys);
@@ -244,9 +280,13 @@ TEST_P(Contract, DecayOnOneLongHead) {
 }
 
 TEST_P(Contract, RepeatsToTheBit) {
-  const Case of{.dtype = kBFloat16, .heads = 1, .length = 600, .key_dim = 32, .value_dim = 32};
-  Inputs inputs(of);
-  EXPECT_TRUE(run(GetParam(), of, inputs) == run(GetParam(), of, inputs));
+  const Case plain{.dtype = kBFloat16, .heads = 1, .length = 600, .key_dim = 32, .value_dim = 32};
+  Case gated = with_gates(plain).back();
+  gated.length = 70;
+  for (const Case& of : {plain, gated}) {
+    Inputs inputs(of);
+    EXPECT_TRUE(run(GetParam(), of, inputs) == run(GetParam(), of, inputs));
+  }
 }
 
 // Offsets on a GPU are not checked. Wrong ones may give any result, but a sanitizer must see no

@@ -4,6 +4,7 @@
 #include "contract.h"
 #include "cuda/attention/backend.h"
 #include "cuda/attention/general/placement.h"
+#include "cuda/attention/tensor_core/staged/plan.h"
 #include "emulator.h"
 
 namespace linattn::test {
@@ -96,13 +97,74 @@ TEST(Launch, TheGeneralKernelFitsAConsumerCard) {
   }
 }
 
+// A card with one multiprocessor gets a small workspace, which these calls take in several turns.
+TEST(Launch, SlabsChangeNoBit) {
+  constexpr Settings kSmall{.reverse = true, .multiprocessors = 1};
+  const Case dense{.dtype = DType::kFloat16,
+                   .batch = 2,
+                   .length = 400,
+                   .key_dim = 200,
+                   .value_dim = 8,
+                   .value_sharing = 2,
+                   .masked = true};
+  Case packed = dense;
+  packed.batch = 1;
+  packed.length = 700;
+  packed.offsets = {0, 0, 130, 130, 620, 690};
+  Case non_causal = packed;
+  non_causal.causal = false;
+  Case delta = packed;
+  delta.feature_map = FeatureMap::kL2Norm;
+  delta.normalize = false;
+  delta.decay = Decay::kPerToken;
+  delta.delta = true;
+  for (const Case& of : {dense, packed, non_causal, delta}) {
+    Backend small = emulated("", kSmall);
+    small.attend = [attend = small.attend](const Problem& problem) {
+      const cuda::attention::staged::Plan plan(problem, {1, 99 << 10});
+      EXPECT_GT(plan.slabs(), problem.backward ? 2 : 1);
+      attend(problem);
+    };
+    Inputs inputs(of);
+    EXPECT_TRUE(run(small, of, inputs) == run(emulated("", {}), of, inputs));
+  }
+}
+
+TEST(Launch, ALargeCallsWorkspaceIsSmallerThanItsInputs) {
+  emulator::settings = {};
+  for (const auto& [batch, heads, length, size] :
+       {std::array{4, 16, 8192, 128}, {1, 16, 32768, 128}, {8, 32, 2048, 256}, {8, 32, 4096, 64}}) {
+    Problem problem;
+    problem.dtype = DType::kBFloat16;
+    problem.causal = true;
+    problem.batch = problem.sequences = batch;
+    problem.heads = heads;
+    problem.query_length = problem.key_length = length;
+    problem.key_dim = problem.value_dim = size;
+    problem.log_decay.dtype = DType::kFloat32;
+    for (const int decays : {0, 1, size}) {
+      const std::int64_t inputs = std::int64_t{batch} * heads * length * (6 * size + 4 * decays);
+      problem.log_decay.width = decays;
+      for (const int options : {0, 1, 2, 3, 4, 5}) {
+        problem.backward = options % 2 == 1;
+        problem.normalize = options / 2 == 1;
+        problem.beta.width = options / 4;
+        EXPECT_LE(cuda::attention::workspace_bytes(problem), inputs)
+            << length << " tokens, " << decays << " decays, options " << options;
+      }
+    }
+  }
+}
+
 TEST(Launch, TokensBeforeTheFirstOffsetAreZero) {
-  const Case of{.heads = 1, .length = 30, .offsets = {10, 20}};
-  Inputs inputs(of);
-  const Results results = run(emulated("", {}), of, inputs);
-  for (const int token : {0, 9, 20, 29}) {
-    EXPECT_EQ(results.out.row(0, 0, token), std::vector<double>(of.value_dim));
-    EXPECT_EQ(results.grad_key.row(0, 0, token), std::vector<double>(of.key_dim));
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    const Case of{.dtype = dtype, .heads = 1, .length = 30, .key_dim = 20, .offsets = {10, 20}};
+    Inputs inputs(of);
+    const Results results = run(emulated("", {}), of, inputs);
+    for (const int token : {0, 9, 20, 29}) {
+      EXPECT_EQ(results.out.row(0, 0, token), std::vector<double>(of.value_dim));
+      EXPECT_EQ(results.grad_key.row(0, 0, token), std::vector<double>(of.key_dim));
+    }
   }
 }
 

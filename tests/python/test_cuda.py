@@ -34,7 +34,9 @@ def attend_and_differentiate(inputs, **options):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size"), [(F32, 20), (BF16, 48), (BF16, 128), (F16, 64), (F16, 72)], ids=short
+    ("dtype", "size"),
+    [(F32, 20), (BF16, 48), (BF16, 128), (F16, 64), (F16, 72), (BF16, 153)],
+    ids=short,
 )
 def test_every_kernel(device, dtype, size):
     inputs = tokens((1, 1, 800, size), device, dtype)
@@ -49,7 +51,15 @@ def test_every_kernel(device, dtype, size):
 
 @pytest.mark.parametrize(
     ("rule", "dtype", "size"),
-    [("token", BF16, 48), ("token", F16, 128), ("channel", F32, 20), ("delta+token", BF16, 20)],
+    [
+        ("token", BF16, 48),
+        ("token", F16, 128),
+        ("channel", F32, 20),
+        ("delta+token", BF16, 20),
+        ("channel", BF16, 72),
+        ("delta+channel", F16, 40),
+        ("delta+token", F32, 24),
+    ],
     ids=short,
 )
 def test_every_kernel_with_gates(device, rule, dtype, size):
@@ -59,6 +69,13 @@ def test_every_kernel_with_gates(device, rule, dtype, size):
     check(inputs, state, cu_seqlens=torch.tensor([0, 9, 590], device=device), **options)
     few = [x[:, :, :2] for x in inputs]
     check_decode(few, state.select([0]), **gates(rule, few))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(BF16, 256), (F16, 264), (F32, 200)], ids=short)
+def test_every_kernel_on_wide_heads(device, dtype, size):
+    inputs = tokens((1, 1, 70, size), device, dtype)
+    check(inputs, is_causal=True, normalize=False)
+    check(inputs, is_causal=True, **gates("delta+channel", inputs))
 
 
 def test_a_single_token_may_have_any_stride(device):

@@ -173,6 +173,31 @@ def test_long_sequences(device, rule, dtype, strength, mean):
     check(inputs, is_causal=True, ones=bool(mean), **gates(rule, inputs, strength=strength))
 
 
+@pytest.mark.parametrize("rule", ["delta", "delta+token", "delta+channel"])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
+@pytest.mark.parametrize("beta", [1.0, 2.0])
+@pytest.mark.parametrize("spread", [0.003, 0.1])
+def test_nearly_identical_keys(device, rule, dtype, beta, spread):
+    """Each write all but undoes the one before, and at beta = 2 no error ever fades."""
+    inputs = tokens((1, 1, 1024, 32), device, dtype, value_dim=16)
+    inputs[1] = inputs[1][:, :, :1] + spread * inputs[1]
+    options = gates(rule, inputs, strength=1e-3)
+    options["beta"] = beta - 0.01 * options["beta"]
+    check(inputs, state_for(inputs, options), **options)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
+def test_one_key_reflects_the_state_without_growing_it(device, dtype):
+    query, key, value = tokens((1, 4, 4096, 32), device, dtype, value_dim=16)
+    state = random_state(key, value, normalize=False)
+    options = gates("delta", (query, key, value))
+    options["beta"].fill_(2)
+    _, final = linattn.linear_attention_with_state(
+        query, key[:, :, :1].expand_as(key), 0 * value, state, **options
+    )
+    assert_within(final.kv, state.kv, BOUNDS[dtype])  # an even number of reflections
+
+
 def test_weak_decay_stays_accurate_step_by_step(device):
     inputs = tokens((1, 1, 1, 4), device)
     state = linattn.State(torch.ones(1, 1, 4, 4, device=device), inputs[1].new_zeros(1, 1, 0))

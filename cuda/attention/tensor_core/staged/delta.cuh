@@ -1,0 +1,76 @@
+// What only the delta rule needs of a chunk: its gate, and M = A (I + beta A)^-1 (format.h).
+#pragma once
+
+#include "attention/rules/delta.h"
+#include "cuda/attention/tensor_core/staged/record.cuh"
+
+namespace linattn::cuda::attention::staged {
+
+LINATTN_DEVICE float load_strength(const Problem& problem, const Chunk& chunk, int row) {
+  const auto gates = DeltaRule::beta_of<float>(problem, chunk.batch, chunk.head);
+  return row < chunk.keys.count ? gates(chunk.keys.first + row) : 0;
+}
+
+LINATTN_DEVICE void store_strength_grad(const Problem& problem, const Chunk& chunk, int row,
+                                        float grad) {
+  if (row >= chunk.keys.count) return;
+  const std::int64_t token = chunk.keys.first + row;
+  *problem.grad.beta.at<float>(chunk.batch, chunk.head, token) =
+      problem.mask.ignores(chunk.batch, token) ? 0 : grad;
+}
+
+// M = A - A beta M on one tile of the diagonal, row by row in float32. A series in A would cancel
+// badly when keys repeat.
+LINATTN_DEVICE Floats substitute(Floats tile, const ColumnValues& strengths) {
+  const Floats coefficients = times(tile, strengths);
+#pragma unroll
+  for (int j = 1; j < kTile - 1; ++j) {
+    const Floats row = Floats::of([&](int e) {
+      return e / 2 % 2 == j / 8 && e / 4 * 8 < j ? __shfl_sync(~0U, tile[e], j % 8 * 4 + lane() % 4)
+                                                 : 0;
+    });
+#pragma unroll
+    for (int half = (j + 1) / 8; half < 2; ++half) {
+      const float coefficient =
+          __shfl_sync(~0U, coefficients[j % 2 + j / 8 * 4 + 2 * half], lane() / 4 * 4 + j % 8 / 2);
+#pragma unroll
+      for (int e = 0; e < kPerLane; ++e) {
+        if (e / 2 % 2 == half && e / 4 * 8 < j)
+          tile.x[e] -= coefficient * row[e % 2 + e / 4 * 4 + j / 8 * 2];
+      }
+    }
+  }
+  return tile;
+}
+
+// The same by tiles, on tensor cores.
+template <class V>
+LINATTN_DEVICE void store_corrections(const Floats (&overlaps)[V::kPairs], const float* strengths,
+                                      typename V::Triangle& to) {
+  using Operand = Split<V::kMatrixTerms>;
+  const auto coefficients = [&](const Floats& tile, int j) {
+    return Operand::from(negated(times(tile, ColumnValues::load(strengths + j * kTile))));
+  };
+  Operand transposes[V::kPairs];
+#pragma unroll
+  for (int i = 0; i < V::kTiles; ++i) {
+    const Floats diagonal =
+        substitute(overlaps[pair_index(i, i)], ColumnValues::load(strengths + i * kTile));
+#pragma unroll
+    for (int j = 0; j <= i; ++j) {
+      Floats tile = diagonal;
+      if (j < i) {
+        tile = overlaps[pair_index(i, j)];
+#pragma unroll
+        for (int l = j; l < i; ++l)
+          add_product(tile, coefficients(overlaps[pair_index(i, l)], l),
+                      transposes[pair_index(l, j)]);
+        add_product(tile, coefficients(diagonal, i), transposed(Operand::from(tile)));
+      }
+      to[pair_index(i, j)].store(tile);
+      if (i + 1 < V::kTiles) transposes[pair_index(i, j)] = transposed(Operand::from(tile));
+    }
+  }
+}
+
+}  // namespace linattn::cuda::attention::staged
