@@ -35,7 +35,10 @@ class ChunkGradients {
     pairs.publish(problem_);
 
     Inputs inputs;
-    if (V::kPerChannel) load(warp(), inputs);
+    if constexpr (V::kPerChannel) {
+      load(warp(), inputs);
+      __syncthreads();  // the pairs' gradients are read before the next piece is
+    }
 #pragma unroll 1
     for (int c = warp(); c < layout_.key_tiles; c += kBlockWarps) find_channels(c, inputs);
 
