@@ -59,7 +59,8 @@ class GeneralLoader {
           *job_.template address_in<TokenWeights<T>>(job_.problem.grad.weights, tokens, team.row);
     }
     // In a non-causal call a chunk is of queries or of keys, and only keys have a mask.
-    const bool has_keys = job_.problem.causal || (job_.sweep == Sweep::kForward ? job_.writes : job_.reads);
+    const bool has_keys =
+        job_.problem.causal || (job_.sweep == Sweep::kForward ? job_.writes : job_.reads);
     fetched.ignored =
         live && has_keys && job_.problem.mask.ignores(job_.task.batch, tokens.token(team.row));
     return fetched;

@@ -19,6 +19,24 @@ LINATTN_DEVICE void store_strength_grad(const Problem& problem, const Chunk& chu
       problem.mask.ignores(chunk.batch, token) ? 0 : grad;
 }
 
+// The sum of the squares of K K^T, over the square of its trace. That is 1 just if all keys lie on
+// one line. `squares` are this lane's shares of the diagonal.
+template <class V>
+LINATTN_DEVICE float parallelism_of(const Floats (&products)[V::kPairs],
+                                 const RowValues (&squares)[V::kTiles]) {
+  float sum = 0;
+  float trace = 0;
+#pragma unroll
+  for (int i = 0; i < V::kTiles; ++i) {
+    trace += squares[i].x[0] + squares[i].x[1];
+#pragma unroll
+    for (int j = 0; j <= i; ++j)
+      sum += (i == j ? 1.0F : 2.0F) * dot(products[pair_index(i, j)], products[pair_index(i, j)]);
+  }
+  trace = sum_lanes(trace);
+  return trace > 0 ? sum_lanes(sum) / trace / trace : 0;
+}
+
 // M = A - A beta M on one tile of the diagonal, row by row in float32. A series in A would cancel
 // badly when keys repeat.
 LINATTN_DEVICE Floats substitute(Floats tile, const ColumnValues& strengths) {

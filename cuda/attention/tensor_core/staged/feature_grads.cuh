@@ -26,7 +26,12 @@ struct StateReads {
     products = times(z, z_grad);
   }
 
-  LINATTN_DEVICE void add(const typename GradientMemory<V>::Piece& piece) {
+  // A piece's S and dS, for this warp's channels.
+  struct States {
+    Split<V::kStateTerms> state, grad;
+  };
+
+  LINATTN_DEVICE States add(const typename GradientMemory<V>::Piece& piece) {
     const auto& [states, grads] = piece.states.tiles;
     const auto state = states[warp()].load_transposed(Side::kRight);
     const auto grad = grads[warp()].load_transposed(Side::kRight);
@@ -38,6 +43,15 @@ struct StateReads {
       if constexpr (V::kErases)
         add_product(readers[i], piece.values.writes[1][i].load_transposed(Side::kLeft), state);
     }
+    return {state, grad};
+  }
+
+  // The piece with the second terms of `first`.
+  LINATTN_DEVICE void add_remainders(const typename GradientMemory<V>::Piece& piece,
+                                     const States& first) {
+    const States second = add(piece);
+    add_product(products, first.grad, second.state);
+    add_product(products, second.grad, first.state);
   }
 };
 

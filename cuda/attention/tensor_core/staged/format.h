@@ -62,6 +62,13 @@ struct Format {
     return kind == Kind::kQuotient ? 3 : input_terms();
   }
 
+  // Where keys are all but parallel and beta is near 1, each token erases what its gate has
+  // decayed, and the gate's gradient is a small difference. Only such chunks record their states'
+  // second term.
+  LINATTN_INLINE constexpr bool has_remainders() const {
+    return erases() && !per_channel && state_terms() == 1;
+  }
+
   // Longer chunks halve the states in the records, but only fit the registers with single terms.
   LINATTN_INLINE constexpr int token_tiles() const {
     return write_terms() == 1 && !per_channel ? 4 : 2;
@@ -97,8 +104,9 @@ struct Layout {
   int z;     // before the chunk, and then dz after it
   int dots;  // [value tile or z, token]: the sums of d(out) times the numerator, and q . z
   // In the backward pass:
-  int values;  // ValueOperands for each value tile
-  int states;  // StateOperands for each value tile and kWidthStep channels
+  int values;      // ValueOperands for each value tile
+  int states;      // StateOperands for each value tile and kWidthStep channels
+  int remainders;  // the same for the states' second term, or 0 if no chunk needs it
 
   int bytes;
 };

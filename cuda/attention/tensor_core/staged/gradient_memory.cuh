@@ -51,7 +51,7 @@ struct GradientMemory {
 };
 
 // Goes through the tiles of values once without the states, and then once for each kWidthStep
-// channels of them.
+// channels of them. Any remainders of the states follow each of those pieces as one more.
 template <class V>
 class GradientFeed {
   using Memory = GradientMemory<V>;
@@ -65,7 +65,12 @@ class GradientFeed {
 
   // The scalars arrive with the first piece.
   LINATTN_DEVICE GradientFeed(const Layout& layout, std::byte* record)
-      : layout_(layout), record_(record), ring_(ptx::shared_memory() + sizeof(Memory)) {
+      : layout_(layout),
+        record_(record),
+        ring_(ptx::shared_memory() + sizeof(Memory)),
+        has_remainders_(
+            V::kRemainders &&
+            part_at<typename V::TokenScalars>(record, layout.matrices)->has_remainders()) {
     start_copy<kBlockThreads, sizeof(Memory::scalars)>(&Memory::get().scalars,
                                                        record + layout.matrices);
 #pragma unroll 1
@@ -73,6 +78,8 @@ class GradientFeed {
   }
 
   LINATTN_DEVICE int rounds() const { return layout_.key_tiles / kBlockWarps; }
+
+  LINATTN_DEVICE bool has_remainders() const { return has_remainders_; }
 
   // It is a barrier, and ends the life of the piece before it.
   LINATTN_DEVICE const Piece& next() {
@@ -86,11 +93,12 @@ class GradientFeed {
     start_copy<kBlockThreads, sizeof to.values>(
         &to.values, part_at<typename V::ValueOperands>(record_, layout_.values) + tile_);
     if (round_ >= 0) {
-      start_copy<kBlockThreads, sizeof to.states>(
-          &to.states, part_at<typename V::StateOperands>(record_, layout_.states) +
-                          (tile_ * rounds() + round_));
+      const auto* states = part_at<typename V::StateOperands>(
+          record_, at_remainder_ ? layout_.remainders : layout_.states);
+      start_copy<kBlockThreads, sizeof to.states>(&to.states, states + (tile_ * rounds() + round_));
+      at_remainder_ = has_remainders_ && !at_remainder_;
     }
-    if (++tile_ < layout_.value_tiles) return;
+    if (at_remainder_ || ++tile_ < layout_.value_tiles) return;
     tile_ = 0;
     ++round_;
   }
@@ -98,6 +106,8 @@ class GradientFeed {
   const Layout& layout_;
   std::byte* const record_;
   Slots ring_;
+  const bool has_remainders_;
+  bool at_remainder_ = false;
   int round_ = -1;
   int tile_ = 0;
 };

@@ -152,7 +152,10 @@ class ChunkGradients {
     if (V::kQuotient)
       reads.start_with_z(channels(layout_.z), channels(layout_.z) + layout_.key_tiles * kTile);
 #pragma unroll 1
-    for (int tile = 0; tile < layout_.value_tiles; ++tile) reads.add(feed_.next());
+    for (int tile = 0; tile < layout_.value_tiles; ++tile) {
+      const auto states = reads.add(feed_.next());
+      if (feed_.has_remainders()) reads.add_remainders(feed_.next(), states);
+    }
     reads.products = times(reads.products, decays);
     return reads;
   }
@@ -218,7 +221,7 @@ class ChunkGradients {
 };
 
 template <class V>
-__global__ void __launch_bounds__(kBlockThreads, 1)
+__global__ void __launch_bounds__(kBlockThreads, V::kRemainders ? 3 : 1)
     gradients_kernel(const __grid_constant__ Work work) {
   const Chunk chunk = Chunk::of_block(work, V::kChunk);
   if (chunk.record != nullptr) ChunkGradients<V>(work, chunk).run();

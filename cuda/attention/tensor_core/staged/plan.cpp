@@ -34,8 +34,10 @@ Layout layout_of(const Problem& problem, const Format& format) {
   }
   if (problem.backward) {
     layout.values = take(layout.value_tiles * format.value_operands_bytes());
-    layout.states =
-        take(layout.value_tiles * 2 * layout.key_tiles * Format::tile_bytes(format.state_terms()));
+    const int states =
+        layout.value_tiles * 2 * layout.key_tiles * Format::tile_bytes(format.state_terms());
+    layout.states = take(states);
+    if (format.has_remainders() && problem.grad.log_decay) layout.remainders = take(states);
   }
   return layout;
 }

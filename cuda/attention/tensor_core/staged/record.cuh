@@ -30,7 +30,10 @@ struct alignas(128) Scalars {
   float log_low[kChunk];
   float gate_counts[kChunk];  // 1, or 0 for a gate that is ignored or underflows
 
-  LiveRows keys[8];  // that are not ignored, for each lane / 4
+  LiveRows keys[8];     // that are not ignored, for each lane / 4
+  float parallelism;  // of the keys, from 0 to 1, if the records have room for remainders
+
+  LINATTN_DEVICE bool has_remainders() const { return parallelism > 0.9F; }  // see Format
 };
 
 template <DType kHalfType, Kind kRuleKind, bool kDecaysPerChannel>
@@ -40,6 +43,7 @@ struct Variant {
   static constexpr bool kPerChannel = kDecaysPerChannel;
   static constexpr bool kErases = kFormat.erases();
   static constexpr bool kQuotient = kRuleKind == Kind::kQuotient;
+  static constexpr bool kRemainders = kFormat.has_remainders();
   static constexpr int kTiles = kFormat.token_tiles();
   static constexpr int kChunk = kFormat.chunk();
   static constexpr int kPairs = kFormat.pairs();

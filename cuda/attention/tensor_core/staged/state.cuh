@@ -56,11 +56,14 @@ class StateColumns {
   // For the gradients.
   LINATTN_DEVICE void record(std::byte* record, Sweep sweep) const {
     if (V::kQuotient && is_z()) return record_z(record, sweep);
-    auto* to = part_at<typename V::StateOperands>(record, layout_.states) +
-               value_tile_ * (kKeyTiles / kBlockWarps);
-#pragma unroll
-    for (int c = 0; c < kKeyTiles; ++c)
-      to[c / kBlockWarps].tiles[int(sweep)][c % kBlockWarps].store(tiles_[c]);
+    store_tiles(record, layout_.states, sweep, [](const Floats& tile) { return tile; });
+  }
+
+  // What record() has rounded away.
+  LINATTN_DEVICE void record_remainder(std::byte* record, Sweep sweep) const {
+    store_tiles(record, layout_.remainders, sweep, [](const Floats& tile) {
+      return minus(tile, value_of(Split<V::kStateTerms>::from(tile)));
+    });
   }
 
   // Problem::centre. Any will do, and these kernels' backward pass takes none; see Format.
@@ -71,6 +74,15 @@ class StateColumns {
   }
 
  private:
+  template <class Change>
+  LINATTN_DEVICE void store_tiles(std::byte* record, int part, Sweep sweep, Change change) const {
+    auto* to =
+        part_at<typename V::StateOperands>(record, part) + value_tile_ * (kKeyTiles / kBlockWarps);
+#pragma unroll
+    for (int c = 0; c < kKeyTiles; ++c)
+      to[c / kBlockWarps].tiles[int(sweep)][c % kBlockWarps].store(change(tiles_[c]));
+  }
+
   LINATTN_DEVICE void record_z(std::byte* record, Sweep sweep) const {
     float* to = part_at<float[kKeyTiles * kTile]>(record, layout_.z)[int(sweep)];
 #pragma unroll

@@ -95,6 +95,9 @@ class ColumnSweep {
         values.load(next_values);
       }
 
+      if (V::kRemainders && active_ && records && scalars.has_remainders())
+        state_.record_remainder(feed.record(), Sweep::kForward);
+
       // Update the state.
       const auto& writers = feed.writers();
       if (active_) state_.write(writes, writers.tiles, writers.decays);
@@ -144,6 +147,9 @@ class ColumnSweep {
               [&](int i, const Half& tile) { return unmasked(scalars, i, tile); });
         out_grads.load(next_grads);
       }
+
+      if (V::kRemainders && active_ && scalars.has_remainders())
+        state_.record_remainder(feed.record(), Sweep::kReverse);
 
       // Update the state's gradient.
       const auto& query_piece = feed.queries();
