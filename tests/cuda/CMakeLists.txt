@@ -1,5 +1,5 @@
 # Built everywhere, so that they keep compiling. benchmarks/gpu_check.sh runs them.
-foreach(program IN ITEMS primitives_test tiles_test)
+foreach(program IN ITEMS panels_test primitives_test split_tiles_test tiles_test)
   add_executable(${program} ${program}.cu ../emulator/models.cpp ../cpp/half.cpp)
   target_include_directories(${program} PRIVATE ../emulator ../cpp)
   target_compile_options(${program} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

@@ -27,7 +27,7 @@ endforeach()
 set_tests_properties(emulator_thread PROPERTIES
   ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;GTEST_DEATH_TEST_STYLE=threadsafe")
 
-foreach(subject IN ITEMS primitives tiles)
+foreach(subject IN ITEMS panels primitives split_tiles tiles)
   set_source_files_properties(../cuda/${subject}_test.cu PROPERTIES LANGUAGE CXX)
   add_executable(emulated_${subject}_test ../cuda/${subject}_test.cu)
   target_include_directories(emulated_${subject}_test PRIVATE ../cpp)

@@ -23,7 +23,7 @@ LINATTN_DEVICE void store_strength_grad(const Problem& problem, const Chunk& chu
 // one line. `squares` are this lane's shares of the diagonal.
 template <class V>
 LINATTN_DEVICE float parallelism_of(const Floats (&products)[V::kPairs],
-                                 const RowValues (&squares)[V::kTiles]) {
+                                    const RowValues (&squares)[V::kTiles]) {
   float sum = 0;
   float trace = 0;
 #pragma unroll

@@ -220,6 +220,7 @@ class ChunkGradients {
   GradientFeed<V> feed_;
 };
 
+// The bfloat16 delta rule leaves enough registers for a third block on each multiprocessor.
 template <class V>
 __global__ void __launch_bounds__(kBlockThreads, V::kRemainders ? 3 : 1)
     gradients_kernel(const __grid_constant__ Work work) {

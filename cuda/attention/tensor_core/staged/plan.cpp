@@ -88,6 +88,14 @@ Plan::Plan(const Problem& problem, const Device& device)
     finer.slab_slots = ceil_div(slots, count);
     if (finer.workspace_bytes() < workspace_bytes()) *this = finer;
   }
+
+  // A launch of a block for each chunk should end on a full wave of them. A multiprocessor holds 2
+  // or 3 blocks of the gradients' kernel.
+  const std::int64_t lines = slab_rows * heads_;
+  const std::int64_t wave = 6 * std::int64_t{device.multiprocessors};
+  Plan whole = *this;
+  whole.slab_slots = slab_slots * lines / wave * wave / lines;
+  if (slabs() > 2 && whole.slab_slots > 0 && whole.workspace_bytes() <= wanted) *this = whole;
 }
 
 // A sweep takes turns between two. A backward pass also keeps the state between each two slabs.
@@ -108,10 +116,12 @@ Work Plan::slab(const Problem& problem, std::byte* workspace, std::int64_t first
     return {{kv, heads_ * state_bytes_, state_bytes_, problem.value_dim * kFloat},
             {z, heads_ * state_bytes_, state_bytes_, 0}};
   };
+  // Any short slab comes first, since a backward pass sweeps all but the last twice.
+  const std::int64_t end = slots - (between - n) * slab_slots;
   return {.problem = problem,
           .layout = layout,
           .rows = Range{first_row, problem.batch}.slice(0, slab_rows),
-          .slots = Range{0, slots}.slice(n, slab_slots),
+          .slots = {std::max<std::int64_t>(0, end - slab_slots), end},
           .records = workspace,
           .forward = {carry(n - 1, backward_), carry(n, backward_)},
           .reverse = {carry(n, false), carry(n - 1, false)},

@@ -58,7 +58,8 @@ class Preparation {
     }
 
     publish_norms();
-    const float parallelism = V::kRemainders && layout_.remainders != 0 ? parallelism_of<V>(overlaps_, key_squares_) : 0;
+    const float parallelism =
+        V::kRemainders && layout_.remainders != 0 ? parallelism_of<V>(overlaps_, key_squares_) : 0;
     if (lane() == 0) scalars().parallelism = parallelism;
     __syncthreads();
     const float total = token_decay.publish(scalars());

@@ -30,7 +30,7 @@ struct alignas(128) Scalars {
   float log_low[kChunk];
   float gate_counts[kChunk];  // 1, or 0 for a gate that is ignored or underflows
 
-  LiveRows keys[8];     // that are not ignored, for each lane / 4
+  LiveRows keys[8];   // that are not ignored, for each lane / 4
   float parallelism;  // of the keys, from 0 to 1, if the records have room for remainders
 
   LINATTN_DEVICE bool has_remainders() const { return parallelism > 0.9F; }  // see Format
