@@ -67,8 +67,8 @@ target_include_directories(linattn_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLU
 target_compile_options(linattn_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=2>)
 target_link_libraries(linattn_cuda PUBLIC linattn_core)
 
-option(LINATTN_FORBID_SPILLS "Fail if a tensor-core kernel keeps anything in local memory" OFF)
+option(LINATTN_FORBID_SPILLS "Fail if a kernel keeps anything in local memory" OFF)
 if(LINATTN_FORBID_SPILLS)
-  set_property(SOURCE ${LINATTN_TENSOR_CORE_SOURCES} PROPERTY COMPILE_OPTIONS
-    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  target_compile_options(linattn_cuda PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error>)
 endif()

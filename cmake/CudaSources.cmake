@@ -1,5 +1,4 @@
-# The CUDA back end's translation units, for nvcc and for the emulator: LINATTN_CUDA_SOURCES, which
-# include LINATTN_TENSOR_CORE_SOURCES.
+# The CUDA back end's translation units, for nvcc and for the emulator: LINATTN_CUDA_SOURCES.
 
 set(LINATTN_CUDA_SOURCES
   attention/backend.cpp
@@ -24,12 +23,11 @@ foreach(rule IN ITEMS Additive Delta)
   endforeach()
 endforeach()
 
-set(LINATTN_TENSOR_CORE_SOURCES)
 foreach(dtype IN ITEMS BFloat16 Float16)
   foreach(width IN ITEMS 64 128)
     set(instance "${PROJECT_BINARY_DIR}/instances/fused_${dtype}_${width}.cu")
     configure_file(cuda/attention/tensor_core/fused/instance.cu.in "${instance}" @ONLY)
-    list(APPEND LINATTN_TENSOR_CORE_SOURCES "${instance}")
+    list(PREPEND LINATTN_CUDA_SOURCES "${instance}")
   endforeach()
   foreach(kind IN ITEMS Additive Quotient Delta)
     foreach(per_channel IN ITEMS false true)
@@ -41,9 +39,8 @@ foreach(dtype IN ITEMS BFloat16 Float16)
       foreach(file IN LISTS kernels)
         set(instance "${PROJECT_BINARY_DIR}/instances/${file}_${dtype}_${kind}_${per_channel}.cu")
         configure_file(cuda/attention/tensor_core/staged/${file}.cu.in "${instance}" @ONLY)
-        list(APPEND LINATTN_TENSOR_CORE_SOURCES "${instance}")
+        list(PREPEND LINATTN_CUDA_SOURCES "${instance}")
       endforeach()
     endforeach()
   endforeach()
 endforeach()
-list(PREPEND LINATTN_CUDA_SOURCES ${LINATTN_TENSOR_CORE_SOURCES})

@@ -9,7 +9,7 @@ constexpr int kThreads = 128;
 
 // The total over the tokens of each segment's sum. A warp takes a channel.
 template <class T>
-__global__ void __launch_bounds__(kThreads) sum_decay_kernel(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(kThreads, 1) sum_decay_kernel(const __grid_constant__ Work work) {
   const Problem& problem = work.problem;
   const Route route = route_of(problem, work.plan, work.pass, blockIdx.x);
   if (!route.task) return;
@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kThreads) sum_decay_kernel(const __grid_consta
 
 // A thread takes one channel of one span.
 template <class T>
-__global__ void __launch_bounds__(kThreads) decay_grad_kernel(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(kThreads, 1)
+    decay_grad_kernel(const __grid_constant__ Work work) {
   using Sum = DecayGradSum<T>;
   const Problem& problem = work.problem;
   const Task task = locate(problem, work.plan, blockIdx.x);

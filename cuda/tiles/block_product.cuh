@@ -18,7 +18,7 @@ struct TilePlace {
   int column;
 
   LINATTN_DEVICE static TilePlace mine() {
-    const int thread = thread_index();
+    const int thread = reread::thread_index();
     return {thread % 2 + thread / 8 % 4 * 2, thread / 2 % 4 + thread / kWarp * 4};
   }
 };

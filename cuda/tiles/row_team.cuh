@@ -15,7 +15,7 @@ struct RowTeam {
   int lane;
 
   LINATTN_DEVICE static RowTeam mine() {
-    const int thread = thread_index();
+    const int thread = reread::thread_index();
     return {thread / kTeamLanes, thread % kTeamLanes};
   }
 

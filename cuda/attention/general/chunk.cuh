@@ -99,7 +99,7 @@ class GeneralChunk {
   LINATTN_DEVICE void write_z(Panel<T> features, bool decays) const {
     constexpr int kSize = Pack<T>::kSize;
 #pragma unroll 1
-    for (int k = thread_index(); k < job_.problem.key_dim; k += kPanelThreads) {
+    for (int k = reread::thread_index(); k < job_.problem.key_dim; k += kPanelThreads) {
       T sum = 0;
 #pragma unroll
       for (int n = 0; n < kGeneralChunk / kSize; ++n) {

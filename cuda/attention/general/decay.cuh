@@ -33,12 +33,12 @@ class GeneralDecay {
 
   // Once for a job. A barrier must follow.
   LINATTN_DEVICE void start() const {
-    if (warp() == 0) fill_table(1);
+    if (reread::warp() == 0) fill_table(1);
   }
 
   // Starts to load a decay per token, for load(): thread n takes the log of gate n.
   LINATTN_DEVICE T fetch(const GeneralTokens& tokens) const {
-    const int row = thread_index() - first_gate(job_.sweep);
+    const int row = reread::thread_index() - first_gate(job_.sweep);
     return per_token() && row >= 0 && row < tokens.size() ? log_decay_(tokens.token(row)) : 0;
   }
 
@@ -46,10 +46,10 @@ class GeneralDecay {
   LINATTN_DEVICE void load(const GeneralTokens& tokens, T fetched, bool ignored) const {
     if (per_channel()) {
       load_channels(tokens, ignored);
-    } else if (per_token() && warp() == 0) {
+    } else if (per_token() && reread::warp() == 0) {
       fill_table(decay_of(fetched));
       const T log_total = sum_lanes(fetched);
-      if (lane() == 0) set_total(0, log_total);
+      if (reread::lane() == 0) set_total(0, log_total);
     }
   }
 
@@ -79,7 +79,7 @@ class GeneralDecay {
  private:
   // By one warp, whose lane n brings gate n and fills column n.
   LINATTN_DEVICE void fill_table(T gate) const {
-    const int column = lane();
+    const int column = reread::lane();
     const int writer = column == kState ? -1 : column;
     T product = 1;
 #pragma unroll
@@ -108,7 +108,7 @@ class GeneralDecay {
     team.for_each_pack(packs, [&](int p) { gates.pack(first + team.row, p) = row.load(p); });
     __syncthreads();
 #pragma unroll 1
-    for (int k = thread_index(); k < packs * Pack<T>::kSize; k += kPanelThreads) {
+    for (int k = reread::thread_index(); k < packs * Pack<T>::kSize; k += kPanelThreads) {
       T log_total = 0;
 #pragma unroll 4
       for (int n = 0; n < kGeneralChunk; ++n) {

@@ -91,7 +91,7 @@ LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
 // Zeros, which is what the padding of every array must hold.
 LINATTN_DEVICE void clear_scratch(std::byte* memory, int bytes) {
 #pragma unroll 1
-  for (int at = thread_index() * kPackBytes; at < bytes; at += kPanelThreads * kPackBytes)
+  for (int at = reread::thread_index() * kPackBytes; at < bytes; at += kPanelThreads * kPackBytes)
     *reinterpret_cast<Pack<float>*>(memory + at) = {};
 }
 
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
     if constexpr (kMemory == Memory::kAny)
       clear_scratch(global_end - placement.global_bytes, placement.global_bytes);
     __syncthreads();
-    if (thread_index() == 0) arrays.route() = route;
+    if (reread::thread_index() == 0) arrays.route() = route;
     __syncthreads();
     run_general_job<T, Rule>({work, work.role(job), !Rule::kErases, arrays});
   }

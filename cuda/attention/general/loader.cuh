@@ -42,7 +42,7 @@ class GeneralLoader {
 
   // Says where an input's rows come from instead, before that barrier.
   LINATTN_DEVICE void set_source(Input input, const Rows& rows, DType dtype) const {
-    if (thread_index() != 0 || !rows) return;
+    if (reread::thread_index() != 0 || !rows) return;
     source(input) = {rows.at(job_.task.batch, job_.task.head), rows.row_stride,
                      width_of(job_.problem, input), dtype};
   }

@@ -133,7 +133,7 @@ class GeneralSweep<T, DeltaRule> {
     constexpr int kSize = Pack<T>::kSize;
     const bool forward = job_.sweep == Sweep::kForward;
 #pragma unroll 1
-    for (int c = thread_index(); c < job_.outer * kSize; c += kPanelThreads) {
+    for (int c = reread::thread_index(); c < job_.outer * kSize; c += kPanelThreads) {
       T solution[kGeneralChunk];
       T written[kGeneralChunk];
 #pragma unroll

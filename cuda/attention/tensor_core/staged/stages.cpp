@@ -64,8 +64,9 @@ class Stages {
 
   // A few heads spread out over the card, so that fewer warps wait for one shared memory.
   void sweep(Sweeps sweeps) const {
+    sweeps.set_tiles_per_block(kBlockWarps);
     while (sweeps.tiles_per_block > 1 && 2 * sweeps.blocks(work_) <= device_.multiprocessors)
-      sweeps.tiles_per_block /= 2;
+      sweeps.set_tiles_per_block(sweeps.tiles_per_block / 2);
     launch_sweeps<kDType, kKind, kFormat.sweeps_per_channel()>(work_, sweeps, stream_);
   }
 

@@ -24,7 +24,7 @@ struct Stretch {
       return digit;
     };
     const int tile =
-        sweeps.first_tile + take(sweeps.blocks_per_head()) * sweeps.tiles_per_block + warp();
+        sweeps.first_tile + take(sweeps.blocks_per_head) * sweeps.tiles_per_block + reread::warp();
     const Sweep sweep = take(sweeps.directions()) == 0 ? sweeps.first : sweeps.last;
     const int head = take(work.problem.heads);
     const Timeline line = Timeline::of(work.problem, chunk, work.rows.begin + index);
@@ -36,7 +36,7 @@ struct Stretch {
             sweep,
             head,
             tile,
-            warp() < sweeps.tiles_per_block && tile < sweeps.end_tile};
+            reread::warp() < sweeps.tiles_per_block && tile < sweeps.end_tile};
   }
 
   // An empty sequence passes its state on in the slab of its first slot.

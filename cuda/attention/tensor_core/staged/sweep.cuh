@@ -245,14 +245,15 @@ class ColumnSweep {
 
   // z's values, in the first channel of a tile that has loaded none.
   LINATTN_DEVICE Half with_ones(Half values) const {
-    const std::uint32_t one = is_z() && lane() % 4 == 0 ? pack<V::kDType>(1, 0) : 0;
+    const std::uint32_t one = is_z() && reread::lane() % 4 == 0 ? pack<V::kDType>(1, 0) : 0;
     values.pairs[0] |= one;
     values.pairs[1] |= one;
     return values;
   }
 
   LINATTN_DEVICE static Floats first_row(const ColumnValues& row) {
-    return Floats::of([&](int e) { return row_of(e) == 0 ? row[e] : 0; });
+    const bool is_first = reread::lane() < 4;
+    return Floats::of([&](int e) { return e / 2 % 2 == 0 && is_first ? row[e] : 0; });
   }
 
   LINATTN_DEVICE static ColumnValues of(const float* scalars, int tile) {

@@ -74,15 +74,19 @@ struct Sweeps {
   int end_tile;
   Sweep first;  // direction
   Sweep last;
-  int tiles_per_block = kBlockWarps;  // any other warps only help to copy
+  int tiles_per_block = 0;  // any other warps only help to copy
+  int blocks_per_head = 0;
 
   LINATTN_INLINE int directions() const { return first == last ? 1 : 2; }
-  LINATTN_INLINE int blocks_per_head() const {
-    return ceil_div(end_tile - first_tile, tiles_per_block);
+
+  void set_tiles_per_block(int tiles) {
+    tiles_per_block = tiles;
+    blocks_per_head = ceil_div(end_tile - first_tile, tiles);
   }
+
   LINATTN_INLINE std::int64_t blocks(const Work& work) const {
     const std::int64_t sequences = work.problem.offsets ? work.problem.sequences : work.rows.size();
-    return sequences * work.problem.heads * directions() * blocks_per_head();
+    return sequences * work.problem.heads * directions() * blocks_per_head;
   }
 };
 
