@@ -24,7 +24,7 @@ from gpu_cases import (
     least_bytes,
 )
 from gpu_peers import Outcomes
-from gpu_timing import copy_seconds, median_seconds
+from gpu_timing import copy_seconds, extra_bytes, median_seconds
 from timing import Rows, milliseconds, print_table
 from torch import Tensor
 
@@ -51,7 +51,7 @@ class Ours:
                 if not all(error <= BOUNDS[case.dtype] for error in errors):
                     listed = ", ".join(f"{error:.1e}" for error in errors)
                     self.wrong.append(f"{case}, {name}: relative errors {listed}")
-                    yield [str(case), name, "WRONG", "", "", listed]
+                    yield [str(case), name, "WRONG", "", "", "", listed]
                     continue
                 mine = self.seconds[case, name] = median_seconds(
                     call, device, as_graph=case.is_step
@@ -59,6 +59,8 @@ class Ours:
                 traffic = least_bytes(name, inputs, upstream)
                 copy = copy_seconds(traffic, device, as_graph=case.is_step)
                 cells = [milliseconds(mine), milliseconds(copy), f"{copy / mine:.1%}"]
+                size = sum(x.nbytes for x in inputs.values())
+                cells.append(f"{extra_bytes(call) / size:.0%}" if device == "cuda" else "")
                 yield [str(case), name, *cells, f"{max(errors):.1e}"]
 
 
@@ -162,7 +164,15 @@ def main() -> None:
     ours = Ours()
     print_table(
         f"{card}, torch {torch.__version__}: causal, bfloat16 unless it says otherwise; ms",
-        ["case and B,H,T,D", "pass", "linattn", "copy", "of copy bandwidth", "largest error"],
+        [
+            "case and B,H,T,D",
+            "pass",
+            "linattn",
+            "copy",
+            "of copy bandwidth",
+            "extra memory",
+            "largest error",
+        ],
         ours.rows(cases, device),
     )
     compare_with_torch(ours, device, card)

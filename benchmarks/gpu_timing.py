@@ -1,4 +1,4 @@
-"""Times one call on a GPU, or on the CPU in a rehearsal."""
+"""Measures one call on a GPU, or on the CPU in a rehearsal."""
 
 import statistics
 import time
@@ -45,3 +45,12 @@ def copy_seconds(traffic: int, device: str, *, as_graph: bool = False) -> float:
     """The time of a plain copy that reads and writes ``traffic`` bytes in all."""
     source, target = (torch.ones(traffic // 8, device=device) for _ in range(2))
     return median_seconds(lambda: target.copy_(source), device, as_graph=as_graph)
+
+
+def extra_bytes(call: Call) -> int:
+    """The peak of a call's memory on the GPU, beyond what was there before and its results."""
+    torch.cuda.reset_peak_memory_stats()
+    results = call()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return extra

@@ -63,7 +63,7 @@ struct Problem {
 
   // [N, heads, 1, V] in the state dtype, when normalising: the mean of the values in the final
   // state. Every forward pass writes it, as its schema promises. Only a non-causal backward pass
-  // reads it; see centre.h.
+  // reads it; see centre.h. Kernels whose backward pass does not centre write zeros.
   Rows centre;
 
   bool backward = false;

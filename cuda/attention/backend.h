@@ -3,6 +3,7 @@
 //
 // Calls go to the current device and never wait for it. Rows of query, key, value, the output and
 // their gradients must start on a multiple of kRowAlignment bytes whenever their length is one.
+// So must the workspace.
 #pragma once
 
 #include "attention/problem.h"

@@ -100,31 +100,4 @@ LINATTN_DEVICE double total_log_decay(const Problem& problem, const Task& task, 
   return sum_lanes(total);
 }
 
-// What a role needs to know of one token beyond its rows.
-template <class T>
-struct Token {
-  T weight = 0;
-  T bias = 0;
-  bool ignored = false;
-};
-
-template <class T, int kCapacity>
-LINATTN_DEVICE Token<T> load_token(const Problem& problem, const Task& task, Role role,
-                                   const TokenChunk<kCapacity>& chunk, int row, bool reads,
-                                   bool writes) {
-  Token<T> token;
-  if (row >= chunk.size()) return token;
-  const bool forward = direction_of(role) == Sweep::kForward;
-  // In a non-causal call a chunk is of queries or of keys, and only keys have a mask.
-  if (forward ? writes : reads) token.ignored = problem.mask.ignores(task.batch, chunk.token(row));
-  token.weight = forward ? 1 : T(problem.scale);
-  if (!forward && writes && problem.normalize) {
-    const auto saved =
-        *problem.grad.weights.at<TokenWeights<T>>(task.batch, task.head, chunk.token(row));
-    token.weight = saved.weight;
-    if (role == Role::kKeyGrad) token.bias = saved.bias();
-  }
-  return token;
-}
-
 }  // namespace linattn::cuda::attention

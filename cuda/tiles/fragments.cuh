@@ -145,12 +145,6 @@ LINATTN_DEVICE void add_product(Floats& sum, const Operand& a, const Terms<Opera
   for (int term = 0; term < kCount; ++term) add_product(sum, a, b.terms[term]);
 }
 
-// Multiplies each of a tile's 16 columns by its factor.
-template <class Numbers>
-LINATTN_DEVICE Floats scale_columns(const Numbers& tile, const float* factors) {
-  return Floats::of([&](int e) { return tile[e] * factors[column_of(e)]; });
-}
-
 // A number for each of a tile's rows: those of this lane.
 struct RowValues {
   float x[2];

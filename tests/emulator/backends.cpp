@@ -113,12 +113,16 @@ TEST(Launch, SlabsChangeNoBit) {
   packed.offsets = {0, 0, 130, 130, 620, 690};
   Case non_causal = packed;
   non_causal.causal = false;
+  Case short_ones = packed;  // more of them than a slab has slots, and the last few empty
+  short_ones.length = 60;
+  short_ones.offsets.clear();
+  for (int n = 0; n < 24; ++n) short_ones.offsets.push_back(std::min(3 * n, 58));
   Case delta = packed;
   delta.feature_map = FeatureMap::kL2Norm;
   delta.normalize = false;
   delta.decay = Decay::kPerToken;
   delta.delta = true;
-  for (const Case& of : {dense, packed, non_causal, delta}) {
+  for (const Case& of : {dense, packed, non_causal, short_ones, delta}) {
     Backend small = emulated("", kSmall);
     small.attend = [attend = small.attend](const Problem& problem) {
       const cuda::attention::staged::Plan plan(problem, {1, 99 << 10});
@@ -142,6 +146,8 @@ TEST(Launch, ALargeCallsWorkspaceIsSmallerThanItsInputs) {
     problem.query_length = problem.key_length = length;
     problem.key_dim = problem.value_dim = size;
     problem.log_decay.dtype = DType::kFloat32;
+    std::byte wanted{};
+    problem.grad.log_decay.data = &wanted;
     for (const int decays : {0, 1, size}) {
       const std::int64_t inputs = std::int64_t{batch} * heads * length * (6 * size + 4 * decays);
       problem.log_decay.width = decays;

@@ -164,6 +164,16 @@ def test_a_later_overflow_of_the_delta_rule_stays_in_its_chunk(device, dtype):
     assert torch.equal(linattn.linear_attention(*inputs, **options)[:, :, :64], before[:, :, :64])
 
 
+@pytest.mark.parametrize("rule", ["delta+token", "delta+channel"])
+def test_l2norm_keeps_huge_later_keys_from_earlier_outputs(device, rule):
+    inputs = tokens((1, 1, 32, 16), device, BF16)
+    options = gates(rule, inputs) | {"is_causal": True}
+    before = linattn.linear_attention(*inputs, **options)
+    for x in inputs[:2]:
+        x[:, :, 20:] *= 1e20
+    assert torch.equal(linattn.linear_attention(*inputs, **options)[:, :, :20], before[:, :, :20])
+
+
 def test_a_later_nan_stays_out_of_the_padding_before_it(device):
     query, key, value = tokens((1, 1, 200, 16), device)
     value[:, :, 100] = torch.nan

@@ -95,7 +95,7 @@ class ChannelDecay {
   LINATTN_DEVICE static ColumnValues total(const Floats (&logs)[2]) {
     ColumnValues sums = ColumnValues::sums([&](int e) { return logs[0][e] + logs[1][e]; });
 #pragma unroll
-    for (float& x : sums.x) x = ptx::exp2(x * kLog2E);
+    for (float& x : sums.x) x = chunk_decay(x * kLog2E);
     return sums;
   }
 

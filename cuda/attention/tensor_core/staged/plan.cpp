@@ -86,6 +86,7 @@ Plan::Plan(const Problem& problem, const Device& device)
   for (std::int64_t count = 2; workspace_bytes() > wanted && count <= slots; ++count) {
     Plan finer = *this;
     finer.slab_slots = ceil_div(slots, count);
+    if (finer.carries() * carry_bytes() > workspace_bytes()) break;
     if (finer.workspace_bytes() < workspace_bytes()) *this = finer;
   }
 

@@ -1,6 +1,8 @@
 // The first stage: all of a chunk that does not depend on the state. One warp takes a chunk.
 #pragma once
 
+#include <cfloat>
+
 #include "cuda/attention/tensor_core/staged/channel_decay.cuh"
 #include "cuda/attention/tensor_core/staged/delta.cuh"
 #include "cuda/attention/tensor_core/staged/features.cuh"
@@ -163,6 +165,13 @@ class Preparation {
     }
   }
 
+  // Under "l2norm", a product can only overflow if a norm has, whose factor is then 0. A NaN in an
+  // input still comes through in its factor.
+  LINATTN_DEVICE Floats bounded(const Floats& products) const {
+    if (problem_.feature_map != FeatureMap::kL2Norm) return products;
+    return Floats::of([&](int e) { return magnitude(products[e]) <= FLT_MAX ? products[e] : 0; });
+  }
+
   LINATTN_DEVICE void store_matrices() {
     auto& to = *part_at<typename V::Matrices>(chunk_.record, layout_.matrices);
     constexpr int kVectors = sizeof(TokenScalars) / sizeof(ColumnValues);
@@ -183,9 +192,10 @@ class Preparation {
       for (int j = 0; j <= i; ++j) {
         const int n = pair_index(i, j);
         to.triangles[V::kScores][n].store(
-            weigh_pairs<V>(times(scores_[n], query_norms), scalars(), i, j, 1));
+            weigh_pairs<V>(times(bounded(scores_[n]), query_norms), scalars(), i, j, 1));
         if (V::kErases)
-          overlaps_[n] = weigh_pairs<V>(times(overlaps_[n], key_norms), scalars(), i, j, 0);
+          overlaps_[n] =
+              weigh_pairs<V>(times(bounded(overlaps_[n]), key_norms), scalars(), i, j, 0);
       }
     }
     if constexpr (V::kErases)

@@ -15,7 +15,7 @@ LINATTN_DEVICE constexpr int pair_index(int i, int j) { return i * (i + 1) / 2 +
 // A number for each token. Q and K are kept without "l2norm"'s factor, since a rounded unit vector
 // may be longer than 1, and at beta = 2 the state would then grow without bound.
 template <int kChunk>
-struct alignas(128) Scalars {
+struct alignas(16) Scalars {
   float weight[kChunk];  // of the output; see attention/normalizer.h
   float bias[kChunk];
   float strength[kChunk];  // beta
@@ -30,8 +30,9 @@ struct alignas(128) Scalars {
   float log_low[kChunk];
   float gate_counts[kChunk];  // 1, or 0 for a gate that is ignored or underflows
 
-  LiveRows keys[8];   // that are not ignored, for each lane / 4
-  float parallelism;  // of the keys, from 0 to 1, if the records have room for remainders
+  LiveRows keys[8];       // that are not ignored, for each lane / 4
+  float parallelism;      // of the keys, from 0 to 1, if the records have room for remainders
+  std::byte padding[92];  // so that the tiles after it start on whole lines of the cache
 
   LINATTN_DEVICE bool has_remainders() const { return parallelism > 0.9F; }  // see Format
 };

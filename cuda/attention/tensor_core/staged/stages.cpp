@@ -15,7 +15,7 @@ class Stages {
                   std::byte* workspace, cudaStream_t stream) {
     for (std::int64_t row = 0; row < problem.batch; row += plan.slab_rows) {
       const auto slab = [&](std::int64_t n) {
-        return Stages(plan.slab(problem, workspace, row, n), device, stream);
+        return Stages(plan.slab(problem, workspace, row, n), plan, device, stream);
       };
       if (problem.backward) {
         for (std::int64_t n = 0; n < plan.slabs() - 1; ++n) slab(n).skip();
@@ -27,10 +27,12 @@ class Stages {
   }
 
  private:
-  Stages(const Work& work, const Device& device, cudaStream_t stream)
+  Stages(const Work& work, const Plan& plan, const Device& device, cudaStream_t stream)
       : work_(work),
         device_(device),
         stream_(stream),
+        usual_sequences_(work.problem.offsets ? ceil_div(work.problem.sequences, plan.slabs())
+                                              : work.rows.size()),
         value_tiles_(work.layout.value_tiles),
         all_tiles_(value_tiles_ + (work.problem.normalize ? 1 : 0)) {}
 
@@ -65,7 +67,8 @@ class Stages {
   // A few heads spread out over the card, so that fewer warps wait for one shared memory.
   void sweep(Sweeps sweeps) const {
     sweeps.set_tiles_per_block(kBlockWarps);
-    while (sweeps.tiles_per_block > 1 && 2 * sweeps.blocks(work_) <= device_.multiprocessors)
+    while (sweeps.tiles_per_block > 1 &&
+           2 * sweeps.blocks(work_, usual_sequences_) <= device_.multiprocessors)
       sweeps.set_tiles_per_block(sweeps.tiles_per_block / 2);
     launch_sweeps<kDType, kKind, kFormat.sweeps_per_channel()>(work_, sweeps, stream_);
   }
@@ -73,6 +76,7 @@ class Stages {
   Work work_;
   const Device& device_;
   cudaStream_t stream_;
+  std::int64_t usual_sequences_;  // in a slab
   int value_tiles_;
   int all_tiles_;
 };

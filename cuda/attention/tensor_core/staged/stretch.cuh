@@ -27,7 +27,10 @@ struct Stretch {
         sweeps.first_tile + take(sweeps.blocks_per_head) * sweeps.tiles_per_block + reread::warp();
     const Sweep sweep = take(sweeps.directions()) == 0 ? sweeps.first : sweeps.last;
     const int head = take(work.problem.heads);
-    const Timeline line = Timeline::of(work.problem, chunk, work.rows.begin + index);
+    const std::int64_t sequence = work.first_sequence(chunk) + index;
+    const Timeline line = sequence < work.problem.sequences
+                              ? Timeline::of(work.problem, chunk, sequence)
+                              : Timeline::none();
     const Range slots{greater(line.slots.begin, work.slots.begin),
                       lesser(line.slots.end, work.slots.end)};
     return {work,

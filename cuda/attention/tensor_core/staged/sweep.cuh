@@ -286,7 +286,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 template <class V, int kKeyTiles>
 void launch_width(const Work& work, const Sweeps& sweeps, cudaStream_t stream) {
-  const Grid grid{sweeps.blocks(work), kBlockThreads, Pieces<V, kKeyTiles>::Slots::kBytes};
+  const Grid grid{sweeps.blocks(work, work.most_sequences()), kBlockThreads,
+                  Pieces<V, kKeyTiles>::Slots::kBytes};
   launch(sweep_kernel<V, kKeyTiles>, grid, stream, work, sweeps);
 }
 

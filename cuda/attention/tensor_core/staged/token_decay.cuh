@@ -11,6 +11,13 @@ namespace linattn::cuda::attention::staged {
 
 inline constexpr float kLog2E = 1.44269504F;
 
+// A whole chunk's decay. A weak one meets the state thousands of times, and exp2 would be off in
+// the same direction each time.
+LINATTN_DEVICE float chunk_decay(float log2) {
+  const float log = log2 * (1 / kLog2E);
+  return magnitude(log) < 0x1p-8F ? 1 + log * (1 + log / 2) : ptx::exp2(log2);
+}
+
 template <int kChunk>
 class TokenDecay {
   static constexpr int kPerLaneTokens = kChunk / kWarp;
@@ -58,7 +65,7 @@ class TokenDecay {
       to.log_low[row] = low[n];
       to.gate_counts[row] = ignored_[n] || logs_[n] < kLowestLog<float> ? 0 : 1;
     }
-    return ptx::exp2(all_high + all_low);
+    return chunk_decay(all_high + all_low);
   }
 
  private:

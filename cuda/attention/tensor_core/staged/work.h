@@ -32,6 +32,9 @@ struct Timeline {
     return {sequence, packed ? 0 : sequence, keys, queries, slots, first_query};
   }
 
+  // One that lies before every slab.
+  LINATTN_INLINE static Timeline none() { return {0, 0, {}, {}, {-1, -1}, -1}; }
+
   // The sequence that a slot may belong to.
   LINATTN_INLINE static Timeline around(const Problem& problem, int chunk, std::int64_t batch,
                                         std::int64_t slot) {
@@ -62,6 +65,14 @@ struct Work {
 
   LINATTN_INLINE std::int64_t chunks() const { return rows.size() * slots.size() * problem.heads; }
 
+  // The slab holds parts of at most most_sequences(), from first_sequence() on.
+  LINATTN_INLINE std::int64_t first_sequence(int chunk) const {
+    return Timeline::around(problem, chunk, rows.begin, slots.begin).sequence;
+  }
+  std::int64_t most_sequences() const {
+    return problem.offsets ? lesser(problem.sequences, slots.size()) : rows.size();
+  }
+
   LINATTN_INLINE std::byte* record(std::int64_t batch, int head, std::int64_t slot) const {
     const std::int64_t line = (batch - rows.begin) * problem.heads + head;
     return records + (line * slots.size() + slot - slots.begin) * layout.bytes;
@@ -84,8 +95,7 @@ struct Sweeps {
     blocks_per_head = ceil_div(end_tile - first_tile, tiles);
   }
 
-  LINATTN_INLINE std::int64_t blocks(const Work& work) const {
-    const std::int64_t sequences = work.problem.offsets ? work.problem.sequences : work.rows.size();
+  std::int64_t blocks(const Work& work, std::int64_t sequences) const {
     return sequences * work.problem.heads * directions() * blocks_per_head;
   }
 };
