@@ -246,6 +246,7 @@ TEST_P(Contract, WideHeadsWithoutGates) {
            .key_dim = 153,
            .value_dim = 24,
            .causal = causal,
+           .key_sharing = 2,
            .value_sharing = 2,
            .masked = true,
            .offsets = {0, 3, 3, 100}});

@@ -105,6 +105,7 @@ TEST(Launch, SlabsChangeNoBit) {
                    .length = 400,
                    .key_dim = 200,
                    .value_dim = 8,
+                   .key_sharing = 2,
                    .value_sharing = 2,
                    .masked = true};
   Case packed = dense;
