@@ -98,10 +98,10 @@ struct AllPairs {
   LINATTN_DEVICE static constexpr bool reads(int /*tile*/) { return true; }
   LINATTN_DEVICE static constexpr bool writes(int /*tile*/) { return true; }
   LINATTN_DEVICE static constexpr bool has(int i, int j) { return j <= i; }
-  LINATTN_DEVICE static const Floats& decayed(int /*tile*/, const Floats& x) { return x; }
+  LINATTN_DEVICE static Floats decayed(int /*tile*/, const Floats& x) { return x; }
 
   template <class Tile>
-  LINATTN_DEVICE static const Tile& own_pairs(const Tile& pairs) {
+  LINATTN_DEVICE static Tile own_pairs(const Tile& pairs) {
     return pairs;
   }
 
