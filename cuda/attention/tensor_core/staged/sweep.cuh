@@ -275,7 +275,7 @@ class ColumnSweep {
 
 template <class V, int kKeyTiles>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    sweep_kernel(const __grid_constant__ Work work, const Sweeps sweeps) {
+    sweep_kernel(const __grid_constant__ Work work, const __grid_constant__ Sweeps sweeps) {
   const Stretch stretch = Stretch::of_warp(work, sweeps, V::kChunk);
   if (!stretch.exists()) return;
   StateColumns<V, kKeyTiles> state(work, stretch.value_tile);
