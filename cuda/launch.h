@@ -24,6 +24,9 @@ inline int device_attribute(cudaDeviceAttr which) {
   return value;
 }
 
+// The most that a consumer card gives a block, and so that any kernel takes. An H100 fits two.
+inline constexpr int kMostSharedBytes = 99 << 10;
+
 struct Device {
   int multiprocessors;
   int shared_bytes;  // the most that a block may ask for

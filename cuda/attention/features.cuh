@@ -18,7 +18,7 @@ LINATTN_DEVICE T feature(FeatureMap map, T x, T factor) {
   if (map == FeatureMap::kRelu) return x < 0 ? 0 : x;
   if (map != FeatureMap::kElu) return x * factor;
   if constexpr (kRough) {
-    const float below = ptx::exp2(x * 1.44269504F);
+    const float below = ptx::exp2(x * kLog2E);
     return x > 0 ? x + 1 : below;
   } else {
     const T below = std::exp(x);  // outside the condition, or lanes would branch apart

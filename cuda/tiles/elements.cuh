@@ -8,6 +8,8 @@
 
 namespace linattn::cuda {
 
+inline constexpr float kLog2E = 1.44269504F;
+
 template <DType kDType>
 LINATTN_DEVICE std::uint32_t pack(float low, float high) {
   return kDType == DType::kBFloat16 ? ptx::pack_bf16(low, high) : ptx::pack_f16(low, high);

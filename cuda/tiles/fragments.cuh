@@ -22,6 +22,9 @@ LINATTN_DEVICE int row_of(int e) { return lane() / 4 + e / 2 % 2 * 8; }
 LINATTN_DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
 }  // namespace reread
 
+// In a lower triangle of tiles, the place of the one in row i and column j <= i.
+LINATTN_DEVICE constexpr int pair_index(int i, int j) { return i * (i + 1) / 2 + j; }
+
 // Eight numbers in each lane: of a tile, or of one row.
 struct alignas(16) Floats {
   float x[kPerLane];

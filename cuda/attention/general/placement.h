@@ -24,8 +24,7 @@ struct Placement {
 };
 
 inline Placement place(const Problem& problem, const Device& device) {
-  constexpr int kMostShared = 99 << 10;  // all that a consumer card has; an H100 fits two blocks
-  const int room = lesser(device.shared_bytes, kMostShared);
+  const int room = lesser(device.shared_bytes, kMostSharedBytes);
   Placement at{};
   const auto in_shared = [&](int packs) {
     return std::exchange(at.shared_bytes, at.shared_bytes + packs * kPackBytes);
@@ -42,7 +41,7 @@ inline Placement place(const Problem& problem, const Device& device) {
   const int tokens = packs_in(kGeneralChunk, element);
   const int channels = problem.log_decay.width > 1 ? keys : 0;
 
-  // These take under half of kMostShared, whatever the problem.
+  // These take under half of kMostSharedBytes, whatever the problem.
   at.scores = in_shared(kPanelStride * tokens);
   at.decays = in_shared(kPanelStride * (tokens + 1));
   at.z = in_shared(keys);

@@ -22,7 +22,7 @@ template <class First, class Second = First>
 void launch_variants(const Work& work, cudaStream_t stream) {
   constexpr std::size_t kShared =
       greater(sizeof(SharedMemory<First>), sizeof(SharedMemory<Second>));
-  static_assert(kShared <= 99 << 10, "the most that a consumer card gives a block");
+  static_assert(kShared <= kMostSharedBytes);
   launch(fused_kernel<First, Second>, {work.jobs(), First::Shape::kThreads, kShared}, stream, work);
 }
 

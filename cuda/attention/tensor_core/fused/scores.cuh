@@ -5,9 +5,6 @@
 
 namespace linattn::cuda::attention {
 
-// The place of the tile of readers i and writers j <= i.
-LINATTN_DEVICE constexpr int score_index(int i, int j) { return i * (i + 1) / 2 + j; }
-
 // scores[i][j] = weight_j (reader_i . selector_j + bias_j), for j <= i.
 template <class V>
 LINATTN_DEVICE void score_tile(const Problem& problem, Stage<V>& stage, int index,
@@ -15,8 +12,8 @@ LINATTN_DEVICE void score_tile(const Problem& problem, Stage<V>& stage, int inde
   using S = typename V::Shape;
   int i = 0;
 #pragma unroll
-  for (int row = 1; row < S::kTokenTiles; ++row) i += index >= score_index(row, 0) ? 1 : 0;
-  const int j = index - score_index(i, 0);
+  for (int row = 1; row < S::kTokenTiles; ++row) i += index >= pair_index(row, 0) ? 1 : 0;
+  const int j = index - pair_index(i, 0);
   Floats dots = {};
 #pragma unroll
   for (int c = 0; c < S::kWarps; ++c) {
@@ -60,7 +57,7 @@ LINATTN_DEVICE void read_chunk(const typename V::ContentTiles& contents,
     const Operand written = Operand::from(contents[j]);
 #pragma unroll
     for (int i = j; i < S::kTokenTiles; ++i) {
-      const Operand tile = scores.tiles[score_index(i, j)][lane()];
+      const Operand tile = scores.tiles[pair_index(i, j)][lane()];
       add_product(result[i], written, swap_middle(tile));
     }
   }

@@ -28,7 +28,7 @@ struct Pieces {
 
   static constexpr int kCount = V::kErases ? 4 : 3;
   static constexpr int kSlotBytes = greater(sizeof(Writers), sizeof(typename V::Matrices));
-  using Slots = Ring<kSlotBytes, lesser(kSharedBytes / kSlotBytes, kCount + 2)>;
+  using Slots = Ring<kSlotBytes, lesser(kMostSharedBytes / kSlotBytes, kCount + 2)>;
 };
 
 template <class V, int kKeyTiles, Sweep kSweep>

@@ -61,7 +61,7 @@ class GradientFeed {
 
  public:
   static constexpr int kBytes = sizeof(Memory) + Slots::kBytes;
-  static_assert(kBytes <= kSharedBytes);
+  static_assert(kBytes <= kMostSharedBytes);
 
   // The scalars arrive with the first piece.
   LINATTN_DEVICE GradientFeed(const Layout& layout, std::byte* record)

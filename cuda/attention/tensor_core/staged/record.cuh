@@ -7,10 +7,6 @@
 namespace linattn::cuda::attention::staged {
 
 inline constexpr int kBlockThreads = kBlockWarps * kWarp;
-inline constexpr int kSharedBytes = 99 << 10;  // the most that a consumer card gives a block
-
-// The place of the tile of readers i and writers j <= i.
-LINATTN_DEVICE constexpr int pair_index(int i, int j) { return i * (i + 1) / 2 + j; }
 
 // A number for each token. Q and K are kept without "l2norm"'s factor, since a rounded unit vector
 // may be longer than 1, and at beta = 2 the state would then grow without bound.

@@ -9,8 +9,6 @@
 
 namespace linattn::cuda::attention::staged {
 
-inline constexpr float kLog2E = 1.44269504F;
-
 // A whole chunk's decay. A weak one meets the state thousands of times, and exp2 would be off in
 // the same direction each time.
 LINATTN_DEVICE float chunk_decay(float log2) {
