@@ -1,0 +1,45 @@
+"""The recurrences of well-known models, each in its own conventions.
+
+Shapes use B for the batch, T for the length, H for the value heads, and K and V for the sizes of
+keys and values. Hq and Hk are the query and key heads, shared as in
+:func:`linattn.linear_attention`. N counts the sequences: B, or those packed by ``cu_seqlens``.
+
+All but :func:`ssd` have these arguments:
+
+- ``scale``: a float that multiplies the query. None is ``K ** -0.5``.
+- ``initial_state``: S before the first token, ``[N, H, K, V]``. None is zeros.
+- ``output_final_state``: whether to return S after the last token.
+- ``key_padding_mask``: bool ``[B, T]``, True for the tokens to ignore. Whatever such a token holds,
+  it leaves the state alone, and its output and gradients are 0.
+- ``cu_seqlens``: int32 or int64 ``[N + 1]``, the offsets of sequences packed into a batch of one.
+
+They return the output in v's dtype, and the final state or None. Floating dtypes may be mixed. The
+state is float32, or float64 if q, k or v is.
+
+Each ``<name>_step`` takes one token per sequence, updates ``state`` in place and returns the
+output. It is not differentiable. With ``slots``, int32 or int64 ``[B]``, the state has any number
+of rows, and sequence b uses row ``slots[b]``. A negative slot skips the sequence, and gives 0.
+"""
+
+from linattn.models._decayed import gla, gla_step, retention, retention_step
+from linattn.models._delta import gated_delta_rule, gated_delta_rule_step, kda, kda_step
+from linattn.models._rwkv6 import rwkv6, rwkv6_step
+from linattn.models._ssd import ssd, ssd_step
+
+__all__ = [
+    "gated_delta_rule",
+    "gated_delta_rule_step",
+    "gla",
+    "gla_step",
+    "kda",
+    "kda_step",
+    "retention",
+    "retention_step",
+    "rwkv6",
+    "rwkv6_step",
+    "ssd",
+    "ssd_step",
+]
+
+for _name in __all__:  # a pickle that holds one of these refers to the public name
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,180 @@
+"""Mamba-2's scan. It is linear attention with query C, key B, value dt·x and log decay dt·A, whose
+state is the transpose of h."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from linattn._state import state_dtype
+from linattn._transforms import without_autocast
+from linattn.models._arguments import (
+    check_floating,
+    check_layout,
+    check_operand,
+    check_state,
+    ignored_tokens,
+    skipped_tokens,
+    zeroed,
+)
+from linattn.models._attend import attend, attend_step, autocast_dtype, common_dtype
+
+
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Mamba-2's selective state space: ``h ← exp(dt·A)·h + dt·xBᵀ`` and ``y = hC + D·x``.
+
+    Shapes use Mamba-2's letters: P is the size of a head, and N that of the state.
+
+    Args:
+        x: ``[batch, T, H, P]``.
+        dt: the step size, ``[batch, T, H]``.
+        A: ``[H]``, not positive.
+        B, C: ``[batch, T, groups, N]``, where the groups divide H.
+        D: ``[H]`` or ``[H, P]``.
+        z: ``[batch, T, H, P]``. It multiplies y by ``silu(z)``.
+        dt_bias: ``[H]``, added to dt.
+        dt_softplus: whether dt then goes through softplus.
+        dt_limit: the range that dt is then clamped to.
+        initial_states: h before the first token, ``[sequences, H, P, N]``. None is zeros.
+        return_final_states: whether to return h after the last token too.
+        key_padding_mask: bool ``[batch, T]``, True for the tokens to ignore. Their y is 0.
+        cu_seqlens: ``[sequences + 1]``, the offsets of sequences packed into a batch of one.
+
+    Returns:
+        y, ``[batch, T, H, P]``, or y and the ``[sequences, H, P, N]`` state.
+    """
+    _check(x, dt, A, B, C, D, z, dt_bias, is_step=False)
+    if initial_states is not None:
+        check_state("initial_states", initial_states)
+    ignored = ignored_tokens(x, key_padding_mask, cu_seqlens)
+    if ignored is not None:  # 0·NaN would reach the gradients of A, D and dt_bias
+        x, dt = zeroed(x, ignored), zeroed(dt, ignored)
+        z = None if z is None else zeroed(z.expand(x.shape), ignored)
+    operands = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
+    with without_autocast(x):
+        y, state = attend(
+            *operands, None if initial_states is None else initial_states.mT, return_final_states,
+            scale=1.0, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
+        )  # fmt: skip
+    y = _skip_and_gate(y, x, D, z)
+    return y if state is None else (y, state.mT)
+
+
+def ssd_step(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    state: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    key_padding_mask: Tensor | None = None,
+    slots: Tensor | None = None,
+) -> Tensor:
+    """:func:`ssd` for T = 1. It updates ``state``, ``[sequences, H, P, N]``, in place."""
+    _check(x, dt, A, B, C, D, z, dt_bias, is_step=True)
+    check_state("state", state)
+    operands = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
+    with without_autocast(x):
+        y = attend_step(
+            *operands, state.mT, scale=1.0, key_padding_mask=key_padding_mask, slots=slots,
+            masked_queries_read=True,
+        )  # fmt: skip
+    return zeroed(_skip_and_gate(y, x, D, z), skipped_tokens(key_padding_mask, slots))
+
+
+def _operands(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, dt_bias: Tensor | None,
+    dt_softplus: bool, dt_limit: tuple[float, float],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Query, key, value and log decay, for a call with autocast off."""
+    dtype = common_dtype(x, B, C)
+    if dtype == torch.float16:  # too little range for dt·x, and for y before z scales it
+        dtype = torch.float32
+    dt = _cast(dt, state_dtype(dtype))
+    if dt_bias is not None:
+        dt = dt + dt_bias
+    if dt_softplus:
+        dt = softplus(dt)
+    low, high = dt_limit
+    if not dt_softplus or low > 0 or high < math.inf:
+        dt = dt.clamp(low, high)
+    return _cast(C, dtype), _cast(B, dtype), _cast(x * dt.unsqueeze(3), dtype), dt * A
+
+
+def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
+    """``(y + D·x)·silu(z)``, in the memory of y where nothing else needs its values."""
+    dtype = autocast_dtype(x)
+    may_overwrite = not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
+    if D is not None:
+        D = _cast(D.unsqueeze(1) if D.dim() == 1 else D, y.dtype)
+        fits = x.dtype.itemsize < y.dtype.itemsize or x.dtype == y.dtype
+        y = y.addcmul_(x, D) if may_overwrite and fits else y.addcmul(x, D)
+        dtype = dtype if dtype == x.dtype else torch.promote_types(dtype, x.dtype)
+    if z is not None:
+        gate = silu(_cast(z, torch.promote_types(y.dtype, z.dtype)))
+        y = y.mul_(gate) if may_overwrite and gate.dtype == y.dtype else y * gate
+        dtype = torch.promote_types(dtype, z.dtype)
+    return _cast(y, dtype)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``Tensor.to`` takes a microsecond to do nothing, and a step would call it seven times."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _check(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None,
+    dt_bias: Tensor | None, *, is_step: bool,
+) -> None:  # fmt: skip
+    check_layout(x=x, B=B, C=C)
+    check_floating(x=x, B=B, C=C)
+    check_operand("dt", dt, x, is_step=is_step)
+    check_operand("A", A, x, is_step=is_step)
+    shape = tuple(x.shape)
+    if dt.shape != shape[:3] or A.shape != shape[2:3]:
+        raise ValueError(
+            f"linattn: dt and A must have shapes {list(shape[:3])} and {[shape[2]]}, "
+            f"got {list(dt.shape)} and {list(A.shape)}"
+        )
+    if is_step and C.size(2) > shape[2]:
+        raise ValueError(f"linattn: C's groups must divide x's {shape[2]} heads, got {C.size(2)}")
+    if isinstance(dt_bias, Tensor):
+        check_operand("dt_bias", dt_bias, x, is_step=is_step)
+        _check_broadcasts("dt_bias", dt_bias, shape[:3])
+    if D is not None:
+        check_operand("D", D, x, is_step=is_step)
+        _check_broadcasts("D", D, shape[2:3] if D.dim() == 1 else shape)
+    if z is not None:
+        check_operand("z", z, x, is_step=is_step)
+        _check_broadcasts("z", z, shape)
+
+
+def _check_broadcasts(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
+    if x.shape == shape[-x.dim() :]:
+        return
+    sizes = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.dim() > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"linattn: {name} must broadcast to {list(shape)}, got {list(x.shape)}")
