@@ -10,6 +10,7 @@ from torch.nn.functional import normalize, silu, softplus
 from linattn import models
 
 B, T, H, K, V = 2, 37, 4, 8, 16
+NAMES = ["retention", "gla", "rwkv6", "delta", "kda", "ssd"]
 
 
 def outer(a, b):
@@ -41,6 +42,10 @@ def delta_step(s, q, k, v, g, beta):
     return read(q, s) / K**0.5, s
 
 
+def kda_step(s, q, k, v, g, beta):
+    return delta_step(g.exp()[..., None] * s, q, k, v, torch.zeros_like(beta), beta)
+
+
 def ssd_step(h, x, dt, b, c, z, a, d, dt_bias):
     dt = softplus(dt + dt_bias).clamp(0.1, 2.0)
     b, c = (y.repeat_interleave(2, 1) for y in (b, c))
@@ -48,16 +53,20 @@ def ssd_step(h, x, dt, b, c, z, a, d, dt_bias):
     return (read(c, h.mT) + d[:, None] * x) * silu(z), h
 
 
-def ssd(x, dt, b, c, z, a, d, dt_bias, initial_state, output_final_state, cu_seqlens):
+def ssd(x, dt, b, c, z, a, d, dt_bias, initial_state=None, output_final_state=False, **options):
     result = models.ssd(
         x, dt, a, b, c, D=d, z=z, dt_bias=dt_bias, dt_softplus=True, dt_limit=(0.1, 2.0),
-        initial_states=initial_state, return_final_states=output_final_state, cu_seqlens=cu_seqlens,
+        initial_states=initial_state, return_final_states=output_final_state, **options,
     )  # fmt: skip
     return result if output_final_state else (result, None)
 
 
 def delta(*tensors, **options):
     return models.gated_delta_rule(*tensors, use_qk_l2norm_in_kernel=True, **options)
+
+
+def kda(*tensors, **options):
+    return models.kda(*tensors, use_qk_l2norm_in_kernel=True, **options)
 
 
 def draw(name, batch):
@@ -76,6 +85,7 @@ def draw(name, batch):
         "gla": (models.gla, gla_step, [*qkv, gate(H, K)], [], (H, K, V)),
         "rwkv6": (models.rwkv6, rwkv6_step, [*qkv, gate(H, K)], [torch.randn(H, K)], (H, K, V)),
         "delta": (delta, delta_step, [*groups, qkv[2], gate(H), -3 * gate(H)], [], (H, K, V)),
+        "kda": (kda, kda_step, [*groups, qkv[2], gate(H, K), -3 * gate(H)], [], (H, K, V)),
         "ssd": (
             ssd,
             ssd_step,
@@ -94,7 +104,7 @@ def loop(step, per_token, parameters, state):
     return outs, state
 
 
-@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta", "ssd"])
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [F64, BF16], ids=short)
 @pytest.mark.parametrize("offsets", [None, [0, 20, 20, 21, T]], ids=["dense", "packed"])
 @pytest.mark.parametrize("has_state", [False, True], ids=["stateless", "state"])
@@ -133,7 +143,7 @@ def test_a_model_matches_its_recurrence(device, name, dtype, offsets, has_state)
         assert_within(actual, wanted, BOUNDS[dtype] * (2 if dtype == BF16 else 1), f"result {i}")
 
 
-@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta", "ssd"])
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("offsets", [[0, 20], [0, 20, 30]], ids=["tail", "next"])
 def test_nan_after_a_packed_sequence_stays_out_of_it(name, offsets):
     call, _, per_token, parameters, _ = draw(name, 1)
@@ -154,6 +164,77 @@ def test_nan_after_a_packed_sequence_stays_out_of_it(name, offsets):
             assert not x[:, offsets[-1] :].any()
         elif len(offsets) == 2:  # a parameter, which all sequences share
             assert_within(x, expected, 1e-10)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("offsets", [[0, T], [0, 9, 9, 20, 30]], ids=["dense", "packed"])
+def test_a_masked_token_is_absent_whatever_it_holds(device, name, offsets):
+    call, _, per_token, parameters, shape = draw(name, 1)
+    start, upstream = torch.randn(len(offsets) - 1, *shape), torch.randn(1, T, H, V).to(device)
+    mask = torch.rand(T) < 0.3
+    mask[[0, 1, 8, 9, 19, T - 1]], mask[20:30] = True, len(offsets) > 2  # both ends, and everything
+    kept = (~mask & (torch.arange(T) < offsets[-1])).to(device)
+
+    def results(tokens, upstream, offsets, **options):
+        leaves = [x.to(device, F64).requires_grad_() for x in (*tokens, *parameters, start)]
+        cu_seqlens = torch.tensor(offsets, device=device) if len(offsets) > 2 else None
+        out, state = call(
+            *leaves[:-1], initial_state=leaves[-1], output_final_state=True, cu_seqlens=cu_seqlens,
+            **options,
+        )  # fmt: skip
+        grads = torch.autograd.grad((out * upstream).sum() + state.square().sum(), leaves)
+        return [out, *grads[: len(tokens)]], [state, *grads[len(tokens) :]]
+
+    shorter = [int(kept[:x].sum()) for x in offsets]
+    expected = results([x.to(device)[:, kept] for x in per_token], upstream[:, kept], shorter)
+    for x in per_token:
+        x[:, mask] = torch.nan
+    actual = results(per_token, upstream, offsets, key_padding_mask=mask[None].to(device))
+    for x, wanted in zip(actual[0], expected[0], strict=True):
+        assert_within(x[:, kept], wanted, 1e-10)
+        assert not x[:, ~kept].any()
+    for x, wanted in zip(actual[1], expected[1], strict=True):
+        assert_within(x, wanted, 1e-10)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("own", "others"), [(BF16, F32), (F16, BF16), (F32, F16), (F32, F64)], ids=short
+)
+def test_floating_dtypes_may_be_mixed(device, name, own, others):
+    call, _, per_token, parameters, _ = draw(name, B)
+    values = (0, 4) if name == "ssd" else (2,)  # x and z, or v
+    inputs = [
+        x.to(device, own if i in values else others) for i, x in enumerate(per_token + parameters)
+    ]
+    out, state = call(*inputs, output_final_state=True)
+    expected = call(*on("cpu", F64, inputs), output_final_state=True)
+    assert (out.dtype, state.dtype) == (own, F64 if others == F64 else F32)
+    assert_within(out, expected[0], BOUNDS[own])
+    assert_within(state, expected[1], BOUNDS[F32])
+
+
+@pytest.mark.parametrize("dtypes", [(F32, F32), (BF16, BF16), (BF16, F32), (F16, F16)], ids=short)
+def test_ssd_gives_the_same_without_gradients_and_keeps_its_inputs(device, dtypes):
+    _, _, per_token, parameters, _ = draw("ssd", B)
+    inputs = on(device, dtypes[0], per_token[:4]) + on(
+        device, dtypes[1], per_token[4:] + parameters
+    )
+    before = [x.clone() for x in inputs]
+    with torch.no_grad():
+        out = ssd(*inputs)[0]
+    assert all(map(torch.equal, inputs, before))
+    expected = ssd(*inputs)[0]
+    assert out.dtype == expected.dtype
+    assert_within(out, expected, BOUNDS[dtypes[0]] / 10)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_ssd_returns_y_in_the_order_of_x(groups, grad_mode):
+    x, b = torch.randn(B, T, H, V), torch.randn(B, T, groups, K)
+    with torch.set_grad_enabled(grad_mode):
+        assert models.ssd(x, x[..., 0].abs(), -torch.rand(H), b, b, D=torch.ones(H)).is_contiguous()
 
 
 def test_wrong_layouts_are_named():
@@ -205,7 +286,7 @@ def test_ssd_rounds_no_intermediate_to_float16(device, x_size, dt, bc_size, z_si
     assert_within(out, call(*on("cpu", F64, tokens)), BOUNDS[F16])
 
 
-@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta", "ssd"])
+@pytest.mark.parametrize("name", NAMES)
 def test_float16_outputs_and_gradients(device, name):
     call, _, per_token, parameters, _ = draw(name, B)
     options = {"initial_state": None, "output_final_state": False, "cu_seqlens": None}
@@ -244,7 +325,7 @@ def test_retention_takes_any_form_of_gamma_unrounded(device, gamma, form):
     assert_within(out[0, :, 1, 0], gamma ** torch.arange(length, dtype=F64), BOUNDS[F32])
 
 
-@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta"])
+@pytest.mark.parametrize("name", NAMES[:-1])
 def test_a_scale_is_refused_if_it_would_lose_its_gradient(name):
     call, _, per_token, parameters, _ = draw(name, 1)
     scale = torch.nn.Parameter(torch.tensor(0.5))
@@ -254,7 +335,7 @@ def test_a_scale_is_refused_if_it_would_lose_its_gradient(name):
     assert torch.equal(*outs)
 
 
-@pytest.mark.parametrize("name", ["retention", "gla", "rwkv6", "delta", "ssd"])
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("offsets", "message"),
     [
@@ -295,6 +376,11 @@ SSD = (X, X[..., 0], torch.zeros(H), X, X)
         ),
         (lambda: models.rwkv6(X, X[:, :5], X, X, X[0, 0]), "value must have shape"),
         (lambda: models.ssd(*SSD, D=torch.zeros(K)), r"D must broadcast to \[4\], got \[8\]"),
+        (lambda: models.kda(X, X, X, X[..., 0], None), r"g must be \[B, T, heads, D\]"),
+        (lambda: models.gla(X.long(), X, X, X), "q must have a floating dtype, got torch.int64"),
+        (lambda: models.gla(X, X, X, X.long()), "g must have a floating dtype, got torch.int64"),
+        (lambda: models.gla(X, X, X, X, key_padding_mask=X[..., 0, 0]), "key_padding_mask .* bool"),
+        (lambda: models.ssd(*SSD, key_padding_mask=X[0, 0] > 0), r"key_padding_mask .* \[2, 37\]"),
         (lambda: models.ssd(*SSD, z=X[:, :5]), "z must broadcast to"),
         (lambda: models.ssd(*SSD, dt_bias=torch.zeros(K)), "dt_bias must broadcast to"),
         (

@@ -67,13 +67,13 @@ def ssd(
     if ignored is not None:  # 0·NaN would reach the gradients of A, D and dt_bias
         x, dt = zeroed(x, ignored), zeroed(dt, ignored)
         z = None if z is None else zeroed(z.expand(x.shape), ignored)
-    operands = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
+    q, k, v, g = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
     with without_autocast(x):
         y, state = attend(
-            *operands, None if initial_states is None else initial_states.mT, return_final_states,
+            q, k, v, g, None if initial_states is None else initial_states.mT, return_final_states,
             scale=1.0, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
         )  # fmt: skip
-    y = _skip_and_gate(y, x, D, z)
+    y = _skip_and_gate(y, x, D, z, v)
     return y if state is None else (y, state.mT)
 
 
@@ -96,13 +96,13 @@ def ssd_step(
     """:func:`ssd` for T = 1. It updates ``state``, ``[sequences, H, P, N]``, in place."""
     _check(x, dt, A, B, C, D, z, dt_bias, is_step=True)
     check_state("state", state)
-    operands = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
+    q, k, v, g = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
     with without_autocast(x):
         y = attend_step(
-            *operands, state.mT, scale=1.0, key_padding_mask=key_padding_mask, slots=slots,
+            q, k, v, g, state.mT, scale=1.0, key_padding_mask=key_padding_mask, slots=slots,
             masked_queries_read=True,
         )  # fmt: skip
-    return zeroed(_skip_and_gate(y, x, D, z), skipped_tokens(key_padding_mask, slots))
+    return zeroed(_skip_and_gate(y, x, D, z, v), skipped_tokens(key_padding_mask, slots))
 
 
 def _operands(
@@ -124,14 +124,23 @@ def _operands(
     return _cast(C, dtype), _cast(B, dtype), _cast(x * dt.unsqueeze(3), dtype), dt * A
 
 
-def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
-    """``(y + D·x)·silu(z)``, in the memory of y where nothing else needs its values."""
+def _skip_and_gate(
+    y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None, value: Tensor
+) -> Tensor:
+    """``(y + D·x)·silu(z)``. Without gradients it may overwrite y and the operator's ``value``."""
     dtype = autocast_dtype(x)
-    may_overwrite = not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
+    is_eager = not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+    may_overwrite = is_eager and not torch.is_grad_enabled()
     if D is not None:
+        # With one group, y has its heads first. The sum takes x's order, which saves the layer a
+        # copy of it.
         D = _cast(D.unsqueeze(1) if D.dim() == 1 else D, y.dtype)
-        fits = x.dtype.itemsize < y.dtype.itemsize or x.dtype == y.dtype
-        y = y.addcmul_(x, D) if may_overwrite and fits else y.addcmul(x, D)
+        if may_overwrite and x.dtype in (y.dtype, torch.float16):
+            y = torch.addcmul(y, x, D, out=value)
+        elif is_eager and x.dtype == y.dtype != torch.bfloat16:  # which would round D·x
+            y = (x * D).add_(y)
+        else:
+            y = y.addcmul(x, D)
         dtype = dtype if dtype == x.dtype else torch.promote_types(dtype, x.dtype)
     if z is not None:
         gate = silu(_cast(z, torch.promote_types(y.dtype, z.dtype)))
