@@ -1,5 +1,5 @@
 # Each operator's kernels, which are compiled once for each instruction set.
-set(LINATTN_CPU_KERNELS attention/kernels.cpp)
+set(LINATTN_CPU_KERNELS attention/kernels.cpp conv/kernels.cpp)
 list(TRANSFORM LINATTN_CPU_KERNELS PREPEND "${PROJECT_SOURCE_DIR}/csrc/cpu/")
 
 # Compiles SOURCES for one instruction set, with its FLAGS, as the object library `target`.
@@ -31,6 +31,7 @@ endfunction()
 
 # The torch-free CPU back end.
 add_library(linattn_cpu STATIC
-  csrc/cpu/attention/backend.cpp csrc/cpu/attention/dispatch.cpp csrc/cpu/isa.cpp csrc/cpu/threads.cpp)
+  csrc/cpu/attention/backend.cpp csrc/cpu/attention/dispatch.cpp
+  csrc/cpu/conv/backend.cpp csrc/cpu/conv/dispatch.cpp csrc/cpu/isa.cpp csrc/cpu/threads.cpp)
 target_link_libraries(linattn_cpu PUBLIC linattn_core)
 linattn_add_for_each_isa(linattn_cpu ${LINATTN_CPU_KERNELS})

@@ -8,7 +8,8 @@ set(LINATTN_CUDA_SOURCES
   attention/tensor_core/staged/plan.cpp
   attention/tensor_core/staged/stages.cpp
   attention/tensor_core/staged/weigh.cu
-  attention/step.cu)
+  attention/step.cu
+  conv/backend.cu)
 list(TRANSFORM LINATTN_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
 
 # A file for each instance of the large kernels, so that they compile side by side.

@@ -45,6 +45,7 @@ function(linattn_operator name)
 endfunction()
 
 linattn_operator(attention adapter.cpp api.cpp check.cpp results.cpp table.cpp)
+linattn_operator(conv adapter.cpp api.cpp check.cpp results.cpp table.cpp)
 
 # The registrations. This library does not link Python.
 add_library(linattn SHARED csrc/ops/build_info.cpp csrc/ops/cpu.cpp)

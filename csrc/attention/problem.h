@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/gates.h"
+#include "base/pool.h"
 #include "base/sequences.h"
 
 namespace linattn::attention {
@@ -55,7 +56,7 @@ struct Problem {
   Rows value;
   Rows out;
   Mask mask;
-  Offsets offsets;
+  Integers offsets;
   Gates log_decay;  // of width 1, or K for a decay per channel
   Gates beta;       // only rules/delta.h and its kernels look at it
   StateRows initial;
@@ -68,6 +69,10 @@ struct Problem {
 
   bool backward = false;
   Gradients grad;
+
+  // For a decode step alone.
+  Pool pool;
+  bool values_first = false;  // whether final.kv is [N, H, V, K]
 
   LINATTN_INLINE Sequences key_sequences() const { return {offsets, sequences, key_length}; }
 

@@ -22,7 +22,7 @@ struct Range {
 
 // `count` sequences: each a row of `length` tokens, or with offsets all packed into one such row.
 struct Sequences {
-  Offsets offsets;
+  Integers offsets;
   std::int64_t count = 0;
   std::int64_t length = 0;
 

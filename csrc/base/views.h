@@ -46,8 +46,8 @@ struct Mask {
   }
 };
 
-// cu_seqlens, [N + 1]. Those on a GPU have not been checked.
-struct Offsets {
+// A vector of int32 or int64, such as cu_seqlens. Those on a GPU have not been checked.
+struct Integers {
   const void* data = nullptr;
   std::int64_t stride = 0;
   bool is_64_bit = false;

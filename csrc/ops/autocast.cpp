@@ -31,7 +31,8 @@ void autocast_kernel(const AutocastDevice& device, const Signature& signature, S
   auto next = stack.end() - std::ssize(signature.parameters);
   for (const Parameter& parameter : signature.parameters) {
     c10::IValue& value = *next++;
-    if (value.isTensor() && value.toTensor().defined())
+    // A cast of a state that is updated in place would take the update with it.
+    if (value.isTensor() && value.toTensor().defined() && !parameter.is_written)
       value = apply_autocast(parameter.argument->autocast, value.toTensor(), lower, device.type);
   }
   signature.handle->callBoxed(stack);

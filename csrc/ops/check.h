@@ -31,7 +31,7 @@ inline at::ScalarType state_dtype_for(const at::Tensor& tokens) {
 
 void check_dtype(const char* name, const at::Tensor& tensor, at::ScalarType expected);
 
-// A gate has the tokens' dtype or the state's.
+// A gate or a weight has the tokens' dtype or the state's.
 void check_gate_dtype(const char* name, const at::Tensor& gate, const at::Tensor& tokens);
 
 // `layout` names the sizes for the message, as in "[B, T]".
@@ -45,6 +45,10 @@ void check_key_padding_mask(const at::Tensor& mask, const c10::SymInt& batch,
 
 // Checks the dtype and shape of cu_seqlens, if defined, and gives N: its sequences, else the batch.
 c10::SymInt count_sequences(const at::Tensor& cu_seqlens, const c10::SymInt& batch);
+
+// The same for a step's slots: N is the rows of `state` if they are defined, else the batch.
+c10::SymInt count_state_rows(const at::Tensor& slots, const c10::SymInt& batch,
+                             const at::Tensor& state);
 
 // A storage can be resized from under its tensor, as sharded training does.
 void check_storage(const char* name, const at::Tensor& tensor);

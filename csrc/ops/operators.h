@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/attention/operator.h"
+#include "ops/conv/operator.h"
 
 namespace linattn::ops {
 
@@ -16,7 +17,7 @@ struct Implementation {
 // Device is Cpu or Cuda. A program links the kernels of only those that it asks for.
 template <class Device>
 std::vector<Implementation<Device>> operators() {
-  return {{&attention::get_operator(), attention::run}};
+  return {{&attention::get_operator(), attention::run}, {&conv::get_operator(), conv::run}};
 }
 
 }  // namespace linattn::ops

@@ -5,6 +5,7 @@
 #include <ATen/ops/sum.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "ops/check.h"
@@ -35,6 +36,10 @@ at::Tensor compact_copy(const at::Tensor& x) {
 at::Tensor gate_rows(const at::Tensor& x) {
   if (x.dim() == 1) return x.as_strided({1, x.size(0), 1, 1}, {0, x.stride(0), 0, 1});
   return x.dim() == 3 ? x.unsqueeze(3) : x;
+}
+
+Integers view_integers(const at::Tensor& x) {
+  return {x.const_data_ptr(), x.stride(0), x.scalar_type() == at::kLong};
 }
 
 // Faulting in a large fresh result 4 KB at a time costs a third of a forward call.
@@ -92,10 +97,9 @@ Mask view_mask(const at::Tensor& key_padding_mask) {
           key_padding_mask.stride(1)};
 }
 
-Offsets view_offsets(const at::Tensor& cu_seqlens, std::int64_t length) {
+Integers view_offsets(const at::Tensor& cu_seqlens, std::int64_t length) {
   if (!cu_seqlens.defined()) return {};
-  const Offsets offsets{cu_seqlens.const_data_ptr(), cu_seqlens.stride(0),
-                        cu_seqlens.scalar_type() == at::kLong};
+  const Integers offsets = view_integers(cu_seqlens);
   if (!cu_seqlens.is_cpu()) return offsets;
   const std::int64_t last = cu_seqlens.size(0) - 1;
   LINATTN_REQUIRE(offsets[0] == 0, "cu_seqlens must start at 0, got ", offsets[0]);
@@ -106,6 +110,22 @@ Offsets view_offsets(const at::Tensor& cu_seqlens, std::int64_t length) {
   LINATTN_REQUIRE(offsets[last] <= length, "cu_seqlens must end at or before the length, ", length,
                   ", got ", offsets[last]);
   return offsets;
+}
+
+Pool view_pool(const at::Tensor& slots, std::int64_t rows) {
+  if (!slots.defined()) return {};
+  const Pool pool{view_integers(slots), rows};
+  if (!slots.is_cpu()) return pool;
+  c10::SmallVector<std::int64_t, 64> used;
+  for (std::int64_t b = 0; b < slots.size(0); ++b) {
+    const std::int64_t slot = pool.slots[b];
+    LINATTN_REQUIRE(slot < rows, "slots must be below the state's ", rows, " rows, got ", slot);
+    if (slot >= 0) used.push_back(slot);
+  }
+  std::ranges::sort(used);
+  const auto* repeated = std::ranges::adjacent_find(used);
+  LINATTN_REQUIRE(repeated == used.end(), "slots must not repeat, got ", *repeated, " twice");
+  return pool;
 }
 
 Rows Views::rows_of(const at::Tensor& x, const void* data) const {

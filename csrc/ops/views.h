@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/gates.h"
+#include "base/pool.h"
 
 namespace linattn::ops {
 
@@ -21,7 +22,10 @@ at::Tensor empty_in_order_of(const at::Tensor& model, c10::SymIntArrayRef sizes)
 Mask view_mask(const at::Tensor& key_padding_mask);
 
 // Refuses offsets on the CPU that do not run from 0 up to at most `length`.
-Offsets view_offsets(const at::Tensor& cu_seqlens, std::int64_t length);
+Integers view_offsets(const at::Tensor& cu_seqlens, std::int64_t length);
+
+// Refuses slots on the CPU that repeat, or are not below the state's `rows`.
+Pool view_pool(const at::Tensor& slots, std::int64_t rows);
 
 // Makes the Rows of one call, and owns the copies and scratch that they point to. A tensor is
 // [batch, heads, rows, columns] or [batch, heads, columns]; an undefined one gives an absent view.
@@ -40,7 +44,7 @@ class Views {
 
   // A fresh tensor that the kernel fills.
   Rows result(const at::Tensor& x) const;
-  // A state that the kernel updates.
+  // A state that the kernel updates. It too is copied if its columns are not adjacent.
   Rows in_place(const at::Tensor& x);
 
   // Kernels write a gradient for each output head, so that no two tasks add to the same memory.

@@ -6,17 +6,33 @@
 namespace linattn::cuda::attention {
 namespace {
 
-// The state is cut into bands of columns, and a band into panels of rows. A block holds one panel
-// in registers, so with K up to kPanel a rule that erases still loads the state only once.
+// The state is cut into bands of value channels, and a band into panels of key channels. A block
+// holds one panel in registers, so with K up to kPanel a rule that erases still loads the state
+// only once.
 constexpr int kWarps = 8;
-constexpr int kRowsPerWarp = 16;
-constexpr int kColumnsPerLane = 2;
-constexpr int kPanel = kRowsPerWarp * kWarps;
-constexpr int kBand = kColumnsPerLane * kWarp;
+constexpr int kPanel = 128;
+constexpr int kBand = 64;
 constexpr int kRowGroup = 32;  // K is padded to a multiple, so that a group's rows need no branches
 
+// Which rows (key channels) and columns (value channels) of a panel a thread holds. A warp's lanes
+// lie along the channels that are adjacent in memory.
+template <bool kValuesFirstOf>
+struct Layout {
+  static constexpr bool kValuesFirst = kValuesFirstOf;
+  static constexpr int kRowStep = kValuesFirst ? kWarp : kWarps;
+  static constexpr int kColumnStep = kValuesFirst ? kWarps : kWarp;
+  static constexpr int kRows = kPanel / kRowStep;
+  static constexpr int kColumns = kBand / kColumnStep;
+  static constexpr int kSummingWarps = kValuesFirst ? 1 : kWarps;  // that add to one column
+
+  LINATTN_DEVICE static int row(int r) { return r * kRowStep + (kValuesFirst ? lane() : warp()); }
+  LINATTN_DEVICE static int column(int c) {
+    return c * kColumnStep + (kValuesFirst ? warp() : lane());
+  }
+};
+
 // One output head, on some bands of its state.
-template <class T, class Rule>
+template <class T, class Rule, class Layout>
 class Step {
  public:
   struct Shared {
@@ -24,14 +40,16 @@ class Step {
     T key[kMaxDim];    // likewise
     T value[kMaxDim];
     DecayFactor<T> decays[kMaxDim];
-    T sums[kWarps][kBand];
+    T sums[Layout::kSummingWarps][kBand];
     T query_dot_z[kWarps];
   };
 
-  LINATTN_DEVICE Step(const Problem& problem, std::int64_t batch, int head, bool writes)
+  LINATTN_DEVICE Step(const Problem& problem, std::int64_t batch, std::int64_t row, int head,
+                      bool writes)
       : problem_(problem),
         shared_(*reinterpret_cast<Shared*>(ptx::shared_memory())),
         batch_(batch),
+        row_(row),
         head_(head),
         writes_(writes) {}
 
@@ -90,7 +108,7 @@ class Step {
 
   LINATTN_DEVICE T band_total(int column) const {
     T total = 0;
-    for (int w = 0; w < kWarps; ++w) total += shared_.sums[w][column];
+    for (int w = 0; w < Layout::kSummingWarps; ++w) total += shared_.sums[w][column];
     return total;
   }
 
@@ -105,7 +123,7 @@ class Step {
   }
 
   LINATTN_DEVICE void update_z() {
-    T* z = problem_.final.z.at<T>(batch_, head_);
+    T* z = problem_.final.z.at<T>(row_, head_);
     T sum = 0;
     for (int k = thread_index(); k < problem_.key_dim; k += thread_count()) {
       if (writes_) z[k] = updated(z[k], key(k), k);
@@ -116,21 +134,27 @@ class Step {
   }
 
   // Calls visit(k, held, stored) for this thread's rows of a panel. Its element c of row k is
-  // held[c], and stored[c * kWarp] if the state has it.
+  // held[c], and stored(c) if the state has it.
   template <class Visit>
   LINATTN_DEVICE void for_each_row(int first, int top, Visit visit) {
-    const std::int64_t stride = problem_.final.kv.row_stride;
-    std::byte* row = problem_.final.kv.at(batch_, head_) + (top + warp()) * stride +
-                     (first + lane()) * sizeof(T);
+    constexpr std::int64_t kAdjacent = sizeof(T);
+    const std::int64_t apart = problem_.final.kv.row_stride;
+    const std::int64_t row_stride = Layout::kValuesFirst ? kAdjacent : apart;
+    const std::int64_t column_stride = Layout::kValuesFirst ? apart : kAdjacent;
+    std::byte* row = problem_.final.kv.at(row_, head_) + (top + Layout::row(0)) * row_stride +
+                     (first + Layout::column(0)) * column_stride;
 #pragma unroll
-    for (int r = 0; r < kRowsPerWarp; ++r, row += kWarps * stride) {
-      if (r * kWarps % kRowGroup == 0 && top + r * kWarps >= problem_.key_dim) break;
-      visit(top + r * kWarps + warp(), held_[r], reinterpret_cast<T*>(row));
+    for (int r = 0; r < Layout::kRows; ++r, row += Layout::kRowStep * row_stride) {
+      const int offset = r * Layout::kRowStep;
+      if (offset % kRowGroup == 0 && top + offset >= problem_.key_dim) break;
+      visit(top + Layout::row(r), held_[r], [=](int c) -> T& {
+        return *reinterpret_cast<T*>(row + c * Layout::kColumnStep * column_stride);
+      });
     }
   }
 
   LINATTN_DEVICE bool has_column(int first, int c) const {
-    return first + c * kWarp + lane() < problem_.value_dim;
+    return first + Layout::column(c) < problem_.value_dim;
   }
 
   LINATTN_DEVICE bool has_element(int first, int k, int c) const {
@@ -142,39 +166,45 @@ class Step {
     if (first == held_first_ && top == held_top_) return;
     held_first_ = first;
     held_top_ = top;
-    for_each_row(first, top, [&](int k, T* held, const T* stored) {
+    for_each_row(first, top, [&](int k, T* held, auto stored) {
 #pragma unroll
-      for (int c = 0; c < kColumnsPerLane; ++c)
-        held[c] = has_element(first, k, c) ? stored[c * kWarp] : 0;
+      for (int c = 0; c < Layout::kColumns; ++c) held[c] = has_element(first, k, c) ? stored(c) : 0;
     });
   }
 
   // Sums reader(k) S[k], after the token has written if kWrites.
   template <bool kWrites, class Reader>
   LINATTN_DEVICE void sweep_band(int first, Reader reader) {
-    T sums[kColumnsPerLane] = {};
-    T values[kColumnsPerLane];
+    T sums[Layout::kColumns] = {};
+    T values[Layout::kColumns];
 #pragma unroll
-    for (int c = 0; c < kColumnsPerLane; ++c)
-      values[c] = has_column(first, c) ? shared_.value[first + c * kWarp + lane()] : 0;
+    for (int c = 0; c < Layout::kColumns; ++c)
+      values[c] = has_column(first, c) ? shared_.value[first + Layout::column(c)] : 0;
     for (int top = 0; top < problem_.key_dim; top += kPanel) {
       hold(first, top);
-      for_each_row(first, top, [&](int k, const T* held, T* stored) {
+      for_each_row(first, top, [&](int k, const T* held, auto stored) {
         const T weight = reader(k);
-        T row[kColumnsPerLane];
+        T row[Layout::kColumns];
 #pragma unroll
-        for (int c = 0; c < kColumnsPerLane; ++c) {
+        for (int c = 0; c < Layout::kColumns; ++c) {
           row[c] = kWrites ? updated(held[c], key(k) * values[c], k) : held[c];
           sums[c] += weight * row[c];
         }
 #pragma unroll
-        for (int c = 0; c < kColumnsPerLane; ++c) {
-          if (kWrites && has_element(first, k, c)) stored[c * kWarp] = row[c];
+        for (int c = 0; c < Layout::kColumns; ++c) {
+          if (kWrites && has_element(first, k, c)) stored(c) = row[c];
         }
       });
     }
 #pragma unroll
-    for (int c = 0; c < kColumnsPerLane; ++c) shared_.sums[warp()][c * kWarp + lane()] = sums[c];
+    for (int c = 0; c < Layout::kColumns; ++c) {
+      if constexpr (Layout::kValuesFirst) {
+        const T total = sum_lanes(sums[c]);
+        if (lane() == 0) shared_.sums[0][Layout::column(c)] = total;
+      } else {
+        shared_.sums[warp()][Layout::column(c)] = sums[c];
+      }
+    }
   }
 
   LINATTN_DEVICE void store_band(int first) {
@@ -191,11 +221,12 @@ class Step {
   const Problem& problem_;
   Shared& shared_;
   const std::int64_t batch_;
+  const std::int64_t row_;  // of the states
   const int head_;
   const bool writes_;
   T query_factor_ = 1;
   T key_factor_ = 1;
-  T held_[kRowsPerWarp][kColumnsPerLane] = {};
+  T held_[Layout::kRows][Layout::kColumns] = {};
   int held_first_ = -1;
   int held_top_ = -1;
 };
@@ -206,7 +237,7 @@ LINATTN_INLINE int blocks_per_state(const Problem& problem) {
 }
 
 // Of the output heads that share a value head, the first updates the state.
-template <class T, class Rule>
+template <class T, class Rule, class Layout>
 __global__ void __launch_bounds__(kWarps* kWarp)
     step_kernel(const __grid_constant__ Problem problem) {
   const unsigned blocks = blocks_per_state(problem);
@@ -216,20 +247,33 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int first_head = static_cast<int>(state % states) * problem.value.sharing;
   const int first_column = static_cast<int>(blockIdx.x % blocks) * kBand;
   const int end_column = blocks == 1 ? problem.value_dim : first_column + kBand;
+  const std::int64_t row = problem.pool.row_of(batch);
   for (int head = first_head; head < first_head + problem.value.sharing; ++head) {
+    if (row == Pool::kSkipped) {
+      const int end = lesser(end_column, problem.value_dim);
+      for (int v = first_column + thread_index(); v < end; v += thread_count())
+        store_element(problem.dtype, problem.out.at(batch, head), v, T(0));
+      continue;
+    }
     const bool writes = head == first_head && !problem.mask.ignores(batch, 0);
-    Step<T, Rule>(problem, batch, head, writes).run(first_column, end_column);
+    Step<T, Rule, Layout>(problem, batch, row, head, writes).run(first_column, end_column);
   }
+}
+
+template <class T, class Layout>
+void launch_in(const Problem& problem, cudaStream_t stream) {
+  const std::int64_t states = problem.batch * (problem.heads / problem.value.sharing);
+  with_rule(problem, [&]<class Rule>(Rule) {
+    constexpr std::size_t kShared = sizeof(typename Step<T, Rule, Layout>::Shared);
+    launch(step_kernel<T, Rule, Layout>,
+           {states * blocks_per_state(problem), kWarps * kWarp, kShared}, stream, problem);
+  });
 }
 
 template <class T>
 void launch_as(const Problem& problem, cudaStream_t stream) {
-  const std::int64_t states = problem.batch * (problem.heads / problem.value.sharing);
-  with_rule(problem, [&]<class Rule>(Rule) {
-    constexpr std::size_t kShared = sizeof(typename Step<T, Rule>::Shared);
-    launch(step_kernel<T, Rule>, {states * blocks_per_state(problem), kWarps * kWarp, kShared},
-           stream, problem);
-  });
+  (problem.values_first ? launch_in<T, Layout<true>> : launch_in<T, Layout<false>>)(problem,
+                                                                                    stream);
 }
 
 }  // namespace

@@ -71,6 +71,13 @@ __device__ __forceinline__ float exp2(float x) {
   return y;
 }
 
+// 1 / x, to 1 ulp; subnormal numbers are 0.
+__device__ __forceinline__ float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // d[16 x 8] += a[16 x 16] b[16 x 8], across a warp. In tf32 the inner size is 8.
 #define LINATTN_MMA(name, shape, type)                                                          \
   __device__ __forceinline__ void name(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, \

@@ -10,6 +10,7 @@ from linattn import (
     parity,
     reference,
 )
+from linattn._conv import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
 from linattn._functional import decode_step, linear_attention, linear_attention_with_state
 from linattn._library import build_info, cmake_prefix_path
 from linattn._state import State
@@ -20,6 +21,9 @@ __all__ = [
     "State",
     "WindowState",
     "build_info",
+    "causal_conv1d",
+    "causal_conv1d_step",
+    "causal_conv1d_with_state",
     "cmake_prefix_path",
     "decode_step",
     "distributed",

@@ -236,10 +236,14 @@ def decode_step(
     key_padding_mask: Tensor | None = None,
     log_decay: Tensor | None = None,
     beta: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
     """Attend from one new token (T = 1), and update ``state`` in place.
 
     The options are those of :func:`linear_attention`. It is not differentiable.
+
+    With ``slots``, int32 or int64 ``[B]``, the state is a pool with any number of rows, and
+    sequence b reads and updates row ``slots[b]``. A negative slot skips it, and its output is 0.
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
         eps, scale = _as_floats(eps=eps, scale=scale)
@@ -247,9 +251,11 @@ def decode_step(
         return _with_exponential_features(
             decode_step, query, key, value, state, feature_map=feature_map, normalize=normalize,
             eps=eps, scale=scale, key_padding_mask=key_padding_mask, log_decay=log_decay, beta=beta,
+            slots=slots,
         )  # fmt: skip
     query, key, fused = map_features(query, key, feature_map, key_padding_mask, None)
     kv, z = _unpack(state)
     return _decode_step(
-        query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask, log_decay, beta
-    )
+        query, key, value, kv, z, fused, normalize, eps, scale, key_padding_mask, log_decay, beta,
+        slots,
+    )  # fmt: skip

@@ -1,4 +1,4 @@
-"""What TorchScript compiles in place of the three calls, whose keyword-only defaults and callable
+"""What TorchScript compiles in place of the public calls, whose keyword-only defaults and callable
 feature maps it refuses."""
 
 import torch
@@ -64,19 +64,51 @@ def decode_step(
     key_padding_mask: Tensor | None = None,
     log_decay: Tensor | None = None,
     beta: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
     kv, z = state
     return torch.ops.linattn.decode_step(
-        query,
-        key,
-        value,
-        kv,
-        z,
-        feature_map,
-        normalize,
-        eps,
-        scale,
-        key_padding_mask,
-        log_decay,
-        beta,
+        query, key, value, kv, z, feature_map, normalize, eps, scale,
+        key_padding_mask, log_decay, beta, slots,
+    )  # fmt: skip
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    return torch.ops.linattn.causal_conv1d(
+        x, weight, bias, activation, key_padding_mask, cu_seqlens
+    )
+
+
+def causal_conv1d_with_state(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    state: Tensor | None = None,
+    activation: str | None = None,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return torch.ops.linattn.causal_conv1d_with_state(
+        x, weight, bias, state, activation, key_padding_mask, cu_seqlens
+    )
+
+
+def causal_conv1d_step(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    activation: str | None = None,
+    key_padding_mask: Tensor | None = None,
+    slots: Tensor | None = None,
+) -> Tensor:
+    return torch.ops.linattn.causal_conv1d_step(
+        x, weight, bias, state, activation, key_padding_mask, slots
     )

@@ -1,4 +1,4 @@
-"""Linear attention in plain PyTorch, for reading and for tests.
+"""The operators in plain PyTorch, for reading and for tests.
 
 It computes in the state's dtype, checks no arguments, and is never used by the library itself.
 """
@@ -8,11 +8,17 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from linattn._conv_reference import causal_conv1d, causal_conv1d_with_state
 from linattn._exponential import Exponential
 from linattn._functional import FeatureMap
 from linattn._state import State
 
-__all__ = ["linear_attention", "linear_attention_with_state"]
+__all__ = [
+    "causal_conv1d",
+    "causal_conv1d_with_state",
+    "linear_attention",
+    "linear_attention_with_state",
+]
 
 _BLOCK = 64  # tokens whose scores are held at once; 1 would be the plain recurrence
 

@@ -290,7 +290,7 @@ TEST_P(Contract, RepeatsToTheBit) {
   }
 }
 
-// Offsets on a GPU are not checked. Wrong ones may give any result, but a sanitizer must see no
+// Integers on a GPU are not checked. Wrong ones may give any result, but a sanitizer must see no
 // access outside the tensors, and the inputs must stay as they were.
 TEST_P(Contract, WrongOffsetsStayInBounds) {
   for (const DType dtype : {kFloat32, kFloat16, kBFloat16}) {

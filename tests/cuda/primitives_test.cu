@@ -48,6 +48,7 @@ __global__ void probe_kernel(Probe probe, Registers* warp, const std::uint32_t* 
     r.a[2] = ptx::round_tf32(r.sums[0]) >> 13;
     r.a[3] = __float_as_uint(ptx::widen_f16(r.a[1] & 0xffff));
     r.sums[2] = ptx::exp2(r.sums[2]);
+    r.sums[3] = ptx::reciprocal(1 + r.sums[2]);
   }
   warp[lane()] = r;
 }
@@ -60,6 +61,7 @@ const char* model_scalars(Warp& warp) {
     const float widened = emulator::model_widen_f16(r.a[1] & 0xffff);
     std::memcpy(&r.a[3], &widened, sizeof widened);
     r.sums[2] = emulator::model_exp2(r.sums[2]);
+    r.sums[3] = emulator::model_reciprocal(1 + r.sums[2]);
   }
   return nullptr;
 }

@@ -173,4 +173,9 @@ std::uint32_t model_round_tf32(float x) {
 
 float model_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
+float model_reciprocal(float x) {
+  const auto flushed = [](float y) { return std::isnormal(y) || std::isinf(y) ? y : 0 * y; };
+  return flushed(1 / flushed(x));
+}
+
 }  // namespace linattn::emulator

@@ -36,5 +36,6 @@ std::uint32_t model_pack_f16(float low, float high);
 float model_widen_f16(std::uint16_t bits);
 std::uint32_t model_round_tf32(float x);
 float model_exp2(float x);
+float model_reciprocal(float x);
 
 }  // namespace linattn::emulator

@@ -43,8 +43,9 @@ struct DeltaRule {
   };
 
   template <class T>
-  LINATTN_INLINE static Write<T> write(const Problem& problem, std::int64_t batch, int head) {
-    return {beta_of<T>(problem, batch, head)(0)};
+  LINATTN_INLINE static Write<T> write(const Problem& problem, std::int64_t batch, int head,
+                                       std::int64_t token = 0) {
+    return {beta_of<T>(problem, batch, head)(token)};
   }
 
   template <class Visit>

@@ -25,7 +25,7 @@ int worker_count(const Threads& threads, const Problem& problem, std::int64_t to
 void clear_tail(const Problem& problem) {
   const Range tail = problem.key_sequences().packed_tail();
   for_each_token_result(problem, [&](const Rows& rows, std::size_t bytes) {
-    for (int head = 0; head < problem.heads; ++head) {
+    for (int head = 0; rows && head < problem.heads; ++head) {
       for (std::int64_t token = tail.begin; token < tail.end; ++token) {
         std::memset(rows.at(0, head, token), 0, bytes);
       }
@@ -33,9 +33,26 @@ void clear_tail(const Problem& problem) {
   });
 }
 
-}  // namespace
+void run_steps(const Problem& problem, std::int64_t sequences, bool starts_state,
+               const Threads& threads, const Kernels& kernels) {
+  const std::int64_t tokens = problem.key_length + (starts_state ? 1 : 0);
+  share_tasks(threads, worker_count(threads, problem, tokens, kStepWorkPerThread),
+              sequences * (problem.heads / problem.value.sharing),
+              [&](Queue& queue) { kernels.step(problem, starts_state, queue); });
+}
 
-void attend(const Problem& problem, const Threads& threads, const Kernels& kernels) {
+// Whether the call returns a state after so few tokens that steps on it cost less than a chunk.
+bool is_short(const Problem& problem) {
+  constexpr std::int64_t kMostSteps = 6;
+  if (!problem.final.kv || !problem.causal) return false;
+  if (!problem.offsets) return problem.key_length <= kMostSteps;
+  for (std::int64_t n = 0; n < problem.sequences; ++n) {
+    if (problem.key_sequences().packed_tokens(n).size() > kMostSteps) return false;
+  }
+  return true;
+}
+
+void run_chunks(const Problem& problem, const Threads& threads, const Kernels& kernels) {
   constexpr std::int64_t kMinSegment = 128;
   const std::int64_t longest = greater(problem.key_length, problem.query_length);
   const auto tokens = round_up<std::int64_t>(greater<std::int64_t>(longest, 1), kChunk);
@@ -52,10 +69,47 @@ void attend(const Problem& problem, const Threads& threads, const Kernels& kerne
   });
 }
 
+// The query heads that share a value head read one state, so it is summed once for all of them: a
+// call without queries leaves it, and a call without keys reads it.
+void run_shared_heads(const Problem& problem, const Threads& threads, const Kernels& kernels) {
+  const int sharing = problem.value.sharing;
+  Problem sums = problem;
+  sums.heads /= sharing;
+  sums.key.sharing /= sharing;
+  sums.value.sharing = 1;
+  sums.query = sums.out = sums.centre = {};
+  sums.query_length = 0;
+  const std::int64_t row = std::int64_t{problem.value_dim} * size_of(state_dtype(problem.dtype));
+  const std::int64_t kv = row * problem.key_dim;
+  const std::int64_t head = kv + kv / problem.value_dim;
+  const auto memory =
+      std::make_unique_for_overwrite<std::byte[]>(problem.sequences * sums.heads * head);
+  sums.final = {{memory.get(), sums.heads * head, head, row},
+                {memory.get() + kv, sums.heads * head, head, 0}};
+  run_chunks(sums, threads, kernels);
+
+  Problem reads = problem;
+  reads.key = reads.value = {};
+  reads.initial = sums.final;
+  reads.initial.kv.sharing = reads.initial.z.sharing = sharing;
+  run_chunks(reads, threads, kernels);
+}
+
+}  // namespace
+
+void attend(const Problem& problem, const Threads& threads, const Kernels& kernels) {
+  if (is_short(problem)) {
+    run_steps(problem, problem.sequences, true, threads, kernels);
+    if (problem.offsets) clear_tail(problem);
+  } else if (!problem.causal && !problem.backward && problem.value.sharing > 1) {
+    run_shared_heads(problem, threads, kernels);
+  } else {
+    run_chunks(problem, threads, kernels);
+  }
+}
+
 void step(const Problem& problem, const Threads& threads, const Kernels& kernels) {
-  share_tasks(threads, worker_count(threads, problem, 1, kStepWorkPerThread),
-              problem.batch * (problem.heads / problem.value.sharing),
-              [&](Queue& queue) { kernels.step(problem, queue); });
+  run_steps(problem, problem.batch, false, threads, kernels);
 }
 
 }  // namespace linattn::cpu::attention

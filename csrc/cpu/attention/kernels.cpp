@@ -40,8 +40,8 @@ void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) 
 }
 
 template <class T>
-void step_as(const Problem& problem, Queue& queue) {
-  Step<T> step(problem);
+void step_as(const Problem& problem, bool starts_state, Queue& queue) {
+  Step<T> step(problem, starts_state);
   for (std::int64_t index = 0; take(queue, index);) step.run(index);
 }
 
@@ -50,9 +50,10 @@ void run_pass(Pass pass, const Problem& problem, const Plan& plan, Queue& queue)
   (problem.dtype == DType::kFloat64 ? pass_as<double> : pass_as<float>)(pass, problem, plan, queue);
 }
 
-void run_step(const Problem& problem, Queue& queue) {
+void run_step(const Problem& problem, bool starts_state, Queue& queue) {
   const FlushSubnormals flush;
-  (problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>)(problem, queue);
+  (problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>)(problem, starts_state,
+                                                                        queue);
 }
 
 #if LINATTN_VECTOR_BYTES == 64

@@ -11,7 +11,7 @@ using namespace linattn::attention;
 // Each function is one worker: it takes tasks until none is left.
 struct Kernels {
   void (*pass)(Pass pass, const Problem& problem, const Plan& plan, Queue& queue);
-  void (*step)(const Problem& problem, Queue& queue);
+  void (*step)(const Problem& problem, bool starts_state, Queue& queue);
 };
 
 }  // namespace linattn::cpu::attention

@@ -13,7 +13,10 @@ class RouteRunner : SweepPass {
   void run(const Route& route) {
     const Task& task = route.task;
     start(route);
-    for_each_chunk_of(route, route.written, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+    // A call without keys only reads its initial state, and one without queries only sums.
+    const Range written = problem_.key || problem_.backward ? route.written : Range{};
+    const Range read = problem_.query || problem_.backward ? route.read : Range{};
+    for_each_chunk_of(route, written, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
       this->load_writers(chunk, next);
       this->write_state();
     });
@@ -21,7 +24,7 @@ class RouteRunner : SweepPass {
 
     this->take_state();
     const Sees sees = problem_.causal ? sees_of(kSweep) : Sees::kNone;
-    for_each_chunk_of(route, route.read, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+    for_each_chunk_of(route, read, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
       if (problem_.causal) this->load_writers(chunk, next);
       this->advance(chunk, next, sees);
     });

@@ -1,156 +1,146 @@
-// The decode step: one pass over the caller's state, which writes it and reads it.
+// Token by token, in place on the caller's state: the decode step, and calls of a few tokens.
 #pragma once
 
 #include "attention/normalizer.h"
 #include "attention/rules.h"
-#include "cpu/attention/features.h"
+#include "cpu/attention/token_sweep.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
 template <class T>
 class Step {
  public:
-  explicit Step(const Problem& problem) : problem_(problem) {}
+  // A decode step goes on from `problem.final`; any other call starts that from `problem.initial`.
+  Step(const Problem& problem, bool starts_state)
+      : problem_(problem), starts_state_(starts_state) {}
 
-  // `index` counts value heads. Of the output heads that share one, the first updates the state.
+  // `index` counts the value heads of all sequences.
   void run(std::int64_t index) {
     const int sharing = problem_.value.sharing;
-    const std::int64_t batch = index * sharing / problem_.heads;
+    const std::int64_t sequence = index * sharing / problem_.heads;
     const int first = static_cast<int>(index * sharing % problem_.heads);
-    for (int head = first; head < first + sharing; ++head) {
-      const bool writes = head == first && !problem_.mask.ignores(batch, 0);
-      load_token(batch, head, writes);
-      const bool decays = writes && problem_.log_decay;
-      if (decays) load_decay(batch, head);
-      with_rule(problem_, [&]<class Rule>(Rule) {
-        if constexpr (Rule::kErases) {
-          if (writes) erase(batch, head, Rule::template write<T>(problem_, batch, head));
+    const Range tokens = problem_.offsets ? problem_.key_sequences().packed_tokens(sequence)
+                                          : Range{0, problem_.key_length};
+    batch_ = problem_.offsets ? 0 : sequence;
+    row_ = problem_.pool.row_of(sequence);
+    if (starts_state_) start_state(first);
+    for (time_ = tokens.begin; time_ < tokens.end; ++time_) {
+      // Of the output heads that share a state, the first updates it.
+      for (head_ = first; head_ < first + sharing; ++head_) {
+        if (row_ == Pool::kSkipped) {
+          std::memset(problem_.out.at(batch_, head_, time_), 0,
+                      std::size_t(problem_.value_dim) * size_of(problem_.dtype));
+        } else {
+          attend(head_ == first && !problem_.mask.ignores(batch_, time_));
         }
-      });
-      const T weight = problem_.normalize ? weigh(batch, head, writes) : T(problem_.scale);
-      if (decays) {
-        sweep<true, true>(batch, head, query_);
-      } else if (writes) {
-        sweep<true>(batch, head, query_);
-      } else {
-        sweep<false>(batch, head, query_);
       }
-      with_storage<T>(problem_.dtype, [&]<class Stored>() {
-        write_row<T>(problem_.out.at<Stored>(batch, head), problem_.value_dim,
-                     [&](int c) { return load(out_ + c) * weight; });
-      });
     }
   }
 
  private:
-  void load_token(std::int64_t batch, int head, bool writes) {
+  // The final state starts as the initial one.
+  void start_state(int head) const {
+    const auto start = [&](const Rows& from, const Rows& to, int rows, int width) {
+      const std::int64_t bytes = width * sizeof(T);
+      const bool dense = to.row_stride == bytes && (!from || from.row_stride == bytes);
+      for (int k = 0; to && k < (dense ? 1 : rows); ++k) {
+        const std::size_t count = dense ? rows * bytes : bytes;
+        from ? std::memcpy(to.at(row_, head, k), from.at(row_, head, k), count)
+             : std::memset(to.at(row_, head, k), 0, count);
+      }
+    };
+    start(problem_.initial.kv, problem_.final.kv, problem_.key_dim, problem_.value_dim);
+    start(problem_.initial.z, problem_.final.z, 1, problem_.key_dim);
+    for (int h = head; problem_.centre && h < head + problem_.value.sharing; ++h)
+      std::memset(problem_.centre.at(row_, h), 0, problem_.value_dim * sizeof(T));
+  }
+
+  void attend(bool writes) {
+    load_token(writes);
+    const bool decays = writes && problem_.log_decay;
+    if (decays) load_decay();
+    const TokenSweep<T> sweep(problem_, problem_.final.kv.at(row_, head_), token_);
+    with_rule(problem_, [&]<class Rule>(Rule) {
+      if constexpr (Rule::kErases) {
+        if (writes) erase(sweep, Rule::template write<T>(problem_, batch_, head_, time_));
+      }
+    });
+    const T weight = problem_.normalize ? weigh(writes) : T(problem_.scale);
+    if (decays) {
+      sweep.template run<true, true>(token_.query);
+    } else if (writes) {
+      sweep.template run<true>(token_.query);
+    } else {
+      sweep.template run<false>(token_.query);
+    }
+    with_storage<T>(problem_.dtype, [&]<class Stored>() {
+      write_row<T>(row_in<Stored>(problem_.out), problem_.value_dim,
+                   [&](int c) { return load(token_.out + c) * weight; });
+    });
+  }
+
+  template <class Stored>
+  Stored* row_in(const Rows& rows) const {
+    return rows.at<Stored>(batch_, head_, time_);
+  }
+
+  void load_token(bool writes) {
     with_storage<T>(problem_.dtype, [&]<class Stored>() {
       const FeatureMap map = problem_.feature_map;
-      read_features(map, problem_.query.at<Stored>(batch, head), problem_.key_dim, query_);
+      read_features(map, row_in<Stored>(problem_.query), problem_.key_dim, token_.query);
       if (!writes) return;
-      read_features(map, problem_.key.at<Stored>(batch, head), problem_.key_dim, key_);
-      read_row(problem_.value.at<Stored>(batch, head), problem_.value_dim, value_,
+      read_features(map, row_in<Stored>(problem_.key), problem_.key_dim, token_.key);
+      read_row(row_in<Stored>(problem_.value), problem_.value_dim, token_.value,
                [](Vec<T> x, int) { return x; });
     });
   }
 
-  void load_decay(std::int64_t batch, int head) {
+  void load_decay() {
     const Gates& gates = problem_.log_decay;
-    const Vec<T> first = splat(problem_.log_decay_of<T>(batch, head)(0));
     with_storage<T>(gates.dtype, [&]<class Stored>() {
-      read_row(gates.rows.at<Stored>(batch, head), gates.width, low_,
+      read_row(row_in<Stored>(gates.rows), gates.width, token_.low,
                [](Vec<T> x, int) { return x; });
     });
+    const auto shared = decay_factor<T>(splat(token_.low[0]));
     for (int c = 0; c < problem_.key_dim; c += kLanes<T>) {
-      const auto factor = decay_factor<T>(gates.width == 1 ? first : load(low_ + c));
-      store(high_ + c, factor.high);
-      store(low_ + c, factor.low);
+      const auto factor = gates.width == 1 ? shared : decay_factor<T>(load(token_.low + c));
+      store(token_.high + c, factor.high);
+      store(token_.low + c, factor.low);
     }
   }
 
   // Turns v into write(v, S^T phi(k)), which takes a pass over the state of its own.
   template <class Write>
-  void erase(std::int64_t batch, int head, Write write) {
+  void erase(const TokenSweep<T>& sweep, Write write) {
     alignas(kVectorBytes) T reader[kMaxDim];
-    read_row(key_, problem_.key_dim, reader, [&](Vec<T> x, int c) {
-      return problem_.log_decay ? x * (load(high_ + c) + load(low_ + c)) : x;
+    read_row(token_.key, problem_.key_dim, reader, [&](Vec<T> x, int c) {
+      return problem_.log_decay ? x * (load(token_.high + c) + load(token_.low + c)) : x;
     });
-    sweep<false>(batch, head, reader);
-    read_row(value_, problem_.value_dim, value_,
-             [&](Vec<T> x, int c) { return write(x, load(out_ + c)); });
+    sweep.template run<false>(reader);
+    read_row(token_.value, problem_.value_dim, token_.value,
+             [&](Vec<T> x, int c) { return write(x, load(token_.out + c)); });
   }
 
   // Updates z, and returns the output's weight.
-  T weigh(std::int64_t batch, int head, bool writes) {
-    T* z = problem_.final.z.at<T>(batch, head);
-    T* updated = out_;
+  T weigh(bool writes) {
+    T* z = problem_.final.z.at<T>(row_, head_);
+    T* updated = token_.out;
     read_row(z, problem_.key_dim, updated, [&](Vec<T> x, int c) {
       if (!writes) return x;
-      if (!problem_.log_decay) return x + load(key_ + c);
-      return DecayFactor<Vec<T>>{load(high_ + c), load(low_ + c)}(x, load(key_ + c));
+      if (!problem_.log_decay) return x + load(token_.key + c);
+      return token_.decays_from(c)(x, load(token_.key + c));
     });
     if (writes) std::memcpy(z, updated, problem_.key_dim * sizeof(T));
-    return output_weight<T>(problem_, dot(query_, updated, problem_.key_dim));
-  }
-
-  // out = reader^T S, after S += phi(k) v^T if kWrites. It goes through memory in order.
-  template <bool kWrites, bool kDecays = false>
-  void sweep(std::int64_t batch, int head, const T* reader) {
-    constexpr int kRows = 4;
-    std::memset(out_, 0, round_up(problem_.value_dim, kLanes<T>) * sizeof(T));
-    std::byte* state = problem_.final.kv.at(batch, head);
-    int k = 0;
-    for (; k + kRows <= problem_.key_dim; k += kRows)
-      sweep_rows<kWrites, kDecays, kRows>(state, reader, k);
-    for (; k < problem_.key_dim; ++k) sweep_rows<kWrites, kDecays, 1>(state, reader, k);
-  }
-
-  template <bool kWrites, bool kDecays, int kRows>
-  LINATTN_INLINE void sweep_rows(std::byte* state, const T* reader, int first) {
-    T* rows[kRows];
-    T readers[kRows];
-    T keys[kRows];
-    DecayFactor<T> decays[kRows] = {};
-    LINATTN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      rows[r] = reinterpret_cast<T*>(state + (first + r) * problem_.final.kv.row_stride);
-      readers[r] = reader[first + r];
-      if (kDecays) decays[r] = {high_[first + r], low_[first + r]};
-      keys[r] = kWrites ? key_[first + r] : 0;
-    }
-    const auto columns = [&](int c, auto get, [[maybe_unused]] auto put) LINATTN_LAMBDA {
-      Vec<T> sum = load(out_ + c);
-      const Vec<T> value = kWrites ? load(value_ + c) : Vec<T>{};
-      LINATTN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        Vec<T> s = get(rows[r] + c);
-        if constexpr (kWrites) {
-          s = kDecays ? decays[r](s, value * keys[r]) : s + value * keys[r];
-          put(rows[r] + c, s);
-        }
-        sum += s * readers[r];
-      }
-      store(out_ + c, sum);
-    };
-    const int width = problem_.value_dim;
-    int c = 0;
-    for (; c + kLanes<T> <= width; c += kLanes<T>) {
-      columns(c, [](const T* at) { return load(at); }, [](T* at, Vec<T> s) { store(at, s); });
-    }
-    if (c == width) return;
-    columns(
-        c, [&](const T* at) { return load_some<T>(at, width - c); },
-        [&](T* at, Vec<T> s) { store_some<T>(at, s, width - c); });
+    return output_weight<T>(problem_, dot(token_.query, updated, problem_.key_dim));
   }
 
   const Problem& problem_;
-  // On the stack, since a step allocates nothing.
-  alignas(kVectorBytes) T query_[kMaxDim];
-  alignas(kVectorBytes) T key_[kMaxDim];
-  alignas(kVectorBytes) T value_[kMaxDim];
-  alignas(kVectorBytes) T out_[kMaxDim];
-  alignas(kVectorBytes) T high_[kMaxDim];  // each key channel's DecayFactor
-  alignas(kVectorBytes) T low_[kMaxDim];
+  const bool starts_state_;
+  std::int64_t batch_ = 0;  // the row of the tokens
+  std::int64_t row_ = 0;    // of the states
+  std::int64_t time_ = 0;
+  int head_ = 0;
+  TokenOperands<T> token_;  // on the stack, since a step allocates nothing
 };
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

@@ -8,7 +8,7 @@
 #include <string>
 #include <tuple>
 
-#define LINATTN_API __attribute__((visibility("default")))
+#include "linattn/export.h"
 
 namespace linattn {
 
@@ -23,6 +23,7 @@ struct Options {
   at::Tensor cu_seqlens = {};
   at::Tensor log_decay = {};
   at::Tensor beta = {};
+  at::Tensor slots = {};  // of decode_step
 };
 
 // kv is [N, H, K, V]. z is [N, H, K], or [N, H, 0] when not normalising.

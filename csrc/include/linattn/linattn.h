@@ -1,5 +1,6 @@
-// Linear attention for LibTorch programs: the three calls and the torch::nn module.
+// Linear attention for LibTorch programs: the operators and the torch::nn module.
 #pragma once
 
+#include "linattn/conv.h"
 #include "linattn/functional.h"
 #include "linattn/nn.h"

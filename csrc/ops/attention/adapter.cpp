@@ -41,7 +41,10 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
 
 void view_step(const AttentionCall& call, Views& views, Problem& problem) {
   problem.out = views.result(call.out);
-  problem.final = {views.in_place(call.kv), views.in_place(call.z)};
+  problem.pool = view_pool(call.slots, call.kv.size(0));
+  problem.values_first = call.kv.stride(3) != 1 && call.kv.stride(2) == 1;
+  problem.final = {views.in_place(problem.values_first ? call.kv.mT() : call.kv),
+                   views.in_place(call.z)};
 }
 
 void view_forward(const AttentionCall& call, Views& views, Problem& problem) {

@@ -27,6 +27,9 @@ ops::attention::AttentionCall call_as(ops::Form form, const at::Tensor& query,
   call.cu_seqlens = options.cu_seqlens;
   call.log_decay = options.log_decay;
   call.beta = options.beta;
+  call.slots = options.slots;
+  LINATTN_REQUIRE(form == ops::Form::kStep || !options.slots.defined(),
+                  "only decode_step takes slots");
   ops::dispatch(ops::attention::get_operator()[form], call);
   return call;
 }

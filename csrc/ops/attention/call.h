@@ -32,7 +32,7 @@ struct AttentionCall final : Call {
   bool normalize = true;
   double eps = 0;
   std::optional<double> scale;
-  at::Tensor key_padding_mask, cu_seqlens, log_decay, beta;
+  at::Tensor key_padding_mask, cu_seqlens, log_decay, beta, slots;
 
   at::Tensor out, final_kv, final_z, centre;
 

@@ -33,6 +33,7 @@ Operator& get_operator() {
        .autocast = kLowerOrFloat32, .batch_rank = 3},
       {.name = "beta", .member = &C::beta, .default_value = "None", .gradient = &C::grad_beta,
        .autocast = kLowerOrFloat32},
+      {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
     },
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::out, .gradient = &C::grad_out},

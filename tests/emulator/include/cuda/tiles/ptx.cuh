@@ -35,6 +35,7 @@ inline std::uint32_t pack_f16(float low, float high) { return emulator::model_pa
 inline float widen_f16(std::uint16_t bits) { return emulator::model_widen_f16(bits); }
 inline std::uint32_t round_tf32(float x) { return emulator::model_round_tf32(x); }
 inline float exp2(float x) { return emulator::model_exp2(x); }
+inline float reciprocal(float x) { return emulator::model_reciprocal(x); }
 
 template <emulator::Model kModel>
 void mma(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {

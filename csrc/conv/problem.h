@@ -1,0 +1,81 @@
+// One call of the short convolution as the kernels see it.
+//
+// Each channel is on its own. Let e be a sequence's inputs: the W - 1 of its initial state, then
+// its n tokens that are not ignored. For token i from 0 on,
+//
+//   y_i = act(p_i)     p_i = bias + sum_j weight_j e_{i+j}     final state_j = e_{n+j}
+//
+// and with dp_i = dy_i act'(p_i),
+//
+//   de_m = sum_j weight_j dp_{m-j} + d(final state)_{m-n}      dweight_j = sum_i dp_i e_{i+j}
+//
+// Both passes slide a window of W inputs forward in time. An input gathers its gradient for as long
+// as it is in the window, and that is stored when it leaves.
+#pragma once
+
+#include "base/dtype.h"
+#include "base/pool.h"
+#include "base/sequences.h"
+
+namespace linattn::conv {
+
+inline constexpr int kMaxTaps = 8;
+
+// A [rows, C, taps] tensor with any strides, in bytes: a state, or the one row of the weight or the
+// bias. Its dtype is the tokens' or the state dtype for them.
+struct Taps {
+  std::byte* data = nullptr;
+  std::int64_t row_stride = 0;
+  std::int64_t channel_stride = 0;
+  std::int64_t tap_stride = 0;
+  DType dtype = DType::kFloat32;
+
+  LINATTN_INLINE explicit operator bool() const { return data != nullptr; }
+
+  LINATTN_INLINE std::byte* at(std::int64_t row, std::int64_t channel, int tap) const {
+    return data + row * row_stride + channel * channel_stride + tap * tap_stride;
+  }
+};
+
+struct Gradients {
+  Rows out;
+  Taps final;
+
+  Rows x;
+  Taps initial;
+  // [segments, 1, W + 1, C] in the state dtype: each segment's share of the weight's gradient, then
+  // of the bias's. The caller sums them.
+  Rows shares;
+};
+
+struct Problem {
+  DType dtype = DType::kFloat32;
+  bool silu = false;
+  int taps = 1;  // W
+  int channels = 0;
+  std::int64_t batch = 0;
+  Sequences sequences;
+
+  Rows x;  // [B, 1, T, C], as are the output and their gradients
+  Rows out;
+  Taps weight;
+  Taps bias;
+  Mask mask;
+  Taps initial;  // absent is zeros
+  Taps final;    // in a step, the same as `initial`
+  Pool pool;
+
+  bool backward = false;
+  Gradients grad;
+
+  // The result that has a row for each token.
+  LINATTN_INLINE const Rows& token_result() const { return backward ? grad.x : out; }
+};
+
+// silu'(p), given gate = sigmoid(p). Lanes is a number or a vector.
+template <class Lanes>
+LINATTN_INLINE Lanes silu_slope(Lanes p, Lanes gate) {
+  return gate * (1 + p * (1 - gate));
+}
+
+}  // namespace linattn::conv

@@ -1,0 +1,135 @@
+// One token's pass over a state in the caller's memory, which it writes and reads in order.
+#pragma once
+
+#include "cpu/attention/features.h"
+
+namespace linattn::cpu::attention::LINATTN_ISA {
+
+// Each is padded with zeros to whole vectors.
+template <class T>
+struct alignas(kVectorBytes) TokenOperands {
+  T query[kMaxDim];  // after phi, as is the key
+  T key[kMaxDim];
+  T value[kMaxDim];
+  T out[kMaxDim];
+  T high[kMaxDim];  // each key channel's DecayFactor
+  T low[kMaxDim];
+
+  LINATTN_INLINE DecayFactor<Vec<T>> decays_from(int channel) const {
+    return {load(high + channel), load(low + channel)};
+  }
+};
+
+template <class T>
+class TokenSweep {
+ public:
+  TokenSweep(const Problem& problem, std::byte* state, TokenOperands<T>& token)
+      : problem_(problem), state_(state), token_(token) {}
+
+  // out = reader^T S, after S <- decay S + key value^T if kWrites.
+  template <bool kWrites, bool kDecays = false>
+  __attribute__((noinline)) void run(const T* reader) const {
+    std::memset(token_.out, 0, round_up(problem_.value_dim, kLanes<T>) * sizeof(T));
+    if (problem_.values_first) {
+      for_each_group(problem_.value_dim, [&]<int kRows>(T*(&rows)[kRows], int v) LINATTN_LAMBDA {
+        sweep_values<kWrites, kDecays>(rows, v, reader);
+      });
+    } else {
+      for_each_group(problem_.key_dim, [&]<int kRows>(T*(&rows)[kRows], int k) LINATTN_LAMBDA {
+        sweep_keys<kWrites, kDecays>(rows, k, reader);
+      });
+    }
+  }
+
+ private:
+  // Calls visit(rows, the first one's number) for the state's rows, a few at a time.
+  template <class Visit>
+  LINATTN_INLINE void for_each_group(int count, Visit visit) const {
+    constexpr int kRows = 4;
+    const auto row = [&](int r) LINATTN_LAMBDA {
+      return reinterpret_cast<T*>(state_ + r * problem_.final.kv.row_stride);
+    };
+    int r = 0;
+    for (; r + kRows <= count; r += kRows) {
+      T* rows[kRows] = {row(r), row(r + 1), row(r + 2), row(r + 3)};
+      visit(rows, r);
+    }
+    for (; r < count; ++r) {
+      T* rows[1] = {row(r)};
+      visit(rows, r);
+    }
+  }
+
+  // Calls visit(column, get, put) for each vector of a row, with the load and the store for it.
+  template <class Visit>
+  LINATTN_INLINE static void for_each_vector(int width, Visit visit) {
+    int c = 0;
+    for (; c + kLanes<T> <= width; c += kLanes<T>)
+      visit(c, [](const T* at) { return load(at); }, [](T* at, Vec<T> s) { store(at, s); });
+    if (c == width) return;
+    visit(
+        c, [&](const T* at) { return load_some<T>(at, width - c); },
+        [&](T* at, Vec<T> s) { store_some<T>(at, s, width - c); });
+  }
+
+  // Each row is a key channel, and adds to all of the output.
+  template <bool kWrites, bool kDecays, int kRows>
+  LINATTN_INLINE void sweep_keys(T* (&rows)[kRows], int first, const T* reader) const {
+    T readers[kRows];
+    T keys[kRows];
+    DecayFactor<T> decays[kRows] = {};
+    LINATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      readers[r] = reader[first + r];
+      if (kDecays) decays[r] = {token_.high[first + r], token_.low[first + r]};
+      keys[r] = kWrites ? token_.key[first + r] : 0;
+    }
+    for_each_vector(problem_.value_dim,
+                    [&](int c, auto get, [[maybe_unused]] auto put) LINATTN_LAMBDA {
+                      Vec<T> sum = load(token_.out + c);
+                      const Vec<T> value = kWrites ? load(token_.value + c) : Vec<T>{};
+                      LINATTN_UNROLL
+                      for (int r = 0; r < kRows; ++r) {
+                        Vec<T> s = get(rows[r] + c);
+                        if constexpr (kWrites) {
+                          s = kDecays ? decays[r](s, value * keys[r]) : s + value * keys[r];
+                          put(rows[r] + c, s);
+                        }
+                        sum += s * readers[r];
+                      }
+                      store(token_.out + c, sum);
+                    });
+  }
+
+  // Each row is a value channel, and gives one number of the output.
+  template <bool kWrites, bool kDecays, int kRows>
+  LINATTN_INLINE void sweep_values(T* (&rows)[kRows], int first, const T* reader) const {
+    T values[kRows];
+    Vec<T> sums[kRows] = {};
+    LINATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) values[r] = kWrites ? token_.value[first + r] : 0;
+    for_each_vector(problem_.key_dim,
+                    [&](int c, auto get, [[maybe_unused]] auto put) LINATTN_LAMBDA {
+                      const Vec<T> readers = load(reader + c);
+                      const Vec<T> key = kWrites ? load(token_.key + c) : Vec<T>{};
+                      const auto decays = kDecays ? token_.decays_from(c) : DecayFactor<Vec<T>>{};
+                      LINATTN_UNROLL
+                      for (int r = 0; r < kRows; ++r) {
+                        Vec<T> s = get(rows[r] + c);
+                        if constexpr (kWrites) {
+                          s = kDecays ? decays(s, key * values[r]) : s + key * values[r];
+                          put(rows[r] + c, s);
+                        }
+                        sums[r] += s * readers;
+                      }
+                    });
+    LINATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) token_.out[first + r] = sum_lanes<T>(sums[r]);
+  }
+
+  const Problem& problem_;
+  std::byte* state_;
+  TokenOperands<T>& token_;
+};
+
+}  // namespace linattn::cpu::attention::LINATTN_ISA

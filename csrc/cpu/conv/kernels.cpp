@@ -1,0 +1,37 @@
+// The entry point of one instruction set. The build compiles this file once for each.
+#include "cpu/conv/kernels.h"
+
+#include "cpu/conv/windows.h"
+
+namespace linattn::cpu::conv::LINATTN_ISA {
+namespace {
+
+// The walks of one band follow each other, so that a worker seldom loads new weights.
+template <class Pass>
+void take_tasks(const Problem& problem, const Split& split, Queue& queue) {
+  Pass window(problem);
+  const std::int64_t walks = walk_count(problem, split);
+  for (std::int64_t task = 0; take(queue, task);) {
+    const Walk walk(problem, split, task % walks);
+    window.move_to(walk.batch(), static_cast<int>(task / walks) * kBand);
+    walk.run(window, window.lead());
+    if constexpr (requires { window.store_share(0); }) window.store_share(task % walks);
+  }
+}
+
+template <class T>
+void convolve_as(const Problem& problem, const Split& split, Queue& queue) {
+  (problem.backward ? take_tasks<Backward<T>> : take_tasks<Forward<T>>)(problem, split, queue);
+}
+
+void run(const Problem& problem, const Split& split, Queue& queue) {
+  const FlushSubnormals flush;
+  (problem.dtype == DType::kFloat64 ? convolve_as<double> : convolve_as<float>)(problem, split,
+                                                                                queue);
+}
+
+}  // namespace
+
+extern const Kernels kKernels{run};
+
+}  // namespace linattn::cpu::conv::LINATTN_ISA

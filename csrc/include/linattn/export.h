@@ -1,0 +1,3 @@
+#pragma once
+
+#define LINATTN_API __attribute__((visibility("default")))

@@ -1,0 +1,57 @@
+#include "ops/check.h"
+
+#include "conv/problem.h"
+#include "ops/conv/call.h"
+
+namespace linattn::ops::conv {
+namespace {
+
+using linattn::conv::kMaxTaps;
+
+void check_parameters(const ConvCall& call) {
+  const c10::SymInt channels = call.x.sym_size(2);
+  check_gate_dtype("weight", call.weight, call.x);
+  check_rank("weight", call.weight, "[C, W]", 2);
+  const c10::SymInt taps = call.weight.sym_size(1);
+  check_shape("weight", call.weight, "[C, W]", {channels, taps});
+  LINATTN_REQUIRE(holds(taps.sym_ge(1)) && holds(taps.sym_le(kMaxTaps)),
+                  "weight's last size must be from 1 to ", kMaxTaps, ", got ", taps);
+  if (!call.bias.defined()) return;
+  check_gate_dtype("bias", call.bias, call.x);
+  check_shape("bias", call.bias, "[C]", {channels});
+}
+
+// For the state, and for the final state's gradient. Either may be float32 beside half precision,
+// as a state that was made outside autocast is.
+void check_state(const ConvCall& call, const char* name, const at::Tensor& state) {
+  if (!state.defined()) return;
+  check_gate_dtype(name, state, call.x);
+  check_shape(name, state, "[N, C, W - 1]", call.state_shape);
+}
+
+}  // namespace
+
+void ConvCall::check() {
+  dtype = kernel_dtype("x", x);
+  LINATTN_REQUIRE(!activation || *activation == "silu", "activation must be None or 'silu', got '",
+                  activation.value_or(""), "'");
+  check_rank("x", x, "[B, T, C]", 3);
+  const auto sizes = x.sym_sizes();
+  if (form == Form::kStep) {
+    LINATTN_REQUIRE(holds(sizes[1].sym_eq(1)),
+                    "causal_conv1d_step takes one token, got x of length ", sizes[1],
+                    "; causal_conv1d_with_state takes any number");
+  }
+  check_parameters(*this);
+  check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
+  const c10::SymInt rows = form == Form::kStep ? count_state_rows(slots, sizes[0], state)
+                                               : count_sequences(cu_seqlens, sizes[0]);
+  state_shape = {rows, sizes[2], weight.sym_size(1) - 1};
+  check_state(*this, "state", state);
+  if (form != Form::kBackward) return;
+  check_dtype("grad_out", grad_out, x.scalar_type());
+  check_shape("grad_out", grad_out, "[B, T, C]", sizes);
+  check_state(*this, "grad_state", grad_final_state);
+}
+
+}  // namespace linattn::ops::conv

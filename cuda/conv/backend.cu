@@ -1,0 +1,88 @@
+// Chooses a kernel and launches it. A thread walks one segment on its own channels, so the kernels
+// need no shared memory and no barrier.
+#include "cuda/conv/windows.cuh"
+#include "cuda/launch.h"
+
+namespace linattn::cuda::conv {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kPackChannels = 4;
+constexpr int kPackTaps = 4;  // with more, four channels' windows would not fit the registers
+
+template <template <class> class Pass, class Shape>
+__global__ void __launch_bounds__(kThreads)
+    conv_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Split split) {
+  const unsigned threads_per_walk = problem.channels / Shape::kChannels;
+  const std::uint64_t thread = std::uint64_t{blockIdx.x} * kThreads + thread_index();
+  const auto index = static_cast<std::int64_t>(thread / threads_per_walk);
+  if (index >= walk_count(problem, split)) return;
+  const Walk walk(problem, split, index);
+  const int first_channel = static_cast<int>(thread % threads_per_walk) * Shape::kChannels;
+  Pass<Shape> window(problem, {walk.batch(), first_channel});
+  walk.run(window, window.lead());
+  window.store_share(index);
+}
+
+int threads_per_walk(const Problem& problem) {
+  return problem.channels / (takes_packs(problem) ? kPackChannels : 1);
+}
+
+// Enough segments to fill the card twice. Each loads its weights and repeats a few tokens, and
+// in the backward pass stores a share, so none is shorter than kShortest.
+Split split_of(const Problem& problem) {
+  constexpr std::int64_t kThreadsPerMultiprocessor = 4096;
+  constexpr std::int64_t kShortest = 48;  // a multiple of each pass's longest run
+  const std::int64_t work = problem.batch * problem.sequences.length * threads_per_walk(problem);
+  const std::int64_t wanted = work / (kThreadsPerMultiprocessor * current_device().multiprocessors);
+  return split_every(clamped<std::int64_t>(wanted / kShortest, 1, 5) * kShortest, problem);
+}
+
+template <class Shape>
+void launch_as(const Problem& problem, cudaStream_t stream) {
+  const Split split = split_of(problem);
+  const std::int64_t threads = walk_count(problem, split) * threads_per_walk(problem);
+  launch(problem.backward ? conv_kernel<Backward, Shape> : conv_kernel<Forward, Shape>,
+         {ceil_div<std::int64_t>(threads, kThreads), kThreads}, stream, problem, split);
+}
+
+template <DType kDType>
+void launch_for(const Problem& problem, cudaStream_t stream) {
+  if constexpr (kDType != DType::kFloat64) {
+    if (takes_packs(problem))
+      return launch_as<Shape<kDType, kPackTaps, kPackChannels>>(problem, stream);
+  }
+  launch_as<Shape<kDType, kMaxTaps, 1>>(problem, stream);
+}
+
+}  // namespace
+
+bool takes_packs(const Problem& problem) {
+  const std::int64_t pack_bytes = std::int64_t{kPackChannels} * size_of(problem.dtype);
+  const auto is_aligned = [&](const Rows& rows) {
+    const auto address = reinterpret_cast<std::intptr_t>(rows.data);
+    return (address | rows.batch_stride | rows.row_stride) % pack_bytes == 0;
+  };
+  // The results are fresh tensors, whose rows are aligned if they are whole packs.
+  return problem.dtype != DType::kFloat64 && problem.taps <= kPackTaps &&
+         problem.channels % kPackChannels == 0 && is_aligned(problem.x) &&
+         is_aligned(problem.grad.out);
+}
+
+std::int64_t share_count(const Problem& problem) { return walk_count(problem, split_of(problem)); }
+
+void convolve(const Problem& problem, void* stream) {
+  auto* const queue = static_cast<cudaStream_t>(stream);
+  switch (problem.dtype) {
+    case DType::kFloat32:
+      return launch_for<DType::kFloat32>(problem, queue);
+    case DType::kFloat64:
+      return launch_for<DType::kFloat64>(problem, queue);
+    case DType::kBFloat16:
+      return launch_for<DType::kBFloat16>(problem, queue);
+    case DType::kFloat16:
+      return launch_for<DType::kFloat16>(problem, queue);
+  }
+}
+
+}  // namespace linattn::cuda::conv
