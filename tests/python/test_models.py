@@ -237,6 +237,16 @@ def test_ssd_returns_y_in_the_order_of_x(groups, grad_mode):
         assert models.ssd(x, x[..., 0].abs(), -torch.rand(H), b, b, D=torch.ones(H)).is_contiguous()
 
 
+def test_compiled_ssd_passes_a_gradient_to_the_projection_of_dt():
+    x, b, projection = torch.randn(B, T, H, V), torch.randn(B, T, 2, K), torch.nn.Linear(K, H)
+
+    def loss():
+        return models.ssd(x, projection(b[:, :, 0]), -torch.ones(H), b, b, dt_softplus=True).sum()
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    assert_within(*(torch.autograd.grad(f(), projection.weight)[0] for f in (compiled, loss)), 1e-5)
+
+
 def test_wrong_layouts_are_named():
     x = torch.zeros(B, T, H, K)
     with pytest.raises(ValueError, match=r"g must be \[B, T, heads, D\], got \[2, 37, 4\]"):

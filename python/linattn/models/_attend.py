@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from linattn._functional import decode_step, linear_attention, linear_attention_with_state
 from linattn._state import state_dtype
@@ -27,6 +28,12 @@ def common_dtype(a: Tensor, b: Tensor, c: Tensor) -> torch.dtype:
         return autocast_dtype(a)
     first_two = torch.promote_types(autocast_dtype(a), autocast_dtype(b))
     return torch.promote_types(first_two, autocast_dtype(c))
+
+
+def gate_softplus(x: Tensor) -> Tensor:
+    """softplus, for what becomes a gate. Its gradient comes back transposed, and torch.compile
+    mispredicts the strides that softplus's backward then gives, unless the tensor is flat."""
+    return softplus(x.flatten()).view(x.shape) if torch.compiler.is_compiling() else softplus(x)
 
 
 def _heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,8 +120,7 @@ def attend_step(
     out = decode_step(
         query, key, value, (state, state.new_empty(state.size(0), state.size(1), 0)),
         feature_map=feature_map, normalize=False, scale=scale, key_padding_mask=key_padding_mask,
-        log_decay=_gates("g", g, value.dtype), beta=_gates("beta", beta, value.dtype),
-        **({} if slots is None else {"slots": slots}),
+        log_decay=_gates("g", g, value.dtype), beta=_gates("beta", beta, value.dtype), slots=slots,
     )  # fmt: skip
     out = _output(out, value, v)
     return out if masked_queries_read else zeroed(out, key_padding_mask)

@@ -5,7 +5,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import silu
 
 from linattn._state import state_dtype
 from linattn._transforms import without_autocast
@@ -18,7 +18,7 @@ from linattn.models._arguments import (
     skipped_tokens,
     zeroed,
 )
-from linattn.models._attend import attend, attend_step, autocast_dtype, common_dtype
+from linattn.models._attend import attend, attend_step, autocast_dtype, common_dtype, gate_softplus
 
 
 def ssd(
@@ -117,7 +117,7 @@ def _operands(
     if dt_bias is not None:
         dt = dt + dt_bias
     if dt_softplus:
-        dt = softplus(dt)
+        dt = gate_softplus(dt)
     low, high = dt_limit
     if not dt_softplus or low > 0 or high < math.inf:
         dt = dt.clamp(low, high)

@@ -1,0 +1,163 @@
+"""The in-place steps of the named recurrences, against their calls on whole sequences."""
+
+from functools import partial
+
+import pytest
+import torch
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
+from test_models import NAMES, B, H, K, V, draw, on
+
+from linattn import models
+
+
+def ssd_step(x, dt, b, c, z, a, d, dt_bias, state, **options):
+    return models.ssd_step(
+        x, dt, a, b, c, state, D=d, z=z, dt_bias=dt_bias, dt_softplus=True, dt_limit=(0.1, 2.0),
+        **options,
+    )  # fmt: skip
+
+
+STEPS = {
+    "retention": models.retention_step,
+    "gla": models.gla_step,
+    "rwkv6": models.rwkv6_step,
+    "delta": partial(models.gated_delta_rule_step, use_qk_l2norm_in_kernel=True),
+    "kda": partial(models.kda_step, use_qk_l2norm_in_kernel=True),
+    "ssd": ssd_step,
+}
+
+
+def one_token(name, batch, rows, device="cpu"):
+    """The call on sequences, the tokens, the parameters and a state."""
+    call, _, per_token, parameters, shape = draw(name, batch)
+    tokens = on(device, F32, [x[:, :1] for x in per_token])
+    return call, tokens, on(device, F32, parameters), torch.randn(rows, *shape).to(device)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", [F64, F32, BF16, F16, "mixed", "autocast"], ids=short)
+def test_steps_are_the_sequence(device, name, dtype):
+    call, _, per_token, parameters, shape = draw(name, B)
+    tokens = on(device, F32 if isinstance(dtype, str) else dtype, [x[:, :5] for x in per_token])
+    if dtype == "mixed":
+        tokens[::2] = on(device, BF16, tokens[::2])
+    parameters = on(device, tokens[1].dtype, parameters)
+    state = torch.randn(B, *shape).to(device, F64 if dtype == F64 else F32)
+    with torch.autocast(device, BF16, enabled=dtype == "autocast"):
+        whole, final = call(*tokens, *parameters, initial_state=state, output_final_state=True)
+        outs = [
+            STEPS[name](*(x[:, t : t + 1] for x in tokens), *parameters, state) for t in range(5)
+        ]
+    bound = BOUNDS.get(dtype, BOUNDS[BF16])
+    assert outs[0].dtype == whole.dtype
+    assert_within(torch.cat(outs, 1), whole, 2 * bound)
+    assert_within(state, final, bound)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_masked_step_changes_nothing_and_gives_zero(device, name):
+    call, tokens, parameters, state = one_token(name, 2, 2, device)
+    expected, final = call(*tokens, *parameters, initial_state=state, output_final_state=True)
+    before = state.clone()
+    for x in tokens:
+        x[0] = torch.nan
+    mask = torch.tensor([[True], [False]], device=device)
+    out = STEPS[name](*tokens, *parameters, state, key_padding_mask=mask)
+    assert torch.equal(state[0], before[0])
+    assert not out[0].any()
+    assert_within(out[1], expected[1], 1e-5)
+    assert_within(state[1], final[1], 1e-5)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_slots_choose_rows_of_a_pool(device, name):
+    call, tokens, parameters, pool = one_token(name, 4, 6, device)
+    expected, final = call(
+        *(x[:2] for x in tokens), *parameters, initial_state=pool[[5, 0]], output_final_state=True
+    )
+    before = pool.clone()
+    for x in tokens:
+        x[2:] = torch.nan
+    slots = torch.tensor([5, 0, -1, 2], device=device)
+    out = STEPS[name](*tokens, *parameters, pool, slots=slots, key_padding_mask=slots[:, None] == 2)
+    assert_within(out[:2], expected, 1e-5)
+    assert not out[2:].any()
+    assert_within(pool[[5, 0]], final, 1e-5)
+    assert torch.equal(pool[1:5], before[1:5])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_step_allocates_nothing_of_the_states_size(name):
+    _, tokens, parameters, state = one_token(name, 2, 2)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        STEPS[name](*tokens, *parameters, state)
+    assert 0 < max(x.self_cpu_memory_usage for x in profile.events()) < state.nbytes / 2
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_step_of_no_sequences(device, name):
+    _, tokens, parameters, state = one_token(name, 0, 0, device)
+    assert STEPS[name](*tokens, *parameters, state).shape == (0, 1, H, V)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_refused_step_changes_nothing(name):
+    _, tokens, parameters, state = one_token(name, 2, 2)
+    inputs, before = tokens + parameters, state.clone()
+    faults = [
+        lambda x: x.clone().requires_grad_(),
+        lambda x: x.to("meta"),
+        lambda x: torch.cat([x, x, x]),
+    ]
+    calls = [
+        partial(STEPS[name], *inputs[:i], fault(x), *inputs[i + 1 :], state)
+        for i, x in enumerate(inputs)
+        for fault in faults
+    ]
+    calls += [
+        partial(STEPS[name], *inputs, state, **options)
+        for options in (
+            {"key_padding_mask": torch.zeros(2, 1)},
+            {"key_padding_mask": torch.zeros(2, dtype=torch.bool)},
+            {"slots": torch.tensor([1, 1])},
+            {"slots": torch.tensor([0, 2])},
+            {"slots": torch.tensor([0.0, 1.0])},
+        )
+    ]
+    calls.append(partial(STEPS[name], *(torch.cat([x, x], 1) for x in tokens), *parameters, state))
+    for call in calls:
+        with pytest.raises((TypeError, ValueError, RuntimeError), match="linattn: "):
+            call()
+        assert torch.equal(state, before)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_state_that_would_need_converting_is_refused(name):
+    _, tokens, parameters, state = one_token(name, 2, 2)
+    with pytest.raises(TypeError, match=r"linattn: state.* must be float32, got bfloat16"):
+        STEPS[name](*tokens, *parameters, state.bfloat16())
+    with pytest.raises(ValueError, match="linattn: state must be a tensor of 4 dimensions"):
+        STEPS[name](*tokens, *parameters, None)
+
+
+def test_the_keywords_of_a_step_are_used():
+    q, k, v = torch.randn(3, B, 1, H, K)
+    start = torch.randn(B, H, K, K)
+    for call, step, gates, options in (
+        (models.retention, models.retention_step, [], {"gamma": 0.5, "scale": 2.0}),
+        (models.gated_delta_rule, models.gated_delta_rule_step, [None, None], {"scale": 2.0}),
+        (models.rwkv6, models.rwkv6_step, [-q.abs(), q[0, 0]], {"scale": None}),
+    ):
+        expected, _ = call(q, k, v, *gates, initial_state=start, **options)
+        assert_within(step(q, k, v, *gates, start.clone(), **options), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["rwkv6", "kda", "ssd"])
+def test_a_compiled_step_updates_the_state(name):
+    _, tokens, parameters, state = one_token(name, 2, 2)
+    twin = state.clone()
+    compiled = torch.compile(STEPS[name], fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        out = compiled(*tokens, *parameters, state)
+    assert_within(out, STEPS[name](*tokens, *parameters, twin), 1e-6)
+    assert_within(state, twin, 1e-6)
