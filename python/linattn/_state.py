@@ -1,13 +1,13 @@
 """The fixed-size state that keys and values fold into."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-_USE_NONZERO = "; for a mask of rows, pass mask.nonzero()[:, 0]"
+from linattn._rows import assign_rows, select_rows
 
 
 class State(NamedTuple):
@@ -53,6 +53,15 @@ class State(NamedTuple):
         """A copy of the sequences at ``indices``, which may repeat, as in beam search."""
         return State(select_rows(self.kv, indices), select_rows(self.z, indices))
 
+    def assign_(self, indices: Tensor | Sequence[int], other: "State") -> "State":
+        """Overwrite the sequences at ``indices`` with those of ``other``, and return this state.
+
+        It is the inverse of :meth:`select`. The indices must be distinct rows, and ``other`` must
+        have one sequence for each, of this state's sizes, dtype and device.
+        """
+        assign_rows(self, indices, other)
+        return self
+
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of the state, and of all sums, for tokens of ``dtype``."""
@@ -64,31 +73,12 @@ def widen(x: Tensor) -> Tensor:
     return x.to(state_dtype(x.dtype))
 
 
-def select_rows(x: Tensor, indices: Tensor | Sequence[int]) -> Tensor:
-    if not isinstance(indices, Tensor):
-        rows = indices if isinstance(indices, Iterable) else [indices]
-        indices = torch.tensor([_row_number(row) for row in rows], dtype=torch.int64)
-    elif indices.dtype not in (torch.int32, torch.int64):
-        raise TypeError(
-            f"linattn: indices must be int32 or int64, got {indices.dtype}{_USE_NONZERO}"
-        )
-    return x.index_select(0, indices.to(x.device))
-
-
-def _row_number(index: Any) -> int:
-    """Refuses what a cast to int64 would turn into another row: a bool, or a fraction."""
-    number = index.item() if hasattr(index, "item") else index  # a NumPy or torch scalar
-    if isinstance(number, bool) or number != int(number):
-        raise TypeError(f"linattn: indices must be integers, got {number}{_USE_NONZERO}")
-    return int(number)
-
-
-def publish(state: Any) -> None:
+def publish(state: Any, module: str = "linattn") -> None:
     """Let torch store the class, under linattn's own name for it wherever it is defined."""
-    state.__module__ = "linattn"
+    state.__module__ = module
     torch.serialization.add_safe_globals([state])
     if hasattr(_pytree, "_register_namedtuple"):  # private; only torch.export.save needs it
-        _pytree._register_namedtuple(state, serialized_type_name=f"linattn.{state.__name__}")
+        _pytree._register_namedtuple(state, serialized_type_name=f"{module}.{state.__name__}")
 
 
 publish(State)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from linattn._state import State, publish, select_rows
+from linattn._rows import assign_rows, select_rows
+from linattn._state import State, publish
 
 
 class WindowState(NamedTuple):
@@ -60,6 +61,11 @@ class WindowState(NamedTuple):
     def select(self, indices: Tensor | Sequence[int]) -> "WindowState":
         """A copy of the sequences at ``indices``, which may repeat, as in beam search."""
         return WindowState(*(select_rows(x, indices) for x in self))
+
+    def assign_(self, indices: Tensor | Sequence[int], other: "WindowState") -> "WindowState":
+        """As :meth:`State.assign_`."""
+        assign_rows(self, indices, other)
+        return self
 
 
 publish(WindowState)

@@ -1,4 +1,5 @@
 import io
+from functools import partial
 
 import numpy as np
 import pytest
@@ -72,3 +73,95 @@ def test_a_default_torch_load_opens_it_under_its_permanent_name():
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert isinstance(loaded, linattn.State)
     assert all(map(torch.equal, loaded, numbered_state()))
+
+
+EMPTY = {
+    "linear": partial(linattn.State.zeros, num_heads=2, key_dim=3, value_dim=4),
+    "window": partial(linattn.WindowState.zeros, num_heads=2, key_dim=3, value_dim=4, window=2),
+    "layer": partial(linattn.nn.LayerState.zeros, num_heads=2, key_dim=3, value_dim=4, channels=5),
+}
+
+
+def random_state(kind, rows, device="cpu"):
+    state = EMPTY[kind](rows, device=device)
+    for x in state:
+        x.random_(1000)
+    return state
+
+
+@pytest.mark.parametrize("kind", EMPTY)
+@pytest.mark.parametrize(
+    "indices", [[3, 0], [], np.array([1]), torch.tensor([2, 3, 1], dtype=torch.int32)], ids=repr
+)
+def test_assign_is_the_inverse_of_select(device, kind, indices):
+    pool, other = random_state(kind, 4, device), random_state(kind, len(indices), device)
+    before, fields = pool.clone(), list(pool)
+    assert pool.assign_(indices, other) is pool
+    assert all(map(torch.equal, type(pool)(*fields).select(indices), other))
+    rest = sorted({0, 1, 2, 3} - set(map(int, indices)))
+    assert all(map(torch.equal, pool.select(rest), before.select(rest)))
+
+
+@pytest.mark.parametrize("kind", EMPTY)
+def test_a_pool_can_be_assigned_its_own_rows(kind):
+    pool = random_state(kind, 3)
+    expected = pool.select([2, 0, 1])
+    assert all(map(torch.equal, pool.assign_([1, 2, 0], pool), expected))
+
+
+@pytest.mark.parametrize("kind", EMPTY)
+def test_a_refused_assignment_changes_nothing(kind):
+    pool, other = random_state(kind, 3), random_state(kind, 2)
+    before, name, last = pool.clone(), pool._fields[-1], other[-1]
+    with torch.inference_mode():
+        locked = pool[-1].clone()
+
+    def changed(state, field):
+        return state._replace(**{name: field})
+
+    for target, indices, source, message in [
+        (pool, [1, 1], other, "indices must not repeat, got 1 twice"),
+        (pool, [0, 3], other, "indices must be rows of a state with 3, got 3"),
+        (pool, torch.tensor([0, -1]), other, "indices must be rows of a state with 3, got -1"),
+        (pool, [True, False], other, "indices must be integers"),
+        (pool, torch.tensor([True, False, True]), other, "indices must be int32 or int64"),
+        (pool, torch.tensor([[0, 1]]), other, "indices must have one dimension"),
+        (pool, [0], other, r"other\.\w+ must have shape \[1, "),
+        (pool, [0, 1], other[0], f"other must be a {type(pool).__name__}, got Tensor"),
+        (pool, [0, 1], random_state("layer" if kind == "linear" else "linear", 2), "other must"),
+        (pool, [0, 1], changed(other, None), f"other.{name} must be a tensor"),
+        (pool, [0, 1], changed(other, last[..., None]), f"other.{name} must have shape"),
+        (pool, [0, 1], changed(other, last.half()), f"other.{name} must be torch.*, got .*float16"),
+        (pool, [0, 1], changed(other, last.to("meta")), f"other.{name} must be on cpu, got meta"),
+        (changed(pool, last[:1].expand_as(pool[-1])), [0, 1], other, ".* must not overlap itself"),
+        (changed(pool, locked), [0, 1], other, f"state.{name} was made in inference mode"),
+        (pool._replace(kv=pool.kv.clone().requires_grad_()), [0, 1], other, ".* not be a leaf"),
+    ]:
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=f"linattn: {message}"):
+            target.assign_(indices, source)
+        assert all(map(torch.equal, pool, before))
+
+
+def test_only_a_wider_pool_takes_another_dtype_of_convolution_state():
+    pool, half = random_state("layer", 2), EMPTY["layer"](2, dtype=BF16)
+    half.conv.normal_()
+    assert torch.equal(pool.assign_([0, 1], half).conv, half.conv.float())
+    with pytest.raises(TypeError, match=r"other\.conv must be torch\.bfloat16, got torch\.float32"):
+        half.assign_([0, 1], pool)
+
+
+def test_gradients_pass_through_an_assignment():
+    other = linattn.State(*(x.requires_grad_() for x in random_state("linear", 1)))
+    EMPTY["linear"](3).assign_([2], other).kv[2].sum().backward()
+    assert other.kv.grad.eq(1).all()
+
+
+def test_a_layers_state_has_the_same_methods_and_a_permanent_name():
+    state, file = random_state("layer", 2), io.BytesIO()
+    torch.save(state, file)
+    assert b"linattn.nn\nLayerState" in file.getvalue()
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert type(loaded) is type(state)
+    assert all(map(torch.equal, loaded, state))
+    assert all(x.is_meta for x in state.to("meta"))
+    assert not any(x.requires_grad for x in type(state)(*map(torch.nn.Parameter, state)).detach())

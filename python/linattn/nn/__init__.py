@@ -1,10 +1,21 @@
-"""Attention layers."""
+"""Attention layers, and the whole blocks of Gated DeltaNet and Mamba-2."""
 
+from linattn.nn._gated_delta_net import GatedDeltaNet
+from linattn.nn._layer_state import LayerState
 from linattn.nn._linear_attention import LinearAttention
+from linattn.nn._mamba2 import Mamba2
 from linattn.nn._multihead import MultiheadLinearAttention, convert
 from linattn.nn._windowed_attention import WindowedAttention
 
-__all__ = ["LinearAttention", "MultiheadLinearAttention", "WindowedAttention", "convert"]
+__all__ = [
+    "GatedDeltaNet",
+    "LayerState",
+    "LinearAttention",
+    "Mamba2",
+    "MultiheadLinearAttention",
+    "WindowedAttention",
+    "convert",
+]
 
 for _name in __all__:  # pickled models refer to the public name
     globals()[_name].__module__ = __name__

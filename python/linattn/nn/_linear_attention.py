@@ -91,13 +91,21 @@ class LinearAttention(ProjectedAttention):
         return self._merge(out.to(query.dtype)), new_state
 
     @scripted_too
-    def step_(self, x: Tensor, state: State, key_padding_mask: Tensor | None = None) -> Tensor:
+    def step_(
+        self,
+        x: Tensor,
+        state: State,
+        key_padding_mask: Tensor | None = None,
+        slots: Tensor | None = None,
+    ) -> Tensor:
         """Take one token, and update ``state`` in place. Not differentiable.
 
         Args:
             x: ``[B, 1, E]``, as is the output.
-            state: as for :meth:`step`, with N = B.
+            state: as for :meth:`step`, with N = B, or with ``slots`` any N.
             key_padding_mask: bool ``[B, 1]``, True where the state is to stay as it is.
+            slots: int32 or int64 ``[B]``, each sequence's row of the state. A negative slot skips
+                the sequence, whose output is 0.
         """
         self._require_causal()
         query, key, value = self._project(x)
@@ -106,9 +114,16 @@ class LinearAttention(ProjectedAttention):
         )
         out = decode_step(
             q, k, v, state, feature_map=feature_map, normalize=self.normalize, eps=eps,
-            scale=self.scale, key_padding_mask=key_padding_mask,
+            scale=self.scale, key_padding_mask=key_padding_mask, slots=slots,
         )  # fmt: skip
-        return self._merge(out.to(query.dtype))
+        out = self._merge(out.to(query.dtype))
+        return out if slots is None else out.masked_fill((slots < 0)[:, None, None], 0.0)
+
+    @scripted_too
+    def init_state(self, n: int) -> State:
+        """The state of ``n`` sequences before any token, on the layer's device."""
+        self._require_causal()
+        return self._empty_state(n, self.normalize)
 
     def extra_repr(self) -> str:
         named = f", feature_map={self.feature_map!r}" if isinstance(self.feature_map, str) else ""
@@ -116,4 +131,6 @@ class LinearAttention(ProjectedAttention):
 
     def _require_causal(self) -> None:
         if not self.is_causal:
-            raise RuntimeError("linattn: step and step_ need a layer made with is_causal=True")
+            raise RuntimeError(
+                "linattn: step, step_ and init_state need a layer made with is_causal=True"
+            )

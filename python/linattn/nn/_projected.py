@@ -1,11 +1,20 @@
 import torch
 from torch import Tensor, nn
 
+from linattn._state import State, widen
 from linattn.nn._options import WithOptions, merge_heads, split_heads
 
 
 class ProjectedAttention(WithOptions, nn.Module):
     """The four projections around a self-attention."""
+
+    # A quantised or wrapped projection has no such weight, and must not stop TorchScript.
+    __constants__ = (*WithOptions.__constants__, "_has_key_weight")  # type: ignore[assignment]
+    __jit_unused_properties__ = (*WithOptions.__jit_unused_properties__, "_has_key_weight")  # type: ignore[assignment]
+
+    @property
+    def _has_key_weight(self) -> bool:
+        return isinstance(getattr(self.k_proj, "weight", None), Tensor)
 
     def __init__(
         self,
@@ -46,3 +55,23 @@ class ProjectedAttention(WithOptions, nn.Module):
 
     def _merge(self, out: Tensor) -> Tensor:
         return self.out_proj(merge_heads(out))
+
+    def _empty_state(self, n: int, normalize: bool) -> State:
+        """Zeros for n sequences, on the layer's device."""
+        if n < 0:
+            raise ValueError(f"linattn: n must not be negative, got {n}")
+        if self._has_key_weight:
+            key = self.k_proj.weight.new_zeros([1, self.num_kv_heads, 1, self.head_dim])
+        else:
+            raise RuntimeError(
+                "linattn: init_state needs k_proj.weight for its device and dtype; "
+                "step on no tokens gives the same state"
+            )
+        kv = widen(key).new_zeros([n, self.num_kv_heads, self._count_features(key), self.head_dim])
+        return State(kv, kv.new_zeros([n, self.num_kv_heads, kv.size(2) if normalize else 0]))
+
+    def _count_features(self, key: Tensor) -> int:
+        if isinstance(self.feature_map, str):
+            return key.size(3)
+        else:  # TorchScript compiles only the branch that applies
+            return self.feature_map(key).size(3)

@@ -7,6 +7,7 @@ from linattn import _window_parts as parts
 from linattn._functional import FeatureMap, scripted_too
 from linattn._window_state import WindowState
 from linattn._windowed import windowed_attention_with_state
+from linattn.nn import _window_pool as pool
 from linattn.nn._options import stored_float
 from linattn.nn._projected import ProjectedAttention
 
@@ -75,6 +76,55 @@ class WindowedAttention(ProjectedAttention):
         q, k, v = self._project(x)
         return self._attend(q, k, v, state, self.window, key_padding_mask)
 
+    @scripted_too
+    def step_(
+        self,
+        x: Tensor,
+        state: WindowState,
+        key_padding_mask: Tensor | None = None,
+        slots: Tensor | None = None,
+    ) -> Tensor:
+        """Take one token, and update ``state`` in place. Not differentiable.
+
+        It runs :meth:`step` and copies the result into the state, so it saves no time.
+
+        Args:
+            x: ``[B, 1, E]``, as is the output.
+            state: as for :meth:`step`, or with ``slots`` of any number of sequences.
+            key_padding_mask: bool ``[B, 1]``, True where the state is to stay as it is.
+            slots: int32 or int64 ``[B]``, each sequence's row of the state. A negative slot skips
+                the sequence, whose output is 0.
+        """
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            pool.check_type(state)
+        q, k, v = self._project(x)
+        if x.size(1) != 1:
+            raise ValueError(
+                f"linattn: step_ takes one token, got {x.size(1)} in x; step takes any number"
+            )
+        pool.check_state(state, q)
+        if slots is None:
+            out, new = self._attend(q, k, v, state, self.window, key_padding_mask)
+            _refuse_gradient(out)
+            pool.write(state, new)
+            return out
+        is_live = pool.has_row(x, state, key_padding_mask, slots)
+        if x.size(0) == 0 or state.kv.size(0) == 0:
+            return q.new_zeros(x.shape)
+        rows, skipped = slots.long().masked_fill(~is_live, 0), ~is_live[:, None]
+        mask = skipped if key_padding_mask is None else skipped | key_padding_mask
+        out, new = self._attend(q, k, v, pool.read(state, rows), self.window, mask)
+        _refuse_gradient(out)
+        pool.write_rows(state, new, rows, is_live)
+        return out.masked_fill(skipped[:, :, None], 0.0)
+
+    @scripted_too
+    def init_state(self, n: int) -> WindowState:
+        """The state of ``n`` sequences before any token, on the layer's device."""
+        kv, z = self._empty_state(n, True)
+        key = kv.new_zeros([n, self.num_kv_heads, self.window, self.head_dim])
+        return WindowState(kv, z, key, torch.zeros_like(key), kv.new_zeros([n], dtype=torch.int64))
+
     def extra_repr(self) -> str:
         return f"{self.embed_dim}, {self.num_heads}, window={self.window}"
 
@@ -105,3 +155,8 @@ class WindowedAttention(ProjectedAttention):
                 key_padding_mask=mask,
             )  # fmt: skip
         return self._merge(out), new_state
+
+
+def _refuse_gradient(out: Tensor) -> None:
+    if out.requires_grad:
+        raise RuntimeError("linattn: step_ is not differentiable; call it under torch.no_grad()")

@@ -1,0 +1,144 @@
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, silu
+
+from linattn._state import widen
+from linattn.models import gated_delta_rule, gated_delta_rule_step
+from linattn.models._attend import Result, gate_softplus
+from linattn.nn._block import Block, check_head_sizes, check_sizes, short_convolution
+from linattn.nn._options import stored_float
+
+
+class GatedDeltaNet(Block):
+    """A Gated DeltaNet or Kimi Delta Attention (KDA) block, from ``[B, T, E]`` to ``[B, T, E]``.
+
+    Projections of x give q, k and v, which pass a short convolution with SiLU, and the gates a, b
+    and z. :func:`linattn.models.gated_delta_rule` runs on q and k of length 1, with
+    ``beta = sigmoid(b)`` and the log decay ``-exp(A_log)·softplus(a + dt_bias)``. Each head's
+    output is RMS-normalised and multiplied by ``silu(z)``, and all are projected back.
+
+    Args:
+        embed_dim: E.
+        num_heads: query and key heads.
+        head_dim: their size; by default ``embed_dim // num_heads``.
+        num_value_heads: a multiple of ``num_heads``; by default as many.
+        conv_size: the convolution's taps, from 1 to 8.
+        decay: ``"head"`` for one decay per value head, or ``"channel"`` for KDA's one per key
+            channel. KDA also projects to a and z through rank ``head_dim``, and gates the output
+            by ``sigmoid(z)``.
+        value_head_dim: the size of a value head; by default ``head_dim``.
+        norm_eps: added to the mean square in the norm.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        *,
+        head_dim: int | None = None,
+        num_value_heads: int | None = None,
+        conv_size: int = 4,
+        decay: Literal["head", "channel"] = "head",
+        value_head_dim: int | None = None,
+        norm_eps: float = 1e-6,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        value_heads = num_heads if num_value_heads is None else num_value_heads
+        check_sizes(embed_dim=embed_dim, num_heads=num_heads, num_value_heads=value_heads)
+        if head_dim is None and embed_dim % num_heads != 0:
+            raise ValueError(
+                f"linattn: without head_dim, num_heads must divide embed_dim, {embed_dim}, "
+                f"got {num_heads}"
+            )
+        if value_heads % num_heads != 0:
+            raise ValueError(
+                f"linattn: num_value_heads must be a multiple of num_heads, {num_heads}, "
+                f"got {value_heads}"
+            )
+        if decay not in ("head", "channel"):
+            raise ValueError(f"linattn: decay must be 'head' or 'channel', got {decay!r}")
+        self.embed_dim = embed_dim
+        self.num_heads = num_heads
+        self.num_value_heads = value_heads
+        self.head_dim = embed_dim // num_heads if head_dim is None else head_dim
+        self.value_head_dim = self.head_dim if value_head_dim is None else value_head_dim
+        self.decay = decay
+        check_head_sizes(head_dim=self.head_dim, value_head_dim=self.value_head_dim)
+
+        like: Any = {"device": device, "dtype": dtype}
+        values = value_heads * self.value_head_dim
+        channels = 2 * num_heads * self.head_dim + values
+        decays = value_heads if decay == "head" else value_heads * self.head_dim
+        self.in_proj_qkv = nn.Linear(embed_dim, channels, bias=False, **like)
+        self.in_proj_z = self._gate_projection(values, like)
+        self.in_proj_b = nn.Linear(embed_dim, value_heads, bias=False, **like)
+        self.in_proj_a = self._gate_projection(decays, like)
+        self.conv1d = short_convolution(channels, conv_size, bias=False, **like)
+        self.A_log = nn.Parameter(torch.empty(value_heads, **like))
+        self.dt_bias = nn.Parameter(torch.empty(decays, **like))
+        self.norm = nn.RMSNorm(self.value_head_dim, stored_float("norm_eps", norm_eps), **like)
+        self.out_proj = nn.Linear(values, embed_dim, bias=False, **like)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw every parameter anew, those of the submodules too."""
+        self._reset(smallest_rate=0 if self.decay == "head" else 1)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.embed_dim}, {self.num_heads}, head_dim={self.head_dim}, "
+            f"num_value_heads={self.num_value_heads}, decay={self.decay!r}"
+        )
+
+    def _gate_projection(self, size: int, like: Any) -> nn.Module:
+        if self.decay == "head":
+            return nn.Linear(self.embed_dim, size, bias=False, **like)
+        return nn.Sequential(
+            nn.Linear(self.embed_dim, self.head_dim, bias=False, **like),
+            nn.Linear(self.head_dim, size, bias=False, **like),
+        )
+
+    def _kv_shape(self) -> tuple[int, int, int]:
+        return self.num_value_heads, self.head_dim, self.value_head_dim
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+        step = gate_softplus(widen(self.in_proj_a(x)) + self.dt_bias)
+        rate = widen(self.A_log).exp()
+        if self.decay == "channel":
+            step, rate = step.unflatten(2, (self.num_value_heads, self.head_dim)), rate[:, None]
+        beta = widen(self.in_proj_b(x)).sigmoid()
+        return self.in_proj_qkv(x), self.in_proj_z(x), (step * -rate, beta)
+
+    def _split(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        key_shape = (self.num_heads, self.head_dim)
+        keys = self.num_heads * self.head_dim
+        q, k, v = mixed.split_with_sizes((keys, keys, mixed.size(2) - 2 * keys), 2)
+        v = v.unflatten(2, (self.num_value_heads, self.value_head_dim))
+        return q.unflatten(2, key_shape), k.unflatten(2, key_shape), v
+
+    def _recur(
+        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor | None,
+        returns_state: bool, **options: Any,
+    ) -> Result:  # fmt: skip
+        g, beta = gates
+        return gated_delta_rule(
+            *self._split(mixed), g, beta, initial_state=kv, output_final_state=returns_state,
+            use_qk_l2norm_in_kernel=True, **options,
+        )  # fmt: skip
+
+    def _recur_step(
+        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
+    ) -> Tensor:
+        g, beta = gates
+        return gated_delta_rule_step(
+            *self._split(mixed), g, beta, kv, use_qk_l2norm_in_kernel=True, **options
+        )
+
+    def _finish(self, out: Tensor, z: Tensor) -> Tensor:
+        norm = self.norm
+        out = rms_norm(out, (self.value_head_dim,), norm.weight.to(out.dtype), norm.eps)
+        return self.out_proj(out.flatten(2) * (silu(z) if self.decay == "head" else z.sigmoid()))

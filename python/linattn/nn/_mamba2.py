@@ -1,0 +1,135 @@
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+
+from linattn._state import widen
+from linattn._transforms import without_autocast
+from linattn.models import ssd, ssd_step
+from linattn.models._attend import Result
+from linattn.nn._block import Block, check_head_sizes, check_sizes, short_convolution
+from linattn.nn._options import stored_float
+
+
+class Mamba2(Block):
+    """A Mamba-2 block, from ``[B, T, E]`` to ``[B, T, E]``.
+
+    One projection gives the gate z, the step dt, and x, B and C, which pass a short convolution
+    with SiLU. :func:`linattn.models.ssd` runs with ``A = -exp(A_log)``. Its output is multiplied by
+    ``silu(z)``, RMS-normalised within each group, and projected back.
+
+    Args:
+        embed_dim: E.
+        head_dim: the size of a head. There are ``expand * embed_dim // head_dim`` of them.
+        state_size: the size of B and C.
+        expand: the block's inner width, as a multiple of E.
+        num_groups: how many B and C there are, a divisor of the number of heads.
+        conv_size: the convolution's taps, from 1 to 8.
+        norm_eps: added to the mean square in the norm.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        *,
+        head_dim: int = 64,
+        state_size: int = 128,
+        expand: int = 2,
+        num_groups: int = 1,
+        conv_size: int = 4,
+        norm_eps: float = 1e-5,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(embed_dim=embed_dim, expand=expand, num_groups=num_groups)
+        check_head_sizes(head_dim=head_dim, state_size=state_size)
+        inner = expand * embed_dim
+        if inner % head_dim != 0:
+            raise ValueError(
+                f"linattn: head_dim must divide expand * embed_dim, {inner}, got {head_dim}"
+            )
+        heads = inner // head_dim
+        if heads % num_groups != 0:
+            raise ValueError(f"linattn: num_groups must divide the {heads} heads, got {num_groups}")
+        self.embed_dim = embed_dim
+        self.num_heads = heads
+        self.head_dim = head_dim
+        self.state_size = state_size
+        self.num_groups = num_groups
+
+        like: Any = {"device": device, "dtype": dtype}
+        channels = inner + 2 * num_groups * state_size
+        self.in_proj = nn.Linear(embed_dim, inner + channels + heads, bias=False, **like)
+        self.conv1d = short_convolution(channels, conv_size, bias=True, **like)
+        self.A_log = nn.Parameter(torch.empty(heads, **like))
+        self.dt_bias = nn.Parameter(torch.empty(heads, **like))
+        self.D = nn.Parameter(torch.empty(heads, **like))
+        self.norm = nn.RMSNorm(inner, stored_float("norm_eps", norm_eps), **like)
+        self.out_proj = nn.Linear(inner, embed_dim, bias=False, **like)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw every parameter anew, those of the submodules too."""
+        self._reset(smallest_rate=1)
+        nn.init.ones_(self.D)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.embed_dim}, head_dim={self.head_dim}, state_size={self.state_size}, "
+            f"num_groups={self.num_groups}"
+        )
+
+    def _kv_shape(self) -> tuple[int, int, int]:
+        return self.num_heads, self.state_size, self.head_dim
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+        inner = self.num_heads * self.head_dim
+        channels = inner + 2 * self.num_groups * self.state_size
+        z, mixed, dt = self.in_proj(x).split_with_sizes((inner, channels, self.num_heads), 2)
+        A = -widen(self.A_log).exp()
+        return mixed, z.unflatten(2, (self.num_heads, self.head_dim)), (dt, A)
+
+    def _operands(
+        self, mixed: Tensor, gates: tuple[Tensor, ...]
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """x, dt, A, B and C, for a call with autocast off."""
+        if mixed.dtype == torch.float16:  # only the norm brings y back into float16's range
+            mixed = mixed.float()
+        groups, size = (self.num_groups, self.state_size), self.num_groups * self.state_size
+        x, B, C = mixed.split_with_sizes((mixed.size(2) - 2 * size, size, size), 2)
+        dt, A = gates
+        x = x.unflatten(2, (self.num_heads, self.head_dim))
+        return x, dt, A, B.unflatten(2, groups), C.unflatten(2, groups)
+
+    def _recur(
+        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor | None,
+        returns_state: bool, **options: Any,
+    ) -> Result:  # fmt: skip
+        with without_autocast(mixed):
+            result = ssd(
+                *self._operands(mixed, gates), D=self.D, z=z, dt_bias=self.dt_bias,
+                dt_softplus=True, initial_states=None if kv is None else kv.mT,
+                return_final_states=returns_state, **options,
+            )  # fmt: skip
+        return (result, None) if isinstance(result, Tensor) else (result[0], result[1].mT)
+
+    def _recur_step(
+        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
+    ) -> Tensor:
+        with without_autocast(mixed):
+            return ssd_step(
+                *self._operands(mixed, gates), kv.mT, D=self.D, z=z, dt_bias=self.dt_bias,
+                dt_softplus=True, **options,
+            )  # fmt: skip
+
+    def _finish(self, out: Tensor, z: Tensor) -> Tensor:
+        norm, size = self.norm, self.num_heads * self.head_dim // self.num_groups
+        weight = norm.weight.to(out.dtype)
+        if self.num_groups == 1:
+            out = rms_norm(out.flatten(2), (size,), weight, norm.eps)
+        else:
+            groups = out.reshape(*out.shape[:2], self.num_groups, size)
+            out = rms_norm(groups, (size,), None, norm.eps).flatten(2) * weight
+        return self.out_proj(out.to(z.dtype))

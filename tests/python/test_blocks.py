@@ -1,0 +1,226 @@
+"""GatedDeltaNet and Mamba2: against the layers of transformers, and what is theirs alone."""
+
+import copy
+from itertools import pairwise
+
+import pytest
+import torch
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
+from torch.nn.functional import softplus
+
+from linattn.nn import GatedDeltaNet, Mamba2
+
+E = 24
+DELTA = {"head_dim": 8, "num_value_heads": 4, "value_head_dim": 12}
+BLOCKS = {
+    "delta": lambda **more: GatedDeltaNet(E, 2, **DELTA | more),
+    "kda": lambda **more: GatedDeltaNet(E, 2, decay="channel", **DELTA | more),
+    "mamba2": lambda **more: Mamba2(E, **{"head_dim": 12, "state_size": 8, "num_groups": 2} | more),
+}
+KIMI_NAMES = {  # ours, by those of transformers
+    "forget_gate.f_a_proj": "in_proj_a.0",
+    "forget_gate.f_b_proj": "in_proj_a.1",
+    "forget_gate.": "",
+    "g_a_proj": "in_proj_z.0",
+    "g_b_proj": "in_proj_z.1",
+    "b_proj": "in_proj_b",
+    "o_norm": "norm",
+    "o_proj": "out_proj",
+}
+
+
+def from_kimi(tensors):
+    ours = {"in_proj_qkv.weight": torch.cat([tensors.pop(f"{x}_proj.weight") for x in "qkv"])}
+    for name, x in tensors.items():
+        prefix = next((old for old in KIMI_NAMES if name.startswith(old)), "")
+        ours[KIMI_NAMES.get(prefix, "") + name.removeprefix(prefix)] = x
+    return ours | {"A_log": ours["A_log"].flatten()}
+
+
+def pair(name):
+    """A layer of transformers, ours of the same sizes, and the renaming of their tensors."""
+    transformers = pytest.importorskip("transformers", "5.27")
+    models, common = transformers.models, {"hidden_size": E, "num_hidden_layers": 1}
+    if name == "qwen3_5":
+        config = transformers.Qwen3_5TextConfig(
+            **common, linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8,
+            linear_value_head_dim=12,
+        )  # fmt: skip
+        theirs = models.qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet(config, 0)
+        return theirs, BLOCKS["delta"](), dict
+    if name == "kimi_linear":
+        config = transformers.KimiLinearConfig(**common, linear_num_heads=3, linear_head_dim=8)
+        theirs = models.kimi_linear.modeling_kimi_linear.KimiLinearDeltaAttention(config, 0)
+        return theirs, GatedDeltaNet(E, 3, decay="channel", norm_eps=config.rms_norm_eps), from_kimi
+    groups = int(name[-1])
+    config = transformers.Mamba2Config(
+        **common, num_heads=4, head_dim=12, state_size=8, n_groups=groups, chunk_size=16
+    )
+    theirs = models.mamba2.modeling_mamba2.Mamba2Mixer(config, 0)
+    return theirs, BLOCKS["mamba2"](num_groups=groups), dict
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "mamba2-1", "mamba2-2"])
+def test_a_block_is_that_of_transformers(device, name):
+    theirs, ours, rename = pair(name)
+    for key, parameter in theirs.named_parameters():
+        torch.nn.init.normal_(parameter, -2.0 if "dt_bias" in key else 0.0, 0.4)
+    ours.to(device).load_state_dict(rename(theirs.state_dict()))
+    x, upstream = torch.randn(2, 2, 70, E)
+
+    def results(layer, device):
+        leaf = x.to(device, copy=True).requires_grad_()
+        out = layer(leaf)
+        out.backward(upstream.to(device))
+        return {"out": out, "x": leaf.grad} | {k: y.grad for k, y in layer.named_parameters()}
+
+    actual, expected = results(ours, device), rename(results(theirs.eval(), "cpu"))
+    assert actual.keys() == expected.keys()
+    for key, wanted in expected.items():
+        assert_within(actual[key], wanted, 1e-5 if key == "out" else 5e-5, key)
+
+
+def with_gradients(layer, out, x, upstream):
+    return torch.autograd.grad(out, [x, *layer.parameters()], upstream)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_masked_tokens_are_absent_whatever_they_hold(device, name):
+    layer = BLOCKS[name](device=device, dtype=F64)
+    x, upstream = torch.randn(2, 1, 30, E, dtype=F64).to(device)
+    mask = (torch.rand(1, 30) < 0.4).index_fill(1, torch.tensor([0, 29]), True).to(device)
+    kept, short_x = ~mask[0], x[~mask][None].requires_grad_()
+    expected, expected_state = layer.step(short_x)
+    wanted = with_gradients(layer, expected, short_x, upstream[:, kept])
+    x = x.masked_fill(mask[..., None], torch.nan).requires_grad_()
+    stepped, state = layer.step(x, None, mask)
+    for out in (layer(x, mask), stepped):
+        grads = with_gradients(layer, out, x, upstream)
+        for actual, alone in ((out, expected), (grads[0], wanted[0])):
+            assert_within(actual[:, kept], alone, 1e-10)
+            assert not actual[mask].any()
+        for actual, alone in zip((*grads[1:], *state), (*wanted[1:], *expected_state), strict=True):
+            assert_within(actual, alone, 1e-10)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_packed_sequences_are_each_as_if_alone(device, name):
+    layer, offsets = BLOCKS[name](device=device, dtype=F64), [0, 2, 2, 3, 20]
+    x, upstream = torch.randn(2, 1, 24, E, dtype=F64).to(device)
+    x[:, 20:] = torch.nan
+    x.requires_grad_()
+    cu_seqlens = torch.tensor(offsets, device=device)
+    start = layer.step(torch.randn(4, 5, E).to(x))[1].detach()
+    alone = [layer.step(x[:, a:b], start.select([n])) for n, (a, b) in enumerate(pairwise(offsets))]
+    expected = torch.cat([out for out, _ in alone], 1)
+    out, state = layer.step(x, start, cu_seqlens=cu_seqlens)
+    assert_within(out[:, :20], expected, 1e-10)
+    assert not out[:, 20:].any()
+    for actual, *rows in zip(state, *(state for _, state in alone), strict=True):
+        assert_within(actual, torch.cat(rows), 1e-10)
+    grads = with_gradients(layer, out, x, upstream)
+    wanted = with_gradients(layer, expected, x, upstream[:, :20])
+    for actual, each in zip(grads, wanted, strict=True):
+        assert_within(actual, each, 1e-10)
+    assert_within(layer(x, cu_seqlens=cu_seqlens)[:, 3:20], layer(x[:, 3:20]), 1e-10)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
+@pytest.mark.parametrize("how", ["cast", "autocast"])
+def test_half_precision_is_near_float64(device, name, dtype, how):
+    exact = BLOCKS[name](dtype=dtype).double()
+    layer = copy.deepcopy(exact).to(device, dtype if how == "cast" else F32)
+    x, upstream = torch.randn(2, 2, 40, E).to(dtype).double()
+    leaf = x.to(layer.A_log).requires_grad_()
+    with torch.autocast(device, dtype, enabled=how == "autocast"):
+        out = layer(leaf)
+    expected = exact(x.requires_grad_())
+    assert out.dtype == dtype
+    assert_within(out, expected, 2 * BOUNDS[dtype])
+    grads = with_gradients(layer, out, leaf, upstream.to(out))
+    wanted = with_gradients(exact, expected, x, upstream)
+    for i, (actual, each) in enumerate(zip(grads, wanted, strict=True)):
+        assert_within(actual, each, 6 * BOUNDS[dtype], f"gradient {i}")
+
+
+@pytest.mark.parametrize("how", ["cast", "autocast"])
+@torch.no_grad()
+def test_float16_mamba2_does_not_overflow_before_its_norm(device, how):
+    exact = BLOCKS["mamba2"](dtype=F16).double()
+    exact.A_log.fill_(-12)
+    exact.dt_bias.fill_(30)
+    x = (4 * torch.randn(1, 1, E)).half().double().expand(1, 2048, E)
+    expected, final = exact.step(x)
+    assert final.kv.abs().max() > 2 * torch.finfo(F16).max
+    layer = copy.deepcopy(exact).to(device, F16 if how == "cast" else F32)
+    x = x.to(layer.D)
+    with torch.autocast(device, F16, enabled=how == "autocast"):
+        assert_within(layer(x), expected, 3 * BOUNDS[F16])
+        state = layer.step(x[:, 1:])[1]
+        assert_within(layer.step_(x[:, :1], state), expected[:, -1:], 3 * BOUNDS[F16])
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("conv_size", [1, 8])
+@torch.no_grad()
+def test_the_smallest_and_largest_convolution(device, name, conv_size):
+    layer = BLOCKS[name](conv_size=conv_size, device=device)
+    x, state = torch.randn(2, 10, E, device=device), layer.init_state(2)
+    assert state.conv.size(2) == conv_size - 1
+    assert_within(torch.cat([layer.step_(y, state) for y in x.split(1, 1)], 1), layer(x), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "smallest_rate"),
+    [
+        (lambda **like: GatedDeltaNet(4, 512, head_dim=2, **like), 0),
+        (lambda **like: GatedDeltaNet(4, 512, head_dim=2, decay="channel", **like), 1),
+        (lambda **like: Mamba2(4, expand=128, head_dim=1, state_size=2, **like), 1),
+    ],
+    ids=list(BLOCKS),
+)
+def test_the_initialisation_is_the_papers_also_from_the_meta_device(make, smallest_rate):
+    layer = make(device="meta", dtype=F64)
+    assert all(x.is_meta and x.dtype == F64 for x in layer.parameters())
+    layer.to_empty(device="cpu").requires_grad_(False)
+    for x in layer.parameters():
+        x.fill_(torch.nan)
+    layer.reset_parameters()
+    for each in (layer, make()):
+        assert all(x.isfinite().all() for x in each.parameters())
+        rate, step = each.A_log.exp(), softplus(each.dt_bias)
+        assert smallest_rate < rate.min() < smallest_rate + 0.5
+        assert 15.5 < rate.max() <= 16
+        assert 0.00099 < step.min() < 0.008 < step.median() < 0.013 < step.max() < 0.101
+        assert each.norm.weight.eq(1).all()
+        assert getattr(each, "D", torch.ones(1)).eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (
+            lambda: GatedDeltaNet(8, 3),
+            "without head_dim, num_heads must divide embed_dim, 8, got 3",
+        ),
+        (lambda: GatedDeltaNet(8, 0), "num_heads must be positive, got 0"),
+        (lambda: GatedDeltaNet(8, 2, num_value_heads=3), "num_value_heads must be a multiple"),
+        (lambda: GatedDeltaNet(8, 2, head_dim=2000), "head_dim must be from 1 to 1024, got 2000"),
+        (lambda: GatedDeltaNet(8, 2, conv_size=9), "conv_size must be from 1 to 8, got 9"),
+        (lambda: GatedDeltaNet(8, 2, decay="token"), "decay must be 'head' or 'channel'"),
+        (lambda: Mamba2(8), r"head_dim must divide expand \* embed_dim, 16, got 64"),
+        (lambda: Mamba2(64, num_groups=3), "num_groups must divide the 2 heads, got 3"),
+        (lambda: Mamba2(64, state_size=0), "state_size must be from 1 to 1024, got 0"),
+        (lambda: Mamba2(64, expand=1.5), "expand must be an int, got 1.5"),
+        (
+            lambda: Mamba2(32)(torch.zeros(3, 32)),
+            r"x must have shape \[B, T, 32\], got .*\[3, 32\]",
+        ),
+        (lambda: Mamba2(32)(torch.zeros(1, 3, 32), torch.zeros(1, 3)), "key_padding_mask .* bool"),
+        (lambda: Mamba2(32).step(torch.zeros(1, 3, 32), (1, 2)), "state must be a LayerState"),
+    ],
+)
+def test_misuse_is_named(make, message):
+    with pytest.raises((TypeError, ValueError), match=f"linattn: {message}"):
+        make()
