@@ -1,9 +1,11 @@
-"""Trains a small byte-level language model made of linattn.nn.LinearAttention, and samples it."""
+"""Trains a small byte-level language model made of one of linattn's layers, and samples it."""
 
 import argparse
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import corpus
 import torch
@@ -17,17 +19,26 @@ WIDTH, HEADS, LAYERS = 128, 4, 2
 RECENT = 4  # bytes that the embedding of a position covers
 BATCH, LENGTH = 8, 256
 
+State = linattn.State | linattn.WindowState | linattn.nn.LayerState
+MIXERS: dict[str, Callable[[], Any]] = {
+    "linear": lambda: linattn.nn.LinearAttention(WIDTH, HEADS, is_causal=True),
+    "windowed": lambda: linattn.nn.WindowedAttention(WIDTH, HEADS, window=16),
+    "gated_deltanet": lambda: linattn.nn.GatedDeltaNet(WIDTH, HEADS),
+    "kda": lambda: linattn.nn.GatedDeltaNet(WIDTH, HEADS, decay="channel"),
+    "mamba2": lambda: linattn.nn.Mamba2(WIDTH, head_dim=32, state_size=32),
+}
+
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, layer: str) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
-        self.attention = linattn.nn.LinearAttention(WIDTH, HEADS, is_causal=True)
+        self.attention = MIXERS[layer]()
         self.mlp = nn.Sequential(
             nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.ReLU(), nn.Linear(3 * WIDTH, WIDTH)
         )
 
-    def forward(self, x: Tensor, state: linattn.State | None = None) -> Tensor:
+    def forward(self, x: Tensor, state: State | None = None) -> Tensor:
         """A whole sequence, or one token that goes into ``state``."""
         normed = self.norm(x)
         x = x + (self.attention(normed) if state is None else self.attention.step_(normed, state))
@@ -35,14 +46,14 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """A state is a sum, so it has no sense of order. Each position therefore embeds the last few
-    bytes, and attention supplies all that came before them."""
+    """Plain linear attention's state is a sum, so it has no sense of order. Each position therefore
+    embeds the last few bytes, and the layers supply all that came before them."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer: str) -> None:
         super().__init__()
         self.embedding = nn.Embedding(RECENT * BYTES, WIDTH)
         nn.init.normal_(self.embedding.weight, std=0.1)
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
+        self.blocks = nn.ModuleList(Block(layer) for _ in range(LAYERS))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, BYTES))
 
     def embed(self, text: Tensor) -> Tensor:
@@ -55,7 +66,10 @@ class LanguageModel(nn.Module):
             x = block(x)
         return self.head(x)
 
-    def step(self, text: Tensor, states: list[linattn.State]) -> Tensor:
+    def init_states(self, n: int) -> list[State]:
+        return [x.attention.init_state(n) for x in self.blocks if isinstance(x, Block)]
+
+    def step(self, text: Tensor, states: list[State]) -> Tensor:
         """The logits after the last byte of ``text``, at a cost that does not grow with it."""
         x = self.embed(text[:, -RECENT:])[:, -1:]
         for block, state in zip(self.blocks, states, strict=True):
@@ -84,7 +98,13 @@ def bigram_bits(training: Tensor, held_out: Tensor) -> float:
 
 
 def train(model: LanguageModel, training: Tensor, steps: int) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
+    # Weight decay would pull these from the spread of time scales that they start with.
+    kept = {x for name, x in model.named_parameters() if name.endswith(("A_log", "dt_bias", ".D"))}
+    groups: list[dict[str, Any]] = [
+        {"params": [x for x in model.parameters() if x not in kept], "weight_decay": 0.1},
+        {"params": [x for x in model.parameters() if x in kept], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, steps, pct_start=0.11)
     windows = training.flatten().unfold(0, LENGTH + 1, 1)
     start = time.perf_counter()
@@ -103,8 +123,7 @@ def train(model: LanguageModel, training: Tensor, steps: int) -> None:
 
 def generate(model: LanguageModel, prompt: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Continue ``prompt`` through the recurrent state; return the text and every step's logits."""
-    size = WIDTH // HEADS
-    states = [linattn.State.zeros(1, HEADS, size, size, device=prompt.device) for _ in model.blocks]
+    states = model.init_states(1)
     text, logits = prompt, []
     for length in range(1, prompt.size(1) + count):
         logits.append(model.step(text[:, :length], states))
@@ -121,6 +140,7 @@ def can_use_gpu() -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="by default, Python's reference manual")
+    parser.add_argument("--layer", choices=MIXERS, default="linear")
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--prompt", default="A function ")
     parser.add_argument("--device", default="cuda" if can_use_gpu() else "cpu")
@@ -133,7 +153,7 @@ def main() -> None:
     training, held_out = (rows.to(device) for rows in split(source))
     kernels = linattn.build_info()["cpu_isa"] if device.type == "cpu" else device.type
     print(f"Training on {training.numel():,} bytes with the {kernels} kernels")
-    model = LanguageModel().to(device)
+    model = LanguageModel(arguments.layer).to(device)
     train(model, training, arguments.steps)
 
     with torch.no_grad():
