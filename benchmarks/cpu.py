@@ -8,8 +8,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import cpu_conv
 import cpu_gates
+import cpu_heads
 import cpu_inputs
+import cpu_steps
 import onnxruntime
 import peers
 import plain
@@ -66,13 +69,9 @@ def checked_calls(
     return calls
 
 
-def checked_onnx_runtime(inputs: Tokens, kv: Tensor | None = None) -> Call:
-    query, key, value = inputs
-    call = peers.onnx_runtime(query, key, value, kv)
-    state = None if kv is None else (kv, kv[..., 0, :0])
-    expected, _ = linattn.reference.linear_attention_with_state(
-        query, key, value, state, feature_map="identity", normalize=False
-    )
+def checked_onnx_runtime(inputs: Tokens) -> Call:
+    call = peers.onnx_runtime(*inputs)
+    expected = reference(*inputs, feature_map="identity", normalize=False)
     require_close("ONNX Runtime", call(), expected, 1e-3)
     return call
 
@@ -178,27 +177,6 @@ def compare_window(_: argparse.Namespace) -> None:
     print_table("A window of 64 at 1,8,16384,64, ms", ["", "linattn", "SDPA", "against it"], rows())
 
 
-def compare_decoding(_: argparse.Namespace) -> None:
-    token = random_tokens((1, 16, 1, 128))
-    young = linattn.linear_attention_with_state(*random_tokens((1, 16, 10, 128)))[1]
-    old, block = young, random_tokens((1, 16, 5000, 128))
-    for _block in range(200):
-        old = linattn.linear_attention_with_state(*block, old)[1]
-    calls = {"ONNX Runtime": checked_onnx_runtime(token, young.kv.clone())}
-    for name, state in {"young": young, "old": old}.items():
-        expected, _state = linattn.reference.linear_attention_with_state(*token, state)
-        working = state.clone()
-        require_close("decode_step", linattn.decode_step(*token, working), expected, 1e-5)
-        calls[name] = partial(linattn.decode_step, *token, working)
-    times = best_times(calls, rounds=10)
-    row = [f"{times[name] * 1e6:.1f}" for name in ("young", "old", "ONNX Runtime")]
-    print_table(
-        "decode_step at 1,16,1,128, microseconds",
-        ["from a state of 10 tokens", "of a million", "ONNX Runtime", "against it"],
-        [[*row, against(times["ONNX Runtime"] / times["young"], 2)]],
-    )
-
-
 def extra_memory(shape: Shape, threads: int) -> float:
     """The peak of resident memory in a forward and backward call beyond its results, as a share of
     the inputs. It needs Linux, glibc and a fresh process, whose heap holds no pages to reuse."""
@@ -274,9 +252,11 @@ SECTIONS = {
     "lengths": compare_lengths,
     "inputs": lambda _: cpu_inputs.compare(SHAPES[:3]),
     "gates": lambda _: cpu_gates.compare(SHAPES[:2]),
+    "heads": lambda _: cpu_heads.compare(),
+    "conv": lambda _: cpu_conv.compare(),
     "models": lambda _: cpu_gates.compare_models(),
     "window": compare_window,
-    "decode": compare_decoding,
+    "decode": lambda _: cpu_steps.compare(),
     "scaling": measure_scaling,
     "drift": measure_drift,
 }

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
 
+import gpu_conv
 import gpu_fla
 import gpu_peers
 import torch
 from gpu_cases import (
+    BOUNDS,
     CASES,
     RULES,
     Case,
@@ -28,7 +30,6 @@ from gpu_timing import copy_seconds, extra_bytes, median_seconds
 from timing import Rows, milliseconds, print_table
 from torch import Tensor
 
-BOUNDS = {torch.bfloat16: 1e-2, torch.float32: 1e-5}  # those of docs/numerics.md
 SECONDS_AFTER_TUNING = 35  # to time flash-linear-attention
 
 
@@ -44,7 +45,8 @@ class Ours:
         for case in cases:
             inputs, upstream = draw(case, device)
             expected = expected_results(case, inputs, upstream)
-            self.expected[case] = expected[0][:, :, -16:].cpu()
+            if not case.pooled:  # which the peers are not asked for
+                self.expected[case] = expected[0][:, :, -16:].cpu()
             for name in case.passes:
                 call = as_call(partial(attend, case), name, inputs, upstream)
                 errors = list(map(error_of, call(), expected))
@@ -143,7 +145,8 @@ def main() -> None:
         default="cuda",
         help="cpu rehearses this script on small shapes",
     )
-    parser.add_argument("--only", nargs="+", choices=RULES, default=RULES, help="these rules")
+    parts = [*RULES, "conv"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="these rules")
     parser.add_argument(
         "--tuning",
         type=float,
@@ -175,6 +178,8 @@ def main() -> None:
         ],
         ours.rows(cases, device),
     )
+    if "conv" in arguments.only:
+        ours.wrong += gpu_conv.compare(device, card)
     compare_with_torch(ours, device, card)
     compare_with_fla(ours, device, card, arguments.tuning, deadline)
     if ours.wrong:

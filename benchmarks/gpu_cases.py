@@ -11,9 +11,13 @@ from torch import Tensor
 
 import linattn
 
-Inputs = dict[str, Tensor]  # query, key and value; any of log_decay and beta; for a step, kv and z
+Inputs = dict[
+    str, Tensor
+]  # query, key and value; any of log_decay and beta; for a step, kv, z, slots
 Attend = Callable[[Inputs], Tensor]
 Results = Sequence[Tensor]  # the output, then any gradients
+
+BOUNDS = {torch.bfloat16: 1e-2, torch.float32: 1e-5}  # those of docs/numerics.md
 
 # A gate is uniform in (-0.1, 0], so the state keeps about exp(-25) of a token after MEMORY more.
 # The gated reference goes token by token. It is therefore given only the last TAIL + MEMORY tokens.
@@ -48,6 +52,7 @@ class Case:
     rule: str
     shape: Shape
     dtype: torch.dtype = torch.bfloat16
+    pooled: bool = False  # a step with slots, on states that are stored with V before K
 
     @property
     def is_step(self) -> bool:
@@ -58,7 +63,8 @@ class Case:
         return ("step",) if self.is_step else ("forward", "with backward")
 
     def __str__(self) -> str:
-        return f"{self.rule} {label(self.shape)}" + " float32" * (self.dtype == torch.float32)
+        notes = " float32" * (self.dtype == torch.float32) + " pooled" * self.pooled
+        return f"{self.rule} {label(self.shape)}{notes}"
 
     def shrunk(self) -> "Case":
         """The case at a size that a CPU can rehearse."""
@@ -80,6 +86,7 @@ CASES = [
     ),
     *(Case(rule, (64, 32, 1, 128)) for rule in ("elu", "delta", "kda")),
     Case("delta", (4, 16, 1, 128)),
+    *(Case(rule, (64, 32, 1, 128), pooled=True) for rule in ("token", "delta")),
 ]
 
 
@@ -102,6 +109,10 @@ def draw(case: Case, device: str) -> tuple[Inputs, Tensor]:
     if case.is_step:
         inputs["kv"] = torch.randn(batch, heads, dim, dim, device=device)
         inputs["z"] = torch.rand(batch, heads, dim if rule.normalize else 0, device=device)
+    if case.pooled:  # the last sequence, which is checked, has the last row
+        order = torch.arange(batch, device=device)
+        inputs["slots"] = torch.cat([order[:-1].flip(0), order[-1:]])
+        inputs["kv"] = inputs["kv"].mT
     return inputs, upstream
 
 
@@ -136,7 +147,7 @@ def expected_results(case: Case, inputs: Inputs, upstream: Tensor) -> Results:
     forgets = RULES[case.rule].decay_dims > 0 and not case.is_step
     given = slice(-TAIL - MEMORY if forgets else 0, None)
     kept = slice(-TAIL if forgets else 0, None)
-    head = {name: x[-1:, -1:, given].double() for name, x in inputs.items()}
+    head = {name: x[-1:, -1:, given].double() for name, x in inputs.items() if name != "slots"}
     reference = partial(attend, case, reference=True)
     call = as_call(reference, case.passes[-1], head, upstream[-1:, -1:, given].double())
     return [x.detach()[:, :, kept] for x in call()]

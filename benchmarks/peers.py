@@ -16,12 +16,19 @@ from torch import Tensor
 
 
 def onnx_runtime(
-    query: Tensor, key: Tensor, value: Tensor, state: Tensor | None = None, **gates: Tensor
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor | None = None,
+    *,
+    in_place: bool = False,
+    **gates: Tensor,
 ) -> Callable[[], Tensor]:
     """``com.microsoft.LinearAttention``, which has no feature map and no normaliser.
 
     Its inputs are laid out as it wants them, and its results allocated, before any timing.
-    ``gates`` are ``decay`` and ``beta``, as linattn takes them.
+    ``gates`` are ``decay`` and ``beta``, as linattn takes them. ``in_place`` binds the new
+    state to the memory of ``state``.
     """
     batch, heads, length, dim = query.shape
     tokens = {"query": query, "key": key, "value": value}
@@ -32,7 +39,7 @@ def onnx_runtime(
     slots = [*tokens, "past_state", *gates]
     results = {
         "output": torch.empty(batch, length, heads * dim),
-        "present_state": torch.empty(batch, heads, dim, dim),
+        "present_state": inputs["past_state"] if in_place else torch.empty(batch, heads, dim, dim),
     }
     node = onnx.helper.make_node(
         "LinearAttention",

@@ -28,3 +28,10 @@ def chunk_loop(query: Tensor, key: Tensor, value: Tensor, chunk: int) -> Tensor:
         outs.append((q @ kv + scores @ v) / (q @ z + scores.sum(-1, keepdim=True) + EPS))
         kv, z = kv + k.mT @ v, z + k.sum(2)[..., None]
     return torch.cat(outs, 2)
+
+
+def depthwise_silu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The short convolution as torch has it, which wants channels first."""
+    channels, taps = weight.shape
+    y = torch.conv1d(x.mT, weight[:, None], bias, padding=taps - 1, groups=channels)
+    return torch.nn.functional.silu(y[..., : x.size(1)]).mT

@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 
-add_library(linattn_contract OBJECT array.cpp contract.cpp half.cpp reference.cpp trial.cpp)
+add_library(linattn_contract OBJECT array.cpp contract.cpp conv_contract.cpp half.cpp
+  reference.cpp trial.cpp)
 target_include_directories(linattn_contract PUBLIC .)
 target_link_libraries(linattn_contract PUBLIC linattn_settings GTest::gtest_main)
 
@@ -17,7 +18,8 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 linattn_isa_objects(linattn_cpu_wide wide 64 SOURCES ${LINATTN_CPU_KERNELS}
   FLAGS -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= ${sanitizers})
 add_executable(sanitized_cpu_test sanitized_backend.cpp
-  ../../csrc/attention/plan.cpp ../../csrc/cpu/attention/backend.cpp ../../csrc/cpu/threads.cpp)
+  ../../csrc/attention/plan.cpp ../../csrc/cpu/attention/backend.cpp
+  ../../csrc/cpu/conv/backend.cpp ../../csrc/cpu/threads.cpp)
 target_compile_options(sanitized_cpu_test PRIVATE -O1 -g1 ${sanitizers})
 target_link_options(sanitized_cpu_test PRIVATE ${sanitizers})
 target_link_libraries(sanitized_cpu_test PRIVATE linattn_contract linattn_cpu_wide Threads::Threads)
@@ -30,7 +32,7 @@ add_test(NAME api COMMAND api_test)
 foreach(isa IN ITEMS avx2 avx512)
   if(TARGET linattn_cpu_${isa})
     add_test(NAME ${isa}_symbols COMMAND "${CMAKE_COMMAND}" -DNM=${CMAKE_NM} -DISA=${isa}
-      -DOBJECT=$<TARGET_OBJECTS:linattn_cpu_${isa}>
+      "-DOBJECTS=$<TARGET_OBJECTS:linattn_cpu_${isa}>"
       -P "${CMAKE_CURRENT_SOURCE_DIR}/check_isa_symbols.cmake")
   endif()
 endforeach()

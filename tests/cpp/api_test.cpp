@@ -48,6 +48,38 @@ TEST_F(Api, GatesAreOptionsWithGradients) {
   EXPECT_TRUE(idle.beta.grad().all().item<bool>());
 }
 
+TEST_F(Api, AStepTakesSlots) {
+  const auto token = [](const at::Tensor& x) { return x.narrow(2, 0, 1); };
+  State state = std::get<1>(linear_attention_with_state(query, key, value));
+  State swapped{state.kv.flip(0), state.z.flip(0)};
+  const Options options{.slots = torch::tensor({1, 0})};
+  EXPECT_TRUE(decode_step(token(query), token(key), token(value), swapped, options)
+                  .equal(decode_step(token(query), token(key), token(value), state)));
+  EXPECT_TRUE(swapped.kv.flip(0).equal(state.kv));
+  EXPECT_THROW(linear_attention(query, key, value, options), c10::ValueError);
+}
+
+TEST(Conv, FollowsTorchsOwnAndContinuesByAStep) {
+  const at::Tensor x = at::rand({2, 6, 5}, at::kDouble);
+  const at::Tensor weight = at::rand({5, 3}, at::kDouble).requires_grad_();
+  const ConvOptions silu{.activation = "silu"};
+  const at::Tensor whole = causal_conv1d(x, weight, {}, silu);
+  const at::Tensor padded = torch::conv1d(x.mT(), weight.unsqueeze(1), {}, 1, 2, 1, 5);
+  const at::Tensor expected = torch::silu(padded.narrow(2, 0, 6).mT());
+  EXPECT_TRUE(whole.allclose(expected));
+  (whole.sum() - expected.sum()).backward();
+  EXPECT_LT(weight.grad().abs().max().item<double>(), 1e-12);
+
+  const torch::NoGradGuard no_grad;
+  const at::Tensor state = std::get<1>(causal_conv1d_with_state(x.narrow(1, 0, 5), weight));
+  const at::Tensor last = x.narrow(1, 5, 1);
+  EXPECT_TRUE(causal_conv1d_step(last, weight, {}, state, silu).equal(whole.narrow(1, 5, 1)));
+  EXPECT_TRUE(state.equal(x.narrow(1, 4, 2).mT()));
+  const at::Tensor rows = torch::tensor({0, 1});
+  EXPECT_THROW(causal_conv1d(x, weight, {}, {.slots = rows}), c10::ValueError);
+  EXPECT_THROW(causal_conv1d_step(last, weight, {}, state, {.cu_seqlens = rows}), c10::ValueError);
+}
+
 TEST(Module, IsAnOrdinaryTorchModule) {
   nn::LinearAttention layer(nn::LinearAttentionOptions{
       .embed_dim = 8, .num_heads = 4, .is_causal = false, .num_kv_heads = 2, .bias = false});

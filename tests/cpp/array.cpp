@@ -1,6 +1,7 @@
 #include "array.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "half.h"
@@ -64,6 +65,24 @@ Rows Array::rows(int output_heads) {
 
 std::size_t Array::start(int batch, int head, int row) const {
   return ((std::size_t{1} * batch * shape_[1] + head) * shape_[2] + row) * shape_[3];
+}
+
+double bound_of(DType dtype) {
+  if (dtype == DType::kFloat64) return 1e-10;
+  if (dtype == DType::kFloat32) return 1e-5;
+  return dtype == DType::kFloat16 ? 3e-3 : 1e-2;
+}
+
+double norm_of(const Array& x) {
+  double sum = 0;
+  for (std::size_t i = 0; i < x.size(); ++i) sum += std::pow(x.get(i), 2);
+  return std::sqrt(sum);
+}
+
+double distance(const Array& a, const Array& b) {
+  double sum = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) sum += std::pow(a.get(i) - b.get(i), 2);
+  return std::sqrt(sum);
 }
 
 }  // namespace linattn::test

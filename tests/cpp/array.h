@@ -17,6 +17,7 @@ class Array {
   Array() = default;
   Array(DType dtype, Shape shape);
 
+  DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
   std::size_t size() const { return bytes_.size() / size_of(dtype_); }
   bool operator==(const Array&) const = default;
@@ -36,5 +37,10 @@ class Array {
   Shape shape_ = {};
   std::vector<std::byte> bytes_;
 };
+
+// A result is right if distance(actual, expected) <= bound_of(dtype) * norm_of(expected).
+double bound_of(DType dtype);
+double norm_of(const Array& x);
+double distance(const Array& a, const Array& b);
 
 }  // namespace linattn::test

@@ -15,24 +15,6 @@ using enum FeatureMap;
 
 constexpr std::array kDTypes{kFloat32, kFloat64, kBFloat16, kFloat16};
 
-double bound_of(DType dtype) {
-  if (dtype == kFloat64) return 1e-10;
-  if (dtype == kFloat32) return 1e-5;
-  return dtype == kFloat16 ? 3e-3 : 1e-2;
-}
-
-double norm_of(const Array& x) {
-  double sum = 0;
-  for (std::size_t i = 0; i < x.size(); ++i) sum += std::pow(x.get(i), 2);
-  return std::sqrt(sum);
-}
-
-double distance(const Array& a, const Array& b) {
-  double sum = 0;
-  for (std::size_t i = 0; i < a.size(); ++i) sum += std::pow(a.get(i) - b.get(i), 2);
-  return std::sqrt(sum);
-}
-
 // The case under each update rule but the plain one.
 std::vector<Case> with_gates(Case of) {
   std::vector<Case> cases;
@@ -172,6 +154,44 @@ TEST_P(Contract, SharedHeads) {
   }
 }
 
+TEST_P(Contract, SharedHeadsWithoutOrder) {
+  for (const int length : {0, 70, 900}) {
+    Case of{.heads = 4, .length = length, .causal = false, .key_sharing = 4, .value_sharing = 4};
+    check(of);
+    of.masked = true;
+    of.offsets = {0, length / 9, length / 9, length - length / 7};
+    check(of);
+  }
+}
+
+TEST_P(Contract, StatesWithValuesFirst) {
+  for (const auto& [key_dim, value_dim] : {std::pair{3, 70}, {128, 64}, {150, 5}}) {
+    const Case shared{.length = 3,
+                      .key_dim = key_dim,
+                      .value_dim = value_dim,
+                      .key_sharing = 2,
+                      .value_sharing = 2,
+                      .masked = true,
+                      .values_first = true};
+    check_steps(shared);
+    for (const Case& of : with_gates(shared)) check_steps(of);
+  }
+}
+
+// Slots on a GPU are not checked.
+TEST_P(Contract, AStepSkipsSlotsOutsideThePool) {
+  const Case of{.batch = 3, .length = 1};
+  Inputs inputs(of);
+  const std::array<std::int32_t, 3> slots{-7, 1, 3};
+  const Results plain = run_steps(GetParam(), of, inputs);
+  const Results pooled = run_steps(GetParam(), of, inputs, {{slots.data(), 1, false}, 3});
+  for (int b = 0; b < 3; ++b) {
+    EXPECT_EQ(pooled.out.row(b, 1, 0),
+              b == 1 ? plain.out.row(b, 1, 0) : std::vector<double>(of.value_dim));
+    EXPECT_EQ(pooled.kv.row(b, 1, 5), (b == 1 ? plain.kv : inputs.kv).row(b, 1, 5));
+  }
+}
+
 TEST_P(Contract, CrossLengths) {
   for (const DType dtype : {kFloat32, kFloat16}) {
     for (const auto& [queries, keys] : {std::pair{0, 9}, {9, 0}, {3, 600}, {600, 3}}) {
@@ -290,7 +310,7 @@ TEST_P(Contract, RepeatsToTheBit) {
   }
 }
 
-// Integers on a GPU are not checked. Wrong ones may give any result, but a sanitizer must see no
+// Offsets on a GPU are not checked. Wrong ones may give any result, but a sanitizer must see no
 // access outside the tensors, and the inputs must stay as they were.
 TEST_P(Contract, WrongOffsetsStayInBounds) {
   for (const DType dtype : {kFloat32, kFloat16, kBFloat16}) {

@@ -7,7 +7,7 @@
 
 namespace linattn::test {
 
-// Those that contract.cpp tests. Each test program defines it.
+// Those that the contracts test. Each test program defines it.
 std::vector<Backend> backends();
 
 inline void PrintTo(const Backend& backend, std::ostream* out) { *out << backend.name; }

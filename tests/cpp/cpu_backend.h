@@ -4,6 +4,7 @@
 
 #include "contract.h"
 #include "cpu/attention/backend.h"
+#include "cpu/conv/backend.h"
 
 namespace linattn::test {
 
@@ -13,11 +14,15 @@ inline void run_on_new_threads(int workers, const std::function<void()>& work) {
   for (int i = 0; i < workers; ++i) threads.emplace_back(work);
 }
 
-inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& kernels) {
+inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& kernels,
+                          const cpu::conv::Kernels& conv_kernels) {
   static constexpr cpu::Threads kThreads{3, run_on_new_threads};
-  return {std::string(name),
-          [&](const Problem& problem) { cpu::attention::attend(problem, kThreads, kernels); },
-          [&](const Problem& problem) { cpu::attention::step(problem, kThreads, kernels); }};
+  return {
+      std::string(name),
+      [&](const Problem& problem) { cpu::attention::attend(problem, kThreads, kernels); },
+      [&](const Problem& problem) { cpu::attention::step(problem, kThreads, kernels); },
+      [&](const conv::Problem& problem) { cpu::conv::convolve(problem, kThreads, conv_kernels); },
+      cpu::conv::share_count};
 }
 
 }  // namespace linattn::test

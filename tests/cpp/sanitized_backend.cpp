@@ -7,11 +7,16 @@ extern const Kernels kKernels;
 extern const Kernels kPairedKernels;
 }  // namespace linattn::cpu::attention::wide
 
+namespace linattn::cpu::conv::wide {
+extern const Kernels kKernels;
+}
+
 namespace linattn::test {
 
 std::vector<Backend> backends() {
-  return {backend_of("wide", cpu::attention::wide::kKernels),
-          backend_of("wide_paired", cpu::attention::wide::kPairedKernels)};
+  return {
+      backend_of("wide", cpu::attention::wide::kKernels, cpu::conv::wide::kKernels),
+      backend_of("wide_paired", cpu::attention::wide::kPairedKernels, cpu::conv::wide::kKernels)};
 }
 
 }  // namespace linattn::test

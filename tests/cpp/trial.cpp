@@ -24,6 +24,15 @@ Array state_dtype_rows(const Case& of, DType dtype, int heads, int width) {
   return {state_dtype(dtype), {of.batch, heads, of.queries(), width}};
 }
 
+Array transposed(const Array& array) {
+  const auto [batch, heads, rows, columns] = array.shape();
+  Array result(array.dtype(), {batch, heads, columns, rows});
+  const std::size_t matrix = std::size_t{1} * rows * columns;
+  for (std::size_t i = 0; i < array.size(); ++i)
+    result.set(i - i % matrix + i % columns * rows + i % matrix / columns, array.get(i));
+  return result;
+}
+
 Problem describe(const Case& of, Inputs& inputs, Results& results) {
   Problem problem;
   problem.dtype = of.dtype;
@@ -128,12 +137,14 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
   return results;
 }
 
-Results run_steps(const Backend& backend, const Case& of, Inputs& inputs) {
+Results run_steps(const Backend& backend, const Case& of, Inputs& inputs, const Pool& pool) {
   Results results(of, of.dtype);
-  results.kv = inputs.kv;
+  results.kv = of.values_first ? transposed(inputs.kv) : inputs.kv;
   results.z = inputs.z;
   Problem problem = describe(of, inputs, results);
   problem.query_length = problem.key_length = 1;
+  problem.pool = pool;
+  problem.values_first = of.values_first;
   for (int t = 0; t < of.length; ++t) {
     backend.step(problem);
     for (Rows* rows : {&problem.query, &problem.key, &problem.value, &problem.out,
@@ -142,6 +153,7 @@ Results run_steps(const Backend& backend, const Case& of, Inputs& inputs) {
     }
     if (of.masked) ++problem.mask.data;
   }
+  if (of.values_first) results.kv = transposed(results.kv);
   return results;
 }
 

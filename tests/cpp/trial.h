@@ -7,6 +7,7 @@
 
 #include "array.h"
 #include "attention/problem.h"
+#include "conv/problem.h"
 
 namespace linattn::test {
 
@@ -16,6 +17,8 @@ struct Backend {
   std::string name;
   std::function<void(const Problem&)> attend;
   std::function<void(const Problem&)> step;
+  std::function<void(const conv::Problem&)> convolve;
+  std::function<std::int64_t(const conv::Problem&)> share_count;
 };
 
 enum class Decay : std::uint8_t { kNone, kPerToken, kPerChannel };
@@ -40,6 +43,7 @@ struct Case {
   std::vector<std::int32_t> offsets = {};
   Decay decay = Decay::kNone;
   bool delta = false;
+  bool values_first = false;  // in the state that steps update
 
   int decay_width() const {
     return decay == Decay::kPerChannel ? key_dim : static_cast<int>(decay);
@@ -69,7 +73,7 @@ struct Results {
 Results run(const Backend& backend, const Case& of, Inputs& inputs);
 
 // The forward results alone, from one step per token.
-Results run_steps(const Backend& backend, const Case& of, Inputs& inputs);
+Results run_steps(const Backend& backend, const Case& of, Inputs& inputs, const Pool& pool = {});
 
 // The recurrence and its derivative in float64, token by token.
 Results run_reference(const Case& of, const Inputs& inputs);

@@ -46,7 +46,7 @@ if(LINATTN_PYTHON)
   add_test(NAME emulator_pytest WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/tests/python"
     COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
       --numprocesses=auto --maxprocesses=4 --dist=worksteal
-      --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_cuda.py
-      test_gates.py test_outliers.py)
+      --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_conv.py
+      test_cuda.py test_gates.py test_outliers.py test_steps.py)
   set_tests_properties(emulator_pytest PROPERTIES COST 100)  # starts first
 endif()

@@ -5,6 +5,7 @@
 #include "cuda/attention/backend.h"
 #include "cuda/attention/general/placement.h"
 #include "cuda/attention/tensor_core/staged/plan.h"
+#include "cuda/conv/backend.h"
 #include "emulator.h"
 
 namespace linattn::test {
@@ -22,7 +23,15 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     cuda::attention::step(problem, nullptr);
   };
-  return {name, attend, step};
+  const auto convolve = [=](const conv::Problem& problem) {
+    emulator::settings = card;
+    cuda::conv::convolve(problem, nullptr);
+  };
+  const auto share_count = [=](const conv::Problem& problem) {
+    emulator::settings = card;
+    return cuda::conv::share_count(problem);
+  };
+  return {name, attend, step, convolve, share_count};
 }
 
 TEST(Launch, TheOrderOfBlocksAndWarpsChangesNoBit) {
@@ -220,6 +229,17 @@ TEST(Launch, HalfPrecisionHeadsUpTo256TakeTensorCores) {
                 dtype == DType::kFloat32 ? kGeneral : kernels);
     }
   }
+}
+
+TEST(Launch, TheConvolutionOfAModelTakesPacks) {
+  conv::Problem model{};
+  model.dtype = DType::kBFloat16;
+  model.taps = 4;
+  model.channels = 1792;
+  model.x.row_stride = 6704;  // a slice of Mamba-2's projection
+  EXPECT_TRUE(cuda::conv::takes_packs(model));
+  model.x.row_stride += 2;
+  EXPECT_FALSE(cuda::conv::takes_packs(model));
 }
 
 }  // namespace

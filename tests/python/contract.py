@@ -1,6 +1,7 @@
 """What "the same as the reference" means, for every back end."""
 
 import math
+import os
 
 import batched_reference
 import pytest
@@ -18,6 +19,9 @@ FLUSHED = 1e-36  # the kernels treat float32's subnormals as zero
 LAST_TOKENS = 256
 GATES = ("log_decay", "beta")
 RULES = ["constant", "token", "channel", "delta", "delta+token", "delta+channel"]
+# For the tests that draw their cases.
+CASES = int(os.environ.get("LINATTN_CASES", "100"))
+SEED = int(os.environ.get("LINATTN_SEED", "0"))
 
 
 def short(value):

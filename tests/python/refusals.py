@@ -13,11 +13,11 @@ def refusals(op, given):
     rules = {
         "_check_causal_mask": [of_the_causal_mask],
         "_padding_from_additive": [of_the_additive_mask],
-    }.get(op.__name__, [of_the_tokens, of_the_rest])
+    }.get(op.__name__, [of_x, of_the_convolution] if "x" in given else [of_the_tokens, of_the_rest])
     found = list(of_the_kinds(op, given))
     for rule in rules:
         found = found or list(rule(given))
-    if op.__name__ == "decode_step":
+    if op.__name__.endswith("_step"):
         found += of_a_step(given)
     return found
 
@@ -34,6 +34,8 @@ def of_the_kinds(op, given):
             "float": not isinstance(x, str) and getattr(x, "ndim", 0) == 0,
             "str": isinstance(x, str),
         }
+        if x is None and kind == "Optional[str]":
+            continue
         if not fits.get(kind.removeprefix("Optional[").removesuffix("]"), True):
             yield RuntimeError, f"Expected a value of type .* for argument '{name}'"
         elif x is None and kind == "Tensor":
@@ -47,8 +49,8 @@ def of_the_kinds(op, given):
             # torch refuses most of them before a kernel is reached.
             yield RuntimeError, "(?i)sparse" if x.is_sparse else r"Nested|^linattn\.\w+\.default$"
         elif x.is_meta:
-            if "query" in given:
-                yield ValueError, "must be on query's device, (cpu, got meta|meta, got cpu)"
+            for first in given.keys() & {"query", "x"}:
+                yield ValueError, f"must be on {first}'s device, (cpu, got meta|meta, got cpu)"
         elif x.numel() and not x.untyped_storage().nbytes():
             yield ValueError, f"{name} needs .* bytes of storage, got 0; has it been freed"
 
@@ -95,10 +97,7 @@ def of_the_rest(given):
     if (given.get("kv") is None) != (given.get("z") is None):
         yield ValueError, "state must have both kv and z"
 
-    rows = batch
-    if offsets is not None:
-        yield from of_the_offsets(offsets, batch, length)
-        rows = offsets.numel() - 1
+    rows = yield from of_the_rows(given, given.get("kv"), batch, length)
     out_heads, per_token = max(query_heads, heads), (batch, heads, length)
     state_dtype = torch.promote_types(query.dtype, F32)
     kv = ([state_dtype], [(rows, heads, key_dim, value_dim)])
@@ -116,6 +115,56 @@ def of_the_rest(given):
         "grad_z": z,
         "centre": ([state_dtype], [(rows, out_heads, value_dim * normalize)]),
     }
+    yield from of_dtypes_and_shapes(given, allowed)
+
+
+def of_x(given):
+    x, weight = given["x"], given["weight"]
+    if x.dtype not in DTYPES:
+        yield TypeError, "x must be float32, bfloat16, float16 or float64"
+    if given["activation"] not in (None, "silu"):
+        yield ValueError, "activation must be None or 'silu'"
+    if x.dim() != 3:
+        yield ValueError, "x must have 3 dimensions"
+    if weight.dim() != 2:
+        yield ValueError, "weight must have 2 dimensions"
+    elif not 1 <= weight.size(1) <= 8:
+        yield ValueError, "weight's last size must be from 1 to 8"
+
+
+def of_the_convolution(given):
+    x, taps = given["x"], given["weight"].size(1)
+    batch, length, channels = x.shape
+    if "slots" in given and length != 1:
+        yield ValueError, "causal_conv1d_step takes one token"
+    rows = yield from of_the_rows(given, given.get("state"), batch, length)
+    dtypes = [x.dtype, torch.promote_types(x.dtype, F32)]
+    allowed = {
+        "weight": (dtypes, [(channels, taps)]),
+        "bias": (dtypes, [(channels,)]),
+        "key_padding_mask": ([torch.bool], [(batch, length)]),
+        "state": (dtypes, [(rows, channels, taps - 1)]),
+        "grad_state": (dtypes, [(rows, channels, taps - 1)]),
+        "grad_out": ([x.dtype], [x.shape]),
+    }
+    yield from of_dtypes_and_shapes(given, allowed)
+
+
+def of_the_rows(given, state, batch, length):
+    """Returns how many rows the state must have."""
+    if (offsets := given.get("cu_seqlens")) is not None:
+        yield from of_the_offsets(offsets, batch, length)
+        return offsets.numel() - 1
+    if (slots := given.get("slots")) is None:
+        return batch
+    rows = len(state) if state.dim() else batch
+    yield from of_dtypes_and_shapes(given, {"slots": ([torch.int32, torch.int64], [(batch,)])})
+    if slots.dtype == torch.int64 and (slots >= rows).any():
+        yield ValueError, "slots must be below the state's"
+    return rows
+
+
+def of_dtypes_and_shapes(given, allowed):
     for name, (dtypes, shapes) in allowed.items():
         if (x := given.get(name)) is None:
             continue
@@ -143,9 +192,10 @@ def of_the_offsets(offsets, batch, length):
 
 def of_a_step(given):
     dense = {name: x for name, x in given.items() if is_tensor(x) and x.layout == torch.strided}
-    if "query" in dense and dense["query"].requires_grad:
-        yield RuntimeError, "decode_step is not differentiable, but query requires a gradient"
-    for name in dense.keys() & {"kv", "z"}:
+    for name in dense.keys() & {"query", "x"}:
+        if dense[name].requires_grad:
+            yield RuntimeError, f"_step is not differentiable, but {name} requires a gradient"
+    for name in dense.keys() & {"kv", "z", "state"}:
         if dense[name].numel() > 1 and not any(dense[name].stride()):
             yield ValueError, f"{name} is updated in place and must not overlap itself"
 

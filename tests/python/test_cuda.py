@@ -1,5 +1,6 @@
 """Streams, graphs and devices, and the small calls that compute-sanitizer watches."""
 
+import conv_contract
 import pytest
 import torch
 from contract import (
@@ -14,6 +15,7 @@ from contract import (
     short,
     tokens,
 )
+from conv_contract import operands
 
 import linattn
 
@@ -78,6 +80,28 @@ def test_every_kernel_on_wide_heads(device, dtype, size):
     check(inputs, is_causal=True, **gates("delta+channel", inputs))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "channels", "taps"), [(F32, 8, 4), (BF16, 132, 3), (F16, 5, 7)], ids=short
+)
+def test_every_kernel_of_the_convolution(device, dtype, channels, taps):
+    x, weight, bias, pool = operands((1, 200, channels), taps, device, dtype, rows=2)
+    options = {"activation": "silu", "key_padding_mask": random_mask((1, 200), 0.2, device)}
+    offsets = torch.tensor([0, 9, 190], device=device)
+    conv_contract.check([x, weight, bias, pool], cu_seqlens=offsets, **options)
+    expected, _ = linattn.causal_conv1d_with_state(x[:, :1], weight, bias, pool[1:])
+    slots = torch.tensor([1], device=device)
+    out = linattn.causal_conv1d_step(x[:, :1], weight, bias, pool, slots=slots)
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("rule", ["token", "delta+channel"])
+def test_every_kernel_with_values_first(device, rule):
+    inputs = tokens((2, 1, 2, 140), device, BF16, value_dim=70)
+    options = gates(rule, inputs)
+    kv, z = random_state(*inputs[1:], normalize="beta" not in options)
+    check_decode(inputs, (kv.mT.contiguous().mT, z), **options)
+
+
 def test_a_single_token_may_have_any_stride(device):
     inputs = tokens((1, 2, 1, 64), device, BF16)
     odd = [x.as_strided(x.shape, (128, 64, 3, 1)) for x in inputs]
@@ -131,6 +155,40 @@ def test_a_graph_of_decode_steps(gpu, dtype):
         graph.replay()
         assert torch.equal(out, linattn.decode_step(*token, eager))
     assert all(map(torch.equal, state, eager))
+
+
+def test_a_graph_replays_the_convolution_on_new_offsets(gpu):
+    leaves = operands((1, 900, 64), 4, gpu, BF16)[:3]
+    offsets = torch.tensor([0, 100, 900], device=gpu)
+
+    def convolve():
+        own = [x.detach().requires_grad_() for x in leaves]
+        out = linattn.causal_conv1d(*own, activation="silu", cu_seqlens=offsets)
+        return out.detach(), *torch.autograd.grad(out, own, out.detach())
+
+    graph, results = captured(convolve)
+    offsets.copy_(torch.tensor([0, 700, 811]))
+    graph.replay()
+    assert all(map(torch.equal, results, convolve()))
+
+
+def test_a_graph_of_steps_follows_new_slots(gpu):
+    x, weight, bias, conv_pool = operands((2, 1, 64), 4, gpu, rows=3)
+    pool = [conv_pool, *random_state(*tokens((3, 1, 1, 64), gpu)[1:])]
+    slots = torch.tensor([0, 1], device=gpu)
+
+    def step(conv_pool, *state):
+        y = linattn.causal_conv1d_step(x, weight, bias, conv_pool, slots=slots)[:, None]
+        return linattn.decode_step(y, y, y, state, slots=slots)
+
+    graph, out = captured(lambda: step(*pool))
+    eager = [x.clone() for x in pool]
+    for rows in ([2, -1], [1, 3]):  # 3 is outside the pool
+        slots.copy_(torch.tensor(rows))
+        graph.replay()
+        assert torch.equal(out, step(*eager))
+        assert not out[1].any()
+    assert all(map(torch.equal, pool, eager))
 
 
 def test_nothing_waits_for_the_gpu(gpu):

@@ -23,7 +23,10 @@ def test_the_public_schemas_stay_as_released():
         "linear_attention_with_state": (
             f"({tensors}, Tensor? kv=None, Tensor? z=None, {rest}) -> (Tensor, Tensor, Tensor)"
         ),
-        "decode_step": f"({tensors}, Tensor(a!) kv, Tensor(b!) z, {options}, {gates}) -> Tensor",
+        "decode_step": (
+            f"({tensors}, Tensor(a!) kv, Tensor(b!) z, {options}, {gates}, Tensor? slots=None) "
+            "-> Tensor"
+        ),
     }.items():
         assert str(getattr(OPS, name).default._schema) == f"linattn::{name}{schema}"
 

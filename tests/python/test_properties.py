@@ -1,14 +1,15 @@
 """Drawn shapes, strides, dtypes and options. LINATTN_CASES and LINATTN_SEED choose the draws."""
 
-import os
 from dataclasses import dataclass, replace
 
 import torch
 from contract import (
     BOUNDS,
+    CASES,
     DTYPES,
     GATES,
     RULES,
+    SEED,
     assert_within,
     check,
     check_decode,
@@ -21,9 +22,6 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 import linattn
-
-CASES = int(os.environ.get("LINATTN_CASES", "100"))
-SEED = int(os.environ.get("LINATTN_SEED", "0"))
 
 
 def drawn(test):

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from contract import BOUNDS, F32, assert_within, gates, random_state, tokens
+from conv_contract import operands
 from refusals import refusals
 
 import linattn
@@ -29,7 +30,7 @@ NAMES = sorted(
 
 def well_formed(op, rule):
     """A value for each of the operator's arguments."""
-    length = 1 if op is OPS.decode_step else 20
+    length = 1 if op.__name__.endswith("_step") else 20
     query, key, value = inputs = tokens((1, 2, length, 8), "cpu", heads=(4, 1), value_dim=6)
     normalize, rows = not rule.startswith("delta"), 1 if length == 1 else 2
     kv, z = random_state(key, value, rows=rows, normalize=normalize)
@@ -40,6 +41,13 @@ def well_formed(op, rule):
         "wants_decay_grad": True, "key_padding_mask": torch.rand(1, length) < 0.3,
         "cu_seqlens": torch.tensor([0, 7, 19]), "mask": torch.zeros(1, 1), "queries": 1, "keys": 1,
     }  # fmt: skip
+    if rule == "constant":
+        values["slots"] = torch.tensor([0])
+    if "conv1d" in op.__name__:
+        x, weight, bias, state = operands((1, length, 6), 5, "cpu", rows=rows)
+        values |= {"x": x, "weight": weight, "bias": bias, "state": state}
+        values |= {"grad_out": x.clone(), "grad_state": state.clone()}
+        values["activation"] = None if normalize else "silu"
     return {x.name: values.get(x.name, x.default_value) for x in op.default._schema.arguments}
 
 
@@ -80,9 +88,8 @@ def test_a_spoiled_call_is_refused_for_its_fault_or_is_well_formed(name, rule):
     good = well_formed(op, rule)
     op(*good.values())
     for (argument, value), tracked in itertools.product(good.items(), (False, True)):
-        others = (
-            {"query": good["query"].clone().requires_grad_()} if tracked and "query" in good else {}
-        )
+        firsts = good.keys() & {"query", "x"} if tracked else ()
+        others = {name: good[name].clone().requires_grad_() for name in firsts}
         for number, bad in enumerate(spoiled(value)):
             given = good | others | {argument: bad}
             error, expected = error_of(op, given), refusals(op, given)

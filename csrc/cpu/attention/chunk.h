@@ -99,6 +99,12 @@ class Chunk {
     ahead.add(row_of<std::byte>(rows, 0), rows.row_stride, width * size_of(dtype_));
   }
 
+  // One number per token. Adjacent ones need no help.
+  void prefetch(const Gates& gates, Lookahead& ahead) const {
+    if (gates.rows.row_stride > size_of(gates.dtype))
+      as(gates.dtype).prefetch(gates.rows, 1, ahead);
+  }
+
  private:
   bool ignored(Side side, int i) const {
     return side == Side::kKey && problem_.mask.ignores(task_.batch, first_ + i);

@@ -29,9 +29,12 @@ class Decay {
         logs_(problem.log_decay.width) {}
 
   void load_chunk(const Chunk<T>& chunk, const Chunk<T>& next, Lookahead& ahead) {
-    if (!per_channel_) return load_per_token(chunk);
-    load_per_channel(chunk);
     const Gates& gates = problem_.log_decay;
+    if (!per_channel_) {
+      load_per_token(chunk);
+      return next.prefetch(gates, ahead);
+    }
+    load_per_channel(chunk);
     next.as(gates.dtype).prefetch(gates.rows, gates.width, ahead);
   }
 

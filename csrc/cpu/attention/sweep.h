@@ -100,7 +100,7 @@ class KeySweep : public SweepBase<T, Sweep::kForward> {
     load_keys(chunk, next);
     chunk.load_values(problem_.value, Side::kKey, values_, centre_.get());
     next.prefetch(problem_.value, problem_.value_dim, ahead_);
-    rule_->prepare_writes(chunk, writes(), state_.kv);
+    rule_->prepare_writes(chunk, next, writes(), state_.kv);
   }
 
   void write_state() { this->write_only(keys_, values_, nullptr); }

@@ -32,8 +32,8 @@ class ChunkRule {
   virtual ~ChunkRule() = default;
 
   // Forward in time, before the chunk reads S: turns v into the values that it writes.
-  virtual void prepare_writes(const Chunk<T>& /*chunk*/, const Writes<T>& /*writes*/,
-                              const Matrix<T>& /*kv*/) {}
+  virtual void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
+                              const Writes<T>& /*writes*/, const Matrix<T>& /*kv*/) {}
 
   // In Pass::kResiduals, after that: stores what load_written_values() needs.
   virtual void save_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/) {}

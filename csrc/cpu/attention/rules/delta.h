@@ -20,9 +20,10 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
         key_grads_(problem.key_dim) {}
 
   // v becomes u = beta (v - S^T k).
-  void prepare_writes(const Chunk<T>& chunk, const Writes<T>& writes,
+  void prepare_writes(const Chunk<T>& chunk, const Chunk<T>& next, const Writes<T>& writes,
                       const Matrix<T>& kv) override {
     chunk.load_gates(problem_.beta, betas_);
+    next.prefetch(problem_.beta, ahead_);
     writes.decay->score(writes.keys, writes.keys, key_columns_, scores_);
     read(key_columns_, kv, residuals_, ahead_);
     substitute<Sweep::kForward>(residuals_, writes.values);
