@@ -1,238 +1,140 @@
 """Accelerated models against untouched ones, on small random configurations."""
 
 import copy
+import logging
 import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from contract import BF16, F16, assert_within
+from contract import BF16, F16, F64, assert_within
+from tiny_models import (
+    CONFIGS,
+    MAMBAS,
+    each_rule,
+    every_family,
+    generated,
+    left_padded,
+    make_model,
+    make_pair,
+    our_calls,
+    packed,
+    tokens,
+)
 
 from linattn.integrations.transformers import accelerate
 
-COMMON = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
-QWEN = COMMON | {
-    "intermediate_size": 32,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "layer_types": ["linear_attention", "full_attention"],
-}
-EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-CONFIGS = {
-    "mamba2": COMMON | {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2},
-    "qwen3_next": QWEN | EXPERTS,
-    "qwen3_5_text": QWEN,
-}
+PREFILL = {"causal_conv1d", "linear_attention_with_state"}
+STEP = {"causal_conv1d_step", "decode_step"}
 
 
-ATTENTION = COMMON | {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-MAMBA = ATTENTION | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8}
-RELATIVES = {
-    "bamba": MAMBA | {"attn_layer_indices": [1]},
-    "falcon_h1": MAMBA | {"mamba_d_ssm": 64, "mamba_rms_norm": True},
-    "granitemoehybrid": MAMBA
-    | {
-        "layer_types": ["mamba", "attention"],
-        "num_local_experts": 0,
-        "shared_intermediate_size": 32,
-    },
-    "nemotron_h": ATTENTION
-    | {
-        "layers_block_type": ["mamba", "attention"],
-        "mamba_num_heads": 4,
-        "mamba_head_dim": 16,
-        "ssm_state_size": 8,
-        "n_groups": 1,
-        "head_dim": 16,
-    },
-    "zamba2": ATTENTION
-    | {
-        "layers_block_type": ["mamba", "hybrid"],
-        "n_mamba_heads": 4,
-        "mamba_d_state": 8,
-        "num_key_value_heads": 2,
-    },
-    "qwen3_5_moe_text": QWEN | EXPERTS | {"shared_expert_intermediate_size": 16},
-    "olmo_hybrid": QWEN | {"linear_num_key_heads": 4, "pad_token_id": 0, "eos_token_id": 1},
-}
-MAMBAS = ["mamba2", "bamba", "falcon_h1", "granitemoehybrid", "nemotron_h", "zamba2"]
-every_family = pytest.mark.parametrize("name", CONFIGS | RELATIVES)
+def test_every_family_with_such_a_layer_is_tested():
+    recurrence = re.compile(r"^def (mamba2_chunk_scan|\w*chunk_\w*delta_\w+)\(", re.MULTILINE)
+    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    families = {file.parent.name for file in files if recurrence.search(file.read_text())}
+    assert families == {name.removesuffix("_text") for name in CONFIGS}
 
 
-def make_model(name, **changes):
-    config = transformers.AutoConfig.for_model(name, **(CONFIGS | RELATIVES)[name] | changes)
-    return transformers.AutoModelForCausalLM.from_config(config)
-
-
-@pytest.fixture(params=CONFIGS)
-def name(request):
-    return request.param
-
-
-@pytest.fixture
-def pair(name):
-    untouched = make_model(name)
-    return accelerate(copy.deepcopy(untouched)), untouched
-
-
-def left_padded():
-    ids = torch.randint(3, 50, (2, 70))
-    mask = torch.ones_like(ids)
-    mask[0, :23] = 0
-    return {"input_ids": ids * mask, "attention_mask": mask}
-
-
-def our_calls(run):
-    with torch.profiler.profile(acc_events=True) as profile:
-        run()
-    return sum(event.name.startswith("linattn::linear_attention") for event in profile.events())
-
-
-def test_logits_and_gradients_match(pair):
-    batch = left_padded()
+@every_family
+def test_logits_and_gradients_match(name):
+    pair, batch = make_pair(name), left_padded()
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     ours, theirs = (model.train()(**batch, labels=labels, use_cache=False) for model in pair)
     assert_within(ours.logits, theirs.logits, 1e-5)
     (ours.loss + theirs.loss).backward()
-    expected = dict(pair[1].named_parameters())
-    for name, parameter in pair[0].named_parameters():
-        assert_within(parameter.grad, expected[name].grad, 1e-4, name)
+    for (key, mine), other in zip(pair[0].named_parameters(), pair[1].parameters(), strict=True):
+        assert (mine.grad is None) == (other.grad is None), key
+        if other.grad is not None:
+            assert_within(mine.grad, other.grad, 1e-4, key, norm=other.grad.norm() + 1e-4)
 
 
 @every_family
-def test_greedy_generation_matches(pair):
-    batch = left_padded()
-    options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
-    ours, theirs = (model.eval().generate(**batch, **options) for model in pair)
-    assert torch.equal(ours.sequences, theirs.sequences)
-    assert_within(torch.stack(ours.logits), torch.stack(theirs.logits), 1e-5)
+def test_only_the_accelerated_model_runs_on_our_kernels(name):
+    ours, theirs = make_pair(name)
+    ids = tokens(1, 5)
+    assert our_calls(lambda: generated(ours, 2, input_ids=ids)) == PREFILL | STEP
+    assert our_calls(lambda: theirs(ids)) == set()
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
 
 
-def test_only_the_accelerated_model_runs_on_our_kernels(pair):
-    ids = torch.randint(3, 50, (1, 5))
-
-    def calls(model, tokens):
-        options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
-        return our_calls(lambda: model.eval().generate(ids, **options))
-
-    prefill = calls(pair[0], 1)
-    assert prefill > 0
-    assert calls(pair[0], 3) == 3 * prefill
-    assert calls(pair[1], 3) == 0
-    for twin in (copy.deepcopy(pair[0]), pickle.loads(pickle.dumps(pair[0])), accelerate(pair[0])):
-        assert calls(twin, 1) == prefill
-    assert pair[0].state_dict().keys() == pair[1].state_dict().keys()
+@each_rule
+def test_copies_are_accelerated(name):
+    model, untouched = make_pair(name)
+    batch, expected = packed(untouched, [[4, 3]], "position_ids")
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), accelerate(model)):
+        assert our_calls(lambda twin=twin: twin(batch["input_ids"])) == PREFILL
+        assert_within(twin(**batch).logits, expected, 1e-5)
+    assert {len(module._forward_pre_hooks) for module in model.modules()} == {0, 1}
 
 
-@pytest.mark.parametrize("more", [1, 5])
-def test_gradients_after_a_filled_cache(pair, more):
-    ids, model = torch.randint(3, 50, (2, 9 + more)), pair[0].eval()
-    name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
-    with torch.no_grad():
-        cache = model(ids[:, :9], use_cache=True)[name]
-    logits = model(ids[:, 9:], use_cache=True, **{name: cache}).logits
-    assert_within(logits, pair[1].eval()(ids).logits[:, 9:], 1e-5)
-    logits.square().sum().backward()
-    assert {bool(p.grad.any()) for name, p in model.named_parameters() if "A_log" in name} == {True}
+@each_rule
+@torch.no_grad()
+def test_compile(name):
+    ours, theirs = make_pair(name)
+    ids = tokens(1, 9)
+    expected = theirs(ids).logits
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    cache = transformers.DynamicCache(config=ours.config)
+    prefill = compiled(ids[:, :8], cache=cache).logits
+    steps = []
+    assert our_calls(lambda: steps.append(compiled(ids[:, 8:], cache=cache).logits)) >= STEP
+    assert_within(torch.cat([prefill, *steps], 1), expected, 1e-5)
 
 
-def test_compile(pair):
-    ids = torch.randint(3, 50, (1, 9))
-    compiled = torch.compile(pair[0].eval(), backend="eager")
-    assert_within(compiled(ids, use_cache=False).logits, pair[1].eval()(ids).logits, 1e-5)
-    assert our_calls(lambda: compiled(ids, use_cache=False)) > 0
-
-
-def test_half_precision(pair):
-    batch = left_padded()
-    exact = pair[1].to(BF16).float()(**batch).logits
-    theirs = pair[1].to(BF16)(**batch).logits
-    noise = (theirs - exact).norm() / exact.norm()
-    assert_within(pair[0].to(BF16)(**batch).logits, exact, 2 * noise)
-
-
-def test_a_model_with_nothing_to_replace_is_refused():
-    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=10)
-    with pytest.raises(ValueError, match=r"no Mamba-2 or gated-delta layer .* in GPT2Model"):
-        accelerate(transformers.GPT2Model(config))
-
-
-def test_a_refused_model_is_left_as_it_was():
-    too_wide = torch.nn.ModuleList([make_model("mamba2"), make_model("mamba2", state_size=1025)])
-    hooked = make_model("mamba2")
-    last = hooked.backbone.layers[-1].mixer
-    last.forward = last.forward
-    for model, message in [(too_wide, "ssm_state_size must be at most 1024"), (hooked, "a hook")]:
-        before = [(type(x), len(x._forward_pre_hooks)) for x in model.modules()]
-        with pytest.raises(ValueError, match=message):
-            accelerate(model)
-        assert [(type(x), len(x._forward_pre_hooks)) for x in model.modules()] == before
-
-
-def packed(*lengths, marks):
-    collate = transformers.DataCollatorWithFlattening(
-        return_position_ids="position_ids" in marks,
-        return_seq_idx="seq_idx" in marks,
-        return_flash_attn_kwargs="cu_seq_lens_q" in marks,
-    )
-    return collate([{"input_ids": torch.randint(3, 50, (n,)).tolist()} for n in lengths])
+def test_a_compiled_untouched_model_does_not_share_our_graph():
+    torch.compiler.reset()
+    pair = make_pair("mamba2", num_hidden_layers=1)
+    ours, theirs = (torch.compile(model, backend="eager") for model in pair)
+    ids = tokens(1, 4)
+    assert our_calls(lambda: ours(ids, use_cache=False)) == {"causal_conv1d", "linear_attention"}
+    assert our_calls(lambda: theirs(ids, use_cache=False)) == set()
 
 
 @every_family
-def test_packed_documents_are_refused(pair):
-    for mark in ("position_ids", "seq_idx", "cu_seq_lens_q"):
-        for lengths in ((7, 5), (1, 5), (5, 1)):
-            for training in (True, False):
-                with pytest.raises(ValueError, match=f"packed documents apart, but {mark}"):
-                    pair[0].train(training)(**packed(*lengths, marks=[mark]))
+@pytest.mark.parametrize("how", ["bfloat16", "autocast"])
+@torch.no_grad()
+def test_half_precision_is_as_good_as_the_untouched_models(name, how):
+    pair, ids = make_pair(name), tokens(2, 40)
+    exact = pair[1].to(BF16).float()(ids).logits
+    pair[0].to(BF16).float()
+
+    def logits(model):
+        with torch.autocast("cpu", BF16, enabled=how == "autocast"):
+            out = model.to(BF16 if how == "bfloat16" else None)(ids[:, :37], use_cache=True)
+            rest = [
+                model(ids[:, t : t + 1], cache=out.cache, position_ids=torch.tensor([[t]])).logits
+                for t in range(37, 40)
+            ]
+        return torch.cat([out.logits, *rest], 1)
+
+    ours, theirs = map(logits, pair)
+    assert ours.dtype == theirs.dtype
+    assert_within(ours, exact, 2 * (theirs - exact).norm() / exact.norm())
 
 
-def test_one_document_with_every_mark_is_not_refused():
-    model = accelerate(make_model("qwen3_5_text")).eval()
-    batch = packed(9, marks=["position_ids", "seq_idx", "cu_seq_lens_q"])
-    assert torch.equal(model(**batch).logits, model(batch["input_ids"]).logits)
-
-
-def test_restarting_positions_are_refused_on_every_way_in():
-    model = accelerate(accelerate(make_model("qwen3_5_text"))).eval()
-    assert len(model.model._forward_pre_hooks) == 1
-    batch = packed(7, 5, marks=["position_ids"])
-    ids, positions = batch["input_ids"], batch["position_ids"]
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    compiled(ids, position_ids=torch.arange(12)[None], use_cache=False)
-    for call in (
-        lambda: model.model(ids, None, positions),
-        lambda: model(ids, position_ids=positions.expand(4, 1, -1)),
-        lambda: model(ids, position_ids=positions, attention_mask=positions != 6),
-        lambda: pickle.loads(pickle.dumps(model))(ids, position_ids=positions),
-        lambda: compiled(ids, position_ids=positions, use_cache=False),
-    ):
-        with pytest.raises((ValueError, RuntimeError), match="position_ids restart within a row"):
-            call()
-
-
-@every_family
-def test_one_document_and_padding_are_not_taken_for_packing(pair):
-    alone = packed(9, marks=["position_ids", "cu_seq_lens_q"])
-    expected = pair[1].eval()(alone["input_ids"]).logits
-    assert_within(pair[0].eval()(**alone).logits, expected, 1e-5)
-    mask = torch.tensor([[0, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]])
-    batch = {"input_ids": torch.randint(3, 50, (2, 6)), "attention_mask": mask}
-    batch["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)
-    assert_within(*(model(**batch).logits for model in pair), 1e-5)
-
-
-@pytest.mark.parametrize("name", ["qwen3_5_text", "bamba", "falcon_h1"])
-def test_padded_generation_with_a_static_cache(pair):
-    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": "static"}
-    batch = left_padded()
-    assert torch.equal(*(x.eval().generate(**batch, **options, pad_token_id=0) for x in pair))
+@torch.no_grad()
+def test_qwen4_exp_under_autocast_is_as_near_to_float32_as_the_untouched_model():
+    """Its top-k choices amplify any rounding, so the two are far from each other too."""
+    choices = {"num_experts": 8, "indexer_budget": 8, "indexer_n_heads": 2}
+    ours, theirs = make_pair("qwen4_exp_text", **choices)
+    ids = tokens(2, 70)
+    exact = theirs(ids).logits
+    assert_within(ours(ids).logits, exact, 1e-5)
+    outputs = []
+    for model in (ours, theirs):
+        layer = model.model.layers[0].linear_attn
+        layer.register_forward_hook(lambda _layer, _inputs, out: outputs.append(out))
+    theirs(ids)
+    with torch.autocast("cpu", BF16):
+        mine, other = ours(ids).logits, theirs(ids).logits
+    errors = [(out - outputs[0]).norm() for out in outputs[1:]]
+    assert errors[0] < 1.1 * errors[1]
+    assert (mine - exact).norm() < 2 * (other - exact).norm()
 
 
 @pytest.mark.parametrize("name", MAMBAS)
@@ -240,7 +142,7 @@ def test_padded_generation_with_a_static_cache(pair):
 @torch.no_grad()
 def test_the_scan_does_not_overflow_before_the_norm(device, name, how):
     pytest.importorskip("transformers", "5.27")
-    model = make_model(name).eval()
+    model = make_model(name)
     for mixer in (x for x in model.modules() if hasattr(x, "A_log")):
         mixer.A_log.fill_(-20)  # hardly any decay
         mixer.dt_bias.fill_(20)
@@ -253,3 +155,141 @@ def test_the_scan_does_not_overflow_before_the_norm(device, name, how):
         step = model(ids[:, -1:].to(device), use_cache=True, cache=prefill.cache)
     assert_within(prefill.logits, expected[:, :-1], 1e-2)
     assert_within(step.logits, expected[:, -1:], 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mamba2", {"conv_kernel": 1}),
+        ("mamba2", {"conv_kernel": 8, "use_conv_bias": False, "use_bias": True}),
+        ("mamba2", {"conv_kernel": 9}),
+        ("mamba2", {"hidden_act": "gelu"}),
+        ("mamba2", {"time_step_limit": (0.02, 0.05)}),
+        ("mamba2", {"dtype": F64}),
+        ("falcon_h1", {"mamba_rms_norm": False, "ssm_multipliers": [1.0, 2.0, 0.5, 3.0, 2.0]}),
+        ("olmo_hybrid", {"linear_allow_neg_eigval": False, "linear_conv_kernel_dim": 2}),
+        ("bailing_hybrid", {"kda_safe_gate": False}),
+    ],
+    ids=str,
+)
+def test_the_configurations_options_are_used(name, changes):
+    batch = left_padded(length=9)
+    ours, theirs = (generated(model, 4, **batch) for model in make_pair(name, **changes))
+    assert_within(ours, theirs, 1e-5)
+
+
+@each_rule
+def test_arguments_that_the_untouched_layer_ignores_are_ignored(name):
+    ignored = {"scale": 3.0, "head_first": True, "use_gate_in_kernel": True, "dilation": 1}
+    ignored |= {"key_padding_mask": torch.ones(1, 6, dtype=torch.bool), "slots": torch.tensor([4])}
+    ids = tokens(1, 6)
+    for model in make_pair(name):
+        assert torch.equal(model(ids, **ignored).logits, model(ids).logits)
+
+
+@each_rule
+def test_arguments_that_would_change_the_recurrence_are_refused(name):
+    model, ids = make_pair(name)[0], tokens(1, 6)
+    with pytest.raises(ValueError, match="dilation must be 1, got 2"):
+        model(ids, dilation=2)
+    for argument in ("initial_states", "z", "dt_limit") if name in MAMBAS else ("initial_state",):
+        with pytest.raises(TypeError, match=argument):
+            model(ids, **{argument: torch.zeros(1)})
+
+
+@each_rule
+@pytest.mark.parametrize("order", ["loaded first", "accelerated first"])
+def test_a_model_offloaded_to_disk(name, order, tmp_path):
+    from accelerate import disk_offload
+
+    untouched = make_model(name)
+    if order == "loaded first":
+        untouched.save_pretrained(tmp_path)
+        base = untouched.base_model_prefix
+        places = {f"{base}.{child}": "cpu" for child, _ in untouched.base_model.named_children()}
+        places |= {f"{base}.layers": "disk", "lm_head": "cpu"}
+        options = {"device_map": places, "offload_folder": tmp_path / "offload"}
+        options["use_kernels"] = transformers.utils.is_kernels_available()
+        model = accelerate(type(untouched).from_pretrained(tmp_path, **options))
+    else:
+        model = disk_offload(accelerate(copy.deepcopy(untouched)), tmp_path, torch.device("cpu"))
+    assert all(x.is_meta for x in model.base_model.layers.parameters())
+    batch = left_padded(length=9)
+    assert_within(generated(model, 3, **batch), generated(untouched, 3, **batch), 1e-5)
+    assert our_calls(lambda: generated(model, 2, **batch)) == PREFILL | STEP
+    batch, expected = packed(untouched, [[4, 3]], "seq_idx")
+    assert_within(model(**batch).logits, expected, 1e-5)
+
+
+def test_the_changed_layers_are_logged(caplog):
+    with caplog.at_level(logging.INFO, "linattn"):
+        accelerate(make_model("mamba2"))
+        accelerate(make_model("qwen4_exp_text"))
+    assert [x.message for x in caplog.records if x.name.startswith("linattn")] == [
+        "accelerated Mamba2ForCausalLM: backbone.layers.0.mixer, backbone.layers.1.mixer",
+        "accelerated Qwen4ExpForCausalLM: model.layers.0.linear_attn",
+        "the convolution model.layers.0.ple.conv1d is dilated, and is left alone",
+    ]
+
+
+@each_rule
+def test_only_the_untouched_model_warns_of_a_slow_path(name, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logging.Logger, "warning_once", lambda _, text: warnings.append(text))
+    for model, warns in zip(make_pair(name), (False, True), strict=True):
+        generated(model, 2, input_ids=tokens(1, 4))
+        model.train()(tokens(1, 4), use_cache=False)
+        assert any("slower" in text for text in warnings) == warns
+
+
+@each_rule
+def test_a_loaded_model_stays_accelerated_whenever_transformers_sets_its_kernels(
+    name, tmp_path, caplog
+):
+    make_model(name).save_pretrained(tmp_path)
+    ours, theirs = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+    assert ours.use_kernels
+    assert list(map(type, accelerate(ours).modules())) == list(map(type, theirs.modules()))
+    batch, expected = packed(theirs, [[4, 3]], "seq_idx")
+    for change in ("train", "eval", "reset_kernels"):
+        for model in (ours, theirs):
+            getattr(model, change)()
+        assert_within(ours(**batch).logits, expected, 1e-5)
+        assert our_calls(lambda: theirs(batch["input_ids"])) == set()
+    assert "`linattn`" not in caplog.text
+
+
+def test_without_the_kernels_package():
+    """There transformers has no hook. It decides that when it is imported."""
+    program = """
+import sys
+sys.modules["kernels"] = None
+import pytest, transformers
+assert not transformers.utils.is_kernels_available()
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
+"""
+    tests = "(copies or our_kernels or offloaded or slow_path)"
+    chosen = f"our_graph or {tests} and (mamba2 or qwen3_5_text or kimi_linear)"
+    result = subprocess.run(
+        [sys.executable, "-c", program, __file__, "-k", chosen], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_model_with_nothing_to_replace_is_refused():
+    gpt2 = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=10)
+    mamba1 = transformers.MambaConfig(num_hidden_layers=1, hidden_size=8, vocab_size=10)
+    for model in (transformers.GPT2Model(gpt2), transformers.MambaModel(mamba1)):
+        kind = type(model).__name__
+        with pytest.raises(ValueError, match=rf"no Mamba-2 or gated-delta layer .* in {kind}"):
+            accelerate(model)
+
+
+def test_a_refused_model_is_left_as_it_was():
+    too_wide = torch.nn.ModuleList([make_model("mamba2"), make_model("mamba2", state_size=1025)])
+    hooked = make_model("mamba2")
+    hooked.backbone.layers[-1].mixer.forward = torch.zeros_like
+    for model, message in [(too_wide, "ssm_state_size must be at most 1024"), (hooked, "a hook")]:
+        with pytest.raises(ValueError, match=message):
+            accelerate(model)
+        assert b"linattn" not in pickle.dumps(model)

@@ -1,75 +1,192 @@
-"""Refuses documents packed into one row, whose tokens the layers' convolution would mix.
+"""Keeps the documents of a packed batch apart in a whole model, or refuses the batch.
 
-``transformers`` marks them in three ways. ``seq_idx`` and ``cu_seq_lens_q`` reach a recurrent layer
-as keyword arguments. ``position_ids`` may stop at the model around it, and are checked there.
+A hook on the model finds the documents once, whichever way they are marked, and hands them to the
+recurrent layers. It also makes the masks of the softmax layers, since ``transformers`` itself reads
+only ``position_ids`` for those, and only if there is neither a cache nor a padding mask.
 """
 
-import inspect
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_REFUSAL = (
-    "linattn: an accelerated model cannot keep packed documents apart, but {}; "
-    "give each document a row of its own"
+from linattn.integrations._convolution import why_left_alone
+from linattn.integrations._documents import (
+    DOCUMENTS,
+    Documents,
+    cache_obstacle,
+    find_padding,
+    find_starts,
+    has_values,
+    may_be_any,
+    separate,
 )
+from linattn.integrations._layer_call import STEP_PADDING, Arguments, by_name, find_cache
+
+_WITHOUT_SOFTMAX = ("linear_attention", "mlp", "moe")
+_MASKED = ("full_attention", "sliding_attention", "hybrid")
+_INDEXED = "indexed_attention"  # selects its keys itself, within the documents of cu_seq_lens_q
 
 
-def check_layer_call(hidden_states: Tensor, options: dict[str, Any]) -> None:
-    documents = options.get("seq_idx")
-    if documents is not None:
-        _refuse_if((documents != documents[..., :1]).any(), "seq_idx marks several in a row")
-    offsets = options.get("cu_seq_lens_q")
-    if offsets is not None and len(offsets) - 1 > len(hidden_states):
-        raise ValueError(_REFUSAL.format("cu_seq_lens_q marks several in a row"))
+def softmax_kinds(model: Any) -> list[str]:
+    return [kind for kind in model.config.layer_types if kind not in _WITHOUT_SOFTMAX]
 
 
-def guard(model: nn.Module, layers: Iterable[nn.Module]) -> None:
-    """Check ``position_ids`` in the innermost ``PreTrainedModel`` around each layer.
-
-    Calls to a model with a head and calls to its backbone both pass there.
-    """
-    owners = dict.fromkeys(layers, model)
-    for module in model.modules():  # outer ones come first
-        if hasattr(type(module), "base_model_prefix"):
-            owners |= {layer: module for layer in module.modules() if layer in owners}
-    for owner in owners.values():
-        if check_model_call not in owner._forward_pre_hooks.values():
-            owner.register_forward_pre_hook(check_model_call, with_kwargs=True)
+def convolutions_left(model: nn.Module, layers: list[Any]) -> list[str]:
+    """A phrase for each convolution over the model's tokens that is not replaced."""
+    ours = [layer.conv1d for layer in layers if why_left_alone(layer.conv1d) is None]
+    return [
+        f"the convolution {name} {why_left_alone(conv) or 'is outside the recurrent layers'}"
+        for name, conv in model.named_modules()
+        if isinstance(conv, nn.Conv1d) and conv not in ours
+    ]
 
 
-def check_model_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Pickled models name this function."""
-    if len(args) > 1:
-        kwargs = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
-    positions = kwargs.get("position_ids")
-    if positions is None or positions.size(-1) < 2:
+def check_model_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    """The forward pre-hook of the model around the layers. Pickled models name it."""
+    given = by_name(model, args, kwargs)
+    tokens = _tokens(given)
+    if not isinstance(tokens, Tensor) or tokens.dim() < 2:
+        return None  # the model reports that
+    _check_cache(find_cache(given), model._linattn_layer_idx)
+    padding = find_padding(given.get("attention_mask"), tokens)
+    if tokens.size(1) > 1:
+        changes = _for_sequences(model, given, padding)
+    elif padding is not None and (not padding.is_cpu or may_be_any(padding)):
+        changes = {STEP_PADDING: padding}  # a GPU's kernels read it, which spares waiting for it
+    else:
+        changes = {}
+    positional = model._linattn_parameters[: len(args)]
+    args = (*(changes.get(name, given[name]) for name in positional), *args[len(positional) :])
+    dropped = (*positional, "seq_idx", "cu_seqlens")  # a convolution left alone would refuse these
+    return args, {name: x for name, x in (kwargs | changes).items() if name not in dropped}
+
+
+def _tokens(given: dict[str, Any]) -> Any:
+    return given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+
+
+def _for_sequences(model: Any, given: dict[str, Any], padding: Tensor | None) -> dict[str, Any]:
+    """The arguments to change in a call on more than one token."""
+    if padding is not None and not may_be_any(padding):
+        padding = None
+    changes: dict[str, Any] = {}
+    if (starts := find_starts(given, _tokens(given), padding)) is not None:
+        changes[DOCUMENTS] = documents = separate(starts, _obstacle(model, given, padding))
+        if documents is not None and softmax_kinds(model):
+            changes |= _for_softmax(model, given, documents, padding)
+            changes |= _flawed_cache(model, given, "its softmax layers hold packed documents")
+    if (left := model._linattn_convolution_left) and _is_padded_on_the_right(padding):
+        changes |= _flawed_cache(model, given, f"{left}, and its state holds padding")
+    return changes
+
+
+def _is_padded_on_the_right(padding: Tensor | None) -> bool:
+    if padding is None or not has_values(padding):
+        return False
+    return bool((padding[:, -1] & ~padding.all(1)).any())
+
+
+def _obstacle(model: Any, given: dict[str, Any], padding: Tensor | None) -> str | None:
+    """Why this call could not keep documents apart, if it had several in a row."""
+    cache, kinds = find_cache(given), softmax_kinds(model)
+    if obstacle := model._linattn_convolution_left or cache_obstacle(
+        cache, model._linattn_layer_idx
+    ):
+        return obstacle
+    if not kinds:
+        return None
+    if unknown := [kind for kind in kinds if kind not in (*_MASKED, _INDEXED)]:
+        return f"the model has {unknown[0]} layers"
+    if torch.compiler.is_compiling() and _uses_cache(model, given):
+        return "a compiled model with softmax layers needs use_cache=False for that"
+    if given.get("is_causal") is False:
+        return "is_causal is False"
+    mask, attention = given.get("attention_mask"), model.config._attn_implementation
+    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() in (2, 4)):
+        return "attention_mask is not a tensor of 2 or 4 dimensions"
+    is_masked = padding is not None or (mask is not None and mask.dim() == 4)
+    is_static = cache is not None and cache.is_compileable
+    if _INDEXED in kinds:
+        if is_masked or is_static or _tokens(given).size(0) > 1:
+            return "indexed attention needs a batch of one, with no padding and no static cache"
+    elif "flash" in attention:
+        if is_masked or is_static:
+            return f"{attention} needs a batch with no padding and no static cache"
+    elif attention not in ("eager", "sdpa", "flex_attention"):
+        return f"the attention implementation is {attention}"
+    return None
+
+
+def _for_softmax(
+    model: Any, given: dict[str, Any], documents: Documents, padding: Tensor | None
+) -> dict[str, Any]:
+    """The arguments that keep the softmax layers within each document."""
+    changes: dict[str, Any] = {}
+    if given.get("position_ids") is None:
+        changes["position_ids"] = documents.positions(padding)
+    if _INDEXED not in softmax_kinds(model) and "flash" not in model.config._attn_implementation:
+        return changes | {"attention_mask": _masks(model, given, documents.numbers)}
+    offsets = documents.offsets.int()
+    longest = int(offsets.diff().max()) if has_values(offsets) else documents.numbers.size(1)
+    changes |= {"attention_mask": None, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    return changes | {"max_length_q": longest, "max_length_k": longest}
+
+
+def _masks(model: Any, given: dict[str, Any], numbers: Tensor) -> Any:
+    from transformers.masking_utils import (
+        create_causal_mask,
+        create_recurrent_attention_mask,
+        create_sliding_window_causal_mask,
+    )
+
+    mask, cache, length = given.get("attention_mask"), find_cache(given), numbers.size(1)
+
+    def same_document(row: Tensor, _head: Any, query: Tensor, key: Tensor) -> Tensor:
+        # A static cache has further keys, which causality hides.
+        return numbers[row, query] == numbers[row, key.clamp(max=length - 1)]
+
+    if mask is not None and mask.dim() == 4:
+        rows, queries, keys = (
+            torch.arange(n, device=numbers.device) for n in (*numbers.shape, mask.size(3))
+        )
+        together = same_document(rows[:, None, None, None], None, queries[:, None], keys)
+        hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+        return torch.where(together, mask, hidden)
+    embeddings = torch.empty(*numbers.shape, 0, dtype=model.dtype, device=numbers.device)
+    arguments = (model.config, embeddings, mask, cache)
+    masks = {"linear_attention": create_recurrent_attention_mask(*arguments)}
+    masks["full_attention"] = create_causal_mask(*arguments, and_mask_function=same_document)
+    if "sliding_attention" in softmax_kinds(model):
+        masks["sliding_attention"] = create_sliding_window_causal_mask(
+            *arguments, and_mask_function=same_document
+        )
+    return masks
+
+
+def _uses_cache(model: Any, given: dict[str, Any]) -> bool:
+    use_cache = model.config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    is_checkpointed = model.training and model.gradient_checkpointing and torch.is_grad_enabled()
+    return find_cache(given) is not None or (use_cache and not is_checkpointed)
+
+
+def _flawed_cache(model: Any, given: dict[str, Any], flaw: str) -> dict[str, Any]:
+    """Note on the call's cache why it must not be continued. The call's own results are right."""
+    from transformers.cache_utils import DynamicCache
+
+    if not _uses_cache(model, given):
+        return {}
+    if (cache := find_cache(given)) is not None:
+        cache._linattn_flaw = flaw
+        return {}
+    cache = DynamicCache(config=model.config)
+    cache._linattn_flaw = flaw
+    return {"cache": cache}
+
+
+def _check_cache(cache: Any, layer_idx: int) -> None:
+    if (flaw := getattr(cache, "_linattn_flaw", None)) is None:
         return
-    # Multimodal models stack positions in time, height and width, which repeat within an image.
-    # In a stack of four, the text's positions come first.
-    if positions.dim() == 3 and positions.size(0) == 4:
-        positions = positions[0]
-    if positions.dim() != 2:
-        return
-    restarts = _restarts(positions, kwargs.get("attention_mask"))
-    _refuse_if(restarts, "position_ids restart within a row")
-
-
-def _refuse_if(packed: Tensor, cause: str) -> None:
-    if torch.compiler.is_compiling():
-        torch._assert_async(~packed, _REFUSAL.format(cause))
-    elif not packed.is_meta and packed:
-        raise ValueError(_REFUSAL.format(cause))
-
-
-def _restarts(positions: Tensor, mask: Tensor | dict[str, Any] | None) -> Tensor:
-    """Whether a token's position, in ``[B, T]``, fails to exceed all before it, padding aside."""
-    if isinstance(mask, dict):  # a mask for each kind of layer
-        mask = mask.get("linear_attention")
-    is_token = torch.ones_like(positions, dtype=torch.bool)
-    if isinstance(mask, Tensor) and mask.dim() == 2:
-        is_token = mask[:, -positions.size(1) :].to(positions.device) != 0
-    highest = torch.where(is_token, positions, positions.min() - 1).cummax(1).values
-    return (is_token[:, 1:] & (positions[:, 1:] <= highest[:, :-1])).any()
+    if cache.get_conv_state(layer_idx) is not None:
+        raise ValueError(f"linattn: cannot continue from this cache, since {flaw}")
+    cache._linattn_flaw = None  # it has been reset

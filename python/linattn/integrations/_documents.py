@@ -1,0 +1,137 @@
+"""Reads the padding of a batch, and the marks of documents that are packed into its rows."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+MARKS = ("seq_idx", "cu_seq_lens_q", "cu_seqlens")  # and position_ids, which stop at the model
+DOCUMENTS = "linattn_documents"  # the keyword that carries them from a model to its layers
+
+
+class Documents(NamedTuple):
+    """The documents of a ``[B, T]`` batch. Padding belongs to the document before it."""
+
+    numbers: Tensor  # [B, T]: each token's document, counted through all rows
+    offsets: Tensor  # [N + 1]: where the documents start, with the rows laid end to end
+
+    @classmethod
+    def starting_at(cls, starts: Tensor) -> "Documents":
+        firsts = pad(starts[:, 1:], (1, 0), value=True).flatten()
+        offsets = pad(firsts.nonzero()[:, 0], (0, 1), value=firsts.numel())
+        return cls(firsts.cumsum(0).view(starts.shape) - 1, offsets)
+
+    def positions(self, padding: Tensor | None) -> Tensor:
+        """``[B, T]``: how many tokens of its document precede each token."""
+        counts = torch.ones_like(self.numbers) if padding is None else (~padding).long()
+        before = counts.flatten().cumsum(0) - counts.flatten()
+        return before.view_as(counts) - before[self.offsets[self.numbers]]
+
+
+def find_padding(mask: Any, tokens: Tensor) -> Tensor | None:
+    """``[B, T]``, True where an ``attention_mask`` ignores one of the ``[B, T, ...]`` tokens."""
+    if isinstance(mask, dict):  # a mask for each kind of layer
+        mask = mask.get("linear_attention")
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return None
+    return (mask[:, -tokens.size(1) :].to(tokens.device) == 0).expand(tokens.shape[:2])
+
+
+def find_starts(options: dict[str, Any], tokens: Tensor, padding: Tensor | None) -> Tensor | None:
+    """``[B, T]``, True at the first token of each document but a row's first.
+
+    Each mark among the keyword arguments ``options`` adds its boundaries. Without one, or in a
+    decode step, the result is None.
+    """
+    names = [name for name in (*MARKS, "position_ids") if options.get(name) is not None]
+    if not names or tokens.size(1) < 2:
+        return None
+    batch, length = tokens.shape[:2]
+    columns = torch.arange(length, device=tokens.device).expand(batch, length)
+    latest = columns if padding is None else columns.masked_fill(padding, -1).cummax(1).values
+    previous = pad(latest[:, :-1], (1, 0), value=-1)  # the column of the last token before
+    follows_a_token = (previous >= 0) & (latest == columns)
+    starts = torch.zeros_like(follows_a_token)
+    for name in names:
+        starts = starts | _boundaries(name, options[name], previous.clamp(min=0))
+    return starts & follows_a_token
+
+
+def _boundaries(name: str, mark: Any, previous: Tensor) -> Tensor:
+    """Whether the mark parts each token from the one in column ``previous``."""
+    if not isinstance(mark, Tensor):
+        raise TypeError(f"linattn: {name} must be a tensor, got {type(mark).__name__}")
+    mark = mark.to(previous.device)
+    if name == "position_ids" and mark.dim() == 3:
+        # Multimodal models stack positions in time, height and width, which repeat within an image
+        # and are all 0 only at a start. In a stack of four, the text's own positions come first.
+        if mark.size(0) == 3:
+            return _per_token(name, (mark == 0).all(0), previous)
+        mark = mark[0]
+    if name in ("seq_idx", "position_ids"):
+        mark = _per_token(name, mark, previous)
+    else:
+        mark = _numbered(name, mark, previous)
+    before = mark.gather(1, previous)
+    return mark <= before if name == "position_ids" else mark != before
+
+
+def _per_token(name: str, mark: Tensor, like: Tensor) -> Tensor:
+    batch, length = like.shape
+    if mark.shape not in ((batch, length), (1, length), (length,)):
+        raise ValueError(
+            f"linattn: {name} must have shape [{batch}, {length}], got {list(mark.shape)}"
+        )
+    return mark.expand(batch, length)
+
+
+def _numbered(name: str, offsets: Tensor, like: Tensor) -> Tensor:
+    """Each token's document. In a batch of one, the tokens past the last offset are one more."""
+    if offsets.dim() != 1 or offsets.size(0) < 2:
+        raise ValueError(f"linattn: {name} must have shape [N + 1], got {list(offsets.shape)}")
+    total = like.numel()
+    wrong_end = offsets[-1] > total if like.size(0) == 1 else offsets[-1] != total
+    refuse_if(
+        (offsets[0] != 0) | (offsets.diff() < 0).any() | wrong_end,
+        f"linattn: {name} must rise from 0 to the number of tokens in all rows together",
+    )
+    flat = torch.arange(total, device=like.device)
+    return torch.searchsorted(offsets.long().contiguous(), flat, right=True).view(like.shape)
+
+
+def has_values(x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and not x.is_meta
+
+
+def may_be_any(flags: Tensor) -> bool:
+    return not has_values(flags) or bool(flags.any())
+
+
+def refuse_if(condition: Tensor, message: str) -> None:
+    if torch.compiler.is_compiling():
+        torch._assert_async(~condition, message)
+    elif has_values(condition) and condition:
+        raise ValueError(message)
+
+
+def separate(starts: Tensor | None, obstacle: str | None) -> Documents | None:
+    """The documents, or None if each row is one. An ``obstacle`` says why it has to be."""
+    if starts is None or starts.is_meta:
+        return None
+    if obstacle is not None:
+        refuse_if(starts.any(), refusal(obstacle))
+        return None
+    return Documents.starting_at(starts) if may_be_any(starts) else None
+
+
+def refusal(obstacle: str) -> str:
+    return f"linattn: cannot keep packed documents apart, since {obstacle}"
+
+
+def cache_obstacle(cache: Any, layer_idx: int) -> str | None:
+    if cache is not None and cache.get_conv_state(layer_idx) is not None:
+        return "the cache already holds tokens"
+    if cache is not None and cache.is_recording_past(layer_idx):
+        return "the cache records its past"
+    return None

@@ -1,0 +1,136 @@
+"""The recurrences of ``transformers``, with its signatures, on ``linattn.models``.
+
+Spare keyword arguments are whatever the model was called with. The untouched functions ignore
+them, and so do these.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linattn import models
+from linattn._state import state_dtype
+from linattn._transforms import autocast, without_autocast
+from linattn.integrations._layer_call import LayerCall, layer_call
+
+_Result = tuple[Tensor, Tensor | None]
+# The untouched scan takes these from its layer, and fails if a caller gives them too.
+_SET_BY_THE_LAYER = (
+    "A", "D", "z", "dt_bias", "dt_softplus", "dt_limit", "initial_states", "return_final_states",
+)  # fmt: skip
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **options: Any,
+) -> _Result:
+    """Gated DeltaNet, or KDA if g has a decay per channel.
+
+    The layer copies the returned state into its cache, which costs nothing after a step in place.
+    """
+    call, dtype, is_kda = layer_call(options), state_dtype(value.dtype), g.dim() == 4
+    tokens = (query, key, value, g.to(dtype), beta.to(dtype))
+    if initial_state is not None and _can_step(call, value, initial_state):
+        step = models.kda_step if is_kda else models.gated_delta_rule_step
+        out = step(
+            *tokens, initial_state, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            key_padding_mask=call.padding,
+        )  # fmt: skip
+        return out, initial_state
+    rule = partial(
+        models.kda if is_kda else models.gated_delta_rule,
+        initial_state=_copy_for_backward(initial_state),
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+    )
+    return _run(rule, tokens, call)
+
+
+def mamba2_scan(
+    module: Any, hidden_states: Tensor, B: Tensor, C: Tensor, dt: Tensor, cache: Any, **options: Any
+) -> Tensor:
+    """``[B, T, H·P]`` to the same. y is float32 where it would be float16, since only the layer's
+    norm brings it back into float16's range."""
+    for name in _SET_BY_THE_LAYER:
+        if name in options:
+            raise TypeError(f"linattn: {name} cannot be given, since the layer sets it")
+    x = hidden_states.unflatten(2, (module.num_heads, -1))
+    B, C = B.unflatten(2, (module.n_groups, -1)), C.unflatten(2, (module.n_groups, -1))
+    in_float16 = autocast(x.new_empty(0)).dtype == torch.float16
+    if in_float16:
+        x, B, C = x.float(), B.float(), C.float()
+    with without_autocast(x) if in_float16 else nullcontext():
+        return _scan(module, x, dt, B, C, cache, layer_call(options)).flatten(2)
+
+
+def _scan(
+    layer: Any, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, cache: Any, call: LayerCall
+) -> Tensor:
+    A = -layer.A_log.to(state_dtype(x.dtype)).exp()
+    shared: dict[str, Any] = {"D": layer.D, "dt_bias": layer.dt_bias, "dt_softplus": True}
+    state = None if cache is None else cache.get_recurrent_state(layer.layer_idx)
+    if state is not None and _can_step(call, x, state):
+        return models.ssd_step(x, dt, A, B, C, state, key_padding_mask=call.padding, **shared)
+
+    def ssd(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, **options: Any) -> Any:
+        result = models.ssd(x, dt, A, B, C, **shared, **options)
+        return (result, None) if isinstance(result, Tensor) else result
+
+    # As in the untouched layer, only tokens that do not run singly have their dt limited.
+    limited = partial(ssd, dt_limit=layer.time_step_limit)
+    if cache is None:
+        return _run(limited, (x, dt, B, C), call)[0]
+    length = x.size(1)
+    # A cache that records its past wants the state after each of the last tokens.
+    singly = min(cache.get_recurrent_states_to_keep(layer.layer_idx), length)
+    together = 0 if state is not None and length == 1 else length - singly
+    pieces: list[tuple[Any, int, int]] = [(limited, 0, together)] if together else []
+    pieces += [(ssd, t, t + 1) for t in range(together, length)]
+    outputs, states = [], [_copy_for_backward(state)]
+    for run, first, end in pieces:
+        tokens = tuple(part[:, first:end] for part in (x, dt, B, C))
+        y, final = _run(
+            partial(run, initial_states=states[-1], return_final_states=True), tokens, call
+        )
+        outputs.append(y)
+        states.append(final)
+    cache.update_recurrent_state(states[1:], layer.layer_idx)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+def _can_step(call: LayerCall, tokens: Tensor, state: Tensor) -> bool:
+    return call.in_place and tokens.size(1) == 1 and state.dtype == state_dtype(tokens.dtype)
+
+
+def _copy_for_backward(state: Tensor | None) -> Tensor | None:
+    """The cache overwrites its state, which the backward pass still needs."""
+    return state.clone() if state is not None and torch.is_grad_enabled() else state
+
+
+def _run(
+    recurrence: Callable[..., _Result], tokens: tuple[Tensor, ...], call: LayerCall
+) -> _Result:
+    """The recurrence on the call's next tokens. A packed row ends in its last document's state."""
+    batch, length = tokens[0].shape[:2]
+    padding = call.take_padding(length)
+    if call.documents is None:
+        return recurrence(*tokens, key_padding_mask=padding)
+    out, states = recurrence(
+        *(x.flatten(0, 1)[None] for x in tokens),
+        key_padding_mask=None if padding is None else padding.reshape(1, -1),
+        cu_seqlens=call.documents.offsets,
+    )
+    last = None if states is None else states[call.documents.numbers[:, -1]]
+    return out[0].unflatten(0, (batch, length)), last

@@ -1,0 +1,187 @@
+"""What accelerated models leave in their caches, and how they continue from it."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from contract import BF16, assert_within
+from tiny_models import (
+    CONFIGS,
+    each_rule,
+    every_family,
+    generated,
+    left_padded,
+    make_pair,
+    tokens,
+)
+
+
+def states(cache):
+    return cache.get_conv_state(0), cache.get_recurrent_state(0)
+
+
+@every_family
+def test_greedy_generation_matches(name):
+    batch = left_padded(length=20)
+    assert_within(*(generated(model, 6, **batch) for model in make_pair(name)), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["mamba2", "falcon_h1", "qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize(
+    "options",
+    [{"cache_implementation": "static"}, {"num_beams": 3}, {"prefill_chunk_size": 4}],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_ways_to_generate(name, options):
+    batch = left_padded(length=9)
+    assert_within(*(generated(model, 5, **batch, **options) for model in make_pair(name)), 1e-5)
+
+
+@each_rule
+@torch.no_grad()
+def test_a_step_updates_the_cache_in_place(name):
+    pair, ids = make_pair(name), tokens(2, 7)
+    ours, theirs = (model(ids[:, :2], use_cache=True).cache for model in pair)
+    for t in range(2, 7):
+        pair[1](ids[:, t : t + 1], cache=theirs)
+        with torch.profiler.profile(acc_events=True, profile_memory=True) as profile:
+            pair[0](ids[:, t : t + 1], cache=ours)
+        assert states(ours)[1].nbytes not in [x.self_cpu_memory_usage for x in profile.events()]
+        assert ours.get_seq_length() == t + 1
+        for mine, other in zip(states(ours), states(theirs), strict=True):
+            assert_within(mine, other, 1e-5)
+
+
+@each_rule
+@torch.no_grad()
+def test_a_cache_passes_between_accelerated_and_untouched_models(name):
+    pair, ids = make_pair(name), tokens(2, 9)
+    cache = transformers.DynamicCache(config=pair[0].config)
+    for first in (0, 1):
+        cache.reset()
+        pieces = enumerate(ids.split([2, 1, 1, 1, 2, 2], 1), first)
+        logits = [pair[turn % 2](piece, cache=cache).logits for turn, piece in pieces]
+        assert_within(torch.cat(logits, 1), pair[1](ids).logits, 1e-5)
+
+
+@each_rule
+@torch.no_grad()
+def test_a_cache_filled_under_autocast_continues_without_it(name):
+    (ours, theirs), ids = make_pair(name), tokens(2, 7)
+    with torch.autocast("cpu", BF16):
+        cache = ours(ids[:, :6], use_cache=True).cache
+    assert_within(ours(ids[:, 6:], cache=cache).logits, theirs(ids).logits[:, 6:], 5e-2)
+
+
+@each_rule
+@pytest.mark.parametrize("more", [1, 5])
+def test_gradients_after_a_filled_cache(name, more):
+    (ours, theirs), ids = make_pair(name), tokens(2, 10 + more)
+    with torch.no_grad():
+        cache = ours(ids[:, :9], use_cache=True).cache
+    spare = copy.deepcopy(cache)
+    logits = ours(ids[:, 9:-1], cache=cache).logits
+    assert_within(logits, theirs(ids).logits[:, 9:-1], 1e-5)
+    with torch.no_grad():
+        ours(ids[:, :1], cache=cache)  # overwrites the states that the backward pass began from
+    logits.square().sum().backward()
+    # The untouched model has gradients only for several tokens, and if the cache stays as it is.
+    spare.update_recurrent_state = lambda *_args, **_options: None
+    theirs(ids[:, 9:], cache=spare).logits[:, :-1].square().sum().backward()
+    for (key, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        assert_within(mine.grad, other.grad, 1e-4, key)
+
+
+@each_rule
+def test_gradients_pass_through_the_cache(name):
+    (ours, theirs), ids = make_pair(name), tokens(2, 9)
+    cache = transformers.DynamicCache(config=ours.config)
+    logits = [ours(piece, cache=cache).logits for piece in ids.split([5, 1, 3], 1)]
+    (torch.cat(logits, 1).square().sum() + theirs(ids).logits.square().sum()).backward()
+    for (key, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        assert_within(mine.grad, other.grad, 1e-4, key)
+
+
+@each_rule
+@pytest.mark.parametrize("calls", [[6, 4], [6, 1, 1, 1, 1], [10], [1, 9]], ids=str)
+@pytest.mark.parametrize("padding", [0, 2])
+@torch.no_grad()
+def test_a_cache_that_records_its_past_rolls_back(name, calls, padding):
+    (ours, theirs), ids = make_pair(name), tokens(1, 10)
+    mask = (torch.arange(10) >= padding).long()[None]
+    cache = transformers.DynamicCache(config=ours.config)
+    cache.activate_past_recording(recurrent_states_to_keep=9)
+    end = 0
+    for piece in ids.split(calls, 1):
+        end += piece.size(1)
+        ours(piece, attention_mask=mask[:, :end], cache=cache)
+    cache.crop(-3)
+    logits = ours(ids[:, 7:], attention_mask=mask, cache=cache).logits
+    assert_within(logits, theirs(ids[:, padding:]).logits[:, -3:], 1e-5)
+
+
+@each_rule
+def test_assisted_generation_matches_greedy(name):
+    (ours, theirs), assistant = make_pair(name), make_pair(name)[0]
+    assistant.generation_config.assistant_confidence_threshold = 0.0
+    assistant.generation_config.num_assistant_tokens = 3
+    ids = tokens(1, 6)
+    expected = generated(theirs, 8, input_ids=ids)
+    assert_within(generated(ours, 8, input_ids=ids, assistant_model=assistant), expected, 1e-5)
+
+
+def feed(model, rows, masks):
+    """Feed padded pieces of the rows through one cache; return the logits of each row's tokens."""
+    mask = torch.cat(masks, 1)
+    ids = torch.zeros_like(mask).masked_scatter(mask == 1, torch.cat(rows))
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    cache, logits, end = transformers.DynamicCache(config=model.config), [], 0
+    for piece in masks:
+        now = slice(end, end := end + piece.size(1))
+        options = {"attention_mask": mask[:, :end], "position_ids": positions[:, now]}
+        logits.append(model(ids[:, now], **options, cache=cache).logits)
+    return torch.cat(logits, 1)[mask == 1]
+
+
+# A sliding window counts padding as tokens, and qwen4_exp has a dilated convolution.
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "qwen4_exp_text"])
+@torch.no_grad()
+def test_padding_anywhere_is_as_if_absent(name):
+    changes = {"lara_mini": {"sliding_window": 64}}.get(name, {})
+    if name in ("nemotron_h", "zamba2"):  # their limit on dt does not apply to single tokens
+        changes = {"time_step_min": 1e-9}
+    ours, theirs = make_pair(name, **changes)
+    pieces = [
+        ["111111", "111000", "100000", "010110"],
+        ["1", "1", "1", "0"],
+        ["11", "10", "00", "01"],
+        ["1", "1", "1", "1"],
+        ["111", "111", "111", "111"],
+    ]
+    masks = [torch.tensor([list(map(int, row)) for row in piece]) for piece in pieces]
+    rows = [tokens(count) for count in torch.cat(masks, 1).sum(1).tolist()]
+    expected = torch.cat([theirs(row[None]).logits[0] for row in rows])
+    assert_within(feed(ours, rows, masks), expected, 1e-5)
+
+
+@torch.no_grad()
+def test_a_dilated_convolutions_cache_is_refused_after_padding_on_the_right():
+    ours, theirs = make_pair("qwen4_exp_text")
+    ids, mask = tokens(1, 7), torch.tensor([[1, 1, 1, 1, 0, 0, 1]])
+    out = ours(ids[:, :6], attention_mask=mask[:, :6])
+    assert_within(out.logits[:, :4], theirs(ids[:, :4]).logits, 1e-5)
+    with pytest.raises(ValueError, match=r"cannot continue .* is dilated, and its state holds pad"):
+        ours(ids[:, 6:], attention_mask=mask, cache=out.cache)
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated and will be removed")
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text"])
+@torch.no_grad()
+def test_the_caches_older_names(name):
+    (ours, theirs), ids = make_pair(name), tokens(1, 6)
+    key = "cache_params" if name == "mamba2" else "past_key_values"
+    options = {key: ours(ids[:, :3], use_cache=True).cache}
+    with pytest.raises(ValueError, match="the cache already holds tokens"):
+        ours.base_model(ids[:, 3:], seq_idx=torch.tensor([[0, 1, 1]]), **options)
+    assert_within(ours(ids[:, 3:], **options).logits, theirs(ids).logits[:, 3:], 1e-5)

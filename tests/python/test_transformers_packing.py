@@ -1,0 +1,263 @@
+"""Packed batches in accelerated models. The reference is each document run alone, untouched."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from contract import assert_within
+from tiny_models import CONFIGS, each_rule, every_family, make_model, make_pair, packed, tokens
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from linattn.integrations.transformers import accelerate
+
+MARKS = ["seq_idx", "cu_seq_lens_q", "position_ids"]
+INDEXED = ["qwen4_text", "qwen4_moe_text", "glm5_next_text"]
+MASKED = [name for name in CONFIGS if name not in (*INDEXED, "qwen4_exp_text")]
+ONE_ROW, TWO_ROWS = [[7, 1, 2, 9, 1]], [[1, 8, 3], [12]]
+
+
+def refused(cause):
+    return pytest.raises(ValueError, match=f"cannot keep packed documents apart, since .*{cause}")
+
+
+@pytest.mark.parametrize("name", MASKED + INDEXED)
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@torch.no_grad()
+def test_each_mark_keeps_the_documents_apart(name, attention):
+    if name == "mamba2" and attention == "sdpa":
+        attention = None  # it has no softmax layers
+    ours, theirs = make_pair(name, attn_implementation=attention)
+    for rows in [ONE_ROW] if name in INDEXED else [ONE_ROW, TWO_ROWS]:
+        batch, expected = packed(theirs, rows, *MARKS)
+        for marks in [*([mark] for mark in MARKS), MARKS]:
+            for use_cache in (False, True):
+                given = {mark: batch[mark] for mark in marks}
+                logits = ours(batch["input_ids"], **given, use_cache=use_cache).logits
+                assert_within(logits, expected, 1e-5, f"{rows}, {marks}, {use_cache}")
+
+
+@pytest.mark.parametrize("name", ["mamba2", "zamba2", "qwen3_5_text", "kimi_linear", "qwen4_text"])
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+def test_gradients(name, checkpointing):
+    ours, theirs = (model.train() for model in make_pair(name))
+    if checkpointing:
+        ours.gradient_checkpointing_enable(checkpointing)
+    batch, expected = packed(theirs, ONE_ROW if name in INDEXED else TWO_ROWS, "position_ids")
+    logits = ours(**batch).logits
+    ours(tokens(1, 5))  # a call between the two passes changes nothing
+    upstream = torch.randn_like(logits)
+    logits.backward(upstream)
+    expected.backward(upstream)
+    for (key, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        if other.grad is not None:
+            assert_within(mine.grad, other.grad, 1e-4, key)
+
+
+@each_rule
+@pytest.mark.parametrize("flash_arguments", [False, True])
+def test_the_flattening_collator(name, flash_arguments):
+    ours, theirs = make_pair(name)
+    documents = [tokens(n) for n in (7, 5)]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=flash_arguments)
+    out = ours.train()(**collate([{"input_ids": x.tolist()} for x in documents]))
+    losses = [theirs(x[None], labels=x[None]).loss * (len(x) - 1) for x in documents]
+    assert_within(out.loss, sum(losses) / 10, 1e-5)
+
+
+@each_rule
+@pytest.mark.parametrize("mark", MARKS)
+@torch.no_grad()
+def test_packed_rows_with_padding(name, mark):
+    ours, theirs = make_pair(name)
+    batch, expected = packed(theirs, [[2, 4, 3], [5, 4]], mark)
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 0, 1, 1, 1, 1], [1] * 9 + [0] * 3])
+    for key in {"input_ids", "seq_idx", "position_ids"} & set(batch):
+        batch[key] = torch.zeros_like(mask).masked_scatter(mask == 1, batch[key].long())
+    if mark == "cu_seq_lens_q":
+        batch[mark] = torch.tensor([0, 4, 9, 12, 17, 24])
+    logits = ours(**batch, attention_mask=mask).logits
+    assert_within(logits[mask == 1], expected.flatten(0, 1), 1e-5)
+
+
+@torch.no_grad()
+def test_other_ways_to_give_the_marks():
+    ours, theirs = make_pair("qwen3_5_text")
+    batch, expected = packed(theirs, [[7, 5], [7, 5]], *MARKS)
+    ids, positions = batch["input_ids"], batch["position_ids"]
+    causal = torch.ones(1, 1, 12, 12, dtype=torch.bool).tril()
+    for options in (
+        {"position_ids": positions[:1]},
+        {"position_ids": positions + 5},
+        {"position_ids": positions.expand(3, 2, 12)},
+        {"position_ids": positions.expand(4, 2, 12)},
+        {"position_ids": torch.arange(12)[None], "seq_idx": batch["seq_idx"]},
+        {"seq_idx": 1 - batch["seq_idx"], "attention_mask": torch.ones_like(ids)},
+        {"cu_seqlens": batch["cu_seq_lens_q"]},
+        {"cu_seq_lens_q": torch.tensor([0, 7, 7, 12, 19, 24, 24])},
+        {"position_ids": positions, "attention_mask": causal},
+        {"position_ids": positions, "attention_mask": causal.float().log()},
+        {"position_ids": positions, "cache": transformers.StaticCache(ours.config, 16)},
+    ):
+        assert_within(ours(ids, **options).logits, expected, 1e-5, str(options))
+    embeddings = ours.get_input_embeddings()(ids)
+    assert_within(ours(inputs_embeds=embeddings, position_ids=positions).logits, expected, 1e-5)
+    assert_within(ours.lm_head(ours.model(ids, None, positions)[0]), expected, 1e-5)
+    tail = ours(ids[:1], cu_seq_lens_q=torch.tensor([0, 7])).logits
+    assert_within(tail, expected[:1], 1e-5)
+
+
+@torch.no_grad()
+def test_flash_attention_is_given_the_offsets():
+    def by_offsets(layer, q, k, v, mask, *, cu_seq_lens_q, cu_seq_lens_k, max_length_q, **_):
+        assert mask is None
+        assert torch.equal(cu_seq_lens_q, cu_seq_lens_k)
+        assert max_length_q == cu_seq_lens_q.diff().max()
+        rows = (x.transpose(0, 1).flatten(1, 2) for x in (q, k, v))
+        parts = zip(*(x.split(cu_seq_lens_q.diff().tolist(), 1) for x in rows), strict=True)
+        attend = partial(scaled_dot_product_attention, is_causal=True, scale=layer.scaling)
+        out = torch.cat([attend(*x) for x in parts], 1)
+        return out.transpose(0, 1).unflatten(0, (len(q), -1)), None
+
+    transformers.AttentionInterface.register("like_flash", by_offsets)
+    ours, theirs = make_pair("granitemoehybrid")
+    batch, expected = packed(theirs, TWO_ROWS, "seq_idx")
+    ours.config._attn_implementation = "like_flash"
+    assert_within(ours(**batch).logits, expected, 1e-5)
+    with refused("like_flash needs a batch with no padding"):
+        ours(**batch, attention_mask=pad(torch.ones(2, 11), (0, 1)))
+    ours.config._attn_implementation = "unknown"
+    with refused("the attention implementation is unknown"):
+        ours(**batch)
+
+
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text"])
+def test_compile(name):
+    ours, theirs = make_pair(name)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    for rows in ([[12]], [[7, 5]], [[1, 9, 2]]):
+        batch, expected = packed(theirs, rows, "position_ids")
+        assert_within(compiled(**batch, use_cache=False).logits, expected, 1e-5)
+    if name == "qwen3_5_text":
+        with torch.no_grad(), pytest.raises(RuntimeError, match="needs use_cache=False"):
+            compiled(**batch, use_cache=True)
+
+
+@every_family
+@torch.no_grad()
+def test_one_document_and_padding_are_not_taken_for_packing(name):
+    ours, theirs = make_pair(name)
+    batch, expected = packed(theirs, [[9]], *MARKS)
+    assert_within(ours(**batch).logits, expected, 1e-5)
+    mask = torch.tensor([[0, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]])
+    batch = {"input_ids": tokens(2, 6), "attention_mask": mask}
+    batch["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)
+    assert_within(*(model(**batch).logits[mask == 1] for model in (ours, theirs)), 1e-5)
+
+
+@torch.no_grad()
+def test_mamba2_continues_each_rows_last_document():
+    ours, theirs = make_pair("mamba2")
+    batch, _ = packed(theirs, [[5, 2], [1, 6]], "seq_idx")
+    ids = torch.cat([batch["input_ids"], tokens(2, 1)], 1)
+    logits = ours(ids[:, 7:], cache=ours(**batch, use_cache=True).cache).logits
+    expected = [theirs(last[None]).logits[:, -1:] for last in (ids[0, 5:], ids[1, 1:])]
+    assert_within(logits, torch.cat(expected), 1e-5)
+
+
+@torch.no_grad()
+def test_a_hybrid_does_not_continue_from_packed_documents():
+    ours, theirs = make_pair("qwen3_5_text")
+    batch, expected = packed(theirs, [[5, 2]], "seq_idx")
+    cache = ours(**batch).cache
+    for twin in (cache, copy.deepcopy(cache)):
+        with pytest.raises(ValueError, match=r"cannot continue .* hold packed documents"):
+            ours(tokens(1, 1), cache=twin)
+    cache.reset()
+    logits = [ours(x, cache=cache).logits for x in batch["input_ids"][:, :5].split([4, 1], 1)]
+    assert_within(torch.cat(logits, 1), expected[:, :5], 1e-5)
+
+
+@pytest.mark.parametrize("mark", MARKS)
+def test_a_convolution_left_alone_refuses_packed_documents(mark):
+    dilated = make_model("mamba2")
+    dilated.backbone.layers[1].mixer.conv1d.dilation = (2,)
+    for model, cause in [
+        (make_model("qwen4_exp_text"), "layers.0.ple.conv1d is dilated"),
+        (dilated, "layers.1.mixer.conv1d is dilated"),
+        (make_model("mamba2", conv_kernel=9), "layers.0.mixer.conv1d is wider than 8"),
+    ]:
+        batch, _ = packed(model, [[3, 2]], mark)
+        with refused(cause):
+            accelerate(model)(**batch)
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_indexed_attention_refuses_several_packed_rows_and_padding(name):
+    ours, theirs = make_pair(name)
+    with refused("indexed attention needs a batch of one"):
+        ours(**packed(theirs, TWO_ROWS, "seq_idx")[0])
+    with refused("with no padding"):
+        ours(**packed(theirs, [[2, 2]], "seq_idx")[0], attention_mask=torch.tensor([[0, 1, 1, 1]]))
+
+
+@torch.no_grad()
+def test_other_calls_that_would_mix_documents_are_refused():
+    ours, theirs = make_pair("qwen3_5_text")
+    batch, _ = packed(theirs, [[3, 2]], "seq_idx")
+    filled, recording = ours(tokens(1, 4)).cache, transformers.DynamicCache(config=ours.config)
+    recording.activate_past_recording()
+    for options, cause in [
+        ({"cache": filled}, "the cache already holds tokens"),
+        ({"cache": recording}, "the cache records its past"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"attention_mask": {"full_attention": None}}, "attention_mask is not a tensor"),
+    ]:
+        with refused(cause):
+            ours(**batch, **options)
+    assert filled.get_seq_length() == 4
+    with refused("did not pass the hook on Qwen3_5TextModel"):
+        ours.model.forward(**batch)
+    with refused("forward was called directly"):
+        ours.model.layers[0].linear_attn.forward(torch.randn(1, 5, 32), seq_idx=batch["seq_idx"])
+    ours.config.layer_types = ["linear_attention", "chunked_attention"]
+    with refused("the model has chunked_attention layers"):
+        ours(**batch)
+
+
+def test_a_model_pickled_by_the_first_release_packs_once_accelerated_again():
+    file = Path(__file__).with_name("stored") / "0.1.0" / "accelerated_mamba2.pickle"
+    model = torch.load(file, weights_only=False)
+    ids, marks = torch.randint(12, (1, 6)), torch.tensor([[0, 0, 0, 1, 1, 1]])
+    with refused(r"pickled by linattn 0\.1\.0; accelerate it again"):
+        model(ids, seq_idx=marks)
+    logits = accelerate(model)(ids, seq_idx=marks).logits
+    assert_within(logits.view(2, 3, -1), model(ids.view(2, 3)).logits, 1e-5)
+
+
+@each_rule
+def test_a_layer_on_its_own(name):
+    untouched = next(x for x in make_model(name).modules() if hasattr(x, "conv1d"))
+    layer, x = accelerate(copy.deepcopy(untouched)), torch.randn(1, 9, 32)
+    expected = torch.cat([untouched(part) for part in x.split([4, 5], 1)], 1)
+    assert_within(layer(x, cu_seq_lens_q=torch.tensor([0, 4, 9])), expected, 1e-5)
+    assert_within(layer(x, None, None, seq_idx=(torch.arange(9) > 3)[None].int()), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("marks", "message"),
+    [
+        ({"seq_idx": [0, 0, 1]}, "seq_idx must be a tensor, got list"),
+        ({"seq_idx": torch.zeros(2, 4)}, r"seq_idx must have shape \[2, 3\], got \[2, 4\]"),
+        ({"cu_seq_lens_q": torch.tensor([[0, 6]])}, r"must have shape \[N \+ 1\], got \[1, 2\]"),
+        ({"cu_seq_lens_q": torch.tensor([1, 3, 6])}, "must rise from 0"),
+        ({"cu_seq_lens_q": torch.tensor([0, 4, 2, 6])}, "must rise from 0"),
+        ({"cu_seq_lens_q": torch.tensor([0, 1, 3])}, "tokens in all rows together"),
+    ],
+)
+def test_bad_marks_are_refused(marks, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        accelerate(make_model("mamba2"))(tokens(2, 3), **marks)

@@ -1,0 +1,129 @@
+"""A tiny random model of each family of transformers that accelerate covers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from linattn.integrations.transformers import accelerate
+
+VOCABULARY = 50
+COMMON = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
+COMMON |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+ATTENTION = COMMON | {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+MAMBA = ATTENTION | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8}
+MAMBA |= {"mamba_chunk_size": 16}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+INDEXED = {"layer_types": ["linear_attention", "indexed_attention"]}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS |= {"shared_expert_intermediate_size": 16}
+DELTA = ATTENTION | HYBRID | {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN4 = DELTA | INDEXED | {"hc_count": 2, "hc_lowrank": 8, "indexer_n_heads": 8}
+QWEN4 |= {"indexer_kv_heads": 1, "indexer_head_dim": 16}
+QWEN4 |= {"indexer_budget": 128, "indexer_compress_ratio": 2}
+NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 16, "heads_per_ngram": 2}  # a dilated convolution
+NGRAMS |= {"ngram_vocab_size_base": 50}
+KDA = ATTENTION | HYBRID | {"num_key_value_heads": 2, "mlp_layer_types": ["dense", "dense"]}
+KDA |= {"kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+KDA_HEADS = {"linear_head_dim": 8, "linear_num_heads": 4}
+
+MAMBAS = {
+    "mamba2": COMMON
+    | {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 16},
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64, "mamba_rms_norm": True},
+    "granitemoehybrid": MAMBA | HYBRID | {"num_local_experts": 0, "shared_intermediate_size": 32},
+    "nemotron_h": ATTENTION
+    | {"layers_block_type": ["mamba", "attention"], "head_dim": 16, "chunk_size": 16}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 1},
+    "zamba2": ATTENTION
+    | {"layers_block_type": ["mamba", "hybrid"], "num_key_value_heads": 2, "chunk_size": 16}
+    | {"n_mamba_heads": 4, "mamba_d_state": 8},
+}
+CONFIGS = MAMBAS | {
+    "qwen3_next": DELTA | EXPERTS,
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | EXPERTS,
+    "qwen4_text": QWEN4,
+    "qwen4_moe_text": QWEN4 | EXPERTS,
+    "qwen4_exp_text": QWEN4 | EXPERTS | NGRAMS,
+    "olmo_hybrid": DELTA | {"linear_num_key_heads": 4},
+    "lara_mini": DELTA
+    | EXPERTS
+    | {"num_hidden_layers": 3, "sliding_window": 4}
+    | {"layer_types": ["linear_attention", "sliding_attention", "full_attention"]},
+    "kimi_linear": KDA | KDA_HEADS,
+    "bailing_hybrid": KDA | {"head_dim": 8},
+    "glm5_next_text": KDA
+    | KDA_HEADS
+    | INDEXED
+    | {"q_lora_rank": 8, "qk_rope_head_dim": 0, "hc_mult": 2, "hc_sinkhorn_iters": 2}
+    | {"index_topk": 128, "index_head_dim": 8, "index_n_heads": 8, "index_kpool": 2},
+}
+VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
+VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 16}
+
+every_family = pytest.mark.parametrize("name", CONFIGS)
+each_rule = pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text", "kimi_linear"])
+
+
+def make_model(name, **changes):
+    options = CONFIGS[name] | changes
+    if name == "glm5_next_text":  # only its multimodal model has a head
+        config = transformers.Glm5NextConfig(text_config=options, vision_config=VISION)
+        return transformers.Glm5NextForConditionalGeneration(config).eval()
+    config = transformers.AutoConfig.for_model(name, **options)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def make_pair(name, **changes):
+    """An accelerated model, and an untouched one with the same weights."""
+    untouched = make_model(name, **changes)
+    return accelerate(copy.deepcopy(untouched)), untouched
+
+
+def tokens(*shape):
+    return torch.randint(3, VOCABULARY, shape)
+
+
+def left_padded(length=70):
+    ids = tokens(2, length)
+    mask = torch.ones_like(ids)
+    mask[0, : length // 3] = 0
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def packed(untouched, rows, *marks):
+    """A batch whose rows hold documents of these lengths, and the logits of each run alone."""
+    lengths = [length for row in rows for length in row]
+    documents = [tokens(1, length) for length in lengths]
+
+    def joined(parts):
+        return torch.cat(parts, 1)[0].unflatten(0, (len(rows), -1))
+
+    offsets = torch.tensor([0, *lengths]).cumsum(0).int()
+    every_mark = {
+        "position_ids": joined([torch.arange(length)[None] for length in lengths]),
+        "seq_idx": joined([torch.full((1, n), i) for row in rows for i, n in enumerate(row)]).int(),
+        "cu_seq_lens_q": offsets,
+        "cu_seqlens": offsets,
+    }
+    batch = {"input_ids": joined(documents)} | {name: every_mark[name] for name in marks}
+    return batch, joined([untouched(ids, use_cache=False).logits for ids in documents])
+
+
+def generated(model, count, **options):
+    """The logits of `count` greedy tokens."""
+    options |= {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+    out = model.generate(**options, output_logits=True, return_dict_in_generate=True)
+    return torch.stack(out.logits)
+
+
+def our_calls(run):
+    """The names of the public operators of linattn that `run` calls."""
+    with torch.profiler.profile(acc_events=True) as profile:
+        run()
+    names = {x.name for x in profile.events() if x.name.startswith("linattn::")}
+    return {name.removeprefix("linattn::") for name in names if "::_" not in name}
