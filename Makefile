@@ -39,7 +39,7 @@ endef
 demo: build
 	$(VENV)/bin/python examples/train_lm.py $(DEMO_ARGS)
 
-test: build-tests $(VENV)/.extra-test
+test: build-tests $(VENV)/.extra-test $(VENV)/older
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(JOBS) --maxprocesses=4
 
@@ -96,6 +96,10 @@ $(VENV)/.ready: | $(VENV)/bin/python
 
 $(VENV)/.torch-prefix: $(VENV)/.ready
 	@$(VENV)/bin/python -c 'import torch; open("$@", "w").write(torch.utils.cmake_prefix_path)'
+
+# For tests/python/test_transformers_setups.py: the last release with the older kind of layers.
+$(VENV)/older: | $(VENV)/bin/python
+	$(PIP) --no-deps --no-compile --target $@ 'transformers==5.24.*'
 
 LIST_EXTRA = import sys, tomli; project = tomli.load(open("pyproject.toml", "rb"))["project"]; \
   print(*project["optional-dependencies"][sys.argv[1]], sep="\n")

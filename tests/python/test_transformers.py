@@ -4,8 +4,6 @@ import copy
 import logging
 import pickle
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -257,23 +255,6 @@ def test_a_loaded_model_stays_accelerated_whenever_transformers_sets_its_kernels
         assert_within(ours(**batch).logits, expected, 1e-5)
         assert our_calls(lambda: theirs(batch["input_ids"])) == set()
     assert "`linattn`" not in caplog.text
-
-
-def test_without_the_kernels_package():
-    """There transformers has no hook. It decides that when it is imported."""
-    program = """
-import sys
-sys.modules["kernels"] = None
-import pytest, transformers
-assert not transformers.utils.is_kernels_available()
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
-"""
-    tests = "(copies or our_kernels or offloaded or slow_path)"
-    chosen = f"our_graph or {tests} and (mamba2 or qwen3_5_text or kimi_linear)"
-    result = subprocess.run(
-        [sys.executable, "-c", program, __file__, "-k", chosen], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_a_model_with_nothing_to_replace_is_refused():

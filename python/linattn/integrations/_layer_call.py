@@ -87,11 +87,8 @@ def note_parameters(module: Any) -> None:
 
 
 def find_cache(given: dict[str, Any]) -> Any:
-    for name in (
-        "cache",
-        "cache_params",
-        "past_key_values",
-    ):  # the last two until transformers 5.40
+    # transformers deprecates the last two names.
+    for name in ("cache", "cache_params", "past_key_values"):
         if given.get(name) is not None:
             return given[name]
     return None

@@ -5,13 +5,13 @@ The layer gets a subclass whose ``forward`` is the original code, with other glo
 
 import functools
 import inspect
+from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
-# Global names, each with a module class whose forward does not use self.
-Replacements = tuple[tuple[str, Any], ...]
+Replacements = tuple[tuple[str, Callable[..., Any]], ...]  # global names, and their new functions
 
 
 def names_used(layer: nn.Module) -> tuple[str, ...]:
@@ -38,8 +38,7 @@ def _subclass(original: Any, replacements: Replacements) -> type:
 
         return _empty_layer, (original,), layer.__getstate__()
 
-    ours = {name: functools.partial(kind.forward, None) for name, kind in replacements}
-    forward = _rebound(original.forward, ours)
+    forward = _rebound(original.forward, dict(replacements))
     members = {"forward": forward, "__reduce_ex__": reduce, "_linattn_original": original}
     return type(original.__name__, (original,), members)
 

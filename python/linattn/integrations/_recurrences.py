@@ -5,7 +5,7 @@ them, and so do these.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,7 @@ def delta_rule(
         return out, initial_state
     rule = partial(
         models.kda if is_kda else models.gated_delta_rule,
-        initial_state=_copy_for_backward(initial_state),
+        initial_state=copy_for_backward(initial_state),
         output_final_state=output_final_state,
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
     )
@@ -61,18 +61,23 @@ def delta_rule(
 def mamba2_scan(
     module: Any, hidden_states: Tensor, B: Tensor, C: Tensor, dt: Tensor, cache: Any, **options: Any
 ) -> Tensor:
-    """``[B, T, H·P]`` to the same. y is float32 where it would be float16, since only the layer's
-    norm brings it back into float16's range."""
+    """``[B, T, H·P]`` to the same."""
     for name in _SET_BY_THE_LAYER:
         if name in options:
             raise TypeError(f"linattn: {name} cannot be given, since the layer sets it")
     x = hidden_states.unflatten(2, (module.num_heads, -1))
     B, C = B.unflatten(2, (module.n_groups, -1)), C.unflatten(2, (module.n_groups, -1))
-    in_float16 = autocast(x.new_empty(0)).dtype == torch.float16
-    if in_float16:
-        x, B, C = x.float(), B.float(), C.float()
-    with without_autocast(x) if in_float16 else nullcontext():
+    (x, B, C), context = scan_precision(x, B, C)
+    with context:
         return _scan(module, x, dt, B, C, cache, layer_call(options)).flatten(2)
+
+
+def scan_precision(*tokens: Tensor) -> tuple[tuple[Tensor, ...], AbstractContextManager[Any]]:
+    """x, B and C for Mamba-2's scan, and the context to run it in. y is float32 where it would be
+    float16, since only the layer's norm brings it back into float16's range."""
+    if autocast(tokens[0].new_empty(0)).dtype != torch.float16:
+        return tokens, nullcontext()
+    return tuple(x.float() for x in tokens), without_autocast(tokens[0])
 
 
 def _scan(
@@ -98,7 +103,7 @@ def _scan(
     together = 0 if state is not None and length == 1 else length - singly
     pieces: list[tuple[Any, int, int]] = [(limited, 0, together)] if together else []
     pieces += [(ssd, t, t + 1) for t in range(together, length)]
-    outputs, states = [], [_copy_for_backward(state)]
+    outputs, states = [], [copy_for_backward(state)]
     for run, first, end in pieces:
         tokens = tuple(part[:, first:end] for part in (x, dt, B, C))
         y, final = _run(
@@ -114,7 +119,7 @@ def _can_step(call: LayerCall, tokens: Tensor, state: Tensor) -> bool:
     return call.in_place and tokens.size(1) == 1 and state.dtype == state_dtype(tokens.dtype)
 
 
-def _copy_for_backward(state: Tensor | None) -> Tensor | None:
+def copy_for_backward(state: Tensor | None) -> Tensor | None:
     """The cache overwrites its state, which the backward pass still needs."""
     return state.clone() if state is not None and torch.is_grad_enabled() else state
 

@@ -10,6 +10,8 @@ Where ``kernels`` is missing or of another version, the slots do not exist, and 
 in.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -87,7 +89,12 @@ def replace(layer: nn.Module, with_convolution: bool) -> None:
         # A new dict, since a shallow copy of the layer shares the old one.
         vars(layer)["_kernel_funcs"] = slots | {x: kind() for x, _, kind in rows if x in slots}
     else:
-        _rebinding.rebind(layer, tuple((name, kind) for _, name, kind in rows))
+        _rebinding.rebind(layer, tuple((name, _function(kind)) for _, name, kind in rows))
+
+
+@functools.cache
+def _function(kind: type[_Slot]) -> Callable[..., Any]:
+    return functools.partial(kind.forward, None)
 
 
 def _slots(layer: nn.Module) -> dict[str, Any]:

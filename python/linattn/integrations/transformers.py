@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from linattn.feature_maps import _MAX_FEATURES
-from linattn.integrations import _layer_call, _packing, _replacing
+from linattn.integrations import _layer_call, _older, _packing, _replacing
 from linattn.integrations._convolution import why_left_alone
 
 __all__ = ["accelerate"]
@@ -34,7 +34,11 @@ def accelerate(model: _Model) -> _Model:
         ValueError: if the model has no such layer, or one that cannot be accelerated. The model is
             then left as it was.
     """
-    layers = {name: x for name, x in model.named_modules() if _replacing.is_recurrent(x)}
+    layers = {
+        name: x
+        for name, x in model.named_modules()
+        if _replacing.is_recurrent(x) or _older.is_older(x)
+    }
     if not layers:
         raise ValueError(
             f"linattn: found no Mamba-2 or gated-delta layer to accelerate in "
@@ -42,7 +46,18 @@ def accelerate(model: _Model) -> _Model:
         )
     for layer in layers.values():
         _check(layer)
-    for owner, its_layers in _owners(model, list(layers.values())).items():
+    prepare = _prepare_older if any(map(_older.is_older, layers.values())) else _prepare
+    remarks = prepare(model, list(layers.values()))
+    names = ", ".join(name or type(model).__name__ for name in layers)
+    _logger.info("accelerated %s: %s", type(model).__name__, names)
+    for remark in remarks:
+        _logger.info(remark)
+    return model
+
+
+def _prepare(model: nn.Module, layers: list[nn.Module]) -> list[str]:
+    """Change the layers and the models around them, and return remarks on what is left."""
+    for owner, its_layers in _owners(model, layers).items():
         obstacle = None
         if owner is not None:
             _prepare_model(owner, its_layers)
@@ -50,11 +65,20 @@ def accelerate(model: _Model) -> _Model:
                 obstacle = f"the call did not pass the hook on {type(owner).__name__}"
         for layer in its_layers:
             _prepare_layer(layer, obstacle)
-    names = ", ".join(name or type(model).__name__ for name in layers)
-    _logger.info("accelerated %s: %s", type(model).__name__, names)
-    for phrase in _packing.convolutions_left(model, list(layers.values())):
-        _logger.info("%s, and is left alone", phrase)
-    return model
+    return [f"{phrase}, and is left alone" for phrase in _packing.convolutions_left(model, layers)]
+
+
+def _prepare_older(model: nn.Module, layers: list[nn.Module]) -> list[str]:
+    for layer in layers:
+        _prepare_layer(layer, None)
+    for module in model.modules():  # a model with a head may keep the marks from its backbone
+        if _is_pretrained(module) and any(x in layers for x in module.modules()):
+            _add_hook(module, _older.refuse_packing)
+    return [_older.OBSTACLE]
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix")
 
 
 def _check(layer: nn.Module) -> None:
@@ -78,7 +102,7 @@ def _owners(model: nn.Module, layers: list[nn.Module]) -> dict[nn.Module | None,
     """
     owners: dict[nn.Module, nn.Module | None] = dict.fromkeys(layers)
     for module in model.modules():  # outer ones come first
-        if hasattr(type(module), "base_model_prefix"):
+        if _is_pretrained(module):
             owners |= {layer: module for layer in module.modules() if layer in owners}
     return {owner: [x for x in layers if owners[x] is owner] for owner in owners.values()}
 
@@ -91,6 +115,10 @@ def _prepare_model(model: Any, layers: list[Any]) -> None:
 
 def _prepare_layer(layer: Any, obstacle: str | None) -> None:
     """``obstacle`` says why the layer must refuse marks that no model has read before it."""
+    if _older.is_older(layer):
+        _older.replace(layer)
+        _add_hook(layer, _older.refuse_packing)
+        return
     left_alone = why_left_alone(layer.conv1d)
     _replacing.replace(layer, with_convolution=left_alone is None)
     layer._linattn_obstacle = f"the layer's convolution {left_alone}" if left_alone else obstacle
