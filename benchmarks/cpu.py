@@ -12,6 +12,7 @@ import cpu_conv
 import cpu_gates
 import cpu_heads
 import cpu_inputs
+import cpu_models
 import cpu_steps
 import onnxruntime
 import peers
@@ -254,7 +255,7 @@ SECTIONS = {
     "gates": lambda _: cpu_gates.compare(SHAPES[:2]),
     "heads": lambda _: cpu_heads.compare(),
     "conv": lambda _: cpu_conv.compare(),
-    "models": lambda _: cpu_gates.compare_models(),
+    "models": lambda _: cpu_models.compare(),
     "window": compare_window,
     "decode": lambda _: cpu_steps.compare(),
     "scaling": measure_scaling,

@@ -1,6 +1,5 @@
 """Times decay and the delta rule on the CPU, against the plain rule and their peers."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -27,21 +26,9 @@ from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 import linattn
-from linattn.integrations.transformers import accelerate
 
 DELTA = {"feature_map": "l2norm", "normalize": False}
 BARE = {"feature_map": "identity", "normalize": False}
-# Four layers of the sizes in Mamba-2 130M, and of sizes like those in a small Qwen3.5.
-MODELS = {
-    "mamba2": {"hidden_size": 768, "num_heads": 24, "n_groups": 1},
-    "qwen3_5_text": {
-        "hidden_size": 1024,
-        "intermediate_size": 3584,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "linear_num_value_heads": 16,
-    },
-}
 
 
 def attend(library: Any, options: dict[str, Any], *inputs: Tensor) -> Tensor:
@@ -134,24 +121,3 @@ def compare(shapes: list[Shape]) -> None:
                 yield [label(shape), name, milliseconds(mine), milliseconds(other), ratio]
 
     print_table("Gates, ms", ["B,H,T,D", "rule", "against", "linattn", "the other", ""], rows())
-
-
-@torch.no_grad()
-def compare_models() -> None:
-    def rows() -> Rows:
-        for name, sizes in MODELS.items():
-            config = transformers.AutoConfig.for_model(
-                name, num_hidden_layers=4, vocab_size=1000, **sizes
-            )
-            untouched = transformers.AutoModel.from_config(config).eval()
-            ids = torch.randint(1000, (1, 2048))
-            calls = [
-                partial(model, ids) for model in (accelerate(copy.deepcopy(untouched)), untouched)
-            ]
-            actual, expected = (call().last_hidden_state for call in calls)
-            require_close("linattn or transformers", actual, expected, 1e-3)
-            mine, other = best_times(dict(enumerate(calls)), rounds=3).values()
-            yield [name, milliseconds(mine), milliseconds(other), against(other / mine, 1)]
-
-    header = ["model, 4 layers", "accelerated", "untouched", "gain"]
-    print_table("A prefill of 2,048 tokens, ms", header, rows())

@@ -11,9 +11,8 @@ from torch import Tensor
 
 import linattn
 
-Inputs = dict[
-    str, Tensor
-]  # query, key and value; any of log_decay and beta; for a step, kv, z, slots
+# query, key and value; any of log_decay and beta; for a step, kv, z and perhaps slots
+Inputs = dict[str, Tensor]
 Attend = Callable[[Inputs], Tensor]
 Results = Sequence[Tensor]  # the output, then any gradients
 
