@@ -53,7 +53,8 @@ def checked(inputs: Sequence[Tensor], options: dict[str, Any], backward: bool = 
 
 def checked_onnx_runtime(query: Tensor, key: Tensor, value: Tensor, *gates: Tensor) -> Call:
     inputs = (normalize(query, dim=3), normalize(key, dim=3), value)
-    call = peers.onnx_runtime(*inputs, None, **dict(zip(("decay", "beta"), gates, strict=False)))
+    named = dict(zip(("decay", "beta"), gates, strict=False))
+    call = peers.onnx_runtime(*inputs, None, in_place=False, **named)
     require_close("ONNX Runtime", call(), attend(linattn, BARE, *inputs, *gates), 1e-3)
     return call
 

@@ -39,9 +39,9 @@ def state_after(inputs: Inputs, state: linattn.State | None = None) -> linattn.S
 
 
 def expected_from(inputs: Inputs, state: linattn.State) -> Tensor:
-    tokens = (x.double() for x in inputs.tokens)
+    q, k, v = (x.double() for x in inputs.tokens)
     start = (state.kv.double(), state.z.double())
-    return linattn.reference.linear_attention_with_state(*tokens, start, **inputs.options)[0]
+    return linattn.reference.linear_attention_with_state(q, k, v, start, **inputs.options)[0]
 
 
 def checked(

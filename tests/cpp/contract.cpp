@@ -184,7 +184,7 @@ TEST_P(Contract, AStepSkipsSlotsOutsideThePool) {
   Inputs inputs(of);
   const std::array<std::int32_t, 3> slots{-7, 1, 3};
   const Results plain = run_steps(GetParam(), of, inputs);
-  const Results pooled = run_steps(GetParam(), of, inputs, {{slots.data(), 1, false}, 3});
+  const Results pooled = run_steps_on({{slots.data(), 1, false}, 3}, GetParam(), of, inputs);
   for (int b = 0; b < 3; ++b) {
     EXPECT_EQ(pooled.out.row(b, 1, 0),
               b == 1 ? plain.out.row(b, 1, 0) : std::vector<double>(of.value_dim));

@@ -137,7 +137,11 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
   return results;
 }
 
-Results run_steps(const Backend& backend, const Case& of, Inputs& inputs, const Pool& pool) {
+Results run_steps(const Backend& backend, const Case& of, Inputs& inputs) {
+  return run_steps_on({}, backend, of, inputs);
+}
+
+Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, Inputs& inputs) {
   Results results(of, of.dtype);
   results.kv = of.values_first ? transposed(inputs.kv) : inputs.kv;
   results.z = inputs.z;

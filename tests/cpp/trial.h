@@ -73,7 +73,8 @@ struct Results {
 Results run(const Backend& backend, const Case& of, Inputs& inputs);
 
 // The forward results alone, from one step per token.
-Results run_steps(const Backend& backend, const Case& of, Inputs& inputs, const Pool& pool = {});
+Results run_steps(const Backend& backend, const Case& of, Inputs& inputs);
+Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, Inputs& inputs);
 
 // The recurrence and its derivative in float64, token by token.
 Results run_reference(const Case& of, const Inputs& inputs);

@@ -93,7 +93,7 @@ def replace(layer: nn.Module, with_convolution: bool) -> None:
 
 
 @functools.cache
-def _function(kind: type[_Slot]) -> Callable[..., Any]:
+def _function(kind: Any) -> Callable[..., Any]:
     return functools.partial(kind.forward, None)
 
 
