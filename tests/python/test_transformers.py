@@ -188,11 +188,13 @@ def test_arguments_that_the_untouched_layer_ignores_are_ignored(name):
 @each_rule
 def test_arguments_that_would_change_the_recurrence_are_refused(name):
     model, ids = make_pair(name)[0], tokens(1, 6)
+    cache = transformers.DynamicCache(config=model.config)
     with pytest.raises(ValueError, match="dilation must be 1, got 2"):
-        model(ids, dilation=2)
+        model(ids, cache=cache, dilation=2)
     for argument in ("initial_states", "z", "dt_limit") if name in MAMBAS else ("initial_state",):
         with pytest.raises(TypeError, match=argument):
-            model(ids, **{argument: torch.zeros(1)})
+            model(ids, cache=cache, **{argument: torch.zeros(1)})
+    assert cache.get_conv_state(0) is None
 
 
 @each_rule

@@ -56,7 +56,7 @@ def test_gradients(name, checkpointing):
             assert_within(mine.grad, other.grad, 1e-4, key)
 
 
-@each_rule
+@pytest.mark.parametrize("name", MASKED + INDEXED)
 @pytest.mark.parametrize("flash_arguments", [False, True])
 def test_the_flattening_collator(name, flash_arguments):
     ours, theirs = make_pair(name)
@@ -156,6 +156,24 @@ def test_one_document_and_padding_are_not_taken_for_packing(name):
     batch = {"input_ids": tokens(2, 6), "attention_mask": mask}
     batch["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)
     assert_within(*(model(**batch).logits[mask == 1] for model in (ours, theirs)), 1e-5)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+@torch.no_grad()
+def test_the_padding_of_a_4d_mask_is_not_taken_for_packing(additive):
+    ids, mask = tokens(2, 7), torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1] * 7])
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    visible = torch.ones(7, 7, dtype=torch.bool).tril() & mask.bool()[:, None, None]
+    visible = ~visible * -1e9 if additive else visible
+
+    def logits(model):
+        cache = transformers.DynamicCache(config=model.config)
+        for now in (slice(0, 2), slice(2, 6), slice(6, 7)):
+            options = {"attention_mask": visible[:, :, now, : now.stop], "cache": cache}
+            out = model(ids[:, now], position_ids=positions[:, now], **options)
+        return out.logits
+
+    assert_within(*map(logits, make_pair("qwen3_5_text")), 1e-5)
 
 
 @torch.no_grad()

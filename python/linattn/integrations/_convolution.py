@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from linattn._conv import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
 from linattn._transforms import without_autocast
-from linattn.integrations._layer_call import LayerCall, layer_call
+from linattn.integrations._layer_call import LayerCall, layer_call, refuse_arguments
 
 _MAX_WIDTH = 8
 _SILU = ("silu", "swish")
@@ -36,8 +36,7 @@ def convolve(
     **options: Any,
 ) -> Tensor:
     """``[B, C, T]`` to ``[B, C, T]``. Layers pass and expect transposed ``[B, T, C]`` tensors."""
-    if options.get("dilation", 1) != 1:
-        raise ValueError(f"linattn: dilation must be 1, got {options['dilation']}")
+    refuse_arguments(options, ())
     call, x = layer_call(options), hidden_states.mT
     weight, bias = conv1d.weight[:, 0], conv1d.bias
     if weight.dtype != x.dtype and (weight.dtype != torch.float32 or x.dtype == torch.float64):

@@ -55,6 +55,7 @@ def layer_call(options: dict[str, Any]) -> LayerCall:
 
 def prepare(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """The layer's forward pre-hook. Pickled models name it."""
+    refuse_arguments(kwargs, layer._linattn_set_by_the_layer)
     given = by_name(layer, args, kwargs)
     tokens, cache = given["hidden_states"], find_cache(given)
     padding = find_padding(given.get("attention_mask"), tokens)
@@ -71,6 +72,15 @@ def prepare(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Argume
         in_place=not records and not torch.is_grad_enabled(),
     )
     return args, {name: x for name, x in kwargs.items() if name not in MARKS} | {_CALL: call}
+
+
+def refuse_arguments(options: dict[str, Any], set_by_the_layer: tuple[str, ...]) -> None:
+    """Refuse the keyword arguments that would change the convolution or the recurrence."""
+    if options.get("dilation", 1) != 1:
+        raise ValueError(f"linattn: dilation must be 1, got {options['dilation']}")
+    for name in set_by_the_layer:
+        if name in options:
+            raise TypeError(f"linattn: {name} cannot be given, since the layer sets it")
 
 
 def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

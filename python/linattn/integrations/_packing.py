@@ -21,9 +21,16 @@ from linattn.integrations._documents import (
     may_be_any,
     separate,
 )
-from linattn.integrations._layer_call import STEP_PADDING, Arguments, by_name, find_cache
+from linattn.integrations._layer_call import (
+    STEP_PADDING,
+    Arguments,
+    by_name,
+    find_cache,
+    refuse_arguments,
+)
 
 _WITHOUT_SOFTMAX = ("linear_attention", "mlp", "moe")
+_MINUS_INFINITY = -1000  # in an additive mask, anything below counts as that
 _MASKED = ("full_attention", "sliding_attention", "hybrid")
 _INDEXED = "indexed_attention"  # selects its keys itself, within the documents of cu_seq_lens_q
 
@@ -48,6 +55,7 @@ def check_model_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     tokens = _tokens(given)
     if not isinstance(tokens, Tensor) or tokens.dim() < 2:
         return None  # the model reports that
+    refuse_arguments(kwargs, model._linattn_set_by_the_layer)  # before any layer fills its cache
     _check_cache(find_cache(given), model._linattn_layer_idx)
     padding = find_padding(given.get("attention_mask"), tokens)
     if tokens.size(1) > 1:
@@ -71,7 +79,8 @@ def _for_sequences(model: Any, given: dict[str, Any], padding: Tensor | None) ->
     if padding is not None and not may_be_any(padding):
         padding = None
     changes: dict[str, Any] = {}
-    if (starts := find_starts(given, _tokens(given), padding)) is not None:
+    unmarked = _hidden_from_themselves(given) if padding is None else padding
+    if (starts := find_starts(given, _tokens(given), unmarked)) is not None:
         changes[DOCUMENTS] = documents = separate(starts, _obstacle(model, given, padding))
         if documents is not None and softmax_kinds(model):
             changes |= _for_softmax(model, given, documents, padding)
@@ -79,6 +88,18 @@ def _for_sequences(model: Any, given: dict[str, Any], padding: Tensor | None) ->
     if (left := model._linattn_convolution_left) and _is_padded_on_the_right(padding):
         changes |= _flawed_cache(model, given, f"{left}, and its state holds padding")
     return changes
+
+
+def _hidden_from_themselves(given: dict[str, Any]) -> Tensor | None:
+    """``[B, T]``: the padding of a 4-D mask. Its positions repeat, yet start no document."""
+    mask, cache, tokens = given.get("attention_mask"), find_cache(given), _tokens(given)
+    if not isinstance(mask, Tensor) or mask.dim() != 4:
+        return None
+    queries = torch.arange(tokens.size(1), device=mask.device)
+    keys = queries + (0 if cache is None else cache.get_seq_length())
+    own = mask[:, 0, queries.clamp(max=mask.size(2) - 1), keys.clamp(max=mask.size(3) - 1)]
+    hidden = ~own if own.dtype == torch.bool else own < _MINUS_INFINITY
+    return hidden.to(tokens.device).expand(tokens.shape[:2])
 
 
 def _is_padded_on_the_right(padding: Tensor | None) -> bool:
@@ -166,7 +187,8 @@ def _masks(model: Any, given: dict[str, Any], numbers: Tensor) -> Any:
 
 def _uses_cache(model: Any, given: dict[str, Any]) -> bool:
     use_cache = model.config.use_cache if given.get("use_cache") is None else given["use_cache"]
-    is_checkpointed = model.training and model.gradient_checkpointing and torch.is_grad_enabled()
+    checkpoints = getattr(model, "gradient_checkpointing", False)  # some models cannot
+    is_checkpointed = checkpoints and model.training and torch.is_grad_enabled()
     return find_cache(given) is not None or (use_cache and not is_checkpointed)
 
 

@@ -15,11 +15,12 @@ from torch import Tensor
 from linattn import models
 from linattn._state import state_dtype
 from linattn._transforms import autocast, without_autocast
-from linattn.integrations._layer_call import LayerCall, layer_call
+from linattn.integrations._layer_call import LayerCall, layer_call, refuse_arguments
 
 _Result = tuple[Tensor, Tensor | None]
-# The untouched scan takes these from its layer, and fails if a caller gives them too.
-_SET_BY_THE_LAYER = (
+# The untouched functions take these from their layer, and fail if a caller gives them too.
+DELTA_ARGUMENTS = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
+SCAN_ARGUMENTS = (
     "A", "D", "z", "dt_bias", "dt_softplus", "dt_limit", "initial_states", "return_final_states",
 )  # fmt: skip
 
@@ -62,9 +63,7 @@ def mamba2_scan(
     module: Any, hidden_states: Tensor, B: Tensor, C: Tensor, dt: Tensor, cache: Any, **options: Any
 ) -> Tensor:
     """``[B, T, H·P]`` to the same."""
-    for name in _SET_BY_THE_LAYER:
-        if name in options:
-            raise TypeError(f"linattn: {name} cannot be given, since the layer sets it")
+    refuse_arguments(options, SCAN_ARGUMENTS)
     x = hidden_states.unflatten(2, (module.num_heads, -1))
     B, C = B.unflatten(2, (module.n_groups, -1)), C.unflatten(2, (module.n_groups, -1))
     (x, B, C), context = scan_precision(x, B, C)

@@ -18,7 +18,12 @@ from torch import nn
 
 from linattn.integrations import _rebinding
 from linattn.integrations._convolution import convolve
-from linattn.integrations._recurrences import delta_rule, mamba2_scan
+from linattn.integrations._recurrences import (
+    DELTA_ARGUMENTS,
+    SCAN_ARGUMENTS,
+    delta_rule,
+    mamba2_scan,
+)
 
 
 class _Slot(nn.Module):
@@ -72,9 +77,17 @@ _TABLE: list[tuple[str, str, type[_Slot]]] = [
 
 def is_recurrent(layer: nn.Module) -> bool:
     """Whether the layer calls a convolution and a recurrence that we can replace."""
-    names = _slots(layer) or _rebinding.names_used(layer)
-    ours = {kind for slot, function, kind in _TABLE if slot in names or function in names}
+    ours = _replaceable(layer)
     return Convolution in ours and (DeltaRule in ours or Mamba2Scan in ours)
+
+
+def set_by_the_layer(layer: nn.Module) -> tuple[str, ...]:
+    return SCAN_ARGUMENTS if Mamba2Scan in _replaceable(layer) else DELTA_ARGUMENTS
+
+
+def _replaceable(layer: nn.Module) -> set[type[_Slot]]:
+    names = _slots(layer) or _rebinding.names_used(layer)
+    return {kind for slot, function, kind in _TABLE if slot in names or function in names}
 
 
 def has_foreign_forward(layer: nn.Module) -> bool:

@@ -110,6 +110,7 @@ def _owners(model: nn.Module, layers: list[nn.Module]) -> dict[nn.Module | None,
 def _prepare_model(model: Any, layers: list[Any]) -> None:
     model._linattn_convolution_left = next(iter(_packing.convolutions_left(model, layers)), None)
     model._linattn_layer_idx = layers[0].layer_idx  # whose cache shows if any is filled
+    model._linattn_set_by_the_layer = _replacing.set_by_the_layer(layers[0])
     _add_hook(model, _packing.check_model_call)
 
 
@@ -122,6 +123,7 @@ def _prepare_layer(layer: Any, obstacle: str | None) -> None:
     left_alone = why_left_alone(layer.conv1d)
     _replacing.replace(layer, with_convolution=left_alone is None)
     layer._linattn_obstacle = f"the layer's convolution {left_alone}" if left_alone else obstacle
+    layer._linattn_set_by_the_layer = _replacing.set_by_the_layer(layer)
     _add_hook(layer, _layer_call.prepare)
 
 
