@@ -76,7 +76,7 @@ void run_shared_heads(const Problem& problem, const Threads& threads, const Kern
   Problem sums = problem;
   sums.heads /= sharing;
   sums.key.sharing /= sharing;
-  sums.value.sharing = 1;
+  sums.value.sharing = sums.initial.kv.sharing = sums.initial.z.sharing = 1;
   sums.query = sums.out = sums.centre = {};
   sums.query_length = 0;
   const std::int64_t row = std::int64_t{problem.value_dim} * size_of(state_dtype(problem.dtype));

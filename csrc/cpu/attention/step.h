@@ -23,7 +23,8 @@ class Step {
                                           : Range{0, problem_.key_length};
     batch_ = problem_.offsets ? 0 : sequence;
     row_ = problem_.pool.row_of(sequence);
-    if (starts_state_) start_state(first);
+    const bool moves = starts_state_ && first_write_moves_kv(tokens);
+    if (starts_state_) start_state(first, moves);
     for (time_ = tokens.begin; time_ < tokens.end; ++time_) {
       // Of the output heads that share a state, the first updates it.
       for (head_ = first; head_ < first + sharing; ++head_) {
@@ -31,15 +32,23 @@ class Step {
           std::memset(problem_.out.at(batch_, head_, time_), 0,
                       std::size_t(problem_.value_dim) * size_of(problem_.dtype));
         } else {
-          attend(head_ == first && !problem_.mask.ignores(batch_, time_));
+          const bool is_first = moves && head_ == first && time_ == tokens.begin;
+          attend(is_first ? problem_.initial.kv : problem_.final.kv,
+                 head_ == first && !problem_.mask.ignores(batch_, time_));
         }
       }
     }
   }
 
  private:
+  // Whether the first token can read the initial kv and write the final one, which saves a copy.
+  bool first_write_moves_kv(Range tokens) const {
+    return problem_.initial.kv && problem_.initial.kv.row_stride == problem_.final.kv.row_stride &&
+           tokens.size() > 0 && !problem_.mask.ignores(batch_, tokens.begin);
+  }
+
   // The final state starts as the initial one.
-  void start_state(int head) const {
+  void start_state(int head, bool skips_kv) const {
     const auto start = [&](const Rows& from, const Rows& to, int rows, int width) {
       const std::int64_t bytes = width * sizeof(T);
       const bool dense = to.row_stride == bytes && (!from || from.row_stride == bytes);
@@ -49,17 +58,19 @@ class Step {
              : std::memset(to.at(row_, head, k), 0, count);
       }
     };
-    start(problem_.initial.kv, problem_.final.kv, problem_.key_dim, problem_.value_dim);
+    if (!skips_kv)
+      start(problem_.initial.kv, problem_.final.kv, problem_.key_dim, problem_.value_dim);
     start(problem_.initial.z, problem_.final.z, 1, problem_.key_dim);
     for (int h = head; problem_.centre && h < head + problem_.value.sharing; ++h)
       std::memset(problem_.centre.at(row_, h), 0, problem_.value_dim * sizeof(T));
   }
 
-  void attend(bool writes) {
+  void attend(const Rows& kv, bool writes) {
     load_token(writes);
     const bool decays = writes && problem_.log_decay;
     if (decays) load_decay();
-    const TokenSweep<T> sweep(problem_, problem_.final.kv.at(row_, head_), token_);
+    const TokenSweep<T> sweep(problem_, kv.at(row_, head_), problem_.final.kv.at(row_, head_),
+                              token_);
     with_rule(problem_, [&]<class Rule>(Rule) {
       if constexpr (Rule::kErases) {
         if (writes) erase(sweep, Rule::template write<T>(problem_, batch_, head_, time_));

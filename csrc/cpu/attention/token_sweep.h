@@ -23,39 +23,47 @@ struct alignas(kVectorBytes) TokenOperands {
 template <class T>
 class TokenSweep {
  public:
-  TokenSweep(const Problem& problem, std::byte* state, TokenOperands<T>& token)
-      : problem_(problem), state_(state), token_(token) {}
+  // The state is read at `from` and written at `to`, which may be the same. Both have the strides
+  // of `problem.final`.
+  TokenSweep(const Problem& problem, const std::byte* from, std::byte* to, TokenOperands<T>& token)
+      : problem_(problem), from_(from), to_(to), token_(token) {}
 
   // out = reader^T S, after S <- decay S + key value^T if kWrites.
   template <bool kWrites, bool kDecays = false>
   __attribute__((noinline)) void run(const T* reader) const {
     std::memset(token_.out, 0, round_up(problem_.value_dim, kLanes<T>) * sizeof(T));
     if (problem_.values_first) {
-      for_each_group(problem_.value_dim, [&]<int kRows>(T*(&rows)[kRows], int v) LINATTN_LAMBDA {
+      for_each_group(problem_.value_dim, [&]<int kRows>(Row(&rows)[kRows], int v) LINATTN_LAMBDA {
         sweep_values<kWrites, kDecays>(rows, v, reader);
       });
     } else {
-      for_each_group(problem_.key_dim, [&]<int kRows>(T*(&rows)[kRows], int k) LINATTN_LAMBDA {
+      for_each_group(problem_.key_dim, [&]<int kRows>(Row(&rows)[kRows], int k) LINATTN_LAMBDA {
         sweep_keys<kWrites, kDecays>(rows, k, reader);
       });
     }
   }
 
  private:
+  struct Row {
+    const T* from;
+    T* to;
+  };
+
   // Calls visit(rows, the first one's number) for the state's rows, a few at a time.
   template <class Visit>
   LINATTN_INLINE void for_each_group(int count, Visit visit) const {
     constexpr int kRows = 4;
     const auto row = [&](int r) LINATTN_LAMBDA {
-      return reinterpret_cast<T*>(state_ + r * problem_.final.kv.row_stride);
+      const std::int64_t offset = r * problem_.final.kv.row_stride;
+      return Row{reinterpret_cast<const T*>(from_ + offset), reinterpret_cast<T*>(to_ + offset)};
     };
     int r = 0;
     for (; r + kRows <= count; r += kRows) {
-      T* rows[kRows] = {row(r), row(r + 1), row(r + 2), row(r + 3)};
+      Row rows[kRows] = {row(r), row(r + 1), row(r + 2), row(r + 3)};
       visit(rows, r);
     }
     for (; r < count; ++r) {
-      T* rows[1] = {row(r)};
+      Row rows[1] = {row(r)};
       visit(rows, r);
     }
   }
@@ -74,7 +82,7 @@ class TokenSweep {
 
   // Each row is a key channel, and adds to all of the output.
   template <bool kWrites, bool kDecays, int kRows>
-  LINATTN_INLINE void sweep_keys(T* (&rows)[kRows], int first, const T* reader) const {
+  LINATTN_INLINE void sweep_keys(Row (&rows)[kRows], int first, const T* reader) const {
     T readers[kRows];
     T keys[kRows];
     DecayFactor<T> decays[kRows] = {};
@@ -90,10 +98,10 @@ class TokenSweep {
                       const Vec<T> value = kWrites ? load(token_.value + c) : Vec<T>{};
                       LINATTN_UNROLL
                       for (int r = 0; r < kRows; ++r) {
-                        Vec<T> s = get(rows[r] + c);
+                        Vec<T> s = get(rows[r].from + c);
                         if constexpr (kWrites) {
                           s = kDecays ? decays[r](s, value * keys[r]) : s + value * keys[r];
-                          put(rows[r] + c, s);
+                          put(rows[r].to + c, s);
                         }
                         sum += s * readers[r];
                       }
@@ -103,7 +111,7 @@ class TokenSweep {
 
   // Each row is a value channel, and gives one number of the output.
   template <bool kWrites, bool kDecays, int kRows>
-  LINATTN_INLINE void sweep_values(T* (&rows)[kRows], int first, const T* reader) const {
+  LINATTN_INLINE void sweep_values(Row (&rows)[kRows], int first, const T* reader) const {
     T values[kRows];
     Vec<T> sums[kRows] = {};
     LINATTN_UNROLL
@@ -115,10 +123,10 @@ class TokenSweep {
                       const auto decays = kDecays ? token_.decays_from(c) : DecayFactor<Vec<T>>{};
                       LINATTN_UNROLL
                       for (int r = 0; r < kRows; ++r) {
-                        Vec<T> s = get(rows[r] + c);
+                        Vec<T> s = get(rows[r].from + c);
                         if constexpr (kWrites) {
                           s = kDecays ? decays(s, key * values[r]) : s + key * values[r];
-                          put(rows[r] + c, s);
+                          put(rows[r].to + c, s);
                         }
                         sums[r] += s * readers;
                       }
@@ -128,7 +136,8 @@ class TokenSweep {
   }
 
   const Problem& problem_;
-  std::byte* state_;
+  const std::byte* from_;
+  std::byte* to_;
   TokenOperands<T>& token_;
 };
 
