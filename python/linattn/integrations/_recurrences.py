@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from linattn import models
+from linattn._functional import decode_step
 from linattn._state import state_dtype
-from linattn._transforms import autocast, without_autocast
+from linattn._transforms import without_autocast
 from linattn.integrations._layer_call import LayerCall, layer_call, refuse_arguments
+from linattn.models._attend import autocast_dtype
 
 _Result = tuple[Tensor, Tensor | None]
 # The untouched functions take these from their layer, and fail if a caller gives them too.
@@ -64,17 +67,36 @@ def mamba2_scan(
 ) -> Tensor:
     """``[B, T, H·P]`` to the same."""
     refuse_arguments(options, SCAN_ARGUMENTS)
+    call = layer_call(options)
+    state = None if cache is None else cache.get_recurrent_state(module.layer_idx)
+    can_step = state is not None and _can_step(call, hidden_states, state)
+    if can_step and call.padding is None and state.dtype == hidden_states.dtype == dt.dtype:
+        return _plain_step(module, hidden_states, dt, B, C, state)
     x = hidden_states.unflatten(2, (module.num_heads, -1))
     B, C = B.unflatten(2, (module.n_groups, -1)), C.unflatten(2, (module.n_groups, -1))
     (x, B, C), context = scan_precision(x, B, C)
     with context:
-        return _scan(module, x, dt, B, C, cache, layer_call(options)).flatten(2)
+        return _scan(module, x, dt, B, C, cache, call).flatten(2)
+
+
+def _plain_step(layer: Any, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, state: Tensor) -> Tensor:
+    """``models.ssd_step`` without padding, in the state's dtype. That one's checks, casts and
+    transposes take longer than the kernel, once the layer's weights have swept the caches."""
+    batch, heads, head_size, state_size = state.shape
+    x, groups = x.view(batch, heads, 1, head_size), (batch, layer.n_groups, 1, state_size)
+    dt = softplus(dt + layer.dt_bias).mT
+    y = decode_step(
+        C.view(groups), B.view(groups), x * dt.unsqueeze(3),
+        (state.mT, state.new_empty(batch, heads, 0)), feature_map="identity", normalize=False,
+        scale=1.0, log_decay=dt * layer.A_log.exp().neg_().unsqueeze(1),
+    )  # fmt: skip
+    return y.addcmul_(x, layer.D.view(heads, 1, 1)).view(batch, 1, heads * head_size)
 
 
 def scan_precision(*tokens: Tensor) -> tuple[tuple[Tensor, ...], AbstractContextManager[Any]]:
     """x, B and C for Mamba-2's scan, and the context to run it in. y is float32 where it would be
     float16, since only the layer's norm brings it back into float16's range."""
-    if autocast(tokens[0].new_empty(0)).dtype != torch.float16:
+    if autocast_dtype(tokens[0]) != torch.float16:
         return tokens, nullcontext()
     return tuple(x.float() for x in tokens), without_autocast(tokens[0])
 
