@@ -193,7 +193,7 @@ TEST_P(ConvContract, DTypesAndTaps) {
 TEST_P(ConvContract, LengthsAndChannels) {
   for (const DType dtype : {kFloat32, kBFloat16}) {
     for (const int length : {0, 1, 2, 3, 7, 48, 49, 256, 257, 259}) check({dtype, 1, length});
-    for (const int channels : {0, 1, 3, 60, 257, 516}) check({dtype, 2, 9, channels});
+    for (const int channels : {0, 1, 3, 60, 257, 513, 1028}) check({dtype, 2, 9, channels});
   }
 }
 

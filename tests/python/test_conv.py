@@ -221,7 +221,7 @@ def test_offsets_beyond_32_bits(device):
 
 
 def test_the_same_bits_on_every_run_and_thread_count(device, threads):
-    inputs = operands((2, 700, 300), 4, device)
+    inputs = operands((2, 700, 600), 4, device)
     runs = []
     for count in (1, 2, 5):
         threads(count)

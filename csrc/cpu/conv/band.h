@@ -74,7 +74,10 @@ struct Band {
   }
 };
 
-// The last W rows of a series, oldest first.
+// Vectors that advance in step, since one alone would wait for each result of exp.
+inline constexpr int kGroup = 4;
+
+// The last W - 1 rows of a series, oldest first, and then room for up to kGroup new ones.
 template <class T>
 class Ring {
  public:
@@ -84,7 +87,7 @@ class Ring {
 
   LINATTN_INLINE T* operator[](int j) const { return rows_[j]; }
 
-  // The oldest row becomes the newest, to be overwritten.
+  // The oldest row becomes the last, to be overwritten.
   LINATTN_INLINE void turn() {
     T* carried = rows_[0];
     for (int j = memory_.rows - 1; j >= 0; --j) {
@@ -96,7 +99,7 @@ class Ring {
 
  private:
   Matrix<T> memory_;
-  T* rows_[kMaxTaps] = {};
+  T* rows_[kMaxTaps - 1 + kGroup] = {};
 };
 
 }  // namespace linattn::cpu::conv::LINATTN_ISA

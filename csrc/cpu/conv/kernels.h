@@ -8,9 +8,9 @@ namespace linattn::cpu::conv {
 
 using namespace linattn::conv;
 
-// A task is one walk on a band of channels. The backward pass's rows of a band fit the first-level
-// cache.
-inline constexpr int kBand = 256;
+// A task is one walk on a band of channels. Narrower bands read memory in runs that are too short,
+// and wider ones crowd the first-level cache.
+inline constexpr int kBand = 512;
 
 struct Kernels {
   // One worker: it takes tasks until none is left.

@@ -6,33 +6,34 @@
 
 namespace linattn::cpu::conv::LINATTN_ISA {
 
-// Vectors that advance in step, since one alone would wait for each result of exp.
-inline constexpr int kGroup = 4;
-
-template <class Step>
-LINATTN_INLINE void for_group(Step step) {
+template <int kCount, class Step>
+LINATTN_INLINE void each(Step step) {
   LINATTN_UNROLL
-  for (int i = 0; i < kGroup; ++i) step(i);
+  for (int i = 0; i < kCount; ++i) step(i);
 }
 
 // to = 1 / (1 + exp(-x)), without an exp that could overflow.
-template <class T>
-LINATTN_INLINE void sigmoid(const Vec<T> (&x)[kGroup], Vec<T> (&to)[kGroup]) {
+template <class T, int kCount>
+LINATTN_INLINE void sigmoid(const Vec<T> (&x)[kCount], Vec<T> (&to)[kCount]) {
   const auto sign = bit_cast<Vec<Bits<T>>>(splat(T(-0.0)));
-  for_group([&](int i)
-                LINATTN_LAMBDA { to[i] = bit_cast<Vec<T>>(bit_cast<Vec<Bits<T>>>(x[i]) | sign); });
+  each<kCount>(
+      [&](int i) LINATTN_LAMBDA { to[i] = bit_cast<Vec<T>>(bit_cast<Vec<Bits<T>>>(x[i]) | sign); });
   exp_nonpositive<T>(to);
-  for_group([&](int i) LINATTN_LAMBDA { to[i] = (x[i] < 0 ? to[i] : splat(T(1))) / (1 + to[i]); });
+  each<kCount>([&](int i)
+                   LINATTN_LAMBDA { to[i] = (x[i] < 0 ? to[i] : splat(T(1))) / (1 + to[i]); });
 }
 
-// What both passes hold: a band's weights and its last W inputs.
+// What both passes hold: a band's weights and its last inputs.
 template <class T>
 class Window {
  public:
   static constexpr int kLongestRun = 1 << 20;
 
-  explicit Window(const Problem& problem)
-      : problem_(problem), taps_(problem.taps), weights_(taps_ + 1, kBand), inputs_(taps_) {}
+  Window(const Problem& problem, int tokens_at_once)
+      : problem_(problem),
+        taps_(problem.taps),
+        weights_(taps_ + 1, kBand),
+        inputs_(taps_ - 1 + tokens_at_once) {}
 
   void move_to(std::int64_t batch, int first_channel) {
     const bool has_weights = band_.width != 0 && band_.first == first_channel;
@@ -50,17 +51,16 @@ class Window {
   void clear(Range tokens) const { band_.clear_tokens(problem_.token_result(), tokens); }
 
  protected:
-  static constexpr int kStep = kGroup * kLanes<T>;  // channels
-  static constexpr int kAhead = 4;                  // tokens
+  static constexpr int kAhead = 4;  // tokens
 
-  // p, before the activation, for the group of channels from c on.
-  LINATTN_INLINE void weigh(int c, Vec<T> (&p)[kGroup]) const {
-    for_group([&](int i) LINATTN_LAMBDA { p[i] = load(weights_[taps_] + c + i * kLanes<T>); });
+  // p, before the activation. p[i] is of new token i * kTokens, from channel c + i * kChannels on.
+  template <int kTokens, int kChannels, int kCount>
+  LINATTN_INLINE void weigh(int c, Vec<T> (&p)[kCount]) const {
+    each<kCount>([&](int i) LINATTN_LAMBDA { p[i] = load(weights_[taps_] + c + i * kChannels); });
     for (int j = 0; j < taps_; ++j) {
-      const T* weight = weights_[j] + c;
-      const T* input = inputs_[j] + c;
-      for_group([&](int i) LINATTN_LAMBDA {
-        p[i] += load(weight + i * kLanes<T>) * load(input + i * kLanes<T>);
+      each<kCount>([&](int i) LINATTN_LAMBDA {
+        const int at = c + i * kChannels;
+        p[i] += load(weights_[j] + at) * load(inputs_[j + i * kTokens] + at);
       });
     }
   }
@@ -68,17 +68,17 @@ class Window {
   // A band's rows are too short and too far apart for the processor to foresee.
   struct Ahead {
     const std::byte* row;
+    std::int64_t row_stride;
     int element_bytes;
 
-    LINATTN_INLINE void prefetch(int c) const {
-      for (int b = 0; b < kStep * int{sizeof(T)}; b += kCacheLine)
-        __builtin_prefetch(row + c * element_bytes + b, 0, 2);
+    LINATTN_INLINE void prefetch(int token, int c) const {
+      __builtin_prefetch(row + token * row_stride + c * element_bytes, 0, 2);
     }
   };
 
-  LINATTN_INLINE Ahead ahead_of(const Rows& rows, std::int64_t token) const {
-    return {band_.row_of(rows, lesser(token + kAhead, problem_.sequences.length - 1)),
-            size_of(problem_.dtype)};
+  LINATTN_INLINE Ahead ahead_of(const Rows& rows, std::int64_t token, int count) const {
+    return {band_.row_of(rows, lesser(token + kAhead, problem_.sequences.length - count)),
+            rows.row_stride, size_of(problem_.dtype)};
   }
 
   const Problem& problem_;
@@ -86,13 +86,13 @@ class Window {
   Band<T> band_;
   Matrix<T> weights_;  // the bias last
   Ring<T> inputs_;
-  alignas(kVectorBytes) T row_[kBand] = {};  // one token's y or dy
 };
 
+// Takes one token at a time: a group is neighbouring channels.
 template <class T>
 class Forward : public Window<T> {
  public:
-  using Window<T>::Window;
+  explicit Forward(const Problem& problem) : Window<T>(problem, 1) {}
 
   int lead() const { return taps_ - 1; }
 
@@ -112,32 +112,39 @@ class Forward : public Window<T> {
 
  private:
   using Base = Window<T>;
-  using Base::problem_, Base::taps_, Base::band_, Base::inputs_, Base::row_;
+  using Base::problem_, Base::taps_, Base::band_, Base::inputs_;
 
   LINATTN_INLINE void store_output(std::int64_t token) {
-    const auto x = this->ahead_of(problem_.x, token);
-    const auto out = this->ahead_of(problem_.out, token);
-    for (int c = 0; c < band_.width; c += Base::kStep) {
-      x.prefetch(c);
-      out.prefetch(c);
+    const auto x = this->ahead_of(problem_.x, token, 1);
+    const auto out = this->ahead_of(problem_.out, token, 1);
+    for (int c = 0; c < band_.width; c += kGroup * kLanes<T>) {
+      for (int line = 0; line < kGroup * kLanes<T>; line += kCacheLine / int{sizeof(T)}) {
+        x.prefetch(0, c + line);
+        out.prefetch(0, c + line);
+      }
       Vec<T> y[kGroup];
-      this->weigh(c, y);
+      this->template weigh<0, kLanes<T>>(c, y);
       if (problem_.silu) {
         Vec<T> gate[kGroup];
         sigmoid<T>(y, gate);
-        for_group([&](int i) LINATTN_LAMBDA { y[i] *= gate[i]; });
+        each<kGroup>([&](int i) LINATTN_LAMBDA { y[i] *= gate[i]; });
       }
-      for_group([&](int i) LINATTN_LAMBDA { store(row_ + c + i * kLanes<T>, y[i]); });
+      each<kGroup>([&](int i) LINATTN_LAMBDA { store(row_ + c + i * kLanes<T>, y[i]); });
     }
     band_.store_token(row_, problem_.out, token);
   }
+
+  alignas(kVectorBytes) T row_[kBand] = {};  // y
 };
 
+// A group is neighbouring tokens, which share each load of a weight and each update of a sum.
 template <class T>
 class Backward : public Window<T> {
  public:
   explicit Backward(const Problem& problem)
-      : Window<T>(problem), input_grads_(problem.taps), weight_grads_(problem.taps + 1, kBand) {}
+      : Window<T>(problem, kGroup),
+        input_grads_(problem.taps - 1 + kGroup),
+        weight_grads_(problem.taps + 1, kBand) {}
 
   // The input that leaves first has met W - 1 earlier tokens, and each of those needs its window.
   int lead() const { return 2 * (taps_ - 1); }
@@ -146,32 +153,25 @@ class Backward : public Window<T> {
     Base::start(row);
     state_row_ = row;
     for (int j = 0; j < taps_; ++j) {
-      std::memset(input_grads_[j], 0, sizeof row_);
+      std::memset(input_grads_[j], 0, sizeof rows_[0]);
       places_[j] = j - (taps_ - 1);
     }
   }
 
   void advance(Range run, bool stores) {
-    for (std::int64_t token = run.begin; token < run.end; ++token) {
-      band_.load_token(problem_.x, token, inputs_[taps_ - 1]);
-      band_.load_token(problem_.grad.out, token, row_);
-      places_[taps_ - 1] = token;
-      add_gradients(token);
-      if (stores) store_input_grad(0);
-      inputs_.turn();
-      input_grads_.turn();
-      for (int j = 0; j + 1 < taps_; ++j) places_[j] = places_[j + 1];
-    }
+    std::int64_t token = run.begin;
+    for (; token + kGroup <= run.end; token += kGroup) take<kGroup>(token, stores);
+    for (; token < run.end; ++token) take<1>(token, stores);
   }
 
   void restart_sums() { weight_grads_.clear(); }
 
   void finish(std::int64_t row) {
     for (int j = 0; j + 1 < taps_; ++j) {
-      band_.load_tap(problem_.grad.final, row, j, row_);
+      band_.load_tap(problem_.grad.final, row, j, rows_[0]);
       T* grad = input_grads_[j];
       for (int c = 0; c < band_.width; c += kLanes<T>)
-        store(grad + c, load(grad + c) + load(row_ + c));
+        store(grad + c, load(grad + c) + load(rows_[0] + c));
       store_input_grad(j);
     }
   }
@@ -186,43 +186,80 @@ class Backward : public Window<T> {
 
  private:
   using Base = Window<T>;
-  using Base::problem_, Base::taps_, Base::band_, Base::weights_, Base::inputs_, Base::row_;
+  using Base::problem_, Base::taps_, Base::band_, Base::weights_, Base::inputs_;
 
-  LINATTN_INLINE void add_gradients(std::int64_t token) {
-    const auto x = this->ahead_of(problem_.x, token);
-    const auto grad_out = this->ahead_of(problem_.grad.out, token);
-    const auto grad_x = this->ahead_of(problem_.grad.x, token);
-    for (int c = 0; c < band_.width; c += Base::kStep) {
-      x.prefetch(c);
-      grad_out.prefetch(c);
-      grad_x.prefetch(c);
-      Vec<T> dp[kGroup];
-      differentiate_activation(c, dp);
-      // to = (to or 0) + dp * factor
-      const auto add = [&](T* to, bool keeps, const T* factor) LINATTN_LAMBDA {
-        for_group([&](int i) LINATTN_LAMBDA {
-          const int at = c + i * kLanes<T>;
-          const Vec<T> term = factor == nullptr ? dp[i] : dp[i] * load(factor + at);
-          store(to + at, keeps ? load(to + at) + term : term);
-        });
-      };
-      for (int j = 0; j + 1 < taps_; ++j) add(input_grads_[j], true, weights_[j]);
-      add(input_grads_[taps_ - 1], false, weights_[taps_ - 1]);
-      for (int j = 0; j < taps_; ++j) add(weight_grads_[j], true, inputs_[j]);
-      add(weight_grads_[taps_], true, nullptr);
+  template <int kCount>
+  LINATTN_INLINE void take(std::int64_t first, bool stores) {
+    for (int i = 0; i < kCount; ++i) {
+      band_.load_token(problem_.x, first + i, inputs_[taps_ - 1 + i]);
+      band_.load_token(problem_.grad.out, first + i, rows_[i]);
+    }
+    add_gradients<kCount>(first);
+    for (int i = 0; i < kCount; ++i) {
+      places_[taps_ - 1] = first + i;
+      if (stores) store_input_grad(0);
+      inputs_.turn();
+      input_grads_.turn();
+      for (int j = 0; j + 1 < taps_; ++j) places_[j] = places_[j + 1];
     }
   }
 
-  LINATTN_INLINE void differentiate_activation(int c, Vec<T> (&dp)[kGroup]) const {
+  template <int kCount>
+  LINATTN_INLINE void add_gradients(std::int64_t first) {
+    const auto x = this->ahead_of(problem_.x, first, kCount);
+    const auto grad_out = this->ahead_of(problem_.grad.out, first, kCount);
+    const auto grad_x = this->ahead_of(problem_.grad.x, first, kCount);
+    for (int c = 0; c < band_.width; c += kLanes<T>) {
+      each<kCount>([&](int i) LINATTN_LAMBDA {
+        x.prefetch(i, c);
+        grad_out.prefetch(i, c);
+        grad_x.prefetch(i, c);
+      });
+      Vec<T> dp[kCount];
+      differentiate_activation(c, dp);
+      add_input_grads(c, dp);
+      add_weight_grads(c, dp);
+    }
+  }
+
+  template <int kCount>
+  LINATTN_INLINE void differentiate_activation(int c, Vec<T> (&dp)[kCount]) const {
     if (!problem_.silu)
-      return for_group([&](int i) LINATTN_LAMBDA { dp[i] = load(row_ + c + i * kLanes<T>); });
-    Vec<T> p[kGroup];
-    Vec<T> gate[kGroup];
-    this->weigh(c, p);
+      return each<kCount>([&](int i) LINATTN_LAMBDA { dp[i] = load(rows_[i] + c); });
+    Vec<T> p[kCount];
+    Vec<T> gate[kCount];
+    this->template weigh<1, 0>(c, p);
     sigmoid<T>(p, gate);
-    for_group([&](int i) LINATTN_LAMBDA {
-      dp[i] = load(row_ + c + i * kLanes<T>) * silu_slope(p[i], gate[i]);
-    });
+    each<kCount>([&](int i)
+                     LINATTN_LAMBDA { dp[i] = load(rows_[i] + c) * silu_slope(p[i], gate[i]); });
+  }
+
+  // At tap j, sums[i] belongs to input i + j. Going down the taps, each input gets its terms in the
+  // order of the tokens, so the result does not depend on where groups begin.
+  template <int kCount>
+  LINATTN_INLINE void add_input_grads(int c, const Vec<T> (&dp)[kCount]) {
+    Vec<T> sums[kCount] = {};
+    for (int j = taps_ - 1;; --j) {
+      const Vec<T> weight = load(weights_[j] + c);
+      each<kCount>([&](int i) LINATTN_LAMBDA { sums[i] += dp[i] * weight; });
+      if (j == 0) break;
+      store(input_grads_[j + kCount - 1] + c, sums[kCount - 1]);
+      each<kCount - 1>([&](int i) LINATTN_LAMBDA { sums[kCount - 1 - i] = sums[kCount - 2 - i]; });
+      sums[0] = load(input_grads_[j - 1] + c);
+    }
+    each<kCount>([&](int i) LINATTN_LAMBDA { store(input_grads_[i] + c, sums[i]); });
+  }
+
+  template <int kCount>
+  LINATTN_INLINE void add_weight_grads(int c, const Vec<T> (&dp)[kCount]) {
+    for (int j = 0; j < taps_; ++j) {
+      Vec<T> sum = load(weight_grads_[j] + c);
+      each<kCount>([&](int i) LINATTN_LAMBDA { sum += dp[i] * load(inputs_[i + j] + c); });
+      store(weight_grads_[j] + c, sum);
+    }
+    Vec<T> sum = load(weight_grads_[taps_] + c);
+    each<kCount>([&](int i) LINATTN_LAMBDA { sum += dp[i]; });
+    store(weight_grads_[taps_] + c, sum);
   }
 
   void store_input_grad(int j) const {
@@ -232,6 +269,7 @@ class Backward : public Window<T> {
                     static_cast<int>(place) + taps_ - 1);
   }
 
+  alignas(kVectorBytes) T rows_[kGroup][kBand] = {};  // dy
   Ring<T> input_grads_;
   Matrix<T> weight_grads_;  // the bias's last
   Place places_[kMaxTaps] = {};
