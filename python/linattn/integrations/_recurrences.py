@@ -69,8 +69,12 @@ def mamba2_scan(
     refuse_arguments(options, SCAN_ARGUMENTS)
     call = layer_call(options)
     state = None if cache is None else cache.get_recurrent_state(module.layer_idx)
-    can_step = state is not None and _can_step(call, hidden_states, state)
-    if can_step and call.padding is None and state.dtype == hidden_states.dtype == dt.dtype:
+    if (
+        state is not None
+        and _can_step(call, hidden_states, state)
+        and call.padding is None
+        and state.dtype == hidden_states.dtype == dt.dtype
+    ):
         return _plain_step(module, hidden_states, dt, B, C, state)
     x = hidden_states.unflatten(2, (module.num_heads, -1))
     B, C = B.unflatten(2, (module.n_groups, -1)), C.unflatten(2, (module.n_groups, -1))

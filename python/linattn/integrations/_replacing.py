@@ -102,12 +102,12 @@ def replace(layer: nn.Module, with_convolution: bool) -> None:
         # A new dict, since a shallow copy of the layer shares the old one.
         vars(layer)["_kernel_funcs"] = slots | {x: kind() for x, _, kind in rows if x in slots}
     else:
-        _rebinding.rebind(layer, tuple((name, _function(kind)) for _, name, kind in rows))
+        _rebinding.rebind(layer, tuple((name, _function(kind.forward)) for _, name, kind in rows))
 
 
 @functools.cache
-def _function(kind: Any) -> Callable[..., Any]:
-    return functools.partial(kind.forward, None)
+def _function(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(forward, None)
 
 
 def _slots(layer: nn.Module) -> dict[str, Any]:
