@@ -73,7 +73,7 @@ def mamba2_scan(
         state is not None
         and _can_step(call, hidden_states, state)
         and call.padding is None
-        and state.dtype == hidden_states.dtype == dt.dtype
+        and state.dtype == hidden_states.dtype == dt.dtype == autocast_dtype(hidden_states)
     ):
         return _plain_step(module, hidden_states, dt, B, C, state)
     x = hidden_states.unflatten(2, (module.num_heads, -1))
@@ -84,8 +84,8 @@ def mamba2_scan(
 
 
 def _plain_step(layer: Any, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, state: Tensor) -> Tensor:
-    """``models.ssd_step`` without padding, in the state's dtype. That one's checks, casts and
-    transposes take longer than the kernel, once the layer's weights have swept the caches."""
+    """``models.ssd_step`` without padding or autocast, in the state's dtype. That one's checks,
+    casts and transposes outlast the kernel, once the layer's weights have swept the caches."""
     batch, heads, head_size, state_size = state.shape
     x, groups = x.view(batch, heads, 1, head_size), (batch, layer.n_groups, 1, state_size)
     dt = softplus(dt + layer.dt_bias).mT
