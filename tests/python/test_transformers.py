@@ -23,6 +23,7 @@ from tiny_models import (
     packed,
     tokens,
 )
+from torch.utils._pytree import tree_map
 
 from linattn.integrations.transformers import accelerate
 
@@ -37,11 +38,24 @@ def test_every_family_with_such_a_layer_is_tested():
     assert families == {name.removesuffix("_text") for name in CONFIGS}
 
 
+class Float32AsFloat64(torch.overrides.TorchFunctionMode):
+    """The untouched layers cast to float32, where their gradient of A_log is off by up to 1e-4."""
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        args, kwargs = tree_map(lambda x: F64 if x is torch.float32 else x, (args, kwargs or {}))
+        return (torch.Tensor.double if function is torch.Tensor.float else function)(
+            *args, **kwargs
+        )
+
+
 @every_family
 def test_logits_and_gradients_match(name):
     pair, batch = make_pair(name), left_padded()
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    ours, theirs = (model.train()(**batch, labels=labels, use_cache=False) for model in pair)
+    ours = pair[0].train()(**batch, labels=labels, use_cache=False)
+    pair[1].double().set_experts_implementation("eager")  # the others lack float64
+    with Float32AsFloat64():
+        theirs = pair[1].train()(**batch, labels=labels, use_cache=False)
     assert_within(ours.logits, theirs.logits, 1e-5)
     (ours.loss + theirs.loss).backward()
     for (key, mine), other in zip(pair[0].named_parameters(), pair[1].parameters(), strict=True):
