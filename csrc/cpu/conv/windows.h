@@ -6,12 +6,6 @@
 
 namespace linattn::cpu::conv::LINATTN_ISA {
 
-template <int kCount, class Step>
-LINATTN_INLINE void each(Step step) {
-  LINATTN_UNROLL
-  for (int i = 0; i < kCount; ++i) step(i);
-}
-
 // to = 1 / (1 + exp(-x)), without an exp that could overflow.
 template <class T, int kCount>
 LINATTN_INLINE void sigmoid(const Vec<T> (&x)[kCount], Vec<T> (&to)[kCount]) {

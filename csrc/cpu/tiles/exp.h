@@ -21,16 +21,13 @@ LINATTN_INLINE void exp_nonpositive(Vec<T> (&x)[kCount]) {
 
   Vec<T> rounded[kCount];
   Vec<T> series[kCount];
-  const auto each = [](auto step) LINATTN_LAMBDA {
-    LINATTN_UNROLL
-    for (int i = 0; i < kCount; ++i) step(i);
-  };
   const auto horner = [&](T coefficient) LINATTN_LAMBDA {
-    each([&](int i) LINATTN_LAMBDA { series[i] = series[i] * x[i] + coefficient; });
+    each<kCount>([&](int i) LINATTN_LAMBDA { series[i] = series[i] * x[i] + coefficient; });
   };
-  each([&](int i) LINATTN_LAMBDA { x[i] = at_least(x[i], kLowest); });
-  each([&](int i) LINATTN_LAMBDA { rounded[i] = x[i] * T(1.4426950408889634074) + kRounder; });
-  each([&](int i) LINATTN_LAMBDA {
+  each<kCount>([&](int i) LINATTN_LAMBDA { x[i] = at_least(x[i], kLowest); });
+  each<kCount>([&](int i)
+                   LINATTN_LAMBDA { rounded[i] = x[i] * T(1.4426950408889634074) + kRounder; });
+  each<kCount>([&](int i) LINATTN_LAMBDA {
     const Vec<T> n = rounded[i] - kRounder;
     // A fused multiply-add does not round the product, and float32's ln 2 is nearly exact.
     x[i] = kSingle && kFuses ? x[i] - n * (kLn2High + kLn2Low) : x[i] - n * kLn2High - n * kLn2Low;
@@ -45,7 +42,7 @@ LINATTN_INLINE void exp_nonpositive(Vec<T> (&x)[kCount]) {
     LINATTN_UNROLL
     for (int order = 13; order > 0; --order) horner(1 / (factorial /= order));
   }
-  each([&](int i) LINATTN_LAMBDA {
+  each<kCount>([&](int i) LINATTN_LAMBDA {
     x[i] = series[i] * bit_cast<Vec<T>>(bit_cast<Vec<Bits<T>>>(rounded[i]) << kMantissa);
   });
 }

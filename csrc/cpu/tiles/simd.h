@@ -35,6 +35,13 @@ inline constexpr bool kFuses = true;  // whether a * b + c rounds once
 inline constexpr bool kFuses = false;
 #endif
 
+// step(i) for each i below kCount, unrolled so that arrays of vectors stay in registers.
+template <int kCount, class Step>
+LINATTN_INLINE void each(Step step) {
+  LINATTN_UNROLL
+  for (int i = 0; i < kCount; ++i) step(i);
+}
+
 template <class T, int N>
 struct SimdOf {
   typedef T Type __attribute__((vector_size(N * sizeof(T))));  // NOLINT(modernize-use-using)
