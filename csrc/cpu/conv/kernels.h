@@ -8,8 +8,7 @@ namespace linattn::cpu::conv {
 
 using namespace linattn::conv;
 
-// A task is one walk on a band of channels. Narrower bands read memory in runs that are too short,
-// and wider ones crowd the first-level cache.
+// A task is one walk on a band of channels. On Zen 4, both half and twice this width are slower.
 inline constexpr int kBand = 512;
 
 struct Kernels {
