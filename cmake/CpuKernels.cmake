@@ -1,6 +1,6 @@
 # Each operator's kernels, which are compiled once for each instruction set.
-set(LINATTN_CPU_KERNELS attention/kernels.cpp conv/kernels.cpp)
-list(TRANSFORM LINATTN_CPU_KERNELS PREPEND "${PROJECT_SOURCE_DIR}/csrc/cpu/")
+file(GLOB LINATTN_CPU_KERNELS CONFIGURE_DEPENDS csrc/cpu/*/kernels.cpp csrc/cpu/*/rules/*.cpp)
+file(GLOB LINATTN_CPU_BACKENDS CONFIGURE_DEPENDS csrc/cpu/*/backend.cpp)
 
 # Compiles SOURCES for one instruction set, with its FLAGS, as the object library `target`.
 function(linattn_isa_objects target isa vector_bytes)
@@ -30,8 +30,8 @@ function(linattn_add_for_each_isa target)
 endfunction()
 
 # The torch-free CPU back end.
+file(GLOB dispatchers CONFIGURE_DEPENDS csrc/cpu/*/dispatch.cpp)
 add_library(linattn_cpu STATIC
-  csrc/cpu/attention/backend.cpp csrc/cpu/attention/dispatch.cpp
-  csrc/cpu/conv/backend.cpp csrc/cpu/conv/dispatch.cpp csrc/cpu/isa.cpp csrc/cpu/threads.cpp)
+  ${LINATTN_CPU_BACKENDS} ${dispatchers} csrc/cpu/isa.cpp csrc/cpu/threads.cpp)
 target_link_libraries(linattn_cpu PUBLIC linattn_core)
 linattn_add_for_each_isa(linattn_cpu ${LINATTN_CPU_KERNELS})

@@ -1,16 +1,6 @@
 # The CUDA back end's translation units, for nvcc and for the emulator: LINATTN_CUDA_SOURCES.
 
-set(LINATTN_CUDA_SOURCES
-  attention/backend.cpp
-  attention/clear_tail.cu
-  attention/decay.cu
-  attention/scan.cu
-  attention/tensor_core/staged/plan.cpp
-  attention/tensor_core/staged/stages.cpp
-  attention/tensor_core/staged/weigh.cu
-  attention/step.cu
-  conv/backend.cu)
-list(TRANSFORM LINATTN_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
+file(GLOB_RECURSE LINATTN_CUDA_SOURCES CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu)
 
 # A file for each instance of the large kernels, so that they compile side by side.
 foreach(rule IN ITEMS Additive Delta)

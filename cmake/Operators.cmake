@@ -37,15 +37,17 @@ linattn_unity_group(machinery csrc/ops autocast.cpp autograd.cpp check.cpp descr
 add_library(linattn_adapter STATIC)
 target_link_libraries(linattn_adapter PUBLIC linattn_torch_layer)
 
-# An operator's cpu.cpp and cuda.cpp stay objects of their own, which a program links only if it
-# asks for that device.
-function(linattn_operator name)
-  linattn_unity_group(${name} csrc/ops/${name} ${ARGN})
-  target_sources(linattn_adapter PRIVATE csrc/ops/${name}/cpu.cpp csrc/ops/${name}/cuda.cpp)
-endfunction()
-
-linattn_operator(attention adapter.cpp api.cpp check.cpp results.cpp table.cpp)
-linattn_operator(conv adapter.cpp api.cpp check.cpp results.cpp table.cpp)
+# Each folder of csrc/ops is an operator. Its cpu.cpp and cuda.cpp stay objects of their own, which a
+# program links only if it asks for that device.
+file(GLOB declarations RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS csrc/ops/*/operator.h)
+foreach(declaration IN LISTS declarations)
+  cmake_path(GET declaration PARENT_PATH folder)
+  cmake_path(GET folder FILENAME name)
+  file(GLOB files RELATIVE "${PROJECT_SOURCE_DIR}/${folder}" CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(REMOVE_ITEM files cpu.cpp cuda.cpp)
+  linattn_unity_group(${name} ${folder} ${files})
+  target_sources(linattn_adapter PRIVATE ${folder}/cpu.cpp ${folder}/cuda.cpp)
+endforeach()
 
 # The registrations. This library does not link Python.
 add_library(linattn SHARED csrc/ops/build_info.cpp csrc/ops/cpu.cpp)

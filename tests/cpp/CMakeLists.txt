@@ -18,8 +18,7 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 linattn_isa_objects(linattn_cpu_wide wide 64 SOURCES ${LINATTN_CPU_KERNELS}
   FLAGS -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= ${sanitizers})
 add_executable(sanitized_cpu_test sanitized_backend.cpp
-  ../../csrc/attention/plan.cpp ../../csrc/cpu/attention/backend.cpp
-  ../../csrc/cpu/conv/backend.cpp ../../csrc/cpu/threads.cpp)
+  ../../csrc/attention/plan.cpp ${LINATTN_CPU_BACKENDS} ../../csrc/cpu/threads.cpp)
 target_compile_options(sanitized_cpu_test PRIVATE -O1 -g1 ${sanitizers})
 target_link_options(sanitized_cpu_test PRIVATE ${sanitizers})
 target_link_libraries(sanitized_cpu_test PRIVATE linattn_contract linattn_cpu_wide Threads::Threads)

@@ -1,25 +1,14 @@
 // One call of the kernels: its description, its random inputs and its results.
 #pragma once
 
-#include <functional>
 #include <optional>
-#include <string>
 
 #include "array.h"
-#include "attention/problem.h"
-#include "conv/problem.h"
+#include "backend.h"
 
 namespace linattn::test {
 
 using attention::FeatureMap, attention::kL2NormEps, attention::kMaxDim, attention::Problem;
-
-struct Backend {
-  std::string name;
-  std::function<void(const Problem&)> attend;
-  std::function<void(const Problem&)> step;
-  std::function<void(const conv::Problem&)> convolve;
-  std::function<std::int64_t(const conv::Problem&)> share_count;
-};
 
 enum class Decay : std::uint8_t { kNone, kPerToken, kPerChannel };
 

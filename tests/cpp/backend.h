@@ -1,0 +1,20 @@
+// One back end's entry points, for every operator.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "attention/problem.h"
+#include "conv/problem.h"
+
+namespace linattn::test {
+
+struct Backend {
+  std::string name;
+  std::function<void(const attention::Problem&)> attend;
+  std::function<void(const attention::Problem&)> step;
+  std::function<void(const conv::Problem&)> convolve;
+  std::function<std::int64_t(const conv::Problem&)> share_count;
+};
+
+}  // namespace linattn::test
