@@ -5,6 +5,7 @@
 
 #include "ops/attention/operator.h"
 #include "ops/conv/operator.h"
+#include "ops/scan/operator.h"
 
 namespace linattn::ops {
 
@@ -17,7 +18,11 @@ struct Implementation {
 // Device is Cpu or Cuda. A program links the kernels of only those that it asks for.
 template <class Device>
 std::vector<Implementation<Device>> operators() {
-  return {{&attention::get_operator(), attention::run}, {&conv::get_operator(), conv::run}};
+  return {
+      {&attention::get_operator(), attention::run}, {&conv::get_operator(), conv::run},
+      {&scan::selective_operator(), scan::run},     {&scan::gated_operator(), scan::run},
+      {&scan::rwkv4_operator(), scan::run},
+  };
 }
 
 }  // namespace linattn::ops

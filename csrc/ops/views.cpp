@@ -42,6 +42,15 @@ Integers view_integers(const at::Tensor& x) {
   return {x.const_data_ptr(), x.stride(0), x.scalar_type() == at::kLong};
 }
 
+Planes planes_at(const at::Tensor& x, const void* data) {
+  const std::int64_t size = x.element_size();
+  const bool has_rows = x.dim() == 3;
+  return {static_cast<std::byte*>(const_cast<void*>(data)), has_rows ? x.stride(0) * size : 0,
+          x.stride(has_rows ? 1 : 0) * size, x.stride(-1) * size, kernel_dtype("a weight", x)};
+}
+
+bool has_elements(const at::Tensor& x) { return x.defined() && x.numel() != 0; }
+
 // Faulting in a large fresh result 4 KB at a time costs a third of a forward call.
 void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
 #ifdef MADV_HUGEPAGE
@@ -62,6 +71,10 @@ at::Tensor empty_in_dtype_of(const at::Tensor& model, c10::SymIntArrayRef sizes)
 
 at::Tensor empty_in_state_dtype(const at::Tensor& model, c10::SymIntArrayRef sizes) {
   return at::empty_symint(sizes, model.options().dtype(state_dtype_for(model)));
+}
+
+at::Tensor empty_like_given(const at::Tensor& given) {
+  return given.defined() ? empty_in_dtype_of(given, given.sym_sizes()) : at::Tensor();
 }
 
 at::Tensor empty_in_order_of(const at::Tensor& model, c10::SymIntArrayRef sizes) {
@@ -89,6 +102,14 @@ at::Tensor empty_in_order_of(const at::Tensor& model, c10::SymIntArrayRef sizes)
     span *= sizes[order[i]].max(1);
   }
   return at::empty_strided_symint(sizes, dense, model.options());
+}
+
+Planes input_planes(const at::Tensor& x) {
+  return has_elements(x) ? planes_at(x, x.const_data_ptr()) : Planes{};
+}
+
+Planes written_planes(const at::Tensor& x) {
+  return has_elements(x) ? planes_at(x, x.mutable_data_ptr()) : Planes{};
 }
 
 Mask view_mask(const at::Tensor& key_padding_mask) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/gates.h"
+#include "base/planes.h"
 #include "base/pool.h"
 
 namespace linattn::ops {
@@ -15,9 +16,16 @@ namespace linattn::ops {
 at::Tensor empty_in_dtype_of(const at::Tensor& model, c10::SymIntArrayRef sizes);
 at::Tensor empty_in_state_dtype(const at::Tensor& model, c10::SymIntArrayRef sizes);
 
+// The same with its sizes too, or an undefined tensor for an undefined one.
+at::Tensor empty_like_given(const at::Tensor& given);
+
 // A dense tensor like `model` with adjacent columns, whose other dimensions are in `model`'s memory
 // order. Those whose stride says nothing, of size 1 or expanded, stay where they are.
 at::Tensor empty_in_order_of(const at::Tensor& model, c10::SymIntArrayRef sizes);
+
+// x is [N, C, planes], [C, planes] or [C]. An undefined or empty one gives an absent view.
+Planes input_planes(const at::Tensor& x);
+Planes written_planes(const at::Tensor& x);
 
 Mask view_mask(const at::Tensor& key_padding_mask);
 

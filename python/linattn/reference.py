@@ -11,13 +11,17 @@ from torch import Tensor
 from linattn._conv_reference import causal_conv1d, causal_conv1d_with_state
 from linattn._exponential import Exponential
 from linattn._functional import FeatureMap
+from linattn._scan_reference import gated_scan, rwkv4, selective_scan
 from linattn._state import State
 
 __all__ = [
     "causal_conv1d",
     "causal_conv1d_with_state",
+    "gated_scan",
     "linear_attention",
     "linear_attention_with_state",
+    "rwkv4",
+    "selective_scan",
 ]
 
 _BLOCK = 64  # tokens whose scores are held at once; 1 would be the plain recurrence

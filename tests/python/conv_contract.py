@@ -1,5 +1,7 @@
 """What "the same as the reference" means for the short convolution, on every back end."""
 
+import math
+
 import torch
 from contract import BOUNDS, F32, assert_within
 
@@ -13,6 +15,13 @@ def operands(shape, taps, device, dtype=F32, *, rows=None, others=None):
     shapes = [(channels, taps), (channels,), (rows, channels, taps - 1)]
     x = torch.randn(shape).to(device, dtype)
     return [x, *(torch.randn(size).to(dtype).to(device, others or dtype) for size in shapes)]
+
+
+def inside_nans(x, offset):
+    """The same values, in a view with NaN on every side."""
+    buffer = x.new_full([size + 4 for size in x.shape], math.nan)
+    view = buffer[tuple(slice(offset, offset + size) for size in x.shape)]
+    return view.copy_(x)
 
 
 def evaluate(library, inputs, upstream, options):

@@ -18,7 +18,7 @@ from contract import (
     random_mask,
     short,
 )
-from conv_contract import check, decode, operands
+from conv_contract import check, decode, inside_nans, operands
 
 import linattn
 
@@ -142,13 +142,6 @@ def test_nan_reaches_only_its_own_window(device, taps):
     assert outs[0][0, :, 0].isnan().sum() == 2 * taps + 1
     for ours, expected in (outs, grads):
         assert torch.equal(ours.isnan(), expected.isnan())
-
-
-def inside_nans(x, offset):
-    """The same values, in a view with NaN on every side."""
-    buffer = x.new_full([size + 4 for size in x.shape], math.nan)
-    view = buffer[tuple(slice(offset, offset + size) for size in x.shape)]
-    return view.copy_(x)
 
 
 @single_and_half

@@ -4,3 +4,4 @@
 #include "linattn/conv.h"
 #include "linattn/functional.h"
 #include "linattn/nn.h"
+#include "linattn/scan.h"

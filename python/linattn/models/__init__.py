@@ -4,7 +4,9 @@ Shapes use B for the batch, T for the length, H for the value heads, and K and V
 keys and values. Hq and Hk are the query and key heads, shared as in
 :func:`linattn.linear_attention`. N counts the sequences: B, or those packed by ``cu_seqlens``.
 
-All but :func:`ssd` have these arguments:
+The diagonal scans, :func:`gated_scan`, :func:`rwkv4` and :func:`selective_scan`, have C channels in
+place of heads, no ``scale``, and states of their own shapes. All but :func:`ssd` and
+:func:`selective_scan`, which use Mamba's names, have these arguments:
 
 - ``scale``: a float that multiplies the query. None is ``K ** -0.5``.
 - ``initial_state``: S before the first token, ``[N, H, K, V]``. None is zeros.
@@ -24,19 +26,33 @@ of rows, and sequence b uses row ``slots[b]``. A negative slot skips the sequenc
 from linattn.models._decayed import gla, gla_step, retention, retention_step
 from linattn.models._delta import gated_delta_rule, gated_delta_rule_step, kda, kda_step
 from linattn.models._rwkv6 import rwkv6, rwkv6_step
+from linattn.models._scans import (
+    gated_scan,
+    gated_scan_step,
+    rwkv4,
+    rwkv4_step,
+    selective_scan,
+    selective_scan_step,
+)
 from linattn.models._ssd import ssd, ssd_step
 
 __all__ = [
     "gated_delta_rule",
     "gated_delta_rule_step",
+    "gated_scan",
+    "gated_scan_step",
     "gla",
     "gla_step",
     "kda",
     "kda_step",
     "retention",
     "retention_step",
+    "rwkv4",
+    "rwkv4_step",
     "rwkv6",
     "rwkv6_step",
+    "selective_scan",
+    "selective_scan_step",
     "ssd",
     "ssd_step",
 ]

@@ -1,0 +1,107 @@
+// A vector of channels on the chunk that its band has loaded. scan/column.h has the interface.
+#pragma once
+
+#include "cpu/scan/kernels.h"
+#include "cpu/tiles/exp.h"
+#include "cpu/tiles/matrix.h"
+
+namespace linattn::cpu::scan::LINATTN_ISA {
+
+using namespace cpu::LINATTN_ISA;
+namespace simd = cpu::LINATTN_ISA;
+
+// What the columns of a band share. It has only the tokens that are not ignored.
+template <class T>
+struct Loaded {
+  const Problem& problem;
+  int count = 0;
+  View<T> fields[kFields] = {};  // [token][channel]
+  View<T> bases[kBases] = {};    // [token][plane]
+  View<T> weights = {};          // [WeightPlane][channel]
+  View<T> basis_grads = {};      // [basis, plane][token, lane], summed over the columns
+};
+
+template <class T>
+class Column {
+ public:
+  using Scalar = T;
+  using Lanes = Vec<T>;
+  static constexpr int kChunk = cpu::kChunk;
+
+  LINATTN_INLINE Column(const Loaded<T>& loaded, int first)
+      : loaded_(loaded), first_(first), count_(loaded.count) {}
+
+  LINATTN_INLINE const Problem& problem() const { return loaded_.problem; }
+
+  template <int kCount, class Step>
+  LINATTN_INLINE static void repeat(Step step) {
+    for (int i = 0; i < kCount; ++i) step(i);
+  }
+
+  // A chunk has at least one token.
+  template <class Step>
+  LINATTN_INLINE void each(Step step) const {
+    int i = 0;
+    do step(i);
+    while (++i < count_);
+  }
+
+  template <class Step>
+  LINATTN_INLINE void each_reversed(Step step) const {
+    int i = count_ - 1;
+    do step(i);
+    while (--i >= 0);
+  }
+
+  LINATTN_INLINE static constexpr bool kept(int /*token*/) { return true; }
+
+  LINATTN_INLINE void load(Field field, Lanes (&to)[kChunk]) const {
+    const View<T> rows = loaded_.fields[field];
+    each([&](int i) LINATTN_LAMBDA { to[i] = simd::load(rows[i] + first_); });
+  }
+
+  LINATTN_INLINE void store(Field field, const Lanes (&from)[kChunk]) const {
+    const View<T> rows = loaded_.fields[field];
+    each([&](int i) LINATTN_LAMBDA { simd::store(rows[i] + first_, from[i]); });
+  }
+
+  LINATTN_INLINE Lanes get(Tile<T> tile, int plane) const {
+    return simd::load(tile[plane] + first_);
+  }
+  LINATTN_INLINE void set(Tile<T> tile, int plane, Lanes x) const {
+    simd::store(tile[plane] + first_, x);
+  }
+
+  LINATTN_INLINE Lanes rate(int plane) const { return weight(kRatePlanes + plane); }
+  LINATTN_INLINE Lanes bias() const { return weight(kBiasPlane); }
+  LINATTN_INLINE Lanes skip() const { return weight(kSkipPlane); }
+
+  LINATTN_INLINE T basis(Basis which, int plane, int token) const {
+    return loaded_.bases[which](token, plane);
+  }
+
+  LINATTN_INLINE void add_basis_grad(Basis which, int plane, int token, Lanes x) const {
+    T* sum = loaded_.basis_grads[which * problem().planes + plane] + token * kLanes<T>;
+    simd::store(sum, simd::load(sum) + x);
+  }
+  LINATTN_INLINE void end_basis_grads(int /*plane*/) const {}
+
+  LINATTN_INLINE static Lanes exp(Lanes x) {
+    Lanes one[1] = {x};
+    exp_nonpositive<T>(one);
+    return one[0];
+  }
+  LINATTN_INLINE static DecayFactor<Lanes> decay(Lanes log) { return decay_factor<T>(log); }
+  LINATTN_INLINE static Lanes reciprocal(Lanes x) { return 1 / x; }
+
+ private:
+  LINATTN_INLINE Lanes weight(int plane) const {
+    return simd::load(loaded_.weights[plane] + first_);
+  }
+
+  const Loaded<T>& loaded_;
+  int first_;  // channel of the band
+  int count_;
+};
+
+}  // namespace linattn::cpu::scan::LINATTN_ISA

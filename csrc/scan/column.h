@@ -1,0 +1,108 @@
+// The recurrences are written once, for a Column that each back end provides: one chunk of tokens
+// on a vector of channels on the CPU, and on a thread's one channel on a GPU.
+//
+//   Scalar, Lanes, kChunk      a number, one for each of the column's channels, and the most tokens
+//   each(step)                 step(i) for each token; each_reversed(step) from the last
+//   kept(i)                    false for a token that must leave the state alone
+//   load(field, to)            the chunk's numbers, or 0 for a token that is not kept
+//   store(field, from)         likewise
+//   get(tile, plane)           and set(tile, plane, lanes)
+//   rate(plane), bias(), skip()
+//   basis(which, plane, i)     a Scalar, or 0 for a token that is not kept
+//   add_basis_grad(which, plane, i, lanes), and end_basis_grads(plane) after a plane's last
+//   problem()
+//   exp(x) for x <= 0, decay(log) and reciprocal(x), which are static
+#pragma once
+
+#include "base/gates.h"
+#include "scan/plan.h"
+
+// For templates that run on a Column, so never on the host of a GPU.
+#ifdef __CUDACC__
+#define LINATTN_COLUMN __device__ __forceinline__
+#define LINATTN_SWEEP __device__ __forceinline__
+#else
+#define LINATTN_COLUMN LINATTN_INLINE
+#define LINATTN_SWEEP  // too large to copy into each caller
+#endif
+
+namespace linattn::scan {
+
+template <class T>
+inline constexpr T kInfinity = __builtin_inf();
+
+// What stands for -inf where that would meet a 0 or itself. Twice this is still finite.
+template <class T>
+inline constexpr T kVeryLow = sizeof(T) == 4 ? T(-1e38) : T(-1e307);
+
+// The names that every recurrence uses.
+template <class Column>
+struct Algebra {
+  using T = typename Column::Scalar;
+  using Lanes = typename Column::Lanes;
+  using Chunk = Lanes[Column::kChunk];
+  using Decay = DecayFactor<Lanes>;
+
+  LINATTN_COLUMN static Lanes all(T x) { return x - Lanes{}; }
+
+  // These keep a NaN in x.
+  LINATTN_COLUMN static Lanes at_least(Lanes x, T low) { return x < low ? all(low) : x; }
+  LINATTN_COLUMN static Lanes at_most(Lanes x, T high) { return x > high ? all(high) : x; }
+
+  // exp(-|x|)
+  LINATTN_COLUMN static Lanes tail(Lanes x) { return Column::exp(x > 0 ? -x : x); }
+
+  LINATTN_COLUMN static Lanes sigmoid(Lanes x) {
+    const Lanes e = tail(x);
+    return (x < 0 ? e : all(1)) * Column::reciprocal(1 + e);
+  }
+
+  // max(x, 0) + log(1 + e) with e = exp(-|x|). The log is 2 atanh(r) for r = e / (2 + e) <= 1/3.
+  LINATTN_COLUMN static Lanes softplus(Lanes x) {
+    const Lanes e = tail(x);
+    const Lanes r = e * Column::reciprocal(2 + e);
+    return at_least(x, 0) + r * atanh_series<1>(r * r);
+  }
+
+  LINATTN_COLUMN static void add(const Column& column, Tile<T> tile, int plane, Lanes x) {
+    column.set(tile, plane, column.get(tile, plane) + x);
+  }
+
+ private:
+  template <int kOrder>
+  LINATTN_COLUMN static Lanes atanh_series(Lanes square) {
+    if constexpr (kOrder == (sizeof(T) == 4 ? 13 : 31)) {
+      return all(T(2) / kOrder);
+    } else {
+      return T(2) / kOrder + square * atanh_series<kOrder + 2>(square);
+    }
+  }
+};
+
+// What the recurrences share whose state is h itself, and whose output is linear in it.
+template <class Column>
+struct Linear : Algebra<Column> {
+  using Base = Algebra<Column>;
+  using typename Base::Decay, typename Base::Lanes, typename Base::T;
+
+  static constexpr bool kGradientNeedsStates = false;
+  static constexpr int kCellPlanes = 1;
+  static constexpr int kGradientCellPlanes = 1;
+
+  LINATTN_COLUMN static T empty_state(int /*plane*/) { return 0; }
+  LINATTN_COLUMN static T empty_gradient(int /*plane*/) { return 0; }
+
+  // Takes h, or its gradient, across a segment that decays it by exp(log) and adds `summary`.
+  LINATTN_COLUMN static void join(Lanes (&h)[1], const Lanes (&summary)[1], Lanes elapsed,
+                                  Lanes rate) {
+    h[0] = Column::decay(elapsed * rate)(h[0], summary[0]);
+  }
+
+  // The gradient before a token, a (later + own). Rounding a later + own first would lose a weak
+  // decay at every token.
+  LINATTN_COLUMN static Lanes pull_back(const Decay& a, Lanes later, Lanes own) {
+    return later * a.high + ((later + own) * a.low + own * a.high);
+  }
+};
+
+}  // namespace linattn::scan

@@ -1,0 +1,60 @@
+// HGRN and RG-LRU: h <- exp(g) h + x, and the output is h.
+#pragma once
+
+#include "scan/column.h"
+
+namespace linattn::scan {
+
+template <class Column>
+struct Gated : Linear<Column> {
+  using Base = Linear<Column>;
+  using typename Base::Chunk, typename Base::Decay, typename Base::Lanes, typename Base::T;
+
+  // The elapsed time is the sum of g.
+  LINATTN_COLUMN static Lanes rate(const Column& /*column*/, int /*cell*/) { return Base::all(1); }
+
+  template <bool kStores>
+  LINATTN_COLUMN static Lanes forward(const Column& column, Tile<T> state) {
+    Chunk x, g, y;
+    column.load(kX, x);
+    column.load(kGate, g);
+    Lanes h = column.get(state, 0);
+    Lanes elapsed{};
+    column.each([&](int i) LINATTN_LAMBDA {
+      y[i] = h = Column::decay(g[i])(h, x[i]);
+      elapsed += g[i];
+    });
+    column.set(state, 0, h);
+    if constexpr (kStores) column.store(kOut, y);
+    return elapsed;
+  }
+
+  template <bool kStores>
+  LINATTN_COLUMN static void backward(const Column& column, Tile<T> checkpoint, Tile<T> gradient,
+                                      Tile<T> /*weight_grads*/) {
+    Chunk x, g, dy, before, dx, dg;
+    Decay decay[Column::kChunk];
+    column.load(kGate, g);
+    column.load(kGradOut, dy);
+    if constexpr (kStores) column.load(kX, x);
+    Lanes h = kStores ? column.get(checkpoint, 0) : Lanes{};
+    column.each([&](int i) LINATTN_LAMBDA {
+      decay[i] = Column::decay(g[i]);
+      before[i] = h;
+      if constexpr (kStores) h = decay[i](h, x[i]);
+    });
+    Lanes dh = column.get(gradient, 0);
+    column.each_reversed([&](int i) LINATTN_LAMBDA {
+      dx[i] = dh + dy[i];
+      dh = Base::pull_back(decay[i], dh, dy[i]);
+      dg[i] = dh * before[i];
+    });
+    column.set(gradient, 0, dh);
+    if constexpr (kStores) {
+      column.store(kGradX, dx);
+      column.store(kGradGate, dg);
+    }
+  }
+};
+
+}  // namespace linattn::scan
