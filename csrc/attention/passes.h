@@ -15,6 +15,10 @@ LINATTN_INLINE void for_each_token_result(const Problem& problem, Visit visit) {
   visit(grad.query, problem.key_dim * size);
   visit(grad.key, problem.key_dim * size);
   visit(grad.value, problem.value_dim * size);
+  if (problem.low_rank) {
+    visit(grad.low_rank.a, problem.key_dim * size);
+    visit(grad.low_rank.b, problem.key_dim * size);
+  }
   const auto visit_gates = [&](const Rows& rows, int width) {
     visit(rows, width * size_of(state_dtype(problem.dtype)));
   };

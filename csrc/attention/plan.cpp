@@ -31,7 +31,7 @@ Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t m
                std::int64_t chunk) {
   const std::int64_t heads = std::max<std::int64_t>(1, problem.batch * problem.heads);
   const std::int64_t longest = std::max(problem.key_length, problem.query_length);
-  const bool splits = with_rule(problem, []<class Rule>(Rule) { return Rule::kSumsSegments; });
+  const bool splits = !erases(problem);
   const std::int64_t segments =
       splits ? std::max<std::int64_t>(1, std::min(wanted_tasks / heads, longest / min_length)) : 1;
   const bool has_spans = moves_centre(problem) || problem.grad.log_decay;

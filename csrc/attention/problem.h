@@ -13,6 +13,14 @@ inline constexpr double kL2NormEps = 1e-6;
 
 enum class FeatureMap : std::uint8_t { kElu, kRelu, kIdentity, kL2Norm };
 
+// The operands of a token's second write, b (S^T a)^T. Both are like the key.
+struct LowRank {
+  Rows a;
+  Rows b;
+
+  LINATTN_INLINE explicit operator bool() const { return bool(a); }
+};
+
 // What the backward pass adds to a Problem. Results have one head per output head; the caller sums
 // those that share an input.
 struct Gradients {
@@ -22,6 +30,7 @@ struct Gradients {
   Rows query;
   Rows key;
   Rows value;
+  LowRank low_rank = {};
   StateRows initial;
 
   // These and all below are in the state dtype.
@@ -30,7 +39,8 @@ struct Gradients {
 
   // Scratch that one pass leaves for another, a row per token. See for_each_scratch().
   Rows weights = {};          // TokenWeights, when normalising
-  Rows residuals = {};        // v - S^T phi(k), under a rule that erases
+  Rows residuals = {};        // what a token takes from the state, under a rule that erases
+  Rows residual_grads = {};   // their gradient
   Rows unrounded_value = {};  // `value` before it is rounded to the tokens' dtype
   Rows partial_key = {};      // the part of phi(k)'s gradient that comes through its write
 };
@@ -59,6 +69,7 @@ struct Problem {
   Integers offsets;
   Gates log_decay;  // of width 1, or K for a decay per channel
   Gates beta;       // only rules/delta.h and its kernels look at it
+  LowRank low_rank;
   StateRows initial;
   StateRows final;  // a decode step updates this one in place
 
@@ -75,6 +86,14 @@ struct Problem {
   bool values_first = false;  // whether final.kv is [N, H, V, K]
 
   LINATTN_INLINE Sequences key_sequences() const { return {offsets, sequences, key_length}; }
+
+  // Kernels with two writes have no form for a decay per token, so they take K = 1 this way too.
+  LINATTN_INLINE bool decays_per_channel() const { return log_decay.width > 1 || low_rank; }
+
+  // Otherwise an ignored token still reads the state.
+  LINATTN_INLINE bool has_zero_output(std::int64_t row, std::int64_t token) const {
+    return low_rank && mask.ignores(row, token);
+  }
 
   template <class T>
   LINATTN_INLINE GateReader<T> log_decay_of(std::int64_t row, int head) const {

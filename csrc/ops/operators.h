@@ -18,11 +18,14 @@ struct Implementation {
 // Device is Cpu or Cuda. A program links the kernels of only those that it asks for.
 template <class Device>
 std::vector<Implementation<Device>> operators() {
-  return {
-      {&attention::get_operator(), attention::run}, {&conv::get_operator(), conv::run},
-      {&scan::selective_operator(), scan::run},     {&scan::gated_operator(), scan::run},
+  std::vector<Implementation<Device>> all{
+      {&conv::get_operator(), conv::run},
+      {&scan::selective_operator(), scan::run},
+      {&scan::gated_operator(), scan::run},
       {&scan::rwkv4_operator(), scan::run},
   };
+  for (Operator* op : attention::tables()) all.push_back({op, attention::run});
+  return all;
 }
 
 }  // namespace linattn::ops

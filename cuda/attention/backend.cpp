@@ -38,7 +38,7 @@ void for_each_launch(const Problem& problem, Pass pass, Launch launch) {
     launch(kKeyGrad, kKeyGrad);
   } else if (pass == Pass::kQueryGrad) {
     launch(kQueryGrad, kQueryGrad);
-    if (erases(problem)) launch(kErasureGrad, kErasureGrad);
+    if (erases(problem) && !problem.low_rank) launch(kErasureGrad, kErasureGrad);
   } else if (pass != Pass::kKeyGrad) {
     launch(kOutput, kOutput);
   } else if (erases(problem)) {  // then dk depends on dv

@@ -14,7 +14,7 @@
 //
 // Forward sweeps have weights of 1, and only kKeyGrad has a bias. In the backward pass v is
 // centred. A reverse sweep loads its chunks back to front, so j <= i holds there too.
-// The last role is the part of the key's gradient that only a rule that erases has.
+// The last role is the part of the key's gradient that only the delta rule has.
 //
 // With decay, gate 0 acts on the state, then row 0 writes and reads, then gate 1 acts, and so on to
 // a gate after the last row. A gate is its token's exp(g). Every factor is a product of gates, so

@@ -34,11 +34,17 @@ struct Layout {
 // One output head, on some bands of its state.
 template <class T, class Rule, class Layout>
 class Step {
+  static constexpr bool kWritesTwice = Rule::kWrites == 2;
+  static constexpr int kSecondSize = kWritesTwice ? kMaxDim : 1;
+
  public:
   struct Shared {
     T query[kMaxDim];  // after phi, but for the factor of "l2norm"
     T key[kMaxDim];    // likewise
     T value[kMaxDim];
+    T second_reader[kSecondSize];  // a, b and S^T a
+    T second_key[kSecondSize];
+    T second_value[kSecondSize];
     DecayFactor<T> decays[kMaxDim];
     T sums[Layout::kSummingWarps][kBand];
     T query_dot_z[kWarps];
@@ -85,6 +91,10 @@ class Step {
       shared_.query[c] = c == k ? feature(problem_.feature_map, query, T(1)) : 0;
       shared_.key[c] = c == k ? feature(problem_.feature_map, key, T(1)) : 0;
       shared_.value[c] = value;
+      if constexpr (kWritesTwice) {
+        shared_.second_reader[c] = c == k ? read(problem_.low_rank.a, k) : 0;
+        shared_.second_key[c] = c == k ? read(problem_.low_rank.b, k) : 0;
+      }
       shared_.decays[c] = decay_factor(gate);
     }
     __syncthreads();
@@ -112,13 +122,27 @@ class Step {
     return total;
   }
 
-  // Turns v into what the rule writes, which takes a sweep over the band of its own.
+  // Finds what the rule writes, which takes a sweep over the band of its own.
   LINATTN_DEVICE void erase_band(int first) {
-    const auto write = Rule::template write<T>(problem_, batch_, head_);
-    sweep_band<false>(first, [&](int k) { return updated(key(k), 0, k); });
+    if constexpr (kWritesTwice) {
+      recall(
+          first, [&](int k) { return shared_.second_reader[k]; },
+          [&](int v, T recalled) { shared_.second_value[v] = recalled; });
+    } else {
+      const auto write = Rule::template write<T>(problem_, batch_, head_);
+      recall(
+          first, [&](int k) { return updated(key(k), 0, k); },
+          [&](int v, T recalled) { shared_.value[v] = write(shared_.value[v], recalled); });
+    }
+  }
+
+  // Calls take(v, reader^T S[:, v]) for the band's columns.
+  template <class Reader, class Take>
+  LINATTN_DEVICE void recall(int first, Reader reader, Take take) {
+    sweep_band<false>(first, reader);
     __syncthreads();
     if (const int v = first + thread_index(); thread_index() < kBand && v < problem_.value_dim)
-      shared_.value[v] = write(shared_.value[v], band_total(thread_index()));
+      take(v, band_total(thread_index()));
     __syncthreads();
   }
 
@@ -177,9 +201,14 @@ class Step {
   LINATTN_DEVICE void sweep_band(int first, Reader reader) {
     T sums[Layout::kColumns] = {};
     T values[Layout::kColumns];
+    T second_values[Layout::kColumns] = {};
 #pragma unroll
-    for (int c = 0; c < Layout::kColumns; ++c)
-      values[c] = has_column(first, c) ? shared_.value[first + Layout::column(c)] : 0;
+    for (int c = 0; c < Layout::kColumns; ++c) {
+      const int v = first + Layout::column(c);
+      values[c] = has_column(first, c) ? shared_.value[v] : 0;
+      if (kWrites && kWritesTwice && has_column(first, c))
+        second_values[c] = shared_.second_value[v];
+    }
     for (int top = 0; top < problem_.key_dim; top += kPanel) {
       hold(first, top);
       for_each_row(first, top, [&](int k, const T* held, auto stored) {
@@ -187,7 +216,9 @@ class Step {
         T row[Layout::kColumns];
 #pragma unroll
         for (int c = 0; c < Layout::kColumns; ++c) {
-          row[c] = kWrites ? updated(held[c], key(k) * values[c], k) : held[c];
+          T added = key(k) * values[c];
+          if (kWritesTwice) added += shared_.second_key[k] * second_values[c];
+          row[c] = kWrites ? updated(held[c], added, k) : held[c];
           sums[c] += weight * row[c];
         }
 #pragma unroll
@@ -249,7 +280,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int end_column = blocks == 1 ? problem.value_dim : first_column + kBand;
   const std::int64_t row = problem.pool.row_of(batch);
   for (int head = first_head; head < first_head + problem.value.sharing; ++head) {
-    if (row == Pool::kSkipped) {
+    if (row == Pool::kSkipped || problem.has_zero_output(batch, 0)) {
       const int end = lesser(end_column, problem.value_dim);
       for (int v = first_column + thread_index(); v < end; v += thread_count())
         store_element(problem.dtype, problem.out.at(batch, head), v, T(0));

@@ -154,6 +154,8 @@ struct RowValues {
 
   LINATTN_DEVICE float operator[](int e) const { return x[e / 2 % 2]; }
 
+  LINATTN_DEVICE static RowValues all(float value) { return {{value, value}}; }
+
   // Adds the sum of term(e) along each row.
   template <class Term>
   LINATTN_DEVICE void add_sums(Term term) {

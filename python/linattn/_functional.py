@@ -92,7 +92,7 @@ def check_constants(**numbers: object) -> None:
             )
 
 
-def _as_floats(**numbers: object) -> list[Any]:
+def as_floats(**numbers: object) -> list[Any]:
     """An operator cannot read a tensor for a float under ``torch.func`` or ``torch.compile``."""
     check_constants(**numbers)
     return [float(x.detach()) if isinstance(x, Tensor) else x for x in numbers.values()]
@@ -166,7 +166,7 @@ def linear_attention(
         ``[B, max(Hq, H), Tq, V]``, in the query's dtype and memory order.
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
-        eps, scale = _as_floats(eps=eps, scale=scale)
+        eps, scale = as_floats(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             linear_attention, query, key, value, is_causal=is_causal, feature_map=feature_map,
@@ -206,7 +206,7 @@ def linear_attention_with_state(
     ``state`` is left as it was. Gradients pass into and out of both states.
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
-        eps, scale = _as_floats(eps=eps, scale=scale)
+        eps, scale = as_floats(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             linear_attention_with_state, query, key, value, state, feature_map=feature_map,
@@ -246,7 +246,7 @@ def decode_step(
     sequence b reads and updates row ``slots[b]``. A negative slot skips it, and its output is 0.
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
-        eps, scale = _as_floats(eps=eps, scale=scale)
+        eps, scale = as_floats(eps=eps, scale=scale)
     if isinstance(feature_map, Exponential):
         return _with_exponential_features(
             decode_step, query, key, value, state, feature_map=feature_map, normalize=normalize,

@@ -10,15 +10,17 @@
 namespace linattn::attention {
 
 struct AdditiveRule {
-  // Whether a token reads the state to decide what it writes. Such a rule also has write().
+  // Whether a token reads the state to decide what it writes. A segment then multiplies the state
+  // by a matrix, where otherwise it only decays it.
   static constexpr bool kErases = false;
+
+  // Of a token. With two, the second is Problem::low_rank's, and the rule brings sweeps of its own
+  // to each back end. One that erases with a single write also has write().
+  static constexpr int kWrites = 1;
 
   // Whether the kernels take their path with decay. A call without log_decay has a decay of 1
   // there.
   LINATTN_INLINE static bool decays(const Problem& problem) { return bool(problem.log_decay); }
-
-  // Whether a segment's effect on the state is a decay and a sum, so that sequences can be split.
-  static constexpr bool kSumsSegments = true;
 
   static constexpr std::array kBackwardPasses{Pass::kQueryGrad, Pass::kKeyGrad};
 

@@ -17,11 +17,9 @@ struct DeltaRule {
   LINATTN_INLINE static bool is_chosen(const Problem& problem) { return bool(problem.beta); }
 
   static constexpr bool kErases = true;
+  static constexpr int kWrites = 1;
 
   LINATTN_INLINE static bool decays(const Problem& /*problem*/) { return true; }
-
-  // A segment multiplies the state by a matrix.
-  static constexpr bool kSumsSegments = false;
 
   static constexpr std::array kBackwardPasses{Pass::kResiduals, Pass::kKeyGrad, Pass::kQueryGrad};
 

@@ -29,6 +29,7 @@ class Chunk {
         size_(static_cast<int>(tokens.size())) {}
 
   int size() const { return size_; }
+  std::int64_t first_token() const { return first_; }
 
   // The same tokens, in tensors of another dtype.
   Chunk as(DType dtype) const {

@@ -22,7 +22,7 @@ class Decay {
   Decay(const Problem& problem, const Plan& plan)
       : problem_(problem),
         plan_(plan),
-        per_channel_(problem.log_decay.width > 1),
+        per_channel_(problem.decays_per_channel()),
         gates_(per_channel_ ? kGates : 1, per_channel_ ? problem.key_dim : kGates),
         total_(2, problem.key_dim),
         carried_(problem.key_dim),
@@ -34,8 +34,31 @@ class Decay {
       load_per_token(chunk);
       return next.prefetch(gates, ahead);
     }
-    load_per_channel(chunk);
+    load_channels<1>([&](TokenRows<T>& logs) {
+      chunk.as(gates.dtype).load_values(gates.rows, Side::kKey, logs);
+    });
     next.as(gates.dtype).prefetch(gates.rows, gates.width, ahead);
+  }
+
+  // A decay per channel, whose logs fill(rows) puts in every kStride-th row. The other gates are 1.
+  template <int kStride, class Fill>
+  void load_channels(Fill fill) {
+    constexpr int kAtOnce = 4;
+    fill(logs_);
+    for (int c = 0; c < logs_.columns; c += kLanes<T>) {
+      Vec<T> total{};
+      for (int row = 0; row < kChunk; row += kAtOnce * kStride) {
+        Vec<T> x[kAtOnce];
+        each<kAtOnce>([&](int i)
+                          LINATTN_LAMBDA { total += x[i] = load(logs_[row + i * kStride] + c); });
+        exp_of<T>(x);
+        each<kAtOnce * kStride>([&](int i) LINATTN_LAMBDA {
+          store(gates_[gate_of(row + i)] + c, i % kStride == 0 ? x[i / kStride] : splat(T(1)));
+        });
+      }
+      store(gates_[gate_of(kChunk)] + c, splat(T(1)));
+      set_total(c, total);
+    }
   }
 
   // The decay over the whole chunk.
@@ -103,14 +126,21 @@ class Decay {
         add_decay_term(plan_, kSweep, dots[i], *to);
         continue;
       }
-      write_row<T>(to, features.width, [&](int c) LINATTN_LAMBDA {
-        const int left = features.width - c;
-        const auto so_far = [&]() LINATTN_LAMBDA {
-          return left < kLanes<T> ? load_some<T>(to + c, left) : load(to + c);
-        };
-        return with_decay_term(plan_, kSweep, load(features[i] + c) * load(grads[i] + c), so_far);
-      });
+      add_channel_terms(
+          to, [&](int c) LINATTN_LAMBDA { return load(features[i] + c) * load(grads[i] + c); });
     }
+  }
+
+  // The same for one token's row of terms, given term(c) for each vector of channels.
+  template <class Term>
+  LINATTN_INLINE void add_channel_terms(T* to, Term term) const {
+    const int width = problem_.key_dim;
+    write_row<T>(to, width, [&](int c) LINATTN_LAMBDA {
+      const auto so_far = [&]() LINATTN_LAMBDA {
+        return width - c < kLanes<T> ? load_some<T>(to + c, width - c) : load(to + c);
+      };
+      return with_decay_term(plan_, kSweep, term(c), so_far);
+    });
   }
 
  private:
@@ -156,24 +186,6 @@ class Decay {
     }
     for (int j = 0; j < kChunk; ++j)
       writers_[j] = pairs_[j][nth(kSweep, kChunk - 1)] * gates[kChunk];
-  }
-
-  void load_per_channel(const Chunk<T>& chunk) {
-    constexpr int kAtOnce = 4;
-    chunk.as(problem_.log_decay.dtype).load_values(problem_.log_decay.rows, Side::kKey, logs_);
-    for (int c = 0; c < logs_.columns; c += kLanes<T>) {
-      Vec<T> total{};
-      for (int row = 0; row < kChunk; row += kAtOnce) {
-        Vec<T> x[kAtOnce];
-        LINATTN_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) total += x[i] = load(logs_[row + i] + c);
-        exp_of<T>(x);
-        LINATTN_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) store(gates_[gate_of(row + i)] + c, x[i]);
-      }
-      store(gates_[gate_of(kChunk)] + c, splat(T(1)));
-      set_total(c, total);
-    }
   }
 
   // Takes each channel of the readers back through the gates, past every writer.

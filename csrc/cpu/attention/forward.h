@@ -29,8 +29,6 @@ class Output : public KeySweep<T> {
     chunk.store_values(out_, Side::kQuery, problem_.out);
   }
 
-  void finish(const Task& task) { state_.store_final(problem_, task); }
-
  private:
   // The denominator is phi(q_i) . z plus the scores of the chunk, for a vector of tokens at once.
   void weigh() {
@@ -71,7 +69,7 @@ class Residuals : public KeySweep<T> {
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees /*sees*/) {
     this->rule_->save_writes(chunk, next);
-    this->write_state();
+    this->write_state(chunk, next);
   }
 };
 

@@ -12,11 +12,16 @@
 namespace linattn::cpu::attention::LINATTN_ISA {
 namespace {
 
-template <class T, class SweepPass>
-void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
-  RouteRunner<T, SweepPass> runner(problem, plan);
-  for (std::int64_t index = 0; take(queue, index);) {
-    if (const Route route = route_of(problem, plan, pass, index); route.task) runner.run(route);
+template <class T>
+void sweep_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  if (pass == Pass::kResiduals) {
+    sweep_tasks<T, Residuals<T>>(pass, problem, plan, queue);
+  } else if (pass == Pass::kSumKeys || pass == Pass::kOutput) {
+    sweep_tasks<T, Output<T>>(pass, problem, plan, queue);
+  } else if (pass == Pass::kQueryGrad) {
+    sweep_tasks<T, QueryGrad<T>>(pass, problem, plan, queue);
+  } else {
+    sweep_tasks<T, KeyGrad<T>>(pass, problem, plan, queue);
   }
 }
 
@@ -28,14 +33,14 @@ void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) 
   } else if (pass == Pass::kDecayGrad) {
     for (std::int64_t i = 0; take(queue, i);)
       sum_decay_grads<T>(problem, plan, locate(problem, plan, i));
-  } else if (pass == Pass::kResiduals) {
-    sweep_tasks<T, Residuals<T>>(pass, problem, plan, queue);
-  } else if (pass == Pass::kSumKeys || pass == Pass::kOutput) {
-    sweep_tasks<T, Output<T>>(pass, problem, plan, queue);
-  } else if (pass == Pass::kQueryGrad) {
-    sweep_tasks<T, QueryGrad<T>>(pass, problem, plan, queue);
   } else {
-    sweep_tasks<T, KeyGrad<T>>(pass, problem, plan, queue);
+    with_rule(problem, [&]<class Rule>(Rule) {
+      if constexpr (Rule::kWrites == 1) {
+        sweep_as<T>(pass, problem, plan, queue);
+      } else {
+        sweep_with_rule<T, Rule>(pass, problem, plan, queue);
+      }
+    });
   }
 }
 

@@ -27,13 +27,12 @@ class KeyGrad : public QuerySweep<T> {
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_;
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
-    const WriteGrads<T> grads{keys_, value_columns_, key_grads_, value_grads_, decay_.get()};
-    load_readers(chunk, next);
+    const WriteGrads<T> grads = write_grads();
+    load_keys(chunk, next);
+    load_values(chunk, next);
     read_key_grads(sees);
-    this->score_features(queries_, keys_, sees, key_columns_, scores_);
-    this->read_and_write(key_columns_, queries_, out_grads_, denominator_grads_, scores_, sees,
-                         nullptr, value_grads_);
-    rule_->differentiate_writes(chunk, grads, state_.kv);
+    read_value_grads_and_write(chunk, sees);
+    rule_->differentiate_writes(chunk, grads);
     chunk.store_values(value_grads_, Side::kKey, problem_.grad.value);
     if (decay_) {
       decay_->add_terms(chunk, keys_, key_grads_);
@@ -42,20 +41,34 @@ class KeyGrad : public QuerySweep<T> {
     rule_->store_key_grads(chunk, grads);
   }
 
-  void finish(const Task& task) {
-    if (!problem_.grad.initial.kv) return;
-    if (is_centred(problem_)) centre_.move(state_, Sweep::kReverse, nullptr);
-    state_.store_to(problem_.grad.initial, task.sequence, task.head);
+  void write_state(const Chunk<T>& chunk, const Chunk<T>& next) {
+    if (!erases(problem_)) return this->write_only(queries_, out_grads_, denominator_grads_);
+    load_keys(chunk, next);
+    read_value_grads_and_write(chunk, Sees::kLater);
   }
 
  private:
-  void load_readers(const Chunk<T>& chunk, const Chunk<T>& next) {
+  WriteGrads<T> write_grads() {
+    return {keys_, value_columns_, key_grads_, value_grads_, decay_.get()};
+  }
+
+  void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {
     chunk.load_features(problem_.key, Side::kKey, keys_);
     next.prefetch(problem_.key, problem_.key_dim, ahead_);
+  }
+
+  void load_values(const Chunk<T>& chunk, const Chunk<T>& next) {
     rule_->load_written_values(chunk, next, centre_.get(), values_);
     next.prefetch(problem_.grad.key, problem_.key_dim, ahead_);
     next.prefetch(problem_.grad.value, problem_.value_dim, ahead_);
     value_columns_.transpose_from(values_);
+  }
+
+  void read_value_grads_and_write(const Chunk<T>& chunk, Sees sees) {
+    this->score_features(queries_, keys_, sees, key_columns_, scores_);
+    this->read_and_write(key_columns_, queries_, out_grads_, denominator_grads_, scores_, sees,
+                         nullptr, value_grads_);
+    rule_->erase(chunk, write_grads(), state_.kv);
   }
 
   // With decay, dk_j still lacks diagonal_j q_j after this: the decay's gradient leaves that out.

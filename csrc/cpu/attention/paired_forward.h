@@ -28,7 +28,7 @@ class PairedOutput : public KeySweep<T> {
 
   void take_state() { pair_rows(state_.kv, state_pairs_); }
 
-  void write_state() {
+  void write_state(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/) {
     pair_rows(keys_, key_pairs_);
     pair_rows(values_, value_pairs_);
     for_each_band<T>(out_.columns, [&](auto band) LINATTN_LAMBDA { write_band<false>(band); });
@@ -54,8 +54,6 @@ class PairedOutput : public KeySweep<T> {
     if (causal) state_.add_to_z(keys_);
     chunk.store_values(out_, Side::kQuery, problem_.out);
   }
-
-  void finish(const Task& task) { state_.store_final(problem_, task); }
 
  private:
   static_assert(kLanes<T> == kChunk);

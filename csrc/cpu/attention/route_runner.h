@@ -13,14 +13,14 @@ class RouteRunner : SweepPass {
   void run(const Route& route) {
     const Task& task = route.task;
     start(route);
+    this->open(route);
     // A call without keys only reads its initial state, and one without queries only sums.
     const Range written = problem_.key || problem_.backward ? route.written : Range{};
     const Range read = problem_.query || problem_.backward ? route.read : Range{};
     for_each_chunk_of(route, written, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
       this->load_writers(chunk, next);
-      this->write_state();
+      this->write_state(chunk, next);
     });
-    if (route.target >= 0) return store_sum(route);
 
     this->take_state();
     const Sees sees = problem_.causal ? sees_of(kSweep) : Sees::kNone;
@@ -28,7 +28,9 @@ class RouteRunner : SweepPass {
       if (problem_.causal) this->load_writers(chunk, next);
       this->advance(chunk, next, sees);
     });
-    if (task.is_last(kSweep)) this->finish(task);
+    this->close();
+    if (route.target >= 0) return store_sum(route);
+    if (task.is_last(kSweep)) finish(task);
   }
 
  private:
@@ -43,6 +45,14 @@ class RouteRunner : SweepPass {
     const bool uncentred = origin.state.kv && must_centre(problem_, route);
     centre_.set(uncentred ? nullptr : centre);
     if (uncentred) centre_.move(state_, kSweep, centre);
+  }
+
+  // At the end of a sequence.
+  void finish(const Task& task) {
+    if (!problem_.backward) return state_.store_final(problem_, task);
+    if (kSweep == Sweep::kForward || !problem_.grad.initial.kv) return;
+    if (is_centred(problem_)) centre_.move(state_, kSweep, nullptr);
+    state_.store_to(problem_.grad.initial, task.sequence, task.head);
   }
 
   void store_sum(const Route& route) {
@@ -92,5 +102,18 @@ class RouteRunner : SweepPass {
                              plan_.decays.template at<T>(entry, task.head));
   }
 };
+
+// One worker of a pass that sweeps.
+template <class T, class SweepPass>
+void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  RouteRunner<T, SweepPass> runner(problem, plan);
+  for (std::int64_t index = 0; take(queue, index);) {
+    if (const Route route = route_of(problem, plan, pass, index); route.task) runner.run(route);
+  }
+}
+
+// The same for a rule with two writes, whose file in rules/ defines and instantiates it.
+template <class T, class Rule>
+void sweep_with_rule(Pass pass, const Problem& problem, const Plan& plan, Queue& queue);
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

@@ -28,7 +28,7 @@ class Step {
     for (time_ = tokens.begin; time_ < tokens.end; ++time_) {
       // Of the output heads that share a state, the first updates it.
       for (head_ = first; head_ < first + sharing; ++head_) {
-        if (row_ == Pool::kSkipped) {
+        if (row_ == Pool::kSkipped || problem_.has_zero_output(batch_, time_)) {
           std::memset(problem_.out.at(batch_, head_, time_), 0,
                       std::size_t(problem_.value_dim) * size_of(problem_.dtype));
         } else {
@@ -72,17 +72,20 @@ class Step {
     const TokenSweep<T> sweep(problem_, kv.at(row_, head_), problem_.final.kv.at(row_, head_),
                               token_);
     with_rule(problem_, [&]<class Rule>(Rule) {
-      if constexpr (Rule::kErases) {
+      if constexpr (Rule::kErases && Rule::kWrites == 1) {
         if (writes) erase(sweep, Rule::template write<T>(problem_, batch_, head_, time_));
       }
     });
     const T weight = problem_.normalize ? weigh(writes) : T(problem_.scale);
-    if (decays) {
-      sweep.template run<true, true>(token_.query);
+    if (problem_.low_rank && writes) {
+      load_second_write(sweep);
+      sweep.template run<2, true>(token_.query);
+    } else if (decays) {
+      sweep.template run<1, true>(token_.query);
     } else if (writes) {
-      sweep.template run<true>(token_.query);
+      sweep.template run<1>(token_.query);
     } else {
-      sweep.template run<false>(token_.query);
+      sweep.template run<0>(token_.query);
     }
     with_storage<T>(problem_.dtype, [&]<class Stored>() {
       write_row<T>(row_in<Stored>(problem_.out), problem_.value_dim,
@@ -127,9 +130,22 @@ class Step {
     read_row(token_.key, problem_.key_dim, reader, [&](Vec<T> x, int c) {
       return problem_.log_decay ? x * (load(token_.high + c) + load(token_.low + c)) : x;
     });
-    sweep.template run<false>(reader);
+    sweep.template run<0>(reader);
     read_row(token_.value, problem_.value_dim, token_.value,
              [&](Vec<T> x, int c) { return write(x, load(token_.out + c)); });
+  }
+
+  // (b, S^T a), which takes such a pass too.
+  void load_second_write(const TokenSweep<T>& sweep) {
+    alignas(kVectorBytes) T reader[kMaxDim];
+    with_storage<T>(problem_.dtype, [&]<class Stored>() {
+      const auto same = [](Vec<T> x, int) { return x; };
+      read_row(row_in<Stored>(problem_.low_rank.a), problem_.key_dim, reader, same);
+      read_row(row_in<Stored>(problem_.low_rank.b), problem_.key_dim, token_.second_key, same);
+    });
+    sweep.template run<0>(reader);
+    std::memcpy(token_.second_value, token_.out,
+                round_up(problem_.value_dim, kLanes<T>) * sizeof(T));
   }
 
   // Updates z, and returns the output's weight.

@@ -29,8 +29,9 @@ class SweepBase {
   // A pass that works on a copy of state_ takes that copy here, and puts it back.
   void take_state() {}
   void return_state() {}
-  // At the end of a sequence.
-  void finish(const Task& /*task*/) {}
+  // Before a route's first chunk, and after its last.
+  void open(const Route& /*route*/) {}
+  void close() {}
 
   // Scores rows of key channels, and transposes the readers for read_and_write().
   void score_features(const TokenRows<T>& writers, const TokenRows<T>& readers, Sees sees,
@@ -103,7 +104,9 @@ class KeySweep : public SweepBase<T, Sweep::kForward> {
     rule_->prepare_writes(chunk, next, writes(), state_.kv);
   }
 
-  void write_state() { this->write_only(keys_, values_, nullptr); }
+  void write_state(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/) {
+    this->write_only(keys_, values_, nullptr);
+  }
 
   Features<T> keys_;
   TokenRows<T> values_;
@@ -138,8 +141,6 @@ class QuerySweep : public SweepBase<T, Sweep::kReverse> {
     next.prefetch(problem_.grad.out, problem_.value_dim, ahead_);
     if (decay_) decay_->load_chunk(chunk, next, ahead_);
   }
-
-  void write_state() { this->write_only(queries_, out_grads_, denominator_grads_); }
 
   Features<T> queries_;
   TokenRows<T> out_grads_;  // weight d(out)

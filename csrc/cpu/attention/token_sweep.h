@@ -11,6 +11,8 @@ struct alignas(kVectorBytes) TokenOperands {
   T query[kMaxDim];  // after phi, as is the key
   T key[kMaxDim];
   T value[kMaxDim];
+  T second_key[kMaxDim];
+  T second_value[kMaxDim];
   T out[kMaxDim];
   T high[kMaxDim];  // each key channel's DecayFactor
   T low[kMaxDim];
@@ -28,8 +30,8 @@ class TokenSweep {
   TokenSweep(const Problem& problem, const std::byte* from, std::byte* to, TokenOperands<T>& token)
       : problem_(problem), from_(from), to_(to), token_(token) {}
 
-  // out = reader^T S, after S <- decay S + key value^T if kWrites.
-  template <bool kWrites, bool kDecays = false>
+  // out = reader^T S, after S <- decay S + key value^T for each of kWrites.
+  template <int kWrites, bool kDecays = false>
   __attribute__((noinline)) void run(const T* reader) const {
     std::memset(token_.out, 0, round_up(problem_.value_dim, kLanes<T>) * sizeof(T));
     if (problem_.values_first) {
@@ -81,26 +83,31 @@ class TokenSweep {
   }
 
   // Each row is a key channel, and adds to all of the output.
-  template <bool kWrites, bool kDecays, int kRows>
+  template <int kWrites, bool kDecays, int kRows>
   LINATTN_INLINE void sweep_keys(Row (&rows)[kRows], int first, const T* reader) const {
     T readers[kRows];
     T keys[kRows];
+    T second_keys[kRows];
     DecayFactor<T> decays[kRows] = {};
     LINATTN_UNROLL
     for (int r = 0; r < kRows; ++r) {
       readers[r] = reader[first + r];
       if (kDecays) decays[r] = {token_.high[first + r], token_.low[first + r]};
-      keys[r] = kWrites ? token_.key[first + r] : 0;
+      keys[r] = kWrites > 0 ? token_.key[first + r] : 0;
+      second_keys[r] = kWrites > 1 ? token_.second_key[first + r] : 0;
     }
     for_each_vector(problem_.value_dim,
                     [&](int c, auto get, [[maybe_unused]] auto put) LINATTN_LAMBDA {
                       Vec<T> sum = load(token_.out + c);
-                      const Vec<T> value = kWrites ? load(token_.value + c) : Vec<T>{};
+                      const Vec<T> value = kWrites > 0 ? load(token_.value + c) : Vec<T>{};
+                      const Vec<T> second = kWrites > 1 ? load(token_.second_value + c) : Vec<T>{};
                       LINATTN_UNROLL
                       for (int r = 0; r < kRows; ++r) {
                         Vec<T> s = get(rows[r].from + c);
-                        if constexpr (kWrites) {
-                          s = kDecays ? decays[r](s, value * keys[r]) : s + value * keys[r];
+                        if constexpr (kWrites > 0) {
+                          Vec<T> added = value * keys[r];
+                          if (kWrites > 1) added += second * second_keys[r];
+                          s = kDecays ? decays[r](s, added) : s + added;
                           put(rows[r].to + c, s);
                         }
                         sum += s * readers[r];
@@ -110,22 +117,29 @@ class TokenSweep {
   }
 
   // Each row is a value channel, and gives one number of the output.
-  template <bool kWrites, bool kDecays, int kRows>
+  template <int kWrites, bool kDecays, int kRows>
   LINATTN_INLINE void sweep_values(Row (&rows)[kRows], int first, const T* reader) const {
     T values[kRows];
+    T second_values[kRows];
     Vec<T> sums[kRows] = {};
     LINATTN_UNROLL
-    for (int r = 0; r < kRows; ++r) values[r] = kWrites ? token_.value[first + r] : 0;
+    for (int r = 0; r < kRows; ++r) {
+      values[r] = kWrites > 0 ? token_.value[first + r] : 0;
+      second_values[r] = kWrites > 1 ? token_.second_value[first + r] : 0;
+    }
     for_each_vector(problem_.key_dim,
                     [&](int c, auto get, [[maybe_unused]] auto put) LINATTN_LAMBDA {
                       const Vec<T> readers = load(reader + c);
-                      const Vec<T> key = kWrites ? load(token_.key + c) : Vec<T>{};
+                      const Vec<T> key = kWrites > 0 ? load(token_.key + c) : Vec<T>{};
+                      const Vec<T> second = kWrites > 1 ? load(token_.second_key + c) : Vec<T>{};
                       const auto decays = kDecays ? token_.decays_from(c) : DecayFactor<Vec<T>>{};
                       LINATTN_UNROLL
                       for (int r = 0; r < kRows; ++r) {
                         Vec<T> s = get(rows[r].from + c);
-                        if constexpr (kWrites) {
-                          s = kDecays ? decays(s, key * values[r]) : s + key * values[r];
+                        if constexpr (kWrites > 0) {
+                          Vec<T> added = key * values[r];
+                          if (kWrites > 1) added += second * second_values[r];
+                          s = kDecays ? decays(s, added) : s + added;
                           put(rows[r].to + c, s);
                         }
                         sums[r] += s * readers;

@@ -37,6 +37,7 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   problem.value = views.tokens(call.value);
   problem.log_decay = views.gates(call.log_decay);
   problem.beta = views.gates(call.beta);
+  problem.low_rank = {views.tokens(call.low_rank_a), views.tokens(call.low_rank_b)};
 }
 
 void view_step(const AttentionCall& call, Views& views, Problem& problem) {
@@ -44,7 +45,7 @@ void view_step(const AttentionCall& call, Views& views, Problem& problem) {
   problem.pool = view_pool(call.slots, call.kv.size(0));
   problem.values_first = call.kv.stride(3) != 1 && call.kv.stride(2) == 1;
   problem.final = {views.in_place(problem.values_first ? call.kv.mT() : call.kv),
-                   views.in_place(call.z)};
+                   call.z.defined() ? views.in_place(call.z) : Rows{}};
 }
 
 void view_forward(const AttentionCall& call, Views& views, Problem& problem) {
@@ -66,6 +67,7 @@ void view_backward(const AttentionCall& call, Views& views, Problem& problem) {
   grad.query = views.gradient(call.grad_query);
   grad.key = views.gradient(call.grad_key);
   grad.value = views.gradient(call.grad_value);
+  grad.low_rank = {views.gradient(call.grad_low_rank_a), views.gradient(call.grad_low_rank_b)};
   grad.initial = {views.gradient(call.grad_kv), views.gradient(call.grad_z)};
   grad.log_decay = views.gate_gradient(call.grad_log_decay, batch, length);
   grad.beta = views.gate_gradient(call.grad_beta, batch, length);

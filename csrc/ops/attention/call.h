@@ -25,7 +25,8 @@ struct Checked {
 };
 
 // Tensors that the call does not have are undefined.
-struct AttentionCall final : Call {
+// A table with other names or layouts derives from it, and sets these members to views.
+struct AttentionCall : Call {
   at::Tensor query, key, value, kv, z;
   bool is_causal = true;  // as the calls with a state are
   std::string feature_map;
@@ -33,17 +34,24 @@ struct AttentionCall final : Call {
   double eps = 0;
   std::optional<double> scale;
   at::Tensor key_padding_mask, cu_seqlens, log_decay, beta, slots;
+  at::Tensor low_rank_a, low_rank_b;
 
   at::Tensor out, final_kv, final_z, centre;
 
   at::Tensor grad_out, grad_final_kv, grad_final_z;
   bool wants_decay_grad = false;
   at::Tensor grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
+  at::Tensor grad_low_rank_a, grad_low_rank_b;
 
   Checked checked;
 
   void check() override;
   void allocate_results() override;
 };
+
+// Pieces of every such table's check.
+void check_scale(std::optional<double> scale);
+void check_heads_and_width(const char* name, const at::Tensor& tensor, const char* layout,
+                           int head_dimension = 1);
 
 }  // namespace linattn::ops::attention

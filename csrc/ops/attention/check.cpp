@@ -24,19 +24,9 @@ void check_options(const AttentionCall& call) {
                   "pass normalize=False");
   LINATTN_REQUIRE(std::isfinite(call.eps) && call.eps >= 0,
                   "eps must be finite and not negative, got ", call.eps);
-  LINATTN_REQUIRE(std::isfinite(call.scale.value_or(1)), "scale must be finite, got ",
-                  call.scale.value_or(1));
+  check_scale(call.scale);
   LINATTN_REQUIRE(!call.beta.defined() || !call.normalize,
                   "beta (the delta rule) needs normalize=False, got True");
-}
-
-void check_heads_and_width(const char* name, const at::Tensor& tensor, const char* layout) {
-  check_rank(name, tensor, layout, 4);
-  const auto sizes = tensor.sym_sizes();
-  LINATTN_REQUIRE(holds(sizes[1].sym_ge(1)), name, " must have at least one head, got shape ",
-                  sizes);
-  LINATTN_REQUIRE(holds(sizes[3].sym_ge(1)) && holds(sizes[3].sym_le(kMaxDim)), name,
-                  "'s last size must be from 1 to ", kMaxDim, ", got ", sizes[3]);
 }
 
 void check_tokens(const AttentionCall& call) {
@@ -127,6 +117,21 @@ void derive_shapes(AttentionCall& call) {
 }
 
 }  // namespace
+
+void check_scale(std::optional<double> scale) {
+  LINATTN_REQUIRE(std::isfinite(scale.value_or(1)), "scale must be finite, got ",
+                  scale.value_or(1));
+}
+
+void check_heads_and_width(const char* name, const at::Tensor& tensor, const char* layout,
+                           int head_dimension) {
+  check_rank(name, tensor, layout, 4);
+  const auto sizes = tensor.sym_sizes();
+  LINATTN_REQUIRE(holds(sizes[head_dimension].sym_ge(1)), name,
+                  " must have at least one head, got shape ", sizes);
+  LINATTN_REQUIRE(holds(sizes[3].sym_ge(1)) && holds(sizes[3].sym_le(kMaxDim)), name,
+                  "'s last size must be from 1 to ", kMaxDim, ", got ", sizes[3]);
+}
 
 void AttentionCall::check() {
   checked.dtype = kernel_dtype("query", query);

@@ -1,12 +1,17 @@
 // Linear attention, for the list in ops/operators.h.
 #pragma once
 
+#include <array>
+
 #include "ops/call.h"
 #include "ops/devices.h"
 
 namespace linattn::ops::attention {
 
 Operator& get_operator();
+
+// All that run() serves.
+inline auto tables() { return std::array{&get_operator()}; }
 
 void run(Call& call, const Cpu& device);
 void run(Call& call, const Cuda& device);

@@ -56,7 +56,7 @@ class GeneralChunk {
  private:
   LINATTN_DEVICE void set_score(int i, int j, T dot) const {
     const T score = dot * scratch_.weights()[j] + scratch_.offsets()[j];
-    scratch_.scores()(i, j) = j < i ? score * decay_.between(i, j) : 0;
+    scratch_.scores()(i, j) = j < (i & -job_.token_rows) ? score * decay_.between(i, j) : 0;
     if (j == i) scratch_.diagonal()[i] = score;
   }
 

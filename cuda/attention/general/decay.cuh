@@ -24,8 +24,10 @@ class GeneralDecay {
         log_decay_(job.problem.template log_decay_of<T>(job.task.batch, job.task.head)) {}
 
   LINATTN_DEVICE explicit operator bool() const { return bool(job_.problem.log_decay); }
-  LINATTN_DEVICE bool per_token() const { return job_.problem.log_decay.width == 1; }
-  LINATTN_DEVICE bool per_channel() const { return job_.problem.log_decay.width > 1; }
+  LINATTN_DEVICE bool per_token() const { return job_.problem.log_decay && !per_channel(); }
+  LINATTN_DEVICE bool per_channel() const {
+    return job_.token_rows > 1 || job_.problem.log_decay.width > 1;
+  }
 
   // Key channels are the columns of either the selectors or the contents.
   LINATTN_DEVICE bool on_selectors() const { return per_channel() && !transposes_state(job_.role); }
@@ -45,11 +47,37 @@ class GeneralDecay {
   // `ignored` is about the team's token. A barrier must follow.
   LINATTN_DEVICE void load(const GeneralTokens& tokens, T fetched, bool ignored) const {
     if (per_channel()) {
-      load_channels(tokens, ignored);
+      const Gates& logs = job_.problem.log_decay;
+      const int row = RowTeam::mine().row;
+      load_channels({logs.rows.at(job_.task.batch, job_.task.head, tokens.token(row)),
+                     row < tokens.size() && !ignored ? logs.width : 0, logs.dtype});
     } else if (per_token() && reread::warp() == 0) {
       fill_table(decay_of(fetched));
       const T log_total = sum_lanes(fetched);
       if (reread::lane() == 0) set_total(0, log_total);
+    }
+  }
+
+  // Each team loads its `row` of logs, and then a thread to a channel sums them and turns them into
+  // gates.
+  LINATTN_DEVICE void load_channels(const GlobalRow<T>& row) const {
+    const Panel<T> gates = job_.scratch.gates();
+    const int first = first_gate(job_.sweep);
+    const int packs = job_.packs_of(Input::kKey);
+    const RowTeam team = RowTeam::mine();
+    team.for_each_pack(packs, [&](int p) { gates.pack(first + team.row, p) = row.load(p); });
+    __syncthreads();
+#pragma unroll 1
+    for (int k = reread::thread_index(); k < packs * Pack<T>::kSize; k += kPanelThreads) {
+      T log_total = 0;
+#pragma unroll 4
+      for (int n = 0; n < kGeneralChunk; ++n) {
+        T& gate = gates(first + n, k);
+        log_total += gate;
+        gate = decay_of(gate);
+      }
+      gates(first == 0 ? kEnd : 0, k) = 1;
+      set_total(k, log_total);
     }
   }
 
@@ -94,31 +122,6 @@ class GeneralDecay {
     const DecayFactor<T> total = decay_factor(log);
     job_.scratch.total_high()[channel] = total.high;
     job_.scratch.total_low()[channel] = total.low;
-  }
-
-  // Teams load the logs, and then a thread to a channel sums them and turns them into gates.
-  LINATTN_DEVICE void load_channels(const GeneralTokens& tokens, bool ignored) const {
-    const Gates& logs = job_.problem.log_decay;
-    const Panel<T> gates = job_.scratch.gates();
-    const int first = first_gate(job_.sweep);
-    const int packs = job_.packs_of(Input::kKey);
-    const RowTeam team = RowTeam::mine();
-    const GlobalRow<T> row(logs.rows.at(job_.task.batch, job_.task.head, tokens.token(team.row)),
-                           team.row < tokens.size() && !ignored ? logs.width : 0, logs.dtype);
-    team.for_each_pack(packs, [&](int p) { gates.pack(first + team.row, p) = row.load(p); });
-    __syncthreads();
-#pragma unroll 1
-    for (int k = reread::thread_index(); k < packs * Pack<T>::kSize; k += kPanelThreads) {
-      T log_total = 0;
-#pragma unroll 4
-      for (int n = 0; n < kGeneralChunk; ++n) {
-        T& gate = gates(first + n, k);
-        log_total += gate;
-        gate = decay_of(gate);
-      }
-      gates(first == 0 ? kEnd : 0, k) = 1;
-      set_total(k, log_total);
-    }
   }
 
   const GeneralJob<T>& job_;

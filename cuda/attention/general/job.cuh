@@ -31,8 +31,8 @@ class Scratch {
   LINATTN_DEVICE Panel<T> result() const { return {anywhere(at_.result)}; }
   LINATTN_DEVICE Panel<T> targets() const { return {anywhere(at_.targets)}; }
 
-  // scores(i, j) = (reader_i . selector_j weights[j] + offsets[j]) decays(i, j) for j < i, else 0.
-  // A token's score with itself is in `diagonal`.
+  // scores(i, j) = (reader_i . selector_j weights[j] + offsets[j]) decays(i, j) where j is of an
+  // earlier token, else 0. A row's score with itself is in `diagonal`.
   LINATTN_DEVICE Panel<T> scores() const { return {in_shared(at_.scores)}; }
   LINATTN_DEVICE Vector<T> diagonal() const { return vector(at_.diagonal); }
   LINATTN_DEVICE Vector<T> weights() const { return vector(at_.weights); }
@@ -41,6 +41,8 @@ class Scratch {
   // For each token, the l2_factor of its target and a number that is the rule's to use.
   LINATTN_DEVICE Vector<T> l2_factors() const { return vector(at_.l2_factors); }
   LINATTN_DEVICE Vector<T> rule_gates() const { return vector(at_.rule_gates); }
+  // [V], for a rule with two writes to carry from chunk to chunk.
+  LINATTN_DEVICE Vector<T> rule_values() const { return vector(at_.rule_values); }
 
   // See decay.cuh.
   LINATTN_DEVICE Panel<T> decays() const { return {in_shared(at_.decays)}; }
@@ -76,8 +78,8 @@ class Scratch {
 
 template <class T>
 struct GeneralJob {
-  LINATTN_DEVICE GeneralJob(const Work& launched, Role played, bool can_normalize,
-                            Scratch<T> arrays)
+  template <class Rule>
+  LINATTN_DEVICE GeneralJob(const Work& launched, Role played, Rule /*rule*/, Scratch<T> arrays)
       : work(launched),
         problem(work.problem),
         route(arrays.route()),
@@ -85,7 +87,8 @@ struct GeneralJob {
         role(played),
         sweep(sweep_of(work.pass)),
         operands(operands_of(role)),
-        normalizes(can_normalize && problem.normalize),
+        normalizes(!Rule::kErases && problem.normalize),
+        token_rows(Rule::kWrites),
         inner(packs_of(operands.selector)),
         outer(packs_of(operands.content)),
         scratch(arrays),
@@ -117,8 +120,9 @@ struct GeneralJob {
   const Sweep sweep;
   const Operands operands;
   const bool normalizes;
-  const int inner;  // packs in a row of readers or selectors
-  const int outer;  // of contents or results
+  const int token_rows;  // a token has a row of the panels for each of its writes
+  const int inner;       // packs in a row of readers or selectors
+  const int outer;       // of contents or results
   const Scratch<T> scratch;
   const Matrix<T> state;  // M
 

@@ -72,12 +72,16 @@ LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
   const bool sums = route.target >= 0;
   const bool stops = (takes_spans(job.role) || sums) && stops_at_spans(problem, route);
   // The route's written tokens, then those that read. One loop keeps the code to one copy.
+  // A rule with two writes has no written tokens, but a lead-in: the place before its first token.
 #pragma unroll 1
   for (int leg = 0; leg < 2; ++leg) {
-    job.reads = leg == 1;
+    job.reads = leg == 1 || Rule::kWrites == 2;
     job.writes = leg == 0 || problem.causal;
+    Range tokens = job.reads ? route.read : route.written;
+    const bool leads_in = Rule::kWrites == 2 && (leg == 0) == (route.sweep == Sweep::kForward);
+    if (leads_in) tokens = {tokens.begin - 1, tokens.begin};
     for_each_span(
-        problem, work.plan, route, route.sweep, job.reads ? route.read : route.written, stops,
+        problem, work.plan, route, route.sweep, tokens, stops && !leads_in,
         [&](const Span& span) {
           if (job.normalizes) state.enter(work, route, route.sweep, span);
         },
@@ -111,7 +115,7 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
     __syncthreads();
     if (reread::thread_index() == 0) arrays.route() = route;
     __syncthreads();
-    run_general_job<T, Rule>({work, work.role(job), !Rule::kErases, arrays});
+    run_general_job<T, Rule>({work, work.role(job), Rule{}, arrays});
   }
 }
 

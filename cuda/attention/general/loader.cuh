@@ -40,18 +40,19 @@ class GeneralLoader {
       set_source(input, rows_of(job_.problem, input), job_.problem.dtype);
   }
 
-  // Says where an input's rows come from instead, before that barrier.
-  LINATTN_DEVICE void set_source(Input input, const Rows& rows, DType dtype) const {
+  // Says where an input's rows come from instead, before that barrier. With two writes, a token's
+  // second row has sources of its own.
+  LINATTN_DEVICE void set_source(Input input, const Rows& rows, DType dtype, int row = 0) const {
     if (reread::thread_index() != 0 || !rows) return;
-    source(input) = {rows.at(job_.task.batch, job_.task.head), rows.row_stride,
-                     width_of(job_.problem, input), dtype};
+    source(input, row) = {rows.at(job_.task.batch, job_.task.head), rows.row_stride,
+                          width_of(job_.problem, input), dtype};
   }
 
   LINATTN_DEVICE Fetched fetch(const GeneralTokens& tokens, const Loads& loads) const {
     const RowTeam team = RowTeam::mine();
     const bool live = team.row < tokens.size();
     Fetched fetched;
-    fetch_packs(team, tokens, loads, 0, fetched);
+    fetch_rows(loads, TeamRows{*this, tokens}, fetched);
     const bool scaled = job_.sweep == Sweep::kReverse && loads.weighted;
     fetched.weights = {scaled ? T(job_.problem.scale) : 1, 0};
     if (live && scaled && job_.writes && job_.normalizes) {
@@ -73,17 +74,7 @@ class GeneralLoader {
     const auto is_zero = [&](Input input) {
       return team.row >= tokens.size() || (fetched.ignored && is_masked(input));
     };
-#pragma unroll 1
-    for (int first = 0; first < greater(job_.inner, job_.outer); first += kTeamPacks) {
-      if (first > 0) fetch_packs(team, tokens, loads, first, fetched);
-      for_each_panel(loads, [&](int n, Input input, Panel<T> panel) {
-#pragma unroll
-        for (int i = 0; i < kLanePacks; ++i) {
-          const int p = first + i * kTeamLanes + team.lane;
-          if (p < job_.packs_of(input)) panel.pack(team.row, p) = fetched.packs[n][i];
-        }
-      });
-    }
+    load_rows(loads, TeamRows{*this, tokens}, fetched);
     for_each_panel(loads, [&](int n, Input input, Panel<T> panel) {
       const T factor = prepare(team, input, is_zero(input), panel);
       if (n == kPanels - 1 && team.lane == 0) job_.scratch.l2_factors()[team.row] = factor;
@@ -95,6 +86,37 @@ class GeneralLoader {
     }
   }
 
+  // The same two steps for rows as they are stored. row_of(input) is the team's GlobalRow.
+  template <class RowOf>
+  LINATTN_DEVICE void fetch_rows(const Loads& loads, RowOf row_of, Fetched& fetched,
+                                 int first = 0) const {
+    for_each_panel(loads, [&](int n, Input input, Panel<T> /*panel*/) {
+      row_of(input).load(first + RowTeam::mine().lane, kTeamLanes, fetched.packs[n]);
+    });
+  }
+
+  template <class RowOf>
+  LINATTN_DEVICE void load_rows(const Loads& loads, RowOf row_of, Fetched& fetched) const {
+    const RowTeam team = RowTeam::mine();
+#pragma unroll 1
+    for (int first = 0; first < greater(job_.inner, job_.outer); first += kTeamPacks) {
+      if (first > 0) fetch_rows(loads, row_of, fetched, first);
+      for_each_panel(loads, [&](int n, Input input, Panel<T> panel) {
+#pragma unroll
+        for (int i = 0; i < kLanePacks; ++i) {
+          const int p = first + i * kTeamLanes + team.lane;
+          if (p < job_.packs_of(input)) panel.pack(team.row, p) = fetched.packs[n][i];
+        }
+      });
+    }
+  }
+
+  // One of a token's rows, which is empty unless it `exists`.
+  LINATTN_DEVICE GlobalRow<T> row(Input input, std::int64_t token, bool exists, int nth = 0) const {
+    const Source from = source(input, nth);
+    return {from.first + token * from.row_stride, exists ? from.width : 0, from.dtype};
+  }
+
  private:
   // One head of an input. These lie in the scratch, where an input can index them.
   struct alignas(kPackBytes) Source {
@@ -103,11 +125,23 @@ class GeneralLoader {
     int width;
     DType dtype;
   };
-  static_assert((static_cast<int>(Input::kErased) + 1) * sizeof(Source) <= kSourceTableBytes);
+  static constexpr int kInputs = static_cast<int>(Input::kErased) + 1;
+  static_assert(2 * kInputs * sizeof(Source) <= kSourceTableBytes);
 
-  LINATTN_DEVICE Source& source(Input input) const {
-    return reinterpret_cast<Source*>(job_.scratch.sources())[static_cast<int>(input)];
+  LINATTN_DEVICE Source& source(Input input, int row) const {
+    return reinterpret_cast<Source*>(
+        job_.scratch.sources())[row * kInputs + static_cast<int>(input)];
   }
+
+  struct TeamRows {
+    const GeneralLoader& loader;
+    const GeneralTokens& tokens;
+
+    LINATTN_DEVICE GlobalRow<T> operator()(Input input) const {
+      const int row = RowTeam::mine().row;
+      return loader.row(input, tokens.token(row), row < tokens.size());
+    }
+  };
 
   template <class Visit>
   LINATTN_DEVICE void for_each_panel(const Loads& loads, Visit visit) const {
@@ -115,16 +149,6 @@ class GeneralLoader {
     if (loads.selectors) visit(1, loads.inputs.selector, job_.scratch.selectors());
     if (loads.contents) visit(2, loads.inputs.content, job_.scratch.contents());
     if (loads.targets) visit(3, loads.inputs.target, job_.scratch.targets());
-  }
-
-  LINATTN_DEVICE void fetch_packs(RowTeam team, const GeneralTokens& tokens, const Loads& loads,
-                                  int first, Fetched& fetched) const {
-    for_each_panel(loads, [&](int n, Input input, Panel<T> /*panel*/) {
-      const Source from = source(input);
-      const GlobalRow<T> row(from.first + tokens.token(team.row) * from.row_stride,
-                             team.row < tokens.size() ? from.width : 0, from.dtype);
-      row.load(first + team.lane, kTeamLanes, fetched.packs[n]);
-    });
   }
 
   // Treats the team's row as `input`, and returns its l2_factor or 1.

@@ -10,14 +10,14 @@
 namespace linattn::cuda::attention {
 
 inline constexpr int kGeneralChunk = kPanelRows;
-inline constexpr int kSourceTableBytes = 160;  // see loader.cuh
+inline constexpr int kSourceTableBytes = 320;  // see loader.cuh
 
 // Where each array of job.cuh starts, in bytes. What shared memory cannot hold has a negative
 // offset, from the end of the block's global memory. Only the first line of arrays can go there.
 struct Placement {
   int selectors, readers, contents, gates, state, result, targets;
   int scores, decays, z, centre, survival, norms, total_high, total_low;
-  int weights, offsets, diagonal, l2_factors, rule_gates, sources, route;
+  int weights, offsets, diagonal, l2_factors, rule_gates, rule_values, sources, route;
 
   int shared_bytes;
   int global_bytes;
@@ -39,9 +39,9 @@ inline Placement place(const Problem& problem, const Device& device) {
   const int keys = packs_in(problem.key_dim, element);
   const int values = packs_in(problem.value_dim, element);
   const int tokens = packs_in(kGeneralChunk, element);
-  const int channels = problem.log_decay.width > 1 ? keys : 0;
+  const int channels = problem.decays_per_channel() ? keys : 0;
 
-  // These take under half of kMostSharedBytes, whatever the problem.
+  // These take under two thirds of kMostSharedBytes, whatever the problem.
   at.scores = in_shared(kPanelStride * tokens);
   at.decays = in_shared(kPanelStride * (tokens + 1));
   at.z = in_shared(keys);
@@ -51,6 +51,7 @@ inline Placement place(const Problem& problem, const Device& device) {
   for (int* start : {&at.total_high, &at.total_low}) *start = in_shared(greater(1, channels));
   for (int* start : {&at.weights, &at.offsets, &at.diagonal, &at.l2_factors, &at.rule_gates})
     *start = in_shared(tokens);
+  at.rule_values = in_shared(problem.low_rank ? values : 0);
   at.sources = in_shared(kSourceTableBytes / kPackBytes);
   at.route = in_shared(packs_in(1, sizeof(Route)));
 

@@ -2,7 +2,6 @@
 // rule's, which writes the values as they are; every other rule overrides what it does differently.
 #pragma once
 
-#include "attention/rules/additive.h"
 #include "cpu/attention/decay.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
@@ -45,9 +44,12 @@ class ChunkRule {
     next.prefetch(problem_.value, problem_.value_dim, ahead_);
   }
 
-  // In reverse: the derivative of prepare_writes(), which may write into dS too.
-  virtual void differentiate_writes(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/,
-                                    Matrix<T>& /*kv_grad*/) {}
+  // In reverse: adds to dS what reaches it through prepare_writes().
+  virtual void erase(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/,
+                     Matrix<T>& /*kv_grad*/) {}
+
+  // After that: the rest of the derivative of prepare_writes().
+  virtual void differentiate_writes(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/) {}
 
   // In reverse, last.
   virtual void store_key_grads(const Chunk<T>& chunk, const WriteGrads<T>& grads) {
@@ -63,12 +65,9 @@ class ChunkRule {
   Lookahead& ahead_;
 };
 
-// The class for one of the rules in attention/rules.h. Each rule's file specialises it.
+// The class for one of the rules in attention/rules.h, whose file specialises it.
 template <class T, class Rule>
-class ChunkRuleFor;
-
-template <class T>
-class ChunkRuleFor<T, AdditiveRule> final : public ChunkRule<T> {
+class ChunkRuleFor final : public ChunkRule<T> {
  public:
   using ChunkRule<T>::ChunkRule;
 };

@@ -41,12 +41,17 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
     next.in_state_dtype().prefetch(problem_.grad.residuals, problem_.value_dim, ahead_);
   }
 
-  // Turns du into dv and dbeta, and adds the writes of (k, -dv) to dk and to dS.
-  void differentiate_writes(const Chunk<T>& chunk, const WriteGrads<T>& grads,
-                            Matrix<T>& kv_grad) override {
-    const Gradients& results = problem_.grad;
+  // Completes du, and writes (k, -dv) into dS.
+  void erase(const Chunk<T>& chunk, const WriteGrads<T>& grads, Matrix<T>& kv_grad) override {
+    chunk.load_gates(problem_.beta, betas_);
     grads.decay->score(grads.keys, grads.keys, key_columns_, scores_);
     substitute<Sweep::kReverse>(grads.value_grads, erased_);
+    write(grads.decay->carry(grads.keys), erased_, kv_grad, ahead_);
+  }
+
+  // Turns du into dv and dbeta, and adds those writes to dk.
+  void differentiate_writes(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {
+    const Gradients& results = problem_.grad;
     store_beta_grads(chunk, grads.value_grads);
     for (int i = 0; i < kChunk; ++i) {
       for (int c = 0; c < erased_.columns; c += kLanes<T>)
@@ -57,7 +62,6 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
     }
     score(erased_, grads.value_columns, Sees::kLater, scores_);
     grads.decay->template gather<false>(&scores_, grads.keys, grads.key_grads);
-    write(grads.decay->carry(grads.keys), erased_, kv_grad, ahead_);
   }
 
   void store_key_grads(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {

@@ -61,19 +61,18 @@ LINATTN_DEVICE Floats substitute(Floats tile, const ColumnValues& strengths) {
   return tile;
 }
 
-// The same by tiles, on tensor cores.
-template <class V>
-LINATTN_DEVICE void store_corrections(const Floats (&overlaps)[V::kPairs], const float* strengths,
+// The same by tiles, on tensor cores. strengths(j) is beta for tile j, as ColumnValues.
+template <class V, class Strengths>
+LINATTN_DEVICE void store_corrections(const Floats (&overlaps)[V::kPairs], Strengths strengths,
                                       typename V::Triangle& to) {
   using Operand = Split<V::kMatrixTerms>;
   const auto coefficients = [&](const Floats& tile, int j) {
-    return Operand::from(negated(times(tile, ColumnValues::load(strengths + j * kTile))));
+    return Operand::from(negated(times(tile, strengths(j))));
   };
   Operand transposes[V::kPairs];
 #pragma unroll
   for (int i = 0; i < V::kTiles; ++i) {
-    const Floats diagonal =
-        substitute(overlaps[pair_index(i, i)], ColumnValues::load(strengths + i * kTile));
+    const Floats diagonal = substitute(overlaps[pair_index(i, i)], strengths(i));
 #pragma unroll
     for (int j = 0; j <= i; ++j) {
       Floats tile = diagonal;

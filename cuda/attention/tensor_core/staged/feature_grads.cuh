@@ -38,7 +38,7 @@ struct StateReads {
     add_product(products, grad, state);
 #pragma unroll
     for (int i = 0; i < V::kTiles; ++i) {
-      add_product(queries[i], piece.values.out_grads[i].load_transposed(Side::kLeft), state);
+      add_product(queries[i], piece.values.given[0][i].load_transposed(Side::kLeft), state);
       add_product(writers[i], piece.values.writes[0][i].load_transposed(Side::kLeft), grad);
       if constexpr (V::kErases)
         add_product(readers[i], piece.values.writes[1][i].load_transposed(Side::kLeft), state);
@@ -139,7 +139,7 @@ class FeatureGrads {
   LINATTN_DEVICE void add_own_pairs() {
 #pragma unroll
     for (int i = 0; i < V::kTiles; ++i) {
-      const auto grads = RowValues::load(Memory::get().own_score_grads + i * kTile);
+      const auto grads = RowValues::load(Memory::get().undecayed_grads[0] + i * kTile);
       query_grads[i] = plus(query_grads[i], times(keys[i], grads));
       key_grads[i] = plus(key_grads[i], times(queries[i], grads));
     }

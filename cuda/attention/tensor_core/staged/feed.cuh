@@ -9,7 +9,7 @@
 namespace linattn::cuda::attention::staged {
 
 // In the order of a forward sweep. A reverse one takes them backwards.
-enum class Piece : std::uint8_t { kReaders, kQueries, kMatrices, kWriters };
+enum class Piece : std::uint8_t { kReaders, kQueries, kMatrices, kWriters, kSecondWriters };
 
 // Whichever piece is written first brings the chunk's decay with it.
 template <class V, int kKeyTiles>
@@ -26,7 +26,9 @@ struct Pieces {
     typename V::Keys tiles[kKeyTiles];
   };
 
-  static constexpr int kCount = V::kErases ? 4 : 3;
+  static constexpr int kFirst = int(V::kErases ? Piece::kReaders : Piece::kQueries);
+  static constexpr int kLast = int(V::kWrites == 2 ? Piece::kSecondWriters : Piece::kWriters);
+  static constexpr int kCount = kLast - kFirst + 1;
   static constexpr int kSlotBytes = greater(sizeof(Writers), sizeof(typename V::Matrices));
   using Slots = Ring<kSlotBytes, lesser(kMostSharedBytes / kSlotBytes, kCount + 2)>;
 };
@@ -59,6 +61,9 @@ class Feed {
   LINATTN_DEVICE const auto& queries() { return next<Piece::kQueries, typename P::Queries>(); }
   LINATTN_DEVICE const auto& matrices() { return next<Piece::kMatrices, typename V::Matrices>(); }
   LINATTN_DEVICE const auto& writers() { return next<Piece::kWriters, typename P::Writers>(); }
+  LINATTN_DEVICE const auto& second_writers() {
+    return next<Piece::kSecondWriters, typename P::Readers>();
+  }
 
  private:
   LINATTN_DEVICE int stride() const { return kForward ? layout_.bytes : -layout_.bytes; }
@@ -70,7 +75,7 @@ class Feed {
 
   template <Piece kPiece, class Part>
   LINATTN_DEVICE const Part& next() {
-    constexpr int kTurn = kForward ? int(kPiece) + P::kCount - 4 : 3 - int(kPiece);
+    constexpr int kTurn = kForward ? int(kPiece) - P::kFirst : P::kLast - int(kPiece);
     return *reinterpret_cast<const Part*>(
         ring_.next([&](std::byte* slot) { fetch<kTurn + P::Slots::kAhead>(slot); }));
   }
@@ -80,11 +85,12 @@ class Feed {
   LINATTN_DEVICE void fetch(std::byte* slot) const {
     constexpr int kLater = kTurn / P::kCount;
     constexpr auto kPiece =
-        Piece(kForward ? kTurn % P::kCount + 4 - P::kCount : 3 - kTurn % P::kCount);
+        Piece(kForward ? P::kFirst + kTurn % P::kCount : P::kLast - kTurn % P::kCount);
     if (kLater >= count_) return;
     const std::byte* record = record_ + kLater * stride();
-    if constexpr (kPiece == Piece::kReaders) {
-      start_copy<kBlockThreads, sizeof(typename P::Readers)>(slot, record + layout_.readers);
+    if constexpr (kPiece == Piece::kReaders || kPiece == Piece::kSecondWriters) {
+      const int part = kPiece == Piece::kReaders ? layout_.readers : layout_.second_writers;
+      start_copy<kBlockThreads, sizeof(typename P::Readers)>(slot, record + part);
     } else if constexpr (kPiece == Piece::kQueries) {
       if (with_queries_) start_copy<kBlockThreads, sizeof(typename P::Queries)>(slot, record);
     } else if constexpr (kPiece == Piece::kMatrices) {

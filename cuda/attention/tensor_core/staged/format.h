@@ -25,6 +25,7 @@ enum class Kind : std::uint8_t {
   kAdditive,
   kQuotient,  // the additive rule's backward pass, when normalising
   kDelta,
+  kTwoWrites,  // which has stages of its own, in rules/
 };
 
 // How many bfloat16 terms (tiles/split_tiles.cuh) each operand has, and how long a chunk is.
@@ -35,7 +36,11 @@ struct Format {
   // which leaves them exact.
   bool per_channel;
 
-  LINATTN_INLINE constexpr bool erases() const { return kind == Kind::kDelta; }
+  LINATTN_INLINE constexpr bool erases() const { return kind >= Kind::kDelta; }
+  LINATTN_INLINE constexpr int writes() const { return kind == Kind::kTwoWrites ? 2 : 1; }
+
+  // One for each kind of reader and each write.
+  LINATTN_INLINE constexpr int triangles() const { return (erases() ? 2 : 1) * writes(); }
 
   // Two terms hold a float16 exactly, and cannot overflow.
   LINATTN_INLINE constexpr int input_terms() const { return dtype == DType::kFloat16 ? 2 : 1; }
@@ -78,16 +83,17 @@ struct Format {
 
   // A sweep sees no gates, so formats with the same terms and chunks share one.
   LINATTN_INLINE constexpr bool sweeps_per_channel() const {
-    return per_channel && dtype == DType::kBFloat16 && kind != Kind::kQuotient;
+    return per_channel && (writes() == 2 || (dtype == DType::kBFloat16 && kind != Kind::kQuotient));
   }
 
   // The sizes of record.cuh's types.
   LINATTN_INLINE static constexpr int tile_bytes(int terms) { return 512 * terms; }
   LINATTN_INLINE constexpr int matrices_bytes() const {
-    return 44 * chunk() + 128 + (erases() ? 2 : 1) * pairs() * tile_bytes(matrix_terms());
+    return 44 * chunk() + 128 + triangles() * pairs() * tile_bytes(matrix_terms());
   }
   LINATTN_INLINE constexpr int value_operands_bytes() const {
-    return token_tiles() * tile_bytes(input_terms() + (erases() ? 2 : 1) * value_terms());
+    return token_tiles() *
+           tile_bytes(writes() * input_terms() + (erases() ? 2 : 1) * value_terms());
   }
 };
 
@@ -96,9 +102,10 @@ struct Layout {
   int key_tiles;    // with the padding
   int value_tiles;  // z is the tile after them
 
-  int decays;    // the chunk's total, for each channel
-  int writers;   // the keys as they are written
-  int readers;   // the keys as they read: the same, unless a decay per channel is in them
+  int decays;   // the chunk's total, for each channel
+  int writers;  // the keys as they are written
+  int readers;  // the keys as they read: the same, unless a decay per channel is in them
+  int second_writers;
   int matrices;  // Matrices
   // When normalising:
   int z;     // before the chunk, and then dz after it

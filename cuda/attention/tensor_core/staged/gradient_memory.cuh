@@ -31,7 +31,8 @@ struct GradientMemory {
 
   typename V::TokenScalars scalars;
   typename V::Triangle pair_grads[V::kTriangles];  // of P and of A, below their diagonals
-  float own_score_grads[V::kChunk];                // P's diagonal
+  float undecayed_grads[V::kWrites * V::kWrites]
+                       [V::kChunk];  // of the pairs without a gate: P's diagonal
   float sums[kBlockWarps][kSumCount][V::kChunk];
   float state_products[kBlockWarps];  // <S, dS>, decayed
 

@@ -17,7 +17,7 @@ class PairGrads {
   LINATTN_DEVICE void add(const typename V::ValueOperands& values) {
     for_each_own([&](int n, int i, int j) {
       const auto written = values.writes[0][j].load_transposed(Side::kRight);
-      add_product(scores_[n], values.out_grads[i].load_transposed(Side::kLeft), written);
+      add_product(scores_[n], values.given[0][i].load_transposed(Side::kLeft), written);
       if constexpr (V::kErases)
         add_product(overlaps_[n], values.writes[1][i].load_transposed(Side::kLeft), written);
     });
@@ -48,7 +48,7 @@ class PairGrads {
           return lane() / 4 % 2 == 0 ? x[6 * half] : x[6 * half + 1];
         };
         const int row = i * kTile + row_of(2 * half);
-        memory.own_score_grads[row] = on_diagonal(scores) * key_norms.x[half];
+        memory.undecayed_grads[0][row] = on_diagonal(scores) * key_norms.x[half];
         if (V::kErases) store_strength_grad(problem, memory.chunk, row, on_diagonal(overlaps_[n]));
       }
     });

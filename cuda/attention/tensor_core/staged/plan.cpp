@@ -11,7 +11,8 @@ constexpr int kFloat = sizeof(float);
 
 Format format_of(const Problem& problem) {
   const Kind additive = problem.backward && problem.normalize ? Kind::kQuotient : Kind::kAdditive;
-  return {problem.dtype, erases(problem) ? Kind::kDelta : additive, problem.log_decay.width > 1};
+  const Kind erasing = problem.low_rank ? Kind::kTwoWrites : Kind::kDelta;
+  return {problem.dtype, erases(problem) ? erasing : additive, problem.decays_per_channel()};
 }
 
 Layout layout_of(const Problem& problem, const Format& format) {
@@ -27,6 +28,7 @@ Layout layout_of(const Problem& problem, const Format& format) {
   layout.decays = take(width * kFloat);
   layout.readers = layout.writers = take_features(format.key_terms());
   if (format.erases() && format.per_channel) layout.readers = take_features(format.key_terms());
+  if (format.writes() == 2) layout.second_writers = take_features(format.key_terms());
   layout.matrices = take(format.matrices_bytes());
   if (problem.normalize) {
     layout.z = take(2 * width * kFloat);
@@ -54,9 +56,10 @@ std::int64_t wanted_bytes(const Problem& problem, const Device& device) {
     return std::int64_t{problem.heads} / rows.sharing * width * size_of(dtype);
   };
   const Gates& decay = problem.log_decay;
+  const int keys = problem.low_rank ? 3 : 1;  // a and b are like the key
   const std::int64_t inputs =
       problem.query_length * row_bytes(problem.query, problem.key_dim, problem.dtype) +
-      problem.key_length * (row_bytes(problem.key, problem.key_dim, problem.dtype) +
+      problem.key_length * (keys * row_bytes(problem.key, problem.key_dim, problem.dtype) +
                             row_bytes(problem.value, problem.value_dim, problem.dtype) +
                             row_bytes(decay.rows, decay.width, decay.dtype));
   return std::max(problem.batch * inputs / 16 * 15, std::int64_t{device.multiprocessors} << 20);

@@ -20,7 +20,7 @@ class Preparation {
         problem_(work.problem),
         layout_(work.layout),
         chunk_(chunk),
-        live_keys_(unmasked_keys()) {}
+        live_keys_(chunk.live_keys<V::kTiles>(work.problem.mask)) {}
 
   LINATTN_DEVICE void run() {
     const TokenDecay<V::kChunk> token_decay(problem_, chunk_, !V::kPerChannel);
@@ -76,18 +76,6 @@ class Preparation {
     return *reinterpret_cast<TokenScalars*>(ptx::shared_memory());
   }
   LINATTN_DEVICE float* decays() const { return part_at<float>(chunk_.record, layout_.decays); }
-
-  LINATTN_DEVICE LiveRows unmasked_keys() const {
-    LiveRows live = chunk_.keys.rows();
-    if (problem_.mask.data == nullptr) return live;
-#pragma unroll
-    for (int n = 0; n < 2 * V::kTiles; ++n) {
-      const int row = 8 * n + lane() / 4;
-      if (row < chunk_.keys.count && problem_.mask.ignores(chunk_.batch, chunk_.keys.first + row))
-        live.bits &= ~(1U << n);
-    }
-    return live;
-  }
 
   LINATTN_DEVICE void start_scalars() const {
 #pragma unroll
@@ -198,8 +186,12 @@ class Preparation {
               weigh_pairs<V>(times(bounded(overlaps_[n]), key_norms), scalars(), i, j, 0);
       }
     }
-    if constexpr (V::kErases)
-      store_corrections<V>(overlaps_, scalars().strength, to.triangles[V::kCorrections]);
+    if constexpr (V::kErases) {
+      const auto strengths = [](int j) {
+        return ColumnValues::load(scalars().strength + j * kTile);
+      };
+      store_corrections<V>(overlaps_, strengths, to.triangles[V::kCorrections]);
+    }
   }
 
   const Work& work_;

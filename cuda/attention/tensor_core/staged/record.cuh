@@ -39,6 +39,7 @@ struct Variant {
   static constexpr DType kDType = kHalfType;
   static constexpr bool kPerChannel = kDecaysPerChannel;
   static constexpr bool kErases = kFormat.erases();
+  static constexpr int kWrites = kFormat.writes();
   static constexpr bool kQuotient = kRuleKind == Kind::kQuotient;
   static constexpr bool kRemainders = kFormat.has_remainders();
   static constexpr int kTiles = kFormat.token_tiles();
@@ -56,6 +57,12 @@ struct Variant {
   using Tiles = Floats[kTiles];
   using TokenScalars = Scalars<kChunk>;
 
+  template <class Visit>
+  LINATTN_DEVICE static void for_each_tile(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) visit(i);
+  }
+
   // Of one tile of channels; rows are tokens.
   using Queries = StoredTile<kInputTerms>[kTiles];
   using Keys = StoredTile<kKeyTerms>[kTiles];
@@ -64,7 +71,7 @@ struct Variant {
   using Triangle = StoredTile<kMatrixTerms>[kPairs];
   static constexpr int kScores = 0;       // P
   static constexpr int kCorrections = 1;  // M
-  static constexpr int kTriangles = kErases ? 2 : 1;
+  static constexpr int kTriangles = kFormat.triangles();
 
   struct Matrices {
     TokenScalars scalars;
@@ -73,8 +80,8 @@ struct Variant {
 
   // Of one tile of values, which are the rows of these and of the states.
   struct ValueOperands {
-    StoredTile<kInputTerms> out_grads[kTiles];
-    StoredTile<kValueTerms> writes[kTriangles][kTiles];  // V, or r and du
+    StoredTile<kInputTerms> given[kWrites][kTiles];           // d(out), and with two writes V
+    StoredTile<kValueTerms> writes[kErases ? 2 : 1][kTiles];  // V, or r and du
   };
   struct StateOperands {
     StoredTile<kStateTerms> tiles[2][kBlockWarps];  // by Sweep: S and dS
@@ -133,6 +140,18 @@ struct Chunk {
 
   LINATTN_DEVICE std::byte* first_row(const Rows& rows, const Tokens& tokens) const {
     return rows.at(batch, head, tokens.first);
+  }
+
+  template <int kTiles>
+  LINATTN_DEVICE LiveRows live_keys(const Mask& mask) const {
+    LiveRows live = keys.rows();
+    if (mask.data == nullptr) return live;
+#pragma unroll
+    for (int n = 0; n < 2 * kTiles; ++n) {
+      const int row = 8 * n + lane() / 4;
+      if (row < keys.count && mask.ignores(batch, keys.first + row)) live.bits &= ~(1U << n);
+    }
+    return live;
   }
 };
 

@@ -89,6 +89,7 @@ auto stages_of(const Format& format) {
 template <DType kDType>
 auto stages_of(const Format& format) {
   if (format.kind == Kind::kAdditive) return stages_of<kDType, Kind::kAdditive>(format);
+  if (format.kind == Kind::kTwoWrites) return Stages<kDType, Kind::kTwoWrites, true>::run;
   return format.erases() ? stages_of<kDType, Kind::kDelta>(format)
                          : stages_of<kDType, Kind::kQuotient>(format);
 }

@@ -4,15 +4,16 @@
 
 #include <array>
 
-#include "cuda/attention/tensor_core/staged/cursor.cuh"
-#include "cuda/attention/tensor_core/staged/feed.cuh"
+#include "cuda/attention/tensor_core/staged/column_access.cuh"
 #include "cuda/attention/tensor_core/staged/state.cuh"
-#include "cuda/attention/tensor_core/staged/stretch.cuh"
 
 namespace linattn::cuda::attention::staged {
 
 template <class V, int kKeyTiles>
-class ColumnSweep {
+class ColumnSweep : ColumnAccess<V, kKeyTiles> {
+  using Base = ColumnAccess<V, kKeyTiles>;
+  using Base::operands, Base::store, Base::unmasked;
+  using Base::stretch_, Base::work_, Base::problem_, Base::active_;
   using Tiles = typename V::Tiles;
   using Half = typename V::Half;
   using TokenScalars = typename V::TokenScalars;
@@ -21,11 +22,7 @@ class ColumnSweep {
 
  public:
   LINATTN_DEVICE ColumnSweep(const Stretch& stretch, StateColumns<V, kKeyTiles>& state)
-      : stretch_(stretch),
-        work_(stretch.work),
-        problem_(work_.problem),
-        active_(stretch.active),
-        state_(state) {}
+      : Base(stretch), state_(state) {}
 
   LINATTN_DEVICE void run() {
     if (stretch_.sweep == Sweep::kReverse) return sweep_reverse();
@@ -41,9 +38,10 @@ class ColumnSweep {
   LINATTN_DEVICE void sweep_forward() {
     const bool records = (V::kQuotient || !kReads) && work_.has_queries;
     const bool reads = kReads && (!V::kQuotient || work_.has_queries);
-    auto feed = start_feed<Sweep::kForward>(reads);
-    auto values = of_keys<Sweep::kForward>(problem_.value);
-    auto outs = of_queries<Sweep::kForward>(V::kQuotient ? problem_.grad.out : problem_.out);
+    auto feed = Base::template start_feed<Sweep::kForward>(reads);
+    auto values = Base::template of_keys<Sweep::kForward>(problem_.value);
+    auto outs =
+        Base::template of_queries<Sweep::kForward>(V::kQuotient ? problem_.grad.out : problem_.out);
     Half next_values[kTiles];
     values.load(next_values);
     for (; feed.has_record(); feed.next_record()) {
@@ -67,28 +65,29 @@ class ColumnSweep {
       Write writes[kTiles];
       if (active_) {
         Tiles written;
-        for_each_tile([&](int i) {
+        V::for_each_tile([&](int i) {
           written[i] = times(transposed(unmasked(scalars, i, with_ones(next_values[i]))));
         });
         if constexpr (V::kErases) {
-          for_each_tile([&](int i) {
+          V::for_each_tile([&](int i) {
             written[i] = minus(written[i], times(recalled[i], of(scalars.key_reads, i)));
           });
           correct<Sweep::kForward>(matrices, written);
         }
         if (records && !is_z())
-          for_each_tile([&](int i) { operands(feed.record()).writes[0][i].store(written[i]); });
-        for_each_tile([&](int i) {
+          V::for_each_tile([&](int i) { operands(feed.record()).writes[0][i].store(written[i]); });
+        V::for_each_tile([&](int i) {
           if (V::kErases) written[i] = times(written[i], of(scalars.strength, i));
           writes[i] = Write::from(times(written[i], of(scalars.key_writes, i)));
         });
         if (reads) {
-          for_each_tile([&](int i) { out[i] = times(out[i], of(scalars.query_reads, i)); });
-          add_triangle<Sweep::kForward>(out, written, matrices.triangles[V::kScores]);
+          V::for_each_tile([&](int i) { out[i] = times(out[i], of(scalars.query_reads, i)); });
+          Base::template add_triangle<Sweep::kForward>(out, written,
+                                                       matrices.triangles[V::kScores]);
           if (V::kQuotient || is_z()) {
             record_dots(feed.record(), out, out_grads);
           } else {
-            for_each_tile([&](int i) { out[i] = times(out[i], of(scalars.weight, i)); });
+            V::for_each_tile([&](int i) { out[i] = times(out[i], of(scalars.weight, i)); });
             store(outs, out, [](int, const Half& tile) { return tile; });
           }
         }
@@ -105,9 +104,9 @@ class ColumnSweep {
   }
 
   LINATTN_DEVICE void sweep_reverse() {
-    auto feed = start_feed<Sweep::kReverse>(true);
-    auto out_grads = of_queries<Sweep::kReverse>(problem_.grad.out);
-    auto value_grads = of_keys<Sweep::kReverse>(problem_.grad.value);
+    auto feed = Base::template start_feed<Sweep::kReverse>(true);
+    auto out_grads = Base::template of_queries<Sweep::kReverse>(problem_.grad.out);
+    auto value_grads = Base::template of_keys<Sweep::kReverse>(problem_.grad.value);
     Half next_grads[kTiles];
     out_grads.load(next_grads);
     for (; feed.has_record(); feed.next_record()) {
@@ -126,18 +125,19 @@ class ColumnSweep {
       if (active_) {
         const bool has_values = !(V::kQuotient && is_z());
         Tiles weighted;
-        for_each_tile([&](int i) {
+        V::for_each_tile([&](int i) {
           const Floats upstream =
               has_values ? times(transposed(next_grads[i])) : first_row(of(scalars.bias, i));
-          if (has_values) operands(feed.record()).out_grads[i].store(upstream);
+          if (has_values) operands(feed.record()).given[0][i].store(upstream);
           weighted[i] = times(upstream, of(scalars.weight, i));
           query_writes[i] = Write::from(times(weighted[i], of(scalars.query_reads, i)));
           grads[i] = times(grads[i], of(scalars.key_writes, i));
         });
-        add_triangle<Sweep::kReverse>(grads, weighted, matrices.triangles[V::kScores]);
+        Base::template add_triangle<Sweep::kReverse>(grads, weighted,
+                                                     matrices.triangles[V::kScores]);
         if constexpr (V::kErases) {
           correct<Sweep::kReverse>(matrices, grads);
-          for_each_tile([&](int i) {
+          V::for_each_tile([&](int i) {
             operands(feed.record()).writes[1][i].store(grads[i]);
             grads[i] = times(grads[i], of(scalars.strength, i));
             erasures[i] = Write::from(negated(times(grads[i], of(scalars.key_reads, i))));
@@ -161,35 +161,19 @@ class ColumnSweep {
     }
   }
 
-  // Each token's sums take the contents of the tokens that the sweep meets up to it.
-  template <Sweep kSweep>
-  LINATTN_DEVICE static void add_triangle(Tiles& sums, const Tiles& contents,
-                                          const typename V::Triangle& triangle) {
-    for_each_tile([&](int from) {
-      const auto operand = Split<V::kValueTerms>::from(contents[from]);
-      for_each_tile([&](int to) {
-        if (kSweep == Sweep::kForward && from <= to)
-          add_product(sums[to], operand, triangle[pair_index(to, from)].load(Side::kRight));
-        if (kSweep == Sweep::kReverse && to <= from)
-          add_product(sums[to], operand,
-                      triangle[pair_index(from, to)].load_transposed(Side::kRight));
-      });
-    });
-  }
-
   // Turns R into r, or D into du.
   template <Sweep kSweep>
   LINATTN_DEVICE static void correct(const typename V::Matrices& matrices, Tiles& x) {
     Tiles contents;
-    for_each_tile(
+    V::for_each_tile(
         [&](int i) { contents[i] = negated(times(x[i], of(matrices.scalars.strength, i))); });
-    add_triangle<kSweep>(x, contents, matrices.triangles[V::kCorrections]);
+    Base::template add_triangle<kSweep>(x, contents, matrices.triangles[V::kCorrections]);
   }
 
   LINATTN_DEVICE void record_dots(std::byte* record, const Tiles& out,
                                   const Half (&out_grads)[kTiles]) const {
     float* to = part_at<float[V::kChunk]>(record, work_.layout.dots)[stretch_.value_tile];
-    for_each_tile([&](int i) {
+    V::for_each_tile([&](int i) {
       ColumnValues dots{{out[i][0], out[i][1], out[i][4], out[i][5]}};
       if (V::kQuotient && !is_z()) {
         const Floats products = times(out[i], transposed(out_grads[i]));
@@ -197,48 +181,6 @@ class ColumnSweep {
       }
       if (lane() < 4) dots.store(to + i * kTile);
     });
-  }
-
-  template <Sweep kSweep>
-  LINATTN_DEVICE Feed<V, kKeyTiles, kSweep> start_feed(bool with_queries) const {
-    const std::int64_t first =
-        kSweep == Sweep::kForward ? stretch_.slots.begin : stretch_.slots.end - 1;
-    return {work_.layout, stretch_.record(first), static_cast<int>(stretch_.slots.size()),
-            with_queries};
-  }
-
-  template <Sweep kSweep>
-  LINATTN_DEVICE Cursor<V, kSweep> of_keys(const Rows& rows) const {
-    return cursor<kSweep>(rows, stretch_.line.keys, stretch_.line.slots.begin);
-  }
-  template <Sweep kSweep>
-  LINATTN_DEVICE Cursor<V, kSweep> of_queries(const Rows& rows) const {
-    return cursor<kSweep>(rows, stretch_.line.queries, stretch_.line.first_query_slot);
-  }
-
-  // z's tile lies beyond the width of every tensor, so it loads and stores nothing.
-  template <Sweep kSweep>
-  LINATTN_DEVICE Cursor<V, kSweep> cursor(const Rows& rows, Range tokens,
-                                          std::int64_t first_slot) const {
-    const std::int64_t first = tokens.begin + (stretch_.slots.begin - first_slot) * V::kChunk;
-    const auto tensor =
-        tensor_at<V>(rows, rows.at(stretch_.line.batch, stretch_.head, first), problem_.value_dim);
-    return {tensor[stretch_.value_tile], first, static_cast<int>(stretch_.slots.size()), tokens};
-  }
-
-  template <Sweep kSweep, class Finish>
-  LINATTN_DEVICE static void store(Cursor<V, kSweep>& to, const Tiles& tiles, Finish finish) {
-    Half rows[kTiles];
-    for_each_tile([&](int i) { rows[i] = finish(i, transposed(Half::from(tiles[i]))); });
-    to.store(rows);
-  }
-
-  LINATTN_DEVICE static Half unmasked(const TokenScalars& scalars, int i, const Half& rows) {
-    return LiveRows(scalars.keys[lane() / 4]).keep(i, rows);
-  }
-
-  LINATTN_DEVICE typename V::ValueOperands& operands(std::byte* record) const {
-    return part_at<typename V::ValueOperands>(record, work_.layout.values)[stretch_.value_tile];
   }
 
   LINATTN_DEVICE bool is_z() const { return !V::kErases && state_.is_z(); }
@@ -260,16 +202,6 @@ class ColumnSweep {
     return ColumnValues::load(scalars + tile * kTile);
   }
 
-  template <class Visit>
-  LINATTN_DEVICE static void for_each_tile(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i) visit(i);
-  }
-
-  const Stretch& stretch_;
-  const Work& work_;
-  const Problem& problem_;
-  const bool active_;
   StateColumns<V, kKeyTiles>& state_;
 };
 
