@@ -3,6 +3,7 @@
 
 #include "attention/rules/additive.h"
 #include "attention/rules/delta.h"
+#include "attention/rules/dplr.h"
 
 namespace linattn::attention {
 
@@ -13,6 +14,7 @@ namespace linattn::attention {
 template <class Visit>
 LINATTN_INLINE auto with_rule(const Problem& problem, Visit visit) {
   if (DeltaRule::is_chosen(problem)) return visit(DeltaRule{});
+  if (DplrRule::is_chosen(problem)) return visit(DplrRule{});
   return visit(AdditiveRule{});
 }
 

@@ -15,9 +15,18 @@ using enum FeatureMap;
 
 constexpr std::array kDTypes{kFloat32, kFloat64, kBFloat16, kFloat16};
 
+Case with_low_rank(Case of) {
+  of.low_rank = true;
+  of.decay = Decay::kPerChannel;
+  of.feature_map = kIdentity;
+  of.normalize = false;
+  of.query_sharing = of.key_sharing = of.value_sharing = 1;
+  return of;
+}
+
 // The case under each update rule but the plain one.
 std::vector<Case> with_gates(Case of) {
-  std::vector<Case> cases;
+  std::vector<Case> cases{with_low_rank(of)};
   for (const bool delta : {false, true}) {
     for (const Decay decay : {Decay::kNone, Decay::kPerToken, Decay::kPerChannel}) {
       of.decay = decay;
@@ -61,7 +70,7 @@ class Contract : public testing::TestWithParam<Backend> {
                  << "dtype " << int(of.dtype) << ", feature map " << int(of.feature_map)
                  << ", causal " << of.causal << ", T " << of.length << ", K " << of.key_dim
                  << ", V " << of.value_dim << ", decay " << int(of.decay) << ", delta " << of.delta
-                 << (steps ? ", stepwise" : ""));
+                 << ", low rank " << of.low_rank << (steps ? ", stepwise" : ""));
     Inputs inputs(of);
     const Results actual = (steps ? run_steps : run)(GetParam(), of, inputs);
     const Results expected = run_reference(of, inputs);
@@ -86,6 +95,8 @@ class Contract : public testing::TestWithParam<Backend> {
     expect_within("grad_z", &Results::grad_z);
     expect_within("grad_log_decay", &Results::grad_log_decay);
     expect_within("grad_beta", &Results::grad_beta);
+    expect_within("grad_a", &Results::grad_a);
+    expect_within("grad_b", &Results::grad_b);
   }
 };
 
@@ -252,7 +263,7 @@ TEST_P(Contract, HalfPrecisionHeadsUpTo256) {
       for (const Case& gated : with_gates(of)) check(gated);
       of.normalize = false;
       for (const Case& gated : with_gates(of)) {
-        if (!gated.delta) check(gated);
+        if (!gated.delta && !gated.low_rank) check(gated);
       }
     }
   }
@@ -300,11 +311,31 @@ TEST_P(Contract, DecayOnOneLongHead) {
       {.dtype = kFloat16, .heads = 1, .key_dim = 128, .value_dim = 72, .decay = Decay::kPerToken});
 }
 
+TEST_P(Contract, LowRankAtChunkEdges) {
+  for (const DType dtype : {kFloat32, kFloat16}) {
+    for (const int length : {1, 7, 8, 9, 16, 17, 32, 33, 137})
+      check(with_low_rank({.dtype = dtype, .heads = 1, .length = length}));
+    check(with_low_rank({.dtype = dtype, .length = 21, .key_dim = 1, .value_dim = 3}));
+  }
+}
+
+// On a CPU the head is split into two segments, and then into three.
+TEST_P(Contract, ErasingRulesOnOneLongHead) {
+  for (const int length : {300, 420}) {
+    const Case of{.heads = 1, .length = length, .key_dim = 12, .value_dim = 20, .masked = true};
+    for (Case gated : with_gates(of)) {
+      if (!gated.delta && !gated.low_rank) continue;
+      if (gated.decay == Decay::kPerChannel) gated.offsets = {0, 3, 3, length - 5};
+      check(gated);
+    }
+  }
+}
+
 TEST_P(Contract, RepeatsToTheBit) {
   const Case plain{.dtype = kBFloat16, .heads = 1, .length = 600, .key_dim = 32, .value_dim = 32};
   Case gated = with_gates(plain).back();
   gated.length = 70;
-  for (const Case& of : {plain, gated}) {
+  for (const Case& of : {plain, gated, with_low_rank({.dtype = kBFloat16})}) {
     Inputs inputs(of);
     EXPECT_TRUE(run(GetParam(), of, inputs) == run(GetParam(), of, inputs));
   }

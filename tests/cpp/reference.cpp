@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "trial.h"
 
@@ -120,6 +121,8 @@ class Recurrence {
   }
 
   double beta(int t) const { return in_.beta.row(batch_, value_head_, t)[0]; }
+  Vector a(int t) const { return in_.a.row(batch_, head_, t); }
+  Vector b(int t) const { return in_.b.row(batch_, head_, t); }
 
   Matrix decayed(Matrix state, int t) const {
     if (of_.decay == Decay::kNone) return state;
@@ -143,6 +146,7 @@ class Recurrence {
     if (ignored(t)) return before;
     Matrix state = decayed(before, t);
     add_outer(state, phi(of_.feature_map, key(t)), written(state, t));
+    if (of_.low_rank) add_outer(state, b(t), times(a(t), before));
     return state;
   }
 
@@ -166,11 +170,17 @@ class Recurrence {
     for (int k = 0; k < of_.key_dim; ++k)
       decay_grad[k % decay_grad.size()] += dot(grad[k], state[k]);
     results_.grad_log_decay.set_row(batch_, head_, t, decay_grad);
-    grad = decayed(grad, t);
+    const Matrix after = std::exchange(grad, decayed(grad, t));
+    if (!of_.low_rank) return;
+    const Vector recalled_grad = times(b(t), after);
+    results_.grad_a.set_row(batch_, head_, t, times(before, recalled_grad));
+    results_.grad_b.set_row(batch_, head_, t, times(after, times(a(t), before)));
+    add_outer(grad, a(t), recalled_grad);
   }
 
   // The output and the query's gradient; adds to the state's gradient.
   void read(const Matrix& state, Matrix& grad, int t) {
+    if (of_.low_rank && ignored(t)) return;
     const Vector query = in_.query.row(batch_, head_ / of_.query_sharing, t);
     const Vector features = phi(of_.feature_map, query);
     Vector out = times(features, state);
@@ -199,8 +209,9 @@ class Recurrence {
 
 Results run_reference(const Case& of, const Inputs& inputs) {
   Results results(of, DType::kFloat64);
-  for (Array* array : {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
-                       &results.grad_log_decay, &results.grad_beta}) {
+  for (Array* array :
+       {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
+        &results.grad_log_decay, &results.grad_beta, &results.grad_a, &results.grad_b}) {
     for (std::size_t i = 0; i < array->size(); ++i) array->set(i, 0);
   }
   for (int sequence = 0; sequence < of.sequences(); ++sequence) {

@@ -24,6 +24,10 @@ Array state_dtype_rows(const Case& of, DType dtype, int heads, int width) {
   return {state_dtype(dtype), {of.batch, heads, of.queries(), width}};
 }
 
+Array low_rank_rows(const Case& of, DType dtype) {
+  return {dtype, {of.batch, of.heads, of.length, of.low_rank ? of.key_dim : 0}};
+}
+
 Array transposed(const Array& array) {
   const auto [batch, heads, rows, columns] = array.shape();
   Array result(array.dtype(), {batch, heads, columns, rows});
@@ -56,6 +60,7 @@ Problem describe(const Case& of, Inputs& inputs, Results& results) {
   if (!of.offsets.empty()) problem.offsets = {of.offsets.data(), 1, false};
   problem.log_decay = {inputs.log_decay.rows(of.heads), state_dtype(of.dtype), of.decay_width()};
   problem.beta = {inputs.beta.rows(of.heads), state_dtype(of.dtype), of.delta ? 1 : 0};
+  problem.low_rank = {inputs.a.rows(of.heads), inputs.b.rows(of.heads)};
   problem.final = {results.kv.rows(of.heads), results.z.rows(of.heads)};
   return problem;
 }
@@ -70,6 +75,8 @@ Inputs::Inputs(const Case& of)
       z(z_of(of, of.dtype, of.heads / of.value_sharing)),
       log_decay(state_dtype_rows(of, of.dtype, heads_of(value), of.decay_width())),
       beta(state_dtype_rows(of, of.dtype, heads_of(value), of.delta ? 1 : 0)),
+      a(low_rank_rows(of, of.dtype)),
+      b(a),
       grad_out(of.dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
       grad_kv(kv),
       grad_z(z),
@@ -85,11 +92,17 @@ Inputs::Inputs(const Case& of)
     log_decay.set(i, random() % 200 == 0 ? -HUGE_VAL : -0.05 * uniform(random));
   }
   for (std::size_t i = 0; i < beta.size(); ++i) beta.set(i, uniform(random));
+  for (std::size_t i = 0; i < a.size(); ++i) {  // b is near -a, and both near length 1
+    a.set(i, (2 * uniform(random) - 1) * std::sqrt(2.0 / of.key_dim));
+    b.set(i, -a.get(i) * uniform(random));
+    if (of.key_dim == 1) b.set(i, b.get(i) / 2);
+  }
   const std::vector<double> nans(kMaxDim, NAN);
   for (int i = 0; of.masked && i < of.batch * of.length; ++i) {
     if (random() % 4 != 0) continue;
     mask[i] = 1;
-    for (Array* array : {&key, &value, &log_decay, &beta}) {
+    for (Array* array : {&key, &value, &log_decay, &beta, &a, &b, &query, &grad_out}) {
+      if (!of.low_rank && (array == &query || array == &grad_out)) continue;
       for (int h = 0; h < heads_of(*array); ++h)
         array->set_row(i / of.length, h, i % of.length, nans);
     }
@@ -106,7 +119,9 @@ Results::Results(const Case& of, DType dtype)
       grad_kv(kv_of(of, dtype, of.heads)),
       grad_z(z_of(of, dtype, of.heads)),
       grad_log_decay(state_dtype_rows(of, dtype, of.heads, of.decay_width())),
-      grad_beta(state_dtype_rows(of, dtype, of.heads, of.delta ? 1 : 0)) {}
+      grad_beta(state_dtype_rows(of, dtype, of.heads, of.delta ? 1 : 0)),
+      grad_a(low_rank_rows(of, dtype)),
+      grad_b(grad_a) {}
 
 Results run(const Backend& backend, const Case& of, Inputs& inputs) {
   Results results(of, of.dtype);
@@ -126,6 +141,7 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
                   .query = rows(results.grad_query),
                   .key = rows(results.grad_key),
                   .value = rows(results.grad_value),
+                  .low_rank = {rows(results.grad_a), rows(results.grad_b)},
                   .initial = {rows(results.grad_kv), rows(results.grad_z)},
                   .log_decay = rows(results.grad_log_decay),
                   .beta = rows(results.grad_beta)};
@@ -151,8 +167,9 @@ Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, I
   problem.values_first = of.values_first;
   for (int t = 0; t < of.length; ++t) {
     backend.step(problem);
-    for (Rows* rows : {&problem.query, &problem.key, &problem.value, &problem.out,
-                       &problem.log_decay.rows, &problem.beta.rows}) {
+    for (Rows* rows :
+         {&problem.query, &problem.key, &problem.value, &problem.out, &problem.log_decay.rows,
+          &problem.beta.rows, &problem.low_rank.a, &problem.low_rank.b}) {
       rows->data += rows->row_stride;
     }
     if (of.masked) ++problem.mask.data;

@@ -32,6 +32,7 @@ struct Case {
   std::vector<std::int32_t> offsets = {};
   Decay decay = Decay::kNone;
   bool delta = false;
+  bool low_rank = false;      // with a decay per channel, and neither phi nor z
   bool values_first = false;  // in the state that steps update
 
   int decay_width() const {
@@ -44,7 +45,7 @@ struct Case {
 struct Inputs {
   explicit Inputs(const Case& of);
 
-  Array query, key, value, kv, z, log_decay, beta;
+  Array query, key, value, kv, z, log_decay, beta, a, b;
   Array grad_out, grad_kv, grad_z;
   std::vector<char> mask;
 };
@@ -56,6 +57,7 @@ struct Results {
 
   Array out, kv, z;
   Array grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
+  Array grad_a, grad_b;
 };
 
 // The forward and the backward call.

@@ -155,6 +155,25 @@ def test_a_long_head_split_over_threads(device, dtype, count, offsets, rule, thr
     check(inputs, state_for(inputs, options, rows=3 if offsets else 1), **options)
 
 
+@pytest.mark.beyond_emulation
+@pytest.mark.parametrize("rule", ["delta", "delta+token", "delta+channel"])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@pytest.mark.parametrize(("count", "offsets"), [(2, None), (5, None), (4, [0, 3, 3, 1190])])
+def test_the_delta_rule_split_over_threads(dtype, count, offsets, rule, threads):
+    inputs = tokens((1, 1, 1200, 24), "cpu", dtype, heads=(2, 1), value_dim=40)
+    options = gates(rule, inputs, strength=0.002)
+    options["beta"] *= 0.05  # so that the first segment still matters in the last
+    options["key_padding_mask"] = random_mask((1, 1200), 0.2, "cpu")
+    if offsets:
+        options["cu_seqlens"] = torch.tensor(offsets)
+    state = state_for(inputs, options, rows=3 if offsets else 1)
+    threads(2 * count)
+    split = check(inputs, state, **options)["kv"]
+    threads(1)
+    whole = linattn.linear_attention_with_state(*inputs, state, **options)[1].kv
+    assert not torch.equal(split, whole), "nothing was split"
+
+
 @pytest.mark.parametrize(
     ("rule", "dtype", "strength", "mean"),
     [

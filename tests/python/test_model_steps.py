@@ -21,6 +21,7 @@ STEPS = {
     "retention": models.retention_step,
     "gla": models.gla_step,
     "rwkv6": models.rwkv6_step,
+    "rwkv7": models.rwkv7_step,
     "delta": partial(models.gated_delta_rule_step, use_qk_l2norm_in_kernel=True),
     "kda": partial(models.kda_step, use_qk_l2norm_in_kernel=True),
     "ssd": ssd_step,

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, silu, softplus
 from linattn import models
 
 B, T, H, K, V = 2, 37, 4, 8, 16
-NAMES = ["retention", "gla", "rwkv6", "delta", "kda", "ssd"]
+NAMES = ["retention", "gla", "rwkv6", "rwkv7", "delta", "kda", "ssd"]
 
 
 def outer(a, b):
@@ -33,6 +33,11 @@ def gla_step(s, q, k, v, g):
 
 def rwkv6_step(s, r, k, v, w, u):
     return read(r, s + outer(u * k, v)), w.exp()[..., None] * s + outer(k, v)
+
+
+def rwkv7_step(s, r, k, v, w, a, b):
+    s = (w.exp().diag_embed() + outer(b, a)) @ s + outer(k, v)
+    return read(r, s), s
 
 
 def delta_step(s, q, k, v, g, beta):
@@ -80,10 +85,13 @@ def draw(name, batch):
 
     qkv = [normal(H, K), normal(H, K), normal(H, V)]
     groups = [1e3 * normal(2, K), 1e3 * normal(2, K)]  # long, so that l2norm's eps is lost
+    unit = normalize(normal(H, K), dim=-1) if name == "rwkv7" else None
+    low_rank = [] if unit is None else [gate(H, K), -unit, unit * torch.rand_like(unit)]
     return {
         "retention": (models.retention, retention_step, qkv, [], (H, K, V)),
         "gla": (models.gla, gla_step, [*qkv, gate(H, K)], [], (H, K, V)),
         "rwkv6": (models.rwkv6, rwkv6_step, [*qkv, gate(H, K)], [torch.randn(H, K)], (H, K, V)),
+        "rwkv7": (models.rwkv7, rwkv7_step, [*qkv, *low_rank], [], (H, K, V)),
         "delta": (delta, delta_step, [*groups, qkv[2], gate(H), -3 * gate(H)], [], (H, K, V)),
         "kda": (kda, kda_step, [*groups, qkv[2], gate(H, K), -3 * gate(H)], [], (H, K, V)),
         "ssd": (

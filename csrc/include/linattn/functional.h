@@ -1,5 +1,6 @@
-// The three calls. They are those of the Python package, and go through
-// the same operators, autograd included. docs/interface.md describes the arguments.
+// Linear attention's three calls, and RWKV-7's. They are those of the Python package, and go
+// through the same operators, autograd included. docs/interface.md and docs/gates.md describe the
+// arguments.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -46,5 +47,25 @@ LINATTN_API std::tuple<at::Tensor, State> linear_attention_with_state(
 LINATTN_API at::Tensor decode_step(const at::Tensor& query, const at::Tensor& key,
                                    const at::Tensor& value, State& state,
                                    const Options& options = {});
+
+struct Rwkv7Options {
+  double scale = 1;
+  at::Tensor key_padding_mask = {};
+  at::Tensor cu_seqlens = {};  // not for the step
+  at::Tensor slots = {};       // only for the step
+};
+
+// r, k, w, a and b are [B, T, H, K], v and the output are [B, T, H, V], and a state is [N, H, K,
+// V].
+LINATTN_API at::Tensor rwkv7(const at::Tensor& r, const at::Tensor& k, const at::Tensor& v,
+                             const at::Tensor& w, const at::Tensor& a, const at::Tensor& b,
+                             const Rwkv7Options& options = {});
+LINATTN_API std::tuple<at::Tensor, at::Tensor> rwkv7_with_state(
+    const at::Tensor& r, const at::Tensor& k, const at::Tensor& v, const at::Tensor& w,
+    const at::Tensor& a, const at::Tensor& b, const at::Tensor& state = {},
+    const Rwkv7Options& options = {});
+LINATTN_API at::Tensor rwkv7_step(const at::Tensor& r, const at::Tensor& k, const at::Tensor& v,
+                                  const at::Tensor& w, const at::Tensor& a, const at::Tensor& b,
+                                  const at::Tensor& state, const Rwkv7Options& options = {});
 
 }  // namespace linattn

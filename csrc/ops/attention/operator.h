@@ -9,9 +9,10 @@
 namespace linattn::ops::attention {
 
 Operator& get_operator();
+Operator& rwkv7_operator();
 
 // All that run() serves.
-inline auto tables() { return std::array{&get_operator()}; }
+inline auto tables() { return std::array{&get_operator(), &rwkv7_operator()}; }
 
 void run(Call& call, const Cpu& device);
 void run(Call& call, const Cuda& device);

@@ -26,6 +26,7 @@ of rows, and sequence b uses row ``slots[b]``. A negative slot skips the sequenc
 from linattn.models._decayed import gla, gla_step, retention, retention_step
 from linattn.models._delta import gated_delta_rule, gated_delta_rule_step, kda, kda_step
 from linattn.models._rwkv6 import rwkv6, rwkv6_step
+from linattn.models._rwkv7 import rwkv7, rwkv7_step
 from linattn.models._scans import (
     gated_scan,
     gated_scan_step,
@@ -51,6 +52,8 @@ __all__ = [
     "rwkv4_step",
     "rwkv6",
     "rwkv6_step",
+    "rwkv7",
+    "rwkv7_step",
     "selective_scan",
     "selective_scan_step",
     "ssd",
