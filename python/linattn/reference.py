@@ -11,7 +11,7 @@ from torch import Tensor
 from linattn._conv_reference import causal_conv1d, causal_conv1d_with_state
 from linattn._exponential import Exponential
 from linattn._functional import FeatureMap
-from linattn._scan_reference import gated_scan, rwkv4, selective_scan
+from linattn._scan_reference import _scan, _state_dtype, gated_scan, rwkv4, selective_scan
 from linattn._state import State
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "linear_attention",
     "linear_attention_with_state",
     "rwkv4",
+    "rwkv7",
     "selective_scan",
 ]
 
@@ -72,6 +73,35 @@ def linear_attention_with_state(
     """See :func:`linattn.linear_attention_with_state`."""
     options = (feature_map, normalize, eps, scale, key_padding_mask, cu_seqlens, log_decay, beta)
     return _attend(query, key, value, state, True, *options)
+
+
+def rwkv7(
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    *,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """See :func:`linattn.models.rwkv7`."""
+    heads, key_dim = k.shape[2:]
+    factor = key_dim**-0.5 if scale is None else scale
+
+    def step(s: Tensor, *token: Tensor) -> tuple[Tensor, Tensor]:
+        v, r, k, w, a, b = (x.view(heads, 1, -1) for x in token)
+        s = w.mT.exp() * s + b.mT * (a @ s) + k.mT * v
+        return factor * (r @ s).flatten(), s
+
+    empty = v.new_zeros(heads, key_dim, v.size(3), dtype=_state_dtype(r, k, v, a, b))
+    tokens = [x.flatten(2).contiguous() for x in (v, r, k, w, a, b)]
+    out, state = _scan(step, tokens, empty, initial_state, key_padding_mask, cu_seqlens)
+    return out.view(v.shape), state if output_final_state else None
 
 
 def _sequence(q: Tensor, k: Tensor, v: Tensor, s: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
