@@ -13,6 +13,7 @@ import cpu_gates
 import cpu_heads
 import cpu_inputs
 import cpu_models
+import cpu_rules
 import cpu_steps
 import onnxruntime
 import peers
@@ -253,6 +254,7 @@ SECTIONS = {
     "lengths": compare_lengths,
     "inputs": lambda _: cpu_inputs.compare(SHAPES[:3]),
     "gates": lambda _: cpu_gates.compare(SHAPES[:2]),
+    "rules": lambda _: cpu_rules.compare(),
     "heads": lambda _: cpu_heads.compare(),
     "conv": lambda _: cpu_conv.compare(),
     "models": lambda _: cpu_models.compare(),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import linattn
 
-# query, key and value; any of log_decay and beta; for a step, kv, z and perhaps slots
+# query, key and value; any of log_decay, beta, a and b; for a step, kv, z and perhaps slots
 Inputs = dict[str, Tensor]
 Attend = Callable[[Inputs], Tensor]
 Results = Sequence[Tensor]  # the output, then any gradients
@@ -28,6 +28,7 @@ class Rule:
     feature_map: str
     decay_dims: int = 0  # of log_decay: 3 for one per token, 4 for one per channel
     delta: bool = False
+    low_rank: bool = False
 
     @property
     def normalize(self) -> bool:
@@ -41,6 +42,7 @@ RULES = {
     "channel": Rule("identity", decay_dims=4),
     "delta": Rule("l2norm", decay_dims=3, delta=True),
     "kda": Rule("l2norm", decay_dims=4, delta=True),
+    "rwkv7": Rule("identity", decay_dims=4, low_rank=True),
 }
 
 
@@ -76,6 +78,7 @@ class Case:
 CASES = [
     *(Case(rule, (4, 16, 8192, 128)) for rule in RULES),
     Case("delta", (1, 16, 32768, 128)),
+    *(Case(rule, (1, 32, 4096, 64)) for rule in ("kda", "rwkv7")),
     Case("bare", (8, 32, 2048, 256)),
     Case("elu", (8, 32, 4096, 64), torch.float32),
     *(
@@ -83,7 +86,7 @@ CASES = [
         for shape in [(8, 32, 4096, 64), (1, 8, 65536, 128), (8, 8, 1024, 64)]
         for rule in ("bare", "elu")
     ),
-    *(Case(rule, (64, 32, 1, 128)) for rule in ("elu", "delta", "kda")),
+    *(Case(rule, (64, 32, 1, 128)) for rule in ("elu", "delta", "kda", "rwkv7")),
     Case("delta", (4, 16, 1, 128)),
     *(Case(rule, (64, 32, 1, 128), pooled=True) for rule in ("token", "delta")),
 ]
@@ -105,6 +108,11 @@ def draw(case: Case, device: str) -> tuple[Inputs, Tensor]:
         inputs["log_decay"] = gates.transpose(1, 2)
     if rule.delta:
         inputs["beta"] = torch.rand(size[:3], device=device).transpose(1, 2)
+    if rule.low_rank:
+        unit = torch.nn.functional.normalize(torch.randn(size, device=device), dim=3).transpose(
+            1, 2
+        )
+        inputs["a"], inputs["b"] = (x.to(case.dtype) for x in (-unit, unit * torch.rand_like(unit)))
     if case.is_step:
         inputs["kv"] = torch.randn(batch, heads, dim, dim, device=device)
         inputs["z"] = torch.rand(batch, heads, dim if rule.normalize else 0, device=device)
@@ -115,8 +123,19 @@ def draw(case: Case, device: str) -> tuple[Inputs, Tensor]:
     return inputs, upstream
 
 
+def rwkv7(inputs: Inputs, *, reference: bool) -> Tensor:
+    names = ("query", "key", "value", "log_decay", "a", "b")
+    r, k, v, w, a, b = (inputs[name].transpose(1, 2) for name in names)
+    if "kv" in inputs and not reference:
+        return linattn.models.rwkv7_step(r, k, v, w, a, b, inputs["kv"]).transpose(1, 2)
+    call = linattn.reference.rwkv7 if reference else linattn.models.rwkv7
+    return call(r, k, v, w, a, b, initial_state=inputs.get("kv"))[0].transpose(1, 2)
+
+
 def attend(case: Case, inputs: Inputs, *, reference: bool = False) -> Tensor:
     rule = RULES[case.rule]
+    if rule.low_rank:
+        return rwkv7(inputs, reference=reference)
     arguments: dict[str, Any] = {"feature_map": rule.feature_map, "normalize": rule.normalize}
     arguments |= inputs
     if not case.is_step:

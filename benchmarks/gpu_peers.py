@@ -47,7 +47,7 @@ def fla_attend(mode: str, case: Case, x: Inputs) -> Tensor:
     import fla.ops
 
     rule = RULES[case.rule]
-    order = ("query", "key", "value", "log_decay", "beta")
+    order = ("query", "key", "value", "log_decay", "beta", "a", "b")
     q, k, *others = (x[name].transpose(1, 2) for name in order if name in x)
     family, options = {
         "bare": ("linear_attn", {"normalize": False}),
@@ -56,6 +56,7 @@ def fla_attend(mode: str, case: Case, x: Inputs) -> Tensor:
         "channel": ("gla", {}),
         "delta": ("gated_delta_rule", {"use_qk_l2norm_in_kernel": True}),
         "kda": ("kda", {"use_qk_l2norm_in_kernel": True}),
+        "rwkv7": ("rwkv7", {}),
     }[case.rule]
     function = getattr(fla.ops, f"{mode}_{family}")
     if rule.feature_map == "elu":
@@ -65,6 +66,9 @@ def fla_attend(mode: str, case: Case, x: Inputs) -> Tensor:
         function = partial(function, initial_state=state, output_final_state=True)
     if rule.delta:
         function = partial(function, beta=others.pop())
+    if rule.low_rank:  # whose order is r, w, k, v, a, b
+        w = others.pop(1)
+        return function(q, w, k, *others)[0].transpose(1, 2)
     return function(q, k, *others, **options)[0].transpose(1, 2)
 
 
