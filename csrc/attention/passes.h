@@ -29,12 +29,14 @@ LINATTN_INLINE void for_each_token_result(const Problem& problem, Visit visit) {
 // Calls run(pass) for each pass. One must have ended before the next begins.
 template <class Run>
 void run_passes(const Problem& problem, const Plan& plan, Run run) {
+  bool has_forward_sums = false;
   const auto sweep = [&](Pass pass) {
-    if (plan.split.splits()) {
-      const bool forward = sweep_of(pass) == Sweep::kForward;
+    const bool forward = sweep_of(pass) == Sweep::kForward;
+    if (plan.split.splits() && !(forward && has_forward_sums)) {
       run(forward ? Pass::kSumKeys : Pass::kSumQueries);
       run(forward ? Pass::kScanKeys : Pass::kScanQueries);
     }
+    has_forward_sums |= forward && plan.has_transitions;
     run(pass);
   };
   if (task_count(problem, plan) != 0 && !problem.backward) {

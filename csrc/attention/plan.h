@@ -3,6 +3,9 @@
 // A task is one output head of one segment of one sequence. When there are too few heads to keep
 // the machine busy, sequences are cut into several segments: each segment's state is summed on its
 // own, the sums are scanned in a fixed order, and then all segments run side by side.
+//
+// Under a rule that erases, a segment takes S to P S + B. B is its sum, and P, its transition, is
+// K x K. The scan then multiplies by P, or in reverse by P^T. Only the CPU's kernels can do that.
 #pragma once
 
 #include "attention/pass.h"
@@ -49,6 +52,11 @@ struct Plan {
   // With decay, K more numbers per entry: a sum's total log decay, or a checkpoint's <dS, S>.
   Rows decays;
 
+  // If a rule that erases is split. Both directions' sums are then kept, to be found only once.
+  bool has_transitions = false;
+  std::int64_t first_reverse_sum = 0;
+  Rows transitions;  // after the entries: [..., heads, K, K] for each forward sum
+
   // After the entries, if the centre moves: [..., heads, 1, V] for each sum, and for each span.
   Rows sum_centres;
   Rows span_centres;
@@ -60,7 +68,7 @@ struct Plan {
 // Aims at `wanted_tasks`, with segments of at least `min_length` tokens in multiples of `chunk`.
 // It does not read the offsets, which may be on a GPU.
 Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t min_length,
-               std::int64_t chunk);
+               std::int64_t chunk, bool can_use_transitions = false);
 
 std::int64_t workspace_bytes(const Problem& problem, const Plan& plan);
 void attach_workspace(const Problem& problem, Plan& plan, std::byte* workspace);
@@ -69,9 +77,15 @@ LINATTN_INLINE std::int64_t task_count(const Problem& problem, const Plan& plan)
   return plan.slots * problem.heads;
 }
 
-// A pass that only sums has a task for each part of a segment.
+// A pass that only sums has a task for each part of a segment, or two for a segment's columns.
 LINATTN_INLINE std::int64_t task_count(const Problem& problem, const Plan& plan, Pass pass) {
-  return task_count(problem, plan) * (only_sums(pass) ? plan.parts : 1);
+  if (!only_sums(pass)) return task_count(problem, plan);
+  return task_count(problem, plan) * (plan.has_transitions ? 2 : plan.parts);
+}
+
+// The entry of the first sum that a sweep finds of the task's sequence.
+LINATTN_INLINE std::int64_t first_sum(const Plan& plan, const Task& task, Sweep sweep) {
+  return task.first_entry + (sweep == Sweep::kReverse ? plan.first_reverse_sum : 0);
 }
 
 // The shortest span of spans.h. A value that a decay has forgotten stops spoiling gradients within

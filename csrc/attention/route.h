@@ -33,13 +33,14 @@ LINATTN_INLINE Route route_of(const Problem& problem, const Plan& plan, Pass pas
     const int part = static_cast<int>(index % task.parts);  // in the sweep's order
     if (sums_before + part >= task.sums(problem.causal)) return {};
     if (sums_before + part == 0) route.source = Route::kCallers;
-    route.target = task.first_entry + sums_before + part;
+    route.target = first_sum(plan, task, route.sweep) + sums_before + part;
     route.written = writers.slice(forward ? part : task.parts - 1 - part,
                                   ceil_div<std::int64_t>(writers.size(), task.parts));
     return route;
   }
   const int sums_seen = problem.causal ? sums_before : task.sums(false);
-  route.source = sums_seen == 0 ? Route::kCallers : task.first_entry + sums_seen - 1;
+  route.source =
+      sums_seen == 0 ? Route::kCallers : first_sum(plan, task, route.sweep) + sums_seen - 1;
   if (!problem.causal && sums_seen == 0) route.written = writers;
   route.read = forward ? task.queries : task.keys;
   return route;

@@ -27,22 +27,24 @@ _FIELDS = (
     "eps",
     "scale",
     "the number of dimensions of log_decay",
-    "whether key, value or log_decay requires a gradient",  # if so, the backward pass gathers
+    "whether there is a beta",
+    "whether key, value or a gate requires a gradient",  # if so, the backward pass gathers
 )
 
 
 def describe(
     query: Tensor, key: Tensor, value: Tensor, is_causal: bool, feature_map: FeatureMap,
     normalize: bool, eps: float, scale: float | None, log_decay: Tensor | None,
+    beta: Tensor | None,
 ) -> list[Any]:  # fmt: skip
     """A number or a string for each of ``_FIELDS``. Query and key come after a callable φ."""
     default_scale = 1.0 if normalize else key.size(3) ** -0.5
-    in_state = [x for x in (key, value, log_decay) if x is not None]
+    in_state = [x for x in (key, value, log_decay, beta) if x is not None]
     return [
         query.size(0), query.size(1), key.size(1), value.size(1), key.size(3), value.size(3),
         str(value.dtype), is_causal, feature_map if isinstance(feature_map, str) else "a callable",
         normalize, float(eps), default_scale if scale is None else float(scale),
-        0 if log_decay is None else log_decay.dim(),
+        0 if log_decay is None else log_decay.dim(), beta is not None,
         torch.is_grad_enabled() and any(x.requires_grad for x in in_state),
     ]  # fmt: skip
 

@@ -34,7 +34,8 @@ def linear_attention(
     Slices may have any lengths, 0 included; all else must be the same on every rank of ``group``.
     The ranks first compare their shapes and options. Then each sums its own state, they gather
     those sums, and all read side by side. The backward pass gathers too, so either all ranks run it
-    or none. ``beta`` is refused.
+    or none. With ``beta``, each rank's sum comes with the K by K matrix by which its tokens multiply
+    the state before them.
 
     Raises:
         ValueError: on every rank if they disagree, and on the others if one refuses its arguments.
@@ -42,29 +43,28 @@ def linear_attention(
     if dist.get_rank(group) < 0:
         raise ValueError(f"linattn: group must include this process, rank {dist.get_rank()}")
     try:
-        if beta is not None:
-            raise ValueError(
-                "linattn: beta must be None across ranks, because the delta rule's states cannot "
-                "be summed; pass the state from rank to rank with linear_attention_with_state"
-            )
         check_constants(eps=eps, scale=scale)
-        value, log_decay = autocast(value), autocast_gates(log_decay)
+        value, log_decay, beta = autocast(value), autocast_gates(log_decay), autocast_gates(beta)
         if isinstance(feature_map, Exponential):
             q, k = zero_ignored(query, key, key_padding_mask, None)
             q, k, v, used_eps = map_tokens(feature_map, q, k, value, normalize, eps)
             fused = "identity"
-            if log_decay is not None and log_decay.dtype == value.dtype:
-                log_decay = log_decay.to(v.dtype)
+            log_decay, beta = (
+                x.to(v.dtype) if x is not None and x.dtype == value.dtype else x
+                for x in (log_decay, beta)
+            )
         else:
             q, k, fused = map_features(query, key, feature_map, key_padding_mask, None)
             q, k, v, used_eps = autocast(q), autocast(k), value, eps
         options = {"feature_map": fused, "normalize": normalize, "eps": used_eps, "scale": scale}
-        per_key = {"key_padding_mask": key_padding_mask, "log_decay": log_decay}
+        per_key = {"key_padding_mask": key_padding_mask, "log_decay": log_decay, "beta": beta}
         _check(q, k, v, is_causal, options, per_key)
     except Exception:  # the other ranks are waiting to compare
         _ranks.report_refusal([query, key, value], group)
         raise
-    call = _ranks.describe(q, k, value, is_causal, feature_map, normalize, eps, scale, log_decay)
+    call = _ranks.describe(
+        q, k, value, is_causal, feature_map, normalize, eps, scale, log_decay, beta
+    )
     _ranks.require_agreement(call, q.device, group)
     return _attend(q, k, v, is_causal, options, per_key, group).to(value.dtype)
 
@@ -91,12 +91,22 @@ def _attend(
 ) -> Tensor:  # fmt: skip
     forward, normalize = torch.ops.linattn._forward, options["normalize"]
     log_decay, mask = per_key["log_decay"], per_key["key_padding_mask"]
-    # The first call is for its state alone. With decay it must be causal, and so needs queries.
-    decays = log_decay is not None
-    no_query = key.new_zeros(()).expand_as(key) if decays else query[:, :, :0]
-    _, kv, z, _ = forward(no_query, key, value, True, is_causal=decays, **options, **per_key)
+    # The first call is for its state alone. With gates it must be causal, and so needs queries.
+    erases = per_key["beta"] is not None
+    gated = erases or log_decay is not None
+    no_query = key.new_zeros(()).expand_as(key) if gated else query[:, :, :0]
+    _, kv, z, _ = forward(no_query, key, value, True, is_causal=gated, **options, **per_key)
     local = torch.cat([kv, z[..., None]], 3) if normalize else kv
-    before = _Exchange.apply(local, _total(log_decay, mask, key, local), is_causal, group)
+    if erases:  # the transition is what becomes of the identity if all values are 0
+        size = key.size(3)
+        zeros = value.new_zeros(()).expand(*value.shape[:3], size)
+        identity = torch.eye(size, dtype=kv.dtype, device=kv.device).expand(*kv.shape[:3], size)
+        transition = forward(
+            no_query, key, zeros, True, identity, z.detach(), True, **options, **per_key
+        )[1]
+    else:
+        transition = _total(log_decay, mask, key, local).exp()
+    before = _Exchange.apply(local, transition, is_causal, group)
     kv, z = (before[..., :-1], before[..., -1]) if normalize else (before, z.detach())
     if not is_causal:  # the state already holds this rank's keys
         key, value, per_key = key[:, :, :0].detach(), value[:, :, :0].detach(), {}
@@ -116,36 +126,50 @@ def _total(log_decay: Tensor | None, mask: Tensor | None, key: Tensor, state: Te
 
 
 class _Exchange(torch.autograd.Function):
-    """The state that this rank starts from: that of the ranks before it, or of all."""
+    """The state that this rank starts from: that of the ranks before it, or of all.
+
+    A rank takes the state S before it to ``transition·S + local``. The transition is a matrix, a
+    column that stands for a diagonal one, or empty for the identity.
+    """
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, log_decay: Tensor, is_causal: bool, group: Any) -> Tensor:
+    def forward(ctx: Any, local: Tensor, transition: Tensor, is_causal: bool, group: Any) -> Tensor:
         rank, width = dist.get_rank(group), local.size(3)
-        gathered = _ranks.gather(torch.cat([local, log_decay], 3), group)
-        states, decays = gathered[..., :width], gathered[..., width:].exp()
+        gathered = _ranks.gather(torch.cat([local, transition], 3), group)
+        states, transitions = gathered[..., :width], gathered[..., width:].clone()
         ctx.is_causal, ctx.group = is_causal, group
-        before = _fold(states[:rank], decays[:rank]) if is_causal else states.sum(0)
-        ctx.save_for_backward(decays, before if decays.size(4) else None)
+        before = _fold(states[:rank], transitions[:rank]) if is_causal else states.sum(0)
+        ctx.save_for_backward(transitions, before if transition.size(3) else None)
         return before
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (decays, before), rank = ctx.saved_tensors, dist.get_rank(ctx.group)
+        (transitions, before), rank = ctx.saved_tensors, dist.get_rank(ctx.group)
         grads = _ranks.gather(grad, ctx.group)
         if not ctx.is_causal:
             return grads.sum(0), None, None, None
-        after = _fold(grads[rank + 1 :].flip(0), decays[rank + 1 :].flip(0))
+        are_matrices = transitions.size(4) > 1
+        later = (transitions.mT if are_matrices else transitions)[rank + 1 :]
+        after = _fold(grads[rank + 1 :].flip(0), later.flip(0))
         if before is None:
             return after, None, None, None
-        return after, (after * before).sum(3, keepdim=True) * decays[rank], None, None
+        if are_matrices:
+            return after, _product(after, before.mT), None, None
+        return after, (after * before).sum(3, keepdim=True), None, None
 
 
-def _fold(states: Tensor, decays: Tensor) -> Tensor:
-    """The sum over dimension 0, where each rank's decay acts on all before it."""
-    if decays.size(4) == 0:
+def _fold(states: Tensor, transitions: Tensor) -> Tensor:
+    """The sum over dimension 0, where each rank's transition acts on all before it."""
+    if transitions.size(4) == 0:
         return states.sum(0)
+    multiply = _product if transitions.size(4) > 1 else torch.mul
     total = states.new_zeros(states.shape[1:])
-    for state, decay in zip(states, decays, strict=True):
-        total = total * decay + state
+    for state, transition in zip(states, transitions, strict=True):
+        total = multiply(transition, total) + state
     return total
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """In float64, which neither autocast nor a setting for tf32 rounds."""
+    return (a.double() @ b.double()).to(a.dtype)

@@ -80,6 +80,25 @@ TEST(Conv, FollowsTorchsOwnAndContinuesByAStep) {
   EXPECT_THROW(causal_conv1d_step(last, weight, {}, state, {.cu_seqlens = rows}), c10::ValueError);
 }
 
+TEST(Rwkv7, ContinuesByAStep) {
+  const at::Tensor x = at::rand({6, 2, 9, 3, 4}, at::kDouble) - 1;
+  const auto part = [&](int first, int count) { return x.narrow(2, first, count).unbind(); };
+  const auto all = part(0, 9);
+  const auto start = part(0, 8);
+  const auto last = part(8, 1);
+  const Rwkv7Options half{.scale = 0.5};
+  const at::Tensor whole = rwkv7(all[0], all[1], all[2], all[3], all[4], all[5], half);
+  const auto [out, state] =
+      rwkv7_with_state(start[0], start[1], start[2], start[3], start[4], start[5]);
+  EXPECT_TRUE(out.allclose(2 * whole.narrow(1, 0, 8)));
+  const at::Tensor next =
+      rwkv7_step(last[0], last[1], last[2], last[3], last[4], last[5], state, half);
+  EXPECT_TRUE(next.allclose(whole.narrow(1, 8, 1)));
+  EXPECT_THROW(
+      rwkv7(all[0], all[1], all[2], all[3], all[4], all[5], {.slots = torch::tensor({0, 1})}),
+      c10::ValueError);
+}
+
 TEST(Module, IsAnOrdinaryTorchModule) {
   nn::LinearAttention layer(nn::LinearAttentionOptions{
       .embed_dim = 8, .num_heads = 4, .is_causal = false, .num_kv_heads = 2, .bias = false});

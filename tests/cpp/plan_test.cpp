@@ -28,6 +28,18 @@ TEST(Plan, SplitsOnlyWhenHeadsAreFew) {
   EXPECT_EQ(make_plan(problem, 1 << 20, 1024, 16).split.count, 4);
 }
 
+TEST(Plan, SplitsTheDeltaRuleOnlyWithTransitionsThatPay) {
+  Problem problem;
+  problem.batch = problem.sequences = problem.heads = problem.beta.width = 1;
+  problem.key_dim = problem.value_dim = 128;
+  problem.query_length = problem.key_length = 4096;
+  EXPECT_EQ(make_plan(problem, 4, 128, 16).split.count, 1);
+  EXPECT_EQ(make_plan(problem, 4, 128, 16, true).split.count, 4);
+  EXPECT_EQ(make_plan(problem, 64, 128, 16, true).split.count, 16);
+  problem.value_dim = 8;
+  EXPECT_EQ(make_plan(problem, 4, 128, 16, true).split.count, 2);
+}
+
 TEST(Plan, EachPackedTokenHasOneTaskAndEachSumOneEntry) {
   std::mt19937 random(0);
   for (int round = 0; round < 2000; ++round) {

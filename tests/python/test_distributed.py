@@ -18,6 +18,8 @@ from contract import (
     F32,
     F64,
     FLOAT32_DQ_FROM_STATE,
+    GATES,
+    RULES,
     assert_within,
     gates,
     tokens,
@@ -30,7 +32,7 @@ from linattn.feature_maps import RandomFeatures
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
-def check_slices(lengths, dtype=F64, group=None, decay="", **options):
+def check_slices(lengths, dtype=F64, group=None, rule="", **options):
     """Compare this rank's output and gradients with the reference on the whole sequence."""
     torch.manual_seed(0)
     whole = tokens((2, 2, sum(lengths), 16), "cpu", dtype, heads=(4, 1), value_dim=8, mean=1.0)
@@ -39,16 +41,20 @@ def check_slices(lengths, dtype=F64, group=None, decay="", **options):
     def mine(x, dim=2):
         return x if x.dim() == 1 else x.split(lengths, dim)[dist.get_rank(group)]
 
-    whole += gates(decay, whole, strength=0.05).values()
+    options |= gates(rule, whole, strength=0.05)
+    names = [name for name in GATES if name in options]
+    whole += [options.pop(name) for name in names]
+    if "beta" in names:  # so that the first rank still matters in the last
+        whole[-1] *= min(1, 50 / sum(lengths))
     for x in whole[1:]:
         if x.dim() > 1:
             x.movedim(2, 1)[mask] = torch.nan
-    if decay == "channel":
+    if rule.endswith("channel"):
         whole[3][0, 0, lengths[0] // 2] = -torch.inf
 
     def attend(call, inputs, upstream, **more):
         leaves = [x.detach().requires_grad_() for x in inputs]
-        out = call(*leaves[:3], log_decay=leaves[3] if decay else None, **options, **more)
+        out = call(*leaves[:3], **dict(zip(names, leaves[3:], strict=True)), **options, **more)
         return out, *torch.autograd.grad(out, leaves, upstream)
 
     actual = attend(
@@ -78,7 +84,11 @@ def check_traffic(ranks):
             check_slices([length] * ranks, is_causal=True)
         sent.append([call.args[1].numel() for call in gather.call_args_list])
     state = 2 * 2 * 16 * (8 + 1)
-    assert sent == [[14, state, state]] * 2  # the options, and one state each way, at any length
+    assert sent == [[15, state, state]] * 2  # the options, and one state each way, at any length
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
+        check_slices([10] * ranks, rule="delta+token", is_causal=True)
+    sizes = [call.args[1].size(-1) for call in gather.call_args_list]
+    assert sizes == [15, 8 + 16, 8]  # the transitions go only forward
 
 
 def check_disagreement(rank, ranks):
@@ -110,13 +120,17 @@ def check_disagreement(rank, ranks):
     for message, changes in {
         "must have key's length": {"query": x[:, :, :3]},
         "value must be on query's device": {"value": x.to("meta")},
-        "beta must be None": {"beta": x[..., 0]},
+        "needs normalize=False": {"beta": x[..., 0]},
         "scale is a constant, but got a tensor": {"scale": torch.nn.Parameter(torch.ones(()))},
         "eps is a constant, but got a tensor": {"eps": torch.nn.Parameter(torch.ones(()))},
     }.items():
         expected = message if rank == ranks - 1 else f"rank {ranks - 1} refused its arguments"
         with pytest.raises((TypeError, ValueError), match=expected):
             attend(changes)
+    with pytest.raises(ValueError, match="whether there is a beta must be the same on every rank"):
+        linattn.distributed.linear_attention(
+            **same, normalize=False, beta=x[..., 0] if rank else None
+        )
     assert_within(attend({"scale": 1.0}), x, BOUNDS[F32])
     assert linattn.distributed.linear_attention(*[x.to("meta")] * 3).is_meta
 
@@ -129,6 +143,9 @@ def check_compiled(rank):
         inputs = tokens((2, 2, length + rank, 8), "cpu")
         expected = linattn.distributed.linear_attention(*inputs, is_causal=True)
         assert torch.equal(attend(*inputs, is_causal=True), expected)
+    delta = gates("delta+token", inputs) | {"is_causal": True}
+    expected = linattn.distributed.linear_attention(*inputs, **delta)
+    assert torch.equal(attend(*inputs, **delta), expected)
     with pytest.raises(RuntimeError, match="all ranks must have the same options"):
         attend(*tokens((2 + rank, 2, 4, 8), "cpu"), is_causal=True)
 
@@ -175,12 +192,13 @@ def run_rank(rank, ranks, store):
         check_slices(
             [9] * ranks, is_causal=is_causal, feature_map=torch.sigmoid, eps=2.0, scale=0.5
         )
-    for decay in ("constant", "token", "channel"):
+    for rule in RULES:
         for lengths in ([33, 20, 5], [4, 0, 20]):
-            check_slices(lengths[:ranks], decay=decay, is_causal=True, normalize=lengths[1] > 0)
+            check_slices(lengths[:ranks], rule=rule, is_causal=True, normalize=lengths[1] > 0)
+    for dtype in (F32, BF16):
+        for rule in ("delta", "delta+channel"):
+            check_slices([150] * ranks, dtype, rule=rule, is_causal=True)
     x = torch.zeros(1, 1, 4, 8)
-    with pytest.raises(ValueError, match="beta must be None across ranks"):
-        linattn.distributed.linear_attention(x, x, x, is_causal=True, beta=x[..., 0])
     with pytest.raises(ValueError, match="query must have key's length"):
         linattn.distributed.linear_attention(x[:, :, :3], x, x, is_causal=True)
     pair = dist.new_group([ranks - 2, ranks - 1])

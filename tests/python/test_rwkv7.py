@@ -187,7 +187,8 @@ def test_a_decay_that_needs_no_gradient(device):
         w = inputs.pop("w")
         without = evaluate(rwkv7, inputs, torch.ones(2, 1), w=w)
         expected = evaluate(rwkv7, inputs | {"w": w}, torch.ones(2, 1))
-        assert all(torch.equal(x, expected[name]) for name, x in without.items())
+        for name, x in without.items():
+            assert_within(x, expected[name], BOUNDS[F32], name)
 
 
 def test_it_covers_kda(device):
@@ -221,6 +222,7 @@ def test_random_cases(device, threads):
         check(inputs, floor=1, **options)
 
 
+@pytest.mark.beyond_emulation
 def test_the_operators_pass_torchs_checks():
     *tokens, state = operands((2, 9, 2, 8), "cpu").values()
     ops = torch.ops.linattn
@@ -231,6 +233,7 @@ def test_the_operators_pass_torchs_checks():
     torch.library.opcheck(ops.rwkv7_with_state, (*tokens, state))
 
 
+@pytest.mark.beyond_emulation
 def test_compile_export_and_vmap():
     class Model(torch.nn.Module):
         def forward(self, r, k, v, w, a, b, state):

@@ -57,7 +57,7 @@ void run_chunks(const Problem& problem, const Threads& threads, const Kernels& k
   const std::int64_t longest = greater(problem.key_length, problem.query_length);
   const auto tokens = round_up<std::int64_t>(greater<std::int64_t>(longest, 1), kChunk);
   const int workers = worker_count(threads, problem, tokens, kChunkedWorkPerThread);
-  Plan plan = make_plan(problem, workers, kMinSegment, kChunk);
+  Plan plan = make_plan(problem, workers, kMinSegment, kChunk, /*can_use_transitions=*/true);
   const auto workspace =
       std::make_unique_for_overwrite<std::byte[]>(workspace_bytes(problem, plan));
   attach_workspace(problem, plan, workspace.get());

@@ -28,8 +28,9 @@ void sweep_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue)
 template <class T>
 void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
   if (is_scan(pass)) {
+    const auto scan_sums = plan.has_transitions ? scan_transitions<T> : scan<T>;
     for (std::int64_t i = 0; take(queue, i);)
-      scan<T>(problem, plan, sweep_of(pass), locate(problem, plan, i));
+      scan_sums(problem, plan, sweep_of(pass), locate(problem, plan, i));
   } else if (pass == Pass::kDecayGrad) {
     for (std::int64_t i = 0; take(queue, i);)
       sum_decay_grads<T>(problem, plan, locate(problem, plan, i));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attention/sweep.h"
+#include "cpu/attention/transitions.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
@@ -10,7 +11,7 @@ class RouteRunner : SweepPass {
  public:
   using SweepPass::SweepPass;
 
-  void run(const Route& route) {
+  __attribute__((noinline)) void run(const Route& route) {
     const Task& task = route.task;
     start(route);
     this->open(route);
@@ -62,7 +63,7 @@ class RouteRunner : SweepPass {
       std::memcpy(plan_.sum_centres.at(route.target, head), centre_.get(),
                   problem_.value_dim * sizeof(T));
     }
-    if (problem_.log_decay) sum_decay<T>(problem_, plan_, route);
+    if (problem_.log_decay && !plan_.has_transitions) sum_decay<T>(problem_, plan_, route);
     state_.store_to(plan_.states, route.target, head);
   }
 
@@ -106,6 +107,16 @@ class RouteRunner : SweepPass {
 // One worker of a pass that sweeps.
 template <class T, class SweepPass>
 void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  if (only_sums(pass) && plan.has_transitions) {
+    const auto sum = [](const Problem& columns, const Plan& stores, const Route& route) {
+      RouteRunner<T, SweepPass>(columns, stores).run(route);
+    };
+    for (std::int64_t index = 0; take(queue, index);) {
+      if (const Route route = route_of(problem, plan, pass, index / 2); route.task)
+        sum_columns<T>(problem, plan, route, index % 2 == 1, sum);
+    }
+    return;
+  }
   RouteRunner<T, SweepPass> runner(problem, plan);
   for (std::int64_t index = 0; take(queue, index);) {
     if (const Route route = route_of(problem, plan, pass, index); route.task) runner.run(route);

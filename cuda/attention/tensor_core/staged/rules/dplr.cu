@@ -284,7 +284,7 @@ class ColumnSweep<Dplr<kDType>, kKeyTiles> : ColumnAccess<Dplr<kDType>, kKeyTile
       const auto& second_writers = feed.second_writers();
       if (active_) state_.template read<V::kValueTerms>(second_writers.tiles, du);
       const auto& writers = feed.writers();
-      if (active_) state_.template read<V::kStateTerms>(writers.tiles, dv);
+      if (active_) state_.template read<V::kValueTerms>(writers.tiles, dv);
 
       const auto& matrices = feed.matrices();
       Given upstream[V::kTiles];

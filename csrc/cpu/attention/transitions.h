@@ -1,0 +1,74 @@
+// Splits a sequence under a rule that erases; see attention/plan.h.
+//
+// The columns of a state are independent, so any of them are summed as a problem of their own. P is
+// what becomes of the identity if all values are 0.
+#pragma once
+
+#include "attention/route.h"
+#include "cpu/attention/state.h"
+
+namespace linattn::cpu::attention::LINATTN_ISA {
+
+// One of a segment's two tasks. They are B and P, or the halves of B where no P is needed: the
+// first segment starts from the caller's state, and a reverse sweep finds P already there.
+// sum(problem, plan, route) takes a route of the summing pass.
+template <class T, class Sum>
+void sum_columns(Problem problem, Plan plan, Route route, bool is_second, Sum sum) {
+  if (is_second) plan.states.z = {};
+  if (route.sweep == Sweep::kReverse || route.source == Route::kCallers) {
+    const int middle = lesser(padded(problem.value_dim / 2), problem.value_dim);
+    const auto skip_half = [&](Rows& rows, DType dtype) {
+      if (rows && is_second) rows.data += middle * size_of(dtype);
+    };
+    for (Rows* rows : {&problem.value, &problem.grad.out}) skip_half(*rows, problem.dtype);
+    for (Rows* rows : {&problem.initial.kv, &problem.grad.final.kv, &plan.states.kv})
+      skip_half(*rows, state_dtype(problem.dtype));
+    problem.value_dim = is_second ? problem.value_dim - middle : middle;
+    if (problem.value_dim > 0) sum(problem, plan, route);
+  } else if (is_second) {
+    const Matrix<T> zeros(1, problem.key_dim);
+    const Matrix<T> identity(problem.key_dim, problem.key_dim);
+    for (int k = 0; k < problem.key_dim; ++k) identity[k][k] = 1;
+    problem.value_dim = problem.key_dim;
+    problem.value = {reinterpret_cast<std::byte*>(zeros.data)};
+    problem.initial = {{reinterpret_cast<std::byte*>(identity.data), 0, 0,
+                        identity.stride * std::int64_t{sizeof(T)}},
+                       {}};
+    route.source = Route::kCallers;
+    plan.states.kv = plan.transitions;
+    sum(problem, plan, route);
+  } else {
+    sum(problem, plan, route);
+  }
+}
+
+// Turns a sequence's sums into the states after their segments. Its first task does all of it.
+template <class T>
+void scan_transitions(const Problem& problem, const Plan& plan, Sweep sweep, const Task& task) {
+  const int count = task.sums(true);
+  if (!task || task.segment != 0 || count < 2) return;
+  const bool forward = sweep == Sweep::kForward;
+  const std::int64_t first = first_sum(plan, task, sweep);
+  State<T> before(problem);
+  State<T> after(problem);
+  Matrix<T> stored(padded(problem.key_dim), problem.key_dim);
+  Matrix<T> transposed(padded(problem.key_dim), problem.key_dim);
+  for (int i = 1; i < count; ++i) {
+    const std::int64_t segment = task.first_entry + (forward ? i : count - i);
+    for (int k = 0; k < problem.key_dim; ++k)
+      std::memcpy(stored[k], plan.transitions.at(segment, task.head, k),
+                  problem.key_dim * sizeof(T));
+    if (!forward) transposed.transpose_from(stored);
+    const View<T> transition = forward ? stored : transposed;
+    before.load_from(plan.states, first + i - 1, task.head);
+    after.load_from(plan.states, first + i, task.head);
+    for_each_tile<T>(after.kv.rows, after.kv.columns, [&](auto tile) LINATTN_LAMBDA {
+      tile.add_product(transition, before.kv, 0, problem.key_dim);
+      tile.store_to(after.kv, [&](Vec<T> sum, int k, int c)
+                                  LINATTN_LAMBDA { return load(after.kv[k] + c) + sum; });
+    });
+    after.store_to(plan.states, first + i, task.head);
+  }
+}
+
+}  // namespace linattn::cpu::attention::LINATTN_ISA
