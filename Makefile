@@ -39,7 +39,7 @@ endef
 demo: build
 	$(VENV)/bin/python examples/train_lm.py $(DEMO_ARGS)
 
-test: build-tests $(VENV)/.extra-test $(VENV)/older
+test: build-tests $(VENV)/.extra-test $(VENV)/older $(VENV)/fla
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(JOBS) --maxprocesses=4
 
@@ -100,6 +100,10 @@ $(VENV)/.torch-prefix: $(VENV)/.ready
 # For tests/python/test_transformers_setups.py: the last release with the older kind of layers.
 $(VENV)/older: | $(VENV)/bin/python
 	$(PIP) --no-deps --no-compile --target $@ 'transformers==5.24.*'
+
+# For the tests of linattn.compat. It stays off the path, where transformers would import it.
+$(VENV)/fla: | $(VENV)/bin/python
+	$(PIP) --no-deps --no-compile --target $@ fla-core==0.6.2 flash-linear-attention==0.6.2
 
 LIST_EXTRA = import sys, tomli; project = tomli.load(open("pyproject.toml", "rb"))["project"]; \
   print(*project["optional-dependencies"][sys.argv[1]], sep="\n")

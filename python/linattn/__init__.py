@@ -2,6 +2,7 @@
 
 from linattn import (
     _transforms,  # noqa: F401  (registers its rules)
+    compat,
     distributed,
     feature_maps,
     integrations,
@@ -25,6 +26,7 @@ __all__ = [
     "causal_conv1d_step",
     "causal_conv1d_with_state",
     "cmake_prefix_path",
+    "compat",
     "decode_step",
     "distributed",
     "feature_maps",

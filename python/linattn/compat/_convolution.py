@@ -1,0 +1,126 @@
+"""The short convolution on ``[B, T, C]``, with states as other packages keep them.
+
+Such a state, a history, is ``[N, C, L]``: the last L inputs, oldest first. L is usually W, though
+only the last W - 1 are read again.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from linattn._conv import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
+from linattn._transforms import without_autocast
+from linattn.compat._checks import check_dims, check_given
+from linattn.compat._in_place import check_slots, needs_gradient, update_rows
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None,
+    history: Tensor | None = None, cu_seqlens: Tensor | None = None, mask: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """The output has x's dtype, also under autocast, since callers keep x and y in one cache."""
+    weight, bias, activation = _operands(x, weight, bias, activation)
+    with without_autocast(x):
+        if history is None:
+            return causal_conv1d(
+                x, weight, bias, activation=activation, cu_seqlens=cu_seqlens, key_padding_mask=mask
+            )
+        state = _beside(x, history[..., _unread(history, weight) :])
+        return causal_conv1d_with_state(
+            x, weight, bias, state, activation=activation, cu_seqlens=cu_seqlens,
+            key_padding_mask=mask,
+        )[0]  # fmt: skip
+
+
+def last_inputs(
+    x: Tensor, history: Tensor | None, count: int, cu_seqlens: Tensor | None = None
+) -> Tensor:
+    """The history of ``count`` inputs after x, given that before it. None is zeros."""
+    if cu_seqlens is None:
+        recent = x[:, max(x.size(1) - count, 0) :].mT
+        if history is None:
+            return pad(recent, (count - recent.size(2), 0)).contiguous()
+        return torch.cat([history[..., recent.size(2) :].to(x.dtype), recent], 2).contiguous()
+    # Column j holds the token `count - j` before its sequence's end, if the sequence has one.
+    columns = torch.arange(count, device=x.device) + cu_seqlens.diff()[:, None]
+    tokens = (cu_seqlens[:-1, None] + columns - count).clamp(min=0)
+    recent = (x[0] if x.size(1) else x.new_zeros(1, x.size(2)))[tokens].mT
+    columns = columns[:, None].expand(recent.shape)
+    older = 0 if history is None else history.gather(2, columns.clamp(max=count - 1)).to(x.dtype)
+    return recent.where(columns >= count, older).contiguous()
+
+
+def advance(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, history: Tensor,
+    slots: Tensor | None = None, positions: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Convolve, and update ``history`` in place. With ``positions``, ``[B]``, each of its rows is a
+    ring whose oldest input is at that position."""
+    weight, bias, activation = _operands(x, weight, bias, activation)
+    unread, length = _unread(history, weight), history.size(2)
+    check_slots("conv_state_indices", slots, x.size(0), history)
+    can_step = (
+        x.size(1) == 1
+        and positions is None
+        and (unread == 0 or (slots is None and unread < length))
+        and _takes(x, history)
+        and not needs_gradient(x, weight, bias, history)
+    )
+    if can_step:
+        older = history[..., 1 : unread + 1].clone()
+        with without_autocast(x):
+            y = causal_conv1d_step(
+                x, weight, bias, history[..., unread:], activation=activation, slots=slots
+            )
+        history[..., :unread] = older
+        return y
+
+    def run(rows: Tensor) -> tuple[Tensor, Tensor]:
+        if positions is not None:
+            rows = _rotated(rows, positions)
+        y = convolve(x, weight, bias, activation, rows)
+        rows = last_inputs(x.to(rows.dtype), rows, length)
+        return y, rows if positions is None else _rotated(rows, -positions - x.size(1))
+
+    return update_rows(history, slots, run)
+
+
+def _rotated(rows: Tensor, first: Tensor) -> Tensor:
+    """Each row from its column ``first`` on, wrapping round."""
+    columns = torch.arange(rows.size(2), device=rows.device) + first[:, None, None]
+    return rows.gather(2, (columns % max(rows.size(2), 1)).expand(rows.shape))
+
+
+def _operands(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
+) -> tuple[Tensor, Tensor | None, str | None]:
+    check_dims("weight", weight, "C, W")
+    check_given(weight.shape[:1], bias=bias)
+    if activation not in (None, "silu", "swish"):
+        raise NotImplementedError(
+            f"linattn: activation must be None, 'silu' or 'swish', got {activation!r}"
+        )
+    return _beside(x, weight), None if bias is None else _beside(x, bias), activation and "silu"
+
+
+def _unread(history: Tensor, weight: Tensor) -> int:
+    check_dims("the state", history, "N, C, L")
+    if history.size(2) < weight.size(1) - 1:
+        raise ValueError(
+            f"linattn: the state must hold at least {weight.size(1) - 1} inputs for a weight of "
+            f"shape {list(weight.shape)}, got shape {list(history.shape)}"
+        )
+    return history.size(2) - weight.size(1) + 1
+
+
+def _takes(x: Tensor, operand: Tensor) -> bool:
+    """Whether the operator takes the operand's dtype beside x."""
+    return operand.dtype in (x.dtype, torch.promote_types(x.dtype, torch.float32))
+
+
+def _beside(x: Tensor, operand: Tensor) -> Tensor:
+    """The operand in a dtype that the operator takes. One that is not floating is left for the
+    operator to report."""
+    if _takes(x, operand) or not operand.is_floating_point():
+        return operand
+    return operand.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,58 @@
+"""Updates in place that linattn's steps cannot make: of a state that needs converting, over
+several tokens, or with gradients. They run a whole-sequence function on a copy of the rows."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from linattn._rows import check_writable
+from linattn.compat._checks import check_indices, check_shape
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def check_slots(name: str, slots: Tensor | None, batch: int, pool: Tensor) -> None:
+    """As in the steps, the values are checked only on the CPU, where that costs no waiting."""
+    if slots is None:
+        check_shape((batch, *pool.shape[1:]), **{"the state": pool})
+        return
+    check_indices(name, slots, (batch,), pool.device)
+    if slots.is_cpu and not torch.compiler.is_compiling():
+        rows = [row for row in slots.tolist() if row >= 0]
+        if len(set(rows)) < len(rows) or max(rows, default=-1) >= pool.size(0):
+            raise ValueError(
+                f"linattn: {name} must be distinct rows of a state with {pool.size(0)}, got {rows}"
+            )
+
+
+def update_rows(
+    pool: Tensor, slots: Tensor | None, run: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> Tensor:
+    """Give ``run`` the rows at ``slots``, store the rows that it returns, and return its output.
+
+    A sequence whose slot is negative, or on a GPU too large, is skipped, and its output is 0.
+    """
+    check_writable("the state", pool)
+    if slots is None:
+        out, new = run(pool.clone())  # the backward pass needs the rows as they were
+        pool.copy_(new)
+        return out
+    used = (slots >= 0) & (slots < pool.size(0))
+    slots = slots.where(used, 0)
+    old = pool[slots] if pool.size(0) else pool.new_zeros(len(slots), *pool.shape[1:])
+    out, new = run(old)
+    if len(slots) and pool.size(0):
+        # Leaving out the skipped sequences would wait for a GPU. So each repeats the write of the
+        # first that is used, or, if none is, writes row 0 back as it was.
+        new = new.to(pool.dtype).where(_per_row(used, new), old)
+        own = torch.arange(len(slots), device=slots.device)
+        source = own.where(used, used.byte().argmax())
+        pool[slots[source]] = new.where(_per_row(source == own, new), new[source].detach())
+    return out.where(_per_row(used, out), 0)
+
+
+def _per_row(flags: Tensor, like: Tensor) -> Tensor:
+    return flags.view(-1, *[1] * (like.dim() - 1))

@@ -1,0 +1,140 @@
+"""The recurrences of flash-linear-attention, and its convolution, on :mod:`linattn.models`.
+
+All that ``fla.ops`` spreads over submodules is here in one. Tokens are ``[B, T, heads, D]``. The
+``chunk_``, ``fused_chunk_``, ``fused_recurrent_`` and ``parallel_`` forms of a recurrence run the
+same kernels, are all differentiable, and leave ``initial_state`` as it was.
+
+- ``state_v_first``, or ``transpose_state_layout``: states are ``[N, H, V, K]``.
+- ``use_gate_in_kernel``: g goes through :func:`fused_kda_gate` first.
+- ``use_beta_sigmoid_in_kernel``: beta goes through a sigmoid, doubled by ``allow_neg_eigval``.
+- Options that only tune flash-linear-attention's kernels, such as ``chunk_size``, have no effect.
+  Any other that linattn lacks raises ``NotImplementedError``.
+"""
+
+from linattn.compat.fla._call import fused_kda_gate
+from linattn.compat.fla._conv import causal_conv1d, causal_conv1d_update
+from linattn.compat.fla._decayed import (
+    chunk_gla,
+    chunk_lightning_attn,
+    chunk_retention,
+    chunk_simple_gla,
+    fused_chunk_simple_gla,
+    fused_recurrent_gla,
+    fused_recurrent_lightning_attn,
+    fused_recurrent_retention,
+    fused_recurrent_simple_gla,
+    parallel_retention,
+    parallel_simple_gla,
+)
+from linattn.compat.fla._delta import (
+    chunk_delta_rule,
+    chunk_gated_delta_product,
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_delta_rule,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
+from linattn.compat.fla._lightnet import chunk_lightnet
+from linattn.compat.fla._linear import (
+    chunk_linear_attn,
+    fused_recurrent_linear_attn,
+    parallel_based,
+    parallel_rebased,
+)
+from linattn.compat.fla._preconditioned import (
+    chunk_precond_gated_delta_rule,
+    chunk_precond_kda,
+    fused_recurrent_precond_gated_delta_rule,
+    fused_recurrent_precond_kda,
+)
+from linattn.compat.fla._rwkv import (
+    chunk_dplr_delta_rule,
+    chunk_iplr_delta_rule,
+    chunk_rwkv6,
+    chunk_rwkv7,
+    fused_mul_recurrent_rwkv7,
+    fused_recurrent_dplr_delta_rule,
+    fused_recurrent_hgrn,
+    fused_recurrent_rwkv4,
+    fused_recurrent_rwkv6,
+    fused_recurrent_rwkv7,
+)
+from linattn.compat.fla._two_keys import (
+    chunk_comba,
+    chunk_gdn2,
+    fused_recurrent_comba,
+    fused_recurrent_gdn2,
+)
+
+# These need no signature of their own.
+chunk_gdn = chunk_gated_delta_rule
+chunk_hgrn = fused_recurrent_hgrn
+fused_chunk_based = parallel_based
+fused_chunk_delta_rule = chunk_delta_rule
+fused_chunk_gla = chunk_gla
+fused_chunk_linear_attn = chunk_linear_attn
+fused_chunk_retention = chunk_retention
+fused_recurrent_gdn = fused_recurrent_gated_delta_rule
+fused_recurrent_iplr_delta_rule = chunk_iplr_delta_rule
+fused_recurrent_lightnet = chunk_lightnet
+
+__all__ = [
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "chunk_comba",
+    "chunk_delta_rule",
+    "chunk_dplr_delta_rule",
+    "chunk_gated_delta_product",
+    "chunk_gated_delta_rule",
+    "chunk_gdn",
+    "chunk_gdn2",
+    "chunk_gla",
+    "chunk_hgrn",
+    "chunk_iplr_delta_rule",
+    "chunk_kda",
+    "chunk_lightnet",
+    "chunk_lightning_attn",
+    "chunk_linear_attn",
+    "chunk_precond_gated_delta_rule",
+    "chunk_precond_kda",
+    "chunk_retention",
+    "chunk_rwkv6",
+    "chunk_rwkv7",
+    "chunk_simple_gla",
+    "fused_chunk_based",
+    "fused_chunk_delta_rule",
+    "fused_chunk_gla",
+    "fused_chunk_linear_attn",
+    "fused_chunk_retention",
+    "fused_chunk_simple_gla",
+    "fused_kda_gate",
+    "fused_mul_recurrent_rwkv7",
+    "fused_recurrent_comba",
+    "fused_recurrent_delta_rule",
+    "fused_recurrent_dplr_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn",
+    "fused_recurrent_gdn2",
+    "fused_recurrent_gla",
+    "fused_recurrent_hgrn",
+    "fused_recurrent_iplr_delta_rule",
+    "fused_recurrent_kda",
+    "fused_recurrent_lightnet",
+    "fused_recurrent_lightning_attn",
+    "fused_recurrent_linear_attn",
+    "fused_recurrent_precond_gated_delta_rule",
+    "fused_recurrent_precond_kda",
+    "fused_recurrent_retention",
+    "fused_recurrent_rwkv4",
+    "fused_recurrent_rwkv6",
+    "fused_recurrent_rwkv7",
+    "fused_recurrent_simple_gla",
+    "parallel_based",
+    "parallel_rebased",
+    "parallel_retention",
+    "parallel_simple_gla",
+]
+
+for _name in __all__:  # a pickle that holds one of these refers to the public name
+    globals()[_name].__module__ = __name__

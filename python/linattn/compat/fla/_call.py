@@ -1,0 +1,112 @@
+"""flash-linear-attention's conventions for states, and what its kernels do before a recurrence."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linattn._state import widen
+from linattn.compat._checks import check_dims, check_shape
+from linattn.models._arguments import check_state, describe, ignored_tokens, zeroed
+from linattn.models._attend import Result, gate_softplus
+
+
+def call(
+    recurrence: Callable[..., Result], tokens: tuple[Tensor | None, ...], scale: float | None,
+    initial_state: Tensor | None, output_final_state: bool, cu_seqlens: Tensor | None,
+    state_v_first: bool = False, **options: Any,
+) -> Result:  # fmt: skip
+    """Run one of :mod:`linattn.models`. Both results are contiguous, since layers view them."""
+    if initial_state is not None and state_v_first:
+        check_state("initial_state", initial_state)
+        initial_state = initial_state.mT
+    out, state = recurrence(
+        *tokens, scale=scale, initial_state=initial_state, output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens, **options,
+    )  # fmt: skip
+    if state is not None:
+        state = (state.mT if state_v_first else state).contiguous()
+    return out.contiguous(), state
+
+
+def as_pair(state: Any) -> tuple[Any, Any]:
+    """The two parts of an ``initial_state``. None is a pair of them."""
+    if state is None:
+        return None, None
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"linattn: initial_state must be a pair, got {describe(state)}")
+    return state[0], state[1]
+
+
+def without_tail(cu_seqlens: Tensor | None, *tokens: Tensor) -> list[Tensor]:
+    """Zeros past the last packed sequence, where 0·NaN would otherwise reach the gradients."""
+    tail = ignored_tokens(tokens[0], None, cu_seqlens)
+    return [zeroed(x, tail) for x in tokens]
+
+
+def unit(x: Tensor) -> Tensor:
+    """``use_qk_l2norm_in_kernel``, in float32 at least."""
+    x = widen(x)
+    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def decay_gate(
+    raw: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
+) -> Tensor:
+    """``use_gate_in_kernel``: the log decay, ``[..., H, K]``, from the layer's projection."""
+    x, rate = widen(raw), None
+    if dt_bias is not None:
+        x = x + _as_shape("dt_bias", dt_bias, *x.shape[-2:])
+    if A_log is not None:
+        rate = widen(_as_shape("A_log", A_log, x.size(-2), 1)).exp()
+    if lower_bound is not None:
+        return lower_bound * (x if rate is None else rate * x).sigmoid()
+    return gate_softplus(x) * (-1.0 if rate is None else -rate)
+
+
+def channel_decay(
+    g: Tensor, use_gate_in_kernel: bool, A_log: Tensor | None, dt_bias: Tensor | None,
+    lower_bound: float | None, cu_seqlens: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """The log decay of a call with one per key channel."""
+    check_dims("g", g, "B, T, H, K")
+    if not use_gate_in_kernel:
+        return g
+    return decay_gate(*without_tail(cu_seqlens, g), A_log, dt_bias, lower_bound)
+
+
+def joined_decay(g: Tensor | None, gk: Tensor | None) -> Tensor | None:
+    """A log decay per head and one per key channel, either of which may be None, as one."""
+    if g is None or gk is None:
+        return gk if g is None else g
+    check_dims("gk", gk, "B, T, H, K")
+    check_shape(gk.shape[:3], g=g)
+    return widen(gk) + g[..., None]
+
+
+def check_beta(beta: Tensor | None, v: Tensor) -> None:
+    if isinstance(beta, Tensor) and beta.dim() == 4:
+        raise NotImplementedError("linattn: a beta per value channel is not supported")
+    if beta is not None:
+        check_shape(v.shape[:3], beta=beta)
+
+
+def fused_kda_gate(
+    g: Tensor, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
+    lower_bound: float | None = None, output_dtype: torch.dtype = torch.float32,
+) -> Tensor:  # fmt: skip
+    """KDA's log decay, ``-exp(A_log)·softplus(g + dt_bias)``, for g of shape ``[..., H, K]``.
+
+    With a ``lower_bound`` L it is ``L·sigmoid(exp(A_log)·(g + dt_bias))``. ``A_log`` has H values,
+    and ``dt_bias`` H·K.
+    """
+    if not isinstance(g, Tensor) or g.dim() < 2:
+        raise ValueError(f"linattn: g must be a tensor of shape [..., H, K], got {describe(g)}")
+    return decay_gate(g, A_log, dt_bias, lower_bound).to(output_dtype)
+
+
+def _as_shape(name: str, x: Tensor, heads: int, size: int) -> Tensor:
+    if not isinstance(x, Tensor) or x.numel() != heads * size:
+        raise ValueError(f"linattn: {name} must have {heads * size} values, got {describe(x)}")
+    return x.reshape(heads, size)

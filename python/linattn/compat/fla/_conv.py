@@ -1,0 +1,51 @@
+"""The short convolution of ``fla.modules``, on ``[B, T, C]``. Its state is the last W inputs."""
+
+from torch import Tensor
+
+from linattn.compat._checks import check_dims, check_given, refuse
+from linattn.compat._convolution import advance, convolve, last_inputs
+from linattn.models._attend import Result
+
+
+def causal_conv1d(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
+    residual: Tensor | None = None, initial_state: Tensor | None = None,
+    output_final_state: bool = False, activation: str | None = None, backend: str = "triton",
+    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None, cp_context: object = None,
+) -> Result:  # fmt: skip
+    """:func:`linattn.causal_conv1d` plus ``residual``, and the ``[N, C, W]`` state or None."""
+    refuse(cp_context=cp_context)
+    check_dims("x", x, "B, T, C")
+    weight = _needed(weight)
+    check_given(x.shape, residual=residual)
+    if initial_state is not None:
+        check_dims("initial_state", initial_state, "N, C, W")
+        check_given((initial_state.size(0), *weight.shape), initial_state=initial_state)
+    y = convolve(x, weight, bias, activation, initial_state, cu_seqlens)
+    final = (
+        last_inputs(x, initial_state, weight.size(1), cu_seqlens) if output_final_state else None
+    )
+    return _plus(y, residual), final
+
+
+def causal_conv1d_update(
+    x: Tensor, cache: Tensor, residual: Tensor | None = None, weight: Tensor | None = None,
+    bias: Tensor | None = None, activation: str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Take one token per sequence, ``[N, C]``, ``[N, 1, C]`` or ``[1, N, C]``. Returns the output,
+    and ``cache``, ``[N, C, W]``, which is updated in place."""
+    check_dims("x", x, "N, C", "N, 1, C")
+    check_given(x.shape, residual=residual)
+    y = advance(x.flatten(0, -2)[:, None], _needed(weight), bias, activation, cache)
+    return _plus(y.view(x.shape), residual), cache
+
+
+def _needed(weight: Tensor | None) -> Tensor:
+    check_dims("weight", weight, "C, W")
+    assert weight is not None
+    return weight
+
+
+def _plus(y: Tensor, residual: Tensor | None) -> Tensor:
+    return y if residual is None else (y + residual).to(y.dtype)
