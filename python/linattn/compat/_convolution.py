@@ -43,10 +43,10 @@ def last_inputs(
         return torch.cat([history[..., recent.size(2) :].to(x.dtype), recent], 2).contiguous()
     # Column j holds the token `count - j` before its sequence's end, if the sequence has one.
     columns = torch.arange(count, device=x.device) + cu_seqlens.diff()[:, None]
-    tokens = (cu_seqlens[:-1, None] + columns - count).clamp(min=0)
-    recent = (x[0] if x.size(1) else x.new_zeros(1, x.size(2)))[tokens].mT
+    rows = x[0] if x.size(1) else x.new_zeros(1, x.size(2))
+    recent = rows[(cu_seqlens[:-1, None] + columns - count).clamp(0, rows.size(0) - 1)].mT
     columns = columns[:, None].expand(recent.shape)
-    older = 0 if history is None else history.gather(2, columns.clamp(max=count - 1)).to(x.dtype)
+    older = 0 if history is None else history.gather(2, columns.clamp(0, count - 1)).to(x.dtype)
     return recent.where(columns >= count, older).contiguous()
 
 

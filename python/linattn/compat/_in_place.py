@@ -10,8 +10,10 @@ from linattn._rows import check_writable
 from linattn.compat._checks import check_indices, check_shape
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+def needs_gradient(*tensors: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in tensors
+    )
 
 
 def check_slots(name: str, slots: Tensor | None, batch: int, pool: Tensor) -> None:

@@ -1,25 +1,37 @@
 """flash-linear-attention's conventions for states, and what its kernels do before a recurrence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from linattn._state import widen
+from linattn._state import state_dtype, widen
 from linattn.compat._checks import check_dims, check_shape
-from linattn.models._arguments import check_state, describe, ignored_tokens, zeroed
-from linattn.models._attend import Result, gate_softplus
+from linattn.compat._in_place import needs_gradient
+from linattn.integrations._documents import has_values
+from linattn.models._arguments import check_layout, check_state, describe, ignored_tokens, zeroed
+from linattn.models._attend import Result, common_dtype, gate_softplus
 
 
 def call(
     recurrence: Callable[..., Result], tokens: tuple[Tensor | None, ...], scale: float | None,
     initial_state: Tensor | None, output_final_state: bool, cu_seqlens: Tensor | None,
-    state_v_first: bool = False, **options: Any,
+    state_v_first: bool = False, step: Callable[..., Tensor] | None = None, **options: Any,
 ) -> Result:  # fmt: skip
-    """Run one of :mod:`linattn.models`. Both results are contiguous, since layers view them."""
+    """Run one of :mod:`linattn.models`. Both results are contiguous, since layers view them.
+
+    A state with V first is transposed on the way in and out, which takes several times as long as
+    one token. So decoding runs the recurrence's ``step`` on a plain copy of it.
+    """
     if initial_state is not None and state_v_first:
         check_state("initial_state", initial_state)
+        rows = _one_token_each(tokens, initial_state, cu_seqlens)
+        if step is not None and rows is not None:
+            final = initial_state.clone(memory_format=torch.contiguous_format)
+            out = step(*rows, final.mT, scale=scale, **options)
+            out = out if cu_seqlens is None else out.transpose(0, 1)
+            return out.contiguous(), final if output_final_state else None
         initial_state = initial_state.mT
     out, state = recurrence(
         *tokens, scale=scale, initial_state=initial_state, output_final_state=output_final_state,
@@ -28,6 +40,28 @@ def call(
     if state is not None:
         state = (state.mT if state_v_first else state).contiguous()
     return out.contiguous(), state
+
+
+def _one_token_each(
+    tokens: tuple[Any, ...], state: Tensor, cu_seqlens: Tensor | None
+) -> Sequence[Tensor | None] | None:
+    """The arguments of a step, or None if the call is not one. They start with q, k and v."""
+    q, k, v = tokens[:3]
+    check_layout(q=q, k=k, v=v)
+    count = state.size(0)
+    if (
+        v.shape[:2] != ((count, 1) if cu_seqlens is None else (1, count))
+        or state.dtype != state_dtype(common_dtype(q, k, v))
+        or needs_gradient(state, *tokens)
+    ):
+        return None
+    if cu_seqlens is None:
+        return tokens
+    # Layers pack a padded batch, also to decode. Reading the offsets would wait for a GPU.
+    is_readable = isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cpu and has_values(cu_seqlens)
+    if not is_readable or cu_seqlens.tolist() != list(range(count + 1)):
+        return None
+    return [x.transpose(0, 1) if isinstance(x, Tensor) and x.dim() > 1 else x for x in tokens]
 
 
 def as_pair(state: Any) -> tuple[Any, Any]:
@@ -73,7 +107,7 @@ def channel_decay(
     check_dims("g", g, "B, T, H, K")
     if not use_gate_in_kernel:
         return g
-    return decay_gate(*without_tail(cu_seqlens, g), A_log, dt_bias, lower_bound)
+    return decay_gate(without_tail(cu_seqlens, g)[0], A_log, dt_bias, lower_bound)
 
 
 def joined_decay(g: Tensor | None, gk: Tensor | None) -> Tensor | None:

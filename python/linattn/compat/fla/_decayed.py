@@ -1,5 +1,6 @@
 """The recurrences whose state decays and is added to: GLA, Simple GLA, RetNet and Lightning."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from linattn._state import state_dtype, widen
 from linattn.compat._checks import check_dims, check_given, refuse
 from linattn.compat.fla._call import call
 from linattn.models._arguments import check_layout
-from linattn.models._attend import Result, attend
+from linattn.models._attend import Result, attend, attend_step
+
+_decayed_step = partial(attend_step, key_padding_mask=None, slots=None)
 
 
 def chunk_gla(
@@ -23,7 +26,7 @@ def chunk_gla(
     refuse(return_intermediate_states=return_intermediate_states)
     return call(
         models.gla, (q, k, v, g), scale, initial_state, output_final_state, cu_seqlens,
-        state_v_first,
+        state_v_first, models.gla_step,
     )  # fmt: skip
 
 
@@ -40,7 +43,7 @@ def fused_recurrent_gla(
         check_dims("gk", gk, "B, T, H, K")
     return call(
         _decayed, (q, k, v, gk), scale, initial_state, output_final_state, cu_seqlens,
-        state_v_first or transpose_state_layout,
+        state_v_first or transpose_state_layout, _decayed_step,
     )  # fmt: skip
 
 
@@ -58,8 +61,9 @@ def chunk_simple_gla(
     if g_gamma is not None:
         g = g_gamma if g is None else widen(g) + g_gamma
     return call(
-        _decayed, (q, k, v, g), scale, initial_state, output_final_state, cu_seqlens, state_v_first
-    )
+        _decayed, (q, k, v, g), scale, initial_state, output_final_state, cu_seqlens, state_v_first,
+        _decayed_step,
+    )  # fmt: skip
 
 
 def fused_chunk_simple_gla(
@@ -117,7 +121,7 @@ def fused_recurrent_retention(
     refuse(reverse=reverse, out=out)
     return call(
         models.retention, (q, k, v), scale, initial_state, output_final_state, cu_seqlens,
-        state_v_first or transpose_state_layout,
+        state_v_first or transpose_state_layout, models.retention_step,
     )  # fmt: skip
 
 

@@ -46,7 +46,7 @@ def fused_recurrent_gated_delta_rule(
     return call(
         models.gated_delta_rule, (q, k, v, joined_decay(g, gk), beta), scale, initial_state,
         output_final_state, cu_seqlens, state_v_first or transpose_state_layout,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        models.gated_delta_rule_step, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
     )  # fmt: skip
 
 

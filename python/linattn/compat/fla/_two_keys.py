@@ -112,6 +112,6 @@ def read_and_write(
     q, k, v, a = (per_value_head(x.to(dtypes[0]), v) for x in (q, k, v, -reader))
     out, state = call(
         models.rwkv7, (q, k, v, g.expand(k.shape), a, k), scale, initial_state, output_final_state,
-        cu_seqlens, state_v_first,
+        cu_seqlens, state_v_first, models.rwkv7_step,
     )  # fmt: skip
     return out.to(dtypes[1]), state

@@ -10,7 +10,7 @@ from linattn._state import widen
 NO_LIMIT = (-math.inf, math.inf)  # of mamba_ssm's functions, only Mamba-2's scan clamps dt
 
 
-def normalized(x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
+def normalized(x: Tensor, weight: Tensor, eps: float | None, groups: int = 1) -> Tensor:
     """The RMS norm of each group of x's last dimension, in float32 at least."""
     grouped = widen(x).unflatten(-1, (groups, x.size(-1) // groups))
     return rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight

@@ -65,14 +65,16 @@ def mamba_chunk_scan_combined(
             z=None if z is None else end_to_end(z), initial_states=initial_states,
             cu_seqlens=sequences.offsets,
         )  # fmt: skip
-    y, states = result if wants_states else (result, None)
+    if not wants_states:
+        return result.contiguous().view(x.shape)
+    y, states = result
     results = [y.contiguous().view(x.shape)]
     if return_final_states:
         final = states if sequences is None else states[sequences.numbers[:, -1]]
         results.append(final.contiguous())
     if return_varlen_states and cu_seqlens is not None:
         results.append(_varlen_states(states, sequences, cu_seqlens))
-    return tuple(results) if wants_states else results[0]
+    return tuple(results)
 
 
 def _varlen_states(states: Tensor, sequences: Documents | None, cu_seqlens: Tensor) -> Tensor:
@@ -94,7 +96,7 @@ def mamba_split_conv1d_scan_combined(
     D: Tensor, chunk_size: int, initial_states: Tensor | None = None, seq_idx: Tensor | None = None,
     dt_limit: tuple[float, float] = (0.0, math.inf), return_final_states: bool = False,
     activation: str | None = "silu", rmsnorm_weight: Tensor | None = None,
-    rmsnorm_eps: float = 1e-6, outproj_weight: Tensor | None = None,
+    rmsnorm_eps: float | None = 1e-6, outproj_weight: Tensor | None = None,
     outproj_bias: Tensor | None = None, headdim: int | None = None, ngroups: int = 1,
     norm_before_gate: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip

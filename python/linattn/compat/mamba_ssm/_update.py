@@ -40,6 +40,8 @@ def selective_state_update(
     can_step = can_step and not needs_gradient(state, x, dt, A, B, C, D, z, dt_bias)
     like, stored = x, state.shape[1:]
     B, C = (y[:, None, None] if y.dim() == 2 else y[:, None] for y in (B, C))
+    if state.dim() == 4 and (B.size(2) == 0 or x.size(1) % B.size(2)):
+        raise ValueError(f"linattn: B's groups must divide the {x.size(1)} heads, got {B.size(2)}")
 
     scan: Any
     step: Any
@@ -60,7 +62,7 @@ def selective_state_update(
         if state.dim() == 4 and state.stride(1) != state.size(2) * state.stride(2):
             can_step = False  # its heads and channels are not one dimension of any view
     tokens = (x[:, None], dt[:, None], A, B, C)
-    options = {"D": D, "z": None if z is None else z[:, None], "dt_bias": dt_bias}
+    options: dict[str, Any] = {"D": D, "z": None if z is None else z[:, None], "dt_bias": dt_bias}
     options |= {"dt_softplus": dt_softplus, "dt_limit": NO_LIMIT}
 
     def run(rows: Tensor) -> tuple[Tensor, Tensor]:
