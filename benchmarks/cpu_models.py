@@ -25,9 +25,16 @@ class Model(NamedTuple):
     family: str
     sizes: dict[str, Any]
     goals: dict[str, float]  # by task
+    training_length: int = LENGTH
 
 
 MODELS = {
+    "mamba": Model(
+        "mamba",  # 130M parameters
+        {"vocab_size": 50280, "hidden_size": 768},
+        {"prefill": 2.5, "generation": 1, "training": 4},
+        training_length=128,  # the untouched model's backward pass is quadratic in the length
+    ),
     "mamba2": Model(
         "mamba2",  # 130M parameters
         {"vocab_size": 50288, "hidden_size": 768, "num_heads": 24, "n_groups": 1},
@@ -118,14 +125,15 @@ def model_rows(name: str, tasks: Sequence[str], layers: int, rounds: int) -> Row
     pair = make_pair(model, layers)
     ids = torch.randint(model.sizes["vocab_size"], (1, LENGTH))
     for task in (task for task in model.goals if task in tasks):
-        calls = [TASKS[task](x, ids) for x in pair]
+        length = model.training_length if task == "training" else LENGTH
+        calls = [TASKS[task](x, ids[:, :length]) for x in pair]
         require_close(f"linattn or transformers, in {task},", calls[0](), calls[1](), 1e-3)
         is_generation = task == "generation"
         turns = [list(map(timed, calls)) for _ in range(rounds * (3 if is_generation else 1))]
         ours, theirs = map(min, zip(*turns, strict=True))
         yield [
             name,
-            task,
+            task if length == LENGTH else f"{task}, {length} tokens",
             *(
                 milliseconds(x.seconds / (NEW_TOKENS if is_generation else 1))
                 for x in (ours, theirs)

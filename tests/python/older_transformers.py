@@ -4,17 +4,18 @@ import pickle
 
 import pytest
 from contract import assert_within
-from tiny_models import make_pair, our_calls, packed
+from tiny_models import MAMBA1S, make_pair, our_calls, packed
 
 MARKS = ["seq_idx", "cu_seq_lens_q", "position_ids"]
 
 
-@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text", *MAMBA1S])
 def test_older_layers_keep_their_convolution_and_refuse_packed_documents(name):
     ours, theirs = make_pair(name)
     alone, expected = packed(theirs, [[7]], *MARKS)
+    recurrence = "selective_scan" if name in MAMBA1S else "linear_attention_with_state"
     for model in (ours, pickle.loads(pickle.dumps(ours))):
-        assert our_calls(lambda model=model: model(**alone)) == {"linear_attention_with_state"}
+        assert our_calls(lambda model=model: model(**alone)) == {recurrence}
         assert_within(model(**alone).logits, expected, 1e-5)
         for mark in MARKS:
             with pytest.raises(ValueError, match=r"apart, since transformers is older than 5\.25"):

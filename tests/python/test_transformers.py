@@ -13,29 +13,43 @@ from contract import BF16, F16, F64, assert_within
 from tiny_models import (
     CONFIGS,
     MAMBAS,
+    RULES,
+    Stream,
+    comparable_batch,
+    each_cached_kind,
+    each_kind,
     each_rule,
     every_family,
     generated,
-    left_padded,
+    in_pieces,
     make_model,
     make_pair,
+    operators,
     our_calls,
     packed,
     tokens,
 )
 from torch.utils._pytree import tree_map
+from transformers.models.rwkv.modeling_rwkv import RwkvBlock
 
 from linattn.integrations.transformers import accelerate
 
-PREFILL = {"causal_conv1d", "linear_attention_with_state"}
-STEP = {"causal_conv1d_step", "decode_step"}
+FAMILIES = {name.removesuffix("_text") for name in CONFIGS}
 
 
 def test_every_family_with_such_a_layer_is_tested():
-    recurrence = re.compile(r"^def (mamba2_chunk_scan|\w*chunk_\w*delta_\w+)\(", re.MULTILINE)
+    functions = (
+        r"mamba2_chunk_scan|\w*chunk_\w*delta_\w+|mamba_selective_scan|rwkv_linear_attention"
+    )
+    recurrence = re.compile(rf"^(def ({functions})|class \w+(Rglru|LightningAttention))\(", re.M)
     files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
-    families = {file.parent.name for file in files if recurrence.search(file.read_text())}
-    assert families == {name.removesuffix("_text") for name in CONFIGS}
+    assert {file.parent.name for file in files if recurrence.search(file.read_text())} == FAMILIES
+
+
+def test_the_docs_list_the_tested_families():
+    page = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
+    table = re.search(r"^\| recurrence \| families \|\n(\|.*\n)+", page, re.M)[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(FAMILIES)
 
 
 class Float32AsFloat64(torch.overrides.TorchFunctionMode):
@@ -50,8 +64,8 @@ class Float32AsFloat64(torch.overrides.TorchFunctionMode):
 
 @every_family
 def test_logits_and_gradients_match(name):
-    pair, batch = make_pair(name), left_padded()
-    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    pair, batch = make_pair(name), comparable_batch(name)
+    labels = batch["input_ids"].masked_fill(batch["input_ids"] == 0, -100)
     ours = pair[0].train()(**batch, labels=labels, use_cache=False)
     pair[1].double().set_experts_implementation("eager")  # the others lack float64
     with Float32AsFloat64():
@@ -68,34 +82,33 @@ def test_logits_and_gradients_match(name):
 def test_only_the_accelerated_model_runs_on_our_kernels(name):
     ours, theirs = make_pair(name)
     ids = tokens(1, 5)
-    assert our_calls(lambda: generated(ours, 2, input_ids=ids)) == PREFILL | STEP
+    assert our_calls(lambda: generated(ours, 2, input_ids=ids)) == set.union(*operators(name))
     assert our_calls(lambda: theirs(ids)) == set()
     assert ours.state_dict().keys() == theirs.state_dict().keys()
 
 
-@each_rule
+@each_kind
 def test_copies_are_accelerated(name):
     model, untouched = make_pair(name)
     batch, expected = packed(untouched, [[4, 3]], "position_ids")
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), accelerate(model)):
-        assert our_calls(lambda twin=twin: twin(batch["input_ids"])) == PREFILL
+        assert our_calls(lambda twin=twin: twin(batch["input_ids"])) == operators(name)[0]
         assert_within(twin(**batch).logits, expected, 1e-5)
     assert {len(module._forward_pre_hooks) for module in model.modules()} == {0, 1}
 
 
-@each_rule
+@each_kind
 @torch.no_grad()
 def test_compile(name):
     ours, theirs = make_pair(name)
     ids = tokens(1, 9)
     expected = theirs(ids).logits
+    ours(ids)  # RWKV rescales its weights in the first call
     torch.compiler.reset()
-    compiled = torch.compile(ours, backend="eager", fullgraph=True)
-    cache = transformers.DynamicCache(config=ours.config)
-    prefill = compiled(ids[:, :8], cache=cache).logits
-    steps = []
-    assert our_calls(lambda: steps.append(compiled(ids[:, 8:], cache=cache).logits)) >= STEP
-    assert_within(torch.cat([prefill, *steps], 1), expected, 1e-5)
+    compiled, stream = torch.compile(ours, backend="eager", fullgraph=True), Stream(ours)
+    logits = [stream(compiled, ids[:, :8])]
+    assert our_calls(lambda: logits.append(stream(compiled, ids[:, 8:]))) >= operators(name)[1]
+    assert_within(torch.cat(logits, 1), expected, 1e-5)
 
 
 def test_a_compiled_untouched_model_does_not_share_our_graph():
@@ -111,18 +124,13 @@ def test_a_compiled_untouched_model_does_not_share_our_graph():
 @pytest.mark.parametrize("how", ["bfloat16", "autocast"])
 @torch.no_grad()
 def test_half_precision_is_as_good_as_the_untouched_models(name, how):
-    pair, ids = make_pair(name), tokens(2, 40)
+    pair, ids = make_pair(name), tokens(1 if name == "rwkv" else 2, 40)
     exact = pair[1].to(BF16).float()(ids).logits
     pair[0].to(BF16).float()
 
     def logits(model):
         with torch.autocast("cpu", BF16, enabled=how == "autocast"):
-            out = model.to(BF16 if how == "bfloat16" else None)(ids[:, :37], use_cache=True)
-            rest = [
-                model(ids[:, t : t + 1], cache=out.cache, position_ids=torch.tensor([[t]])).logits
-                for t in range(37, 40)
-            ]
-        return torch.cat([out.logits, *rest], 1)
+            return in_pieces(model.to(BF16 if how == "bfloat16" else None), ids, [37, 1, 1, 1])
 
     ours, theirs = map(logits, pair)
     assert ours.dtype == theirs.dtype
@@ -169,6 +177,20 @@ def test_the_scan_does_not_overflow_before_the_norm(device, name, how):
     assert_within(step.logits, expected[:, -1:], 1e-2)
 
 
+@pytest.mark.parametrize("how", ["float16", "autocast"])
+@torch.no_grad()
+def test_lightning_attention_does_not_overflow_before_the_norm(how):
+    model = make_model("minimax")
+    for layer in model.model.layers[1:]:
+        layer.self_attn.qkv_proj.weight.mul_(30)
+    ids = torch.full((1, 100), 7)
+    expected = model.half().float()(ids).logits
+    model.to(F16 if how == "float16" else None)
+    with torch.autocast("cpu", F16, enabled=how == "autocast"):
+        assert not model(ids).logits.isfinite().all()
+        assert_within(in_pieces(accelerate(model), ids, [99, 1]), expected, 1e-2)
+
+
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -181,16 +203,26 @@ def test_the_scan_does_not_overflow_before_the_norm(device, name, how):
         ("falcon_h1", {"mamba_rms_norm": False, "ssm_multipliers": [1.0, 2.0, 0.5, 3.0, 2.0]}),
         ("olmo_hybrid", {"linear_allow_neg_eigval": False, "linear_conv_kernel_dim": 2}),
         ("bailing_hybrid", {"kda_safe_gate": False}),
+        ("mamba", {"conv_kernel": 2, "use_conv_bias": False, "state_size": 5, "expand": 3}),
+        ("mamba", {"conv_kernel": 9, "hidden_act": "gelu"}),
+        ("mamba", {"dtype": F64}),
+        ("zamba", {"n_mamba_heads": 4, "hidden_mamba_act": "gelu", "mamba_conv_bias": False}),
+        ("zamba", {"n_mamba_heads": 1, "mamba_d_conv": 2}),
+        ("rwkv", {"rescale_every": 1, "intermediate_size": 20}),
+        ("rwkv", {"dtype": F64}),
+        ("recurrent_gemma", {"conv1d_width": 2, "num_attention_heads": 4}),
+        ("minimax", {"head_dim": 6, "hidden_act": "gelu", "sliding_window": 3}),
+        ("minimax", {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}),
     ],
     ids=str,
 )
 def test_the_configurations_options_are_used(name, changes):
-    batch = left_padded(length=9)
+    batch = comparable_batch(name, length=9)
     ours, theirs = (generated(model, 4, **batch) for model in make_pair(name, **changes))
     assert_within(ours, theirs, 1e-5)
 
 
-@each_rule
+@each_kind
 def test_arguments_that_the_untouched_layer_ignores_are_ignored(name):
     ignored = {"scale": 3.0, "head_first": True, "use_gate_in_kernel": True, "dilation": 1}
     ignored |= {"key_padding_mask": torch.ones(1, 6, dtype=torch.bool), "slots": torch.tensor([4])}
@@ -211,26 +243,27 @@ def test_arguments_that_would_change_the_recurrence_are_refused(name):
     assert cache.get_conv_state(0) is None
 
 
-@each_rule
+@each_kind
 @pytest.mark.parametrize("order", ["loaded first", "accelerated first"])
 def test_a_model_offloaded_to_disk(name, order, tmp_path):
     from accelerate import disk_offload
 
     untouched = make_model(name)
+    layers = "blocks" if name == "rwkv" else "layers"
     if order == "loaded first":
         untouched.save_pretrained(tmp_path)
         base = untouched.base_model_prefix
         places = {f"{base}.{child}": "cpu" for child, _ in untouched.base_model.named_children()}
-        places |= {f"{base}.layers": "disk", "lm_head": "cpu"}
+        places |= {f"{base}.{layers}": "disk", "head" if name == "rwkv" else "lm_head": "cpu"}
         options = {"device_map": places, "offload_folder": tmp_path / "offload"}
         options["use_kernels"] = transformers.utils.is_kernels_available()
         model = accelerate(type(untouched).from_pretrained(tmp_path, **options))
     else:
         model = disk_offload(accelerate(copy.deepcopy(untouched)), tmp_path, torch.device("cpu"))
-    assert all(x.is_meta for x in model.base_model.layers.parameters())
-    batch = left_padded(length=9)
+    assert all(x.is_meta for x in getattr(model.base_model, layers).parameters())
+    batch = comparable_batch(name, length=9)
     assert_within(generated(model, 3, **batch), generated(untouched, 3, **batch), 1e-5)
-    assert our_calls(lambda: generated(model, 2, **batch)) == PREFILL | STEP
+    assert our_calls(lambda: generated(model, 2, **batch)) == set.union(*operators(name))
     batch, expected = packed(untouched, [[4, 3]], "seq_idx")
     assert_within(model(**batch).logits, expected, 1e-5)
 
@@ -246,7 +279,7 @@ def test_the_changed_layers_are_logged(caplog):
     ]
 
 
-@each_rule
+@each_cached_kind
 def test_only_the_untouched_model_warns_of_a_slow_path(name, monkeypatch):
     warnings = []
     monkeypatch.setattr(logging.Logger, "warning_once", lambda _, text: warnings.append(text))
@@ -256,14 +289,16 @@ def test_only_the_untouched_model_warns_of_a_slow_path(name, monkeypatch):
         assert any("slower" in text for text in warnings) == warns
 
 
-@each_rule
+@each_kind
 def test_a_loaded_model_stays_accelerated_whenever_transformers_sets_its_kernels(
     name, tmp_path, caplog
 ):
     make_model(name).save_pretrained(tmp_path)
     ours, theirs = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
     assert ours.use_kernels
-    assert list(map(type, accelerate(ours).modules())) == list(map(type, theirs.modules()))
+    accelerate(ours)
+    if name in RULES:  # the others have modules that no slot reaches
+        assert list(map(type, ours.modules())) == list(map(type, theirs.modules()))
     batch, expected = packed(theirs, [[4, 3]], "seq_idx")
     for change in ("train", "eval", "reset_kernels"):
         for model in (ours, theirs):
@@ -275,18 +310,40 @@ def test_a_loaded_model_stays_accelerated_whenever_transformers_sets_its_kernels
 
 def test_a_model_with_nothing_to_replace_is_refused():
     gpt2 = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=10)
-    mamba1 = transformers.MambaConfig(num_hidden_layers=1, hidden_size=8, vocab_size=10)
-    for model in (transformers.GPT2Model(gpt2), transformers.MambaModel(mamba1)):
-        kind = type(model).__name__
-        with pytest.raises(ValueError, match=rf"no Mamba-2 or gated-delta layer .* in {kind}"):
-            accelerate(model)
+    with pytest.raises(ValueError, match=r"no Mamba-2 or gated-delta layer .* in GPT2Model"):
+        accelerate(transformers.GPT2Model(gpt2))
+
+
+def test_an_accelerated_model_is_saved_as_the_untouched_one(tmp_path):
+    ours, theirs = make_pair("mamba")
+    for model, folder in ((ours, "ours"), (theirs, "theirs")):
+        model.save_pretrained(tmp_path / folder)
+    saved = [{x.name: x.read_bytes() for x in folder.iterdir()} for folder in tmp_path.iterdir()]
+    assert saved[0] == saved[1]
+
+
+class CustomBlock(RwkvBlock):
+    def forward(self, hidden, **options):
+        return super().forward(2 * hidden, **options)
 
 
 def test_a_refused_model_is_left_as_it_was():
     too_wide = torch.nn.ModuleList([make_model("mamba2"), make_model("mamba2", state_size=1025)])
     hooked = make_model("mamba2")
     hooked.backbone.layers[-1].mixer.forward = torch.zeros_like
-    for model, message in [(too_wide, "ssm_state_size must be at most 1024"), (hooked, "a hook")]:
+    hooked_head, hooked_part, custom = make_model("mamba"), make_model("rwkv"), make_model("rwkv")
+    hooked_head.forward = hooked_part.rwkv.blocks[-1].feed_forward.forward = torch.zeros_like
+    custom.rwkv.blocks[-1].__class__ = CustomBlock
+    for model, message in [
+        (too_wide, "ssm_state_size must be at most 1024"),
+        (hooked, "a hook"),
+        (hooked_head, "has replaced MambaForCausalLM's forward"),
+        (hooked_part, "has replaced RwkvFeedForward's forward"),
+        (custom, "CustomBlock overrides the forward"),
+        (make_model("zamba", mamba_d_conv=9), "ZambaMambaMixer's convolution is wider than 8"),
+        (make_model("recurrent_gemma", conv1d_width=9), "convolution is wider than 8"),
+        (make_model("minimax", head_dim=1026), "head_dim must be at most 1024"),
+    ]:
         with pytest.raises(ValueError, match=message):
             accelerate(model)
         assert b"linattn" not in pickle.dumps(model)

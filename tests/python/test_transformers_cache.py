@@ -7,7 +7,14 @@ import torch
 import transformers
 from contract import BF16, assert_within
 from tiny_models import (
+    CACHED,
     CONFIGS,
+    MAMBA1S,
+    OWN_STATES,
+    Stream,
+    comparable_batch,
+    each_cached_kind,
+    each_kind,
     each_rule,
     every_family,
     generated,
@@ -23,7 +30,7 @@ def states(cache):
 
 @every_family
 def test_greedy_generation_matches(name):
-    batch = left_padded(length=20)
+    batch = comparable_batch(name, length=20)
     assert_within(*(generated(model, 6, **batch) for model in make_pair(name)), 1e-5)
 
 
@@ -38,7 +45,36 @@ def test_other_ways_to_generate(name, options):
     assert_within(*(generated(model, 5, **batch, **options) for model in make_pair(name)), 1e-5)
 
 
-@each_rule
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {"num_beams": 3}) for name in (*MAMBA1S, "recurrent_gemma", "minimax")),
+        *((name, {"cache_implementation": "static"}) for name in (*MAMBA1S, "recurrent_gemma")),
+    ],
+    ids=str,
+)
+def test_beams_and_static_caches_of_the_other_recurrences(name, options):
+    batch = comparable_batch(name, length=9)
+    assert_within(*(generated(model, 5, **batch, **options) for model in make_pair(name)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in MAMBA1S | OWN_STATES),
+        *((name, {"prefill_chunk_size": 2}) for name in MAMBA1S),
+        ("recurrent_gemma", {"cache_implementation": "static"}),
+    ],
+    ids=str,
+)
+def test_a_padded_batch_generates_what_each_row_would_alone(name, options):
+    """Untouched, several of these read the padding, or forget their state between two chunks."""
+    (ours, theirs), batch = make_pair(name), left_padded(length=9)
+    rows = [generated(theirs, 4, input_ids=row[row != 0][None]) for row in batch["input_ids"]]
+    assert_within(generated(ours, 4, **batch, **options), torch.cat(rows, 1), 1e-5)
+
+
+@each_cached_kind
 @torch.no_grad()
 def test_a_step_updates_the_cache_in_place(name):
     pair, ids = make_pair(name), tokens(2, 7)
@@ -53,25 +89,68 @@ def test_a_step_updates_the_cache_in_place(name):
             assert_within(mine, other, 1e-5)
 
 
-@each_rule
+def own_states(model, stream):
+    """The tensors in which RWKV, RecurrentGemma or MiniMax keeps its states."""
+    if stream.family == "recurrent_gemma":
+        blocks = [x for x in model.modules() if hasattr(x, "rg_lru")]
+        return [state for x in blocks for state in (x.conv1d_state, x.rg_lru.recurrent_states)]
+    return list(stream.cache) if stream.family == "rwkv" else stream.cache.linear_cache[1:]
+
+
+@pytest.mark.parametrize("name", OWN_STATES)
+@torch.no_grad()
+def test_a_step_updates_a_familys_own_states_in_place(name):
+    (ours, theirs), ids = make_pair(name), tokens(1, 7)
+    mine, other = Stream(ours), Stream(theirs)
+    mine(ours, ids[:, :2]), other(theirs, ids[:, :2])
+    kept = own_states(ours, mine)
+    for token in ids[:, 2:].split(1, 1):
+        mine(ours, token), other(theirs, token)
+        for state, expected in zip(kept, own_states(theirs, other), strict=True):
+            assert_within(state, expected, 1e-5)
+
+
+def test_minimax_reports_the_state_of_each_step():
+    options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
+    options |= {"input_ids": tokens(1, 4), "output_attentions": True}
+    outs = [x.generate(**options, return_dict_in_generate=True) for x in make_pair("minimax")]
+    assert_within(*(torch.stack([step[-1] for step in out.attentions]) for out in outs), 1e-5)
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_recurrent_gemma_forgets_the_last_prompt(length):
+    """Its states stay in the modules, and generate does not clear them."""
+    (ours, theirs), ids = make_pair("recurrent_gemma"), tokens(2, length)
+    generated(ours, 2, input_ids=tokens(2, 6))
+    assert_within(*(generated(model, 3, input_ids=ids) for model in (ours, theirs)), 1e-5)
+
+
+@pytest.mark.parametrize("name", [*CACHED, "rwkv", "minimax"])
 @torch.no_grad()
 def test_a_cache_passes_between_accelerated_and_untouched_models(name):
-    pair, ids = make_pair(name), tokens(2, 9)
-    cache = transformers.DynamicCache(config=pair[0].config)
+    pair, ids = make_pair(name), tokens(1 if name == "rwkv" else 2, 9)
+    # Untouched, Mamba-1 starts several tokens from an empty state.
+    lengths = [4, 1, 1, 1, 1, 1] if name in MAMBA1S else [2, 1, 1, 1, 2, 2]
+    stream = Stream(pair[0])
     for first in (0, 1):
-        cache.reset()
-        pieces = enumerate(ids.split([2, 1, 1, 1, 2, 2], 1), first)
-        logits = [pair[turn % 2](piece, cache=cache).logits for turn, piece in pieces]
+        pieces = enumerate(ids.split(lengths, 1), first)
+        logits = [stream(pair[turn % 2], piece) for turn, piece in pieces]
         assert_within(torch.cat(logits, 1), pair[1](ids).logits, 1e-5)
+        if name in OWN_STATES:
+            stream = Stream(pair[0])
+        else:
+            stream.cache.reset()
+            stream.seen = 0
 
 
-@each_rule
+@each_kind
 @torch.no_grad()
 def test_a_cache_filled_under_autocast_continues_without_it(name):
     (ours, theirs), ids = make_pair(name), tokens(2, 7)
+    stream = Stream(ours)
     with torch.autocast("cpu", BF16):
-        cache = ours(ids[:, :6], use_cache=True).cache
-    assert_within(ours(ids[:, 6:], cache=cache).logits, theirs(ids).logits[:, 6:], 5e-2)
+        stream(ours, ids[:, :6])
+    assert_within(stream(ours, ids[:, 6:]), theirs(ids).logits[:, 6:], 5e-2)
 
 
 @each_rule
@@ -93,17 +172,20 @@ def test_gradients_after_a_filled_cache(name, more):
         assert_within(mine.grad, other.grad, 1e-4, key)
 
 
-@each_rule
+@each_kind
 def test_gradients_pass_through_the_cache(name):
     (ours, theirs), ids = make_pair(name), tokens(2, 9)
-    cache = transformers.DynamicCache(config=ours.config)
-    logits = [ours(piece, cache=cache).logits for piece in ids.split([5, 1, 3], 1)]
-    (torch.cat(logits, 1).square().sum() + theirs(ids).logits.square().sum()).backward()
+    stream = Stream(ours)
+    logits = [stream(ours, piece) for piece in ids.split([5, 1, 3], 1)]
+    with torch.no_grad():
+        stream(ours, ids[:, :1])  # a step in place, which must spare what the backward pass needs
+    expected = theirs(ids, use_cache=False).logits
+    (torch.cat(logits, 1).square().sum() + expected.square().sum()).backward()
     for (key, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
         assert_within(mine.grad, other.grad, 1e-4, key)
 
 
-@each_rule
+@each_cached_kind
 @pytest.mark.parametrize("calls", [[6, 4], [6, 1, 1, 1, 1], [10], [1, 9]], ids=str)
 @pytest.mark.parametrize("padding", [0, 2])
 @torch.no_grad()
@@ -121,7 +203,7 @@ def test_a_cache_that_records_its_past_rolls_back(name, calls, padding):
     assert_within(logits, theirs(ids[:, padding:]).logits[:, -3:], 1e-5)
 
 
-@each_rule
+@each_cached_kind
 def test_assisted_generation_matches_greedy(name):
     (ours, theirs), assistant = make_pair(name), make_pair(name)[0]
     assistant.generation_config.assistant_confidence_threshold = 0.0
@@ -136,11 +218,11 @@ def feed(model, rows, masks):
     mask = torch.cat(masks, 1)
     ids = torch.zeros_like(mask).masked_scatter(mask == 1, torch.cat(rows))
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    cache, logits, end = transformers.DynamicCache(config=model.config), [], 0
+    stream, logits, end = Stream(model), [], 0
     for piece in masks:
         now = slice(end, end := end + piece.size(1))
         options = {"attention_mask": mask[:, :end], "position_ids": positions[:, now]}
-        logits.append(model(ids[:, now], **options, cache=cache).logits)
+        logits.append(stream(model, ids[:, now], **options))
     return torch.cat(logits, 1)[mask == 1]
 
 
@@ -148,7 +230,7 @@ def feed(model, rows, masks):
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name != "qwen4_exp_text"])
 @torch.no_grad()
 def test_padding_anywhere_is_as_if_absent(name):
-    changes = {"lara_mini": {"sliding_window": 64}}.get(name, {})
+    changes = {"sliding_window": 64} if name in ("lara_mini", "recurrent_gemma") else {}
     if name in ("nemotron_h", "zamba2"):  # their limit on dt does not apply to single tokens
         changes = {"time_step_min": 1e-9}
     ours, theirs = make_pair(name, **changes)
@@ -163,6 +245,19 @@ def test_padding_anywhere_is_as_if_absent(name):
     rows = [tokens(count) for count in torch.cat(masks, 1).sum(1).tolist()]
     expected = torch.cat([theirs(row[None]).logits[0] for row in rows])
     assert_within(feed(ours, rows, masks), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["mamba", "zamba", *OWN_STATES])
+def test_padding_adds_nothing_to_the_gradients(name):
+    """Nor does it count as positions, if the call gives none."""
+    (ours, theirs), batch = (x.train() for x in make_pair(name)), left_padded(length=9)
+    is_token = batch["attention_mask"] == 1
+    logits = ours(**batch, use_cache=False).logits[is_token]
+    rows = [theirs(row[row != 0][None], use_cache=False).logits[0] for row in batch["input_ids"]]
+    assert_within(logits, torch.cat(rows), 1e-5)
+    (logits.square().sum() + torch.cat(rows).square().sum()).backward()
+    for (key, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        assert_within(mine.grad, other.grad, 1e-4, key)
 
 
 @torch.no_grad()

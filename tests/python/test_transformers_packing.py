@@ -1,6 +1,7 @@
 """Packed batches in accelerated models. The reference is each document run alone, untouched."""
 
 import copy
+import pickle
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,20 @@ import pytest
 import torch
 import transformers
 from contract import assert_within
-from tiny_models import CONFIGS, each_rule, every_family, make_model, make_pair, packed, tokens
+from tiny_models import (
+    CONFIGS,
+    MAMBA1S,
+    OWN_STATES,
+    READ_PADDING,
+    Stream,
+    each_cached_kind,
+    each_kind,
+    every_family,
+    make_model,
+    make_pair,
+    packed,
+    tokens,
+)
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from linattn.integrations.transformers import accelerate
@@ -16,6 +30,7 @@ from linattn.integrations.transformers import accelerate
 MARKS = ["seq_idx", "cu_seq_lens_q", "position_ids"]
 INDEXED = ["qwen4_text", "qwen4_moe_text", "glm5_next_text"]
 MASKED = [name for name in CONFIGS if name not in (*INDEXED, "qwen4_exp_text")]
+WITHOUT_SOFTMAX = ["mamba2", "mamba", "falcon_mamba", "rwkv"]
 ONE_ROW, TWO_ROWS = [[7, 1, 2, 9, 1]], [[1, 8, 3], [12]]
 
 
@@ -27,8 +42,8 @@ def refused(cause):
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @torch.no_grad()
 def test_each_mark_keeps_the_documents_apart(name, attention):
-    if name == "mamba2" and attention == "sdpa":
-        attention = None  # it has no softmax layers
+    if name in WITHOUT_SOFTMAX and attention == "sdpa":
+        attention = None
     ours, theirs = make_pair(name, attn_implementation=attention)
     for rows in [ONE_ROW] if name in INDEXED else [ONE_ROW, TWO_ROWS]:
         batch, expected = packed(theirs, rows, *MARKS)
@@ -39,7 +54,9 @@ def test_each_mark_keeps_the_documents_apart(name, attention):
                 assert_within(logits, expected, 1e-5, f"{rows}, {marks}, {use_cache}")
 
 
-@pytest.mark.parametrize("name", ["mamba2", "zamba2", "qwen3_5_text", "kimi_linear", "qwen4_text"])
+@pytest.mark.parametrize(
+    "name", ["mamba2", "zamba2", "qwen3_5_text", "kimi_linear", "qwen4_text", *MAMBA1S, *OWN_STATES]
+)
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
 def test_gradients(name, checkpointing):
     ours, theirs = (model.train() for model in make_pair(name))
@@ -67,11 +84,11 @@ def test_the_flattening_collator(name, flash_arguments):
     assert_within(out.loss, sum(losses) / 10, 1e-5)
 
 
-@each_rule
+@each_kind
 @pytest.mark.parametrize("mark", MARKS)
 @torch.no_grad()
 def test_packed_rows_with_padding(name, mark):
-    ours, theirs = make_pair(name)
+    ours, theirs = make_pair(name, **({"sliding_window": 64} if name == "recurrent_gemma" else {}))
     batch, expected = packed(theirs, [[2, 4, 3], [5, 4]], mark)
     mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 0, 1, 1, 1, 1], [1] * 9 + [0] * 3])
     for key in {"input_ids", "seq_idx", "position_ids"} & set(batch):
@@ -133,9 +150,10 @@ def test_flash_attention_is_given_the_offsets():
         ours(**batch)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text", "mamba", "rwkv"])
 def test_compile(name):
     ours, theirs = make_pair(name)
+    ours(tokens(1, 2))  # RWKV rescales its weights in the first call
     torch.compiler.reset()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     for rows in ([[12]], [[7, 5]], [[1, 9, 2]]):
@@ -155,7 +173,12 @@ def test_one_document_and_padding_are_not_taken_for_packing(name):
     mask = torch.tensor([[0, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]])
     batch = {"input_ids": tokens(2, 6), "attention_mask": mask}
     batch["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)
-    assert_within(*(model(**batch).logits[mask == 1] for model in (ours, theirs)), 1e-5)
+    if name in READ_PADDING:
+        rows = zip(batch["input_ids"], mask == 1, strict=True)
+        expected = torch.cat([theirs(row[kept][None]).logits[0] for row, kept in rows])
+    else:
+        expected = theirs(**batch).logits[mask == 1]
+    assert_within(ours(**batch).logits[mask == 1], expected, 1e-5)
 
 
 @pytest.mark.parametrize("additive", [False, True])
@@ -176,12 +199,14 @@ def test_the_padding_of_a_4d_mask_is_not_taken_for_packing(additive):
     assert_within(*map(logits, make_pair("qwen3_5_text")), 1e-5)
 
 
+@pytest.mark.parametrize("name", WITHOUT_SOFTMAX)
 @torch.no_grad()
-def test_mamba2_continues_each_rows_last_document():
-    ours, theirs = make_pair("mamba2")
+def test_a_recurrent_model_continues_each_rows_last_document(name):
+    ours, theirs = make_pair(name)
     batch, _ = packed(theirs, [[5, 2], [1, 6]], "seq_idx")
-    ids = torch.cat([batch["input_ids"], tokens(2, 1)], 1)
-    logits = ours(ids[:, 7:], cache=ours(**batch, use_cache=True).cache).logits
+    ids, stream = torch.cat([batch["input_ids"], tokens(2, 1)], 1), Stream(ours)
+    stream(ours, ids[:, :7], seq_idx=batch["seq_idx"])
+    logits = stream(ours, ids[:, 7:])
     expected = [theirs(last[None]).logits[:, -1:] for last in (ids[0, 5:], ids[1, 1:])]
     assert_within(logits, torch.cat(expected), 1e-5)
 
@@ -199,6 +224,79 @@ def test_a_hybrid_does_not_continue_from_packed_documents():
     assert_within(torch.cat(logits, 1), expected[:, :5], 1e-5)
 
 
+@pytest.mark.parametrize("name", ["jamba", "zamba", "recurrent_gemma", "minimax"])
+@torch.no_grad()
+def test_the_other_hybrids_do_not_either(name):
+    ours, theirs = make_pair(name)
+    (batch, expected), stream = packed(theirs, [[5, 2]], "position_ids"), Stream(ours)
+    logits = stream(ours, batch["input_ids"], position_ids=batch["position_ids"])
+    assert_within(logits, expected, 1e-5)
+    with pytest.raises(ValueError, match=r"cannot continue .* hold packed documents"):
+        stream(ours, tokens(1, 1))
+
+
+@each_kind
+@torch.no_grad()
+def test_documents_go_only_into_an_empty_cache(name):
+    ours, theirs = make_pair(name)
+    (batch, expected), stream = packed(theirs, TWO_ROWS, "seq_idx"), Stream(ours)
+    stream(ours, tokens(2, 3))
+    with refused("the cache already holds tokens"):
+        stream(ours, batch["input_ids"], seq_idx=batch["seq_idx"])
+    if name not in ("rwkv", "minimax"):  # their caches cannot be emptied
+        stream.cache.reset()
+        assert_within(ours(**batch, cache=stream.cache).logits, expected, 1e-5)
+
+
+@torch.no_grad()
+def test_minimaxs_window_is_kept():
+    ours, theirs = make_pair("minimax", sliding_window=3)
+    batch, expected = packed(theirs, TWO_ROWS, "seq_idx")
+    assert_within(ours(**batch).logits, expected, 1e-5)
+
+
+class CustomHead(transformers.MambaForCausalLM):
+    def forward(self, tokens, **options):
+        return super().forward(tokens, **options)
+
+
+@pytest.mark.parametrize("name", ["mamba", "falcon_mamba", "rwkv"])
+@pytest.mark.parametrize("mark", MARKS)
+@torch.no_grad()
+def test_the_marks_pass_the_models_that_drop_keywords(name, mark):
+    """Wrappers call a forward directly, which skips its hooks."""
+    ours, theirs = make_pair(name)
+    batch, expected = packed(theirs, TWO_ROWS, mark)
+    head, backbone = ours.get_output_embeddings(), ours.base_model
+    for run in (backbone, backbone.forward, accelerate(copy.deepcopy(theirs.base_model))):
+        assert_within(head(run(**batch, use_cache=False)[0]), expected, 1e-5)
+    assert_within(ours.forward(**batch).logits, expected, 1e-5)
+    ids = batch.pop("input_ids")
+    assert_within(ours(ids, torch.ones_like(ids), **batch, return_dict=False)[0], expected, 1e-5)
+    if name == "mamba":
+        theirs.__class__ = CustomHead
+        twin = pickle.loads(pickle.dumps(accelerate(theirs)))
+        assert_within(twin(tokens=ids, **batch).logits, expected, 1e-5)
+
+
+@pytest.mark.parametrize("in_the_config", [False, True])
+@pytest.mark.parametrize("wanted", [False, True])
+@torch.no_grad()
+def test_the_argument_that_carries_rwkvs_marks_keeps_its_meaning(in_the_config, wanted):
+    ours, theirs = make_pair("rwkv", output_attentions=wanted and in_the_config)
+    options = {} if in_the_config else {"output_attentions": wanted}
+    out = ours(**packed(theirs, [[4, 3]], "seq_idx")[0], **options)
+    assert [x.shape for x in out.attentions or ()] == [(1, 7, 32)] * 2 * wanted
+
+
+@pytest.mark.parametrize("name", ["jamba", "zamba", "recurrent_gemma", "minimax"])
+def test_a_hybrid_whose_hook_is_skipped_refuses_packed_documents(name):
+    ours, theirs = make_pair(name)
+    for mark in MARKS if name != "zamba" else MARKS[:2]:
+        with refused("did not pass the hook"):
+            ours.model.forward(**packed(theirs, [[3, 2]], mark)[0])
+
+
 @pytest.mark.parametrize("mark", MARKS)
 def test_a_convolution_left_alone_refuses_packed_documents(mark):
     dilated = make_model("mamba2")
@@ -207,6 +305,7 @@ def test_a_convolution_left_alone_refuses_packed_documents(mark):
         (make_model("qwen4_exp_text"), "layers.0.ple.conv1d is dilated"),
         (dilated, "layers.1.mixer.conv1d is dilated"),
         (make_model("mamba2", conv_kernel=9), "layers.0.mixer.conv1d is wider than 8"),
+        (make_model("mamba", conv_kernel=9), "layers.0.mixer.conv1d is wider than 8"),
     ]:
         batch, _ = packed(model, [[3, 2]], mark)
         with refused(cause):
@@ -256,13 +355,15 @@ def test_a_model_pickled_by_the_first_release_packs_once_accelerated_again():
     assert_within(logits.view(2, 3, -1), model(ids.view(2, 3)).logits, 1e-5)
 
 
-@each_rule
+@each_cached_kind
 def test_a_layer_on_its_own(name):
     untouched = next(x for x in make_model(name).modules() if hasattr(x, "conv1d"))
     layer, x = accelerate(copy.deepcopy(untouched)), torch.randn(1, 9, 32)
     expected = torch.cat([untouched(part) for part in x.split([4, 5], 1)], 1)
     assert_within(layer(x, cu_seq_lens_q=torch.tensor([0, 4, 9])), expected, 1e-5)
     assert_within(layer(x, None, None, seq_idx=(torch.arange(9) > 3)[None].int()), expected, 1e-5)
+    mask = (torch.arange(9) > 3)[None]
+    assert_within(layer.forward(x, None, mask)[:, 4:], expected[:, 4:], 1e-5)
 
 
 @pytest.mark.parametrize(

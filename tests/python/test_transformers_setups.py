@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 OLDER = Path(sys.prefix, "older")
+MAMBA1 = "(mamba or jamba or zamba) and not (mamba2 or zamba2)"
 
 
 def run_tests(setup, chosen, *files):
@@ -26,7 +27,7 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
 
 def test_without_the_kernels_package():
     tests = "(copies or our_kernels or offloaded or slow_path)"
-    chosen = f"our_graph or {tests} and (mamba2 or qwen3_5_text or kimi_linear)"
+    chosen = f"our_graph or {tests} and (mamba2 or qwen3_5_text or kimi_linear or {MAMBA1})"
     run_tests('sys.modules["kernels"] = None', chosen, "test_transformers.py")
 
 
@@ -34,6 +35,5 @@ def test_without_the_kernels_package():
 def test_with_an_older_transformers():
     tests = "older_layers or logits_and_gradients or greedy_generation_matches"
     files = ("older_transformers.py", "test_transformers.py", "test_transformers_cache.py")
-    run_tests(
-        f"sys.path.insert(0, {str(OLDER)!r})", f"({tests}) and (mamba2 or qwen3_5_text)", *files
-    )
+    families = f"mamba2 or qwen3_5_text or {MAMBA1} or rwkv or recurrent_gemma or minimax"
+    run_tests(f"sys.path.insert(0, {str(OLDER)!r})", f"({tests}) and ({families})", *files)

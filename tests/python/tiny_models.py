@@ -42,7 +42,24 @@ MAMBAS = {
     | {"layers_block_type": ["mamba", "hybrid"], "num_key_value_heads": 2, "chunk_size": 16}
     | {"n_mamba_heads": 4, "mamba_d_state": 8},
 }
-CONFIGS = MAMBAS | {
+MAMBA1 = ATTENTION | {"mamba_d_state": 8, "mamba_dt_rank": 3}
+MAMBA1S = {
+    "mamba": COMMON | {"state_size": 8},
+    "falcon_mamba": COMMON | {"state_size": 8},
+    "jamba": MAMBA1 | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
+    "zamba": MAMBA1 | {"layers_block_type": ["mamba", "hybrid"], "tie_word_embeddings": False},
+}
+# Their states are not in a DynamicCache.
+OWN_STATES = {
+    "rwkv": COMMON,
+    "recurrent_gemma": ATTENTION
+    | {"num_hidden_layers": 3, "block_types": ["recurrent", "attention"]}
+    | {"attention_window_size": 4, "w_init_variance_scale": 1.0},
+    "minimax": ATTENTION
+    | {"num_hidden_layers": 3, "num_local_experts": 2, "block_size": 16}
+    | {"layer_types": ["full_attention", "linear_attention", "linear_attention"]},
+}
+DELTAS = {
     "qwen3_next": DELTA | EXPERTS,
     "qwen3_5_text": DELTA,
     "qwen3_5_moe_text": DELTA | EXPERTS,
@@ -62,11 +79,18 @@ CONFIGS = MAMBAS | {
     | {"q_lora_rank": 8, "qk_rope_head_dim": 0, "hc_mult": 2, "hc_sinkhorn_iters": 2}
     | {"index_topk": 128, "index_head_dim": 8, "index_n_heads": 8, "index_kpool": 2},
 }
+CONFIGS = MAMBAS | DELTAS | MAMBA1S | OWN_STATES
+READ_PADDING = ("rwkv", "recurrent_gemma")  # untouched, their recurrent layers have no mask
 VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
 VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 16}
 
 every_family = pytest.mark.parametrize("name", CONFIGS)
-each_rule = pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text", "kimi_linear"])
+RULES = ["mamba2", "qwen3_5_text", "kimi_linear"]
+each_rule = pytest.mark.parametrize("name", RULES)
+# One family for each way in which a layer is replaced or is told of its call.
+CACHED = [*RULES, "mamba", "zamba"]
+each_cached_kind = pytest.mark.parametrize("name", CACHED)
+each_kind = pytest.mark.parametrize("name", [*CACHED, "jamba", *OWN_STATES])
 
 
 def make_model(name, **changes):
@@ -75,7 +99,12 @@ def make_model(name, **changes):
         config = transformers.Glm5NextConfig(text_config=options, vision_config=VISION)
         return transformers.Glm5NextForConditionalGeneration(config).eval()
     config = transformers.AutoConfig.for_model(name, **options)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    if name in MAMBA1S | OWN_STATES:  # a constant bias, D or bonus would hide a mix-up of channels
+        for x in model.parameters():
+            if x.min() == x.max():
+                x.data += 0.1 * torch.randn_like(x)
+    return model
 
 
 def make_pair(name, **changes):
@@ -93,6 +122,35 @@ def left_padded(length=70):
     mask = torch.ones_like(ids)
     mask[0, : length // 3] = 0
     return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def comparable_batch(name, length=70):
+    """A batch that the untouched model gets right: padded on the left, where it can be."""
+    if name in READ_PADDING:  # RWKV's steps also mix up the rows of a batch
+        return {"input_ids": tokens(1 if name == "rwkv" else 2, length)}
+    return left_padded(length)
+
+
+class Stream:
+    """Feeds a model one piece after another, through the cache that its family has."""
+
+    def __init__(self, model):
+        self.family, self.seen = model.config.model_type, 0
+        self.keyword = "state" if self.family == "rwkv" else "cache"
+        makes_its_own = self.family in ("rwkv", "minimax")
+        self.cache = None if makes_its_own else transformers.DynamicCache(config=model.config)
+
+    def __call__(self, model, ids, **options):
+        first, self.seen = self.seen, self.seen + ids.size(1)
+        options.setdefault("position_ids", torch.arange(first, self.seen)[None])
+        out = model(ids, use_cache=True, **{self.keyword: self.cache}, **options)
+        self.cache = out.get(self.keyword, self.cache)
+        return out.logits
+
+
+def in_pieces(model, ids, lengths):
+    stream = Stream(model)
+    return torch.cat([stream(model, piece) for piece in ids.split(lengths, 1)], 1)
 
 
 def packed(untouched, rows, *marks):
@@ -119,6 +177,19 @@ def generated(model, count, **options):
     options |= {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
     out = model.generate(**options, output_logits=True, return_dict_in_generate=True)
     return torch.stack(out.logits)
+
+
+def operators(name):
+    """Those that an accelerated family calls in a prefill, and those in a decode step."""
+    if name == "rwkv":
+        return {"causal_conv1d_with_state", "rwkv4"}, {"causal_conv1d_with_state", "rwkv4_step"}
+    if name == "recurrent_gemma":
+        return {"causal_conv1d_with_state", "gated_scan"}, {"causal_conv1d_step", "gated_scan_step"}
+    if name == "minimax":
+        return {"linear_attention_with_state"}, {"decode_step"}
+    if name in MAMBA1S:
+        return {"causal_conv1d", "selective_scan"}, {"causal_conv1d_step", "selective_scan_step"}
+    return {"causal_conv1d", "linear_attention_with_state"}, {"causal_conv1d_step", "decode_step"}
 
 
 def our_calls(run):

@@ -4,6 +4,7 @@ The cache keeps a layer's last W inputs, ``[B, C, W]``, of which the oldest is n
 cache that records its past keeps all since it was last cropped.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,13 @@ _MAX_WIDTH = 8
 _SILU = ("silu", "swish")
 
 
-def why_left_alone(conv: nn.Conv1d) -> str | None:
+def convolution_of(layer: nn.Module) -> Any:
+    return getattr(layer, "conv1d", getattr(layer, "conv_1d", None))
+
+
+def why_left_alone(conv: nn.Conv1d | None) -> str | None:
+    if conv is None:
+        return None
     if conv.dilation[0] != 1:
         return "is dilated"
     if conv.kernel_size[0] > _MAX_WIDTH:
@@ -38,9 +45,7 @@ def convolve(
     """``[B, C, T]`` to ``[B, C, T]``. Layers pass and expect transposed ``[B, T, C]`` tensors."""
     refuse_arguments(options, ())
     call, x = layer_call(options), hidden_states.mT
-    weight, bias = conv1d.weight[:, 0], conv1d.bias
-    if weight.dtype != x.dtype and (weight.dtype != torch.float32 or x.dtype == torch.float64):
-        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    weight, bias = weight_and_bias(conv1d, x)
     fused = "silu" if activation in _SILU else None
     past = None if cache is None else cache.get_conv_state(layer_idx, state_idx=state_idx)
 
@@ -57,6 +62,23 @@ def convolve(
 
         y = ACT2FN[activation](y)
     return y.mT
+
+
+def weight_and_bias(conv: nn.Conv1d, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """As linattn's convolution takes them beside x."""
+    weight, bias = conv.weight[:, 0], conv.bias
+    if weight.dtype != x.dtype and (weight.dtype != torch.float32 or x.dtype == torch.float64):
+        return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    return weight, bias
+
+
+def continue_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, call: LayerCall
+) -> tuple[Tensor, Tensor]:
+    """``causal_conv1d_with_state`` on the call's tokens, for a state that is outside the cache."""
+    start = call.start(None if state is None else state.to(x.dtype))
+    with without_autocast(x):
+        return call.run(partial(causal_conv1d_with_state, weight=weight, bias=bias, state=start), x)
 
 
 def _step(

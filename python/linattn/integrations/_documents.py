@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 MARKS = ("seq_idx", "cu_seq_lens_q", "cu_seqlens")  # and position_ids, which stop at the model
 DOCUMENTS = "linattn_documents"  # the keyword that carries them from a model to its layers
+PADDING = "linattn_padding"  # and the one for padding, where a model keeps its mask from them
 
 
 class Documents(NamedTuple):
@@ -127,11 +128,3 @@ def separate(starts: Tensor | None, obstacle: str | None) -> Documents | None:
 
 def refusal(obstacle: str) -> str:
     return f"linattn: cannot keep packed documents apart, since {obstacle}"
-
-
-def cache_obstacle(cache: Any, layer_idx: int) -> str | None:
-    if cache is not None and cache.get_conv_state(layer_idx) is not None:
-        return "the cache already holds tokens"
-    if cache is not None and cache.is_recording_past(layer_idx):
-        return "the cache records its past"
-    return None

@@ -4,25 +4,27 @@ A layer passes its spare keyword arguments on to both, but neither its mask nor,
 its cache. A hook on the layer adds what they need as one more keyword.
 """
 
-import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from linattn._state import state_dtype
+from linattn.integrations._caches import cache_obstacle, cached_layer_idx, find_cache, records_past
 from linattn.integrations._documents import (
     DOCUMENTS,
     MARKS,
+    PADDING,
     Documents,
-    cache_obstacle,
     find_padding,
     find_starts,
     refusal,
     separate,
 )
+from linattn.integrations._relay import Arguments, opened, positional_parameters
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-STEP_PADDING = "linattn_padding"  # the keyword for a decode step's padding, which models drop
+Result = tuple[Tensor, Any]  # the output, and the final state or None
 _CALL = "linattn_call"
 
 
@@ -35,13 +37,43 @@ class LayerCall:
         self.in_place = in_place  # whether nothing needs the cache's states as they were
         self._taken = 0
 
-    def take_padding(self, count: int) -> Tensor | None:
-        """The padding of the recurrence's next tokens. For a cache that records its past, a layer
-        runs the last ones singly."""
+    def can_step(self, tokens: Tensor, state: Tensor) -> bool:
+        return self.in_place and tokens.size(1) == 1 and state.dtype == state_dtype(tokens.dtype)
+
+    def start(self, state: Tensor | None) -> Tensor | None:
+        """The state to begin from. Documents only go into an empty cache, whose states are zeros
+        with a row for each row of the batch."""
+        return copy_for_backward(state) if self.documents is None else None
+
+    def run(self, recurrence: Callable[..., Result], *tokens: Tensor) -> Result:
+        """The recurrence on all the tokens. A packed row ends in its last document's state."""
+        return self._run(recurrence, tokens, self.padding)
+
+    def run_next(self, recurrence: Callable[..., Result], *tokens: Tensor) -> Result:
+        """Likewise on its next tokens. For a cache that records its past, a layer runs the last
+        ones singly."""
         if self.padding is None:
-            return None
-        self._taken += count
-        return self.padding[:, self._taken - count : self._taken]
+            return self._run(recurrence, tokens, None)
+        first, self._taken = self._taken, self._taken + tokens[0].size(1)
+        return self._run(recurrence, tokens, self.padding[:, first : self._taken])
+
+    def _run(
+        self, recurrence: Callable[..., Result], tokens: tuple[Tensor, ...], padding: Tensor | None
+    ) -> Result:
+        if self.documents is None:
+            return recurrence(*tokens, key_padding_mask=padding)
+        out, states = recurrence(
+            *(x.flatten(0, 1)[None] for x in tokens),
+            key_padding_mask=None if padding is None else padding.reshape(1, -1),
+            cu_seqlens=self.documents.offsets,
+        )
+        last = None if states is None else states[self.documents.numbers[:, -1]]
+        return out[0].unflatten(0, tokens[0].shape[:2]), last
+
+
+def copy_for_backward(state: Tensor | None) -> Tensor | None:
+    """The cache overwrites its state, which the backward pass still needs."""
+    return state.clone() if state is not None and torch.is_grad_enabled() else state
 
 
 def layer_call(options: dict[str, Any]) -> LayerCall:
@@ -53,25 +85,36 @@ def layer_call(options: dict[str, Any]) -> LayerCall:
     return LayerCall(None, None, in_place=False)
 
 
+def with_call(options: dict[str, Any], mask: Any, tokens: Tensor) -> dict[str, Any]:
+    """The keywords of a forward of ours, which must heed its mask even without the hook."""
+    if _CALL in options:
+        return options
+    call = layer_call(options)
+    call.padding = find_padding(mask, tokens)
+    return options | {_CALL: call}
+
+
 def prepare(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """The layer's forward pre-hook. Pickled models name it."""
+    kwargs = opened(kwargs)
     refuse_arguments(kwargs, layer._linattn_set_by_the_layer)
     given = by_name(layer, args, kwargs)
-    tokens, cache = given["hidden_states"], find_cache(given)
+    tokens, cache = given[layer._linattn_parameters[0]], find_cache(given)
     padding = find_padding(given.get("attention_mask"), tokens)
-    documents = given.get(DOCUMENTS)
+    documents, layer_idx = given.get(DOCUMENTS), cached_layer_idx(layer)
     if DOCUMENTS not in given and (starts := find_starts(given, tokens, padding)) is not None:
-        obstacle = layer._linattn_obstacle or cache_obstacle(cache, layer.layer_idx)
-        documents = separate(starts, obstacle)
+        documents = separate(starts, layer._linattn_obstacle or cache_obstacle(cache, layer_idx))
     if documents is not None and getattr(layer, "_kernel_repo", None) is not None:
         raise ValueError(refusal("a kernel from the Hub has replaced the whole layer"))
-    records = cache is not None and cache.is_recording_past(layer.layer_idx)
     call = LayerCall(
-        given.get(STEP_PADDING) if padding is None else padding,
+        given.get(PADDING) if padding is None else padding,
         documents,
-        in_place=not records and not torch.is_grad_enabled(),
+        in_place=not records_past(cache, layer_idx) and not torch.is_grad_enabled(),
     )
-    return args, {name: x for name, x in kwargs.items() if name not in MARKS} | {_CALL: call}
+    kwargs = {name: x for name, x in kwargs.items() if name not in MARKS}
+    if padding is not None and isinstance(mask := kwargs.get("attention_mask"), Tensor):
+        kwargs["attention_mask"] = mask[:, -tokens.size(1) :]  # MambaModel leaves the past in
+    return args, kwargs | {_CALL: call}
 
 
 def refuse_arguments(options: dict[str, Any], set_by_the_layer: tuple[str, ...]) -> None:
@@ -91,14 +134,4 @@ def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 
 def note_parameters(module: Any) -> None:
     """For ``by_name``: reading a signature takes longer than a decode step's kernels."""
-    parameters = inspect.signature(type(module).forward).parameters.values()
-    names = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
-    module._linattn_parameters = names[1:]
-
-
-def find_cache(given: dict[str, Any]) -> Any:
-    # transformers deprecates the last two names.
-    for name in ("cache", "cache_params", "past_key_values"):
-        if given.get(name) is not None:
-            return given[name]
-    return None
+    module._linattn_parameters = positional_parameters(type(module).forward)

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from linattn import models
 from linattn.integrations import _rebinding
 from linattn.integrations._documents import MARKS, find_padding, find_starts, separate
-from linattn.integrations._layer_call import Arguments, by_name
-from linattn.integrations._recurrences import copy_for_backward, delta_rule, scan_precision
+from linattn.integrations._layer_call import by_name, copy_for_backward
+from linattn.integrations._recurrences import delta_rule, scan_precision
+from linattn.integrations._relay import Arguments
 
 OBSTACLE = "transformers is older than 5.25, and so keeps its own convolution"
 _SSD_OPTIONS = tuple(inspect.signature(models.ssd).parameters)
@@ -49,11 +50,57 @@ def _state_update(
     return y[:, 0]
 
 
+def _selective_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    return_last_state: bool = False,
+    **_: Any,
+) -> Any:
+    """Mamba-1, with the tokens last."""
+    y, final = models.selective_scan(
+        x.mT, dt.mT, A, B.mT.unsqueeze(2), C.mT.unsqueeze(2), D=D, z=None if z is None else z.mT,
+        dt_bias=delta_bias, dt_softplus=delta_softplus, return_final_states=True,
+    )  # fmt: skip
+    return (y.mT, final) if return_last_state else y.mT
+
+
+def _selective_update(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    """One token of Mamba-1, in place."""
+    y, final = models.selective_scan(
+        x[:, None], dt[:, None], A, B[:, None, None], C[:, None, None], D=D,
+        z=None if z is None else z[:, None], dt_bias=dt_bias, dt_softplus=dt_softplus,
+        initial_states=copy_for_backward(state), return_final_states=True,
+    )  # fmt: skip
+    state.copy_(final)
+    return y[:, 0]
+
+
 _REPLACEMENTS: _rebinding.Replacements = (
     ("torch_chunk_gated_delta_rule", delta_rule),
     ("torch_recurrent_gated_delta_rule", delta_rule),
     ("mamba2_chunk_scan", _chunk_scan),
     ("mamba2_selective_state_update", _state_update),
+    ("mamba_selective_scan", _selective_scan),
+    ("mamba_selective_state_update", _selective_update),
 )
 
 

@@ -10,24 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from linattn.integrations._convolution import why_left_alone
+from linattn.integrations import _recurrent_gemma
+from linattn.integrations._caches import cache_obstacle, find_cache, holds_tokens, new_cache
+from linattn.integrations._convolution import convolution_of, why_left_alone
 from linattn.integrations._documents import (
     DOCUMENTS,
+    PADDING,
     Documents,
-    cache_obstacle,
     find_padding,
     find_starts,
     has_values,
     may_be_any,
     separate,
 )
-from linattn.integrations._layer_call import (
-    STEP_PADDING,
-    Arguments,
-    by_name,
-    find_cache,
-    refuse_arguments,
-)
+from linattn.integrations._layer_call import by_name, refuse_arguments
+from linattn.integrations._relay import Arguments, changed, opened
 
 _WITHOUT_SOFTMAX = ("linear_attention", "mlp", "moe")
 _MINUS_INFINITY = -1000  # in an additive mask, anything below counts as that
@@ -36,12 +33,13 @@ _INDEXED = "indexed_attention"  # selects its keys itself, within the documents 
 
 
 def softmax_kinds(model: Any) -> list[str]:
-    return [kind for kind in model.config.layer_types if kind not in _WITHOUT_SOFTMAX]
+    kinds = getattr(model.config, "layer_types", None) or ()  # RWKV has none
+    return [kind for kind in kinds if kind not in _WITHOUT_SOFTMAX]
 
 
 def convolutions_left(model: nn.Module, layers: list[Any]) -> list[str]:
     """A phrase for each convolution over the model's tokens that is not replaced."""
-    ours = [layer.conv1d for layer in layers if why_left_alone(layer.conv1d) is None]
+    ours = [conv for conv in map(convolution_of, layers) if why_left_alone(conv) is None]
     return [
         f"the convolution {name} {why_left_alone(conv) or 'is outside the recurrent layers'}"
         for name, conv in model.named_modules()
@@ -49,25 +47,31 @@ def convolutions_left(model: nn.Module, layers: list[Any]) -> list[str]:
     ]
 
 
-def check_model_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+def check_model_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """The forward pre-hook of the model around the layers. Pickled models name it."""
+    kwargs = opened(kwargs)
     given = by_name(model, args, kwargs)
     tokens = _tokens(given)
     if not isinstance(tokens, Tensor) or tokens.dim() < 2:
-        return None  # the model reports that
+        return args, kwargs  # the model reports that
     refuse_arguments(kwargs, model._linattn_set_by_the_layer)  # before any layer fills its cache
     _check_cache(find_cache(given), model._linattn_layer_idx)
     padding = find_padding(given.get("attention_mask"), tokens)
+    changes: dict[str, Any] = {}
+    # In a step, a GPU's kernels read the padding, which spares waiting for it.
+    if padding is not None and (padding.is_cpu or tokens.size(1) > 1) and not may_be_any(padding):
+        padding = None
+        if not softmax_kinds(model):  # MambaModel would apply even a mask of ones in each layer
+            changes["attention_mask"] = None
+    if padding is not None and model.config.model_type == "recurrent_gemma":
+        changes = _recurrent_gemma.for_padding(given, padding)
     if tokens.size(1) > 1:
-        changes = _for_sequences(model, given, padding)
-    elif padding is not None and (not padding.is_cpu or may_be_any(padding)):
-        changes = {STEP_PADDING: padding}  # a GPU's kernels read it, which spares waiting for it
-    else:
-        changes = {}
-    positional = model._linattn_parameters[: len(args)]
-    args = (*(changes.get(name, given[name]) for name in positional), *args[len(positional) :])
-    dropped = (*positional, "seq_idx", "cu_seqlens")  # a convolution left alone would refuse these
-    return args, {name: x for name, x in (kwargs | changes).items() if name not in dropped}
+        changes |= _for_sequences(model, given | changes, padding)
+    elif padding is not None:
+        changes[PADDING] = padding  # models drop a step's mask
+    args, kwargs = changed(model._linattn_parameters, args, kwargs, changes)
+    dropped = ("seq_idx", "cu_seqlens")  # a convolution left alone would refuse these
+    return args, {name: x for name, x in kwargs.items() if name not in dropped}
 
 
 def _tokens(given: dict[str, Any]) -> Any:
@@ -76,8 +80,6 @@ def _tokens(given: dict[str, Any]) -> Any:
 
 def _for_sequences(model: Any, given: dict[str, Any], padding: Tensor | None) -> dict[str, Any]:
     """The arguments to change in a call on more than one token."""
-    if padding is not None and not may_be_any(padding):
-        padding = None
     changes: dict[str, Any] = {}
     unmarked = _hidden_from_themselves(given) if padding is None else padding
     if (starts := find_starts(given, _tokens(given), unmarked)) is not None:
@@ -177,7 +179,10 @@ def _masks(model: Any, given: dict[str, Any], numbers: Tensor) -> Any:
     embeddings = torch.empty(*numbers.shape, 0, dtype=model.dtype, device=numbers.device)
     arguments = (model.config, embeddings, mask, cache)
     masks = {"linear_attention": create_recurrent_attention_mask(*arguments)}
-    masks["full_attention"] = create_causal_mask(*arguments, and_mask_function=same_document)
+    # MiniMax's window applies to the layers that it calls full.
+    has_window = model.config.model_type == "minimax" and model.config.sliding_window is not None
+    create_full = create_sliding_window_causal_mask if has_window else create_causal_mask
+    masks["full_attention"] = create_full(*arguments, and_mask_function=same_document)
     if "sliding_attention" in softmax_kinds(model):
         masks["sliding_attention"] = create_sliding_window_causal_mask(
             *arguments, and_mask_function=same_document
@@ -194,21 +199,19 @@ def _uses_cache(model: Any, given: dict[str, Any]) -> bool:
 
 def _flawed_cache(model: Any, given: dict[str, Any], flaw: str) -> dict[str, Any]:
     """Note on the call's cache why it must not be continued. The call's own results are right."""
-    from transformers.cache_utils import DynamicCache
-
     if not _uses_cache(model, given):
         return {}
     if (cache := find_cache(given)) is not None:
         cache._linattn_flaw = flaw
         return {}
-    cache = DynamicCache(config=model.config)
+    cache = new_cache(model)
     cache._linattn_flaw = flaw
     return {"cache": cache}
 
 
-def _check_cache(cache: Any, layer_idx: int) -> None:
+def _check_cache(cache: Any, layer_idx: int | None) -> None:
     if (flaw := getattr(cache, "_linattn_flaw", None)) is None:
         return
-    if cache.get_conv_state(layer_idx) is not None:
+    if holds_tokens(cache, layer_idx):
         raise ValueError(f"linattn: cannot continue from this cache, since {flaw}")
     cache._linattn_flaw = None  # it has been reset

@@ -15,19 +15,27 @@ Replacements = tuple[tuple[str, Callable[..., Any]], ...]  # global names, and t
 
 
 def names_used(layer: nn.Module) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(_original(layer).forward), "__code__", None)
+    code = getattr(unwrapped_forward(original_class(layer)), "__code__", None)
     return () if code is None else code.co_names
 
 
-def rebind(layer: Any, replacements: Replacements) -> None:
-    layer.__class__ = _subclass(_original(layer), replacements)
+def unwrapped_forward(kind: Any) -> Any:
+    return inspect.unwrap(kind.forward)
+
+
+def rebind(layer: nn.Module, replacements: Replacements) -> None:
+    change_class(layer, _subclass(original_class(layer), replacements))
+
+
+def change_class(layer: Any, subclass: type) -> None:
+    layer.__class__ = subclass
     if hasattr(layer, "_hf_hook"):  # device_map's, which calls the forward that it found
         layer._old_forward = MethodType(type(layer).forward, layer)
     else:
         vars(layer).pop("forward", None)  # what that hook leaves when it is removed
 
 
-def _original(layer: nn.Module) -> Any:
+def original_class(layer: nn.Module) -> Any:
     return vars(type(layer)).get("_linattn_original", type(layer))
 
 

@@ -17,10 +17,9 @@ from linattn import models
 from linattn._functional import decode_step
 from linattn._state import state_dtype
 from linattn._transforms import without_autocast
-from linattn.integrations._layer_call import LayerCall, layer_call, refuse_arguments
+from linattn.integrations._layer_call import LayerCall, Result, layer_call, refuse_arguments
 from linattn.models._attend import autocast_dtype
 
-_Result = tuple[Tensor, Tensor | None]
 # The untouched functions take these from their layer, and fail if a caller gives them too.
 DELTA_ARGUMENTS = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
 SCAN_ARGUMENTS = (
@@ -39,14 +38,14 @@ def delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     **options: Any,
-) -> _Result:
+) -> Result:
     """Gated DeltaNet, or KDA if g has a decay per channel.
 
     The layer copies the returned state into its cache, which costs nothing after a step in place.
     """
     call, dtype, is_kda = layer_call(options), state_dtype(value.dtype), g.dim() == 4
     tokens = (query, key, value, g.to(dtype), beta.to(dtype))
-    if initial_state is not None and _can_step(call, value, initial_state):
+    if initial_state is not None and call.can_step(value, initial_state):
         step = models.kda_step if is_kda else models.gated_delta_rule_step
         out = step(
             *tokens, initial_state, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
@@ -55,11 +54,11 @@ def delta_rule(
         return out, initial_state
     rule = partial(
         models.kda if is_kda else models.gated_delta_rule,
-        initial_state=copy_for_backward(initial_state),
+        initial_state=call.start(initial_state),
         output_final_state=output_final_state,
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
     )
-    return _run(rule, tokens, call)
+    return call.run_next(rule, *tokens)
 
 
 def mamba2_scan(
@@ -71,7 +70,7 @@ def mamba2_scan(
     state = None if cache is None else cache.get_recurrent_state(module.layer_idx)
     if (
         state is not None
-        and _can_step(call, hidden_states, state)
+        and call.can_step(hidden_states, state)
         and call.padding is None
         and state.dtype == hidden_states.dtype == dt.dtype == autocast_dtype(hidden_states)
     ):
@@ -98,8 +97,8 @@ def _plain_step(layer: Any, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, state: 
 
 
 def scan_precision(*tokens: Tensor) -> tuple[tuple[Tensor, ...], AbstractContextManager[Any]]:
-    """x, B and C for Mamba-2's scan, and the context to run it in. y is float32 where it would be
-    float16, since only the layer's norm brings it back into float16's range."""
+    """The tokens for Mamba-2's scan or MiniMax's, and the context to run it in. y is float32 where
+    it would be float16, since only the layer's norm brings it back into float16's range."""
     if autocast_dtype(tokens[0]) != torch.float16:
         return tokens, nullcontext()
     return tuple(x.float() for x in tokens), without_autocast(tokens[0])
@@ -111,7 +110,7 @@ def _scan(
     A = -layer.A_log.to(state_dtype(x.dtype)).exp()
     shared: dict[str, Any] = {"D": layer.D, "dt_bias": layer.dt_bias, "dt_softplus": True}
     state = None if cache is None else cache.get_recurrent_state(layer.layer_idx)
-    if state is not None and _can_step(call, x, state):
+    if state is not None and call.can_step(x, state):
         return models.ssd_step(x, dt, A, B, C, state, key_padding_mask=call.padding, **shared)
 
     def ssd(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, **options: Any) -> Any:
@@ -120,47 +119,34 @@ def _scan(
 
     # As in the untouched layer, only tokens that do not run singly have their dt limited.
     limited = partial(ssd, dt_limit=layer.time_step_limit)
+    return scan_through_cache(limited, ssd, (x, dt, B, C), cache, layer.layer_idx, call)
+
+
+def scan_through_cache(
+    scan: Callable[..., Result],
+    single_scan: Callable[..., Result],
+    tokens: tuple[Tensor, ...],
+    cache: Any,
+    layer_idx: int,
+    call: LayerCall,
+) -> Tensor:
+    """Continue from the cache's state, and leave the new one there. Both scans have the keywords
+    of ``models.ssd``. The second is for the tokens that the untouched layer runs singly."""
     if cache is None:
-        return _run(limited, (x, dt, B, C), call)[0]
-    length = x.size(1)
+        return call.run(scan, *tokens)[0]
+    length, state = tokens[0].size(1), cache.get_recurrent_state(layer_idx)
     # A cache that records its past wants the state after each of the last tokens.
-    singly = min(cache.get_recurrent_states_to_keep(layer.layer_idx), length)
+    singly = min(cache.get_recurrent_states_to_keep(layer_idx), length)
     together = 0 if state is not None and length == 1 else length - singly
-    pieces: list[tuple[Any, int, int]] = [(limited, 0, together)] if together else []
-    pieces += [(ssd, t, t + 1) for t in range(together, length)]
-    outputs, states = [], [copy_for_backward(state)]
+    pieces = [(scan, 0, together)] if together else []
+    pieces += [(single_scan, t, t + 1) for t in range(together, length)]
+    outputs, states = [], [call.start(state)]
     for run, first, end in pieces:
-        tokens = tuple(part[:, first:end] for part in (x, dt, B, C))
-        y, final = _run(
-            partial(run, initial_states=states[-1], return_final_states=True), tokens, call
+        y, final = call.run_next(
+            partial(run, initial_states=states[-1], return_final_states=True),
+            *(x[:, first:end] for x in tokens),
         )
         outputs.append(y)
         states.append(final)
-    cache.update_recurrent_state(states[1:], layer.layer_idx)
+    cache.update_recurrent_state(states[1:], layer_idx)
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
-
-
-def _can_step(call: LayerCall, tokens: Tensor, state: Tensor) -> bool:
-    return call.in_place and tokens.size(1) == 1 and state.dtype == state_dtype(tokens.dtype)
-
-
-def copy_for_backward(state: Tensor | None) -> Tensor | None:
-    """The cache overwrites its state, which the backward pass still needs."""
-    return state.clone() if state is not None and torch.is_grad_enabled() else state
-
-
-def _run(
-    recurrence: Callable[..., _Result], tokens: tuple[Tensor, ...], call: LayerCall
-) -> _Result:
-    """The recurrence on the call's next tokens. A packed row ends in its last document's state."""
-    batch, length = tokens[0].shape[:2]
-    padding = call.take_padding(length)
-    if call.documents is None:
-        return recurrence(*tokens, key_padding_mask=padding)
-    out, states = recurrence(
-        *(x.flatten(0, 1)[None] for x in tokens),
-        key_padding_mask=None if padding is None else padding.reshape(1, -1),
-        cu_seqlens=call.documents.offsets,
-    )
-    last = None if states is None else states[call.documents.numbers[:, -1]]
-    return out[0].unflatten(0, (batch, length)), last

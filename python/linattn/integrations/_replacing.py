@@ -18,6 +18,7 @@ from torch import nn
 
 from linattn.integrations import _rebinding
 from linattn.integrations._convolution import convolve
+from linattn.integrations._mamba1 import mamba_scan
 from linattn.integrations._recurrences import (
     DELTA_ARGUMENTS,
     SCAN_ARGUMENTS,
@@ -58,9 +59,14 @@ class Mamba2Scan(_Slot):
         return mamba2_scan(*args, **kwargs)
 
 
+class Mamba1Scan(_Slot):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return mamba_scan(*args, **kwargs)
+
+
 class NoFusedLayer(_Slot):
     def forward(self, *_args: Any, **_kwargs: Any) -> None:
-        """In training, Mamba-2 first tries a kernel for the whole layer. None declines."""
+        """In training, Mamba first tries a kernel for the whole layer. None declines."""
 
 
 # The name of a slot, that of its function in a modelling file, and what replaces it.
@@ -68,6 +74,8 @@ _TABLE: list[tuple[str, str, type[_Slot]]] = [
     ("causal_conv1d_forward", "causal_conv1d_forward", Convolution),
     ("mamba2_scan_forward", "mamba2_scan_forward", Mamba2Scan),
     ("mamba_split_conv1d_scan_combined", "mamba2_split_conv1d_scan_combined", NoFusedLayer),
+    ("mamba_scan_forward", "mamba_scan_forward", Mamba1Scan),
+    ("mamba_inner_fn", "mamba_inner_fn", NoFusedLayer),
     ("chunk_gated_delta_rule", "torch_chunk_gated_delta_rule", DeltaRule),
     ("fused_recurrent_gated_delta_rule", "torch_recurrent_gated_delta_rule", DeltaRule),
     ("chunk_kda", "chunk_kimi_delta_attention", DeltaRule),
@@ -78,11 +86,12 @@ _TABLE: list[tuple[str, str, type[_Slot]]] = [
 def is_recurrent(layer: nn.Module) -> bool:
     """Whether the layer calls a convolution and a recurrence that we can replace."""
     ours = _replaceable(layer)
-    return Convolution in ours and (DeltaRule in ours or Mamba2Scan in ours)
+    return Convolution in ours and not ours.isdisjoint({DeltaRule, Mamba1Scan, Mamba2Scan})
 
 
 def set_by_the_layer(layer: nn.Module) -> tuple[str, ...]:
-    return SCAN_ARGUMENTS if Mamba2Scan in _replaceable(layer) else DELTA_ARGUMENTS
+    ours = _replaceable(layer)
+    return SCAN_ARGUMENTS if Mamba2Scan in ours else DELTA_ARGUMENTS if DeltaRule in ours else ()
 
 
 def _replaceable(layer: nn.Module) -> set[type[_Slot]]:

@@ -1,6 +1,6 @@
-"""Runs the Mamba-2, gated-delta and KDA layers of ``transformers`` on linattn's kernels.
+"""Runs the recurrent layers of ``transformers`` on linattn's kernels.
 
-The layers keep their code, and only their convolution and their recurrence are replaced. That is
+Most layers keep their code, and only their convolution and their recurrence are replaced. That is
 done for each layer, so nothing changes for other models in the process.
 """
 
@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from linattn.feature_maps import _MAX_FEATURES
-from linattn.integrations import _layer_call, _older, _packing, _replacing
-from linattn.integrations._convolution import why_left_alone
+from linattn.integrations import _layer_call, _older, _overriding, _packing, _replacing
+from linattn.integrations._caches import cached_layer_idx
+from linattn.integrations._convolution import convolution_of, why_left_alone
 
 __all__ = ["accelerate"]
 
@@ -22,10 +23,11 @@ _logger = logging.getLogger(__name__)
 
 
 def accelerate(model: _Model) -> _Model:
-    """Route the model's Mamba-2, gated-delta and KDA layers through linattn, in place.
+    """Route the model's recurrent layers through linattn, in place.
 
-    Parameters and ``state_dict`` keys stay as they are. The layers then skip padding, keep packed
-    documents apart and decode in place. Their names are logged at the level INFO.
+    Those are Mamba-1, Mamba-2, gated delta, KDA, RWKV-4, RG-LRU and lightning attention. Parameters
+    and ``state_dict`` keys stay as they are. The layers then skip padding, keep packed documents
+    apart and decode in place. Their names are logged at the level INFO.
 
     Returns:
         The model.
@@ -37,12 +39,13 @@ def accelerate(model: _Model) -> _Model:
     layers = {
         name: x
         for name, x in model.named_modules()
-        if _replacing.is_recurrent(x) or _older.is_older(x)
+        if _replacing.is_recurrent(x) or _older.is_older(x) or _overriding.is_layer(x)
     }
     if not layers:
         raise ValueError(
             f"linattn: found no Mamba-2 or gated-delta layer to accelerate in "
-            f"{type(model).__name__}, nor one of KDA; it is tested with transformers 5.27"
+            f"{type(model).__name__}, nor one of KDA, Mamba-1, RWKV-4, RG-LRU or lightning "
+            "attention; it is tested with transformers 5.27"
         )
     for layer in layers.values():
         _check(layer)
@@ -57,6 +60,11 @@ def accelerate(model: _Model) -> _Model:
 
 def _prepare(model: nn.Module, layers: list[nn.Module]) -> list[str]:
     """Change the layers and the models around them, and return remarks on what is left."""
+    relays = [x for x in model.modules() if _overriding.drops_keywords(x)]
+    for module in relays:
+        _check_forward(module)
+    for module in relays:
+        _overriding.override(module)
     for owner, its_layers in _owners(model, layers).items():
         obstacle = None
         if owner is not None:
@@ -81,12 +89,25 @@ def _is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix")
 
 
-def _check(layer: nn.Module) -> None:
+def _check_forward(layer: nn.Module) -> None:
     if _replacing.has_foreign_forward(layer):
         raise ValueError(
             f"linattn: a hook or a kernel has replaced {type(layer).__name__}'s forward; "
             "accelerate the model before adding the hook, or load it with use_kernels=False"
         )
+
+
+def _check(layer: nn.Module) -> None:
+    _check_forward(layer)
+    if _overriding.is_layer(layer) and not _older.is_older(layer):
+        for part in _overriding.with_parts(layer):
+            _check_forward(part)
+            if _overriding.is_customised(part):
+                raise ValueError(
+                    f"linattn: {type(part).__name__} overrides the forward that would be replaced"
+                )
+        if reason := why_left_alone(convolution_of(layer)):
+            raise ValueError(f"linattn: {type(layer).__name__}'s convolution {reason}")
     for name in _HEAD_SIZES:
         if getattr(layer, name, 0) > _MAX_FEATURES:
             raise ValueError(
@@ -109,7 +130,7 @@ def _owners(model: nn.Module, layers: list[nn.Module]) -> dict[nn.Module | None,
 
 def _prepare_model(model: Any, layers: list[Any]) -> None:
     model._linattn_convolution_left = next(iter(_packing.convolutions_left(model, layers)), None)
-    model._linattn_layer_idx = layers[0].layer_idx  # whose cache shows if any is filled
+    model._linattn_layer_idx = cached_layer_idx(layers[0])  # whose cache shows if any is filled
     model._linattn_set_by_the_layer = _replacing.set_by_the_layer(layers[0])
     _add_hook(model, _packing.check_model_call)
 
@@ -120,8 +141,12 @@ def _prepare_layer(layer: Any, obstacle: str | None) -> None:
         _older.replace(layer)
         _add_hook(layer, _older.refuse_packing)
         return
-    left_alone = why_left_alone(layer.conv1d)
-    _replacing.replace(layer, with_convolution=left_alone is None)
+    left_alone = why_left_alone(convolution_of(layer))
+    if _overriding.is_layer(layer):
+        for part in _overriding.with_parts(layer):
+            _overriding.override(part)
+    else:
+        _replacing.replace(layer, with_convolution=left_alone is None)
     layer._linattn_obstacle = f"the layer's convolution {left_alone}" if left_alone else obstacle
     layer._linattn_set_by_the_layer = _replacing.set_by_the_layer(layer)
     _add_hook(layer, _layer_call.prepare)
