@@ -13,7 +13,7 @@ MARKS = ["seq_idx", "cu_seq_lens_q", "position_ids"]
 def test_older_layers_keep_their_convolution_and_refuse_packed_documents(name):
     ours, theirs = make_pair(name)
     alone, expected = packed(theirs, [[7]], *MARKS)
-    recurrence = "selective_scan" if name in MAMBA1S else "linear_attention_with_state"
+    recurrence = "selective_scan_with_state" if name in MAMBA1S else "linear_attention_with_state"
     for model in (ours, pickle.loads(pickle.dumps(ours))):
         assert our_calls(lambda model=model: model(**alone)) == {recurrence}
         assert_within(model(**alone).logits, expected, 1e-5)

@@ -206,6 +206,7 @@ def test_lightning_attention_does_not_overflow_before_the_norm(how):
         ("mamba", {"conv_kernel": 2, "use_conv_bias": False, "state_size": 5, "expand": 3}),
         ("mamba", {"conv_kernel": 9, "hidden_act": "gelu"}),
         ("mamba", {"dtype": F64}),
+        ("mamba", {"state_size": 128}),
         ("zamba", {"n_mamba_heads": 4, "hidden_mamba_act": "gelu", "mamba_conv_bias": False}),
         ("zamba", {"n_mamba_heads": 1, "mamba_d_conv": 2}),
         ("rwkv", {"rescale_every": 1, "intermediate_size": 20}),
@@ -336,6 +337,7 @@ def test_a_refused_model_is_left_as_it_was():
     custom.rwkv.blocks[-1].__class__ = CustomBlock
     for model, message in [
         (too_wide, "ssm_state_size must be at most 1024"),
+        (make_model("jamba", mamba_d_state=129), "ssm_state_size must be at most 128"),
         (hooked, "a hook"),
         (hooked_head, "has replaced MambaForCausalLM's forward"),
         (hooked_part, "has replaced RwkvFeedForward's forward"),

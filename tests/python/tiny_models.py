@@ -80,6 +80,10 @@ DELTAS = {
     | {"index_topk": 128, "index_head_dim": 8, "index_n_heads": 8, "index_kpool": 2},
 }
 CONFIGS = MAMBAS | DELTAS | MAMBA1S | OWN_STATES
+SCANS = dict.fromkeys(MAMBA1S, "selective_scan") | {
+    "rwkv": "rwkv4",
+    "recurrent_gemma": "gated_scan",
+}
 READ_PADDING = ("rwkv", "recurrent_gemma")  # untouched, their recurrent layers have no mask
 VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
 VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 16}
@@ -181,15 +185,13 @@ def generated(model, count, **options):
 
 def operators(name):
     """Those that an accelerated family calls in a prefill, and those in a decode step."""
-    if name == "rwkv":
-        return {"causal_conv1d_with_state", "rwkv4"}, {"causal_conv1d_with_state", "rwkv4_step"}
-    if name == "recurrent_gemma":
-        return {"causal_conv1d_with_state", "gated_scan"}, {"causal_conv1d_step", "gated_scan_step"}
     if name == "minimax":
         return {"linear_attention_with_state"}, {"decode_step"}
-    if name in MAMBA1S:
-        return {"causal_conv1d", "selective_scan"}, {"causal_conv1d_step", "selective_scan_step"}
-    return {"causal_conv1d", "linear_attention_with_state"}, {"causal_conv1d_step", "decode_step"}
+    conv = "causal_conv1d_with_state" if name in OWN_STATES else "causal_conv1d"
+    conv_step = conv if name == "rwkv" else "causal_conv1d_step"
+    if scan := SCANS.get(name):
+        return {conv, f"{scan}_with_state"}, {conv_step, f"{scan}_step"}
+    return {conv, "linear_attention_with_state"}, {conv_step, "decode_step"}
 
 
 def our_calls(run):

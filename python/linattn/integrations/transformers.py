@@ -19,6 +19,7 @@ __all__ = ["accelerate"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _HEAD_SIZES = ("head_dim", "ssm_state_size", "head_k_dim", "head_v_dim")  # attributes of the layers
+_MAX_MAMBA1_STATE = 128
 _logger = logging.getLogger(__name__)
 
 
@@ -108,10 +109,11 @@ def _check(layer: nn.Module) -> None:
                 )
         if reason := why_left_alone(convolution_of(layer)):
             raise ValueError(f"linattn: {type(layer).__name__}'s convolution {reason}")
+    limit = _MAX_MAMBA1_STATE if hasattr(layer, "time_step_rank") else _MAX_FEATURES
     for name in _HEAD_SIZES:
-        if getattr(layer, name, 0) > _MAX_FEATURES:
+        if getattr(layer, name, 0) > limit:
             raise ValueError(
-                f"linattn: {type(layer).__name__}'s {name} must be at most {_MAX_FEATURES}, "
+                f"linattn: {type(layer).__name__}'s {name} must be at most {limit}, "
                 f"got {getattr(layer, name)}"
             )
 
