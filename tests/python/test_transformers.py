@@ -200,6 +200,7 @@ def test_lightning_attention_does_not_overflow_before_the_norm(how):
         ("mamba2", {"hidden_act": "gelu"}),
         ("mamba2", {"time_step_limit": (0.02, 0.05)}),
         ("mamba2", {"dtype": F64}),
+        ("mamba2", {"state_size": 256}),
         ("falcon_h1", {"mamba_rms_norm": False, "ssm_multipliers": [1.0, 2.0, 0.5, 3.0, 2.0]}),
         ("olmo_hybrid", {"linear_allow_neg_eigval": False, "linear_conv_kernel_dim": 2}),
         ("bailing_hybrid", {"kda_safe_gate": False}),

@@ -110,6 +110,24 @@ def test_a_step_updates_a_familys_own_states_in_place(name):
             assert_within(state, expected, 1e-5)
 
 
+@pytest.mark.parametrize("name", ["recurrent_gemma", "minimax"])
+@torch.no_grad()
+def test_a_state_from_inference_mode_continues_outside_it(name):
+    (ours, theirs), ids = make_pair(name), tokens(2, 5)
+    stream = Stream(ours)
+    with torch.inference_mode():
+        stream(ours, ids[:, :4])
+    assert_within(stream(ours, ids[:, 4:]), theirs(ids).logits[:, 4:], 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_rwkv_refuses_a_state_under_gradient_checkpointing(reentrant):
+    model, ids = make_pair("rwkv")[0].train(), tokens(1, 5)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with pytest.raises(ValueError, match="checkpointing needs use_cache=False and no state"):
+        model(ids, labels=ids, use_cache=True).loss.backward()
+
+
 def test_minimax_reports_the_state_of_each_step():
     options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
     options |= {"input_ids": tokens(1, 4), "output_attentions": True}

@@ -40,6 +40,15 @@ class LayerCall:
     def can_step(self, tokens: Tensor, state: Tensor) -> bool:
         return self.in_place and tokens.size(1) == 1 and state.dtype == state_dtype(tokens.dtype)
 
+    def may_overwrite(self, state: Tensor) -> bool:
+        """For a state that is the very tensor that an earlier call made. That call's backward pass
+        may need it, or it may have run in inference mode."""
+        if not self.in_place or state.requires_grad:
+            return False
+        if torch.compiler.is_compiling():
+            return True
+        return torch.is_inference_mode_enabled() or not state.is_inference()
+
     def start(self, state: Tensor | None) -> Tensor | None:
         """The state to begin from. Documents only go into an empty cache, whose states are zeros
         with a row for each row of the batch."""

@@ -69,7 +69,7 @@ def rg_lru(layer: Any, activations: Tensor, position_ids: Tensor, **options: Any
 
     state = layer.recurrent_states
     with without_autocast(x):  # which would round x
-        if state is not None and call.can_step(x, state) and not state.requires_grad:
+        if state is not None and call.can_step(x, state) and call.may_overwrite(state):
             h = models.gated_scan_step(x, log_a, state, key_padding_mask=call.padding)
         else:
             start = call.start(None if state is None else state.to(x.device, dtype))
@@ -93,7 +93,7 @@ def _convolve(
     if state is None:
         return continue_convolution(x, weight, bias, None, call)
     restarts = first.any(1).view(-1, 1, 1)
-    if call.in_place and x.size(1) == 1 and state.dtype == x.dtype and not state.requires_grad:
+    if x.size(1) == 1 and state.dtype == x.dtype and call.may_overwrite(state):
         state.masked_fill_(restarts, 0)
         with without_autocast(x):
             return causal_conv1d_step(x, weight, bias, state, key_padding_mask=call.padding), state

@@ -29,6 +29,9 @@ def block(
     **options: Any,
 ) -> tuple[Tensor, State, Tensor | None]:
     """``RwkvBlock.forward``, which hands the call on to its two halves."""
+    is_checkpointed = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
+    if is_checkpointed and state is not None:  # the block would run again from its final state
+        raise ValueError("linattn: gradient checkpointing needs use_cache=False and no state")
     if layer.layer_id == 0:
         hidden = layer.pre_ln(hidden)
     attention = layer.attention(layer.ln1(hidden), state=state, use_cache=use_cache, **options)[0]

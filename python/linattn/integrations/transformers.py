@@ -109,7 +109,8 @@ def _check(layer: nn.Module) -> None:
                 )
         if reason := why_left_alone(convolution_of(layer)):
             raise ValueError(f"linattn: {type(layer).__name__}'s convolution {reason}")
-    limit = _MAX_MAMBA1_STATE if hasattr(layer, "time_step_rank") else _MAX_FEATURES
+    is_mamba1 = hasattr(layer, "ssm_state_size") and layer.A_log.dim() > 1  # a decay for each state
+    limit = _MAX_MAMBA1_STATE if is_mamba1 else _MAX_FEATURES
     for name in _HEAD_SIZES:
         if getattr(layer, name, 0) > limit:
             raise ValueError(
