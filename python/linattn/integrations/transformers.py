@@ -98,7 +98,7 @@ def _check_forward(layer: nn.Module) -> None:
         )
 
 
-def _check(layer: nn.Module) -> None:
+def _check(layer: Any) -> None:
     _check_forward(layer)
     if _overriding.is_layer(layer) and not _older.is_older(layer):
         for part in _overriding.with_parts(layer):
