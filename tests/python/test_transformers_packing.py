@@ -279,6 +279,18 @@ def test_the_marks_pass_the_models_that_drop_keywords(name, mark):
         assert_within(twin(tokens=ids, **batch).logits, expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "block"), [("jamba", "model.layers.0"), ("rwkv", "rwkv.blocks.0")]
+)
+@torch.no_grad()
+def test_a_subclass_that_inherits_its_forward(name, block):
+    model = make_model(name)
+    batch, expected = packed(model, TWO_ROWS, "seq_idx")
+    block = model.get_submodule(block)
+    block.__class__ = type("Subclass", (type(block),), {})
+    assert_within(accelerate(model)(**batch).logits, expected, 1e-5)
+
+
 @pytest.mark.parametrize("in_the_config", [False, True])
 @pytest.mark.parametrize("wanted", [False, True])
 @torch.no_grad()

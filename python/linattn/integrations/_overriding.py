@@ -43,9 +43,7 @@ def with_parts(layer: nn.Module) -> list[nn.Module]:
 
 def is_customised(module: nn.Module) -> bool:
     """Whether a subclass has a ``forward`` of its own, which ours would not reproduce."""
-    original = _rebinding.original_class(module)
-    defined = _rebinding.unwrapped_forward(original)
-    return defined is not _rebinding.unwrapped_forward(_base(original))
+    return not _inherits_forward(_rebinding.original_class(module))
 
 
 def override(module: nn.Module) -> None:
@@ -66,6 +64,11 @@ def _base(original: type) -> Any:
     return None
 
 
+def _inherits_forward(original: type) -> bool:
+    """Unwrapped, since each subclass of a block that can be checkpointed gets a wrapper."""
+    return _rebinding.unwrapped_forward(original) is _rebinding.unwrapped_forward(_base(original))
+
+
 def _base_name(module: nn.Module) -> str | None:
     base = _base(_rebinding.original_class(module))
     return None if base is None else base.__name__
@@ -79,7 +82,7 @@ def _subclass(original: type) -> type:
     base = _base(original)
     members = {"__reduce_ex__": reduce, "_linattn_original": original}
     members["__module__"] = original.__module__  # transformers looks for the model's file there
-    if original is base:
+    if _inherits_forward(original):
         return type(original.__name__, (original,), members | {"forward": _forward(base)})
     # Ours comes after the user's class, whose forward reaches it through super().
     return type(original.__name__, (original, _subclass(base)), members)
