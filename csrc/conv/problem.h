@@ -13,29 +13,18 @@
 // as it is in the window, and that is stored when it leaves.
 #pragma once
 
-#include "base/dtype.h"
+#include "base/planes.h"
 #include "base/pool.h"
 #include "base/sequences.h"
+#include "base/silu.h"
 
 namespace linattn::conv {
 
 inline constexpr int kMaxTaps = 8;
 
-// A [rows, C, taps] tensor with any strides, in bytes: a state, or the one row of the weight or the
-// bias. Its dtype is the tokens' or the state dtype for them.
-struct Taps {
-  std::byte* data = nullptr;
-  std::int64_t row_stride = 0;
-  std::int64_t channel_stride = 0;
-  std::int64_t tap_stride = 0;
-  DType dtype = DType::kFloat32;
-
-  LINATTN_INLINE explicit operator bool() const { return data != nullptr; }
-
-  LINATTN_INLINE std::byte* at(std::int64_t row, std::int64_t channel, int tap) const {
-    return data + row * row_stride + channel * channel_stride + tap * tap_stride;
-  }
-};
+// A state, or the one row of the weight or the bias, with a plane for each tap. Its dtype is the
+// tokens' or the state dtype for them.
+using Taps = Planes;
 
 struct Gradients {
   Rows out;
@@ -71,11 +60,5 @@ struct Problem {
   // The result that has a row for each token.
   LINATTN_INLINE const Rows& token_result() const { return backward ? grad.x : out; }
 };
-
-// silu'(p), given gate = sigmoid(p). Lanes is a number or a vector.
-template <class Lanes>
-LINATTN_INLINE Lanes silu_slope(Lanes p, Lanes gate) {
-  return gate * (1 + p * (1 - gate));
-}
 
 }  // namespace linattn::conv

@@ -1,21 +1,10 @@
 // The walk along one segment of a sequence, which is the same on every back end.
 #pragma once
 
-#include "base/segments.h"
+#include "base/walks.h"
 #include "conv/problem.h"
 
 namespace linattn::conv {
-
-LINATTN_INLINE Split split_every(std::int64_t length, const Problem& problem) {
-  const std::int64_t count = ceil_div(problem.sequences.length, length);
-  return {length, static_cast<int>(greater<std::int64_t>(1, count))};
-}
-
-// How many walks cover the call. A packed one has at least enough to clear every token.
-LINATTN_INLINE std::int64_t walk_count(const Problem& problem, const Split& split) {
-  const Sequences& sequences = problem.sequences;
-  return greater<std::int64_t>(split.slots(sequences), sequences.offsets ? split.count : 0);
-}
 
 // A segment finds the window that it starts with by going over a few earlier tokens again. So
 // segments are independent, and each result is stored by exactly one of them.
@@ -29,9 +18,10 @@ LINATTN_INLINE std::int64_t walk_count(const Problem& problem, const Split& spli
 class Walk {
  public:
   LINATTN_INLINE Walk(const Problem& problem, const Split& split, std::int64_t index)
-      : problem_(problem), split_(split), index_(index) {
-    if (index < split.slots(problem.sequences)) segment_ = split.locate(problem.sequences, index);
-  }
+      : problem_(problem),
+        split_(split),
+        index_(index),
+        segment_(segment_of(problem.sequences, split, index)) {}
 
   LINATTN_INLINE std::int64_t batch() const { return segment_.batch; }
 
@@ -43,9 +33,9 @@ class Walk {
   LINATTN_INLINE void run(Window& window, int lead) const {
     const Range tokens = segment_.tokens;
     if (problem_.sequences.offsets) {
-      const Range share = Range{0, problem_.sequences.length}.slice(index_, split_.length);
-      window.clear({share.begin, lesser(share.end, problem_.sequences.offset(0))});
-      window.clear({greater(share.begin, problem_.sequences.packed_tail().begin), share.end});
+      const Margins margins(problem_.sequences, split_, index_);
+      window.clear(margins.before);
+      window.clear(margins.after);
     }
     const bool is_last = segment_.index + 1 == segment_.count;
     const std::int64_t row = problem_.pool.row_of(segment_.sequence);

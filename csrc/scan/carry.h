@@ -25,7 +25,7 @@ LINATTN_COLUMN void carry(const Column& column, const Plan& plan, const Segment&
   using Lanes = typename Column::Lanes;
   constexpr bool kForward = kSweep == Sweep::kForward;
   constexpr int kPlanes = kForward ? Recurrence::kCellPlanes : Recurrence::kGradientCellPlanes;
-  constexpr int kAhead = 8;  // summaries that a GPU waits for together
+  constexpr int kAhead = sizeof(T) == 4 ? 8 : 2;  // summaries that a GPU waits for together
 
   const int count = first.count - 1;
   if (count < 2) return;

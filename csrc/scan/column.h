@@ -4,14 +4,14 @@
 //   Scalar, Lanes, kChunk      a number, one for each of the column's channels, and the most tokens
 //   each(step)                 step(i) for each token; each_reversed(step) from the last
 //   kept(i)                    false for a token that must leave the state alone
-//   load(field, to)            the chunk's numbers, or 0 for a token that is not kept
+//   load({fields}, to...)      the chunk's numbers, or 0 for a token that is not kept
 //   store(field, from)         likewise
 //   get(tile, plane)           and set(tile, plane, lanes)
 //   rate(plane), bias(), skip()
-//   basis(which, plane, i)     a Scalar, or 0 for a token that is not kept
+//   basis(which, plane)[i]     a Scalar, or 0 for a token that is not kept
 //   add_basis_grad(which, plane, i, lanes), and end_basis_grads(plane) after a plane's last
-//   problem()
-//   exp(x) for x <= 0, decay(log) and reciprocal(x), which are static
+//   problem(), and repeat<count>(step) for a loop that a GPU unrolls
+//   exp(x) for x <= 0, exp(time, rate) of any product, decay(log), reciprocal(x), all static
 #pragma once
 
 #include "base/gates.h"
@@ -83,7 +83,7 @@ struct Algebra {
 template <class Column>
 struct Linear : Algebra<Column> {
   using Base = Algebra<Column>;
-  using typename Base::Decay, typename Base::Lanes, typename Base::T;
+  using typename Base::Lanes, typename Base::T;
 
   static constexpr bool kGradientNeedsStates = false;
   static constexpr int kCellPlanes = 1;
@@ -96,12 +96,6 @@ struct Linear : Algebra<Column> {
   LINATTN_COLUMN static void join(Lanes (&h)[1], const Lanes (&summary)[1], Lanes elapsed,
                                   Lanes rate) {
     h[0] = Column::decay(elapsed * rate)(h[0], summary[0]);
-  }
-
-  // The gradient before a token, a (later + own). Rounding a later + own first would lose a weak
-  // decay at every token.
-  LINATTN_COLUMN static Lanes pull_back(const Decay& a, Lanes later, Lanes own) {
-    return later * a.high + ((later + own) * a.low + own * a.high);
   }
 };
 

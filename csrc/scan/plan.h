@@ -48,6 +48,7 @@ struct Plan {
   // The workspace is rows of tiles: the summaries of states, those of gradients, and then whatever
   // the back end adds.
   std::int64_t summaries = 0;
+  std::int64_t summary_bytes = 0;
   std::int64_t workspace_bytes = 0;
 
   LINATTN_INLINE Plan(const Problem& problem, int band_width, std::int64_t segment_length)
@@ -57,8 +58,9 @@ struct Plan {
         bands_per_group(ceil_div(problem.channels / problem.groups, band_width)),
         bands(bands_per_group * problem.groups),
         summaries(split.partials(problem.sequences)),
-        workspace_bytes(
-            bytes_of(problem, (problem.backward ? 2 : 1) * summaries, problem.running_planes())) {}
+        summary_bytes(
+            bytes_of(problem, (problem.backward ? 2 : 1) * summaries, problem.running_planes())),
+        workspace_bytes(summary_bytes) {}
 
   LINATTN_INLINE std::int64_t bytes_of(const Problem& problem, std::int64_t rows,
                                        int planes) const {

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads)
   const unsigned threads_per_walk = problem.channels / Shape::kChannels;
   const std::uint64_t thread = std::uint64_t{blockIdx.x} * kThreads + thread_index();
   const auto index = static_cast<std::int64_t>(thread / threads_per_walk);
-  if (index >= walk_count(problem, split)) return;
+  if (index >= walk_count(problem.sequences, split)) return;
   const Walk walk(problem, split, index);
   const int first_channel = static_cast<int>(thread % threads_per_walk) * Shape::kChannels;
   Pass<Shape> window(problem, {walk.batch(), first_channel});
@@ -35,13 +35,14 @@ Split split_of(const Problem& problem) {
   constexpr std::int64_t kShortest = 48;  // a multiple of each pass's longest run
   const std::int64_t work = problem.batch * problem.sequences.length * threads_per_walk(problem);
   const std::int64_t wanted = work / (kThreadsPerMultiprocessor * current_device().multiprocessors);
-  return split_every(clamped<std::int64_t>(wanted / kShortest, 1, 5) * kShortest, problem);
+  return split_every(clamped<std::int64_t>(wanted / kShortest, 1, 5) * kShortest,
+                     problem.sequences);
 }
 
 template <class Shape>
 void launch_as(const Problem& problem, cudaStream_t stream) {
   const Split split = split_of(problem);
-  const std::int64_t threads = walk_count(problem, split) * threads_per_walk(problem);
+  const std::int64_t threads = walk_count(problem.sequences, split) * threads_per_walk(problem);
   launch(problem.backward ? conv_kernel<Backward, Shape> : conv_kernel<Forward, Shape>,
          {ceil_div<std::int64_t>(threads, kThreads), kThreads}, stream, problem, split);
 }
@@ -69,7 +70,9 @@ bool takes_packs(const Problem& problem) {
          is_aligned(problem.grad.out);
 }
 
-std::int64_t share_count(const Problem& problem) { return walk_count(problem, split_of(problem)); }
+std::int64_t share_count(const Problem& problem) {
+  return walk_count(problem.sequences, split_of(problem));
+}
 
 void convolve(const Problem& problem, void* stream) {
   auto* const queue = static_cast<cudaStream_t>(stream);

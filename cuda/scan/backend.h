@@ -14,4 +14,9 @@ Plan plan_for(const Problem& problem);
 // cudaStream_t.
 void run(const Problem& problem, const Plan& plan, void* stream);
 
+// The same for each kind.
+void run_gated(const Problem& problem, const Plan& plan, void* stream);
+void run_selective(const Problem& problem, const Plan& plan, void* stream);
+void run_rwkv4(const Problem& problem, const Plan& plan, void* stream);
+
 }  // namespace linattn::cuda::scan

@@ -6,6 +6,7 @@
 
 #include "attention/problem.h"
 #include "conv/problem.h"
+#include "scan/plan.h"
 
 namespace linattn::test {
 
@@ -15,6 +16,8 @@ struct Backend {
   std::function<void(const attention::Problem&)> step;
   std::function<void(const conv::Problem&)> convolve;
   std::function<std::int64_t(const conv::Problem&)> share_count;
+  std::function<scan::Plan(const scan::Problem&)> plan_scan;
+  std::function<void(const scan::Problem&, const scan::Plan&)> run_scan;
 };
 
 }  // namespace linattn::test

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "contract.h"
+#include "planes_of.h"
 
 namespace linattn::test {
 namespace {
@@ -68,11 +69,6 @@ struct ConvResults {
 
 void add(Array& to, std::size_t index, double x) { to.set(index, to.get(index) + x); }
 
-conv::Taps taps_of(Array& array) {
-  const Rows rows = array.rows(1);
-  return {rows.data, rows.batch_stride, rows.row_stride, size_of(array.dtype()), array.dtype()};
-}
-
 conv::Problem describe(const ConvCase& of, ConvInputs& inputs, ConvResults& results) {
   conv::Problem problem;
   problem.dtype = of.dtype;
@@ -86,10 +82,10 @@ conv::Problem describe(const ConvCase& of, ConvInputs& inputs, ConvResults& resu
     problem.mask = {reinterpret_cast<const bool*>(inputs.mask.data()), of.length, 1};
   problem.x = inputs.x.rows(1);
   problem.out = results.out.rows(1);
-  problem.weight = taps_of(inputs.weight);
-  problem.bias = taps_of(inputs.bias);
-  problem.initial = taps_of(inputs.state);
-  problem.final = taps_of(results.state);
+  problem.weight = planes_of(inputs.weight);
+  problem.bias = planes_of(inputs.bias);
+  problem.initial = planes_of(inputs.state);
+  problem.final = planes_of(results.state);
   return problem;
 }
 
@@ -101,9 +97,9 @@ ConvResults run(const Backend& backend, const ConvCase& of, ConvInputs& inputs) 
   problem.out = {};
   problem.final = {};
   problem.grad = {inputs.grad_out.rows(1),
-                  taps_of(inputs.grad_state),
+                  planes_of(inputs.grad_state),
                   results.grad_x.rows(1),
-                  taps_of(results.grad_state),
+                  planes_of(results.grad_state),
                   {}};
   const auto count = static_cast<int>(backend.share_count(problem));
   Array shares(state_dtype(of.dtype), {count, 1, of.taps + 1, of.channels});

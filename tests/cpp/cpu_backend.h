@@ -5,6 +5,7 @@
 #include "contract.h"
 #include "cpu/attention/backend.h"
 #include "cpu/conv/backend.h"
+#include "cpu/scan/backend.h"
 
 namespace linattn::test {
 
@@ -15,14 +16,19 @@ inline void run_on_new_threads(int workers, const std::function<void()>& work) {
 }
 
 inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& kernels,
-                          const cpu::conv::Kernels& conv_kernels) {
+                          const cpu::conv::Kernels& conv_kernels,
+                          const cpu::scan::Kernels& scan_kernels) {
   static constexpr cpu::Threads kThreads{3, run_on_new_threads};
   return {
       std::string(name),
       [&](const Problem& problem) { cpu::attention::attend(problem, kThreads, kernels); },
       [&](const Problem& problem) { cpu::attention::step(problem, kThreads, kernels); },
       [&](const conv::Problem& problem) { cpu::conv::convolve(problem, kThreads, conv_kernels); },
-      cpu::conv::share_count};
+      cpu::conv::share_count,
+      [](const scan::Problem& problem) { return cpu::scan::plan_for(problem, kThreads.count); },
+      [&](const scan::Problem& problem, const scan::Plan& plan) {
+        cpu::scan::run(problem, plan, kThreads, scan_kernels);
+      }};
 }
 
 }  // namespace linattn::test

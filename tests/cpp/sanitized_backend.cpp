@@ -11,12 +11,17 @@ namespace linattn::cpu::conv::wide {
 extern const Kernels kKernels;
 }
 
+namespace linattn::cpu::scan::wide {
+extern const Kernels kKernels;
+}
+
 namespace linattn::test {
 
 std::vector<Backend> backends() {
-  return {
-      backend_of("wide", cpu::attention::wide::kKernels, cpu::conv::wide::kKernels),
-      backend_of("wide_paired", cpu::attention::wide::kPairedKernels, cpu::conv::wide::kKernels)};
+  return {backend_of("wide", cpu::attention::wide::kKernels, cpu::conv::wide::kKernels,
+                     cpu::scan::wide::kKernels),
+          backend_of("wide_paired", cpu::attention::wide::kPairedKernels, cpu::conv::wide::kKernels,
+                     cpu::scan::wide::kKernels)};
 }
 
 }  // namespace linattn::test

@@ -6,6 +6,7 @@
 #include "cuda/attention/general/placement.h"
 #include "cuda/attention/tensor_core/staged/plan.h"
 #include "cuda/conv/backend.h"
+#include "cuda/scan/backend.h"
 #include "emulator.h"
 
 namespace linattn::test {
@@ -31,7 +32,15 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     return cuda::conv::share_count(problem);
   };
-  return {name, attend, step, convolve, share_count};
+  const auto plan_scan = [=](const scan::Problem& problem) {
+    emulator::settings = card;
+    return cuda::scan::plan_for(problem);
+  };
+  const auto run_scan = [=](const scan::Problem& problem, const scan::Plan& plan) {
+    emulator::settings = card;
+    cuda::scan::run(problem, plan, nullptr);
+  };
+  return {name, attend, step, convolve, share_count, plan_scan, run_scan};
 }
 
 TEST(Launch, TheOrderOfBlocksAndWarpsChangesNoBit) {

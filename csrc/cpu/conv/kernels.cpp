@@ -10,7 +10,7 @@ namespace {
 template <class Pass>
 void take_tasks(const Problem& problem, const Split& split, Queue& queue) {
   Pass window(problem);
-  const std::int64_t walks = walk_count(problem, split);
+  const std::int64_t walks = walk_count(problem.sequences, split);
   for (std::int64_t task = 0; take(queue, task);) {
     const Walk walk(problem, split, task % walks);
     window.move_to(walk.batch(), static_cast<int>(task / walks) * kBand);

@@ -31,8 +31,8 @@ class Window {
 
   void move_to(std::int64_t batch, int first_channel) {
     const bool has_weights = band_.width != 0 && band_.first == first_channel;
-    band_ = {problem_.dtype, batch, first_channel,
-             lesser(kBand, problem_.channels - first_channel)};
+    band_ = {
+        {first_channel, lesser(kBand, problem_.channels - first_channel)}, problem_.dtype, batch};
     if (has_weights) return;
     for (int j = 0; j < taps_; ++j) band_.load_tap(problem_.weight, 0, j, weights_[j]);
     band_.load_tap(problem_.bias, 0, 0, weights_[taps_]);
@@ -101,7 +101,7 @@ class Forward : public Window<T> {
   void restart_sums() {}
 
   void finish(std::int64_t row) const {
-    for (int j = 0; j + 1 < taps_; ++j) band_.store_tap(inputs_[j], problem_.final, row, j);
+    for (int j = 0; j + 1 < taps_; ++j) band_.store_plane(inputs_[j], problem_.final, row, j);
   }
 
  private:
@@ -259,8 +259,8 @@ class Backward : public Window<T> {
   void store_input_grad(int j) const {
     const Place place = places_[j];
     if (place >= 0) return band_.store_token(input_grads_[j], problem_.grad.x, place);
-    band_.store_tap(input_grads_[j], problem_.grad.initial, state_row_,
-                    static_cast<int>(place) + taps_ - 1);
+    band_.store_plane(input_grads_[j], problem_.grad.initial, state_row_,
+                      static_cast<int>(place) + taps_ - 1);
   }
 
   alignas(kVectorBytes) T rows_[kGroup][kBand] = {};  // dy

@@ -55,9 +55,10 @@ class Column {
 
   LINATTN_INLINE static constexpr bool kept(int /*token*/) { return true; }
 
-  LINATTN_INLINE void load(Field field, Lanes (&to)[kChunk]) const {
-    const View<T> rows = loaded_.fields[field];
-    each([&](int i) LINATTN_LAMBDA { to[i] = simd::load(rows[i] + first_); });
+  template <class... Chunks>
+  LINATTN_INLINE void load(const Field (&fields)[sizeof...(Chunks)], Chunks&... to) const {
+    const Field* field = fields;
+    (load_rows(loaded_.fields[*field++], to), ...);
   }
 
   LINATTN_INLINE void store(Field field, const Lanes (&from)[kChunk]) const {
@@ -76,8 +77,13 @@ class Column {
   LINATTN_INLINE Lanes bias() const { return weight(kBiasPlane); }
   LINATTN_INLINE Lanes skip() const { return weight(kSkipPlane); }
 
-  LINATTN_INLINE T basis(Basis which, int plane, int token) const {
-    return loaded_.bases[which](token, plane);
+  LINATTN_INLINE auto basis(Basis which, int plane) const {
+    struct ByToken {
+      const T* first;
+      std::int64_t stride;
+      LINATTN_INLINE T operator[](int token) const { return first[token * stride]; }
+    };
+    return ByToken{loaded_.bases[which].data + plane, loaded_.bases[which].stride};
   }
 
   LINATTN_INLINE void add_basis_grad(Basis which, int plane, int token, Lanes x) const {
@@ -91,10 +97,15 @@ class Column {
     exp_nonpositive<T>(one);
     return one[0];
   }
+  LINATTN_INLINE static Lanes exp(Lanes time, Lanes rate) { return exp_of<T>(time * rate); }
   LINATTN_INLINE static DecayFactor<Lanes> decay(Lanes log) { return decay_factor<T>(log); }
   LINATTN_INLINE static Lanes reciprocal(Lanes x) { return 1 / x; }
 
  private:
+  LINATTN_INLINE void load_rows(View<T> rows, Lanes (&to)[kChunk]) const {
+    each([&](int i) LINATTN_LAMBDA { to[i] = simd::load(rows[i] + first_); });
+  }
+
   LINATTN_INLINE Lanes weight(int plane) const {
     return simd::load(loaded_.weights[plane] + first_);
   }

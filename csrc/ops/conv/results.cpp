@@ -4,18 +4,15 @@
 namespace linattn::ops::conv {
 
 void ConvCall::allocate_results() {
-  const auto like = [](const at::Tensor& given) {
-    return given.defined() ? empty_in_dtype_of(given, given.sym_sizes()) : at::Tensor();
-  };
   if (form != Form::kBackward) {
-    out = like(x);
+    out = empty_like_given(x);
     if (returns_state) final_state = empty_in_dtype_of(x, state_shape);
     return;
   }
-  grad_x = like(x);
-  grad_weight = like(weight);
-  grad_bias = like(bias);
-  grad_state = like(state);
+  grad_x = empty_like_given(x);
+  grad_weight = empty_like_given(weight);
+  grad_bias = empty_like_given(bias);
+  grad_state = empty_like_given(state);
 }
 
 }  // namespace linattn::ops::conv

@@ -33,7 +33,8 @@ class Adapter {
     problem_.tokens[kGradGate] = result(call_.grad_gate);
     problem_.tokens[kGradZ] = result(call_.grad_z);
     problem_.initial = input_state(call_.state);
-    problem_.grad.initial = written_planes(channels_first(writable(call_.grad_state)));
+    problem_.grad.initial =
+        written_planes(channels_first(written_in_state_dtype(call_.grad_state)));
     problem_.grad.final = input_state(call_.grad_final_state);
     if (problem_.grad.final) problem_.final = input_state(call_.final_state);
 
@@ -100,8 +101,8 @@ class Adapter {
 
   at::Tensor readable(const at::Tensor& x) { return fits(x) ? x : in_state_dtype(x); }
 
-  at::Tensor writable(const at::Tensor& x) {
-    if (fits(x)) return x;
+  at::Tensor written_in_state_dtype(const at::Tensor& x) {
+    if (!x.defined() || x.scalar_type() == call_.state_dtype) return x;
     const at::Tensor written = at::empty(x.sizes(), x.options().dtype(call_.state_dtype));
     return converted_results_.emplace_back(x, written).second;
   }
@@ -116,7 +117,7 @@ class Adapter {
 
   Tokens result(const at::Tensor& x) {
     if (!x.defined()) return {};
-    const at::Tensor target = writable(x);
+    const at::Tensor target = fits(x) ? x : written_in_state_dtype(x);
     return {views_.result(target.unsqueeze(1)), kernel_dtype("a result", target)};
   }
 
@@ -127,7 +128,7 @@ class Adapter {
   }
 
   Planes input_state(const at::Tensor& state) {
-    return input_planes(channels_first(readable(state)));
+    return input_planes(channels_first(in_state_dtype(state)));
   }
 
   at::Tensor shares(at::IntArrayRef sizes, std::byte*& data) const {

@@ -16,8 +16,7 @@ struct Gated : Linear<Column> {
   template <bool kStores>
   LINATTN_COLUMN static Lanes forward(const Column& column, Tile<T> state) {
     Chunk x, g, y;
-    column.load(kX, x);
-    column.load(kGate, g);
+    column.load({kX, kGate}, x, g);
     Lanes h = column.get(state, 0);
     Lanes elapsed{};
     column.each([&](int i) LINATTN_LAMBDA {
@@ -34,9 +33,7 @@ struct Gated : Linear<Column> {
                                       Tile<T> /*weight_grads*/) {
     Chunk x, g, dy, before, dx, dg;
     Decay decay[Column::kChunk];
-    column.load(kGate, g);
-    column.load(kGradOut, dy);
-    if constexpr (kStores) column.load(kX, x);
+    kStores ? column.load({kGate, kGradOut, kX}, g, dy, x) : column.load({kGate, kGradOut}, g, dy);
     Lanes h = kStores ? column.get(checkpoint, 0) : Lanes{};
     column.each([&](int i) LINATTN_LAMBDA {
       decay[i] = Column::decay(g[i]);
@@ -46,7 +43,8 @@ struct Gated : Linear<Column> {
     Lanes dh = column.get(gradient, 0);
     column.each_reversed([&](int i) LINATTN_LAMBDA {
       dx[i] = dh + dy[i];
-      dh = Base::pull_back(decay[i], dh, dy[i]);
+      // exp(g) dx, in an order that does not round a weak decay away
+      dh = dh * decay[i].high + (dx[i] * decay[i].low + dy[i] * decay[i].high);
       dg[i] = dh * before[i];
     });
     column.set(gradient, 0, dh);

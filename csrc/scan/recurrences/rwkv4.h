@@ -37,8 +37,8 @@ struct Rwkv4 : Algebra<Column> {
   template <bool kStores>
   LINATTN_COLUMN static Lanes forward(const Column& column, Tile<T> tile) {
     Chunk k, v, y;
-    load_keys(column, k);
-    column.load(kX, v);
+    column.load({kGate, kX}, k, v);
+    bound_keys(column, k);
     const Lanes w = column.rate(0);
     const Lanes u = column.bias();
     State state = get_state(column, tile);
@@ -59,9 +59,8 @@ struct Rwkv4 : Algebra<Column> {
   LINATTN_COLUMN static void backward(const Column& column, Tile<T> checkpoint, Tile<T> gradient,
                                       Tile<T> weight_grads) {
     Chunk k, v, dy, dk, dv;
-    load_keys(column, k);
-    column.load(kX, v);
-    column.load(kGradOut, dy);
+    column.load({kGate, kX, kGradOut}, k, v, dy);
+    bound_keys(column, k);
     const Lanes w = column.rate(0);
     const Lanes u = column.bias();
     State before[Column::kChunk];
@@ -177,8 +176,7 @@ struct Rwkv4 : Algebra<Column> {
             kept ? merge.decay(state.d, merge.weight) : state.d, kept ? merge.m : state.m};
   }
 
-  LINATTN_COLUMN static void load_keys(const Column& column, Chunk& k) {
-    column.load(kGate, k);
+  LINATTN_COLUMN static void bound_keys(const Column& column, Chunk& k) {
     column.each([&](int i) LINATTN_LAMBDA { k[i] = Base::at_least(k[i], kVeryLow<T>); });
   }
 

@@ -3,6 +3,10 @@
 //   h_s <- exp(delta A_s) h_s + delta x B_s        y = (sum_s C_s h_s + D x) silu(z)
 //
 // A chunk takes one plane at a time, so it holds no more for a large S than for a small one.
+//
+// Inside a chunk a decay is one rounded number. What passes to the next chunk is formed apart, from
+// the chunk's own sum and one DecayFactor for all of its tokens, so those roundings never add up.
+// That takes half the instructions of a DecayFactor for each token.
 #pragma once
 
 #include "base/silu.h"
@@ -13,7 +17,7 @@ namespace linattn::scan {
 template <class Column>
 struct Selective : Linear<Column> {
   using Base = Linear<Column>;
-  using typename Base::Chunk, typename Base::Decay, typename Base::Lanes, typename Base::T;
+  using typename Base::Chunk, typename Base::Lanes, typename Base::T;
 
   // The elapsed time is the sum of delta.
   LINATTN_COLUMN static Lanes rate(const Column& column, int plane) {
@@ -23,24 +27,27 @@ struct Selective : Linear<Column> {
   template <bool kStores>
   LINATTN_COLUMN static Lanes forward(const Column& column, Tile<T> state) {
     Chunk x, delta, input, y;
-    column.load(kX, x);
-    load_step_sizes(column, delta);
+    column.load({kX, kGate}, x, delta);
+    const Lanes elapsed = to_step_sizes(column, delta);
     const Lanes skip = column.skip();
-    Lanes elapsed{};
     column.each([&](int i) LINATTN_LAMBDA {
       input[i] = delta[i] * x[i];
       y[i] = skip * x[i];
-      elapsed += delta[i];
     });
-    for (int s = 0; s < column.problem().planes; ++s) {
-      const Lanes a = rate(column, s);
-      Lanes h = column.get(state, s);
+    each_plane(column, state, [&](int s, Lanes a, Lanes start) LINATTN_LAMBDA {
+      const auto b = column.basis(kB, s);
+      const auto c = column.basis(kC, s);
+      Lanes h = start;
+      Lanes own{};
       column.each([&](int i) LINATTN_LAMBDA {
-        h = Column::decay(delta[i] * a)(h, input[i] * column.basis(kB, s, i));
-        if constexpr (kStores) y[i] += h * column.basis(kC, s, i);
+        const Lanes decay = Column::exp(delta[i], a);
+        const Lanes added = input[i] * b[i];
+        own = decay * own + added;
+        h = decay * h + added;
+        if constexpr (kStores) y[i] += h * c[i];
       });
-      column.set(state, s, h);
-    }
+      column.set(state, s, Column::decay(elapsed * a)(start, own));
+    });
     if constexpr (kStores) {
       apply_gate(column, y);
       column.store(kOut, y);
@@ -52,32 +59,31 @@ struct Selective : Linear<Column> {
   LINATTN_COLUMN static void backward(const Column& column, Tile<T> checkpoint, Tile<T> gradient,
                                       Tile<T> weight_grads) {
     Terms terms;
-    load_step_sizes(column, terms.delta);
-    column.load(kGradOut, terms.dy);
+    column.load({kGate, kGradOut}, terms.delta, terms.dy);
+    const Lanes elapsed = to_step_sizes(column, terms.delta);
     apply_gate(column, terms.dy);
     if constexpr (kStores) {
       Chunk x;
-      column.load(kX, x);
+      column.load({kX}, x);
       column.each([&](int i) LINATTN_LAMBDA {
         terms.input[i] = terms.delta[i] * x[i];
         terms.y[i] = terms.d_input[i] = terms.d_delta[i] = Lanes{};
       });
     }
-    for (int s = 0; s < column.problem().planes; ++s) {
-      const Lanes a = rate(column, s);
-      Lanes dh = column.get(gradient, s);
-      if constexpr (kStores) {
-        const Lanes da = column.get(weight_grads, kRatePlanes + s);
-        const Lanes h = column.get(checkpoint, s);
-        column.set(weight_grads, kRatePlanes + s, da + differentiate(column, s, a, h, dh, terms));
-      } else {
-        column.each_reversed([&](int i) LINATTN_LAMBDA {
-          dh = Base::pull_back(Column::decay(terms.delta[i] * a), dh,
-                               terms.dy[i] * column.basis(kC, s, i));
-        });
-      }
-      column.set(gradient, s, dh);
-    }
+    each_plane(column, kStores ? checkpoint : gradient,
+               [&](int s, Lanes a, Lanes h) LINATTN_LAMBDA {
+                 const Lanes later = column.get(gradient, s);
+                 Lanes own{};
+                 if constexpr (kStores) {
+                   own = differentiate(column, s, a, h, later, terms, weight_grads);
+                 } else {
+                   const auto c = column.basis(kC, s);
+                   column.each_reversed([&](int i) LINATTN_LAMBDA {
+                     own = Column::exp(terms.delta[i], a) * (own + terms.dy[i] * c[i]);
+                   });
+                 }
+                 column.set(gradient, s, Column::decay(elapsed * a)(later, own));
+               });
     if constexpr (kStores) store_gradients(column, terms, weight_grads);
   }
 
@@ -87,61 +93,85 @@ struct Selective : Linear<Column> {
     Chunk y, d_input, d_delta;  // sums over the planes; d_delta is through the decay alone
   };
 
-  // Before the clamp.
-  LINATTN_COLUMN static void load_free_step_sizes(const Column& column, Chunk& delta) {
-    column.load(kGate, delta);
+  // step(s, A_s, the tile's plane s). A GPU loads those two while the plane before is at work.
+  template <class Step>
+  LINATTN_COLUMN static void each_plane(const Column& column, Tile<T> tile, Step step) {
+    const int last = column.problem().planes - 1;
+    Lanes next_rate = column.rate(0);
+    Lanes next = column.get(tile, 0);
+    for (int s = 0; s <= last; ++s) {
+      const Lanes a = Base::at_least(next_rate, kVeryLow<T>);
+      const Lanes value = next;
+      next_rate = column.rate(lesser(s + 1, last));
+      next = column.get(tile, lesser(s + 1, last));
+      step(s, a, value);
+    }
+  }
+
+  // From dt, in place, but without the clamp.
+  LINATTN_COLUMN static void to_free_step_sizes(const Column& column, Chunk& delta) {
     const Lanes bias = column.bias();
     column.each([&](int i) LINATTN_LAMBDA { delta[i] += bias; });
     if (column.problem().step_size.softplus)
       column.each([&](int i) LINATTN_LAMBDA { delta[i] = Base::softplus(delta[i]); });
   }
 
-  LINATTN_COLUMN static void load_step_sizes(const Column& column, Chunk& delta) {
-    load_free_step_sizes(column, delta);
+  // Gives their sum.
+  LINATTN_COLUMN static Lanes to_step_sizes(const Column& column, Chunk& delta) {
+    to_free_step_sizes(column, delta);
     const auto low = static_cast<T>(column.problem().step_size.low);
     const auto high = static_cast<T>(column.problem().step_size.high);
+    Lanes sum{};
     column.each([&](int i) LINATTN_LAMBDA {
       delta[i] = column.kept(i) ? Base::at_most(Base::at_least(delta[i], low), high) : Lanes{};
+      sum += delta[i];
     });
+    return sum;
   }
 
   LINATTN_COLUMN static void apply_gate(const Column& column, Chunk& y) {
     if (!column.problem().tokens[kZ]) return;
     Chunk z;
-    column.load(kZ, z);
+    column.load({kZ}, z);
     column.each([&](int i) LINATTN_LAMBDA { y[i] *= z[i] * Base::sigmoid(z[i]); });
   }
 
-  // Rebuilds plane s from h, takes dh back to the chunk's start, and gives the gradient of A_s.
-  LINATTN_COLUMN static Lanes differentiate(const Column& column, int s, Lanes a, Lanes h,
-                                            Lanes& dh, Terms& terms) {
-    Chunk before;
-    Decay decay[Column::kChunk];
+  // Rebuilds plane s from h, and goes back over it from dh. Gives the part of the gradient at the
+  // chunk's start that comes from its own tokens.
+  LINATTN_COLUMN static Lanes differentiate(const Column& column, int s, Lanes a, Lanes h, Lanes dh,
+                                            Terms& terms, Tile<T> weight_grads) {
+    const Lanes earlier_da = column.get(weight_grads, kRatePlanes + s);
+    const auto b = column.basis(kB, s);
+    const auto c = column.basis(kC, s);
+    Chunk before, decay;
     column.each([&](int i) LINATTN_LAMBDA {
-      decay[i] = Column::decay(terms.delta[i] * a);
+      decay[i] = Column::exp(terms.delta[i], a);
       before[i] = h;
-      h = decay[i](h, terms.input[i] * column.basis(kB, s, i));
-      terms.y[i] += h * column.basis(kC, s, i);
+      h = decay[i] * h + terms.input[i] * b[i];
+      terms.y[i] += h * c[i];
       column.add_basis_grad(kC, s, i, terms.dy[i] * h);
     });
     Lanes da{};
+    Lanes own{};
     column.each_reversed([&](int i) LINATTN_LAMBDA {
-      const Lanes own = terms.dy[i] * column.basis(kC, s, i);
-      column.add_basis_grad(kB, s, i, (dh + own) * terms.input[i]);
-      terms.d_input[i] += (dh + own) * column.basis(kB, s, i);
-      dh = Base::pull_back(decay[i], dh, own);
+      own = decay[i] * (own + terms.dy[i] * c[i]);
+      dh += terms.dy[i] * c[i];
+      column.add_basis_grad(kB, s, i, dh * terms.input[i]);
+      terms.d_input[i] += dh * b[i];
+      dh *= decay[i];
       const Lanes d_log = dh * before[i];
       terms.d_delta[i] += d_log * a;
       da += d_log * terms.delta[i];
     });
     column.end_basis_grads(s);
-    return da;
+    column.set(weight_grads, kRatePlanes + s, earlier_da + da);
+    return own;
   }
 
   LINATTN_COLUMN static void store_gradients(const Column& column, const Terms& terms,
                                              Tile<T> weight_grads) {
     Chunk x, dx, d_delta;
-    column.load(kX, x);
+    column.load({kX}, x);
     const Lanes skip = column.skip();
     Lanes d_skip{};
     column.each([&](int i) LINATTN_LAMBDA {
@@ -154,8 +184,7 @@ struct Selective : Linear<Column> {
     Base::add(column, weight_grads, kBiasPlane, store_dt_gradient(column, d_delta));
     if (!column.problem().tokens[kZ]) return;
     Chunk z, d_out, dz;
-    column.load(kZ, z);
-    column.load(kGradOut, d_out);
+    column.load({kZ, kGradOut}, z, d_out);
     column.each([&](int i) LINATTN_LAMBDA {
       dz[i] = d_out[i] * (terms.y[i] + skip * x[i]) * silu_slope(z[i], Base::sigmoid(z[i]));
     });
@@ -165,7 +194,9 @@ struct Selective : Linear<Column> {
   // Gives its sum, which is the bias's.
   LINATTN_COLUMN static Lanes store_dt_gradient(const Column& column, const Chunk& d_delta) {
     Chunk free, dt, d_dt;
-    load_free_step_sizes(column, free);
+    column.load({kGate}, dt);
+    column.each([&](int i) LINATTN_LAMBDA { free[i] = dt[i]; });
+    to_free_step_sizes(column, free);
     const auto low = static_cast<T>(column.problem().step_size.low);
     const auto high = static_cast<T>(column.problem().step_size.high);
     column.each([&](int i) LINATTN_LAMBDA {
@@ -173,7 +204,6 @@ struct Selective : Linear<Column> {
       d_dt[i] = column.kept(i) ? passed : Lanes{};
     });
     if (column.problem().step_size.softplus) {
-      column.load(kGate, dt);
       const Lanes bias = column.bias();
       column.each([&](int i) LINATTN_LAMBDA { d_dt[i] *= Base::sigmoid(dt[i] + bias); });
     }

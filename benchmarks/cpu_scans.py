@@ -1,0 +1,116 @@
+"""Times the diagonal scans on the CPU, against the loops in transformers and one addition."""
+
+import multiprocessing
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from memory import extra_resident_bytes
+from scan_inputs import draw, scan
+from timing import (
+    Rows,
+    against,
+    best_times,
+    label,
+    milliseconds,
+    print_table,
+    require_close,
+    with_backward,
+)
+from torch import Tensor
+
+import linattn
+
+SHAPES = {
+    "selective_scan": (1, 2048, 1536),
+    "gated_scan": (1, 4096, 2048),
+    "rwkv4": (1, 2048, 1024),
+}
+PASSES = {"forward": False, "with backward": True}
+
+Pass = Callable[[], tuple[Tensor, ...]]
+
+
+def as_pass(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor, backward: bool
+) -> Pass:
+    return with_backward(function, inputs, upstream) if backward else lambda: (function(*inputs),)
+
+
+def mamba_loop(inputs: Sequence[Tensor], upstream: Tensor, backward: bool) -> Pass:
+    """It gets its tokens with the channels first, as it wants them, before any timing."""
+    from transformers.models.mamba.modeling_mamba import mamba_selective_scan
+
+    theirs = [x.flatten(2).mT.contiguous() if x.dim() > 2 else x for x in (*inputs, upstream)]
+    loop = partial(mamba_selective_scan, delta_softplus=True)
+    call = as_pass(loop, theirs[:-1], theirs[-1], backward)
+    return lambda: tuple(x.mT if x.dim() == 3 else x for x in call())
+
+
+def rwkv_loop(inputs: Sequence[Tensor], upstream: Tensor, backward: bool) -> Pass:
+    from transformers.models.rwkv.modeling_rwkv import rwkv_linear_attention_cpu
+
+    def loop(k: Tensor, v: Tensor, w: Tensor, u: Tensor) -> Tensor:
+        return rwkv_linear_attention_cpu((-w).log(), u, k, v)[0]
+
+    return as_pass(loop, inputs, upstream, backward)
+
+
+def extra_memory(name: str, backward: bool, threads: int) -> float:
+    """As a share of the inputs, in a fresh process."""
+    torch.set_num_threads(threads)
+    inputs = draw(name, SHAPES[name])
+    call = as_pass(partial(scan, linattn.models, name), inputs, inputs[0], backward)
+    return extra_resident_bytes(call) / sum(x.nbytes for x in inputs)
+
+
+def contest(name: str, backward: bool, peer: Callable[..., Pass] | None) -> dict[str, Pass]:
+    """linattn and the peer, both checked against float64."""
+    inputs = draw(name, SHAPES[name])
+    upstream = torch.randn_like(inputs[0])
+    reference = partial(scan, linattn.reference, name)
+    expected = as_pass(reference, [x.double() for x in inputs], upstream.double(), backward)()
+    calls = {"linattn": as_pass(partial(scan, linattn.models, name), inputs, upstream, backward)}
+    if peer is not None:
+        calls["transformers"] = peer(inputs, upstream, backward)
+    for contender, call in calls.items():
+        for actual, exact in zip(call(), expected, strict=True):
+            bound = 1e-5 if contender == "linattn" else 1e-3
+            require_close(contender, actual.reshape(exact.shape), exact, bound)
+    return calls
+
+
+def rows_against_loops() -> Rows:
+    for name, peer in (("selective_scan", mamba_loop), ("rwkv4", rwkv_loop)):
+        for pass_name, backward in PASSES.items():
+            ours, theirs = best_times(contest(name, backward, peer)).values()
+            with multiprocessing.get_context("spawn").Pool(1) as fresh:
+                memory = fresh.apply(extra_memory, (name, backward, torch.get_num_threads()))
+            gain = against(theirs / ours, 10 if name == "selective_scan" else 0)
+            cells = [milliseconds(ours), milliseconds(theirs), gain]
+            share = against(round(100 * max(memory, 0)), 100, at_most=True, unit="%")
+            yield [f"`{name}`", label(SHAPES[name]), pass_name, *cells, share]
+
+
+def rows_against_addition() -> Rows:
+    x, g = draw("gated_scan", SHAPES["gated_scan"])
+    additions: dict[str, Callable[[], object]] = {
+        "fresh": partial(torch.add, x, g),
+        "in place": partial(torch.add, x, g, out=torch.empty_like(x)),
+    }
+    for pass_name, backward in PASSES.items():
+        times = best_times(additions | contest("gated_scan", backward, None))
+        ours = times.pop("linattn")
+        goal = float("inf") if backward else 2
+        row = [pass_name, milliseconds(ours)]
+        for seconds in times.values():
+            row += [milliseconds(seconds), against(ours / seconds, goal, at_most=True)]
+        yield row
+
+
+def compare() -> None:
+    header = ["", "B,T,C", "pass", "linattn", "transformers", "gain", "extra memory, of the inputs"]
+    print_table("Scans beside the loops in transformers, ms", header, rows_against_loops())
+    header = ["", "linattn", "`torch.add`", "of its time", "with `out=`", "of its time"]
+    title = f"`gated_scan` at {label(SHAPES['gated_scan'])}, ms"
+    print_table(title, header, rows_against_addition())

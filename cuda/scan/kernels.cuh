@@ -1,0 +1,78 @@
+// A kernel for each pass. Each recurrence has a file that compiles them.
+#pragma once
+
+#include "cuda/launch.h"
+#include "cuda/scan/band.cuh"
+#include "scan/carry.h"
+
+namespace linattn::cuda::scan {
+
+// Neighbouring blocks have neighbouring bands of one walk.
+template <template <class> class Recurrence, class T, Pass kPass, int kChunk = chunk_for(sizeof(T))>
+__global__ void __launch_bounds__(width_for(sizeof(T)))
+    sweep_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
+  const unsigned walk = blockIdx.x / plan.bands;
+  const Segment segment = segment_of(problem.sequences, plan.split, walk);
+  Band<T, kChunk> band(problem, plan, static_cast<int>(blockIdx.x % plan.bands), walk, segment,
+                       kPass);
+  Task<Recurrence, Band<T, kChunk>> task(problem, plan, band, walk, segment);
+  if constexpr (kPass == Pass::kSummarize) {
+    task.summarize();
+  } else if constexpr (kPass == Pass::kSummarizeGradient) {
+    task.summarize_gradient();
+  } else if constexpr (kPass == Pass::kForward) {
+    task.clear_margins();
+    task.forward();
+  } else {
+    task.clear_margins();
+    task.backward();
+  }
+}
+
+// A block for each sequence, cell and band.
+template <template <class> class Recurrence, class T, Sweep kSweep>
+__global__ void __launch_bounds__(width_for(sizeof(T)))
+    carry_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
+  const auto band = static_cast<int>(blockIdx.x % plan.bands);
+  const unsigned rest = blockIdx.x / plan.bands;
+  const Segment first = first_segment(problem.sequences, plan.split, rest / problem.cells());
+  const Column<T, 1> column(problem, plan, band, 0, Pass::kCarry);
+  carry<Recurrence, kSweep>(column, plan, first, band, static_cast<int>(rest % problem.cells()));
+}
+
+template <template <class> class Recurrence, class T>
+void launch_pass(const Problem& problem, const Plan& plan, Pass pass, cudaStream_t stream) {
+  const auto sweep = [&](auto* kernel, int chunk = chunk_for(sizeof(T))) {
+    const SharedLayout layout(problem, plan.width, chunk, pass == Pass::kBackward);
+    launch(kernel, {plan.walks * plan.bands, plan.width, layout.end * sizeof(T)}, stream, problem,
+           plan);
+  };
+  const Grid carries{problem.sequences.count * problem.cells() * plan.bands, plan.width};
+  switch (pass) {
+    case Pass::kSummarize:
+      return sweep(sweep_kernel<Recurrence, T, Pass::kSummarize>);
+    case Pass::kCarry:
+      return launch(carry_kernel<Recurrence, T, Sweep::kForward>, carries, stream, problem, plan);
+    case Pass::kSummarizeGradient:
+      return sweep(sweep_kernel<Recurrence, T, Pass::kSummarizeGradient>);
+    case Pass::kCarryGradient:
+      return launch(carry_kernel<Recurrence, T, Sweep::kReverse>, carries, stream, problem, plan);
+    case Pass::kForward:
+      if (problem.sequences.length == 1)
+        return sweep(sweep_kernel<Recurrence, T, Pass::kForward, 1>, 1);
+      return sweep(sweep_kernel<Recurrence, T, Pass::kForward>);
+    case Pass::kBackward:
+      return sweep(sweep_kernel<Recurrence, T, Pass::kBackward>);
+  }
+}
+
+template <template <class> class Recurrence>
+void launch_passes(const Problem& problem, const Plan& plan, void* stream) {
+  const auto launch_as = problem.dtype == DType::kFloat64 ? launch_pass<Recurrence, double>
+                                                          : launch_pass<Recurrence, float>;
+  for_each_pass(problem, plan, [&](Pass pass) {
+    launch_as(problem, plan, pass, static_cast<cudaStream_t>(stream));
+  });
+}
+
+}  // namespace linattn::cuda::scan
