@@ -3,6 +3,7 @@
 //
 //   Scalar, Lanes, kChunk      a number, one for each of the column's channels, and the most tokens
 //   each(step)                 step(i) for each token; each_reversed(step) from the last
+//   has_one_token()            if so, as in a step, a shorter way may be taken
 //   kept(i)                    false for a token that must leave the state alone
 //   load({fields}, to...)      the chunk's numbers, or 0 for a token that is not kept
 //   store(field, from)         likewise
@@ -11,7 +12,8 @@
 //   basis(which, plane)[i]     a Scalar, or 0 for a token that is not kept
 //   add_basis_grad(which, plane, i, lanes), and end_basis_grads(plane) after a plane's last
 //   problem(), and repeat<count>(step) for a loop that a GPU unrolls
-//   exp(x) for x <= 0, exp(time, rate) of any product, decay(log), reciprocal(x), all static
+//   exp(x, rate, to)           exp(x[i] rate) for each token
+//   exp(x) for x <= 0, decay(log) and reciprocal(x), which are static and take Lanes
 #pragma once
 
 #include "base/gates.h"
@@ -49,18 +51,21 @@ struct Algebra {
   LINATTN_COLUMN static Lanes at_least(Lanes x, T low) { return x < low ? all(low) : x; }
   LINATTN_COLUMN static Lanes at_most(Lanes x, T high) { return x > high ? all(high) : x; }
 
-  // exp(-|x|)
-  LINATTN_COLUMN static Lanes tail(Lanes x) { return Column::exp(x > 0 ? -x : x); }
+  LINATTN_COLUMN static Lanes absolute(Lanes x) { return x < 0 ? -x : x; }
 
-  LINATTN_COLUMN static Lanes sigmoid(Lanes x) {
-    const Lanes e = tail(x);
-    return (x < 0 ? e : all(1)) * Column::reciprocal(1 + e);
+  // exp(-|x|), for the two functions below.
+  LINATTN_COLUMN static void tails_of(const Column& column, const Chunk& x, Chunk& tails) {
+    column.each([&](int i) LINATTN_LAMBDA { tails[i] = absolute(x[i]); });
+    column.exp(tails, all(-1), tails);
   }
 
-  // max(x, 0) + log(1 + e) with e = exp(-|x|). The log is 2 atanh(r) for r = e / (2 + e) <= 1/3.
-  LINATTN_COLUMN static Lanes softplus(Lanes x) {
-    const Lanes e = tail(x);
-    const Lanes r = e * Column::reciprocal(2 + e);
+  LINATTN_COLUMN static Lanes sigmoid(Lanes x, Lanes tail) {
+    return (x < 0 ? tail : all(1)) * Column::reciprocal(1 + tail);
+  }
+
+  // max(x, 0) + log(1 + tail). The log is 2 atanh(r) for r = tail / (2 + tail) <= 1/3.
+  LINATTN_COLUMN static Lanes softplus(Lanes x, Lanes tail) {
+    const Lanes r = tail * Column::reciprocal(2 + tail);
     return at_least(x, 0) + r * atanh_series<1>(r * r);
   }
 

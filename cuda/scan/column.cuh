@@ -52,6 +52,7 @@ class Column {
     repeat<kChunk>([&](int i) { step(kChunk - 1 - i); });
   }
 
+  LINATTN_DEVICE static constexpr bool has_one_token() { return kChunk == 1; }
   LINATTN_DEVICE bool kept(int token) const { return (kept_ >> token & 1) != 0; }
 
   // All loads start before any is used.
@@ -115,9 +116,12 @@ class Column {
     if constexpr (sizeof(T) == 4) return ptx::exp2(x * kLog2E);
     return std::exp(x);
   }
-  LINATTN_DEVICE static T exp(T time, T rate) {
-    if constexpr (sizeof(T) == 4) return ptx::exp2(time * (rate * kLog2E));
-    return std::exp(time * rate);
+  LINATTN_DEVICE void exp(const T (&x)[kChunk], T rate, T (&to)[kChunk]) const {
+    if constexpr (sizeof(T) == 4) {
+      each([&](int i) { to[i] = ptx::exp2(x[i] * (rate * kLog2E)); });
+    } else {
+      each([&](int i) { to[i] = std::exp(x[i] * rate); });
+    }
   }
   LINATTN_DEVICE static DecayFactor<T> decay(T log) {
     return DecayFactor<T>::template of<T>(log, exp(log));

@@ -43,6 +43,12 @@ single_and_half = pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
 SPLIT = (1, 8200, 3)
 
 
+def assert_agree(name, actual, expected):
+    """For the same tokens in other chunks. Only the selective scan's rounding depends on them."""
+    assert actual.dtype == expected.dtype
+    assert_within(actual, expected, BOUNDS[actual.dtype] / 5 if name == "selective_scan" else 0)
+
+
 def test_the_selective_reference_is_ssd_with_heads_of_one_channel():
     inputs = operands("selective_scan", (2, 9, 6), "cpu", F64, groups=2)
     inputs["A"] = inputs["A"][:, :1].expand(6, 4)
@@ -96,7 +102,7 @@ def test_any_one_tensor_in_another_dtype(device, name, dtype, other):
         assert results["state"].dtype == (F64 if wide else F32)
         assert results["d" + key].dtype == other
         mixed["state"] = mixed["state"].to(results["state"].dtype, copy=True)
-        assert torch.equal(decode(name, mixed), results["out"])
+        assert_agree(name, decode(name, mixed), results["out"])
 
 
 @every_scan
@@ -117,8 +123,8 @@ def test_state_sizes_and_groups(device, dtype, channels, planes, groups):
     shape = (2, 19, channels)
     inputs = operands("selective_scan", shape, device, dtype, planes=planes, groups=groups)
     results = check("selective_scan", inputs)
-    assert torch.equal(decode("selective_scan", inputs), results["out"])
-    assert torch.equal(inputs["state"], results["state"])
+    assert_agree("selective_scan", decode("selective_scan", inputs), results["out"])
+    assert_agree("selective_scan", inputs["state"], results["state"])
 
 
 @pytest.mark.parametrize("absent", [["D"], ["z"], ["dt_bias"], ["D", "z", "dt_bias"]], ids=short)
@@ -149,7 +155,7 @@ def test_softplus_and_silu_far_from_zero(device, dtype):
 
 @every_scan
 @every_dtype
-def test_whole_continued_and_stepwise_agree_to_the_bit(device, name, dtype):
+def test_whole_continued_and_stepwise_agree(device, name, dtype):
     inputs = operands(name, (2, 40, 8), device, dtype)
     mask = random_mask((2, 40), 0.3, device)
     whole, final = call(name, inputs, key_padding_mask=mask)
@@ -158,10 +164,10 @@ def test_whole_continued_and_stepwise_agree_to_the_bit(device, name, dtype):
         own = on_tokens(lambda x, part=part: x[:, part], inputs) | {"state": state}
         out, state = call(name, own, key_padding_mask=mask[:, part])
         outs.append(out)
-    assert torch.equal(torch.cat(outs, 1), whole)
-    assert torch.equal(state, final)
-    assert torch.equal(decode(name, inputs, mask), whole)
-    assert torch.equal(inputs["state"], final)
+    assert_agree(name, torch.cat(outs, 1), whole)
+    assert_agree(name, state, final)
+    assert_agree(name, decode(name, inputs, mask), whole)
+    assert_agree(name, inputs["state"], final)
 
 
 @every_scan
@@ -248,8 +254,8 @@ def test_any_strides_give_the_same_result(device, name, dtype):
     ):
         odd = {key: layout(x.clone()) for key, x in inputs.items()}
         assert torch.equal(check(name, odd)["out"], expected[0])
-        assert torch.equal(decode(name, odd), expected[0])
-        assert torch.equal(odd["state"], expected[1])
+        assert_agree(name, decode(name, odd), expected[0])
+        assert_agree(name, odd["state"], expected[1])
     check(name, {key: x[:1].expand_as(x) for key, x in inputs.items()})
     x = values_of(inputs).requires_grad_()
     ours, exact = (

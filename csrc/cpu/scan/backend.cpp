@@ -33,7 +33,7 @@ std::int64_t checkpoint_bytes(const Problem& problem, const Plan& plan) {
 // row counts as one sequence, since one of its sequences may have nearly all of its tokens.
 Plan plan_for(const Problem& problem, int threads) {
   const int workers = worker_count(problem, threads);
-  const int widest = problem.has_bases() ? 128 : 512;
+  const int widest = problem.has_bases() ? 256 : kWidestBand;
   const int group_size = greater(1, problem.channels / problem.groups);
   const std::int64_t rows = greater<std::int64_t>(1, problem.batch * problem.groups);
   std::int64_t bands = ceil_div(group_size, widest);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/scan/column.h"
+#include "cpu/scan/rows_ahead.h"
 #include "cpu/tiles/channels.h"
 #include "scan/task.h"
 
@@ -27,7 +28,7 @@ class Band {
         loaded_{problem} {
     int next = 0;
     for (int f = 0; f < kFields; ++f) {
-      if (problem.tokens[f]) loaded_.fields[f] = {fields_[rows_ * next++], fields_.stride};
+      if (problem.tokens[f]) staged_[f] = {fields_[rows_ * next++], fields_.stride};
     }
     if (problem.has_bases()) {
       for (int b = 0; b < kBases; ++b) loaded_.bases[b] = {bases_[rows_ * b], bases_.stride};
@@ -53,8 +54,11 @@ class Band {
   int index() const { return place_.index; }
 
   template <class Step>
-  LINATTN_INLINE void each_column(Step step) const {
-    for (int c = 0; c < place_.count; c += kLanes<T>) step(Column(loaded_, c));
+  LINATTN_INLINE void each_column(Step step) {
+    for (int c = 0; c < place_.count; c += kLanes<T>) {
+      ahead_.prefetch_some();
+      step(Column(loaded_, c));
+    }
   }
 
   Tile<T> running() const { return {running_.data, running_.stride}; }
@@ -77,14 +81,17 @@ class Band {
     for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
       if (!problem_.mask.ignores(batch_, token)) kept_[loaded_.count++] = token;
     }
-    load_field(kX);
-    load_field(kGate);
-    load_basis(kB);
-    if (needs >= Needs::kOutputs) {
-      load_field(kZ);
-      load_basis(kC);
+    const std::int64_t next = tokens.begin + (needs == Needs::kGradients ? -kChunk : kChunk);
+    const bool has_next = next >= 0 && next + kChunk <= problem_.sequences.length;
+    ahead_.clear(ceil_div(place_.count, kLanes<T>));
+    for (int f = 0; f < kFields; ++f) {
+      const Tokens& field = problem_.tokens[f];
+      if (!field || needs < kNeedsOf[f]) continue;
+      if (has_next) ahead_.add(row_of(field, next), field.rows.row_stride, row_bytes(field));
+      load_field(static_cast<Field>(f));
     }
-    if (needs >= Needs::kGradients) load_field(kGradOut);
+    load_basis(kB);
+    if (needs >= Needs::kOutputs) load_basis(kC);
     return loaded_.count > 0;
   }
 
@@ -92,8 +99,9 @@ class Band {
     if (loaded_.count < tokens_.size()) clear(tokens_);
     for (int f = kOut; f < kFields; ++f) {
       const Tokens& to = problem_.tokens[f];
-      for (int i = 0; to && i < loaded_.count; ++i)
-        channels_.write(to.dtype, loaded_.fields[f][i], row_of(to, kept_[i]));
+      if (!to || in_place(to)) continue;
+      for (int i = 0; i < loaded_.count; ++i)
+        channels_.write(to.dtype, staged_[f][i], row_of(to, kept_[i]));
     }
     if (basis_grads_.rows > 0) store_basis_share();
   }
@@ -103,13 +111,17 @@ class Band {
     for (int f = kOut; f < kFields; ++f) {
       const Tokens& to = problem_.tokens[f];
       for (std::int64_t token = tokens.begin; to && token < tokens.end; ++token)
-        std::memset(row_of(to, token), 0, std::size_t(place_.count) * size_of(to.dtype));
+        std::memset(row_of(to, token), 0, row_bytes(to));
     }
     for (int r = 0; r < basis_grads_.rows; ++r)
       std::memset(basis_share()[r] + tokens.begin, 0, tokens.size() * sizeof(T));
   }
 
  private:
+  using enum Needs;
+  static constexpr Needs kNeedsOf[kFields] = {kStates,  kStates,    kOutputs,   kGradients,
+                                              kOutputs, kGradients, kGradients, kGradients};
+
   int count_fields() const {
     int count = 0;
     for (const Tokens& field : problem_.tokens) count += field ? 1 : 0;
@@ -122,10 +134,24 @@ class Band {
 
   Tile<T> basis_share() const { return plan_.basis_share<T>(problem_, batch_, place_.index); }
 
+  int row_bytes(const Tokens& tokens) const { return place_.count * size_of(tokens.dtype); }
+
+  // Whether the columns can use the chunk where it lies.
+  bool in_place(const Tokens& tokens) const {
+    return size_of(tokens.dtype) == sizeof(T) && loaded_.count == tokens_.size() &&
+           place_.count % kLanes<T> == 0;
+  }
+
   void load_field(Field field) {
     const Tokens& from = problem_.tokens[field];
-    for (int i = 0; from && i < loaded_.count; ++i)
-      channels_.read(from.dtype, row_of(from, kept_[i]), loaded_.fields[field][i]);
+    if (in_place(from)) {
+      loaded_.fields[field] = {reinterpret_cast<T*>(row_of(from, tokens_.begin)),
+                               from.rows.row_stride / std::int64_t{sizeof(T)}};
+      return;
+    }
+    loaded_.fields[field] = staged_[field];
+    for (int i = 0; field < kOut && i < loaded_.count; ++i)
+      channels_.read(from.dtype, row_of(from, kept_[i]), staged_[field][i]);
   }
 
   void load_basis(Basis which) {
@@ -158,7 +184,9 @@ class Band {
   const Plan& plan_;
   const int rows_;  // the most tokens in a chunk
   Matrix<T> fields_, bases_, weights_, running_, basis_grads_;
+  View<T> staged_[kFields] = {};
   Loaded<T> loaded_;
+  RowsAhead ahead_;
   BandPlace place_;
   Channels<T> channels_;
   std::int64_t batch_ = 0;

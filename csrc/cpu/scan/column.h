@@ -21,6 +21,21 @@ struct Loaded {
   View<T> basis_grads = {};      // [basis, plane][token, lane], summed over the columns
 };
 
+// to[i] = exp(x[i] rate). Several advance in step, since one alone would wait for its own results.
+template <class T>
+__attribute__((noinline)) void exp_of_products(const Vec<T>* x, Vec<T> rate, Vec<T>* to,
+                                               int count) {
+  constexpr int kGroup = kRegisters / 4;
+  int first = 0;
+  for (; first + kGroup <= count; first += kGroup) {
+    Vec<T> group[kGroup];
+    each<kGroup>([&](int i) LINATTN_LAMBDA { group[i] = x[first + i] * rate; });
+    exp_of<T>(group);
+    each<kGroup>([&](int i) LINATTN_LAMBDA { to[first + i] = group[i]; });
+  }
+  for (; first < count; ++first) to[first] = exp_of<T>(x[first] * rate);
+}
+
 template <class T>
 class Column {
  public:
@@ -53,6 +68,7 @@ class Column {
     while (--i >= 0);
   }
 
+  LINATTN_INLINE bool has_one_token() const { return count_ == 1; }
   LINATTN_INLINE static constexpr bool kept(int /*token*/) { return true; }
 
   template <class... Chunks>
@@ -92,12 +108,15 @@ class Column {
   }
   LINATTN_INLINE void end_basis_grads(int /*plane*/) const {}
 
+  LINATTN_INLINE void exp(const Lanes (&x)[kChunk], Lanes rate, Lanes (&to)[kChunk]) const {
+    exp_of_products<T>(x, rate, to, count_);
+  }
+
   LINATTN_INLINE static Lanes exp(Lanes x) {
     Lanes one[1] = {x};
     exp_nonpositive<T>(one);
     return one[0];
   }
-  LINATTN_INLINE static Lanes exp(Lanes time, Lanes rate) { return exp_of<T>(time * rate); }
   LINATTN_INLINE static DecayFactor<Lanes> decay(Lanes log) { return decay_factor<T>(log); }
   LINATTN_INLINE static Lanes reciprocal(Lanes x) { return 1 / x; }
 

@@ -15,12 +15,13 @@ struct Gated : Linear<Column> {
 
   template <bool kStores>
   LINATTN_COLUMN static Lanes forward(const Column& column, Tile<T> state) {
-    Chunk x, g, y;
+    Chunk x, g, rounded, y;
     column.load({kX, kGate}, x, g);
+    column.exp(g, Base::all(1), rounded);
     Lanes h = column.get(state, 0);
     Lanes elapsed{};
     column.each([&](int i) LINATTN_LAMBDA {
-      y[i] = h = Column::decay(g[i])(h, x[i]);
+      y[i] = h = Decay::template of<T>(g[i], rounded[i])(h, x[i]);
       elapsed += g[i];
     });
     column.set(state, 0, h);
@@ -31,12 +32,13 @@ struct Gated : Linear<Column> {
   template <bool kStores>
   LINATTN_COLUMN static void backward(const Column& column, Tile<T> checkpoint, Tile<T> gradient,
                                       Tile<T> /*weight_grads*/) {
-    Chunk x, g, dy, before, dx, dg;
+    Chunk x, g, dy, rounded, before, dx, dg;
     Decay decay[Column::kChunk];
     kStores ? column.load({kGate, kGradOut, kX}, g, dy, x) : column.load({kGate, kGradOut}, g, dy);
+    column.exp(g, Base::all(1), rounded);
     Lanes h = kStores ? column.get(checkpoint, 0) : Lanes{};
     column.each([&](int i) LINATTN_LAMBDA {
-      decay[i] = Column::decay(g[i]);
+      decay[i] = Decay::template of<T>(g[i], rounded[i]);
       before[i] = h;
       if constexpr (kStores) h = decay[i](h, x[i]);
     });

@@ -160,7 +160,7 @@ struct Rwkv4 : Algebra<Column> {
 
     LINATTN_COLUMN Mean(const State& state, Lanes k, Lanes v, Lanes u) {
       const Lanes lead = (k - state.m) + u;
-      const Lanes lesser_weight = Base::tail(lead);
+      const Lanes lesser_weight = Column::exp(-Base::absolute(lead));
       const Lanes past_weight = lead > 0 ? lesser_weight : Base::all(1);
       const Lanes own_weight = lead > 0 ? Base::all(1) : lesser_weight;
       const Lanes scale = Column::reciprocal(past_weight * state.d + own_weight);

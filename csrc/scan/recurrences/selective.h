@@ -34,20 +34,18 @@ struct Selective : Linear<Column> {
       input[i] = delta[i] * x[i];
       y[i] = skip * x[i];
     });
-    each_plane(column, state, [&](int s, Lanes a, Lanes start) LINATTN_LAMBDA {
-      const auto b = column.basis(kB, s);
-      const auto c = column.basis(kC, s);
-      Lanes h = start;
-      Lanes own{};
-      column.each([&](int i) LINATTN_LAMBDA {
-        const Lanes decay = Column::exp(delta[i], a);
-        const Lanes added = input[i] * b[i];
-        own = decay * own + added;
-        h = decay * h + added;
-        if constexpr (kStores) y[i] += h * c[i];
+    if (column.has_one_token()) {
+      each_plane(column, state, [&](int s, Lanes a, Lanes start) LINATTN_LAMBDA {
+        const Lanes h = Column::decay(elapsed * a)(start, input[0] * column.basis(kB, s)[0]);
+        if constexpr (kStores) y[0] += h * column.basis(kC, s)[0];
+        column.set(state, s, h);
       });
-      column.set(state, s, Column::decay(elapsed * a)(start, own));
-    });
+    } else {
+      each_plane(column, state, [&](int s, Lanes a, Lanes start) LINATTN_LAMBDA {
+        const Lanes own = advance<kStores>(column, s, a, start, delta, input, y);
+        column.set(state, s, Column::decay(elapsed * a)(start, own));
+      });
+    }
     if constexpr (kStores) {
       apply_gate(column, y);
       column.store(kOut, y);
@@ -70,20 +68,13 @@ struct Selective : Linear<Column> {
         terms.y[i] = terms.d_input[i] = terms.d_delta[i] = Lanes{};
       });
     }
-    each_plane(column, kStores ? checkpoint : gradient,
-               [&](int s, Lanes a, Lanes h) LINATTN_LAMBDA {
-                 const Lanes later = column.get(gradient, s);
-                 Lanes own{};
-                 if constexpr (kStores) {
-                   own = differentiate(column, s, a, h, later, terms, weight_grads);
-                 } else {
-                   const auto c = column.basis(kC, s);
-                   column.each_reversed([&](int i) LINATTN_LAMBDA {
-                     own = Column::exp(terms.delta[i], a) * (own + terms.dy[i] * c[i]);
-                   });
-                 }
-                 column.set(gradient, s, Column::decay(elapsed * a)(later, own));
-               });
+    const auto retreat = [&](int s, Lanes a, Lanes h) LINATTN_LAMBDA {
+      const Lanes later = column.get(gradient, s);
+      const Lanes own = kStores ? differentiate(column, s, a, h, later, terms, weight_grads)
+                                : own_gradient(column, s, a, terms);
+      column.set(gradient, s, Column::decay(elapsed * a)(later, own));
+    };
+    each_plane(column, kStores ? checkpoint : gradient, retreat);
     if constexpr (kStores) store_gradients(column, terms, weight_grads);
   }
 
@@ -108,17 +99,15 @@ struct Selective : Linear<Column> {
     }
   }
 
-  // From dt, in place, but without the clamp.
-  LINATTN_COLUMN static void to_free_step_sizes(const Column& column, Chunk& delta) {
+  // From dt, in place. Gives their sum.
+  LINATTN_COLUMN static Lanes to_step_sizes(const Column& column, Chunk& delta) {
     const Lanes bias = column.bias();
     column.each([&](int i) LINATTN_LAMBDA { delta[i] += bias; });
-    if (column.problem().step_size.softplus)
-      column.each([&](int i) LINATTN_LAMBDA { delta[i] = Base::softplus(delta[i]); });
-  }
-
-  // Gives their sum.
-  LINATTN_COLUMN static Lanes to_step_sizes(const Column& column, Chunk& delta) {
-    to_free_step_sizes(column, delta);
+    if (column.problem().step_size.softplus) {
+      Chunk tails;
+      Base::tails_of(column, delta, tails);
+      column.each([&](int i) LINATTN_LAMBDA { delta[i] = Base::softplus(delta[i], tails[i]); });
+    }
     const auto low = static_cast<T>(column.problem().step_size.low);
     const auto high = static_cast<T>(column.problem().step_size.high);
     Lanes sum{};
@@ -131,21 +120,52 @@ struct Selective : Linear<Column> {
 
   LINATTN_COLUMN static void apply_gate(const Column& column, Chunk& y) {
     if (!column.problem().tokens[kZ]) return;
-    Chunk z;
+    Chunk z, tails;
     column.load({kZ}, z);
-    column.each([&](int i) LINATTN_LAMBDA { y[i] *= z[i] * Base::sigmoid(z[i]); });
+    Base::tails_of(column, z, tails);
+    column.each([&](int i) LINATTN_LAMBDA { y[i] *= z[i] * Base::sigmoid(z[i], tails[i]); });
   }
 
-  // Rebuilds plane s from h, and goes back over it from dh. Gives the part of the gradient at the
-  // chunk's start that comes from its own tokens.
+  // Takes plane s along the chunk from h, and adds it to y. Gives the part of the last h that comes
+  // from the chunk's own tokens.
+  template <bool kStores>
+  LINATTN_COLUMN static Lanes advance(const Column& column, int s, Lanes a, Lanes h,
+                                      const Chunk& delta, const Chunk& input, Chunk& y) {
+    const auto b = column.basis(kB, s);
+    const auto c = column.basis(kC, s);
+    Chunk decay;
+    column.exp(delta, a, decay);
+    Lanes own{};
+    column.each([&](int i) LINATTN_LAMBDA {
+      const Lanes added = input[i] * b[i];
+      own = decay[i] * own + added;
+      h = decay[i] * h + added;
+      if constexpr (kStores) y[i] += h * c[i];
+    });
+    return own;
+  }
+
+  // The part of plane s's gradient at the chunk's start that comes from the chunk's own tokens.
+  LINATTN_COLUMN static Lanes own_gradient(const Column& column, int s, Lanes a,
+                                           const Terms& terms) {
+    const auto c = column.basis(kC, s);
+    Chunk decay;
+    column.exp(terms.delta, a, decay);
+    Lanes own{};
+    column.each_reversed([&](int i)
+                             LINATTN_LAMBDA { own = decay[i] * (own + terms.dy[i] * c[i]); });
+    return own;
+  }
+
+  // Gives the same, while it rebuilds the plane from h and goes back over it from dh.
   LINATTN_COLUMN static Lanes differentiate(const Column& column, int s, Lanes a, Lanes h, Lanes dh,
                                             Terms& terms, Tile<T> weight_grads) {
     const Lanes earlier_da = column.get(weight_grads, kRatePlanes + s);
     const auto b = column.basis(kB, s);
     const auto c = column.basis(kC, s);
     Chunk before, decay;
+    column.exp(terms.delta, a, decay);
     column.each([&](int i) LINATTN_LAMBDA {
-      decay[i] = Column::exp(terms.delta[i], a);
       before[i] = h;
       h = decay[i] * h + terms.input[i] * b[i];
       terms.y[i] += h * c[i];
@@ -183,29 +203,35 @@ struct Selective : Linear<Column> {
     Base::add(column, weight_grads, kSkipPlane, d_skip);
     Base::add(column, weight_grads, kBiasPlane, store_dt_gradient(column, d_delta));
     if (!column.problem().tokens[kZ]) return;
-    Chunk z, d_out, dz;
+    Chunk z, tails, d_out, dz;
     column.load({kZ, kGradOut}, z, d_out);
+    Base::tails_of(column, z, tails);
     column.each([&](int i) LINATTN_LAMBDA {
-      dz[i] = d_out[i] * (terms.y[i] + skip * x[i]) * silu_slope(z[i], Base::sigmoid(z[i]));
+      dz[i] =
+          d_out[i] * (terms.y[i] + skip * x[i]) * silu_slope(z[i], Base::sigmoid(z[i], tails[i]));
     });
     column.store(kGradZ, dz);
   }
 
   // Gives its sum, which is the bias's.
   LINATTN_COLUMN static Lanes store_dt_gradient(const Column& column, const Chunk& d_delta) {
-    Chunk free, dt, d_dt;
+    const StepSize& step_size = column.problem().step_size;
+    const auto passed = [&](int i, Lanes unclamped) LINATTN_LAMBDA {
+      const auto clamps = unclamped < T(step_size.low) || unclamped > T(step_size.high);
+      return column.kept(i) ? (clamps ? Lanes{} : d_delta[i]) : Lanes{};
+    };
+    Chunk dt, d_dt;
     column.load({kGate}, dt);
-    column.each([&](int i) LINATTN_LAMBDA { free[i] = dt[i]; });
-    to_free_step_sizes(column, free);
-    const auto low = static_cast<T>(column.problem().step_size.low);
-    const auto high = static_cast<T>(column.problem().step_size.high);
-    column.each([&](int i) LINATTN_LAMBDA {
-      const Lanes passed = free[i] < low || free[i] > high ? Lanes{} : d_delta[i];
-      d_dt[i] = column.kept(i) ? passed : Lanes{};
-    });
-    if (column.problem().step_size.softplus) {
-      const Lanes bias = column.bias();
-      column.each([&](int i) LINATTN_LAMBDA { d_dt[i] *= Base::sigmoid(dt[i] + bias); });
+    const Lanes bias = column.bias();
+    column.each([&](int i) LINATTN_LAMBDA { dt[i] += bias; });
+    if (step_size.softplus) {
+      Chunk tails;
+      Base::tails_of(column, dt, tails);
+      column.each([&](int i) LINATTN_LAMBDA {
+        d_dt[i] = passed(i, Base::softplus(dt[i], tails[i])) * Base::sigmoid(dt[i], tails[i]);
+      });
+    } else {
+      column.each([&](int i) LINATTN_LAMBDA { d_dt[i] = passed(i, dt[i]); });
     }
     column.store(kGradGate, d_dt);
     Lanes sum{};
