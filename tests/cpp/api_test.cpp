@@ -99,6 +99,48 @@ TEST(Rwkv7, ContinuesByAStep) {
       c10::ValueError);
 }
 
+TEST(Scans, TheSelectiveOneIsTheGatedOneWithOnePlane) {
+  const at::Tensor x = at::rand({2, 9, 5}, at::kDouble).requires_grad_();
+  const at::Tensor dt = at::rand({2, 9, 5}, at::kDouble);
+  const at::Tensor rate = -at::rand({5}, at::kDouble);
+  const at::Tensor skip = at::rand({5}, at::kDouble);
+  const at::Tensor ones = at::ones({2, 9, 1, 1}, at::kDouble);
+  const at::Tensor clamped = dt.clamp(0.2, 0.7);
+  const at::Tensor expected = 2 * gated_scan(clamped * x, clamped * rate) + skip * x;
+  const SelectiveScanOptions options{.D = skip, .dt_limit = {0.2, 0.7}};
+  const at::Tensor out = selective_scan(x, dt, rate.unsqueeze(1), ones, 2 * ones, options);
+  EXPECT_TRUE(out.allclose(expected));
+  (out.sum() - expected.sum()).backward();
+  EXPECT_LT(x.grad().abs().max().item<double>(), 1e-12);
+}
+
+TEST(Scans, ContinueByAStep) {
+  const auto first = [](const at::Tensor& x) { return x.narrow(1, 0, 8); };
+  const auto last = [](const at::Tensor& x) { return x.narrow(1, 8, 1); };
+  const at::Tensor x = at::rand({2, 9, 5}, at::kDouble);
+  const at::Tensor g = -at::rand({2, 9, 5}, at::kDouble);
+  at::Tensor state = std::get<1>(gated_scan_with_state(first(x), first(g)));
+  EXPECT_TRUE(gated_scan_step(last(x), last(g), state).allclose(last(gated_scan(x, g))));
+
+  const at::Tensor w = -at::rand({5}, at::kDouble);
+  const at::Tensor u = at::rand({5}, at::kDouble);
+  const at::Tensor means = rwkv4(g, x, w, u);
+  EXPECT_TRUE(means.select(1, 0).allclose(x.select(1, 0)));
+  state = std::get<1>(rwkv4_with_state(first(g), first(x), w, u));
+  EXPECT_TRUE(rwkv4_step(last(g), last(x), w, u, state).allclose(last(means)));
+
+  const at::Tensor A = -at::rand({5, 3}, at::kDouble);
+  const at::Tensor B = at::rand({2, 9, 1, 3}, at::kDouble);
+  state = std::get<1>(selective_scan_with_state(first(x), first(x), A, first(B), first(B)));
+  EXPECT_TRUE(selective_scan_step(last(x), last(x), A, last(B), last(B), state)
+                  .allclose(last(selective_scan(x, x, A, B, B))));
+
+  const at::Tensor rows = torch::tensor({0, 1});
+  EXPECT_THROW(gated_scan(x, g, {.slots = rows}), c10::ValueError);
+  EXPECT_THROW(gated_scan_step(last(x), last(g), x.select(1, 0).clone(), {.cu_seqlens = rows}),
+               c10::ValueError);
+}
+
 TEST(Module, IsAnOrdinaryTorchModule) {
   nn::LinearAttention layer(nn::LinearAttentionOptions{
       .embed_dim = 8, .num_heads = 4, .is_causal = false, .num_kv_heads = 2, .bias = false});

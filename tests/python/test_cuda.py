@@ -2,11 +2,16 @@
 
 import conv_contract
 import pytest
+import rwkv7_contract
+import scan_contract
 import torch
 from contract import (
     BF16,
+    BOUNDS,
     F16,
     F32,
+    F64,
+    assert_within,
     check,
     check_decode,
     gates,
@@ -94,6 +99,31 @@ def test_every_kernel_of_the_convolution(device, dtype, channels, taps):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(F32, 20), (BF16, 64), (F16, 72)], ids=short)
+def test_every_kernel_of_rwkv7(device, dtype, size):
+    inputs = rwkv7_contract.operands((1, 100, 1, size), device, dtype, rows=2)
+    rwkv7_contract.check(inputs, cu_seqlens=torch.tensor([0, 9, 90], device=device))
+    state = inputs.pop("initial_state")[:1]
+    token = {name: x[:, :1] for name, x in inputs.items()}
+    expected, _ = linattn.reference.rwkv7(**token, initial_state=state)
+    assert_within(linattn.models.rwkv7_step(**token, state=state), expected, BOUNDS[dtype])
+
+
+@scan_contract.every_scan
+@pytest.mark.parametrize(("dtype", "channels"), [(BF16, 132), (F64, 5)], ids=short)
+def test_every_kernel_of_the_scans(device, name, dtype, channels):
+    """A GPU cuts this row into segments."""
+    inputs = scan_contract.operands(name, (1, 200, channels), device, dtype, rows=2)
+    options = {"key_padding_mask": random_mask((1, 200), 0.2, device)}
+    scan_contract.check(
+        name, inputs, cu_seqlens=torch.tensor([0, 9, 190], device=device), **options
+    )
+    token = scan_contract.on_tokens(lambda x: x[:, :1], inputs)
+    expected, _ = scan_contract.call(name, token | {"state": token["state"][1:]})
+    out = scan_contract.step(name, token, slots=torch.tensor([1], device=device))
+    assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize("rule", ["token", "delta+channel"])
 def test_every_kernel_with_values_first(device, rule):
     inputs = tokens((2, 1, 2, 140), device, BF16, value_dim=70)
@@ -170,6 +200,22 @@ def test_a_graph_replays_the_convolution_on_new_offsets(gpu):
     offsets.copy_(torch.tensor([0, 700, 811]))
     graph.replay()
     assert all(map(torch.equal, results, convolve()))
+
+
+@scan_contract.every_scan
+def test_a_graph_replays_a_scan_on_new_offsets(gpu, name):
+    inputs = scan_contract.operands(name, (1, 900, 64), gpu, BF16, rows=2)
+    offsets = torch.tensor([0, 100, 900], device=gpu)
+
+    def scan():
+        own = {key: x.detach().requires_grad_() for key, x in inputs.items()}
+        out, _ = scan_contract.call(name, own, cu_seqlens=offsets)
+        return out.detach(), *torch.autograd.grad(out, list(own.values()), out.detach())
+
+    graph, results = captured(scan)
+    offsets.copy_(torch.tensor([0, 700, 811]))
+    graph.replay()
+    assert all(map(torch.equal, results, scan()))
 
 
 def test_a_graph_of_steps_follows_new_slots(gpu):
