@@ -1,9 +1,7 @@
 """Times the CPU kernels against their peers: float32, causal, elu + 1, normalised."""
 
 import argparse
-import ctypes
 import multiprocessing
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,12 +12,14 @@ import cpu_heads
 import cpu_inputs
 import cpu_models
 import cpu_rules
+import cpu_scans
 import cpu_steps
 import onnxruntime
 import peers
 import plain
 import torch
 from matplotlib.figure import Figure
+from memory import extra_resident_bytes
 from timing import (
     Call,
     Rows,
@@ -180,23 +180,11 @@ def compare_window(_: argparse.Namespace) -> None:
 
 
 def extra_memory(shape: Shape, threads: int) -> float:
-    """The peak of resident memory in a forward and backward call beyond its results, as a share of
-    the inputs. It needs Linux, glibc and a fresh process, whose heap holds no pages to reuse."""
-
-    def status(field: str) -> int:
-        text = Path("/proc/self/status").read_text()
-        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", text)[0])
-
-    mmap_threshold = -3
-    ctypes.CDLL(None).mallopt(mmap_threshold, 16 << 10)  # so that freed blocks leave the process
+    """Of a forward and backward call, as a share of the inputs, in a fresh process."""
     torch.set_num_threads(threads)
     inputs = random_tokens(shape)
     call = with_backward(ours, inputs, inputs[2])
-    call()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = status("VmRSS")
-    results = sum(x.nbytes for x in call())
-    return (status("VmHWM") - before - results) / sum(x.nbytes for x in inputs)
+    return extra_resident_bytes(call) / sum(x.nbytes for x in inputs)
 
 
 def repeat(call: Call, count: int) -> None:
@@ -255,6 +243,7 @@ SECTIONS = {
     "inputs": lambda _: cpu_inputs.compare(SHAPES[:3]),
     "gates": lambda _: cpu_gates.compare(SHAPES[:2]),
     "rules": lambda _: cpu_rules.compare(),
+    "scans": lambda _: cpu_scans.compare(),
     "heads": lambda _: cpu_heads.compare(),
     "conv": lambda _: cpu_conv.compare(),
     "models": lambda _: cpu_models.compare(),

@@ -12,6 +12,7 @@ from importlib import metadata
 import gpu_conv
 import gpu_fla
 import gpu_peers
+import gpu_scans
 import torch
 from gpu_cases import (
     BOUNDS,
@@ -145,7 +146,7 @@ def main() -> None:
         default="cuda",
         help="cpu rehearses this script on small shapes",
     )
-    parts = [*RULES, "conv"]
+    parts = [*RULES, "conv", "scans"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="these rules")
     parser.add_argument(
         "--tuning",
@@ -180,6 +181,8 @@ def main() -> None:
     )
     if "conv" in arguments.only:
         ours.wrong += gpu_conv.compare(device, card)
+    if "scans" in arguments.only:
+        ours.wrong += gpu_scans.compare(device, card)
     compare_with_torch(ours, device, card)
     compare_with_fla(ours, device, card, arguments.tuning, deadline)
     if ours.wrong:
