@@ -55,8 +55,8 @@ struct Rwkv7Options {
   at::Tensor slots = {};       // only for the step
 };
 
-// r, k, w, a and b are [B, T, H, K], v and the output are [B, T, H, V], and a state is [N, H, K,
-// V].
+// r, k, w, a and b are [B, T, H, K], and v and the output are [B, T, H, V].
+// A state is [N, H, K, V].
 LINATTN_API at::Tensor rwkv7(const at::Tensor& r, const at::Tensor& k, const at::Tensor& v,
                              const at::Tensor& w, const at::Tensor& a, const at::Tensor& b,
                              const Rwkv7Options& options = {});

@@ -2,7 +2,8 @@
 
 Shapes use B for the batch, T for the length, H for the value heads, and K and V for the sizes of
 keys and values. Hq and Hk are the query and key heads, shared as in
-:func:`linattn.linear_attention`. N counts the sequences: B, or those packed by ``cu_seqlens``.
+:func:`linattn.linear_attention`; :func:`rwkv7` shares none. N counts the sequences: B, or those
+packed by ``cu_seqlens``.
 
 The diagonal scans, :func:`gated_scan`, :func:`rwkv4` and :func:`selective_scan`, have C channels in
 place of heads, no ``scale``, and states of their own shapes. All but :func:`ssd` and

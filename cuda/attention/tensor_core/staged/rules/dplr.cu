@@ -1,9 +1,8 @@
 // RWKV-7's rule (attention/rules/dplr.h) on tensor cores. With S the state before a chunk, every
 // product decayed as its tokens lie apart, and a reading before its own token's gate:
 //
-//   prepare    P_k = tril(Q K^T)   P_b = tril(Q B^T)   A_k = tril(A K^T, -1)   A_b = tril(A B^T,
-//   -1)
-//              M = A_b (I - A_b)^-1
+//   prepare    P_k = tril(Q K^T)       P_b = tril(Q B^T)
+//              A_k = tril(A K^T, -1)   A_b = tril(A B^T, -1)   M = A_b (I - A_b)^-1
 //   sweep      U = (I + M) (A S + A_k V)          out = Q S + P_k V + P_b U     S += K^T V + B^T U
 //   in reverse dU = (I + M)^T (B dS + P_b^T dO)   dV = K dS + P_k^T dO + A_k^T dU
 //              dS += Q^T dO + A^T dU
