@@ -34,8 +34,8 @@ LINATTN_COLUMN void carry(const Column& column, const Plan& plan, const Segment&
     return plan.summary<T>(problem, of, first.first_partial + (kForward ? n : count - n), band);
   };
   const auto get_cell = [&](int n, Lanes(&to)[kPlanes]) LINATTN_LAMBDA {
-    Column::template repeat<kPlanes>(
-        [&](int p) LINATTN_LAMBDA { to[p] = column.get(summary(kSweep, n), cell * kPlanes + p); });
+    const Tile<T> from = summary(kSweep, n).from(cell * kPlanes);
+    Column::template repeat<kPlanes>([&](int p) LINATTN_LAMBDA { to[p] = column.get(from, p); });
   };
   const Lanes rate = Recurrence::rate(column, cell);
   Lanes running[kPlanes];
@@ -51,9 +51,9 @@ LINATTN_COLUMN void carry(const Column& column, const Plan& plan, const Segment&
     Column::template repeat<kAhead>([&](int i) LINATTN_LAMBDA {
       if (next + i >= count) return;
       Recurrence::join(running, own[i], elapsed[i], rate);
-      Column::template repeat<kPlanes>([&](int p) LINATTN_LAMBDA {
-        column.set(summary(kSweep, next + i), cell * kPlanes + p, running[p]);
-      });
+      const Tile<T> to = summary(kSweep, next + i).from(cell * kPlanes);
+      Column::template repeat<kPlanes>([&](int p)
+                                           LINATTN_LAMBDA { column.set(to, p, running[p]); });
     });
   }
 }

@@ -9,7 +9,7 @@ namespace linattn::cuda::scan {
 
 // Neighbouring blocks have neighbouring bands of one walk.
 template <template <class> class Recurrence, class T, Pass kPass, int kChunk = chunk_for(sizeof(T))>
-__global__ void __launch_bounds__(width_for(sizeof(T)))
+__global__ void __launch_bounds__(width_for(sizeof(T)), 1)
     sweep_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
   const unsigned walk = blockIdx.x / plan.bands;
   const Segment segment = segment_of(problem.sequences, plan.split, walk);
