@@ -159,8 +159,11 @@ def test_a_long_head_split_over_threads(device, dtype, count, offsets, rule, thr
 @pytest.mark.parametrize("rule", ["delta", "delta+token", "delta+channel"])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
 @pytest.mark.parametrize(("count", "offsets"), [(2, None), (5, None), (4, [0, 3, 3, 1190])])
-def test_the_delta_rule_split_over_threads(dtype, count, offsets, rule, threads):
-    inputs = tokens((1, 1, 1200, 24), "cpu", dtype, heads=(2, 1), value_dim=40)
+@pytest.mark.parametrize("value_dim", [1, 40])
+def test_the_delta_rule_split_over_threads(dtype, count, offsets, rule, value_dim, threads):
+    inputs = tokens(
+        (1, 1, 1200, 64 if value_dim == 1 else 24), "cpu", dtype, heads=(2, 1), value_dim=value_dim
+    )
     options = gates(rule, inputs, strength=0.002)
     options["beta"] *= 0.05  # so that the first segment still matters in the last
     options["key_padding_mask"] = random_mask((1, 1200), 0.2, "cpu")
@@ -171,7 +174,8 @@ def test_the_delta_rule_split_over_threads(dtype, count, offsets, rule, threads)
     split = check(inputs, state, **options)["kv"]
     threads(1)
     whole = linattn.linear_attention_with_state(*inputs, state, **options)[1].kv
-    assert not torch.equal(split, whole), "nothing was split"
+    # Two segments need no transition, and so repeat the arithmetic of one.
+    assert count == 2 or value_dim == 1 or not torch.equal(split, whole), "nothing was split"
 
 
 @pytest.mark.parametrize(

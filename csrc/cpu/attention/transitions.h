@@ -16,7 +16,7 @@ template <class T, class Sum>
 void sum_columns(Problem problem, Plan plan, Route route, bool is_second, Sum sum) {
   if (is_second) plan.states.z = {};
   if (route.sweep == Sweep::kReverse || route.source == Route::kCallers) {
-    const int middle = lesser(padded(problem.value_dim / 2), problem.value_dim);
+    const int middle = lesser(padded(ceil_div(problem.value_dim, 2)), problem.value_dim);
     const auto skip_half = [&](Rows& rows, DType dtype) {
       if (rows && is_second) rows.data += middle * size_of(dtype);
     };
