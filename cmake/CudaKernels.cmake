@@ -1,6 +1,5 @@
 # Decides whether to build the CUDA kernels, says why, and sets LINATTN_HAS_CUDA. Needs no GPU.
 
-include(cmake/CudaSources.cmake)
 include(cmake/CudaArchitectures.cmake)
 find_program(LINATTN_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
 if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})

@@ -10,6 +10,7 @@ if(LINATTN_FOUND_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "linattn needs PyTorch 2.11 or newer, found ${LINATTN_FOUND_TORCH_VERSION}")
 endif()
 
+include(cmake/CudaSources.cmake)
 include(cmake/CudaKernels.cmake)
 
 # Most of the time to compile these files goes to torch's headers, so each group is one translation
