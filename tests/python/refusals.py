@@ -4,16 +4,25 @@ Each function yields an exception's type and a pattern for every rule that the a
 call that breaks none is well formed.
 """
 
+import re
+
 import torch
-from contract import DTYPES, F32
+from contract import DTYPES, F32, F64
+
+FIRSTS = {"query", "x", "r", "k"}  # what an operator's first tensor may be called
 
 
 def refusals(op, given):
     """Wrong kinds of argument hide all else, as do wrong tokens."""
-    rules = {
+    by_name = {
         "_check_causal_mask": [of_the_causal_mask],
         "_padding_from_additive": [of_the_additive_mask],
-    }.get(op.__name__, [of_x, of_the_convolution] if "x" in given else [of_the_tokens, of_the_rest])
+        "conv1d": [of_x, of_the_convolution],
+        "rwkv7": [of_r_and_v, of_rwkv7],
+        "_scan|rwkv4": [of_the_ranks, of_a_scan],
+        "": [of_the_tokens, of_the_rest],
+    }
+    rules = next(rules for name, rules in by_name.items() if re.search(name, op.__name__))
     found = list(of_the_kinds(op, given))
     for rule in rules:
         found = found or list(rule(given))
@@ -34,7 +43,7 @@ def of_the_kinds(op, given):
             "float": not isinstance(x, str) and getattr(x, "ndim", 0) == 0,
             "str": isinstance(x, str),
         }
-        if x is None and kind == "Optional[str]":
+        if x is None and kind.startswith("Optional"):
             continue
         if not fits.get(kind.removeprefix("Optional[").removesuffix("]"), True):
             yield RuntimeError, f"Expected a value of type .* for argument '{name}'"
@@ -49,7 +58,7 @@ def of_the_kinds(op, given):
             # torch refuses most of them before a kernel is reached.
             yield RuntimeError, "(?i)sparse" if x.is_sparse else r"Nested|^linattn\.\w+\.default$"
         elif x.is_meta:
-            for first in given.keys() & {"query", "x"}:
+            for first in given.keys() & FIRSTS:
                 yield ValueError, f"must be on {first}'s device, (cpu, got meta|meta, got cpu)"
         elif x.numel() and not x.untyped_storage().nbytes():
             yield ValueError, f"{name} needs .* bytes of storage, got 0; has it been freed"
@@ -150,6 +159,70 @@ def of_the_convolution(given):
     yield from of_dtypes_and_shapes(given, allowed)
 
 
+def of_r_and_v(given):
+    if given["r"].dtype not in DTYPES:
+        yield TypeError, "r must be float32, bfloat16, float16 or float64"
+    for name in ("r", "v"):
+        x = given[name]
+        if x.dim() != 4:
+            yield ValueError, f"{name} must have 4 dimensions"
+        elif x.size(2) == 0:
+            yield ValueError, f"{name} must have at least one head"
+        elif x.size(3) == 0:
+            yield ValueError, f"{name}'s last size must be from 1 to 1024, got 0"
+
+
+def of_rwkv7(given):
+    r, value_dim = given["r"], given["v"].size(3)
+    batch, length, heads, key_dim = r.shape
+    if "slots" in given and length != 1:
+        yield ValueError, "rwkv7_step takes one token"
+    rows = yield from of_the_rows(given, given.get("state"), batch, length)
+    wide = torch.promote_types(r.dtype, F32)
+    allowed = {
+        **dict.fromkeys("kab", ([r.dtype], [r.shape])),
+        **dict.fromkeys(["v", "grad_out"], ([r.dtype], [(batch, length, heads, value_dim)])),
+        **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, key_dim, value_dim)])),
+        "w": ([r.dtype, wide], [r.shape]),
+        "key_padding_mask": ([torch.bool], [(batch, length)]),
+    }
+    yield from of_dtypes_and_shapes(given, allowed)
+
+
+def of_the_ranks(given):
+    """Of the tensors that give a scan its sizes."""
+    for name, rank in {"x": 3, "v": 3, "A": 2, "B": 4}.items():
+        if name in given and given[name].dim() != rank:
+            yield ValueError, f"{name} must have {rank} dimensions"
+
+
+def of_a_scan(given):
+    batch, length, channels = shape = given["x" if "x" in given else "v"].shape
+    if "slots" in given and length != 1:
+        yield ValueError, "_step takes one token"
+    rows = yield from of_the_rows(given, given.get("state"), batch, length)
+    shapes = dict.fromkeys(["x", "v", "g", "k", "dt", "z", "grad_out"], shape)
+    shapes |= dict.fromkeys(["w", "u", "D", "dt_bias"], (channels,))
+    state = (rows, 3, channels) if "v" in given else (rows, channels)
+    if "A" in given:
+        planes, groups = given["A"].size(1), given["B"].size(2)
+        state += (planes,)
+        shapes |= {"A": (channels, planes)} | dict.fromkeys("BC", (batch, length, groups, planes))
+        if not 1 <= planes <= 128:
+            yield ValueError, "A's last size must be from 1 to 128"
+        if groups == 0 or channels % groups:
+            yield ValueError, "B's groups must divide x's"
+        if given["dt_max"] is not None and given["dt_min"] > given["dt_max"]:
+            yield ValueError, "dt's limits must be in order"
+    shapes |= dict.fromkeys(["state", "grad_final_state", "final_state"], state)
+    allowed = {name: (DTYPES, [shape]) for name, shape in shapes.items()}
+    allowed["key_padding_mask"] = ([torch.bool], [(batch, length)])
+    if "slots" in given:
+        wide = any(given[name].dtype == F64 for name in given.keys() & set("xBCkv"))
+        allowed["state"] = ([F64 if wide else F32], [state])
+    yield from of_dtypes_and_shapes(given, allowed)
+
+
 def of_the_rows(given, state, batch, length):
     """Returns how many rows the state must have."""
     if (offsets := given.get("cu_seqlens")) is not None:
@@ -192,10 +265,10 @@ def of_the_offsets(offsets, batch, length):
 
 def of_a_step(given):
     dense = {name: x for name, x in given.items() if is_tensor(x) and x.layout == torch.strided}
-    for name in dense.keys() & {"query", "x"}:
+    for name in dense.keys() & FIRSTS:
         if dense[name].requires_grad:
             yield RuntimeError, f"_step is not differentiable, but {name} requires a gradient"
-    for name in dense.keys() & {"kv", "z", "state"}:
+    for name in dense.keys() & ({"kv", "z"} if "kv" in given else {"state"}):
         if dense[name].numel() > 1 and not any(dense[name].stride()):
             yield ValueError, f"{name} is updated in place and must not overlap itself"
 

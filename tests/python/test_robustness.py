@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import rwkv7_contract
+import scan_contract
 import torch
 from contract import BOUNDS, F32, assert_within, gates, random_state, tokens
 from conv_contract import operands
-from refusals import refusals
+from refusals import FIRSTS, refusals
 
 import linattn
 
@@ -48,6 +50,17 @@ def well_formed(op, rule):
         values |= {"x": x, "weight": weight, "bias": bias, "state": state}
         values |= {"grad_out": x.clone(), "grad_state": state.clone()}
         values["activation"] = None if normalize else "silu"
+    if "rwkv7" in op.__name__:
+        values |= rwkv7_contract.operands((1, length, 2, 8), "cpu", value_dim=6, rows=rows)
+        state = values["initial_state"]
+        values |= {"state": state, "grad_state": state.clone(), "grad_out": values["v"].clone()}
+    for scan in scan_contract.SCANS:
+        if scan in op.__name__:
+            values |= scan_contract.operands(scan, (1, length, 6), "cpu", rows=rows, groups=2)
+            values |= {
+                name: values["state"].clone() for name in ("final_state", "grad_final_state")
+            }
+            values["grad_out"] = torch.randn(1, length, 6)
     return {x.name: values.get(x.name, x.default_value) for x in op.default._schema.arguments}
 
 
@@ -88,7 +101,7 @@ def test_a_spoiled_call_is_refused_for_its_fault_or_is_well_formed(name, rule):
     good = well_formed(op, rule)
     op(*good.values())
     for (argument, value), tracked in itertools.product(good.items(), (False, True)):
-        firsts = good.keys() & {"query", "x"} if tracked else ()
+        firsts = good.keys() & FIRSTS if tracked else ()
         others = {name: good[name].clone().requires_grad_() for name in firsts}
         for number, bad in enumerate(spoiled(value)):
             given = good | others | {argument: bad}
