@@ -13,7 +13,10 @@
 //   add_basis_grad(which, plane, i, lanes), and end_basis_grads(plane) after a plane's last
 //   problem(), and repeat<count>(step) for a loop that a GPU unrolls
 //   exp(x, rate, to)           exp(x[i] rate) for each token
-//   exp(x) for x <= 0, decay(log) and reciprocal(x), which are static and take Lanes
+//   exp(x) for x < 80, decay(log) and reciprocal(x), which are static and take Lanes
+//
+// Inside a chunk a decay is one rounded number. What passes to the next chunk is formed apart, from
+// the chunk's own sum and one DecayFactor for all of its tokens, so those roundings never add up.
 #pragma once
 
 #include "base/gates.h"

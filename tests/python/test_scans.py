@@ -43,10 +43,10 @@ single_and_half = pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
 SPLIT = (1, 8200, 3)
 
 
-def assert_agree(name, actual, expected):
-    """For the same tokens in other chunks. Only the selective scan's rounding depends on them."""
+def assert_agree(actual, expected):
+    """For the same tokens in other chunks."""
     assert actual.dtype == expected.dtype
-    assert_within(actual, expected, BOUNDS[actual.dtype] / 5 if name == "selective_scan" else 0)
+    assert_within(actual, expected, BOUNDS[actual.dtype] / 5)
 
 
 def test_the_selective_reference_is_ssd_with_heads_of_one_channel():
@@ -102,7 +102,7 @@ def test_any_one_tensor_in_another_dtype(device, name, dtype, other):
         assert results["state"].dtype == (F64 if wide else F32)
         assert results["d" + key].dtype == other
         mixed["state"] = mixed["state"].to(results["state"].dtype, copy=True)
-        assert_agree(name, decode(name, mixed), results["out"])
+        assert_agree(decode(name, mixed), results["out"])
 
 
 @every_scan
@@ -123,8 +123,8 @@ def test_state_sizes_and_groups(device, dtype, channels, planes, groups):
     shape = (2, 19, channels)
     inputs = operands("selective_scan", shape, device, dtype, planes=planes, groups=groups)
     results = check("selective_scan", inputs)
-    assert_agree("selective_scan", decode("selective_scan", inputs), results["out"])
-    assert_agree("selective_scan", inputs["state"], results["state"])
+    assert_agree(decode("selective_scan", inputs), results["out"])
+    assert_agree(inputs["state"], results["state"])
 
 
 @pytest.mark.parametrize("absent", [["D"], ["z"], ["dt_bias"], ["D", "z", "dt_bias"]], ids=short)
@@ -164,10 +164,10 @@ def test_whole_continued_and_stepwise_agree(device, name, dtype):
         own = on_tokens(lambda x, part=part: x[:, part], inputs) | {"state": state}
         out, state = call(name, own, key_padding_mask=mask[:, part])
         outs.append(out)
-    assert_agree(name, torch.cat(outs, 1), whole)
-    assert_agree(name, state, final)
-    assert_agree(name, decode(name, inputs, mask), whole)
-    assert_agree(name, inputs["state"], final)
+    assert_agree(torch.cat(outs, 1), whole)
+    assert_agree(state, final)
+    assert_agree(decode(name, inputs, mask), whole)
+    assert_agree(inputs["state"], final)
 
 
 @every_scan
@@ -254,8 +254,8 @@ def test_any_strides_give_the_same_result(device, name, dtype):
     ):
         odd = {key: layout(x.clone()) for key, x in inputs.items()}
         assert torch.equal(check(name, odd)["out"], expected[0])
-        assert_agree(name, decode(name, odd), expected[0])
-        assert_agree(name, odd["state"], expected[1])
+        assert_agree(decode(name, odd), expected[0])
+        assert_agree(odd["state"], expected[1])
     check(name, {key: x[:1].expand_as(x) for key, x in inputs.items()})
     x = values_of(inputs).requires_grad_()
     ours, exact = (
@@ -328,6 +328,34 @@ def test_a_long_memory_keeps_the_bounds(device, name, threads, count, log_decay)
     check(name, inputs)
 
 
+@every_scan
+@pytest.mark.parametrize("log_decay", [-1e-6, -1e-4])
+def test_a_state_that_only_decays(device, name, log_decay):
+    """With nothing added to it, its roundings all fall the same way."""
+    inputs = without(operands(name, (1, 4096, 16), device, planes=1), "state", "D")
+    inputs = with_log_decay(name, inputs, log_decay)[0]
+    if name == "rwkv4":
+        inputs["k"][:, 0] += 30
+    else:
+        inputs["x"][:, 1:] = 0
+    x = values_of(inputs).requires_grad_()
+    exact = call(name, {key: x.double() for key, x in inputs.items()}, linattn.reference)
+    outs = call(name, inputs)[0][:, -1], exact[0][:, -1]
+    assert_within(*outs, BOUNDS[F32])
+    assert_within(*(torch.autograd.grad(out.sum(), x)[0] for out in outs), BOUNDS[F32])
+
+
+@every_scan
+def test_a_step_may_come_before_the_backward_pass(device, name):
+    inputs = operands(name, (2, 20, 4), device)
+    x = values_of(inputs).requires_grad_()
+    expected = torch.autograd.grad(call(name, inputs)[0].sum(), x)
+    out, state = call(name, inputs)
+    with torch.no_grad():
+        step(name, on_tokens(lambda x: x[:, :1], inputs) | {"state": state.detach()})
+    assert torch.equal(*torch.autograd.grad(out.sum(), x), *expected)
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
 @pytest.mark.parametrize("keys", ["high", "low", "falling", "rising", "spikes"])
 def test_rwkv4_keys_of_a_thousand(device, dtype, keys):
@@ -356,8 +384,8 @@ def test_rwkv4s_empty_state(device):
         results = check("rwkv4", inputs | {"state": state})
         assert torch.equal(results["out"], out)
         assert not results["dstate"].any()
-        assert torch.equal(decode("rwkv4", inputs | {"state": state}), out)
-        assert torch.equal(state, final)
+        assert_agree(decode("rwkv4", inputs | {"state": state}), out)
+        assert_agree(rescaled(state, final[:, 2:]).float(), final[:, :2])
 
 
 def test_an_rwkv4_key_of_minus_infinity_has_no_weight(device):

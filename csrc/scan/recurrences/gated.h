@@ -8,23 +8,26 @@ namespace linattn::scan {
 template <class Column>
 struct Gated : Linear<Column> {
   using Base = Linear<Column>;
-  using typename Base::Chunk, typename Base::Decay, typename Base::Lanes, typename Base::T;
+  using typename Base::Chunk, typename Base::Lanes, typename Base::T;
 
   // The elapsed time is the sum of g.
   LINATTN_COLUMN static Lanes rate(const Column& /*column*/, int /*cell*/) { return Base::all(1); }
 
   template <bool kStores>
   LINATTN_COLUMN static Lanes forward(const Column& column, Tile<T> state) {
-    Chunk x, g, rounded, y;
+    Chunk x, g, decay, y;
     column.load({kX, kGate}, x, g);
-    column.exp(g, Base::all(1), rounded);
-    Lanes h = column.get(state, 0);
+    column.exp(g, Base::all(1), decay);
+    const Lanes start = column.get(state, 0);
+    Lanes h = start;
+    Lanes own{};
     Lanes elapsed{};
     column.each([&](int i) LINATTN_LAMBDA {
-      y[i] = h = Decay::template of<T>(g[i], rounded[i])(h, x[i]);
+      y[i] = h = decay[i] * h + x[i];
+      own = decay[i] * own + x[i];
       elapsed += g[i];
     });
-    column.set(state, 0, h);
+    column.set(state, 0, Column::decay(elapsed)(start, own));
     if constexpr (kStores) column.store(kOut, y);
     return elapsed;
   }
@@ -32,24 +35,26 @@ struct Gated : Linear<Column> {
   template <bool kStores>
   LINATTN_COLUMN static void backward(const Column& column, Tile<T> checkpoint, Tile<T> gradient,
                                       Tile<T> /*weight_grads*/) {
-    Chunk x, g, dy, rounded, before, dx, dg;
-    Decay decay[Column::kChunk];
+    Chunk x, g, dy, decay, before, dx, dg;
     kStores ? column.load({kGate, kGradOut, kX}, g, dy, x) : column.load({kGate, kGradOut}, g, dy);
-    column.exp(g, Base::all(1), rounded);
+    column.exp(g, Base::all(1), decay);
     Lanes h = kStores ? column.get(checkpoint, 0) : Lanes{};
+    Lanes elapsed{};
     column.each([&](int i) LINATTN_LAMBDA {
-      decay[i] = Decay::template of<T>(g[i], rounded[i]);
       before[i] = h;
-      if constexpr (kStores) h = decay[i](h, x[i]);
+      if constexpr (kStores) h = decay[i] * h + x[i];
+      elapsed += g[i];
     });
-    Lanes dh = column.get(gradient, 0);
+    const Lanes later = column.get(gradient, 0);
+    Lanes dh = later;
+    Lanes own{};
     column.each_reversed([&](int i) LINATTN_LAMBDA {
       dx[i] = dh + dy[i];
-      // exp(g) dx, in an order that does not round a weak decay away
-      dh = dh * decay[i].high + (dx[i] * decay[i].low + dy[i] * decay[i].high);
+      dh = decay[i] * dx[i];
+      own = decay[i] * (own + dy[i]);
       dg[i] = dh * before[i];
     });
-    column.set(gradient, 0, dh);
+    column.set(gradient, 0, Column::decay(elapsed)(later, own));
     if constexpr (kStores) {
       column.store(kGradX, dx);
       column.store(kGradGate, dg);

@@ -42,15 +42,19 @@ struct Rwkv4 : Algebra<Column> {
     const Lanes w = column.rate(0);
     const Lanes u = column.bias();
     State state = get_state(column, tile);
+    Lanes carried[] = {state.n, state.d, state.m};
+    State own{{}, {}, state.m};
     T elapsed = 0;
     column.each([&](int i) LINATTN_LAMBDA {
       if constexpr (kStores) y[i] = Mean(state, k[i], v[i], u).y;
-      state = advance(column.kept(i), state, k[i], v[i], w);
+      const Token token(state.m, w, k[i]);
+      state = token.advance(column.kept(i), state, v[i]);
+      own = token.advance(column.kept(i), own, v[i]);
       elapsed += column.kept(i) ? 1 : 0;
     });
-    column.set(tile, kN, state.n);
-    column.set(tile, kD, state.d);
-    column.set(tile, kM, state.m);
+    join(carried, {own.n, own.d, own.m}, Base::all(elapsed), w);
+    Column::template repeat<kCellPlanes>([&](int p)
+                                             LINATTN_LAMBDA { column.set(tile, p, carried[p]); });
     if constexpr (kStores) column.store(kOut, y);
     return Base::all(elapsed);
   }
@@ -67,13 +71,16 @@ struct Rwkv4 : Algebra<Column> {
     State state = get_state(column, checkpoint);
     column.each([&](int i) LINATTN_LAMBDA {
       before[i] = state;
-      state = advance(column.kept(i), state, k[i], v[i], w);
+      state = Token(state.m, w, k[i]).advance(column.kept(i), state, v[i]);
     });
 
-    // Between segments, the two ways to reach m may have rounded it differently.
-    const Decay rescale = Column::decay(state.m - column.get(gradient, kM));
-    Lanes dn = rescale(column.get(gradient, kN), Lanes{});
-    Lanes dd = rescale(column.get(gradient, kD), Lanes{});
+    // The two ways to reach m may have rounded it differently.
+    const Lanes rescale = Column::exp(state.m - column.get(gradient, kM));
+    Lanes dn = rescale * column.get(gradient, kN);
+    Lanes dd = rescale * column.get(gradient, kD);
+    Lanes own_dn{};
+    Lanes own_dd{};
+    T elapsed = 0;
     const Lanes dm = column.get(gradient, kGradM);
     Lanes passes = Base::all(1);
     Lanes dw{};
@@ -81,21 +88,27 @@ struct Rwkv4 : Algebra<Column> {
     column.each_reversed([&](int i) LINATTN_LAMBDA {
       const State& past = before[i];
       const Mean mean(past, k[i], v[i], u);
-      const Merge merge(past.m, w, k[i]);
+      const Token token(past.m, w, k[i]);
       const Lanes d_bonus = dy[i] * mean.own * mean.past * (v[i] * past.d - past.n);
-      const Lanes still_passes = merge.m > k[i] ? passes : Lanes{};
-      dv[i] = dy[i] * mean.own + merge.weight * dn;
-      dk[i] = d_bonus + merge.weight * (dn * v[i] + dd) + dm * (passes - still_passes);
+      const Lanes still_passes = token.m > k[i] ? passes : Lanes{};
+      dv[i] = dy[i] * mean.own + token.weight * dn;
+      dk[i] = d_bonus + token.weight * (dn * v[i] + dd) + dm * (passes - still_passes);
       if (!column.kept(i)) return;
       du += d_bonus;
-      dw += merge.decay(dn * past.n + dd * past.d, dm * still_passes);
-      dn = merge.decay(dn, dy[i] * mean.past);
-      dd = merge.decay(dd, -dy[i] * mean.past * mean.y);
+      dw += token.decay * (dn * past.n + dd * past.d) + dm * still_passes;
+      const Lanes read = dy[i] * mean.past;
+      dn = token.decay * dn + read;
+      dd = token.decay * dd - read * mean.y;
+      own_dn = token.decay * own_dn + read;
+      own_dd = token.decay * own_dd - read * mean.y;
       passes = still_passes;
+      elapsed += 1;
     });
-    column.set(gradient, kN, dn);
-    column.set(gradient, kD, dd);
-    column.set(gradient, kM, column.get(checkpoint, kM));
+    const Lanes m = column.get(checkpoint, kM);
+    const Decay decay = Column::decay((m - column.get(gradient, kM)) + elapsed * w);
+    column.set(gradient, kN, decay(column.get(gradient, kN), own_dn));
+    column.set(gradient, kD, decay(column.get(gradient, kD), own_dd));
+    column.set(gradient, kM, m);
     column.set(gradient, kGradM, dm * passes);
     column.set(gradient, kPasses, column.get(gradient, kPasses) * passes);
     if constexpr (kStores) {
@@ -106,12 +119,13 @@ struct Rwkv4 : Algebra<Column> {
     }
   }
 
-  // Takes a state across a segment.
+  // Takes a state across a chunk or a segment.
   LINATTN_COLUMN static void join(Lanes (&state)[kCellPlanes], const Lanes (&summary)[kCellPlanes],
                                   Lanes elapsed, Lanes w) {
     const Merge merge(state[kM], elapsed * w, summary[kM]);
-    state[kN] = elapsed > 0 ? merge.decay(state[kN], merge.weight * summary[kN]) : state[kN];
-    state[kD] = elapsed > 0 ? merge.decay(state[kD], merge.weight * summary[kD]) : state[kD];
+    const Decay decay = Column::decay(merge.log_decay);
+    state[kN] = elapsed > 0 ? decay(state[kN], merge.weight * summary[kN]) : state[kN];
+    state[kD] = elapsed > 0 ? decay(state[kD], merge.weight * summary[kD]) : state[kD];
     state[kM] = elapsed > 0 ? merge.m : state[kM];
   }
 
@@ -142,16 +156,26 @@ struct Rwkv4 : Algebra<Column> {
     Lanes n, d, m;
   };
 
-  // The factors of two sums whose exponents are earlier + log_decay and later, and their new one.
+  // The factors of two sums whose exponents are earlier + fall and later, and their new one.
   struct Merge {
-    Lanes m;
-    Decay decay;
-    Lanes weight;
+    Lanes m, log_decay, weight;
 
-    LINATTN_COLUMN Merge(Lanes earlier, Lanes log_decay, Lanes later)
-        : m(earlier + log_decay > later ? earlier + log_decay : later),
-          decay(Column::decay((earlier - m) + log_decay)),
+    LINATTN_COLUMN Merge(Lanes earlier, Lanes fall, Lanes later)
+        : m(earlier + fall > later ? earlier + fall : later),
+          log_decay((earlier - m) + fall),
           weight(Column::exp(later - m)) {}
+  };
+
+  struct Token : Merge {
+    Lanes decay;
+
+    LINATTN_COLUMN Token(Lanes earlier, Lanes w, Lanes k)
+        : Merge(earlier, w, k), decay(Column::exp(this->log_decay)) {}
+
+    LINATTN_COLUMN State advance(bool kept, const State& state, Lanes v) const {
+      return {kept ? decay * state.n + this->weight * v : state.n,
+              kept ? decay * state.d + this->weight : state.d, kept ? this->m : state.m};
+    }
   };
 
   // y = past n + own v
@@ -169,12 +193,6 @@ struct Rwkv4 : Algebra<Column> {
       y = past * state.n + own * v;
     }
   };
-
-  LINATTN_COLUMN static State advance(bool kept, const State& state, Lanes k, Lanes v, Lanes w) {
-    const Merge merge(state.m, w, k);
-    return {kept ? merge.decay(state.n, merge.weight * v) : state.n,
-            kept ? merge.decay(state.d, merge.weight) : state.d, kept ? merge.m : state.m};
-  }
 
   LINATTN_COLUMN static void bound_keys(const Column& column, Chunk& k) {
     column.each([&](int i) LINATTN_LAMBDA { k[i] = Base::at_least(k[i], kVeryLow<T>); });

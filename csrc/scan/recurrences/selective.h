@@ -3,10 +3,6 @@
 //   h_s <- exp(delta A_s) h_s + delta x B_s        y = (sum_s C_s h_s + D x) silu(z)
 //
 // A chunk takes one plane at a time, so it holds no more for a large S than for a small one.
-//
-// Inside a chunk a decay is one rounded number. What passes to the next chunk is formed apart, from
-// the chunk's own sum and one DecayFactor for all of its tokens, so those roundings never add up.
-// That takes half the instructions of a DecayFactor for each token.
 #pragma once
 
 #include "base/silu.h"

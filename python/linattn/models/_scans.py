@@ -155,6 +155,8 @@ def rwkv4(
     if initial_state is None and not output_final_state:
         return _rwkv4(k, v, w, u, key_padding_mask, cu_seqlens), None
     out, state = _rwkv4_with_state(k, v, w, u, initial_state, key_padding_mask, cu_seqlens)
+    if output_final_state and state.requires_grad:
+        state = state.clone()  # the backward pass reads it, and a step may overwrite it first
     return out, state if output_final_state else None
 
 
