@@ -143,6 +143,17 @@ def test_decoding_takes_the_step_unless_it_needs_gradients(offsets):
     assert_same(ours, case.reference, given)
 
 
+def test_decoding_under_vmap():
+    q, k, v = torch.randn(3, 4, 1, 1, 2, 8)
+    state = torch.randn(1, 2, 8, 8)
+
+    def decode(*tokens):
+        return fla.fused_recurrent_gla(*tokens, initial_state=state, state_v_first=True)[0]
+
+    expected = torch.stack(list(map(decode, q, k, v)))
+    assert_within(torch.vmap(decode)(q.requires_grad_(), k, v), expected, 1e-5)
+
+
 @pytest.mark.parametrize("name", ["gk", "gdn raw", "kda raw", "gdn2 raw", "normalized"])
 @pytest.mark.parametrize("length", [1, 5])
 def test_under_torch_compile(name, length):

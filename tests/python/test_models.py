@@ -197,6 +197,7 @@ def test_a_masked_token_is_absent_whatever_it_holds(device, name, offsets):
     expected = results([x.to(device)[:, kept] for x in per_token], upstream[:, kept], shorter)
     for x in per_token:
         x[:, mask] = torch.nan
+    upstream[:, mask] = torch.nan
     actual = results(per_token, upstream, offsets, key_padding_mask=mask[None].to(device))
     for x, wanted in zip(actual[0], expected[0], strict=True):
         assert_within(x[:, kept], wanted, 1e-10)

@@ -118,9 +118,10 @@ def test_later_tokens_leave_earlier_outputs_alone(device, dtype):
 
 @pytest.mark.beyond_emulation
 @thread_counts(1, 2, 5)
-def test_one_long_head(device, threads, count):
+@pytest.mark.parametrize("value_dim", [1, 32])
+def test_one_long_head(device, threads, count, value_dim):
     threads(count)
-    inputs = operands((1, 3000, 1, 32), device, strength=0.002)
+    inputs = operands((1, 3000, 1, 32), device, value_dim=value_dim, strength=0.002)
     inputs["b"] *= 0.1  # so that the first segment still matters in the last
     check(inputs, key_padding_mask=random_mask((1, 3000), 0.1, device))
 
@@ -225,6 +226,7 @@ X = torch.zeros(2, 5, 3, 4)
         ({"w": X[..., :1]}, r"w must have shape \[B, T, H, K\]"),
         ({"w": X[..., 0]}, r"w must be \[B, T, heads, D\]"),
         ({"w": X.long()}, "w must have a floating dtype"),
+        ({"initial_state": X.long()}, "initial_state must have a floating dtype"),
         ({"a": None}, "a must be a tensor"),
         ({"b": X.to("meta")}, "b must be on r's device"),
         ({"v": X[..., :0]}, "v's last size must be from 1 to 1024"),

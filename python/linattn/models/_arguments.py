@@ -86,3 +86,8 @@ def zeroed(x: Tensor, ignored: Tensor | None) -> Tensor:
     if ignored is None or x.shape[:2] != ignored.shape:
         return x
     return x.masked_fill(ignored.view(*ignored.shape, *[1] * (x.dim() - 2)), 0)
+
+
+def shielded(out: Tensor, ignored: Tensor | None) -> Tensor:
+    """For an output that is 0 at the ignored tokens. A NaN in its gradient there goes no further."""
+    return zeroed(out, ignored) if out.requires_grad else out

@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 
 from linattn._functional import decode_step, linear_attention, linear_attention_with_state
 from linattn._state import state_dtype
-from linattn.models._arguments import check_floating, check_state, ignored_tokens, zeroed
+from linattn.models._arguments import check_floating, check_state, ignored_tokens, shielded, zeroed
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -79,9 +79,8 @@ def attend(
     """A masked token's output is 0, unless its query is to read the state as the operator's do."""
     if state is not None:
         check_state("initial_state", state)
-    if not masked_queries_read:
-        q = zeroed(q, ignored_tokens(v, key_padding_mask, None))
-    query, key, value = _heads_first(q, k, v)
+    ignored = None if masked_queries_read else ignored_tokens(v, key_padding_mask, None)
+    query, key, value = _heads_first(zeroed(q, ignored), k, v)
     options: dict[str, Any] = {
         "feature_map": feature_map,
         "normalize": False,
@@ -93,11 +92,11 @@ def attend(
     }
     if state is None and not returns_state:
         out = linear_attention(query, key, value, is_causal=True, **options)
-        return _output(out, value, v), None
+        return shielded(_output(out, value, v), ignored), None
     kv = None if state is None else state.to(state_dtype(value.dtype))
     start = None if kv is None else (kv, kv.new_zeros(*kv.shape[:2], 0))
     out, final = linear_attention_with_state(query, key, value, start, **options)
-    return _output(out, value, v), final.kv if returns_state else None
+    return shielded(_output(out, value, v), ignored), final.kv if returns_state else None
 
 
 def attend_step(

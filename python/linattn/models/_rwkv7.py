@@ -50,6 +50,7 @@ def rwkv7(
         return _rwkv7(*tokens, *options).to(autocast_dtype(v)), None
     if initial_state is not None:
         check_state("initial_state", initial_state)
+        check_floating(initial_state=initial_state)
         initial_state = initial_state.to(state_dtype(tokens[0].dtype))
     out, state = _rwkv7_with_state(*tokens, initial_state, *options)
     return out.to(autocast_dtype(v)), state if output_final_state else None

@@ -15,6 +15,7 @@ from linattn.models._arguments import (
     check_operand,
     check_state,
     ignored_tokens,
+    shielded,
     skipped_tokens,
     zeroed,
 )
@@ -73,7 +74,7 @@ def ssd(
             q, k, v, g, None if initial_states is None else initial_states.mT, return_final_states,
             scale=1.0, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
         )  # fmt: skip
-    y = _skip_and_gate(y, x, D, z, v)
+    y = shielded(_skip_and_gate(y, x, D, z, v), ignored)
     return y if state is None else (y, state.mT)
 
 

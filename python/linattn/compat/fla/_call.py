@@ -53,6 +53,7 @@ def _one_token_each(
         v.shape[:2] != ((count, 1) if cu_seqlens is None else (1, count))
         or state.dtype != state_dtype(common_dtype(q, k, v))
         or needs_gradient(state, *tokens)
+        or torch._C._are_functorch_transforms_active()  # which may hide a gradient
     ):
         return None
     if cu_seqlens is None:
