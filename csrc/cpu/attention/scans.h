@@ -63,19 +63,48 @@ void scan(const Problem& problem, const Plan& plan, Sweep sweep, const Task& tas
   }
 }
 
+// DecayGradSum::advance() for a whole row of channels at a time.
+template <class T, class Stored>
+void sum_channel_grads(const Problem& problem, const Task& task, Range tokens, T* grads) {
+  constexpr int kAhead = 8;  // tokens; a head's rows may lie too far apart to be foreseen
+  const int width = problem.log_decay.width;
+  const Rows& logs = problem.log_decay.rows;
+  const Rows& results = problem.grad.log_decay;
+  for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+    const auto* log = logs.at<Stored>(task.batch, task.head, token);
+    T* row = results.at<T>(task.batch, task.head, token);
+    const bool ignored = problem.mask.ignores(task.batch, token);
+    write_row<T>(row, width, [&](int c) LINATTN_LAMBDA {
+      const auto get = [&](const auto* from, const Rows& rows) LINATTN_LAMBDA {
+        __builtin_prefetch(reinterpret_cast<const std::byte*>(from + c) + kAhead * rows.row_stride);
+        return width - c < kLanes<T> ? load_some<T>(from + c, width - c) : load(from + c);
+      };
+      Vec<T> grad = load(grads + c);
+      if (!ignored) grad = get(log, logs) < kLowestLog<T> ? Vec<T>{} : grad;
+      store(grads + c, grad + get(row, results));
+      return ignored ? Vec<T>{} : grad;
+    });
+  }
+}
+
 template <class T>
 void sum_decay_grads(const Problem& problem, const Plan& plan, const Task& task) {
   if (!task) return;
   using Sum = DecayGradSum<T>;
   const Sum sum(problem, task);
   const int width = problem.log_decay.width;
-  T grads[kMaxDim];
+  T grads[kMaxDim] = {};
   for (std::int64_t n = 0; n < span_count(task); ++n) {
     const Span span = nth_span(problem, plan, task, n);
     for (int k = 0; k < width; ++k) grads[k] = Sum::first_grad(problem, plan, task, span, k);
-    for (std::int64_t i = 0; i * Sum::kTokens < span.tokens.size(); ++i) {
-      for (int k = 0; k < width; ++k) sum.advance(span.tokens.slice(i, Sum::kTokens), k, grads[k]);
+    if (width > 1) {
+      with_storage<T>(problem.log_decay.dtype, [&]<class Stored>() LINATTN_LAMBDA {
+        sum_channel_grads<T, Stored>(problem, task, span.tokens, grads);
+      });
+      continue;
     }
+    for (std::int64_t i = 0; i * Sum::kTokens < span.tokens.size(); ++i)
+      sum.advance(span.tokens.slice(i, Sum::kTokens), 0, grads[0]);
   }
 }
 
