@@ -42,8 +42,15 @@ struct DplrRule {
 
   template <class Visit>
   static void for_each_scratch(Problem& problem, Visit visit) {
-    visit(problem.grad.residuals, problem.value_dim);
-    visit(problem.grad.residual_grads, problem.value_dim);
+    Gradients& grad = problem.grad;
+    if (problem.dtype == state_dtype(problem.dtype) && problem.value_dim <= problem.key_dim) {
+      // The last sweep reads each row of these just before it stores its own results there.
+      grad.residuals = grad.query;
+      grad.residual_grads = grad.low_rank.a;
+    } else {
+      visit(grad.residuals, problem.value_dim);
+      visit(grad.residual_grads, problem.value_dim);
+    }
   }
 
   template <class Visit>

@@ -83,10 +83,16 @@ class DplrSweep : public SweepBase<T, kDirection> {
     next.as(problem_.log_decay.dtype).prefetch(problem_.log_decay.rows, key_dim, ahead_);
     next.prefetch(writing_.values.given.rows, problem_.value_dim, ahead_);
     if (problem_.out) next.prefetch(problem_.out, problem_.value_dim, ahead_);
-    if (!kDifferentiates || only_sums_) return;
+    if (!problem_.backward || only_sums_) return;
+    const Gradients& grad = problem_.grad;
+    next.in_state_dtype().prefetch(grad.residuals, problem_.value_dim, ahead_);
+    if (!kDifferentiates) return;
     next.prefetch(reading_.values.given.rows, problem_.value_dim, ahead_);
-    for (const Rows* rows : {&problem_.grad.residuals, &problem_.grad.residual_grads})
-      next.in_state_dtype().prefetch(*rows, problem_.value_dim, ahead_);
+    next.in_state_dtype().prefetch(grad.residual_grads, problem_.value_dim, ahead_);
+    if (grad.log_decay) next.in_state_dtype().prefetch(grad.log_decay, key_dim, ahead_);
+    if (kForward) return;
+    for (const Rows* rows : {&grad.key, &grad.low_rank.b}) next.prefetch(*rows, key_dim, ahead_);
+    next.prefetch(grad.value, problem_.value_dim, ahead_);
   }
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& /*next*/, Sees /*sees*/) {
