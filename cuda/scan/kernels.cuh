@@ -7,10 +7,19 @@
 
 namespace linattn::cuda::scan {
 
+// On one multiprocessor. A pass that rebuilds a chunk's states needs all the registers it can get.
+template <template <class> class Recurrence, class T>
+constexpr int blocks_to_fit(Pass pass) {
+  const bool rebuilds = pass == Pass::kBackward || (pass == Pass::kSummarizeGradient &&
+                                                    Recurrence<Column<T, 1>>::kGradientNeedsStates);
+  return rebuilds || sizeof(T) == 8 ? 1 : 4;
+}
+
 // Neighbouring blocks have neighbouring bands of one walk.
-template <template <class> class Recurrence, class T, Pass kPass, int kChunk = chunk_for(sizeof(T))>
-__global__ void __launch_bounds__(width_for(sizeof(T)), 1)
+template <template <class> class Recurrence, class T, Pass kPass>
+__global__ void __launch_bounds__(width_for(sizeof(T)), blocks_to_fit<Recurrence, T>(kPass))
     sweep_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
+  constexpr int kChunk = chunk_for(sizeof(T));
   const unsigned walk = blockIdx.x / plan.bands;
   const Segment segment = segment_of(problem.sequences, plan.split, walk);
   Band<T, kChunk> band(problem, plan, static_cast<int>(blockIdx.x % plan.bands), walk, segment,
@@ -27,6 +36,17 @@ __global__ void __launch_bounds__(width_for(sizeof(T)), 1)
     task.clear_margins();
     task.backward();
   }
+}
+
+// One token for each row of the batch. So little work would not pay for finding a segment.
+template <template <class> class Recurrence, class T>
+__global__ void __launch_bounds__(width_for(sizeof(T)), 8)
+    step_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
+  const unsigned row = blockIdx.x / plan.bands;
+  const Segment segment{.sequence = row, .batch = row, .count = 1, .tokens = {0, 1}};
+  Band<T, 1> band(problem, plan, static_cast<int>(blockIdx.x % plan.bands), row, segment,
+                  Pass::kForward);
+  Task<Recurrence, Band<T, 1>>(problem, plan, band, row, segment).forward();
 }
 
 // A block for each sequence, cell and band.
@@ -58,8 +78,8 @@ void launch_pass(const Problem& problem, const Plan& plan, Pass pass, cudaStream
     case Pass::kCarryGradient:
       return launch(carry_kernel<Recurrence, T, Sweep::kReverse>, carries, stream, problem, plan);
     case Pass::kForward:
-      if (problem.sequences.length == 1)
-        return sweep(sweep_kernel<Recurrence, T, Pass::kForward, 1>, 1);
+      if (problem.sequences.length == 1 && !problem.sequences.offsets)
+        return sweep(step_kernel<Recurrence, T>, 1);
       return sweep(sweep_kernel<Recurrence, T, Pass::kForward>);
     case Pass::kBackward:
       return sweep(sweep_kernel<Recurrence, T, Pass::kBackward>);
