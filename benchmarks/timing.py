@@ -67,7 +67,8 @@ def milliseconds(seconds: float) -> str:
 def against(value: float, goal: float, *, at_most: bool = False, unit: str = "x") -> str:
     """A ratio or a percentage, marked if it misses its goal."""
     met = value <= goal if at_most else value >= goal
-    return f"{value:.3g}{unit}" + ("" if met else f" (goal {goal:g}{unit})")
+    digits = ".3g" if value < 100 else ".0f"
+    return f"{value:{digits}}{unit}" + ("" if met else f" (goal {goal:g}{unit})")
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
