@@ -1,13 +1,17 @@
 """Times the diagonal scans on the CPU, against the loops in transformers and one addition."""
 
+import ctypes
 import multiprocessing
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 import torch
 from memory import extra_resident_bytes
 from scan_inputs import draw, scan
 from timing import (
+    Call,
     Rows,
     against,
     best_times,
@@ -27,8 +31,10 @@ SHAPES = {
     "rwkv4": (1, 2048, 1024),
 }
 PASSES = {"forward": False, "with backward": True}
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 Pass = Callable[[], tuple[Tensor, ...]]
+Result = TypeVar("Result")
 
 
 def as_pass(
@@ -56,36 +62,51 @@ def rwkv_loop(inputs: Sequence[Tensor], upstream: Tensor, backward: bool) -> Pas
     return as_pass(loop, inputs, upstream, backward)
 
 
-def extra_memory(name: str, backward: bool, threads: int) -> float:
-    """As a share of the inputs, in a fresh process."""
-    torch.set_num_threads(threads)
+def additions(inputs: Sequence[Tensor]) -> dict[str, Call]:
+    x, g = inputs
+    return {"add": partial(torch.add, x, g), "out=": partial(torch.add, x, g, out=x.clone())}
+
+
+LOOPS = {"selective_scan": mamba_loop, "rwkv4": rwkv_loop}
+
+
+def extra_memory(name: str, backward: bool) -> float:
+    """As a share of the inputs."""
     inputs = draw(name, SHAPES[name])
     call = as_pass(partial(scan, linattn.models, name), inputs, inputs[0], backward)
     return extra_resident_bytes(call) / sum(x.nbytes for x in inputs)
 
 
-def contest(name: str, backward: bool, peer: Callable[..., Pass] | None) -> dict[str, Pass]:
-    """linattn and the peer, both checked against float64."""
+def contest(name: str, backward: bool) -> list[float]:
+    """The seconds of linattn, and then of the loop or the additions. Scans are checked first."""
+    # The peers are at their best if freed memory is kept: page faults would be most of their time.
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
     inputs = draw(name, SHAPES[name])
     upstream = torch.randn_like(inputs[0])
     reference = partial(scan, linattn.reference, name)
     expected = as_pass(reference, [x.double() for x in inputs], upstream.double(), backward)()
     calls = {"linattn": as_pass(partial(scan, linattn.models, name), inputs, upstream, backward)}
-    if peer is not None:
-        calls["transformers"] = peer(inputs, upstream, backward)
+    if name in LOOPS:
+        calls["transformers"] = LOOPS[name](inputs, upstream, backward)
     for contender, call in calls.items():
         for actual, exact in zip(call(), expected, strict=True):
             bound = 1e-5 if contender == "linattn" else 1e-3
             require_close(contender, actual.reshape(exact.shape), exact, bound)
-    return calls
+    return list(best_times(calls if name in LOOPS else {**calls, **additions(inputs)}).values())
+
+
+def in_fresh_process(measure: Callable[[str, bool], Result], name: str, backward: bool) -> Result:
+    context, threads = multiprocessing.get_context("spawn"), torch.get_num_threads()
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, (threads,)) as fresh:
+        return fresh.submit(measure, name, backward).result()
 
 
 def rows_against_loops() -> Rows:
-    for name, peer in (("selective_scan", mamba_loop), ("rwkv4", rwkv_loop)):
+    for name in LOOPS:
         for pass_name, backward in PASSES.items():
-            ours, theirs = best_times(contest(name, backward, peer)).values()
-            with multiprocessing.get_context("spawn").Pool(1) as fresh:
-                memory = fresh.apply(extra_memory, (name, backward, torch.get_num_threads()))
+            ours, theirs = in_fresh_process(contest, name, backward)
+            memory = in_fresh_process(extra_memory, name, backward)
             gain = against(theirs / ours, 10 if name == "selective_scan" else 0)
             cells = [milliseconds(ours), milliseconds(theirs), gain]
             share = against(round(100 * max(memory, 0)), 100, at_most=True, unit="%")
@@ -93,17 +114,11 @@ def rows_against_loops() -> Rows:
 
 
 def rows_against_addition() -> Rows:
-    x, g = draw("gated_scan", SHAPES["gated_scan"])
-    additions: dict[str, Callable[[], object]] = {
-        "fresh": partial(torch.add, x, g),
-        "in place": partial(torch.add, x, g, out=torch.empty_like(x)),
-    }
     for pass_name, backward in PASSES.items():
-        times = best_times(additions | contest("gated_scan", backward, None))
-        ours = times.pop("linattn")
+        ours, *others = in_fresh_process(contest, "gated_scan", backward)
         goal = float("inf") if backward else 2
         row = [pass_name, milliseconds(ours)]
-        for seconds in times.values():
+        for seconds in others:
             row += [milliseconds(seconds), against(ours / seconds, goal, at_most=True)]
         yield row
 
