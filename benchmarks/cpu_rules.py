@@ -56,8 +56,8 @@ def rwkv7_rows(shape: tuple[int, int, int, int]) -> Rows:
 
     for name in PASSES:
         rwkv7 = checked(
-            lambda *x: linattn.models.rwkv7(*x)[0],  # type: ignore[arg-type]
-            lambda *x: linattn.reference.rwkv7(*x)[0],  # type: ignore[arg-type]
+            lambda *x: linattn.models.rwkv7(*x)[0],
+            lambda *x: linattn.reference.rwkv7(*x)[0],
             [r, k, v, w, -unit, unit * torch.rand(shape)],
             name,
         )

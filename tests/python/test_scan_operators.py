@@ -113,8 +113,8 @@ def test_autocast_lowers_only_the_values(device, name):
 
 def test_a_second_derivative_is_refused():
     x, g = (x.requires_grad_() for x in torch.randn(2, 1, 5, 3))
+    out = linattn.models.gated_scan(x, g)[0]
     with pytest.raises(RuntimeError, match="second derivative"):
-        out = linattn.models.gated_scan(x, g)[0]
         torch.autograd.grad(out.square().sum(), g, create_graph=True)[0].sum().backward()
 
 

@@ -89,5 +89,5 @@ def zeroed(x: Tensor, ignored: Tensor | None) -> Tensor:
 
 
 def shielded(out: Tensor, ignored: Tensor | None) -> Tensor:
-    """For an output that is 0 at the ignored tokens. A NaN in its gradient there goes no further."""
+    """For an output that is 0 at the ignored tokens. A NaN in its gradient there stops here."""
     return zeroed(out, ignored) if out.requires_grad else out
