@@ -9,6 +9,9 @@ set(INSTALL_GTEST OFF)
 set(BUILD_GMOCK OFF)
 FetchContent_MakeAvailable(GTest)
 
+# With a call for each check, the unrolled kernels compile a third faster than with inline checks.
+set(LINATTN_ASAN_CALLS $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
+
 add_subdirectory(cpp)
 if(NOT LINATTN_OPERATORS)
   return()

@@ -16,7 +16,7 @@ endif()
 # The kernels once more under the sanitizers, at AVX-512's width but in baseline instructions.
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 linattn_isa_objects(linattn_cpu_wide wide 64 SOURCES ${LINATTN_CPU_KERNELS}
-  FLAGS -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= ${sanitizers})
+  FLAGS -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= ${sanitizers} ${LINATTN_ASAN_CALLS})
 add_executable(sanitized_cpu_test sanitized_backend.cpp
   ../../csrc/attention/plan.cpp ${LINATTN_CPU_BACKENDS} ../../csrc/cpu/threads.cpp)
 target_compile_options(sanitized_cpu_test PRIVATE -O1 -g1 ${sanitizers})

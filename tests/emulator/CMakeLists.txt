@@ -15,7 +15,8 @@ function(linattn_emulated_kernels target)
 endfunction()
 
 linattn_emulated_kernels(emulated_plain -O2)
-linattn_emulated_kernels(emulated_address -O1 -g1 -fsanitize=address,alignment,bounds -fno-sanitize-recover=all)
+linattn_emulated_kernels(emulated_address -O1 -g1 -fsanitize=address,alignment,bounds -fno-sanitize-recover=all
+  ${LINATTN_ASAN_CALLS})
 linattn_emulated_kernels(emulated_thread -O1 -g1 -fsanitize=thread)
 
 foreach(sanitizer IN ITEMS address thread)
@@ -24,7 +25,7 @@ foreach(sanitizer IN ITEMS address thread)
   add_test(NAME emulator_${sanitizer} COMMAND emulator_${sanitizer}_test)
 endforeach()
 # After a plain fork, ThreadSanitizer reports races between fibers that have none.
-set_tests_properties(emulator_thread PROPERTIES
+set_tests_properties(emulator_thread PROPERTIES COST 200  # the longest, so it starts first
   ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;GTEST_DEATH_TEST_STYLE=threadsafe")
 
 foreach(subject IN ITEMS panels primitives split_tiles tiles)
@@ -48,5 +49,5 @@ if(LINATTN_PYTHON)
       --numprocesses=auto --maxprocesses=4 --dist=worksteal
       --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_conv.py
       test_cuda.py test_gates.py test_outliers.py test_rwkv7.py test_scans.py test_steps.py)
-  set_tests_properties(emulator_pytest PROPERTIES COST 100)  # starts first
+  set_tests_properties(emulator_pytest PROPERTIES COST 100)
 endif()
