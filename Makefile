@@ -41,7 +41,7 @@ demo: build
 
 test: build-tests $(VENV)/.extra-test $(VENV)/older $(VENV)/fla
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
-	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(JOBS) --maxprocesses=4
+	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(JOBS) --maxprocesses=4 --dist=worksteal
 
 benchmark: build $(VENV)/.extra-benchmark
 	$(VENV)/bin/python benchmarks/cpu.py
