@@ -1,7 +1,6 @@
 """Times the CPU kernels against their peers: float32, causal, elu + 1, normalised."""
 
 import argparse
-import multiprocessing
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -26,7 +25,9 @@ from timing import (
     Shape,
     Tokens,
     against,
+    as_pass,
     best_times,
+    in_fresh_process,
     label,
     milliseconds,
     print_table,
@@ -59,7 +60,7 @@ def checked_calls(
     def as_call(
         attend: Callable[..., Tensor], xs: Sequence[Tensor]
     ) -> Callable[[], tuple[Tensor, ...]]:
-        return with_backward(attend, xs, upstream.to(xs[0])) if backward else lambda: (attend(*xs),)
+        return as_pass(attend, xs, upstream.to(xs[0]), backward)
 
     expected = as_call(reference, [x.double() for x in inputs])()
     calls: dict[str, Call] = {}
@@ -179,9 +180,8 @@ def compare_window(_: argparse.Namespace) -> None:
     print_table("A window of 64 at 1,8,16384,64, ms", ["", "linattn", "SDPA", "against it"], rows())
 
 
-def extra_memory(shape: Shape, threads: int) -> float:
-    """Of a forward and backward call, as a share of the inputs, in a fresh process."""
-    torch.set_num_threads(threads)
+def extra_memory(shape: Shape) -> float:
+    """Of a forward and backward call, as a share of the inputs."""
     inputs = random_tokens(shape)
     call = with_backward(ours, inputs, inputs[2])
     return extra_resident_bytes(call) / sum(x.nbytes for x in inputs)
@@ -197,10 +197,7 @@ def measure_scaling(_: argparse.Namespace) -> None:
         for batch, heads, length, dim in SHAPES:
             sizes = {n: random_tokens((batch, heads, n * length, dim)) for n in (1, 10)}
             training = {n: with_backward(ours, xs, xs[2]) for n, xs in sizes.items()}
-            with multiprocessing.get_context("spawn").Pool(1) as fresh:
-                memory = fresh.apply(
-                    extra_memory, ((batch, heads, length, dim), torch.get_num_threads())
-                )
+            memory = in_fresh_process(partial(extra_memory, (batch, heads, length, dim)))
             row = [
                 label((batch, heads, length, dim)),
                 against(100 * memory, 10, at_most=True, unit="%"),

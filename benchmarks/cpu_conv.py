@@ -8,11 +8,11 @@ from plain import depthwise_silu
 from timing import (
     Rows,
     against,
+    as_pass,
     best_times,
     milliseconds,
     print_table,
     require_close,
-    with_backward,
 )
 from torch import Tensor
 from torch.nn.functional import silu
@@ -28,7 +28,7 @@ def rows() -> Rows:
         def as_call(
             f: Callable[..., Tensor], xs: list[Tensor], backward: bool = backward
         ) -> Callable[[], tuple[Tensor, ...]]:
-            return with_backward(f, xs, upstream.to(xs[0])) if backward else lambda: (f(*xs),)
+            return as_pass(f, xs, upstream.to(xs[0]), backward)
 
         reference = partial(linattn.reference.causal_conv1d, activation="silu")
         expected = as_call(reference, [x.double() for x in inputs])()

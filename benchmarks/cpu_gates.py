@@ -12,6 +12,7 @@ from timing import (
     Rows,
     Shape,
     against,
+    as_pass,
     best_times,
     label,
     milliseconds,
@@ -41,8 +42,7 @@ def checked(inputs: Sequence[Tensor], options: dict[str, Any], backward: bool = 
     upstream = torch.randn_like(inputs[2])
 
     def as_call(library: Any, *xs: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-        call = partial(attend, library, options)
-        return with_backward(call, xs[:-1], xs[-1]) if backward else lambda: (call(*xs[:-1]),)
+        return as_pass(partial(attend, library, options), xs[:-1], xs[-1], backward)
 
     ours = as_call(linattn, *inputs, upstream)
     exact = as_call(linattn.reference, *(x[:, -1:].double() for x in (*inputs, upstream)))

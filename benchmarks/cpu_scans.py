@@ -1,25 +1,25 @@
 """Times the diagonal scans on the CPU, against the loops in transformers and one addition."""
 
 import ctypes
-import multiprocessing
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
 
 import torch
 from memory import extra_resident_bytes
 from scan_inputs import draw, scan
 from timing import (
+    PASSES,
     Call,
+    Pass,
     Rows,
     against,
+    as_pass,
     best_times,
+    in_fresh_process,
     label,
     milliseconds,
     print_table,
     require_close,
-    with_backward,
 )
 from torch import Tensor
 
@@ -30,17 +30,7 @@ SHAPES = {
     "gated_scan": (1, 4096, 2048),
     "rwkv4": (1, 2048, 1024),
 }
-PASSES = {"forward": False, "with backward": True}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-
-Pass = Callable[[], tuple[Tensor, ...]]
-Result = TypeVar("Result")
-
-
-def as_pass(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor, backward: bool
-) -> Pass:
-    return with_backward(function, inputs, upstream) if backward else lambda: (function(*inputs),)
 
 
 def mamba_loop(inputs: Sequence[Tensor], upstream: Tensor, backward: bool) -> Pass:
@@ -96,17 +86,11 @@ def contest(name: str, backward: bool) -> list[float]:
     return list(best_times(calls if name in LOOPS else {**calls, **additions(inputs)}).values())
 
 
-def in_fresh_process(measure: Callable[[str, bool], Result], name: str, backward: bool) -> Result:
-    context, threads = multiprocessing.get_context("spawn"), torch.get_num_threads()
-    with ProcessPoolExecutor(1, context, torch.set_num_threads, (threads,)) as fresh:
-        return fresh.submit(measure, name, backward).result()
-
-
 def rows_against_loops() -> Rows:
     for name in LOOPS:
         for pass_name, backward in PASSES.items():
-            ours, theirs = in_fresh_process(contest, name, backward)
-            memory = in_fresh_process(extra_memory, name, backward)
+            ours, theirs = in_fresh_process(partial(contest, name, backward))
+            memory = in_fresh_process(partial(extra_memory, name, backward))
             gain = against(theirs / ours, 10 if name == "selective_scan" else 0)
             cells = [milliseconds(ours), milliseconds(theirs), gain]
             share = against(round(100 * max(memory, 0)), 100, at_most=True, unit="%")
@@ -115,7 +99,7 @@ def rows_against_loops() -> Rows:
 
 def rows_against_addition() -> Rows:
     for pass_name, backward in PASSES.items():
-        ours, *others = in_fresh_process(contest, "gated_scan", backward)
+        ours, *others = in_fresh_process(partial(contest, "gated_scan", backward))
         goal = float("inf") if backward else 2
         row = [pass_name, milliseconds(ours)]
         for seconds in others:

@@ -1,17 +1,23 @@
 """Checks, times and tabulates contenders."""
 
+import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 Name = TypeVar("Name")
+Result = TypeVar("Result")
 Call = Callable[[], object]
+Pass = Callable[[], tuple[Tensor, ...]]
 Shape = tuple[int, int, int, int]  # B, H, T, D
 Tokens = tuple[Tensor, Tensor, Tensor]
 Rows = Iterator[list[str]]
+
+PASSES = {"forward": False, "with backward": True}
 
 
 def random_tokens(shape: Shape) -> Tokens:
@@ -30,7 +36,7 @@ def require_close(name: str, actual: Tensor, expected: Tensor, bound: float) -> 
 
 def with_backward(
     attend: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor
-) -> Callable[[], tuple[Tensor, ...]]:
+) -> Pass:
     """A call that returns the output and the gradients of all inputs."""
     leaves = [x.detach().requires_grad_() for x in inputs]
 
@@ -39,6 +45,19 @@ def with_backward(
         return out, *torch.autograd.grad(out, leaves, upstream)
 
     return call
+
+
+def as_pass(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor, backward: bool
+) -> Pass:
+    return with_backward(function, inputs, upstream) if backward else lambda: (function(*inputs),)
+
+
+def in_fresh_process(measure: Callable[[], Result]) -> Result:
+    """On as many threads as this one has, with a heap of its own."""
+    context, threads = multiprocessing.get_context("spawn"), torch.get_num_threads()
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, (threads,)) as fresh:
+        return fresh.submit(measure).result()
 
 
 def best_times(calls: Mapping[Name, Call], rounds: int = 5) -> dict[Name, float]:
