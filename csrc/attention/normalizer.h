@@ -10,6 +10,7 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "base/blend.h"
 
 namespace linattn::attention {
 
@@ -18,6 +19,18 @@ template <class T, class Lanes>
 LINATTN_INLINE Lanes output_weight(const Problem& problem, Lanes query_dot_z) {
   const Lanes denominator = T(problem.scale) * query_dot_z + T(problem.eps);
   return denominator == 0 ? Lanes{} : T(problem.scale) / denominator;
+}
+
+template <class T>
+LINATTN_INLINE void save_denominator(const Problem& problem, std::int64_t batch, int head,
+                                     std::int64_t token, T query_dot_z) {
+  if (problem.denominators) *problem.denominators.at<T>(batch, head, token) = query_dot_z;
+}
+
+template <class T>
+LINATTN_INLINE Blend<T> blend_of(const Problem& problem, std::int64_t batch, int head,
+                                 std::int64_t token) {
+  return problem.grad.blends ? *problem.grad.blends.at<Blend<T>>(batch, head, token) : Blend<T>{};
 }
 
 // The dot products that a token's weights depend on, or one thread's share of them.
@@ -44,13 +57,15 @@ struct TokenWeights {
     return {T(problem.scale), 0};
   }
 
-  LINATTN_INLINE static TokenWeights normalized(const Problem& problem, const TokenDots<T>& dots) {
+  LINATTN_INLINE static TokenWeights normalized(const Problem& problem, const TokenDots<T>& dots,
+                                                const Blend<T>& blend) {
     const T weight = output_weight<T>(problem, dots.query_dot_z);
-    if (weight == 0) return {0, 0};
+    const T blended = weight * blend.share;
+    if (blended == 0) return {0, 0};
     // d(out) . (out - centre); eps makes the weights of the values sum to less than 1.
     const T grad_dot_out =
         weight * (dots.query_dot_u - T(problem.eps) / T(problem.scale) * dots.grad_dot_centre);
-    return {weight, -weight * grad_dot_out};
+    return {blended, -blended * (grad_dot_out + blend.offset)};
   }
 
   // The gradient of the token's q . k. Its own write adds that times k to dq.

@@ -37,6 +37,8 @@ struct Gradients {
   Rows log_decay;  // absent if it is not wanted
   Rows beta;       // dense along the tokens
 
+  Rows blends = {};  // a Blend for each token, if the output is one part of a weighted mean
+
   // Scratch that one pass leaves for another, a row per token. See for_each_scratch().
   Rows weights = {};          // TokenWeights, when normalising
   Rows residuals = {};        // what a token takes from the state, under a rule that erases
@@ -77,6 +79,10 @@ struct Problem {
   // state. Every forward pass writes it, as its schema promises. Only a non-causal backward pass
   // reads it; see centre.h. Kernels whose backward pass does not centre write zeros.
   Rows centre;
+
+  // [B, heads, T, 1] in the state dtype. If it is there, a normalised forward pass or step leaves
+  // each token's phi(q) . z in it.
+  Rows denominators;
 
   bool backward = false;
   Gradients grad;

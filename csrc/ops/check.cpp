@@ -47,12 +47,16 @@ void check_rank(const char* name, const at::Tensor& tensor, const char* layout, 
                   ", got shape ", tensor.sym_sizes());
 }
 
-void check_shape(const char* name, const at::Tensor& tensor, const char* layout,
-                 c10::SymIntArrayRef expected) {
+bool has_shape(const at::Tensor& tensor, c10::SymIntArrayRef expected) {
   const auto sizes = tensor.sym_sizes();
   const auto same = [](const c10::SymInt& a, const c10::SymInt& b) { return holds(a.sym_eq(b)); };
-  LINATTN_REQUIRE(std::equal(sizes.begin(), sizes.end(), expected.begin(), expected.end(), same),
-                  name, " must have shape ", layout, " = ", expected, ", got ", sizes);
+  return std::equal(sizes.begin(), sizes.end(), expected.begin(), expected.end(), same);
+}
+
+void check_shape(const char* name, const at::Tensor& tensor, const char* layout,
+                 c10::SymIntArrayRef expected) {
+  LINATTN_REQUIRE(has_shape(tensor, expected), name, " must have shape ", layout, " = ", expected,
+                  ", got ", tensor.sym_sizes());
 }
 
 void check_key_padding_mask(const at::Tensor& mask, const c10::SymInt& batch,

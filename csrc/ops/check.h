@@ -34,6 +34,8 @@ void check_dtype(const char* name, const at::Tensor& tensor, at::ScalarType expe
 // A gate or a weight has the tokens' dtype or the state's.
 void check_gate_dtype(const char* name, const at::Tensor& gate, const at::Tensor& tokens);
 
+bool has_shape(const at::Tensor& tensor, c10::SymIntArrayRef expected);
+
 // `layout` names the sizes for the message, as in "[B, T]".
 void check_rank(const char* name, const at::Tensor& tensor, const char* layout, int rank);
 void check_shape(const char* name, const at::Tensor& tensor, const char* layout,

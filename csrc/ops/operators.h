@@ -6,6 +6,7 @@
 #include "ops/attention/operator.h"
 #include "ops/conv/operator.h"
 #include "ops/scan/operator.h"
+#include "ops/window/operator.h"
 
 namespace linattn::ops {
 
@@ -19,10 +20,9 @@ struct Implementation {
 template <class Device>
 std::vector<Implementation<Device>> operators() {
   std::vector<Implementation<Device>> all{
-      {&conv::get_operator(), conv::run},
-      {&scan::selective_operator(), scan::run},
-      {&scan::gated_operator(), scan::run},
-      {&scan::rwkv4_operator(), scan::run},
+      {&conv::get_operator(), conv::run},     {&scan::selective_operator(), scan::run},
+      {&scan::gated_operator(), scan::run},   {&scan::rwkv4_operator(), scan::run},
+      {&window::get_operator(), window::run},
   };
   for (Operator* op : attention::tables()) all.push_back({op, attention::run});
   return all;

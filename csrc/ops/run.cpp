@@ -54,7 +54,9 @@ std::string state_requirement(const Call& call) {
 
 // The name of a part of the state, as the caller of a Python function knows it.
 std::string state_name(const Call& call, const Parameter& part) {
-  return tensor_names(call, is_state).size() == 1 ? part.name : "state." + part.name;
+  constexpr std::string_view kPrefix = "state_";  // of a part that is named like an operand
+  if (tensor_names(call, is_state).size() == 1) return part.name;
+  return "state." + part.name.substr(part.name.starts_with(kPrefix) ? kPrefix.size() : 0);
 }
 
 void check_presence(const Call& call) {

@@ -51,18 +51,6 @@ Planes planes_at(const at::Tensor& x, const void* data) {
 
 bool has_elements(const at::Tensor& x) { return x.defined() && x.numel() != 0; }
 
-// Faulting in a large fresh result 4 KB at a time costs a third of a forward call.
-void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
-  std::size_t bytes = tensor.nbytes();
-  if (bytes < 2 * kHugePage) return;
-  void* start = tensor.mutable_data_ptr();
-  std::align(kHugePage, kHugePage, start, bytes);
-  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice: it may be refused
-#endif
-}
-
 }  // namespace
 
 at::Tensor empty_in_dtype_of(const at::Tensor& model, c10::SymIntArrayRef sizes) {
@@ -102,6 +90,17 @@ at::Tensor empty_in_order_of(const at::Tensor& model, c10::SymIntArrayRef sizes)
     span *= sizes[order[i]].max(1);
   }
   return at::empty_strided_symint(sizes, dense, model.options());
+}
+
+void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  std::size_t bytes = tensor.nbytes();
+  if (bytes < 2 * kHugePage || !tensor.is_cpu() || !tensor.is_non_overlapping_and_dense()) return;
+  void* start = tensor.mutable_data_ptr();
+  std::align(kHugePage, kHugePage, start, bytes);
+  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice: it may be refused
+#endif
 }
 
 Planes input_planes(const at::Tensor& x) {
@@ -176,7 +175,7 @@ Rows Views::written(const at::Tensor& x) const {
 
 Rows Views::result(const at::Tensor& x) const {
   if (!x.defined()) return {};
-  if (x.is_cpu()) ask_for_huge_pages(x);
+  ask_for_huge_pages(x);
   return written(x);
 }
 

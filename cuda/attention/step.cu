@@ -243,6 +243,7 @@ class Step {
     if (column >= kBand || first + column >= problem_.value_dim) return;
     T query_dot_z = 0;
     for (int w = 0; problem_.normalize && w < kWarps; ++w) query_dot_z += shared_.query_dot_z[w];
+    if (first + column == 0) save_denominator(problem_, batch_, head_, 0, query_dot_z);
     const T weight =
         problem_.normalize ? output_weight<T>(problem_, query_dot_z) : T(problem_.scale);
     store_element(problem_.dtype, problem_.out.at(batch_, head_), first + column,

@@ -75,6 +75,11 @@ class HalfChunk {
     return *reinterpret_cast<Halves<kDType>*>(at(tile, 0, own));
   }
 
+  // Any thread's access to the eight columns from 8 `index` on.
+  LINATTN_DEVICE Halves<kDType>& vector(int row, int index) {
+    return *reinterpret_cast<Halves<kDType>*>(bytes_ + offset(row, index));
+  }
+
   // Rows are tokens and columns are channels.
   LINATTN_DEVICE Halves<kDType> tile(int tokens, int channels, Side side) {
     Halves<kDType> loaded;

@@ -1,6 +1,8 @@
 // Where a thread stands in its block, and sums across lanes. Blocks and grids have one dimension.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/tiles/ptx.cuh"
 
 #define LINATTN_DEVICE __device__ __forceinline__
@@ -29,6 +31,14 @@ template <int kLanes = kWarp, class T>
 LINATTN_DEVICE T sum_lanes(T x) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(~0U, x, step);
+  return x;
+}
+
+// The same for the largest.
+template <int kLanes, class T>
+LINATTN_DEVICE T max_lanes(T x) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) x = std::fmax(x, __shfl_xor_sync(~0U, x, step));
   return x;
 }
 

@@ -16,7 +16,11 @@ from linattn._functional import decode_step, linear_attention, linear_attention_
 from linattn._library import build_info, cmake_prefix_path
 from linattn._state import State
 from linattn._window_state import WindowState
-from linattn._windowed import windowed_attention, windowed_attention_with_state
+from linattn._windowed import (
+    windowed_attention,
+    windowed_attention_with_state,
+    windowed_decode_step,
+)
 
 __all__ = [
     "State",
@@ -39,4 +43,5 @@ __all__ = [
     "reference",
     "windowed_attention",
     "windowed_attention_with_state",
+    "windowed_decode_step",
 ]

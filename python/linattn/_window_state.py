@@ -11,11 +11,12 @@ from linattn._state import State, publish
 
 
 class WindowState(NamedTuple):
-    """The last ``window`` unmasked tokens of B sequences, and the linear state of all before them.
+    """The sinks and the window of N sequences, and the linear state of all tokens between them.
 
-    ``kv`` and ``z`` are as in :class:`State`. ``key`` is ``[B, Hk, window, K]``, before φ, and
-    ``value`` is ``[B, H, window, V]``, both in the dtype of ``kv`` and with the newest token last.
-    ``length`` is int64 ``[B]``: how many of those rows are filled.
+    ``kv`` and ``z`` are as in :class:`State`. ``key`` is ``[N, Hk, sinks + window, K]``, before φ,
+    and ``value`` is ``[N, H, sinks + window, V]``, both in the dtype of ``kv``. The sinks fill their
+    rows from the first on, and the window's newest token is in the last row. ``length`` is int64
+    ``[N]``: how many rows of both kinds are filled.
     """
 
     kv: Tensor
@@ -33,17 +34,18 @@ class WindowState(NamedTuple):
         value_dim: int,
         *,
         window: int,
+        sinks: int = 0,
         num_features: int | None = None,
         num_key_heads: int | None = None,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
     ) -> "WindowState":
-        """The state before any token. ``num_features`` is K after φ, if that differs."""
-        kv, z = State.zeros(
-            batch_size, num_heads, num_features or key_dim, value_dim, dtype=dtype, device=device
-        )
-        key = kv.new_zeros(batch_size, num_key_heads or num_heads, window, key_dim)
-        value = kv.new_zeros(batch_size, num_heads, window, value_dim)
+        """The state before any token. ``num_features`` is K after φ, if that differs, and 0 for
+        ``feature_map=None``."""
+        features = key_dim if num_features is None else num_features
+        kv, z = State.zeros(batch_size, num_heads, features, value_dim, dtype=dtype, device=device)
+        key = kv.new_zeros(batch_size, num_key_heads or num_heads, sinks + window, key_dim)
+        value = kv.new_zeros(batch_size, num_heads, sinks + window, value_dim)
         return cls(kv, z, key, value, kv.new_zeros(batch_size, dtype=torch.int64))
 
     def detach(self) -> "WindowState":

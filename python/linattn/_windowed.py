@@ -1,94 +1,68 @@
-"""Softmax over the last few tokens and linear attention over all earlier ones."""
+"""Softmax over the first and the last few tokens, and linear attention over all between."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from linattn import _window_parts as parts
-from linattn._exponential import Exponential, map_tokens
-from linattn._functional import FeatureMap, check_constants, map_features, scripted_as
+from linattn import _window_calls as calls
+from linattn._exponential import Exponential, operands
+from linattn._functional import FeatureMap, as_floats, scripted_as, zero_ignored
+from linattn._state import widen
 from linattn._transforms import autocast, without_autocast
 from linattn._window_state import WindowState
 
 
-def _scriptable_with_state(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    state: WindowState | None = None,
-    window: int = -1,
-    feature_map: str = "elu",
-    softmax_scale: float | None = None,
-    linear_log_weight: float | Tensor = 0.0,
-    eps: float = 1e-6,
-    key_padding_mask: Tensor | None = None,
-) -> tuple[Tensor, WindowState]:
-    parts.check(query, key, value, state, window, feature_map, eps, key_padding_mask)
-    history = parts.extend(state, key, value, key_padding_mask)
-    return parts.attend(
-        query, history, query, history.key, feature_map, state, window, softmax_scale,
-        _as_vector(linear_log_weight, history.key), eps,
-    )  # fmt: skip
+class SeparateMaps(NamedTuple):
+    """A feature map for the queries and another for the keys. Like ``Learned``, they are given
+    float32 at least, and their features are never rounded to float16."""
+
+    query: Callable[[Tensor], Tensor]
+    key: Callable[[Tensor], Tensor]
 
 
-def _scriptable(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    window: int,
-    feature_map: str = "elu",
-    softmax_scale: float | None = None,
-    linear_log_weight: float | Tensor = 0.0,
-    eps: float = 1e-6,
-    key_padding_mask: Tensor | None = None,
-) -> Tensor:
-    return _scriptable_with_state(
-        query, key, value, None, parts.stateless_window(window, key), feature_map, softmax_scale,
-        linear_log_weight, eps, key_padding_mask,
-    )[0]  # fmt: skip
-
-
-def _as_vector(weight: float | Tensor, like: Tensor) -> Tensor:
-    if isinstance(weight, Tensor):
-        return torch.atleast_1d(weight)
-    return like.new_full([1], weight)
-
-
-@scripted_as(_scriptable)
+@scripted_as(calls.attend)
 def windowed_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     *,
     window: int,
-    feature_map: FeatureMap = "elu",
+    sinks: int = 0,
+    feature_map: FeatureMap | None = "elu",
     softmax_scale: float | None = None,
     linear_log_weight: float | Tensor = 0.0,
     eps: float = 1e-6,
     key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """Causal softmax over the last ``window`` tokens and linear attention over all earlier ones,
-    under one denominator.
+    """Causal softmax over the first ``sinks`` and the last ``window`` tokens, and linear attention
+    over all between them, under one denominator.
 
-    The tensors, ``feature_map`` and ``key_padding_mask`` are as for :func:`linear_attention`.
+    The tensors, ``key_padding_mask`` and ``cu_seqlens`` are as for :func:`linear_attention`.
 
     Args:
         window: counted in unmasked tokens, a query's own included. With ``window >= T`` this is
-            causal softmax attention, and with 0 it is causal linear attention.
-        softmax_scale: a key in the window weighs ``exp(softmax_scale·q·k)``, on q and k before φ.
-            By default ``K ** -0.5``.
-        linear_log_weight: an earlier key weighs ``exp(linear_log_weight)·φ(q)·φ(k)``. A float, or
-            a differentiable tensor with one entry per head. At 0, elu features soon drown the
-            window; :class:`linattn.nn.WindowedAttention` learns it.
-        eps: added to the denominator at ``window=0`` only, as in :func:`linear_attention`.
+            causal softmax attention, and with 0 and no sinks it is causal linear attention.
+        sinks: so many of a sequence's first unmasked tokens stay in the softmax part for good.
+        feature_map: φ, as for :func:`linear_attention`. None leaves the linear part out.
+        softmax_scale: a key of the softmax part weighs ``exp(softmax_scale·q·k)``, on q and k
+            before φ. By default ``K ** -0.5``.
+        linear_log_weight: any other key weighs ``exp(linear_log_weight)·φ(q)·φ(k)``. A float, or a
+            differentiable tensor with one entry per head. At 0, elu features soon drown the window;
+            :class:`linattn.nn.WindowedAttention` learns it.
+        eps: added to the denominator if ``window`` and ``sinks`` are both 0.
     """
-    return windowed_attention_with_state(
-        query, key, value, window=parts.stateless_window(window, key), feature_map=feature_map,
-        softmax_scale=softmax_scale, linear_log_weight=linear_log_weight, eps=eps,
-        key_padding_mask=key_padding_mask,
-    )[0]  # fmt: skip
+    return _run(
+        calls.attend, query, key, value, None, window, sinks, feature_map, softmax_scale, eps,
+        linear_log_weight=linear_log_weight, key_padding_mask=key_padding_mask,
+        cu_seqlens=cu_seqlens,
+    )  # fmt: skip
 
 
-@scripted_as(_scriptable_with_state)
+@scripted_as(calls.attend_with_state)
 def windowed_attention_with_state(
     query: Tensor,
     key: Tensor,
@@ -96,32 +70,136 @@ def windowed_attention_with_state(
     state: WindowState | None = None,
     *,
     window: int,
-    feature_map: FeatureMap = "elu",
+    sinks: int = 0,
+    feature_map: FeatureMap | None = "elu",
     softmax_scale: float | None = None,
     linear_log_weight: float | Tensor = 0.0,
     eps: float = 1e-6,
     key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, WindowState]:
     """Continue :func:`windowed_attention` from ``state``; return the output and a new state.
 
     It takes any number of tokens and leaves ``state`` alone. Gradients pass through both states.
     """
-    if state is not None and not isinstance(state, WindowState):
+    if state is not None:
+        check_type(state)
+    return _run(
+        calls.attend_with_state, query, key, value, state, window, sinks, feature_map,
+        softmax_scale, eps, linear_log_weight=linear_log_weight, key_padding_mask=key_padding_mask,
+        cu_seqlens=cu_seqlens,
+    )  # fmt: skip
+
+
+@scripted_as(calls.step)
+def windowed_decode_step(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: WindowState,
+    *,
+    window: int,
+    sinks: int = 0,
+    feature_map: FeatureMap | None = "elu",
+    softmax_scale: float | None = None,
+    linear_log_weight: float | Tensor = 0.0,
+    eps: float = 1e-6,
+    key_padding_mask: Tensor | None = None,
+    slots: Tensor | None = None,
+) -> Tensor:
+    """Attend from one new token (T = 1), and update ``state`` in place. It is not differentiable.
+
+    The options are those of :func:`windowed_attention`, and ``slots`` is as for
+    :func:`decode_step`.
+    """
+    check_type(state)
+    return _run(
+        calls.step, query, key, value, state, window, sinks, feature_map, softmax_scale, eps,
+        linear_log_weight=linear_log_weight, key_padding_mask=key_padding_mask, slots=slots,
+    )  # fmt: skip
+
+
+def attend(q, k, v, state, *, query_map, key_map, in_place=False, **options):  # TEMPORARY
+    maps = SeparateMaps(query_map, key_map)
+    if in_place:
+        options.pop("cu_seqlens", None)
+        return windowed_decode_step(q, k, v, state, feature_map=maps, **options), state
+    return windowed_attention_with_state(q, k, v, state, feature_map=maps, **options)
+
+
+def check_type(state: object) -> None:
+    if not isinstance(state, WindowState):
         raise TypeError(f"linattn: state must be a WindowState, got {type(state).__name__}")
-    if isinstance(window, float):
-        raise TypeError(f"linattn: window must be an int, got {window}")
-    check_constants(eps=eps)
+
+
+def _run(
+    call: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, state: WindowState | None,
+    window: int, sinks: int, feature_map: FeatureMap | SeparateMaps | None,
+    softmax_scale: float | Tensor | None, eps: float, **options: Any,
+) -> Any:  # fmt: skip
+    """One of the three calls. What its operator cannot take is turned into features first."""
+    for name, size in (("window", window), ("sinks", sinks)):
+        if isinstance(size, float):
+            raise TypeError(f"linattn: {name} must be an int, got {size}")
+    if type(eps) is not float:
+        (eps,) = as_floats(eps=eps)
+    rest = (window,) if call is calls.attend else (state, window)
+    features: calls.Features = (None, None, None)
+    is_named = feature_map is None or isinstance(feature_map, str)
+    if is_named and not isinstance(softmax_scale, Tensor):
+        return call(
+            query, key, value, *rest, feature_map, softmax_scale, eps=eps, sinks=sinks, **options
+        )
+
     query, key, value = map(autocast, (query, key, value))
-    named = feature_map if isinstance(feature_map, str) else "identity"
-    parts.check(query, key, value, state, window, named, eps, key_padding_mask)
-    history = parts.extend(state, key, value, key_padding_mask)
-    all_keys = history.key.to(key.dtype)
-    if isinstance(feature_map, Exponential):
-        # Beside a window the size of φ(q) matters, and eps is not used.
-        mapped = map_tokens(feature_map, query, all_keys, value, window == 0, eps)
-        features, eps = (mapped.query, mapped.key, "identity"), mapped.eps
+    dtype = query.dtype
+    for name, x in (("key", key), ("value", value)):
+        if x.dtype != dtype:
+            raise TypeError(f"linattn: {name} must have query's dtype, {dtype}, got {x.dtype}")
+    if is_named:
+        features = (None if feature_map is None else query, None, None)
     else:
-        features = map_features(query, all_keys, feature_map, None, None)
-    weight = _as_vector(linear_log_weight, history.key)
+        tokens = zero_ignored(query, key, options["key_padding_mask"], options.get("cu_seqlens"))
+        if call is calls.step and state is not None:
+            leaving = calls.leaving_key(tokens[1], state, window, sinks, options["slots"])
+            features, eps = _map(feature_map, tokens[0], leaving, None, window + sinks, eps)
+        else:
+            held = calls.held_keys(key, state)
+            features, eps = _map(feature_map, *tokens, held, window + sinks, eps)
+        feature_map = "identity"
+    if isinstance(softmax_scale, Tensor):  # it may need a gradient
+        query, softmax_scale = (widen(query) * softmax_scale).to(dtype), 1.0
+    if features[0] is not None:
+        query, key, value = (x.to(features[0].dtype) for x in (query, key, value))
     with without_autocast(query):
-        return parts.attend(query, history, *features, state, window, softmax_scale, weight, eps)
+        result = call(
+            query, key, value, *rest, feature_map, softmax_scale, eps=eps, sinks=sinks,
+            features=features, **options,
+        )  # fmt: skip
+    return result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), result[1])
+
+
+def _map(
+    feature_map: Any, query: Tensor, key: Tensor, held: Tensor | None, softmax_keys: int, eps: float
+) -> tuple[calls.Features, float]:
+    """The features, in the dtype that the call runs in, and its eps."""
+    is_separate = isinstance(feature_map, SeparateMaps)
+    if not is_separate and not callable(feature_map):
+        raise TypeError(
+            f"linattn: feature_map must be a name, a callable or None, got {feature_map!r}"
+        )
+    query_map, key_map = feature_map if is_separate else (feature_map, feature_map)
+    is_wide = is_separate or isinstance(feature_map, Exponential)
+
+    def apply(phi: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        with without_autocast(x) if is_wide else nullcontext():
+            return phi(widen(x) if is_wide else x)
+
+    of_query, of_key = apply(query_map, query), apply(key_map, key)
+    if isinstance(feature_map, Exponential):
+        # Beside a softmax part the size of φ(q) matters, and eps is not used.
+        of_query, of_key, _, eps = operands(of_query, of_key, query[:0], softmax_keys == 0, eps)
+    is_widened = query.dtype == torch.float16 and of_query.dtype != torch.float16
+    dtype = torch.float32 if is_widened else query.dtype
+    of_held = None if held is None else apply(key_map, held).to(dtype)
+    return (of_query.to(dtype), of_key.to(dtype), of_held), eps

@@ -1,4 +1,4 @@
-"""How far linear attention is from softmax attention, on your own queries, keys and values."""
+"""How far linear or windowed attention is from softmax attention, on your own tensors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from linattn import reference
 from linattn._exponential import Exponential, map_tokens
 from linattn._functional import (
     FeatureMap,
@@ -17,8 +16,15 @@ from linattn._functional import (
     linear_attention,
     linear_attention_with_state,
 )
-from linattn._state import state_dtype
+from linattn._reference_heads import _features, _share
+from linattn._state import state_dtype, widen
 from linattn._transforms import autocast, without_autocast
+from linattn._windowed import (
+    SeparateMaps,
+    windowed_attention,
+    windowed_attention_with_state,
+    windowed_decode_step,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +45,7 @@ class Report:
         softmax_entropy, linear_entropy: of a query's weights in nats, averaged. Linear weights
             count by their size, and are normalised for this even if the output is not.
         top_key_agreement: the share of queries whose heaviest key is the same.
-        drift: the relative gap between the causal chunked form and ``decode_step``.
+        drift: the relative gap between the causal chunked form and the in-place step.
         softmax_map, linear_map: ``[heads, rows, columns]``, the first sample's weights, pooled.
     """
 
@@ -101,13 +107,23 @@ def compare(
     """Compare ``linear_attention(query, key, value, is_causal=is_causal, **options)`` with softmax
     attention under the same masks, whose ``softmax_scale`` is ``K ** -0.5`` by default.
 
+    With ``window=`` among the options, the linear side is :func:`linattn.windowed_attention` with
+    those options and the same ``softmax_scale``. That needs ``is_causal=True``.
+
     It forms every weight, so its time is quadratic in the length. Its memory is linear. Autocast
     applies to linear attention; softmax and the figures are computed in float32 at least.
     ``log_decay`` and ``beta`` are refused: a gated model has no softmax counterpart.
     """
     if gates := [name for name in ("log_decay", "beta") if options.pop(name, None) is not None]:
         raise ValueError(f"linattn: {gates[0]} must be None, since softmax attention has no gates")
-    out = linear_attention(query, key, value, is_causal=is_causal, **options)
+    is_windowed = "window" in options
+    if not is_windowed:
+        out = linear_attention(query, key, value, is_causal=is_causal, **options)
+    elif is_causal:
+        options["softmax_scale"] = softmax_scale
+        out = windowed_attention(query, key, value, **options)
+    else:
+        raise ValueError("linattn: window needs is_causal=True, got False")
     if out.numel() == 0 or key.size(2) == 0:
         raise ValueError(
             f"linattn: nothing to compare in shapes {list(query.shape)}, {list(key.shape)}"
@@ -127,9 +143,10 @@ def compare(
         k, v = (
             x[sample : sample + 1, :, keys].masked_fill(hidden[:, None], 0) for x in (key, value)
         )
-        features = _features(q, k, v, options.get("feature_map", "elu"))
+        features = _map_features(q, k, v, options)
+        ranks = (~hidden).cumsum(0)
         q, k, v, q_features, k_features = (
-            reference._share(x.to(dtype), heads)[0] for x in (q, k, v, *features)
+            _share(x.to(dtype), heads)[0] for x in (q, k, v, *features)
         )
         step = max(1, _BLOCK_WEIGHTS // (heads * k.size(1)))
         for first in range(0, q.size(1), step):
@@ -139,8 +156,13 @@ def compare(
             if is_causal:
                 unseen = unseen | torch.ones_like(unseen).triu(first + 1)
             with without_autocast(query):
-                softmax = _softmax_weights(q[:, block] * scale, k[:, seen], unseen)
-                linear = _linear_weights(q_features[:, block], k_features[:, seen], unseen)
+                scores = q[:, block] * scale @ k[:, seen].mT
+                products = (q_features[:, block] @ k_features[:, seen].mT).abs_()
+                if is_windowed:
+                    linear = _windowed_weights(scores, products, ranks[block], unseen, options)
+                else:
+                    linear = _linear_weights(products, unseen)
+                softmax = _softmax_weights(scores, unseen)
                 linear_out = out[sample, :, queries][:, block].to(dtype)
                 figures = _measure(softmax, linear, softmax @ v[:, seen], linear_out)
             sums += (figures * ~unseen.all(-1)).sum(-1)
@@ -159,21 +181,40 @@ def compare(
     )  # fmt: skip
 
 
-def _features(q: Tensor, k: Tensor, v: Tensor, feature_map: FeatureMap) -> list[Tensor]:
-    if isinstance(feature_map, Exponential):  # weights do not depend on the size of φ(q)
-        return [*map_tokens(feature_map, q, k, autocast(v), True, 0.0)[:2]]
-    return [reference._features(x, feature_map) for x in (q, k)]
+def _map_features(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> list[Tensor]:
+    feature_map: FeatureMap | SeparateMaps | None = options.get("feature_map", "elu")
+    if feature_map is None:
+        return [q[..., :0], k[..., :0]]
+    if isinstance(feature_map, SeparateMaps):
+        with without_autocast(q):
+            return [feature_map.query(widen(q)), feature_map.key(widen(k))]
+    if isinstance(feature_map, Exponential):  # the size of φ(q) matters only beside a softmax part
+        is_linear = options.get("window", 0) + options.get("sinks", 0) == 0
+        return [*map_tokens(feature_map, q, k, autocast(v), is_linear, 0.0)[:2]]
+    return [_features(x, feature_map) for x in (q, k)]
 
 
-def _softmax_weights(q: Tensor, k: Tensor, unseen: Tensor) -> Tensor:
+def _softmax_weights(scores: Tensor, unseen: Tensor) -> Tensor:
     """``[heads, queries, keys]``. The row of a query that sees no key is 0."""
-    return (q @ k.mT).masked_fill_(unseen, -torch.inf).softmax(-1).masked_fill_(unseen, 0)
+    return scores.masked_fill_(unseen, -torch.inf).softmax(-1).masked_fill_(scores.isneginf(), 0)
 
 
-def _linear_weights(q: Tensor, k: Tensor, unseen: Tensor) -> Tensor:
-    """The same from features: ``|q·k|``, normalised over the keys."""
-    weights = (q @ k.mT).abs_().masked_fill_(unseen, 0)
-    return weights.div_(weights.sum(-1, keepdim=True).clamp(min=torch.finfo(q.dtype).tiny))
+def _linear_weights(products: Tensor, unseen: Tensor) -> Tensor:
+    """The same from ``|φ(q)·φ(k)|``, normalised over the keys."""
+    weights = products.masked_fill_(unseen, 0)
+    return weights.div_(weights.sum(-1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny))
+
+
+def _windowed_weights(
+    scores: Tensor, products: Tensor, query_ranks: Tensor, unseen: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """The same from both. A token's rank counts the unmasked ones up to and including it."""
+    key_ranks = (~unseen[-1]).cumsum(0)
+    is_near = key_ranks <= options.get("sinks", 0)
+    is_near = is_near | (query_ranks[:, None] - key_ranks < options["window"])
+    log_weight = torch.as_tensor(options.get("linear_log_weight", 0.0)).to(scores)
+    far = products.log_().add_(_share(log_weight.view(1, -1, 1, 1), len(scores))[0])
+    return _softmax_weights(scores.where(is_near, far), unseen)
 
 
 def _cells(size: int, device: torch.device) -> Tensor:
@@ -215,11 +256,14 @@ def _drift(
         tokens = (x[:, :, begin:end] for x in (query, key, value))
         return function(*tokens, *state, key_padding_mask=ignored[:, begin:end], **options)
 
+    is_windowed = "window" in options
+    with_state = windowed_attention_with_state if is_windowed else linear_attention_with_state
+    step = windowed_decode_step if is_windowed else decode_step
     chunked, stepwise = [], []
     for begin, end in pairwise(bounds):
-        empty, state = call(linear_attention_with_state, begin, begin)
-        chunked.append(call(linear_attention_with_state, begin, end)[0])
-        stepwise += [empty, *(call(decode_step, t, t + 1, state) for t in range(begin, end))]
+        empty, state = call(with_state, begin, begin)
+        chunked.append(call(with_state, begin, end)[0])
+        stepwise += [empty, *(call(step, t, t + 1, state) for t in range(begin, end))]
     whole, stepped = (
         torch.cat(x, 2).cpu().double().transpose(0, 1).flatten(1) for x in (chunked, stepwise)
     )

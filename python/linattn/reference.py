@@ -11,8 +11,10 @@ from torch import Tensor
 from linattn._conv_reference import causal_conv1d, causal_conv1d_with_state
 from linattn._exponential import Exponential
 from linattn._functional import FeatureMap
+from linattn._reference_heads import _features, _share
 from linattn._scan_reference import _scan, _state_dtype, gated_scan, rwkv4, selective_scan
 from linattn._state import State
+from linattn._window_reference import windowed_attention, windowed_attention_with_state
 
 __all__ = [
     "causal_conv1d",
@@ -23,16 +25,11 @@ __all__ = [
     "rwkv4",
     "rwkv7",
     "selective_scan",
+    "windowed_attention",
+    "windowed_attention_with_state",
 ]
 
 _BLOCK = 64  # tokens whose scores are held at once; 1 would be the plain recurrence
-
-_FEATURE_MAPS = {
-    "elu": lambda x: torch.where(x > 0, x + 1, x.clamp(max=0).exp()),
-    "relu": torch.relu,
-    "identity": lambda x: x,
-    "l2norm": lambda x: x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt(),
-}
 
 
 def linear_attention(
@@ -136,17 +133,6 @@ def _per_token(gates: Tensor, like: Tensor, ignored: Tensor) -> Tensor:
     gates = gates[None, :, None] if gates.dim() == 1 else gates
     gates = gates[..., None] if gates.dim() == 3 else gates
     return gates.to(like.dtype).expand(*like.shape[:3], -1).masked_fill(ignored, 0)
-
-
-def _features(x: Tensor, feature_map: FeatureMap) -> Tensor:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    if isinstance(feature_map, str):
-        return _FEATURE_MAPS[feature_map](x.to(dtype))
-    return feature_map(x.to(dtype) if isinstance(feature_map, Exponential) else x).to(dtype)
-
-
-def _share(x: Tensor, heads: int) -> Tensor:
-    return x.repeat_interleave(heads // x.size(1), 1)
 
 
 def _attend(

@@ -1,6 +1,7 @@
 // Moves one chunk of one head between the caller's tensors and the scratch matrices.
 #pragma once
 
+#include "attention/normalizer.h"
 #include "cpu/attention/features.h"
 #include "cpu/tiles/lookahead.h"
 
@@ -93,6 +94,18 @@ class Chunk {
     store_rows(to, side, width, [&](auto* row, int i) LINATTN_LAMBDA {
       write_input_grad(map, features[i], features.factors[i], grad[i], width, row);
     });
+  }
+
+  // Turns each token's phi(q) . z into the weight of its output.
+  void weigh_outputs(T (&dots)[kChunk]) const {
+    for (int i = 0; problem_.denominators && i < size_; ++i)
+      save_denominator(problem_, task_.batch, task_.head, first_ + i, dots[i]);
+    for (int i = 0; i < kChunk; i += kLanes<T>)
+      store(dots + i, output_weight<T>(problem_, load(dots + i)));
+  }
+
+  Blend<T> blend(int i) const {
+    return i < size_ ? blend_of<T>(problem_, task_.batch, task_.head, first_ + i) : Blend<T>{};
   }
 
   void prefetch(const Rows& rows, int width, Lookahead& ahead) const {

@@ -24,14 +24,14 @@ class Output : public KeySweep<T> {
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.out, problem_.value_dim, ahead_);
     this->score_features(keys_, queries_, sees, query_columns_, scores_);
-    weigh();
+    weigh(chunk);
     this->read_and_write(query_columns_, keys_, values_, nullptr, scores_, sees, weights_, out_);
     chunk.store_values(out_, Side::kQuery, problem_.out);
   }
 
  private:
   // The denominator is phi(q_i) . z plus the scores of the chunk, for a vector of tokens at once.
-  void weigh() {
+  void weigh(const Chunk<T>& chunk) {
     if (!problem_.normalize) {
       for (T& weight : weights_) weight = T(problem_.scale);
       return;
@@ -47,8 +47,9 @@ class Output : public KeySweep<T> {
           sums[c] += load(query_columns_[k + c] + i) * state_.z(0, k + c);
         }
       }
-      store(weights_ + i, output_weight<T>(problem_, (sums[0] + sums[1]) + (sums[2] + sums[3])));
+      store(weights_ + i, (sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
+    chunk.weigh_outputs(weights_);
   }
 
   Features<T> queries_;

@@ -49,7 +49,7 @@ class PairedOutput : public KeySweep<T> {
       pair_rows(keys_, key_pairs_);
       pair_rows(values_, value_pairs_);
     }
-    weigh();
+    weigh(chunk);
     read_then_write(causal);
     if (causal) state_.add_to_z(keys_);
     chunk.store_values(out_, Side::kQuery, problem_.out);
@@ -83,13 +83,14 @@ class PairedOutput : public KeySweep<T> {
   }
 
   // With the scores as they were rounded, so that a token's weights still sum to 1.
-  void weigh() {
+  void weigh(const Chunk<T>& chunk) {
     if (!problem_.normalize) return store(weights_, splat(T(problem_.scale)));
     constexpr auto kOnes = __builtin_bit_cast(T, 0x3f803f80);
     dot_rows<T>(queries_, {state_.z[0], 0}, queries_.columns, weights_);
     Vec<T> sum{};
     for (int j = 0; j < kChunk / 2; ++j) PairProduct::add(sum, load(score_pairs_[j]), kOnes);
-    store(weights_, output_weight<T>(problem_, load(weights_) + sum));
+    store(weights_, load(weights_) + sum);
+    chunk.weigh_outputs(weights_);
   }
 
   __attribute__((noinline)) void read_then_write(bool causal) {

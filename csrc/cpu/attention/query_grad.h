@@ -121,7 +121,7 @@ class QueryGrad : public KeySweep<T> {
     for (int i = 0; i < kChunk; ++i) {
       TokenDots<T> dots{query_dot_z[i], query_dot_u[i], grad_dot_centre[i]};
       if (lacks_own_writes) dots.add_own_write(query_dot_key[i], scores_(i, i));
-      weights_[i] = TokenWeights<T>::normalized(problem_, dots);
+      weights_[i] = TokenWeights<T>::normalized(problem_, dots, chunk.blend(i));
     }
     std::memcpy(chunk.template row_of<std::byte>(problem_.grad.weights, 0), weights_,
                 chunk.size() * sizeof weights_[0]);

@@ -158,7 +158,9 @@ class Step {
       return token_.decays_from(c)(x, load(token_.key + c));
     });
     if (writes) std::memcpy(z, updated, problem_.key_dim * sizeof(T));
-    return output_weight<T>(problem_, dot(token_.query, updated, problem_.key_dim));
+    const T query_dot_z = dot(token_.query, updated, problem_.key_dim);
+    save_denominator(problem_, batch_, head_, time_, query_dot_z);
+    return output_weight<T>(problem_, query_dot_z);
   }
 
   const Problem& problem_;

@@ -30,6 +30,21 @@ struct Transposed {
   LINATTN_INLINE T operator()(int row, int column) const { return of(column, row); }
 };
 
+// `rows` and `columns` are those of `from`, and padded.
+template <class T>
+void transpose_into(View<T> from, int rows, int columns, View<T> to) {
+  for (int c = 0; c < columns; c += kLanes<T>) {
+    for (int r = 0; r < rows; r += kLanes<T>) {
+      Vec<T> square[kLanes<T>];
+      LINATTN_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) square[i] = load(from[r + i] + c);
+      transpose<T>(square);
+      LINATTN_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) store(to[c + i] + r, square[i]);
+    }
+  }
+}
+
 // Starts as zeros. Rows are an odd number of cache lines apart, so that a column of a large matrix
 // spreads over all cache sets.
 template <class T>
@@ -53,20 +68,7 @@ class Matrix : public View<T> {
   void clear_row(int row) { std::memset((*this)[row], 0, columns * sizeof(T)); }
 
   // Becomes the transpose of `from`, whose rows are padded too.
-  void transpose_from(const Matrix& from) {
-    const View<T> source = from;
-    const View<T> target = *this;
-    for (int r = 0; r < rows; r += kLanes<T>) {
-      for (int c = 0; c < columns; c += kLanes<T>) {
-        Vec<T> square[kLanes<T>];
-        LINATTN_UNROLL
-        for (int i = 0; i < kLanes<T>; ++i) square[i] = load(source[c + i] + r);
-        transpose<T>(square);
-        LINATTN_UNROLL
-        for (int i = 0; i < kLanes<T>; ++i) store(target[r + i] + c, square[i]);
-      }
-    }
-  }
+  void transpose_from(const Matrix& from) { transpose_into<T>(from, columns, rows, *this); }
 
   const int rows;
   const int width;

@@ -124,6 +124,17 @@ LINATTN_INLINE T sum_lanes(Vec<T> x) {
   }
 }
 
+// With a NaN among them, it is any of the lanes.
+template <class T, int kStep = kLanes<T> / 2>
+LINATTN_INLINE T max_lanes(Vec<T> x) {
+  if constexpr (kStep == 0) {
+    return x[0];
+  } else {
+    const Vec<T> other = shuffle<T>(x, x, [](int i) { return i ^ kStep; });
+    return max_lanes<T, kStep / 2>(x > other ? x : other);
+  }
+}
+
 // Exchanges the off-diagonal blocks of every size from kStep lanes up.
 template <class T, int kStep>
 LINATTN_INLINE void swap_blocks(Vec<T> (&rows)[kLanes<T>]) {

@@ -5,3 +5,4 @@
 #include "linattn/functional.h"
 #include "linattn/nn.h"
 #include "linattn/scan.h"
+#include "linattn/window.h"

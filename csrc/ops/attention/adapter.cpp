@@ -38,6 +38,7 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   problem.log_decay = views.gates(call.log_decay);
   problem.beta = views.gates(call.beta);
   problem.low_rank = {views.tokens(call.low_rank_a), views.tokens(call.low_rank_b)};
+  problem.denominators = views.result(call.denominators);
 }
 
 void view_step(const AttentionCall& call, Views& views, Problem& problem) {
@@ -63,6 +64,7 @@ void view_backward(const AttentionCall& call, Views& views, Problem& problem) {
   problem.centre = views.input(call.centre);
   auto& grad = problem.grad;
   grad.out = views.tokens(call.grad_out);
+  grad.blends = views.input(call.blends);
   grad.final = {views.input(call.grad_final_kv), views.input(call.grad_final_z)};
   grad.query = views.gradient(call.grad_query);
   grad.key = views.gradient(call.grad_key);

@@ -43,6 +43,9 @@ struct AttentionCall : Call {
   at::Tensor grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
   at::Tensor grad_low_rank_a, grad_low_rank_b;
 
+  // For an operator that runs this one as a part of itself; see Problem.
+  at::Tensor denominators, blends;
+
   Checked checked;
 
   void check() override;
@@ -50,8 +53,12 @@ struct AttentionCall : Call {
 };
 
 // Pieces of every such table's check.
+FeatureMap parse_feature_map(const std::string& name);
+void check_eps(double eps);
 void check_scale(std::optional<double> scale);
 void check_heads_and_width(const char* name, const at::Tensor& tensor, const char* layout,
                            int head_dimension = 1);
+// The dtypes, heads and widths of the three, and the lengths of key and value.
+void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value);
 
 }  // namespace linattn::ops::attention

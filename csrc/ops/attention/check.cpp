@@ -9,43 +9,20 @@ namespace {
 
 using linattn::attention::kMaxDim;
 
-FeatureMap parse_feature_map(const std::string& name) {
-  if (name == "elu") return FeatureMap::kElu;
-  if (name == "relu") return FeatureMap::kRelu;
-  if (name == "identity") return FeatureMap::kIdentity;
-  LINATTN_REQUIRE(name == "l2norm",
-                  "feature_map must be 'elu', 'relu', 'identity' or 'l2norm', got '", name, "'");
-  return FeatureMap::kL2Norm;
-}
-
 void check_options(const AttentionCall& call) {
   LINATTN_REQUIRE(!call.normalize || call.checked.feature_map != FeatureMap::kL2Norm,
                   "normalize=True needs non-negative features, got feature_map='l2norm'; "
                   "pass normalize=False");
-  LINATTN_REQUIRE(std::isfinite(call.eps) && call.eps >= 0,
-                  "eps must be finite and not negative, got ", call.eps);
+  check_eps(call.eps);
   check_scale(call.scale);
   LINATTN_REQUIRE(!call.beta.defined() || !call.normalize,
                   "beta (the delta rule) needs normalize=False, got True");
 }
 
 void check_tokens(const AttentionCall& call) {
-  check_heads_and_width("query", call.query, "[B, Hq, Tq, K]");
-  check_heads_and_width("key", call.key, "[B, Hk, T, K]");
-  check_heads_and_width("value", call.value, "[B, H, T, V]");
-  check_dtype("key", call.key, call.query.scalar_type());
-  check_dtype("value", call.value, call.query.scalar_type());
-
+  check_operands(call.query, call.key, call.value);
   const auto query = call.query.sym_sizes();
   const auto key = call.key.sym_sizes();
-  const auto value = call.value.sym_sizes();
-  check_shape("key", call.key, "[B, Hk, T, K]", {query[0], key[1], key[2], query[3]});
-  check_shape("value", call.value, "[B, H, T, V]", {query[0], value[1], key[2], value[3]});
-  LINATTN_REQUIRE(value[1] % key[1] == 0, "key's heads must divide value's ", value[1], ", got ",
-                  key[1]);
-  LINATTN_REQUIRE(value[1] % query[1] == 0 || query[1] % value[1] == 0,
-                  "query's heads must divide value's ", value[1], " or be a multiple of them, got ",
-                  query[1]);
   if (call.is_causal || call.cu_seqlens.defined()) {
     LINATTN_REQUIRE(holds(query[2].sym_eq(key[2])), "query must have key's length, ", key[2],
                     ", in a ", call.is_causal ? "causal" : "packed", " call, got ", query[2]);
@@ -118,6 +95,19 @@ void derive_shapes(AttentionCall& call) {
 
 }  // namespace
 
+FeatureMap parse_feature_map(const std::string& name) {
+  if (name == "elu") return FeatureMap::kElu;
+  if (name == "relu") return FeatureMap::kRelu;
+  if (name == "identity") return FeatureMap::kIdentity;
+  LINATTN_REQUIRE(name == "l2norm",
+                  "feature_map must be 'elu', 'relu', 'identity' or 'l2norm', got '", name, "'");
+  return FeatureMap::kL2Norm;
+}
+
+void check_eps(double eps) {
+  LINATTN_REQUIRE(std::isfinite(eps) && eps >= 0, "eps must be finite and not negative, got ", eps);
+}
+
 void check_scale(std::optional<double> scale) {
   LINATTN_REQUIRE(std::isfinite(scale.value_or(1)), "scale must be finite, got ",
                   scale.value_or(1));
@@ -131,6 +121,23 @@ void check_heads_and_width(const char* name, const at::Tensor& tensor, const cha
                   " must have at least one head, got shape ", sizes);
   LINATTN_REQUIRE(holds(sizes[3].sym_ge(1)) && holds(sizes[3].sym_le(kMaxDim)), name,
                   "'s last size must be from 1 to ", kMaxDim, ", got ", sizes[3]);
+}
+
+void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+  check_heads_and_width("query", query, "[B, Hq, Tq, K]");
+  check_heads_and_width("key", key, "[B, Hk, T, K]");
+  check_heads_and_width("value", value, "[B, H, T, V]");
+  check_dtype("key", key, query.scalar_type());
+  check_dtype("value", value, query.scalar_type());
+
+  const auto q = query.sym_sizes();
+  const auto k = key.sym_sizes();
+  const auto v = value.sym_sizes();
+  check_shape("key", key, "[B, Hk, T, K]", {q[0], k[1], k[2], q[3]});
+  check_shape("value", value, "[B, H, T, V]", {q[0], v[1], k[2], v[3]});
+  LINATTN_REQUIRE(v[1] % k[1] == 0, "key's heads must divide value's ", v[1], ", got ", k[1]);
+  LINATTN_REQUIRE(v[1] % q[1] == 0 || q[1] % v[1] == 0, "query's heads must divide value's ", v[1],
+                  " or be a multiple of them, got ", q[1]);
 }
 
 void AttentionCall::check() {

@@ -123,7 +123,10 @@ class ResultRow {
       const T in_chunk = team_.sum(job_.writes ? kGeneralChunk / kSize : 0,
                                    [&](int n) { return own(scratch_.scores(), n); });
       const T in_state = team_.dot(scratch_.readers(), scratch_.z(), job_.inner) * state_decay();
-      token.weight = output_weight<T>(problem_, in_state + (in_chunk + diagonal));
+      const T query_dot_z = in_state + (in_chunk + diagonal);
+      token.weight = output_weight<T>(problem_, query_dot_z);
+      if (problem_.denominators)
+        with_element(problem_.denominators, [&](T& saved) { saved = query_dot_z; });
     } else if (job_.normalizes) {
       token = find_weights(diagonal);
       with_element<TokenWeights<T>>(problem_.grad.weights, [&](auto& saved) { saved = token; });
@@ -141,7 +144,12 @@ class ResultRow {
         dot_targets(scratch_.result()),
         team_.dot(scratch_.readers(), scratch_.centre(), job_.inner)};
     dots.add_own_write(job_.writes ? dot_targets(scratch_.contents()) : 0, diagonal);
-    return TokenWeights<T>::normalized(problem_, dots);
+    const Rows& blends = problem_.grad.blends;
+    return TokenWeights<T>::normalized(
+        problem_, dots,
+        blends && team_.row < tokens_.size()
+            ? *job_.template address_in<Blend<T>>(blends, tokens_, team_.row)
+            : Blend<T>{});
   }
 
   LINATTN_DEVICE void add_decay_terms() const {

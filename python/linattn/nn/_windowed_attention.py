@@ -1,13 +1,15 @@
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from linattn import _window_parts as parts
+from linattn import _window_calls as calls
+from linattn import _windowed
 from linattn._functional import FeatureMap, scripted_too
 from linattn._window_state import WindowState
-from linattn._windowed import windowed_attention_with_state
-from linattn.nn import _window_pool as pool
 from linattn.nn._options import stored_float
 from linattn.nn._projected import ProjectedAttention
 
@@ -26,6 +28,7 @@ class WindowedAttention(ProjectedAttention):
         num_heads: int,
         *,
         window: int,
+        sinks: int = 0,
         num_kv_heads: int | None = None,
         feature_map: FeatureMap = "elu",
         softmax_scale: float | None = None,
@@ -36,10 +39,12 @@ class WindowedAttention(ProjectedAttention):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(embed_dim, num_heads, num_kv_heads, bias, device, dtype)
-        if window < 0:
-            raise ValueError(f"window must not be negative, got {window}")
+        for name, size in (("window", window), ("sinks", sinks)):
+            if size < 0:
+                raise ValueError(f"{name} must not be negative, got {size}")
         self._set_feature_map(feature_map)
         self.window = window
+        self.sinks = sinks
         self.softmax_scale = (
             None if softmax_scale is None else stored_float("softmax_scale", softmax_scale)
         )
@@ -51,30 +56,62 @@ class WindowedAttention(ProjectedAttention):
             )
         )
 
-    def forward(self, x: Tensor, key_padding_mask: Tensor | None = None) -> Tensor:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"sinks": 0} | state)  # a layer pickled by 0.1.0 has none
+
+    def forward(
+        self, x: Tensor, key_padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
         """Attend over ``x``, causally.
 
         Args:
             x: ``[B, T, E]``, as is the output.
             key_padding_mask: bool ``[B, T]``, True for the keys and values to ignore.
+            cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one.
         """
         q, k, v = self._project(x)
-        window = parts.stateless_window(self.window, k)
-        return self._attend(q, k, v, None, window, key_padding_mask)[0]
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            features, name, eps = self._features(q, k, None, key_padding_mask, cu_seqlens)
+            wide = _like(features, q, k, v)
+            out = calls.attend(
+                wide[0], wide[1], wide[2], self.window, name, self.softmax_scale,
+                self.linear_log_weight, eps, key_padding_mask, self.sinks, cu_seqlens, features,
+            ).to(q.dtype)  # fmt: skip
+        else:
+            out = self._with_options(_windowed.windowed_attention)(
+                q, k, v, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens
+            )
+        return self._merge(out)
 
     @scripted_too
     def step(
-        self, x: Tensor, state: WindowState | None = None, key_padding_mask: Tensor | None = None
+        self,
+        x: Tensor,
+        state: WindowState | None = None,
+        key_padding_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, WindowState]:
         """Continue from ``state`` over any number of tokens; return the output and a new state.
 
         Args:
-            x, key_padding_mask: as for :meth:`forward`.
-            state: for B sequences, ``num_kv_heads`` heads and this window; :class:`WindowState` has
-                the shapes. None is the state before any token.
+            x, key_padding_mask, cu_seqlens: as for :meth:`forward`.
+            state: for N sequences, ``num_kv_heads`` heads and this window and sinks;
+                :class:`WindowState` has the shapes. None is the state before any token.
         """
         q, k, v = self._project(x)
-        return self._attend(q, k, v, state, self.window, key_padding_mask)
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            held = calls.held_keys(k, state)
+            features, name, eps = self._features(q, k, held, key_padding_mask, cu_seqlens)
+            wide = _like(features, q, k, v)
+            out, new_state = calls.attend_with_state(
+                wide[0], wide[1], wide[2], state, self.window, name, self.softmax_scale,
+                self.linear_log_weight, eps, key_padding_mask, self.sinks, cu_seqlens, features,
+            )  # fmt: skip
+        else:
+            out, new_state = self._with_options(_windowed.windowed_attention_with_state)(
+                q, k, v, state, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens
+            )
+        return self._merge(out.to(q.dtype)), new_state
 
     @scripted_too
     def step_(
@@ -86,77 +123,69 @@ class WindowedAttention(ProjectedAttention):
     ) -> Tensor:
         """Take one token, and update ``state`` in place. Not differentiable.
 
-        It runs :meth:`step` and copies the result into the state, so it saves no time.
-
         Args:
             x: ``[B, 1, E]``, as is the output.
-            state: as for :meth:`step`, or with ``slots`` of any number of sequences.
+            state: as for :meth:`step`, with N = B, or with ``slots`` any N.
             key_padding_mask: bool ``[B, 1]``, True where the state is to stay as it is.
             slots: int32 or int64 ``[B]``, each sequence's row of the state. A negative slot skips
                 the sequence, whose output is 0.
         """
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            pool.check_type(state)
         q, k, v = self._project(x)
-        if x.size(1) != 1:
-            raise ValueError(
-                f"linattn: step_ takes one token, got {x.size(1)} in x; step takes any number"
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            leaving = calls.leaving_key(k, state, self.window, self.sinks, slots)
+            features, name, eps = self._features(q, leaving, None, None, None)
+            wide = _like(features, q, k, v)
+            out = calls.step(
+                wide[0], wide[1], wide[2], state, self.window, name, self.softmax_scale,
+                self.linear_log_weight, eps, key_padding_mask, self.sinks, slots, features,
+            )  # fmt: skip
+        else:
+            out = self._with_options(_windowed.windowed_decode_step)(
+                q, k, v, state, key_padding_mask=key_padding_mask, slots=slots
             )
-        pool.check_state(state, q)
-        if slots is None:
-            out, new = self._attend(q, k, v, state, self.window, key_padding_mask)
-            _refuse_gradient(out)
-            pool.write(state, new)
-            return out
-        is_live = pool.has_row(x, state, key_padding_mask, slots)
-        if x.size(0) == 0 or state.kv.size(0) == 0:
-            return q.new_zeros(x.shape)
-        rows, skipped = slots.long().masked_fill(~is_live, 0), ~is_live[:, None]
-        mask = skipped if key_padding_mask is None else skipped | key_padding_mask
-        out, new = self._attend(q, k, v, pool.read(state, rows), self.window, mask)
-        _refuse_gradient(out)
-        pool.write_rows(state, new, rows, is_live)
-        return out.masked_fill(skipped[:, :, None], 0.0)
+        out = self._merge(out.to(q.dtype))
+        return out if slots is None else out.masked_fill((slots < 0)[:, None, None], 0.0)
 
     @scripted_too
     def init_state(self, n: int) -> WindowState:
         """The state of ``n`` sequences before any token, on the layer's device."""
         kv, z = self._empty_state(n, True)
-        key = kv.new_zeros([n, self.num_kv_heads, self.window, self.head_dim])
+        key = kv.new_zeros([n, self.num_kv_heads, self.sinks + self.window, self.head_dim])
         return WindowState(kv, z, key, torch.zeros_like(key), kv.new_zeros([n], dtype=torch.int64))
 
     def extra_repr(self) -> str:
-        return f"{self.embed_dim}, {self.num_heads}, window={self.window}"
+        sinks = f", sinks={self.sinks}" if self.sinks else ""
+        return f"{self.embed_dim}, {self.num_heads}, window={self.window}{sinks}"
 
-    def _attend(
+    def _with_options(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        names = ("window", "sinks", "feature_map", "softmax_scale", "linear_log_weight", "eps")
+        return partial(call, **{name: getattr(self, name) for name in names})
+
+    def _features(
         self,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
-        state: WindowState | None,
-        window: int,
-        mask: Tensor | None,
-    ) -> tuple[Tensor, WindowState]:
-        # In TorchScript a function cannot be given the feature map.
-        if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            parts.check(q, k, v, state, window, "identity", self.eps, mask)
-            history = parts.extend(state, k, v, mask)
-            q_features, k_features, _, fused, eps = self._operands(
-                q, history.key.to(k.dtype), v, window == 0, None, None
+        held: Tensor | None,
+        key_padding_mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+    ) -> tuple[calls.Features, str, float]:
+        """``features``, ``feature_map`` and ``eps`` for TorchScript, where a function cannot be
+        given a callable map."""
+        features: calls.Features = (None, None, None)
+        if isinstance(self.feature_map, str):
+            return features, self.feature_map, self.eps
+        else:  # TorchScript compiles only the branch that applies
+            is_linear = self.window + self.sinks == 0
+            of_q, of_k, _, name, eps = self._operands(
+                q, k, q[:0], is_linear, key_padding_mask, cu_seqlens
             )
-            out, new_state = parts.attend(
-                q, history, q_features, k_features, fused, state, window, self.softmax_scale,
-                self.linear_log_weight, eps,
-            )  # fmt: skip
-        else:
-            out, new_state = windowed_attention_with_state(
-                q, k, v, state, window=window, feature_map=self.feature_map, eps=self.eps,
-                softmax_scale=self.softmax_scale, linear_log_weight=self.linear_log_weight,
-                key_padding_mask=mask,
-            )  # fmt: skip
-        return self._merge(out), new_state
+            if held is not None:
+                held = self._operands(q[:0], held, q[:0], False, None, None)[1]
+            features = (of_q, of_k, held)
+            return features, name, eps
 
 
-def _refuse_gradient(out: Tensor) -> None:
-    if out.requires_grad:
-        raise RuntimeError("linattn: step_ is not differentiable; call it under torch.no_grad()")
+def _like(features: calls.Features, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Float16 tokens follow their features into float32."""
+    of_q = features[0]
+    return [x if of_q is None else x.to(of_q.dtype) for x in [q, k, v]]

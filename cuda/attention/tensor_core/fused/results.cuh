@@ -19,7 +19,9 @@ class ResultWriter {
       : problem_(problem),
         inputs_(V::inputs(problem_, task, V::kTarget, first)),
         results_(V::results(problem_, task, first)),
-        weights_(problem_.grad.weights, task.batch, task.head, first, own_row()) {}
+        weights_(problem_.grad.weights, task.batch, task.head, first, own_row()),
+        blends_(problem_.grad.blends, task.batch, task.head, first, own_row()),
+        denominators_(problem_.denominators, task.batch, task.head, first, own_row()) {}
 
   // Starts to load the q or k whose gradient this is, well before store() needs it.
   LINATTN_DEVICE void load_targets(int size) {
@@ -89,6 +91,8 @@ class ResultWriter {
     S::for_each_tile([&](int j) {
       if (kCausal && j <= S::own_tile()) query_dot_z += shared().sweep.scores.row_sums[j][row];
     });
+    float* saved = denominators_.next();
+    if (problem_.denominators && S::is_first_owner() && row < size_) *saved = query_dot_z;
     const float weight = output_weight<float>(problem_, query_dot_z);
     S::for_each_tile([&](int tile) { rows_[tile].weight = S::from_owner(tile, weight); });
   }
@@ -118,10 +122,13 @@ class ResultWriter {
       z[tile] = shared().sweep.token_z.vector(tile);
       shares[tile] = {dot(query, z[tile]), dot(query, u[tile]), rows_[tile].reader_dot};
     });
+    const Blend<float>* blend = blends_.next();
     const auto own = TokenWeights<float>::normalized(
-        problem_, {S::sum_own_row([&](int tile) { return shares[tile].query_dot_z; }),
-                   S::sum_own_row([&](int tile) { return shares[tile].query_dot_u; }),
-                   S::sum_own_row([&](int tile) { return shares[tile].grad_dot_centre; })});
+        problem_,
+        {S::sum_own_row([&](int tile) { return shares[tile].query_dot_z; }),
+         S::sum_own_row([&](int tile) { return shares[tile].query_dot_u; }),
+         S::sum_own_row([&](int tile) { return shares[tile].grad_dot_centre; })},
+        problem_.grad.blends && own_row() < size_ ? *blend : Blend<float>{});
     TokenWeights<float>* saved = weights_.next();
     if (S::is_first_owner() && own_row() < size_) *saved = own;
     S::for_each_tile([&](int tile) {
@@ -135,6 +142,8 @@ class ResultWriter {
   const Problem& problem_;
   typename V::Global inputs_, results_;
   RowCursor<TokenWeights<float>, S::kChunk> weights_;
+  RowCursor<Blend<float>, S::kChunk> blends_;
+  RowCursor<float, S::kChunk> denominators_;
   const float scale_ = static_cast<float>(problem_.scale);
   int size_ = 0;  // of the chunk that was taken last
   Row rows_[S::kTokenTiles] = {};

@@ -13,12 +13,20 @@ __global__ void __launch_bounds__(kChunk) weigh_kernel(const __grid_constant__ W
   const int row = thread_index();
   const auto* dots = part_at<float[kChunk]>(chunk.record, layout.dots);
   auto& scalars = *part_at<Scalars<kChunk>>(chunk.record, layout.matrices);
-  const float weight = output_weight<float>(work.problem, dots[layout.value_tiles][row]);
-  scalars.weight[row] = weight;
+  const float query_dot_z = dots[layout.value_tiles][row];
+  const float weight = output_weight<float>(work.problem, query_dot_z);
+  const std::int64_t token = chunk.queries.first + row;
+  Blend<float> blend;
+  if (row < chunk.queries.count) {
+    save_denominator(work.problem, chunk.batch, chunk.head, token, query_dot_z);
+    blend = blend_of<float>(work.problem, chunk.batch, chunk.head, token);
+  }
+  const float blended = weight * blend.share;
+  scalars.weight[row] = blended;
   if (!work.problem.backward) return;
   float grad_dot_numerator = 0;
   for (int tile = 0; tile < layout.value_tiles; ++tile) grad_dot_numerator += dots[tile][row];
-  scalars.bias[row] = weight == 0 ? 0 : -weight * grad_dot_numerator;
+  scalars.bias[row] = blended == 0 ? 0 : -weight * grad_dot_numerator - blend.offset;
 }
 
 }  // namespace

@@ -1,0 +1,73 @@
+// The entry points of one instruction set. The build compiles this file once for each.
+#include "cpu/window/kernels.h"
+
+#include "cpu/window/backward.h"
+#include "cpu/window/forward.h"
+#include "cpu/window/one_token.h"
+
+namespace linattn::cpu::window::LINATTN_ISA {
+namespace {
+
+// Calls run.operator()<T>() for the type of the arithmetic.
+template <class Run>
+void in_arithmetic_of(DType dtype, Run run) {
+  const FlushSubnormals flush;
+  dtype == DType::kFloat64 ? run.template operator()<double>() : run.template operator()<float>();
+}
+
+template <class Worker>
+void take_tasks(const Problem& problem, Pass pass, const Tasks& tasks, Queue& queue) {
+  Worker worker(problem);
+  for (std::int64_t number = 0; take(queue, number);) {
+    const typename Worker::OwnTask task(problem, pass, tasks, number);
+    if (task.size() > 0) worker.run(task);
+  }
+}
+
+void run_pass(const Problem& problem, Pass pass, const Tasks& tasks, Queue& queue) {
+  in_arithmetic_of(problem.dtype, [&]<class T>() {
+    auto* run = take_tasks<Output<T>>;
+    if (pass == Pass::kDeltas) run = take_tasks<Deltas<T>>;
+    if (pass == Pass::kQueryGrad) run = take_tasks<Gradient<T, false>>;
+    if (owns_keys(pass)) run = take_tasks<Gradient<T, true>>;
+    run(problem, pass, tasks, queue);
+  });
+}
+
+void run_one_token(const Problem& problem, Pass pass, Queue& queue) {
+  in_arithmetic_of(problem.dtype, [&]<class T>() {
+    OneToken<T> worker(problem);
+    for (std::int64_t index = 0; take(queue, index);) worker.run(index, pass == Pass::kStep);
+  });
+}
+
+void run_gather(const Gather& gather, const Blocks& blocks, Queue& queue) {
+  in_arithmetic_of(gather.dtype, [&]<class T>() {
+    alignas(kVectorBytes) T scratch[kMaxWidth];
+    const auto move = [&](Row from, Row to, int width) {
+      const std::size_t bytes = std::size_t(width) * size_of(to.dtype);
+      if (from.data == nullptr) {
+        std::memset(to.data, 0, bytes);
+      } else if (!gather.backward && from.dtype == to.dtype) {
+        std::memcpy(to.data, from.data, bytes);
+      } else {
+        read(from, width, scratch);
+        gather.backward ? add<T>(scratch, 1, width, to) : write<T>(scratch, 1, width, to);
+      }
+    };
+    for (std::int64_t number = 0; take(queue, number);) {
+      const GatherTask task(gather, blocks, number);
+      task.note_length();
+      for (std::int64_t row = task.rows().begin; row < task.rows().end; ++row) {
+        task.note_row(row);
+        task.move_row(row, move);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+extern const Kernels kKernels{run_pass, run_one_token, run_gather};
+
+}  // namespace linattn::cpu::window::LINATTN_ISA

@@ -1,0 +1,61 @@
+// One call of windowed attention. docs/window.md describes the arguments.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "base/dtype.h"
+#include "ops/call.h"
+
+namespace linattn::ops::window {
+
+// What the check has established.
+struct Checked {
+  DType dtype = DType::kFloat32;
+  std::array<c10::SymInt, 4> out;
+  std::array<c10::SymInt, 4> kv;
+  std::array<c10::SymInt, 4> state_key;
+  std::array<c10::SymInt, 4> state_value;
+
+  c10::SymIntArrayRef z() const { return {kv.data(), 3}; }
+  c10::SymIntArrayRef length() const { return {kv.data(), 1}; }
+  std::array<c10::SymInt, 4> per_token(int numbers) const {
+    return {out[0], out[1], out[2], numbers};
+  }
+};
+
+// Tensors that the call does not have are undefined.
+struct WindowCall final : Call {
+  at::Tensor query, key, value, kv, z, state_key, state_value, length;
+  std::int64_t window = 0;
+  std::int64_t sinks = 0;
+  std::optional<std::string> feature_map;
+  std::optional<double> softmax_scale;
+  double linear_log_weight = 0;
+  double eps = 0;
+  at::Tensor key_padding_mask, cu_seqlens, head_log_weights, slots;
+  // What feature_map acts on in place of query, key and state_key. A step's key_features are those
+  // of the token that leaves the window.
+  at::Tensor query_features, key_features, state_key_features;
+
+  at::Tensor out, final_kv, final_z, final_key, final_value, final_length;
+  at::Tensor near, far, mixes;  // see window/problem.h
+
+  at::Tensor grad_out, grad_final_kv, grad_final_z, grad_final_key, grad_final_value;
+  at::Tensor grad_query, grad_key, grad_value, grad_kv, grad_z, grad_state_key, grad_state_value;
+  at::Tensor grad_head_log_weights, grad_query_features, grad_key_features, grad_state_key_features;
+
+  Checked checked;
+
+  const at::Tensor& linear_query() const {
+    return query_features.defined() ? query_features : query;
+  }
+
+  void check() override;
+  void allocate_results() override;
+};
+
+}  // namespace linattn::ops::window

@@ -1,0 +1,25 @@
+"""Feature maps and shared heads in plain PyTorch, for the references and the parity report."""
+
+import torch
+from torch import Tensor
+
+from linattn._exponential import Exponential
+from linattn._functional import FeatureMap
+
+_FEATURE_MAPS = {
+    "elu": lambda x: torch.where(x > 0, x + 1, x.clamp(max=0).exp()),
+    "relu": torch.relu,
+    "identity": lambda x: x,
+    "l2norm": lambda x: x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt(),
+}
+
+
+def _features(x: Tensor, feature_map: FeatureMap) -> Tensor:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    if isinstance(feature_map, str):
+        return _FEATURE_MAPS[feature_map](x.to(dtype))
+    return feature_map(x.to(dtype) if isinstance(feature_map, Exponential) else x).to(dtype)
+
+
+def _share(x: Tensor, heads: int) -> Tensor:
+    return x.repeat_interleave(heads // x.size(1), 1)

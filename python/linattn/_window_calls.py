@@ -1,0 +1,121 @@
+"""The window's operators, in the part of Python that TorchScript compiles.
+
+The three calls stand in for the public ones there. Their feature map is a name, and acts on
+``features`` where those are given: the query's, the key's and those of the state's keys.
+"""
+
+import torch
+from torch import Tensor
+
+from linattn import _library  # noqa: F401  (registers the operators)
+from linattn._window_state import WindowState
+
+Features = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int,
+    feature_map: str | None = "elu",
+    softmax_scale: float | None = None,
+    linear_log_weight: float | Tensor = 0.0,
+    eps: float = 1e-6,
+    key_padding_mask: Tensor | None = None,
+    sinks: int = 0,
+    cu_seqlens: Tensor | None = None,
+    features: Features = (None, None, None),
+) -> Tensor:
+    weight, head_weights = _split(linear_log_weight, query)
+    return torch.ops.linattn.windowed_attention(
+        query, key, value, window, sinks, feature_map, softmax_scale, weight, eps, key_padding_mask,
+        cu_seqlens, head_weights, features[0], features[1],
+    )  # fmt: skip
+
+
+def attend_with_state(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: WindowState | None = None,
+    window: int = -1,
+    feature_map: str | None = "elu",
+    softmax_scale: float | None = None,
+    linear_log_weight: float | Tensor = 0.0,
+    eps: float = 1e-6,
+    key_padding_mask: Tensor | None = None,
+    sinks: int = 0,
+    cu_seqlens: Tensor | None = None,
+    features: Features = (None, None, None),
+) -> tuple[Tensor, WindowState]:
+    weight, head_weights = _split(linear_log_weight, query)
+    parts: list[Tensor | None] = [None, None, None, None, None]
+    if state is not None:
+        parts[0], parts[1], parts[2], parts[3], parts[4] = state
+    out, kv, z, keys, values, length = torch.ops.linattn.windowed_attention_with_state(
+        query, key, value, parts[0], parts[1], parts[2], parts[3], parts[4], window, sinks,
+        feature_map, softmax_scale, weight, eps, key_padding_mask, cu_seqlens, head_weights,
+        features[0], features[1], features[2],
+    )  # fmt: skip
+    return out, WindowState(kv, z, keys, values, length)
+
+
+def step(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: WindowState,
+    window: int,
+    feature_map: str | None = "elu",
+    softmax_scale: float | None = None,
+    linear_log_weight: float | Tensor = 0.0,
+    eps: float = 1e-6,
+    key_padding_mask: Tensor | None = None,
+    sinks: int = 0,
+    slots: Tensor | None = None,
+    features: Features = (None, None, None),
+) -> Tensor:
+    """The key's features are those of :func:`leaving_key`."""
+    weight, head_weights = _split(linear_log_weight, query)
+    return torch.ops.linattn.windowed_decode_step(
+        query, key, value, state.kv, state.z, state.key, state.value, state.length, window, sinks,
+        feature_map, softmax_scale, weight, eps, key_padding_mask, slots, head_weights, features[0],
+        features[1],
+    )  # fmt: skip
+
+
+def _split(log_weight: float | Tensor, query: Tensor) -> tuple[float, Tensor | None]:
+    if isinstance(log_weight, Tensor):
+        weights = torch.atleast_1d(log_weight).to(query.device)
+        return 0.0, weights if weights.is_floating_point() else weights.float()
+    return log_weight, None
+
+
+# The two below feed a feature map. They pass over what does not fit, for the operator to report.
+
+
+def held_keys(key: Tensor, state: WindowState | None) -> Tensor | None:
+    """The state's keys, in the dtype of the new ones."""
+    if state is None or not _fits(state.key, key):
+        return None
+    return state.key.to(key.dtype)
+
+
+def leaving_key(
+    key: Tensor, state: WindowState, window: int, sinks: int, slots: Tensor | None
+) -> Tensor:
+    """The key that a step evicts from each sequence's window, if that is full."""
+    held = state.key
+    if window <= 0 or sinks < 0 or not _fits(held, key) or held.size(2) != sinks + window:
+        return key
+    oldest = held[:, :, sinks : sinks + 1]
+    if slots is not None and slots.dim() == 1 and held.size(0) > 0:
+        oldest = oldest.index_select(0, slots.to(key.device, torch.long).clamp(0, held.size(0) - 1))
+    return oldest.to(key.dtype) if oldest.shape == key.shape else key
+
+
+def _fits(held: Tensor, key: Tensor) -> bool:
+    if held.dim() != 4 or key.dim() != 4 or held.device != key.device:
+        return False
+    return held.size(1) == key.size(1) and held.size(3) == key.size(3)
