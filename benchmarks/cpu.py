@@ -13,6 +13,7 @@ import cpu_models
 import cpu_rules
 import cpu_scans
 import cpu_steps
+import cpu_window
 import onnxruntime
 import peers
 import plain
@@ -37,7 +38,7 @@ from timing import (
     with_backward,
 )
 from torch import Tensor
-from torch.nn.functional import elu, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import linattn
 
@@ -153,33 +154,6 @@ def compare_lengths(arguments: argparse.Namespace) -> None:
     print(f"\nDrew {arguments.plot}")
 
 
-def compare_window(_: argparse.Namespace) -> None:
-    inputs = random_tokens((1, 8, 16384, 64))
-    windowed = partial(linattn.windowed_attention, window=64)
-    query, key, value = (x.double() for x in inputs)
-    near = (query[:, :, -1:] @ key[:, :, -64:].mT / 8).exp()
-    far = (elu(query[:, :, -1:]) + 1) @ (elu(key[:, :, :-64]) + 1).mT
-    weights = torch.cat([far, near], 3)
-    last = weights @ value / weights.sum(3, keepdim=True)
-    require_close("windowed_attention", windowed(*inputs)[:, :, -1:], last, 1e-5)
-
-    def rows() -> Rows:
-        attends = {"linattn": windowed, "SDPA": softmax}
-        forward: dict[str, Call] = {name: partial(f, *inputs) for name, f in attends.items()}
-        training: dict[str, Call] = {
-            name: with_backward(f, inputs, inputs[2]) for name, f in attends.items()
-        }
-        for name, calls in {"forward": forward, "with backward": training}.items():
-            times = best_times(calls, rounds=3)
-            yield [
-                name,
-                *map(milliseconds, times.values()),
-                against(times["SDPA"] / times["linattn"], 5),
-            ]
-
-    print_table("A window of 64 at 1,8,16384,64, ms", ["", "linattn", "SDPA", "against it"], rows())
-
-
 def extra_memory(shape: Shape) -> float:
     """Of a forward and backward call, as a share of the inputs."""
     inputs = random_tokens(shape)
@@ -244,7 +218,7 @@ SECTIONS = {
     "heads": lambda _: cpu_heads.compare(),
     "conv": lambda _: cpu_conv.compare(),
     "models": lambda _: cpu_models.compare(),
-    "window": compare_window,
+    "window": lambda _: cpu_window.compare(),
     "decode": lambda _: cpu_steps.compare(),
     "scaling": measure_scaling,
     "drift": measure_drift,

@@ -13,6 +13,7 @@ import gpu_conv
 import gpu_fla
 import gpu_peers
 import gpu_scans
+import gpu_window
 import torch
 from gpu_cases import (
     BOUNDS,
@@ -146,7 +147,7 @@ def main() -> None:
         default="cuda",
         help="cpu rehearses this script on small shapes",
     )
-    parts = [*RULES, "conv", "scans"]
+    parts = [*RULES, "conv", "scans", "window"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="these rules")
     parser.add_argument(
         "--tuning",
@@ -183,6 +184,8 @@ def main() -> None:
         ours.wrong += gpu_conv.compare(device, card)
     if "scans" in arguments.only:
         ours.wrong += gpu_scans.compare(device, card)
+    if "window" in arguments.only:
+        ours.wrong += gpu_window.compare(device, card)
     compare_with_torch(ours, device, card)
     compare_with_fla(ours, device, card, arguments.tuning, deadline)
     if ours.wrong:

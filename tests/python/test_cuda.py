@@ -5,6 +5,7 @@ import pytest
 import rwkv7_contract
 import scan_contract
 import torch
+import window_contract
 from contract import (
     BF16,
     BOUNDS,
@@ -124,6 +125,21 @@ def test_every_kernel_of_the_scans(device, name, dtype, channels):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(BF16, 64), (F16, 72), (BF16, 20), (F32, 136), (F64, 5)], ids=short
+)
+def test_every_kernel_of_the_window(device, dtype, size):
+    inputs = tokens((1, 1, 200, size), device, dtype, heads=(2, 1))
+    options = {"window": 70, "sinks": 3, "linear_log_weight": -5.0}
+    state = window_contract.used_state(inputs, [2, 90], **options)
+    window_contract.check(inputs, **options)
+    window_contract.check(
+        inputs, state, key_padding_mask=random_mask((1, 200), 0.2, device),
+        cu_seqlens=torch.tensor([0, 9, 190], device=device), **options,
+    )  # fmt: skip
+    window_contract.check_decode([x[:, :, :2] for x in inputs], state.select([1]), **options)
+
+
 @pytest.mark.parametrize("rule", ["token", "delta+channel"])
 def test_every_kernel_with_values_first(device, rule):
     inputs = tokens((2, 1, 2, 140), device, BF16, value_dim=70)
@@ -216,6 +232,39 @@ def test_a_graph_replays_a_scan_on_new_offsets(gpu, name):
     offsets.copy_(torch.tensor([0, 700, 811]))
     graph.replay()
     assert all(map(torch.equal, results, scan()))
+
+
+@single_and_half
+def test_a_graph_replays_the_window_on_a_new_mask_and_offsets(gpu, dtype):
+    inputs, mask = tokens((1, 2, 900, 64), gpu, dtype), random_mask((1, 900), 0.2, gpu)
+    offsets = torch.tensor([0, 100, 900], device=gpu)
+
+    def attend():
+        own = [x.detach().requires_grad_() for x in inputs]
+        options = {"window": 64, "sinks": 4, "key_padding_mask": mask, "cu_seqlens": offsets}
+        out = linattn.windowed_attention(*own, **options)
+        return out.detach(), *torch.autograd.grad(out, own, out.detach())
+
+    graph, results = captured(attend)
+    offsets.copy_(torch.tensor([0, 700, 811]))
+    mask.copy_(random_mask((1, 900), 0.5, gpu))
+    graph.replay()
+    assert all(map(torch.equal, results, attend()))
+
+
+def test_a_graph_of_windowed_steps_follows_new_slots(gpu):
+    token, slots = tokens((2, 2, 1, 64), gpu, BF16), torch.tensor([0, 1], device=gpu)
+    options = {"window": 8, "sinks": 2}
+    pool = window_contract.used_state(token, [0, 5, 20], **options)
+    graph, out = captured(
+        lambda: linattn.windowed_decode_step(*token, pool, slots=slots, **options)
+    )
+    eager = pool.clone()
+    for rows in ([2, -1], [1, 3]):  # 3 is outside the pool
+        slots.copy_(torch.tensor(rows))
+        graph.replay()
+        assert torch.equal(out, linattn.windowed_decode_step(*token, eager, slots=slots, **options))
+    assert all(map(torch.equal, pool, eager))
 
 
 def test_a_graph_of_steps_follows_new_slots(gpu):
