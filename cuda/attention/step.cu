@@ -38,7 +38,7 @@ class Step {
   static constexpr int kSecondSize = kWritesTwice ? kMaxDim : 1;
 
  public:
-  struct Shared {
+  struct alignas(16) Shared {  // the compiler may load whole packs at its end
     T query[kMaxDim];  // after phi, but for the factor of "l2norm"
     T key[kMaxDim];    // likewise
     T value[kMaxDim];

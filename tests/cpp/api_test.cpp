@@ -141,6 +141,26 @@ TEST(Scans, ContinueByAStep) {
                c10::ValueError);
 }
 
+TEST_F(Api, TheWindowIsSoftmaxAndContinuesByAStep) {
+  const at::Tensor scores = query.matmul(key.mT()).div(2).exp().tril();
+  value.requires_grad_();
+  windowed_attention(query, key, value, 7, {.sinks = 2}).sum().backward();
+  EXPECT_TRUE(value.grad().select(3, 0).allclose(scores.div(scores.sum(3, true)).sum(2)));
+  value.requires_grad_(false);
+
+  const auto first = [](const at::Tensor& x) { return x.narrow(2, 0, 8); };
+  const auto last = [](const at::Tensor& x) { return x.narrow(2, 8, 1); };
+  const WindowOptions options{.sinks = 1, .linear_log_weight = -2};
+  auto [out, state] =
+      windowed_attention_with_state(first(query), first(key), first(value), {}, 3, options);
+  const at::Tensor whole = windowed_attention(query, key, value, 3, options);
+  EXPECT_TRUE(out.allclose(first(whole)));
+  EXPECT_TRUE(windowed_decode_step(last(query), last(key), last(value), state, 3, options)
+                  .allclose(last(whole)));
+  EXPECT_TRUE(state.key.equal(key.index_select(2, torch::tensor({0, 6, 7, 8}))));
+  EXPECT_THROW(windowed_attention(query, key, value, 3, {.slots = state.length}), c10::ValueError);
+}
+
 TEST(Module, IsAnOrdinaryTorchModule) {
   nn::LinearAttention layer(nn::LinearAttentionOptions{
       .embed_dim = 8, .num_heads = 4, .is_causal = false, .num_kv_heads = 2, .bias = false});

@@ -7,6 +7,7 @@
 #include "attention/problem.h"
 #include "conv/problem.h"
 #include "scan/plan.h"
+#include "window/gather.h"
 
 namespace linattn::test {
 
@@ -18,6 +19,8 @@ struct Backend {
   std::function<std::int64_t(const conv::Problem&)> share_count;
   std::function<scan::Plan(const scan::Problem&)> plan_scan;
   std::function<void(const scan::Problem&, const scan::Plan&)> run_scan;
+  std::function<void(const window::Problem&, window::Pass)> window_pass;
+  std::function<void(const window::Gather&)> window_gather;
 };
 
 }  // namespace linattn::test

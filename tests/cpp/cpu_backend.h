@@ -6,6 +6,7 @@
 #include "cpu/attention/backend.h"
 #include "cpu/conv/backend.h"
 #include "cpu/scan/backend.h"
+#include "cpu/window/backend.h"
 
 namespace linattn::test {
 
@@ -17,7 +18,8 @@ inline void run_on_new_threads(int workers, const std::function<void()>& work) {
 
 inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& kernels,
                           const cpu::conv::Kernels& conv_kernels,
-                          const cpu::scan::Kernels& scan_kernels) {
+                          const cpu::scan::Kernels& scan_kernels,
+                          const cpu::window::Kernels& window_kernels) {
   static constexpr cpu::Threads kThreads{3, run_on_new_threads};
   return {
       std::string(name),
@@ -28,7 +30,11 @@ inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& 
       [](const scan::Problem& problem) { return cpu::scan::plan_for(problem, kThreads.count); },
       [&](const scan::Problem& problem, const scan::Plan& plan) {
         cpu::scan::run(problem, plan, kThreads, scan_kernels);
-      }};
+      },
+      [&](const window::Problem& problem, window::Pass pass) {
+        cpu::window::run(problem, pass, kThreads, window_kernels);
+      },
+      [&](const window::Gather& gather) { cpu::window::run(gather, kThreads, window_kernels); }};
 }
 
 }  // namespace linattn::test

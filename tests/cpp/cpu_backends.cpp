@@ -19,7 +19,8 @@ std::vector<Backend> backends() {
   std::vector<Backend> all;
   for (const cpu::Isa isa : cpu::supported_isas()) {
     all.push_back(backend_of(name_of(isa), cpu::attention::kernels_for(isa),
-                             cpu::conv::kernels_for(isa), cpu::scan::kernels_for(isa)));
+                             cpu::conv::kernels_for(isa), cpu::scan::kernels_for(isa),
+                             cpu::window::kernels_for(isa)));
   }
   return all;
 }

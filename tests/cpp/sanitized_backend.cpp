@@ -15,13 +15,17 @@ namespace linattn::cpu::scan::wide {
 extern const Kernels kKernels;
 }
 
+namespace linattn::cpu::window::wide {
+extern const Kernels kKernels;
+}
+
 namespace linattn::test {
 
 std::vector<Backend> backends() {
   return {backend_of("wide", cpu::attention::wide::kKernels, cpu::conv::wide::kKernels,
-                     cpu::scan::wide::kKernels),
+                     cpu::scan::wide::kKernels, cpu::window::wide::kKernels),
           backend_of("wide_paired", cpu::attention::wide::kPairedKernels, cpu::conv::wide::kKernels,
-                     cpu::scan::wide::kKernels)};
+                     cpu::scan::wide::kKernels, cpu::window::wide::kKernels)};
 }
 
 }  // namespace linattn::test

@@ -7,6 +7,7 @@
 #include "cuda/attention/tensor_core/staged/plan.h"
 #include "cuda/conv/backend.h"
 #include "cuda/scan/backend.h"
+#include "cuda/window/backend.h"
 #include "emulator.h"
 
 namespace linattn::test {
@@ -40,7 +41,16 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     cuda::scan::run(problem, plan, nullptr);
   };
-  return {name, attend, step, convolve, share_count, plan_scan, run_scan};
+  const auto window_pass = [=](const window::Problem& problem, window::Pass pass) {
+    emulator::settings = card;
+    cuda::window::run(problem, pass, nullptr);
+  };
+  const auto window_gather = [=](const window::Gather& gather) {
+    emulator::settings = card;
+    cuda::window::run(gather, nullptr);
+  };
+  return {name,      attend,   step,        convolve,     share_count,
+          plan_scan, run_scan, window_pass, window_gather};
 }
 
 TEST(Launch, TheOrderOfBlocksAndWarpsChangesNoBit) {
@@ -236,6 +246,19 @@ TEST(Launch, HalfPrecisionHeadsUpTo256TakeTensorCores) {
       problem.key_dim = size;
       EXPECT_EQ(cuda::attention::kernels_for(problem),
                 dtype == DType::kFloat32 ? kGeneral : kernels);
+    }
+  }
+}
+
+TEST(Launch, TheWindowOfAModelTakesTensorCores) {
+  window::Problem problem;
+  problem.value.width = 64;
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    for (const int width : {8, 20, 80, 128, 136}) {
+      problem.dtype = dtype;
+      problem.key.width = width;
+      EXPECT_EQ(cuda::window::fits_tensor_cores(problem),
+                dtype != DType::kFloat32 && width != 20 && width != 136);
     }
   }
 }
