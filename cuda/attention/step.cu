@@ -39,8 +39,8 @@ class Step {
 
  public:
   struct alignas(16) Shared {  // the compiler may load whole packs at its end
-    T query[kMaxDim];  // after phi, but for the factor of "l2norm"
-    T key[kMaxDim];    // likewise
+    T query[kMaxDim];          // after phi, but for the factor of "l2norm"
+    T key[kMaxDim];            // likewise
     T value[kMaxDim];
     T second_reader[kSecondSize];  // a, b and S^T a
     T second_key[kSecondSize];

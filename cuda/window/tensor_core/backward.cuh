@@ -7,6 +7,9 @@ namespace linattn::cuda::window {
 
 template <class V>
 class Gradient {
+  // Tiles of other tokens that share each load of the own ones from shared memory.
+  static constexpr int kAtOnce = V::kHoldsOwn ? 1 : 2;
+
  public:
   LINATTN_DEVICE explicit Gradient(const Problem& problem) : problem_(problem) {}
 
@@ -20,22 +23,28 @@ class Gradient {
     typename V::Sums value_grads = {};
     for_each_stage(problem_, feed, [&](typename V::Stage& stage, const Reach& reach, int first) {
 #pragma unroll 1
-      for (int n = 0; n < V::kStage / kTile; ++n) {
-        if (!reach.meets_any(first + n * kTile)) continue;
-        const Floats products = of_scores.dots(stage, n);
-        const Floats dots = of_values.dots(stage, n);
-        const Floats scores = reach.scores(products, scale * kLog2E, first + n * kTile);
-        Floats shares;
-        Floats score_grads;
+      for (int top = 0; top < V::kStage / kTile; top += kAtOnce) {
+        if (!reach.meets_any(first + top * kTile, kAtOnce * kTile)) continue;
+        Floats products[kAtOnce];
+        Floats dots[kAtOnce];
+        of_scores.template multiply<kAtOnce>(stage, top, products);
+        of_values.template multiply<kAtOnce>(stage, top, dots);
 #pragma unroll
-        for (int e = 0; e < kPerLane; ++e) {
-          const QueryTerms<float> query =
-              V::kOwnsKeys ? stage.terms[n * kTile + column_of(e)] : own_terms[e / 2 % 2];
-          shares.x[e] = ptx::exp2(scores[e] - query.shift) * query.factor;
-          score_grads.x[e] = shares[e] * (dots[e] - query.delta);
+        for (int n = 0; n < kAtOnce; ++n) {
+          const int tile = top + n;
+          const Floats scores = reach.scores(products[n], scale * kLog2E, first + tile * kTile);
+          Floats shares;
+          Floats score_grads;
+#pragma unroll
+          for (int e = 0; e < kPerLane; ++e) {
+            const QueryTerms<float> query =
+                V::kOwnsKeys ? stage.terms[tile * kTile + column_of(e)] : own_terms[e / 2 % 2];
+            shares.x[e] = ptx::exp2(scores[e] - query.shift) * query.factor;
+            score_grads.x[e] = shares[e] * (dots[n][e] - query.delta);
+          }
+          accumulate<V>(grads, score_grads, stage, Operand::kScores, tile);
+          if (V::kOwnsKeys) accumulate<V>(value_grads, shares, stage, Operand::kValues, tile);
         }
-        accumulate<V>(grads, score_grads, stage, Operand::kScores, n);
-        if (V::kOwnsKeys) accumulate<V>(value_grads, shares, stage, Operand::kValues, n);
       }
     });
     __syncthreads();

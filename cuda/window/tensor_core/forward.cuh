@@ -23,7 +23,8 @@ class Output {
 #pragma unroll
       for (int n = 0; n < kTiles; ++n) {
         if (!reach.meets_any(first + n * kTile)) continue;
-        scores[n] = reach.scores(queries.dots(stage, n), factor, first + n * kTile);
+        queries.template multiply<1>(stage, n, &scores[n]);
+        scores[n] = reach.scores(scores[n], factor, first + n * kTile);
 #pragma unroll
         for (int e = 0; e < kPerLane; ++e)
           highest.x[e / 2 % 2] = std::fmax(highest[e], scores[n][e]);

@@ -70,7 +70,7 @@ LINATTN_DEVICE void for_each_stage(const Problem& problem, Feed<V>& feed, Meet m
 template <class V, Operand kOperand>
 class OwnTiles {
   static constexpr int kIndex = static_cast<int>(kOperand);
-  static constexpr bool kHeld = V::kWidth == 64 || V::kPass == Pass::kOutput;
+  static constexpr bool kHeld = V::kHoldsOwn;
 
  public:
   LINATTN_DEVICE OwnTiles() {
@@ -78,14 +78,18 @@ class OwnTiles {
     for (int c = 0; kHeld && c < V::kChannelTiles; ++c) held_[c] = loaded(c);
   }
 
-  // own . other, for a tile of a stage's tokens
-  LINATTN_DEVICE Floats dots(typename V::Stage& stage, int tile) const {
-    Floats sum{};
+  // own . other, for kCount tiles of a stage's tokens from `first` on
+  template <int kCount>
+  LINATTN_DEVICE void multiply(typename V::Stage& stage, int first, Floats* dots) const {
 #pragma unroll
-    for (int c = 0; c < V::kChannelTiles; ++c)
-      add_product(sum, kHeld ? held_[kHeld ? c : 0] : loaded(c),
-                  stage.operands[kIndex].tile(tile, c, Side::kRight));
-    return sum;
+    for (int n = 0; n < kCount; ++n) dots[n] = {};
+#pragma unroll
+    for (int c = 0; c < V::kChannelTiles; ++c) {
+      const typename V::Half own = kHeld ? held_[kHeld ? c : 0] : loaded(c);
+#pragma unroll
+      for (int n = 0; n < kCount; ++n)
+        add_product(dots[n], own, stage.operands[kIndex].tile(first + n, c, Side::kRight));
+    }
   }
 
  private:
