@@ -2,12 +2,12 @@ import math
 
 import pytest
 import torch
-from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short, tokens
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, random_mask, short, tokens
 from matplotlib import pyplot
 from torch.nn.functional import cosine_similarity, elu, scaled_dot_product_attention
 
 import linattn
-from linattn.feature_maps import RandomFeatures
+from linattn.feature_maps import Learned, RandomFeatures
 from linattn.parity import compare
 
 FIGURES = (
@@ -125,4 +125,31 @@ def test_nothing_to_compare():
 def test_gates_are_refused():
     x = torch.zeros(1, 2, 4, 8)
     with pytest.raises(ValueError, match="log_decay must be None"):
-        linattn.parity.compare(x, x, x, is_causal=True, log_decay=-x)
+        compare(x, x, x, is_causal=True, log_decay=-x)
+
+
+@pytest.mark.parametrize("feature_map", ["elu", None, Learned(2, 8, 6)], ids=["elu", "none", "map"])
+def test_a_window_is_measured_by_its_own_weights(feature_map):
+    query, key, _ = tokens((1, 2, 40, 8), "cpu", heads=(4, 2))
+    mask = random_mask((1, 40), 0.2, "cpu")
+    options = {"window": 5, "sinks": 2, "feature_map": feature_map, "softmax_scale": 0.5}
+    options |= {"key_padding_mask": mask, "cu_seqlens": torch.tensor([0, 15, 40])}
+    options["linear_log_weight"] = torch.tensor([-3.0, -1.0])
+    one_hot = torch.eye(40).expand(1, 2, 40, 40)  # makes the outputs the weights
+    report = compare(query, key, one_hot, is_causal=True, **options)
+    ours = linattn.windowed_attention(query, key, one_hot, **options)[0]
+    softmax = linattn.windowed_attention(query, key, one_hot, **options | {"window": 40})[0]
+    assert_within(report.linear_map, ours, 1e-5)
+    error = (ours - softmax).flatten(1).norm(dim=1) / softmax.flatten(1).norm(dim=1)
+    assert_within(report.output_error, error, 1e-5)
+    assert report.drift.max() < 1e-5
+
+
+def test_a_whole_window_has_no_gap_and_a_window_must_be_causal():
+    inputs = tokens((2, 2, 30, 8), "cpu")
+    report = compare(*inputs, is_causal=True, window=30)
+    assert report.output_error.max() < 1e-5
+    assert report.top_key_agreement.min() == 1
+    assert_within(report.linear_entropy, report.softmax_entropy, 1e-5)
+    with pytest.raises(ValueError, match="window needs is_causal=True"):
+        compare(*inputs, window=30)
