@@ -1,6 +1,7 @@
 """Times windowed attention on the CPU, against linear attention and softmax attention."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from memory import extra_resident_bytes
@@ -66,7 +67,7 @@ def whole_sequences() -> Rows:
 
 def steps() -> Rows:
     earlier, token = random_tokens((*STEP[:2], 100, STEP[3])), random_tokens(STEP)
-    options = {"window": NARROW, "linear_log_weight": LOG_WEIGHT}
+    options: dict[str, Any] = {"window": NARROW, "linear_log_weight": LOG_WEIGHT}
     _, state = linattn.windowed_attention_with_state(*earlier, **options)
     whole = (torch.cat(pair, 2).double() for pair in zip(earlier, token, strict=True))
     expected = linattn.reference.windowed_attention(*whole, **options)[:, :, -1:]

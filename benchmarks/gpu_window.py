@@ -1,6 +1,7 @@
 """Checks and times windowed attention on a GPU, beside linear attention and softmax attention."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from gpu_cases import BOUNDS
@@ -38,13 +39,14 @@ def whole(inputs: list[Tensor], window: int, backward: bool) -> Contest:
 
 
 def step(token: list[Tensor], window: int) -> Contest:
+    query, key, value = token
     earlier = [torch.randn_like(x.expand(-1, -1, 2 * window, -1)) for x in token]
-    options = {"window": window, "sinks": SINKS, "linear_log_weight": LOG_WEIGHT}
-    _, state = linattn.windowed_attention_with_state(*earlier, **options)
+    options: dict[str, Any] = {"window": window, "sinks": SINKS, "linear_log_weight": LOG_WEIGHT}
+    _, state = linattn.windowed_attention_with_state(earlier[0], earlier[1], earlier[2], **options)
     linear_state = linattn.State(state.kv, state.z).clone()
     calls: list[Pass] = [
-        lambda: (linattn.windowed_decode_step(*token, state, **options),),
-        lambda: (linattn.decode_step(*token, linear_state),),
+        lambda: (linattn.windowed_decode_step(query, key, value, state, **options),),
+        lambda: (linattn.decode_step(query, key, value, linear_state),),
     ]
     both = [torch.cat(pair, 2) for pair in zip(earlier, token, strict=True)]
     return calls, [expected_results(both, both[2], window, SINKS)[0][:, :, -1:]]

@@ -1,4 +1,4 @@
-"""The float64 results of a long windowed call at its last tokens, which no earlier query affects."""
+"""A long windowed call's float64 results at its last tokens, which no earlier query affects."""
 
 from collections.abc import Sequence
 

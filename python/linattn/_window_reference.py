@@ -16,8 +16,9 @@ from linattn._window_state import WindowState
 
 def windowed_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """See :func:`linattn.windowed_attention`."""
-    sizes = {name: min(options[name], key.size(2) + 1) for name in {"window", "sinks"} & {*options}}
-    return windowed_attention_with_state(query, key, value, **options | sizes)[0]
+    for name in {"window", "sinks"} & options.keys():  # so that the state stays small
+        options[name] = min(options[name], key.size(2) + 1)
+    return windowed_attention_with_state(query, key, value, **options)[0]
 
 
 def windowed_attention_with_state(

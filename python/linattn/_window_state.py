@@ -14,9 +14,9 @@ class WindowState(NamedTuple):
     """The sinks and the window of N sequences, and the linear state of all tokens between them.
 
     ``kv`` and ``z`` are as in :class:`State`. ``key`` is ``[N, Hk, sinks + window, K]``, before φ,
-    and ``value`` is ``[N, H, sinks + window, V]``, both in the dtype of ``kv``. The sinks fill their
-    rows from the first on, and the window's newest token is in the last row. ``length`` is int64
-    ``[N]``: how many rows of both kinds are filled.
+    and ``value`` is ``[N, H, sinks + window, V]``, both in the dtype of ``kv``. The sinks fill
+    their rows from the first on, and the window's newest token is in the last row. ``length`` is
+    int64 ``[N]``: how many rows of both kinds are filled.
     """
 
     kv: Tensor

@@ -23,8 +23,6 @@ struct Variant {
   static constexpr int kStage = kWidth == 64 ? 64 : 32;  // other tokens
   static constexpr int kOwnOperands = kPass == Pass::kOutput ? 1 : 2;
   static constexpr bool kHoldsOwn = kWidth == 64 || kPass == Pass::kOutput;  // in registers
-  // On one multiprocessor, as far as the registers go.
-  static constexpr int kResidentBlocks = (kWidth == 64 ? 4 : 3) - (kOwnsKeys ? 1 : 0);
 
   using Half = Halves<kDType>;
   using OwnTask = Task<kOwnsKeys>;

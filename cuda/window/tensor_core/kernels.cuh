@@ -6,8 +6,18 @@
 
 namespace linattn::cuda::window {
 
+// On one multiprocessor, as far as the registers go. Narrow heads fit one more only on Hopper.
+#if __CUDA_ARCH__ == 900
+inline constexpr int kNarrowBlocks = 4;
+#else
+inline constexpr int kNarrowBlocks = 3;
+#endif
 template <class V>
-__global__ void __launch_bounds__(kThreads, V::kResidentBlocks)
+inline constexpr int kResidentBlocks =
+    (V::kWidth == 64 ? kNarrowBlocks : 3) - (V::kOwnsKeys ? 1 : 0);
+
+template <class V>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<V>)
     tensor_core_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Tasks tasks,
                        Pass pass) {
   if (thread_index() == 0) V::memory().task = {problem, pass, tasks, blockIdx.x};
