@@ -75,7 +75,8 @@ std::vector<TensorMember> results_of(const Table& table, Form form) {
 }
 
 // In the order of AnyMember.
-constexpr std::array kTypeNames{"Tensor", "bool", "int", "float", "float?", "str", "str?"};
+constexpr std::array kTypeNames{"Tensor", "bool", "int",  "float",
+                                "float?", "str",  "str?", "SymInt"};
 static_assert(kTypeNames.size() == std::variant_size_v<AnyMember>);
 
 }  // namespace

@@ -36,7 +36,7 @@ using TensorMember = Member<at::Tensor>;  // an undefined tensor stands for None
 // The member's type is the argument's type in the schemas.
 using AnyMember = std::variant<TensorMember, Member<bool>, Member<std::int64_t>, Member<double>,
                                Member<std::optional<double>>, Member<std::string>,
-                               Member<std::optional<std::string>>>;
+                               Member<std::optional<std::string>>, Member<c10::SymInt>>;
 
 // What autocast does to a floating tensor other than a float64 one.
 enum class Autocast : std::uint8_t {

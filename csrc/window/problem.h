@@ -21,7 +21,7 @@ LINATTN_INLINE constexpr bool owns_keys(Pass pass) {
   return pass == Pass::kSinkGrad || pass == Pass::kKeyGrad;
 }
 
-// The passes add to these, in the tokens' dtype.
+// The passes add to these, each in the dtype of its operand.
 struct Gradients {
   Rows query;       // a head for each output head
   HistoryRows key;  // a head for each value head, as have all below

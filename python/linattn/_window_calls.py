@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from linattn import _library  # noqa: F401  (registers the operators)
+from linattn._state import widen
 from linattn._window_state import WindowState
 
 Features = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -52,12 +53,17 @@ def attend_with_state(
     weight, head_weights = _split(linear_log_weight, query)
     parts: list[Tensor | None] = [None, None, None, None, None]
     if state is not None:
-        parts[0], parts[1], parts[2], parts[3], parts[4] = state
+        parts[0], parts[1], parts[4] = state.kv, state.z, state.length.long()
+        parts[2], parts[3] = widen(state.key), widen(state.value)
     out, kv, z, keys, values, length = torch.ops.linattn.windowed_attention_with_state(
         query, key, value, parts[0], parts[1], parts[2], parts[3], parts[4], window, sinks,
         feature_map, softmax_scale, weight, eps, key_padding_mask, cu_seqlens, head_weights,
         features[0], features[1], features[2],
     )  # fmt: skip
+    if kv.requires_grad and not _needs_gradient([key, value, features[1], features[2]], parts):
+        # Only the output depends on the query and the weight. Autograd cannot tell, and a state
+        # that held on to this call would fail the next call's backward pass.
+        kv, z, keys, values = kv.detach(), z.detach(), keys.detach(), values.detach()
     return out, WindowState(kv, z, keys, values, length)
 
 
@@ -85,6 +91,14 @@ def step(
     )  # fmt: skip
 
 
+def _needs_gradient(tokens: list[Tensor | None], state: list[Tensor | None]) -> bool:
+    needs = any([x is not None and x.requires_grad for x in tokens + state])  # noqa: C419
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        # A transform hides what an outer one needs.
+        needs = needs or torch._C._are_functorch_transforms_active()
+    return needs
+
+
 def _split(log_weight: float | Tensor, query: Tensor) -> tuple[float, Tensor | None]:
     if isinstance(log_weight, Tensor):
         weights = torch.atleast_1d(log_weight).to(query.device)
@@ -92,14 +106,15 @@ def _split(log_weight: float | Tensor, query: Tensor) -> tuple[float, Tensor | N
     return log_weight, None
 
 
-# The two below feed a feature map. They pass over what does not fit, for the operator to report.
+# The two below feed a feature map, with copies, since that may work in place or return its input.
+# They pass over what does not fit, for the operator to report.
 
 
 def held_keys(key: Tensor, state: WindowState | None) -> Tensor | None:
     """The state's keys, in the dtype of the new ones."""
     if state is None or not _fits(state.key, key):
         return None
-    return state.key.to(key.dtype)
+    return state.key.to(key.dtype, copy=True)
 
 
 def leaving_key(
@@ -112,7 +127,7 @@ def leaving_key(
     oldest = held[:, :, sinks : sinks + 1]
     if slots is not None and slots.dim() == 1 and held.size(0) > 0:
         oldest = oldest.index_select(0, slots.to(key.device, torch.long).clamp(0, held.size(0) - 1))
-    return oldest.to(key.dtype) if oldest.shape == key.shape else key
+    return oldest.to(key.dtype, copy=True) if oldest.shape == key.shape else key
 
 
 def _fits(held: Tensor, key: Tensor) -> bool:

@@ -14,6 +14,8 @@ from linattn._state import widen
 from linattn._transforms import autocast, without_autocast
 from linattn._window_state import WindowState
 
+_WIDEST = 1 << 60  # stands for any window beyond the length, math.inf included
+
 
 class SeparateMaps(NamedTuple):
     """A feature map for the queries and another for the keys. Like ``Learned``, they are given
@@ -55,6 +57,10 @@ def windowed_attention(
             :class:`linattn.nn.WindowedAttention` learns it.
         eps: added to the denominator if ``window`` and ``sinks`` are both 0.
     """
+    if isinstance(window, int | float) and window > (
+        key.size(2) if isinstance(window, float) else _WIDEST
+    ):
+        window = _WIDEST
     return _run(
         calls.attend, query, key, value, None, window, sinks, feature_map, softmax_scale, eps,
         linear_log_weight=linear_log_weight, key_padding_mask=key_padding_mask,
@@ -83,7 +89,7 @@ def windowed_attention_with_state(
     It takes any number of tokens and leaves ``state`` alone. Gradients pass through both states.
     """
     if state is not None:
-        check_type(state)
+        _check_type(state)
     return _run(
         calls.attend_with_state, query, key, value, state, window, sinks, feature_map,
         softmax_scale, eps, linear_log_weight=linear_log_weight, key_padding_mask=key_padding_mask,
@@ -112,22 +118,14 @@ def windowed_decode_step(
     The options are those of :func:`windowed_attention`, and ``slots`` is as for
     :func:`decode_step`.
     """
-    check_type(state)
+    _check_type(state)
     return _run(
         calls.step, query, key, value, state, window, sinks, feature_map, softmax_scale, eps,
         linear_log_weight=linear_log_weight, key_padding_mask=key_padding_mask, slots=slots,
     )  # fmt: skip
 
 
-def attend(q, k, v, state, *, query_map, key_map, in_place=False, **options):  # TEMPORARY
-    maps = SeparateMaps(query_map, key_map)
-    if in_place:
-        options.pop("cu_seqlens", None)
-        return windowed_decode_step(q, k, v, state, feature_map=maps, **options), state
-    return windowed_attention_with_state(q, k, v, state, feature_map=maps, **options)
-
-
-def check_type(state: object) -> None:
+def _check_type(state: object) -> None:
     if not isinstance(state, WindowState):
         raise TypeError(f"linattn: state must be a WindowState, got {type(state).__name__}")
 
@@ -156,10 +154,10 @@ def _run(
     for name, x in (("key", key), ("value", value)):
         if x.dtype != dtype:
             raise TypeError(f"linattn: {name} must have query's dtype, {dtype}, got {x.dtype}")
-    if is_named:
-        features = (None if feature_map is None else query, None, None)
-    else:
-        tokens = zero_ignored(query, key, options["key_padding_mask"], options.get("cu_seqlens"))
+    if isinstance(softmax_scale, Tensor):
+        query, key, value = map(widen, (query, key, value))
+    tokens = zero_ignored(query, key, options["key_padding_mask"], options.get("cu_seqlens"))
+    if not is_named:
         if call is calls.step and state is not None:
             leaving = calls.leaving_key(tokens[1], state, window, sinks, options["slots"])
             features, eps = _map(feature_map, tokens[0], leaving, None, window + sinks, eps)
@@ -167,8 +165,11 @@ def _run(
             held = calls.held_keys(key, state)
             features, eps = _map(feature_map, *tokens, held, window + sinks, eps)
         feature_map = "identity"
-    if isinstance(softmax_scale, Tensor):  # it may need a gradient
-        query, softmax_scale = (widen(query) * softmax_scale).to(dtype), 1.0
+    if isinstance(softmax_scale, Tensor):  # it may need a gradient, or differ from head to head
+        query, softmax_scale = (tokens[0] * softmax_scale).to(query.dtype), 1.0
+        if feature_map is not None:
+            unscaled = tokens[0] if features[0] is None else features[0]
+            features = (unscaled.expand(*query.shape[:3], -1), *features[1:])
     if features[0] is not None:
         query, key, value = (x.to(features[0].dtype) for x in (query, key, value))
     with without_autocast(query):

@@ -257,6 +257,8 @@ def _drift(
         return function(*tokens, *state, key_padding_mask=ignored[:, begin:end], **options)
 
     is_windowed = "window" in options
+    for name in {"window", "sinks"} & options.keys():  # so that the state stays small
+        options[name] = min(options[name], key.size(2))
     with_state = windowed_attention_with_state if is_windowed else linear_attention_with_state
     step = windowed_decode_step if is_windowed else decode_step
     chunked, stepwise = [], []

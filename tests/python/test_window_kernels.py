@@ -28,6 +28,13 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
 each_kernel = pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
 
 
+@pytest.fixture(autouse=True)
+def fresh_memory_holds_nan(device):
+    torch.use_deterministic_algorithms(device == "cpu")
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def weights(heads, device):
     """With these, both parts matter beside elu features."""
     return torch.linspace(-6, -3, heads, device=device)
@@ -246,6 +253,16 @@ def test_ignored_tokens_leave_a_float32_state_exactly(device, dtype):
         *(x.to(dtype) for x in inputs), state, window=4, sinks=1, key_padding_mask=mask
     )
     assert all(map(torch.equal, final, state))
+
+
+def test_a_float32_states_gradient_keeps_its_range(device):
+    inputs = tokens((1, 1, 2, 8), device, F16)
+    state = used_state(inputs, [9], window=4, sinks=1)
+    _, final = windowed_attention_with_state(
+        *inputs, state._replace(key=state.key.requires_grad_()), window=4, sinks=1
+    )
+    (1e5 * final.key[:, :, :3].sum()).backward()
+    assert state.key.grad[0, 0, :, 0].tolist() == [1e5, 0, 0, 1e5, 1e5]
 
 
 def test_the_output_may_be_changed_in_place(device):

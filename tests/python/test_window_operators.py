@@ -40,11 +40,11 @@ def test_opcheck(device):
 
 def test_one_compilation_serves_every_length(device):
     def attend(x):
-        return linattn.windowed_attention(*x.transpose(2, 3), window=300, sinks=4)
+        return linattn.windowed_attention(*x.transpose(2, 3), window=x.size(2) // 2, sinks=4)
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(attend, backend=counter, fullgraph=True)
-    for length in (64, 65, 400):
+    for length in (64, 65, 200, 400):
         x = torch.randn(3, 1, length, 2, 8, device=device, requires_grad=True)
         results = [(out, *torch.autograd.grad(out.sum(), x)) for out in (compiled(x), attend(x))]
         assert all(map(torch.equal, *results))
@@ -75,7 +75,7 @@ class Attend(torch.nn.Module):
         last = linattn.windowed_decode_step(
             q[:, :, :1], k[:, :, :1], v[:, :, :1], state, window=5, sinks=2
         )
-        return out + last + linattn.windowed_attention(q, k, v, window=300), state.key
+        return out + last + linattn.windowed_attention(q, k, v, window=q.size(2)), state.key
 
 
 def masked(length):
@@ -162,9 +162,7 @@ BAD_ARGUMENTS = [
     ({"value": X[:1]}, ValueError, "value must have shape [B, H, T, V] = [2, 2, 1, 4]"),
     ({"state": STATE._replace(key=STATE.key[..., :3])}, ValueError, "state.key must have shape"),
     ({"state": STATE._replace(key=STATE.key[0])}, ValueError, "state.key must have shape"),
-    ({"state": STATE._replace(value=STATE.value.half())}, TypeError, "state.value must be float32"),
     ({"state": STATE._replace(z=STATE.z[:1])}, ValueError, "state.z must have shape [2, 2, 4]"),
-    ({"state": STATE._replace(length=STATE.length.int())}, TypeError, "state.length must be int64"),
     (
         {"state": STATE._replace(length=STATE.length[:1])},
         ValueError,
@@ -177,6 +175,8 @@ BAD_ARGUMENTS = [
 ]
 WHOLE = [({"cu_seqlens": torch.tensor([0, 1])}, ValueError, "cu_seqlens needs a batch of 1")]
 IN_PLACE = [
+    ({"state": STATE._replace(value=STATE.value.half())}, TypeError, "state.value must be float32"),
+    ({"state": STATE._replace(length=STATE.length.int())}, TypeError, "state.length must be int64"),
     (dict.fromkeys(("query", "key", "value"), X.repeat(1, 1, 2, 1)), ValueError, "takes one token"),
     ({"state": None}, TypeError, "state must be a WindowState, got NoneType"),
     ({"state": STATE._replace(value=STATE.key)}, ValueError, "state.key is updated in place and"),

@@ -72,7 +72,7 @@ def masked_inputs(length, device, dtype=F64, heads=None):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
-@pytest.mark.parametrize("window", [150, 151, 10**9])
+@pytest.mark.parametrize("window", [150, 151, 10**9, 10**30, math.inf])
 def test_a_whole_window_is_softmax_attention(device, dtype, window):
     assert_same(
         lambda *qkv: windowed_attention(*qkv, window=window),
@@ -166,6 +166,52 @@ def test_a_tensor_as_softmax_scale_gets_its_gradient(device):
         ),
         [torch.tensor(0.3, dtype=F64, device=device)],
     )
+
+
+def test_a_scale_for_each_head_ignores_the_packed_tail():
+    inputs = tokens((1, 2, 12, 8), "cpu", F64, heads=(1, 2))
+    inputs[0][:, :, 10:] = math.nan
+    options = {"window": 3, "cu_seqlens": torch.tensor([0, 10])}
+    assert_same(
+        lambda scale: windowed_attention(*inputs, softmax_scale=scale, **options),
+        lambda scale: linattn.reference.windowed_attention(*inputs, softmax_scale=scale, **options),
+        [torch.tensor([0.3, 0.1], dtype=F64).view(2, 1, 1)],
+    )
+
+
+def test_the_output_is_contiguous():
+    x = torch.randn(2, 20, 2, 8).transpose(1, 2)
+    assert windowed_attention(x, x, x, window=4).is_contiguous()
+
+
+def test_a_state_does_not_depend_on_the_weight():
+    inputs, weight, state = tokens((1, 2, 9, 4), "cpu"), torch.zeros(2, requires_grad=True), None
+    for _ in range(2):
+        out, state = windowed_attention_with_state(
+            *inputs, state, window=3, linear_log_weight=weight
+        )
+        out.sum().backward()
+    assert weight.grad.all()
+    assert not any(x.requires_grad for x in state)
+
+
+def test_a_state_may_come_in_smaller_dtypes():
+    inputs = tokens((1, 2, 9, 4), "cpu", BF16)
+    _, state = windowed_attention_with_state(*inputs, window=3)
+    small = WindowState(*state[:2], state.key.to(BF16), state.value.to(BF16), state.length.int())
+    outs = [windowed_attention_with_state(*inputs, x, window=3)[0] for x in (state, small)]
+    assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize("phi", [torch.nn.Identity(), torch.nn.ReLU(inplace=True)], ids=str)
+def test_a_map_never_gets_the_states_own_memory(phi):
+    inputs = [x.abs() for x in tokens((1, 1, 1, 4), "cpu")]
+    state = WindowState.zeros(1, 1, 4, 4, window=1)
+    state.key.fill_(-1), state.length.fill_(1)
+    expected, _ = windowed_attention_with_state(*inputs, state, window=1, feature_map=phi)
+    assert state.key.eq(-1).all()
+    out = linattn.windowed_decode_step(*inputs, state, window=1, feature_map=phi)
+    assert_within(out, expected, 1e-6)
 
 
 def test_float16_does_not_overflow(device):

@@ -45,6 +45,7 @@ class Runner {
     if (call_.feature_map) {
       const at::Tensor& far = call_.far.defined() ? call_.far : call_.out;
       denominators = empty_in_state_dtype(call_.query, call_.checked.per_token(1));
+      if (call_.slots.defined()) denominators.zero_();  // for the sequences that it skips
       LinearPart(backend_, call_, histories_).forward(far, denominators);
       problem_.far = views_.input(far);
       problem_.denominators = views_.input(denominators);
@@ -60,21 +61,13 @@ class Runner {
 
   // The linear part sets the gradients, and all else adds to them.
   void backward() {
-    const auto gradient_of = [](const HistoryTensors& of, const at::Tensor& tokens,
-                                const at::Tensor& state) {
-      const bool is_rounded = state.defined() && state.dtype() != of.state.dtype();
-      return HistoryTensors{tokens, is_rounded ? empty_like_given(of.state) : state};
-    };
-    const HistoryTensors keys = gradient_of(keys_, call_.grad_key, call_.grad_state_key);
-    const HistoryTensors values = gradient_of(values_, call_.grad_value, call_.grad_state_value);
+    const HistoryTensors keys{call_.grad_key, call_.grad_state_key};
+    const HistoryTensors values{call_.grad_value, call_.grad_state_value};
     start_gradients(find_deltas(), keys, values);
     histories_.scatter(Gather::What::kFinal, {keys, call_.grad_final_key},
                        {values, call_.grad_final_value});
     if (problem_.layout.sinks > 0) add_sink_grads(keys, values);
     add_token_grads(keys, values);
-    if (!call_.kv.defined()) return;
-    call_.grad_state_key.copy_(keys.state);
-    call_.grad_state_value.copy_(values.state);
   }
 
  private:
@@ -183,19 +176,23 @@ class Runner {
   }
 
   // No two tasks add to the same memory, so a head that several of them share gets a part for each.
+  // A state that was rounded for the kernels gets a part in that dtype too.
   void add_token_grads(const HistoryTensors& keys, const HistoryTensors& values) {
     std::vector<std::pair<at::Tensor, at::Tensor>> totals_and_parts;
-    const auto with_heads = [&](const at::Tensor& total, std::int64_t heads) {
-      if (!total.defined() || total.size(1) == heads) return total;
+    const auto target = [&](const at::Tensor& total, const at::Tensor& of, std::int64_t heads) {
+      if (!total.defined() || (total.size(1) == heads && total.dtype() == of.dtype())) return total;
       const std::array sizes{total.size(0), heads, total.size(2), total.size(3)};
-      return totals_and_parts.emplace_back(total, at::zeros(sizes, total.options())).second;
+      return totals_and_parts.emplace_back(total, at::zeros(sizes, of.options())).second;
     };
-    const std::int64_t value_heads = call_.value.size(1);
-    const HistoryTensors key_parts{with_heads(keys.tokens, value_heads),
-                                   with_heads(keys.state, value_heads)};
-    problem_.grad.query = views_.result(with_heads(call_.grad_query, heads_));
-    problem_.grad.key = key_parts.written(views_);
-    problem_.grad.value = values.written(views_);
+    const auto targets = [&](const HistoryTensors& totals, const HistoryTensors& of) {
+      const std::int64_t heads = call_.value.size(1);
+      return HistoryTensors{target(totals.tokens, of.tokens, heads),
+                            target(totals.state, of.state, heads)}
+          .written(views_);
+    };
+    problem_.grad.query = views_.result(target(call_.grad_query, call_.query, heads_));
+    problem_.grad.key = targets(keys, keys_);
+    problem_.grad.value = targets(values, values_);
     if (problem_.layout.state_rows() > 0) backend_.pass(problem_, Pass::kQueryGrad);
     if (problem_.layout.window > 0) backend_.pass(problem_, Pass::kKeyGrad);
     for (const auto& [total, parts] : totals_and_parts)

@@ -30,8 +30,8 @@ struct Checked {
 // Tensors that the call does not have are undefined.
 struct WindowCall final : Call {
   at::Tensor query, key, value, kv, z, state_key, state_value, length;
-  std::int64_t window = 0;
-  std::int64_t sinks = 0;
+  c10::SymInt window = 0;
+  c10::SymInt sinks = 0;
   std::optional<std::string> feature_map;
   std::optional<double> softmax_scale;
   double linear_log_weight = 0;

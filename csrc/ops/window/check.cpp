@@ -9,14 +9,20 @@ namespace linattn::ops::window {
 namespace {
 
 void check_options(const WindowCall& call) {
-  LINATTN_REQUIRE(call.window >= 0, "window must not be negative, got ", call.window);
-  LINATTN_REQUIRE(call.sinks >= 0, "sinks must not be negative, got ", call.sinks);
+  LINATTN_REQUIRE(holds(call.window.sym_ge(0)), "window must not be negative, got ", call.window);
+  LINATTN_REQUIRE(holds(call.sinks.sym_ge(0)), "sinks must not be negative, got ", call.sinks);
   LINATTN_REQUIRE(std::isfinite(call.softmax_scale.value_or(1)),
                   "softmax_scale must be finite, got ", call.softmax_scale.value_or(1));
   attention::check_eps(call.eps);
   LINATTN_REQUIRE(!call.feature_map || attention::parse_feature_map(*call.feature_map) !=
                                            attention::FeatureMap::kL2Norm,
                   "windowed attention needs non-negative features, got feature_map='l2norm'");
+}
+
+// Sizes too large to add are fine as long as no state is made.
+c10::SymInt addable(const c10::SymInt& size) {
+  constexpr std::int64_t kMost = std::int64_t{1} << 60;
+  return size.maybe_as_int().value_or(0) > kMost ? kMost : size;
 }
 
 void check_tokens(const WindowCall& call) {
@@ -118,9 +124,7 @@ void WindowCall::check() {
   const auto v = value.sym_sizes();
   const c10::SymInt sequences =
       form == Form::kStep ? count_state_rows(slots, q[0], kv) : count_sequences(cu_seqlens, q[0]);
-  // Sizes too large to add are fine as long as no state is made.
-  constexpr std::int64_t kMost = std::int64_t{1} << 60;
-  const std::int64_t rows = std::min(sinks, kMost) + std::min(window, kMost);
+  const c10::SymInt rows = addable(sinks) + addable(window);
   checked.out = {q[0], q[1] < v[1] ? v[1] : q[1], q[2], v[3]};
   checked.state_key = {sequences, key.sym_size(1), rows, q[3]};
   checked.state_value = {sequences, v[1], rows, v[3]};

@@ -35,8 +35,8 @@ Histories::Histories(const Backend& backend, const WindowCall& call)
   // Without a state to lay out, sizes beyond the length change nothing.
   const bool has_state = call.state_key.defined() || call.final_key.defined() ||
                          call.grad_final_key.defined() || call.grad_final_value.defined();
-  layout_.sinks = has_state ? call.sinks : std::min(call.sinks, length);
-  layout_.window = has_state ? call.window : std::min(call.window, length);
+  layout_.sinks = (has_state ? call.sinks : call.sinks.min(length)).expect_int();
+  layout_.window = (has_state ? call.window : call.window.min(length)).expect_int();
   if (call.length.defined())
     layout_.lengths = {call.length.const_data_ptr(), call.length.stride(0), true};
 

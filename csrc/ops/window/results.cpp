@@ -27,7 +27,7 @@ void allocate_gradients(WindowCall& call) {
 
 void WindowCall::allocate_results() {
   if (form == Form::kBackward) return allocate_gradients(*this);
-  out = empty_in_order_of(query, checked.out);
+  out = empty_in_dtype_of(query, checked.out);
   if (returns_state) {
     final_kv = empty_in_state_dtype(query, checked.kv);
     final_z = empty_in_state_dtype(query, checked.z());
