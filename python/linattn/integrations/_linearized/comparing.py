@@ -1,0 +1,103 @@
+"""``linattn.parity.compare`` on each layer of a model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linattn import parity
+from linattn._state import widen
+from linattn.integrations._linearized.converting import hybrids
+from linattn.integrations._linearized.hybrid import Hybrid
+from linattn.integrations._linearized.observing import (
+    Observation,
+    check_input_ids,
+    input_device,
+    observe,
+)
+from linattn.integrations._linearized.survey import survey
+
+_SET_BY_THE_MODEL = ("is_causal", "softmax_scale", "key_padding_mask", "cu_seqlens")
+
+
+class Reports(Mapping[int, parity.Report]):
+    """A report for each layer, by its index. Printed, it is a table of every head's error."""
+
+    def __init__(self, reports: dict[int, parity.Report]) -> None:
+        self._reports = reports
+
+    def __getitem__(self, layer: int) -> parity.Report:
+        return self._reports[layer]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._reports)
+
+    def __len__(self) -> int:
+        return len(self._reports)
+
+    def __repr__(self) -> str:
+        lines = ["layer   mean  output error of each head"]
+        for layer, report in self.items():
+            heads = " ".join(f"{x:.3f}" for x in report.output_error.tolist())
+            lines.append(f"{layer:5}  {report.output_error.mean():.3f}  {heads}")
+        return "\n".join(lines)
+
+
+def compare(
+    model: Any, input_ids: Tensor, attention_mask: Tensor | None, options: dict[str, Any]
+) -> Reports:
+    check_input_ids(input_ids)
+    for name in _SET_BY_THE_MODEL:
+        if name in options:
+            raise TypeError(f"linattn: {name} cannot be given, since the model sets it")
+    own = {} if options else hybrids(model)
+    layers = {n: layer for n, layer in enumerate(survey(model)) if not own or n in own}
+    for index, layer in layers.items():
+        if layer.sliding_window is not None and layer.sliding_window < input_ids.size(1):
+            raise ValueError(
+                f"linattn: input_ids must not be longer than layer {index}'s sliding_window, "
+                f"{layer.sliding_window}, got {input_ids.size(1)} tokens"
+            )
+    if attention_mask is not None:
+        if attention_mask.shape != input_ids.shape:
+            raise ValueError(
+                f"linattn: attention_mask must have shape {list(input_ids.shape)}, "
+                f"got {list(attention_mask.shape)}"
+            )
+        attention_mask = attention_mask.to(input_device(model))
+    reports = {}
+
+    def measure(call: Observation) -> None:
+        if (index := call.layer.layer_idx) not in layers:
+            return
+        query, key, chosen = _as_options(own[index], call) if own else (call.query, call.key, options)
+        padding = None if attention_mask is None else attention_mask.to(key.device) == 0
+        reports[index] = parity.compare(
+            query, key, call.value.to(key.dtype), is_causal=True, softmax_scale=call.scale,
+            key_padding_mask=padding, **chosen,
+        )  # fmt: skip
+
+    observe(model, input_ids, measure, attention_mask=attention_mask)
+    return Reports(reports)
+
+
+def _as_options(hybrid: Hybrid, call: Observation) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """A query, a key and options under which ``windowed_attention`` is this layer's attention.
+
+    That function has one map for both. So each brings its features along, as [q, φ(q), 0] and
+    [k, 0, φ(k)], whose product is still q·k.
+    """
+    options: dict[str, Any] = {"window": hybrid.window, "sinks": hybrid.sinks}
+    if hybrid.num_features == 0:
+        return call.query, call.key, options | {"feature_map": None}
+    query, key = widen(call.query), widen(hybrid.centre(call.key))
+    query_features, key_features = hybrid.query_features(query), hybrid.key_features(key)
+    sizes = [query.size(3), hybrid.num_features, hybrid.num_features]
+    options["feature_map"] = lambda x: torch.add(*x.split(sizes, 3)[1:])
+    options["linear_log_weight"] = widen(hybrid.log_weight)
+    return (
+        torch.cat([query, query_features, torch.zeros_like(query_features)], 3),
+        torch.cat([key, torch.zeros_like(key_features), key_features], 3),
+        options,
+    )
