@@ -1,7 +1,8 @@
-"""Runs the recurrent layers of ``transformers`` on linattn's kernels.
+"""Runs models from ``transformers`` on linattn's kernels.
 
-Most layers keep their code, and only their convolution and their recurrence are replaced. That is
-done for each layer, so nothing changes for other models in the process.
+:func:`accelerate` is for a model with recurrent layers. Most layers keep their code, and only their
+convolution and their recurrence are replaced. :func:`compare`, :func:`linearize`, :func:`fit` and
+:func:`load` are for a softmax model. Nothing changes for other models in the process.
 """
 
 import logging
@@ -14,8 +15,9 @@ from linattn.feature_maps import _MAX_FEATURES
 from linattn.integrations import _layer_call, _older, _overriding, _packing, _replacing
 from linattn.integrations._caches import cached_layer_idx
 from linattn.integrations._convolution import convolution_of, why_left_alone
+from linattn.integrations._linearized import compare, fit, linearize, load
 
-__all__ = ["accelerate"]
+__all__ = ["accelerate", "compare", "fit", "linearize", "load"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _HEAD_SIZES = ("head_dim", "ssm_state_size", "head_k_dim", "head_v_dim")  # attributes of the layers

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from linattn import _windowed
 from linattn._state import widen
-from linattn._transforms import without_autocast
 from linattn._window_state import WindowState
+from linattn._windowed import SeparateMaps, windowed_attention_with_state, windowed_decode_step
 from linattn.integrations._linearized.settings import Heads, Settings
 
 _NEGLIGIBLE = -1e4  # a log weight below any score, and finite in float16
@@ -16,7 +15,7 @@ _LOG_RANGE = (-40.0, 30.0)  # of a feature, so that the product of two is a norm
 
 
 class Projection(nn.Module):
-    """For each head, ``x / spread @ weight + bias``, computed in float32 at least."""
+    """For each head, ``x / spread @ weight + bias``, in the dtype of x."""
 
     spread: Tensor  # the channels' typical size, so that one learning rate suits every head
 
@@ -27,8 +26,7 @@ class Projection(nn.Module):
         self.register_buffer("spread", torch.ones(heads, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        with without_autocast(x):
-            return (x / self.spread) @ self.weight.to(x.dtype) + self.bias
+        return (x / self.spread) @ self.weight.to(x.dtype) + self.bias
 
 
 class Hybrid(nn.Module):
@@ -73,18 +71,19 @@ class Hybrid(nn.Module):
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float,
-        state: WindowState | None = None, **options: Any,
+        state: WindowState | None = None, *, in_place: bool = False, **options: Any,
     ) -> tuple[Tensor, WindowState]:  # fmt: skip
+        """As ``windowed_attention_with_state``. ``in_place`` is the step on one token."""
+        options |= {"window": self.window, "sinks": self.sinks, "softmax_scale": scale}
         if self.num_features == 0:
-            options |= {"query_map": None, "key_map": None, "linear_log_weight": 0.0}
+            options["feature_map"] = None
         else:
             key = self.centre(key)
-            options |= {"query_map": self.query_features, "key_map": self.key_features}
+            options["feature_map"] = SeparateMaps(self.query_features, self.key_features)
             options["linear_log_weight"] = widen(self.log_weight)
-        return _windowed.attend(
-            query, key, value, state, window=self.window, sinks=self.sinks, softmax_scale=scale,
-            **options,
-        )  # fmt: skip
+        if in_place and state is not None:
+            return windowed_decode_step(query, key, value, state, **options), state
+        return windowed_attention_with_state(query, key, value, state, **options)
 
     def extra_repr(self) -> str:
         return f"window={self.window}, sinks={self.sinks}, num_features={self.num_features}"

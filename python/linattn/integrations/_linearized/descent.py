@@ -1,0 +1,32 @@
+"""The optimiser of both stages of ``fit``."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+_WARM_UP = 4  # steps
+_OFFSET_RATE = 5  # a matrix moves a logarithm through all its rows at once, and an offset alone
+
+
+def descend(
+    modules: Iterable[nn.Module], loss_at: Callable[[int], Tensor], steps: int, rate: float
+) -> Iterator[float]:
+    """Adam, with a rate that falls linearly to 0. Takes a step for each loss that is drawn."""
+    named = [pair for module in modules for pair in module.named_parameters()]
+    matrices = [x for name, x in named if name.endswith("map.weight")]
+    offsets = [x for name, x in named if not name.endswith("map.weight")]
+    optimizer = torch.optim.Adam([{"params": matrices}, {"params": offsets}], betas=(0.9, 0.95))
+    for step in range(steps):
+        share = min((step + 1) / _WARM_UP, 1 - step / steps)
+        for group, factor in zip(optimizer.param_groups, (1, _OFFSET_RATE), strict=True):
+            group["lr"] = rate * factor * share
+        optimizer.zero_grad()
+        (loss := loss_at(step)).backward()
+        if not nn.utils.clip_grad_norm_(matrices + offsets, 1.0).isfinite():
+            raise FloatingPointError(
+                f"linattn: fit met a gradient that is not finite, at a loss of {loss.item()}; "
+                "lower learning_rate, or fit a float16 model in float32"
+            )
+        optimizer.step()
+        yield loss.item()
