@@ -22,7 +22,7 @@ def compare(
 ) -> Mapping[int, Report]:
     """Compare linear attention with the model's own softmax, for each layer and head.
 
-    Every layer gets the queries, keys and values that it has under softmax, so errors do not add up.
+    Each layer gets the queries, keys and values that it has under softmax, so errors do not add up.
 
     Args:
         input_ids: ``[rows, T]``.
@@ -89,7 +89,7 @@ def fit(
         input_ids: ``[rows, T]`` without padding, as long as the sequences that the model will see.
         steps: of all layers together. Each is a forward and a backward pass through the model.
         layer_steps: of each layer alone; by default three times ``steps``.
-        learning_rate: Adam's highest rate for all layers together. A layer alone gets three times it.
+        learning_rate: Adam's highest rate for all layers together. A layer alone gets thrice that.
         label_weight: the share, from 0 to 1, of the loss on the text's own next token. The rest is
             the divergence from softmax. Above 0, the model also adapts to this kind of text.
         seed: of the starting maps and the rows' order. Torch's global generator is not used.

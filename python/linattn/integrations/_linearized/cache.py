@@ -67,7 +67,9 @@ class WindowLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.state is not None:
-            self.state = WindowState(*(x[torch.as_tensor(indices).to(x.device)] for x in self.state))
+            self.state = WindowState(
+                *(x[torch.as_tensor(indices).to(x.device)] for x in self.state)
+            )
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.state is not None:

@@ -122,7 +122,9 @@ def _mask(
         if arguments.get("use_vmap"):
             raise ValueError(message)
         rows = torch.arange(arguments["batch_size"], device=arguments["device"])[:, None]
-        queries = torch.arange(arguments["q_length"] - 1, device=rows.device) + arguments["q_offset"]
+        queries = (
+            torch.arange(arguments["q_length"] - 1, device=rows.device) + arguments["q_offset"]
+        )
         refuse_if(mask_function(rows, 0, queries, queries + 1).any(), message)
     return Mask(arguments)
 

@@ -71,8 +71,12 @@ def compare(
     def measure(call: Observation) -> None:
         if (index := call.layer.layer_idx) not in layers:
             return
-        query, key, chosen = _as_options(own[index], call) if own else (call.query, call.key, options)
-        padding = None if attention_mask is None else attention_mask.to(key.device) == 0
+        padding = None
+        if attention_mask is not None:
+            call, padding = _padding_first(call, attention_mask.to(call.key.device) != 0)
+        query, key, chosen = (
+            _as_options(own[index], call) if own else (call.query, call.key, options)
+        )
         reports[index] = parity.compare(
             query, key, call.value.to(key.dtype), is_causal=True, softmax_scale=call.scale,
             key_padding_mask=padding, **chosen,
@@ -80,6 +84,15 @@ def compare(
 
     observe(model, input_ids, measure, attention_mask=attention_mask)
     return Reports(reports)
+
+
+def _padding_first(call: Observation, is_token: Tensor) -> tuple[Observation, Tensor]:
+    """There its queries see no key, so a report leaves them out."""
+    is_token, order = is_token.sort(dim=1, stable=True)
+    query, key, value = (
+        x.take_along_dim(order[:, None, :, None], 2) for x in (call.query, call.key, call.value)
+    )
+    return call._replace(query=query, key=key, value=value), ~is_token
 
 
 def _as_options(hybrid: Hybrid, call: Observation) -> tuple[Tensor, Tensor, dict[str, Any]]:

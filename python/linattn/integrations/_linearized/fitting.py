@@ -137,7 +137,9 @@ class _Fitting:
         first = parts[0].window + parts[0].sinks  # earlier predictions have no linear part
         steps, rate = self.recipe.steps, self.recipe.learning_rate
         with self._bar("fitting all layers", steps) as bar:
-            for loss in descend(parts, lambda n: self._loss(n % len(self.rows), first), steps, rate):
+            for loss in descend(
+                parts, lambda n: self._loss(n % len(self.rows), first), steps, rate
+            ):
                 bar.set_postfix(loss=loss, refresh=False)
                 bar.update()
 
