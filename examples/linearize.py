@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--num-features", type=int, default=64)
     parser.add_argument("--softmax-layers", type=int, nargs="*", default=[])
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--label-weight", type=float, default=0.0)
+    parser.add_argument("--label-weight", type=float, default=0.5)
     parser.add_argument("--save", type=Path, help="a folder for the fitted model")
     arguments = parser.parse_args()
     if arguments.length < arguments.window + arguments.sinks + 2:

@@ -76,7 +76,7 @@ def fit(
     steps: int = 100,
     layer_steps: int | None = None,
     learning_rate: float = 0.01,
-    label_weight: float = 0.0,
+    label_weight: float = 0.5,
     seed: int = 0,
     progress: bool = True,
 ) -> _Model:
