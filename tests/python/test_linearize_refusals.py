@@ -27,6 +27,7 @@ def snapshot(model):
         ("llama", {"is_causal": False}, "is_causal"),
         ("mamba", {}, "type linear_attention"),
         ("bloom", {}, "AttentionInterface"),
+        ("doge", {}, "a trial run"),  # it computes with its mask
     ],
 )
 def test_models(name, changes, cause):
@@ -38,7 +39,7 @@ def test_models(name, changes, cause):
 
 
 def test_an_encoder_and_a_plain_module():
-    with pytest.raises(ValueError, match="cannot convert BertModel"):
+    with pytest.raises(ValueError, match=r"cannot convert BertModel.*is_causal"):
         linearize(transformers.BertModel(transformers.BertConfig(**SHARED)))
     with pytest.raises(TypeError, match="PreTrainedModel, got Linear"):
         linearize(torch.nn.Linear(2, 2))

@@ -1,17 +1,16 @@
-"""A call of a converted model: its hooks, its mask function and its attention function.
+"""A call of a converted model: its hooks and its attention function.
 
 The backbone's hook refuses what cannot be honoured, before any layer has touched the cache. It
 hands the padding and the documents down as one more keyword. A converted layer's hook adds the
 layer's place in the cache, which transformers does not give to an attention function.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from linattn.integrations._caches import find_cache
@@ -19,11 +18,11 @@ from linattn.integrations._documents import (
     Documents,
     find_padding,
     find_starts,
-    refuse_if,
     separate,
 )
 from linattn.integrations._layer_call import by_name
 from linattn.integrations._linearized import cache as caches
+from linattn.integrations._linearized.mask import Mask
 from linattn.integrations._linearized.observing import OBSERVER, softmax_scale
 from linattn.integrations._relay import Arguments
 
@@ -59,7 +58,8 @@ def prepare_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def prepare_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """A converted layer's forward pre-hook. Pickled models name it."""
-    if _CALL not in kwargs or (cache := find_cache(by_name(layer, args, kwargs))) is None:
+    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
+    if _CALL not in kwargs or cache is None:
         return args, kwargs
     return args, kwargs | {_PLACE: caches.claim(cache, layer.layer_idx)}
 
@@ -90,45 +90,6 @@ def _check_mask(mask: Any, tokens: Tensor, past: int) -> None:
     )
 
 
-class Mask:
-    """Stands for the ``[B, 1, T, keys]`` mask, which is built only if a softmax layer needs it."""
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self._arguments = arguments
-        self._built: list[Tensor | None] = []
-
-    def dense(self, documents: Documents | None) -> Tensor | None:
-        if not self._built:
-            self._built.append(self._build(documents))
-        return self._built[0]
-
-    def _build(self, documents: Documents | None) -> Tensor | None:
-        rule = masking_utils.causal_mask_function
-        if (width := self._arguments.get("local_size")) is not None:
-            rule = masking_utils.sliding_window_causal_mask_function(width)
-        if documents is not None:
-            apart = masking_utils.packed_sequence_mask_function(documents.numbers)
-            rule = masking_utils.and_masks(rule, apart)
-        return masking_utils.sdpa_mask(
-            **self._arguments, mask_function=rule, allow_is_causal_skip=documents is None
-        )
-
-
-def _mask(
-    *, mask_function: Callable[..., Tensor], allow_is_causal_skip: bool = True, **arguments: Any
-) -> Mask:
-    if not allow_is_causal_skip:  # documents, which the hook has found, or the model's own pattern
-        message = "linattn: a linearized model takes no mask_function but the causal one"
-        if arguments.get("use_vmap"):
-            raise ValueError(message)
-        rows = torch.arange(arguments["batch_size"], device=arguments["device"])[:, None]
-        queries = (
-            torch.arange(arguments["q_length"] - 1, device=rows.device) + arguments["q_offset"]
-        )
-        refuse_if(mask_function(rows, 0, queries, queries + 1).any(), message)
-    return Mask(arguments)
-
-
 def _attend(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: Any
 ) -> tuple[Tensor, None]:
@@ -141,8 +102,7 @@ def _attend(
     padding, documents = options[_CALL]
     scale, dropout = softmax_scale(query, options), options.get("dropout", 0.0)
     if (hybrid := getattr(layer, NAME, None)) is None:
-        mask = attention_mask.dense(documents)
-        mask = None if mask is None else mask.to(query.device)
+        mask = attention_mask.dense(query.device, documents)
         return sdpa_attention_forward(layer, query, key, value, mask, dropout, scale)
 
     if dropout > 0:  # of a key's weight for all queries at once, as single weights are never formed
@@ -177,4 +137,4 @@ def _attend_packed(
 
 
 AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, _mask)
+AttentionMaskInterface.register(NAME, Mask)

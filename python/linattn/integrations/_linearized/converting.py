@@ -56,7 +56,6 @@ def _install(model: Any, settings: Settings, layers: dict[int, Any]) -> None:
     for index, layer in layers.items():
         hybrid = Hybrid(settings, settings.layers[index]).train(layer.training)
         layer.add_module(calls.NAME, hybrid)
-        note_parameters(layer)
         layer.register_forward_pre_hook(calls.prepare_layer, with_kwargs=True)
     note_parameters(backbone(model))
     backbone(model).register_forward_pre_hook(calls.prepare_model, with_kwargs=True)

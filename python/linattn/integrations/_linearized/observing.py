@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+
+from linattn.integrations._linearized.mask import Mask
 
 OBSERVER = "linattn_observer"  # the attention function's name, and the keyword that carries it
 
@@ -94,15 +95,16 @@ def check_input_ids(input_ids: Any) -> None:
 
 
 def _attend(
-    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: Any
 ) -> tuple[Tensor, None]:
     observer = options.pop(OBSERVER, None)
     known = {name: options.get(name) for name in ("scaling", "is_causal")}
-    out, _ = sdpa_attention_forward(layer, query, key, value, attention_mask, **known)
+    mask = attention_mask.dense(query.device)
+    out, _ = sdpa_attention_forward(layer, query, key, value, mask, **known)
     if observer is not None:  # a layer that drops its keywords is missed, and then refused
         observer(Observation(layer, query, key, value, out.transpose(1, 2), options))
     return out, None
 
 
 AttentionInterface.register(OBSERVER, _attend)
-AttentionMaskInterface.register(OBSERVER, sdpa_mask)
+AttentionMaskInterface.register(OBSERVER, Mask)
