@@ -3,13 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from linattn import parity
-from linattn._state import widen
 from linattn.integrations._linearized.converting import hybrids
-from linattn.integrations._linearized.hybrid import Hybrid
 from linattn.integrations._linearized.observing import (
     Observation,
     check_input_ids,
@@ -74,11 +71,11 @@ def compare(
         padding = None
         if attention_mask is not None:
             call, padding = _padding_first(call, attention_mask.to(call.key.device) != 0)
-        query, key, chosen = (
-            _as_options(own[index], call) if own else (call.query, call.key, options)
-        )
+        key, chosen = call.key, options
+        if own:
+            key, chosen = own[index].centre(key), own[index].options()
         reports[index] = parity.compare(
-            query, key, call.value.to(key.dtype), is_causal=True, softmax_scale=call.scale,
+            call.query, key, call.value, is_causal=True, softmax_scale=call.scale,
             key_padding_mask=padding, **chosen,
         )  # fmt: skip
 
@@ -93,24 +90,3 @@ def _padding_first(call: Observation, is_token: Tensor) -> tuple[Observation, Te
         x.take_along_dim(order[:, None, :, None], 2) for x in (call.query, call.key, call.value)
     )
     return call._replace(query=query, key=key, value=value), ~is_token
-
-
-def _as_options(hybrid: Hybrid, call: Observation) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """A query, a key and options under which ``windowed_attention`` is this layer's attention.
-
-    That function has one map for both. So each brings its features along, as [q, φ(q), 0] and
-    [k, 0, φ(k)], whose product is still q·k.
-    """
-    options: dict[str, Any] = {"window": hybrid.window, "sinks": hybrid.sinks}
-    if hybrid.num_features == 0:
-        return call.query, call.key, options | {"feature_map": None}
-    query, key = widen(call.query), widen(hybrid.centre(call.key))
-    query_features, key_features = hybrid.query_features(query), hybrid.key_features(key)
-    sizes = [query.size(3), hybrid.num_features, hybrid.num_features]
-    options["feature_map"] = lambda x: torch.add(*x.split(sizes, 3)[1:])
-    options["linear_log_weight"] = widen(hybrid.log_weight)
-    return (
-        torch.cat([query, query_features, torch.zeros_like(query_features)], 3),
-        torch.cat([key, torch.zeros_like(key_features), key_features], 3),
-        options,
-    )

@@ -60,7 +60,7 @@ class Hybrid(nn.Module):
     def centre(self, key: Tensor) -> Tensor:
         """Softmax ignores a shift of all keys. Without their mean, the scores lose a large term
         in q alone, which φ(q) would have to reproduce."""
-        return (key - self.key_mean).to(key.dtype)
+        return key if self.num_features == 0 else (key - self.key_mean).to(key.dtype)
 
     def query_features(self, query: Tensor) -> Tensor:
         return self.query_map(query - self.query_mean).clamp(*_LOG_RANGE).exp()
@@ -69,18 +69,20 @@ class Hybrid(nn.Module):
         groups, size = self.key_map(centred_key).split([self.num_features, 1], 3)
         return (groups.log_softmax(3) + size).clamp(*_LOG_RANGE).exp()
 
+    def options(self) -> dict[str, Any]:
+        """Those of ``windowed_attention`` under which it is this layer, on centred keys."""
+        options: dict[str, Any] = {"window": self.window, "sinks": self.sinks, "feature_map": None}
+        if self.num_features > 0:
+            options["feature_map"] = SeparateMaps(self.query_features, self.key_features)
+            options["linear_log_weight"] = widen(self.log_weight)
+        return options
+
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float,
         state: WindowState | None = None, *, in_place: bool = False, **options: Any,
     ) -> tuple[Tensor, WindowState]:  # fmt: skip
         """As ``windowed_attention_with_state``. ``in_place`` is the step on one token."""
-        options |= {"window": self.window, "sinks": self.sinks, "softmax_scale": scale}
-        if self.num_features == 0:
-            options["feature_map"] = None
-        else:
-            key = self.centre(key)
-            options["feature_map"] = SeparateMaps(self.query_features, self.key_features)
-            options["linear_log_weight"] = widen(self.log_weight)
+        key, options = self.centre(key), options | self.options() | {"softmax_scale": scale}
         if in_place and state is not None:
             return windowed_decode_step(query, key, value, state, **options), state
         return windowed_attention_with_state(query, key, value, state, **options)
