@@ -24,6 +24,7 @@ import corpus
 from linearize import perplexity, rival_window
 
 LENGTH = 1024
+OVERLAPPING_ROWS = 108  # about as many as fit records at once for distilgpt2
 OTHER_TEXTS = {
     "the GPL, version 3": Path("/usr/share/common-licenses/GPL-3"),
     "argparse.py": Path(argparse.__file__),
@@ -65,12 +66,16 @@ class Study:
     def fit(self) -> None:
         options, start = self.arguments, time.perf_counter()
         model = linearize(self.pretrained(), softmax_layers=options.softmax_layers)
+        rows = self.fit_rows
+        if options.more_text:
+            ids = torch.cat([rows.flatten(), self.encode(corpus.paragraphs(are_prose=False))])
+            rows = ids.unfold(0, LENGTH, len(ids) // OVERLAPPING_ROWS)
         fit(
-            model, self.fit_rows, steps=options.steps, layer_steps=300,
+            model, rows, steps=options.steps, layer_steps=300,
             learning_rate=options.learning_rate, label_weight=options.label_weight,
         )  # fmt: skip
         model.save_pretrained(options.folder)
-        print(f"Fitted on {len(self.fit_rows)} rows in {time.perf_counter() - start:.0f} s")
+        print(f"Fitted on {len(rows)} rows in {time.perf_counter() - start:.0f} s")
 
     def perplexity(self) -> None:
         self._perplexities("the manual's test rows", self.test_rows[:8])
@@ -146,6 +151,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--learning-rate", type=float, default=0.01)
     parser.add_argument("--label-weight", type=float, default=0.5)
+    parser.add_argument(
+        "--more-text",
+        action="store_true",
+        help="also fit on the manual's lists and code, and let the rows overlap",
+    )
     parser.add_argument("--softmax-layers", type=int, nargs="*", default=[])
     parser.add_argument("--only", default="", help="measure the models with this in their name")
     arguments = parser.parse_args()
