@@ -20,6 +20,7 @@ def refusals(op, given):
         "conv1d": [of_x, of_the_convolution],
         "rwkv7": [of_r_and_v, of_rwkv7],
         "_scan|rwkv4": [of_the_ranks, of_a_scan],
+        "windowed": [of_the_tokens, of_the_window],
         "": [of_the_tokens, of_the_rest],
     }
     rules = next(rules for name, rules in by_name.items() if re.search(name, op.__name__))
@@ -80,22 +81,27 @@ def of_the_tokens(given):
             yield ValueError, f"{name}'s last size must be from 1 to 1024, got 0"
 
 
+def of_heads_and_options(given, needs_one_length):
+    query_heads, key_heads, heads = (given[name].size(1) for name in ("query", "key", "value"))
+    if heads % key_heads:
+        yield ValueError, "key's heads must divide value's"
+    if heads % query_heads and query_heads % heads:
+        yield ValueError, "query's heads must divide value's"
+    if needs_one_length and given["query"].size(2) != given["key"].size(2):
+        yield ValueError, "query must have key's length"
+    if given["feature_map"] == "":
+        yield ValueError, "feature_map must be 'elu', 'relu', 'identity' or 'l2norm', got ''"
+    if given["eps"] < 0:
+        yield ValueError, "eps must be finite and not negative"
+
+
 def of_the_rest(given):
     query, key, value = given["query"], given["key"], given["value"]
     batch, query_heads, query_length, key_dim = query.shape
     key_heads, length, heads, value_dim = key.size(1), key.size(2), value.size(1), value.size(3)
     causal, normalize = given.get("is_causal", True), given["normalize"]
     offsets = given.get("cu_seqlens")
-    if heads % key_heads:
-        yield ValueError, "key's heads must divide value's"
-    if heads % query_heads and query_heads % heads:
-        yield ValueError, "query's heads must divide value's"
-    if query_length != length and (causal or offsets is not None):
-        yield ValueError, "query must have key's length"
-    if given["feature_map"] == "":
-        yield ValueError, "feature_map must be 'elu', 'relu', 'identity' or 'l2norm', got ''"
-    if given["eps"] < 0:
-        yield ValueError, "eps must be finite and not negative"
+    yield from of_heads_and_options(given, causal or offsets is not None)
     if normalize and given["feature_map"] == "l2norm":
         yield ValueError, "normalize=True needs non-negative features"
     if normalize and given["beta"] is not None:
@@ -125,6 +131,50 @@ def of_the_rest(given):
         "centre": ([state_dtype], [(rows, out_heads, value_dim * normalize)]),
     }
     yield from of_dtypes_and_shapes(given, allowed)
+
+
+def of_the_window(given):
+    query, key, value = given["query"], given["key"], given["value"]
+    batch, query_heads, _, key_dim = query.shape
+    key_heads, length, heads, value_dim = key.size(1), key.size(2), value.size(1), value.size(3)
+    yield from of_heads_and_options(given, True)
+    for name in ("window", "sinks"):
+        if given[name] < 0:
+            yield ValueError, f"{name} must not be negative"
+    parts = [given.get(name) for name in ("kv", "z", "state_key", "state_value", "length")]
+    if len({x is None for x in parts}) > 1:
+        yield ValueError, "state must have kv, z, state_key, state_value and length, got None"
+    if parts[3] is not None and parts[3].dtype == F64:
+        yield TypeError, "state must be float32 for these inputs, got float64"
+    for name in ("query_features", "key_features", "state_key_features"):
+        if given.get(name) is not None:  # a spoiled one has one dimension or none
+            yield ValueError, f"{name} (must have|must be given|and a state are)"
+
+    rows = yield from of_the_rows(given, parts[0], batch, length)
+    out_heads, held = max(query_heads, heads), given["window"] + given["sinks"]
+    state_dtype = torch.promote_types(query.dtype, F32)
+    out = ([query.dtype], [(batch, out_heads, length, value_dim)])
+    allowed = {
+        "kv": ([state_dtype], [(rows, heads, key_dim, value_dim)]),
+        "z": ([state_dtype], [(rows, heads, key_dim)]),
+        "state_key": ([state_dtype], [(rows, key_heads, held, key_dim)]),
+        "state_value": ([state_dtype], [(rows, heads, held, value_dim)]),
+    }
+    allowed |= {f"grad_{name}": rule for name, rule in allowed.items()} | {
+        "key": ([query.dtype], [(batch, key_heads, length, key_dim)]),
+        "value": ([query.dtype], [(batch, heads, length, value_dim)]),
+        "length": ([torch.int64], [(rows,)]),
+        "key_padding_mask": ([torch.bool], [(batch, length)]),
+        "head_log_weights": (DTYPES, [(1,), (heads,), (out_heads,)]),
+        "mixes": ([state_dtype], [(batch, out_heads, length, 4)]),
+    }
+    allowed |= dict.fromkeys(("grad_out", "near", "far"), out)
+    for kind, pattern in of_dtypes_and_shapes(given, allowed):
+        yield kind, as_python_names_it(pattern)
+
+
+def as_python_names_it(text):
+    return re.sub("(?<!_)state_", "state.", text).replace("head_log_weights", "linear_log_weight")
 
 
 def of_x(given):
@@ -268,9 +318,14 @@ def of_a_step(given):
     for name in dense.keys() & FIRSTS:
         if dense[name].requires_grad:
             yield RuntimeError, f"_step is not differentiable, but {name} requires a gradient"
-    for name in dense.keys() & ({"kv", "z"} if "kv" in given else {"state"}):
+    for name in dense.keys() & (
+        {"kv", "z", "state_key", "state_value"} if "kv" in given else {"state"}
+    ):
         if dense[name].numel() > 1 and not any(dense[name].stride()):
-            yield ValueError, f"{name} is updated in place and must not overlap itself"
+            yield (
+                ValueError,
+                as_python_names_it(f"{name} is updated in place and must not overlap itself"),
+            )
 
 
 def of_the_additive_mask(given):

@@ -18,6 +18,7 @@ import torch
 from contract import BOUNDS, F32, assert_within, gates, random_state, tokens
 from conv_contract import operands
 from refusals import FIRSTS, refusals
+from window_contract import used_state
 
 import linattn
 
@@ -54,6 +55,13 @@ def well_formed(op, rule):
         values |= rwkv7_contract.operands((1, length, 2, 8), "cpu", value_dim=6, rows=rows)
         state = values["initial_state"]
         values |= {"state": state, "grad_state": state.clone(), "grad_out": values["v"].clone()}
+    if "windowed" in op.__name__:
+        state = used_state(inputs, [9, 2][:rows], window=3, sinks=1)
+        parts = {"kv": state.kv, "z": state.z, "state_key": state.key, "state_value": state.value}
+        values |= parts | {f"grad_{name}": x.clone() for name, x in parts.items()}
+        values |= {name: values["grad_out"].clone() for name in ("near", "far")}
+        values |= {"length": state.length, "window": 3, "sinks": 1, "feature_map": "elu"}
+        values |= {"mixes": torch.rand(1, 4, length, 4), "head_log_weights": torch.randn(4)}
     for scan in scan_contract.SCANS:
         if scan in op.__name__:
             values |= scan_contract.operands(scan, (1, length, 6), "cpu", rows=rows, groups=2)

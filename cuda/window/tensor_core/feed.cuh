@@ -79,8 +79,7 @@ class WarpRows {
       const int row = first + n * kAtOnce;
       const std::uint64_t start =
           __shfl_sync(~0U, reinterpret_cast<std::uint64_t>(address_), tensor * kOwnRows + row);
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
-      auto* address =
+      auto* address =  // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
           reinterpret_cast<typename V::Half*>(start + vector * sizeof(typename V::Half));
       visit(n, first_of_warp + row, vector, address, start != 0 && vector * kPerLane < width);
     }
