@@ -49,8 +49,7 @@ def check_writable(name: str, x: Tensor) -> None:
             f"linattn: {name} is updated in place and must not overlap itself, "
             f"got strides {list(x.stride())} for shape {list(x.shape)}; clone it first"
         )
-    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-        _check_inference_mode(name, x)
+    _check_inference_mode(name, x)
 
 
 def _has_distinct_elements(x: Tensor) -> bool:

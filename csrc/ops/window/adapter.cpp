@@ -120,18 +120,13 @@ class Runner {
 
   void start_gradients(const at::Tensor& blends, const HistoryTensors& keys,
                        const HistoryTensors& values) const {
-    const auto clear = [](const HistoryTensors& grads) {
-      ask_for_huge_pages(grads.tokens);
-      grads.tokens.zero_();
-      if (grads.state.defined()) grads.state.zero_();
-    };
     const bool has_query_features = call_.query_features.defined();
     const bool has_key_features = call_.key_features.defined();
     const at::Tensor& weights = call_.grad_head_log_weights;
-    if (!call_.feature_map || has_query_features) clear({call_.grad_query, {}});
-    if (!call_.feature_map || has_key_features) clear(keys);
+    if (!call_.feature_map || has_query_features) HistoryTensors{call_.grad_query, {}}.clear();
+    if (!call_.feature_map || has_key_features) keys.clear();
     if (!call_.feature_map) {
-      clear(values);
+      values.clear();
       if (weights.defined()) weights.zero_();
       return;
     }

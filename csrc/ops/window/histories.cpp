@@ -25,6 +25,12 @@ HistoryRows HistoryTensors::written(Views& views) const {
   return described(*this, views.result(tokens), views.result(state));
 }
 
+void HistoryTensors::clear() const {
+  ask_for_huge_pages(tokens);
+  tokens.zero_();
+  if (state.defined()) state.zero_();
+}
+
 Histories::Histories(const Backend& backend, const WindowCall& call)
     : backend_(backend), call_(call) {
   const std::int64_t length = call.key.size(2);

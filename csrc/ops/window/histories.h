@@ -17,6 +17,7 @@ struct HistoryTensors {
 
   HistoryRows read(Views& views) const;
   HistoryRows written(Views& views) const;
+  void clear() const;  // fresh gradients, for the passes to add to
 };
 
 // Rows that are gathered from a history. Without `rows`, nothing is.

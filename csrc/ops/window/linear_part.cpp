@@ -47,8 +47,7 @@ void LinearPart::backward(const at::Tensor& blends, const at::Tensor& grad_query
                           const HistoryTensors& key, const HistoryTensors& value) {
   const auto gradient_of = [&](const at::Tensor& operand, const HistoryTensors& grads) {
     if (is_shifted_) return clear_outside(grads.tokens, first_key_);
-    grads.tokens.zero_();
-    if (grads.state.defined()) grads.state.zero_();
+    grads.clear();
     return empty_like_given(operand);
   };
   linear_.form = Form::kBackward;
