@@ -98,7 +98,7 @@ $(VENV)/.ready: | $(VENV)/bin/python
 $(VENV)/.torch-prefix: $(VENV)/.ready
 	@$(VENV)/bin/python -c 'import torch; open("$@", "w").write(torch.utils.cmake_prefix_path)'
 
-# For tests/python/test_transformers_setups.py: the last release with the older kind of layers.
+# For tests/python/transformers/test_transformers_setups.py: the last release with the older kind of layers.
 $(VENV)/older: | $(VENV)/bin/python
 	$(PIP) --no-deps --no-compile --target $@ 'transformers==5.24.*'
 

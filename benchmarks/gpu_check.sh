@@ -60,7 +60,7 @@ primitives() {
 # waits up to 10 s for its workers.
 tests() {
   local files
-  mapfile -t files < <(grep -lwE 'device|gpu' tests/python/test_*.py)
+  mapfile -t files < <(grep -lwE 'device|gpu' tests/python/*/test_*.py)
   OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
     timeout --signal=INT --kill-after=14 $((LIMIT > 15 ? LIMIT - 15 : 1)) \
     "$PYTHON" -m pytest -v --device="$DEVICE" --numprocesses="$(at_most "$CORES" 12)" \
@@ -82,7 +82,7 @@ sanitize() {
 # The tests are dealt out to several processes, a third of the cores for each tool.
 sanitizer() {
   local found names tool hand hands pids=()
-  found=$("$PYTHON" -m pytest -q --collect-only --device="$DEVICE" tests/python/test_cuda.py -k every_kernel) ||
+  found=$("$PYTHON" -m pytest -q --collect-only --device="$DEVICE" tests/python/kernels/test_cuda.py -k every_kernel) ||
     { echo "$found" && return 1; }
   mapfile -t names < <(grep :: <<<"$found")
   hands=$(at_most $(((CORES + 2) / 3)) ${#names[@]})

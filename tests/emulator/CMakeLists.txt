@@ -44,11 +44,9 @@ add_test(NAME emulator_models COMMAND emulator_models_test)
 if(LINATTN_PYTHON)
   add_library(emulated_backend MODULE torch_backend.cpp)
   target_link_libraries(emulated_backend PRIVATE linattn_adapter emulated_plain)
-  add_test(NAME emulator_pytest WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/tests/python"
+  add_test(NAME emulator_pytest WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
     COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
       --numprocesses=auto --maxprocesses=4 --dist=worksteal
-      --emulator=$<TARGET_FILE:emulated_backend> test_accuracy.py test_cases.py test_conv.py
-      test_cuda.py test_gates.py test_outliers.py test_rwkv4.py test_rwkv7.py test_scans.py
-      test_steps.py test_window_kernels.py)
+      --emulator=$<TARGET_FILE:emulated_backend> tests/python/kernels)
   set_tests_properties(emulator_pytest PROPERTIES COST 100)
 endif()

@@ -1,10 +1,15 @@
 import ctypes
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+# pytest puts this folder on the path, where kernels/ and onnx/ would pass for installed packages.
+sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
 
 
 def pytest_addoption(parser):
@@ -20,8 +25,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    config.addinivalue_line("markers", "beyond_emulation: too large for the CUDA emulator")
-    config.addinivalue_line("markers", "cpu_kernels_only: repeats a test on another thread count")
     # The references' temporaries reuse the heap, since fresh pages cost more than the arithmetic.
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(M_MMAP_THRESHOLD, 32 << 20)

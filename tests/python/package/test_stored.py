@@ -18,7 +18,7 @@ from linattn import State, WindowState
 from linattn.feature_maps import Learned, RandomFeatures, Taylor
 from linattn.nn import LinearAttention, WindowedAttention
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 RELEASES = sorted(x.parent for x in STORED.glob("*/calls.pt"))
 FILES = [release / name for release in RELEASES for name in torch.load(release / "calls.pt")]
 SOURCE_PATH = re.compile(

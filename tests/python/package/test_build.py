@@ -12,7 +12,7 @@ import torch
 
 import linattn
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 INFO = linattn.build_info()
 NARROWER_ISAS = [isa for isa in INFO["supported_cpu_isas"] if isa != INFO["cpu_isa"]]
 
@@ -38,7 +38,7 @@ def test_build_info():
 @pytest.mark.parametrize("isa", NARROWER_ISAS)
 def test_the_contract_holds_on_every_instruction_set(isa):
     files = [
-        str(Path(__file__).with_name(f"test_{x}.py"))
+        str(ROOT / f"tests/python/kernels/test_{x}.py")
         for x in ("accuracy", "cases", "gates", "outliers")
     ]
     run = python(

@@ -1,6 +1,6 @@
 """Store what users can store, as the installed linattn writes it, for test_stored to open.
 
-    python tests/python/pin_release.py VERSION
+    python tests/python/package/pin_release.py VERSION
 
 Run it once for a release, on a build of that release. It writes stored/VERSION/:
 
@@ -162,4 +162,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(__file__).with_name("stored") / sys.argv[1])
+    main(Path(__file__).parents[1] / "stored" / sys.argv[1])

@@ -47,7 +47,7 @@ def test_every_family_with_such_a_layer_is_tested():
 
 
 def test_the_docs_list_the_tested_families():
-    page = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "transformers.md").read_text()
     table = re.search(r"^\| recurrence \| families \|\n(\|.*\n)+", page, re.M)[0]
     assert sorted(re.findall(r"`(\w+)`", table)) == sorted(FAMILIES)
 

@@ -369,7 +369,7 @@ def test_other_calls_that_would_mix_documents_are_refused():
 
 
 def test_a_model_pickled_by_the_first_release_packs_once_accelerated_again():
-    file = Path(__file__).with_name("stored") / "0.1.0" / "accelerated_mamba2.pickle"
+    file = Path(__file__).parents[1] / "stored" / "0.1.0" / "accelerated_mamba2.pickle"
     model = torch.load(file, weights_only=False)
     ids, marks = torch.randint(12, (1, 6)), torch.tensor([[0, 0, 0, 1, 1, 1]])
     with refused(r"pickled by linattn 0\.1\.0; accelerate it again"):

@@ -9,7 +9,7 @@ from interface import breaks, describe
 
 import linattn
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 FIRST = json.loads((STORED / "0.1.0" / "interface.json").read_text())
 
 

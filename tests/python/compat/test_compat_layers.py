@@ -10,7 +10,7 @@ import fla_source
 
 from linattn import compat
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "compat.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "compat.md").read_text()
 
 
 def test_its_layers_run_on_our_functions():

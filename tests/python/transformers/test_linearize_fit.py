@@ -214,7 +214,7 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     softmax_model().save_pretrained(tmp_path)
     (tmp_path / "text").write_text(" ".join(f"w{n}" for n in tokens(1, 200)[0].tolist()))
-    examples = Path(__file__).parents[2] / "examples"
+    examples = Path(__file__).parents[3] / "examples"
     options = ["--length=32", "--window=5", "--steps=2", f"--save={tmp_path / 'out'}"]
     monkeypatch.syspath_prepend(examples)
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path), str(tmp_path / "text"), *options])

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 TORCH = ("ATen", "c10", "torch", "pybind11")
 NOT_KERNELS = ("ops", "include", "python")
 

@@ -225,7 +225,7 @@ def test_ranks_match_one_process(ranks, tmp_path):
 def test_the_torchrun_example():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    example = Path(__file__).parents[2] / "examples" / "sequence_parallel.py"
+    example = Path(__file__).parents[3] / "examples" / "sequence_parallel.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command = [
         *torchrun,

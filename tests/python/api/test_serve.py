@@ -8,7 +8,7 @@ import pytest
 import torch
 from contract import F64
 
-EXAMPLE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/serve.py")))
+EXAMPLE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "examples/serve.py")))
 
 
 @pytest.mark.parametrize("size", [1, 3, 16])
