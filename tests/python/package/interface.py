@@ -1,68 +1,68 @@
-"""The interface that programs and stored files bind to, and what counts as breaking it."""
+"""What programs and stored files bind to: the manual's calls and the operators' schemas."""
 
 import inspect
+import re
 
 import torch
+from pages import PAGES
 
 import linattn
 
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
-def describe():
-    """The installed library's signatures, named tuples and operator schemas, as JSON data."""
-    things = dict(public_things(linattn, "linattn"))
+def released():
+    """The schemas, and each call that the manual names with the parameters that it names."""
+    text = "\n".join(page.read_text() for page in PAGES if page.name != "architecture.md")
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))
+    calls = {}
+    for name, thing in public_things().items():
+        # The signatures of compat are other packages', and its own tests compare them.
+        if name.rpartition(".")[2] in words and callable(thing) and ".compat." not in name:
+            calls[name] = [x for x in parameters(thing) if is_documented(x, words)]
+    return {"calls": calls, "schemas": schemas()}
+
+
+def is_documented(parameter, words):
+    """One that may be given by position counts in any case, since it places those after it."""
+    kind, name = re.split("[ =]", parameter)[:2]
+    return kind != "KEYWORD_ONLY" or name in words
+
+
+def schemas():
+    """Of the operators on tensors, which are those that a graph can hold."""
     return {
-        "signatures": {name: parameters(x) for name, x in things.items()},
-        "fields": {name: list(x._fields) for name, x in things.items() if hasattr(x, "_fields")},
-        "schemas": {
-            f"{schema.name}.{schema.overload_name or 'default'}": str(schema)
-            for schema in sorted(torch._C._jit_get_all_schemas(), key=str)
-            if schema.name.startswith("linattn::")
-        },
+        schema.name: str(schema)
+        for schema in sorted(torch._C._jit_get_all_schemas(), key=str)
+        if schema.name.startswith("linattn::") and "Tensor" in str(schema)
     }
 
 
-def public_things(owner, path):
-    """What a module exports, or the methods that a class has from linattn, by dotted name."""
-    if inspect.ismodule(owner):
-        names = owner.__all__
-    elif inspect.isclass(owner):
+def public_things(owner=linattn, path="linattn", methods=True):
+    """What the modules export, and the methods that classes have from linattn, by dotted name."""
+    names = owner.__all__ if inspect.ismodule(owner) else []
+    if methods and inspect.isclass(owner):
         ours = [base for base in owner.__mro__ if base.__module__.startswith("linattn")]
         names = sorted({name for base in ours for name in vars(base) if not name.startswith("_")})
-    else:
-        return
+    things = {}
     for name in names:
-        yield f"{path}.{name}", getattr(owner, name)
-        yield from public_things(getattr(owner, name), f"{path}.{name}")
+        things[f"{path}.{name}"] = thing = getattr(owner, name)
+        things |= public_things(thing, f"{path}.{name}", methods)
+    return things
 
 
-def parameters(thing):
-    """Each as "KIND name" or "KIND name=default". None for what cannot be called."""
-    if not callable(thing):
-        return None
+def parameters(function):
+    """Each as "KIND name" or "KIND name=default"."""
     return [
         f"{x.kind.name} {x.name}" + ("" if x.default is x.empty else f"={x.default!r}")
-        for x in inspect.signature(thing).parameters.values()
+        for x in inspect.signature(function).parameters.values()
     ]
 
 
-def breaks(old, new):
-    """The names in `old` that `new` has lost, or has changed by more than an addition."""
-    extends = {"signatures": extends_signature, "fields": list.__eq__, "schemas": extends_schema}
-    return [
-        name
-        for part, entries in old.items()
-        for name, entry in entries.items()
-        if name not in new[part] or not extends[part](entry, new[part][name])
-    ]
-
-
-def extends_signature(old, new):
-    if old is None or new is None:
-        return old == new
+def keeps_call(old, function):
+    """Whether every call that the parameters `old` allowed still means the same."""
     # A required parameter may gain a default.
-    new = [x.partition("=")[0] if x.partition("=")[0] in old else x for x in new]
+    new = [x.partition("=")[0] if x.partition("=")[0] in old else x for x in parameters(function)]
     old_order, new_order = ([x for x in xs if x.startswith(BY_POSITION)] for xs in (old, new))
     return (
         set(old) <= set(new)
@@ -71,7 +71,7 @@ def extends_signature(old, new):
     )
 
 
-def extends_schema(old, new):
+def keeps_schema(old, new):
     """Whether `new` is `old` with more arguments at the end, each with a default."""
     old, new = map(torch._C.parse_schema, (old, new))
     kept, added = new.arguments[: len(old.arguments)], new.arguments[len(old.arguments) :]

@@ -1,70 +1,61 @@
-"""A released signature or operator schema may be added to, and must not change otherwise."""
+"""A program that follows a release's manual keeps working, unless the changelog names the call.
 
-import copy
+The operators' schemas, which stored programs name, may only gain arguments.
+"""
+
 import json
-from pathlib import Path
 
+import interface
 import pytest
-from interface import breaks, describe
+from pages import ROOT
 
-import linattn
+FILES = sorted(ROOT.glob("tests/python/stored/*/interface.json"))
+each_release = pytest.mark.parametrize("file", FILES, ids=lambda x: x.parent.name)
 
-STORED = Path(__file__).parents[1] / "stored"
-FIRST = json.loads((STORED / "0.1.0" / "interface.json").read_text())
+
+@each_release
+def test_the_manuals_calls_and_the_schemas_stay(file):
+    old, things = json.loads(file.read_text()), interface.public_things()
+    schemas, changelog = interface.schemas(), (ROOT / "CHANGELOG.md").read_text()
+    for name, parameters in old["calls"].items():
+        if f"`{name}`" not in changelog:
+            assert interface.keeps_call(parameters, things[name]), name
+    for name, schema in old["schemas"].items():
+        assert interface.keeps_schema(schema, schemas[name]), name
 
 
 @pytest.mark.parametrize(
-    "file", sorted(STORED.glob("*/interface.json")), ids=lambda x: x.parent.name
-)
-def test_the_interface_has_only_grown(file):
-    assert breaks(json.loads(file.read_text()), describe()) == []
-
-
-@pytest.mark.parametrize(
-    ("replacement", "is_break"),
+    ("function", "is_kept"),
     [
-        (lambda self, indices, dim=0, *, copy=True: None, False),
-        (lambda self, indices=None: None, False),
-        (lambda self, rows: None, True),
-        (lambda self, *, indices: None, True),
-        (lambda self, indices, /: None, True),
-        (lambda self, dim=0, indices=None: None, True),
-        (lambda self, indices, dim: None, True),
-        (lambda self, indices, *, dim: None, True),
-        (lambda self: None, True),
-        (None, True),
+        (lambda x, dim=0, *, eps=1, copy=True: None, True),
+        (lambda x=None, *, eps=1: None, True),
+        (lambda x, *, eps=2: None, False),
+        (lambda x: None, False),
+        (lambda y, *, eps=1: None, False),
+        (lambda *, x, eps=1: None, False),
+        (lambda dim=0, x=None, *, eps=1: None, False),
+        (lambda x, *, dim, eps=1: None, False),
     ],
 )
-def test_a_changed_method_is_noticed(monkeypatch, replacement, is_break):
-    monkeypatch.setattr(linattn.State, "select", replacement)
-    assert breaks(FIRST, describe()) == ["linattn.State.select"] * is_break
-
-
-def test_a_changed_default_a_lost_name_and_a_new_field_are_noticed(monkeypatch):
-    monkeypatch.setitem(linattn.decode_step.__kwdefaults__, "eps", 0.0)
-    monkeypatch.setattr(linattn.models, "__all__", set(linattn.models.__all__) - {"gla"})
-    monkeypatch.setattr(linattn.State, "_fields", ("kv", "z", "length"))
-    changed = ["linattn.State", "linattn.decode_step", "linattn.models.gla"]
-    assert sorted(breaks(FIRST, describe())) == changed
+def test_a_changed_call_is_noticed(function, is_kept):
+    assert interface.keeps_call(interface.parameters(lambda x, *, eps=1: None), function) == is_kept
 
 
 @pytest.mark.parametrize(
-    ("operator", "before", "after", "is_break"),
+    ("before", "after", "is_kept"),
     [
-        ("decode_step", ") ->", ", Tensor? slots=None) ->", False),
-        ("decode_step", ") ->", ", *, Tensor slots) ->", True),
-        ("decode_step", "Tensor(a!) kv", "Tensor kv", True),
-        ("decode_step", "Tensor? log_decay", "Tensor? slots=None, Tensor? log_decay", True),
-        ("linear_attention", "is_causal=False", "is_causal=True", True),
-        ("linear_attention", "bool is_causal", "*, bool is_causal", True),
-        ("linear_attention", ", Tensor? beta=None", "", True),
-        ("_check_causal_mask", "SymInt keys", "int keys", True),
-        ("_backward", "Tensor centre", "Tensor center", True),
-        ("_forward", "-> (Tensor", "-> (Tensor, Tensor", True),
+        (") ->", ", Tensor? slots=None) ->", True),
+        (") ->", ", *, Tensor slots) ->", False),
+        ("Tensor(a!) kv", "Tensor kv", False),
+        ("bool is_causal", "Tensor? slots=None, bool is_causal", False),
+        ("bool is_causal", "*, bool is_causal", False),
+        ("=False", "=True", False),
+        (", bool is_causal=False", "", False),
+        ("SymInt keys", "int keys", False),
+        ("keys", "length", False),
+        ("-> Tensor", "-> (Tensor, Tensor)", False),
     ],
 )
-def test_a_changed_schema_is_noticed(operator, before, after, is_break):
-    name, changed = f"linattn::{operator}.default", copy.deepcopy(FIRST)
-    assert before in FIRST["schemas"][name]
-    changed["schemas"][name] = FIRST["schemas"][name].replace(before, after)
-    assert breaks(FIRST, changed) == [name] * is_break
+def test_a_changed_schema_is_noticed(before, after, is_kept):
+    old = "linattn::step(Tensor(a!) kv, SymInt keys, bool is_causal=False) -> Tensor"
+    assert interface.keeps_schema(old, old.replace(before, after)) == is_kept

@@ -5,22 +5,31 @@ pin_release.py writes a release's folder, and says what is in it.
 
 import io
 import json
+import pickle
 import re
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
+import interface
+import pinned
 import pytest
 import torch
 from contract import assert_within, script
+from pin_release import run
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from linattn import State, WindowState
 from linattn.feature_maps import Learned, RandomFeatures, Taylor
+from linattn.integrations import transformers as integration
 from linattn.nn import LinearAttention, WindowedAttention
 
 STORED = Path(__file__).parents[1] / "stored"
 RELEASES = sorted(x.parent for x in STORED.glob("*/calls.pt"))
 FILES = [release / name for release in RELEASES for name in torch.load(release / "calls.pt")]
+MODELS = [x for x in FILES if x.name.startswith(("accelerated_", "linearized."))]
+OBJECTS = sorted(STORED.glob("*/objects.pickle"))
 SOURCE_PATH = re.compile(
     rb'(?<![\w.])/(?:[\w.-]+/)+[\w.-]+\.(?:py|cpp|h)\b|site-packages|File \\?"'
 )
@@ -51,8 +60,8 @@ def load(file):
         if not hasattr(getattr(torch, "jit", None), "load"):
             pytest.skip("this torch has no TorchScript")
         return torch.jit.load(file)
-    if file.name.startswith("accelerated_"):
-        pytest.importorskip("transformers", "5.27")
+    if file.suffix == ".pretrained":
+        return integration.load(file)
     return torch.load(file, weights_only=False)
 
 
@@ -61,8 +70,7 @@ def check_calls(module, file, device):
     for method, arguments, *expected in torch.load(file.with_name("calls.pt"))[file.name]:
         arguments = tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), arguments)
         with torch.no_grad():
-            result = getattr(module, method)(*arguments)
-        actual = [getattr(result, "logits", result), arguments]
+            actual = [run(module, method, arguments), arguments]
         for x, wanted in zip(tree_flatten(actual)[0], tree_flatten(expected)[0], strict=True):
             if isinstance(wanted, torch.Tensor):
                 assert x.dtype == wanted.dtype
@@ -87,12 +95,43 @@ def test_a_pickled_layer_can_still_be_scripted(file):
     check_calls(script(load(file.with_suffix(".pickle"))), file, "cpu")
 
 
-@pytest.mark.parametrize("file", [x for x in FILES if "accelerated_" in x.name], ids=file_id)
-def test_a_pickled_model_is_still_accelerated(file):
-    model = load(file)
+@pytest.mark.parametrize("file", sorted(STORED.glob("*/state_dicts.pt")), ids=file_id)
+def test_a_new_layer_takes_a_stored_state_dict(file):
+    layers = pinned.layers()
+    for name, state_dict in torch.load(file).items():
+        layers[name][0].load_state_dict(state_dict)
+        check_calls(layers[name][0], file.with_name(f"{name}.pickle"), "cpu")
+
+
+@pytest.mark.parametrize("file", MODELS, ids=file_id)
+def test_a_stored_model_still_runs_on_our_kernels_when_pickled_again(file):
+    model = pickle.loads(pickle.dumps(load(file)))
     with torch.profiler.profile(acc_events=True) as profile:
         check_calls(model, file, "cpu")
     assert any(event.name.startswith("linattn::") for event in profile.events())
+
+
+@pytest.mark.parametrize("file", OBJECTS, ids=file_id)
+def test_pickled_functions_and_classes_are_todays(file):
+    today = interface.public_things(methods=False)
+    assert [name for name, x in load(file)["public"].items() if x is not today[name]] == []
+
+
+@pytest.mark.parametrize("file", OBJECTS, ids=file_id)
+@torch.no_grad()
+def test_a_linearized_models_pickled_cache_and_reports(file):
+    model, stored = load(file.with_name("linearized.pickle")), load(file)
+    ids = stored["ids"]
+    continued = model(ids[:, -1:], cache=stored["cache"]).logits
+    assert_within(continued, model(ids).logits[:, -1:], 1e-5)
+    errors = integration.compare(model, ids)[0].output_error
+    assert_within(stored["reports"][0].output_error, errors, 1e-4)
+
+
+def test_pickles_open_in_a_process_that_has_not_imported_linattn():
+    program = "import sys, torch\nfor x in sys.argv[1:]: torch.load(x, weights_only=False)"
+    files = [x for x in MODELS if x.suffix == ".pickle"]
+    subprocess.run([sys.executable, "-c", program, *reversed(files), *OBJECTS], check=True)
 
 
 def contents(file):
@@ -115,9 +154,9 @@ def unpacked(path):
 def test_the_exported_programs_name_every_operator(release):
     programs = b"".join(map(unpacked, release.glob("*.pt2")))
     schemas = json.loads((release / "interface.json").read_text())["schemas"]
-    on_tensors = [name.replace("::", ".") for name, x in schemas.items() if "Tensor" in x]
-    assert on_tensors
-    assert [name for name in on_tensors if name.encode() not in programs] == []
+    names = [name.replace("::", ".") + ".default" for name in schemas]
+    assert names
+    assert [name for name in names if name.encode() not in programs] == []
 
 
 def test_no_stored_file_holds_a_source_path():
