@@ -1,0 +1,1 @@
+"""``python -m linattn.check`` compares every operator on this machine with its plain reference."""
