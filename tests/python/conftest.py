@@ -53,7 +53,7 @@ def repeats_another(item):
 
 def pytest_runtest_setup(item):
     if item.config.getoption("emulator") and item.get_closest_marker("beyond_emulation"):
-        pytest.skip("tests/emulator has its own form of this test")
+        pytest.skip("too large for the emulator")
 
 
 def pytest_generate_tests(metafunc):
@@ -65,6 +65,14 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_memory_holds_nan(device):
+    """Makes torch.empty fill its tensors on the CPU, so that an unwritten result shows."""
+    torch.use_deterministic_algorithms(device == "cpu")
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

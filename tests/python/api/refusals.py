@@ -6,10 +6,20 @@ call that breaks none is well formed.
 
 import re
 
+import pytest
 import torch
-from contract import DTYPES, F32, F64
+from contract import DTYPES, F32, F64, assert_equal
+from descriptions.arguments import on_state, parts
 
 FIRSTS = {"query", "x", "r", "k"}  # what an operator's first tensor may be called
+
+
+def assert_refused(run, good, changes, error, message):
+    """`run` refuses the changed arguments with these words, and leaves the good state alone."""
+    before = on_state(torch.clone, good)
+    with pytest.raises(error, match=re.escape(message)):
+        run(good | changes)
+    assert_equal(parts(good["state"]), parts(before["state"]))
 
 
 def refusals(op, given):

@@ -1,9 +1,12 @@
+"""The feature maps that are modules: their mathematics, their range and their sizes."""
+
 import itertools
 from functools import partial
 
 import pytest
 import torch
-from contract import BF16, BOUNDS, F16, F32, F64, assert_within, decode, script, short, tokens
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, script, short, tokens
+from descriptions.attention import decode
 from torch.nn.functional import scaled_dot_product_attention
 
 import linattn
@@ -148,49 +151,6 @@ def test_the_state_holds_unscaled_features_and_another_eps_is_used(device, name,
     assert_within(out, by_definition(phi, *inputs, eps=0.5), BOUNDS[dtype])
     with pytest.raises(TypeError, match=r"key must have value's dtype, .* got torch\.float64"):
         linattn.linear_attention(inputs[0], inputs[1].double(), inputs[2], feature_map=phi)
-
-
-@pytest.mark.parametrize("kind", ["linear", "multihead", "windowed"])
-@pytest.mark.parametrize("how", ["eager", "script", "compile", "export"])
-@pytest.mark.parametrize("dtype", [F32, F16], ids=short)
-@torch.no_grad()
-def test_layers_average_the_values_with_tiny_features(kind, how, dtype):
-    options = {"feature_map": RandomFeatures(64, 256), "dtype": dtype}
-    layer = {
-        "linear": partial(linattn.nn.LinearAttention, is_causal=True),
-        "multihead": partial(linattn.nn.MultiheadLinearAttention, batch_first=True),
-        "windowed": partial(linattn.nn.WindowedAttention, window=0),
-    }[kind](64, 1, **options)
-    x = 6 * torch.randn(1, 9, 64, dtype=dtype)
-    if kind == "multihead":
-        inputs, value = (x, x, torch.ones_like(x)), layer.in_proj_weight[128:].sum(1)
-    else:
-        inputs, value = (x,), layer.v_proj.bias
-        layer.v_proj.weight.zero_()
-    expected = layer.out_proj(value).expand_as(x)
-    if how == "script":
-        layer = script(layer)
-    elif how == "compile":
-        torch.compiler.reset()
-        layer = torch.compile(layer, fullgraph=True, backend="eager")
-    elif how == "export":
-        layer = torch.export.export(layer, inputs).module()
-    assert_within(
-        layer(*inputs)[0] if kind == "multihead" else layer(*inputs), expected, BOUNDS[dtype]
-    )
-    if kind == "linear" and how in ("eager", "script"):
-        out, state = layer.step(x[:, :8])
-        assert_within(torch.cat([out, layer.step_(x[:, 8:], state)], 1), expected, BOUNDS[dtype])
-
-
-@pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
-def test_a_scripted_layer_under_autocast_keeps_its_features_above_zero(dtype):
-    layer = linattn.nn.LinearAttention(64, 1, is_causal=True, feature_map=RandomFeatures(64, 256))
-    torch.nn.init.zeros_(layer.v_proj.weight)
-    layer.eps = 0.0  # float16's smallest features are then enough
-    with torch.autocast("cpu", dtype):
-        out = script(layer)(6 * torch.randn(1, 9, 64))
-    assert_within(out, layer.out_proj(layer.v_proj.bias).expand_as(out), BOUNDS[dtype])
 
 
 def test_random_features_approach_softmax():

@@ -4,35 +4,18 @@ from functools import partial
 
 import pytest
 import torch
-from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
-from test_models import NAMES, B, H, K, V, draw, on
+from contract import (
+    BF16,
+    BOUNDS,
+    F16,
+    F32,
+    F64,
+    assert_within,
+    short,
+)
+from named_models import NAMES, STEPS, B, H, K, V, draw, on, one_token
 
 from linattn import models
-
-
-def ssd_step(x, dt, b, c, z, a, d, dt_bias, state, **options):
-    return models.ssd_step(
-        x, dt, a, b, c, state, D=d, z=z, dt_bias=dt_bias, dt_softplus=True, dt_limit=(0.1, 2.0),
-        **options,
-    )  # fmt: skip
-
-
-STEPS = {
-    "retention": models.retention_step,
-    "gla": models.gla_step,
-    "rwkv6": models.rwkv6_step,
-    "rwkv7": models.rwkv7_step,
-    "delta": partial(models.gated_delta_rule_step, use_qk_l2norm_in_kernel=True),
-    "kda": partial(models.kda_step, use_qk_l2norm_in_kernel=True),
-    "ssd": ssd_step,
-}
-
-
-def one_token(name, batch, rows, device="cpu"):
-    """The call on sequences, the tokens, the parameters and a state."""
-    call, _, per_token, parameters, shape = draw(name, batch)
-    tokens = on(device, F32, [x[:, :1] for x in per_token])
-    return call, tokens, on(device, F32, parameters), torch.randn(rows, *shape).to(device)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -151,14 +134,3 @@ def test_the_keywords_of_a_step_are_used():
     ):
         expected, _ = call(q, k, v, *gates, initial_state=start, **options)
         assert_within(step(q, k, v, *gates, start.clone(), **options), expected, 1e-5)
-
-
-@pytest.mark.parametrize("name", ["rwkv6", "kda", "ssd"])
-def test_a_compiled_step_updates_the_state(name):
-    _, tokens, parameters, state = one_token(name, 2, 2)
-    twin = state.clone()
-    compiled = torch.compile(STEPS[name], fullgraph=True, backend="aot_eager")
-    with torch.no_grad():
-        out = compiled(*tokens, *parameters, state)
-    assert_within(out, STEPS[name](*tokens, *parameters, twin), 1e-6)
-    assert_within(state, twin, 1e-6)

@@ -71,28 +71,6 @@ def test_causal_masks(options):
     assert_within(layer(x, x, x, **options)[0], by_definition(layer, x, x, x, is_causal=True), 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"attn_mask": CAUSAL(6).T}, "must be the causal mask"),
-        ({"attn_mask": torch.zeros(6, 6).bool()}, "must be the causal mask"),
-        ({"attn_mask": CAUSAL(6) + torch.eye(6)}, "must be the causal mask"),
-        ({"attn_mask": CAUSAL(5)}, r"must have shape \[6, 6\], got \[5, 5\]"),
-        ({"key_padding_mask": torch.ones(3, 6)}, "must hold only 0 and -inf"),
-    ],
-)
-@pytest.mark.parametrize("how", ["eager", "script", "compile"])
-def test_other_masks_are_refused(options, message, how):
-    layer, x = MultiheadLinearAttention(8, 2, batch_first=True), torch.randn(3, 6, 8)
-    torch.compiler.reset()
-    if how == "script":
-        layer = script(layer)
-    elif how == "compile":
-        layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    with pytest.raises((ValueError, RuntimeError), match=message):
-        layer(x, x, x, **options)
-
-
 def test_what_it_cannot_do_is_named():
     for option in ("add_bias_kv", "add_zero_attn"):
         with pytest.raises(ValueError, match=f"{option} is not supported"):
@@ -131,30 +109,6 @@ def test_convert_keeps_parameters_and_hooks_and_warns_once():
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert (list(model.state_dict()), calls) == (names, [1])
     assert sum(isinstance(x, MultiheadLinearAttention) for x in model.modules()) == 4
-
-
-@pytest.mark.parametrize("how", ["eager", "script", "compile"])
-def test_a_converted_model_is_the_same_in_train_and_eval_mode(how):
-    softmax = transformer()
-    model = convert(copy.deepcopy(softmax))
-    padding = torch.arange(7) >= torch.tensor([[7], [4]])
-    given = (torch.randn(2, 7, 16), torch.randn(2, 5, 16))
-    masks = {
-        "tgt_mask": CAUSAL(5),
-        "src_key_padding_mask": padding,
-        "memory_key_padding_mask": padding,
-    }
-    trained = model(*given, **masks)
-    assert (trained - softmax(*given, **masks)).abs().max() > 0.01
-    given[0][1, 4:] += 5  # under the mask
-    model.eval()
-    if how == "script":
-        model = script(model)
-    elif how == "compile":  # torch's own decoder compares the mask in Python unless told
-        model = torch.compile(model, fullgraph=True, backend="aot_eager")
-        masks["tgt_is_causal"] = True
-    with torch.no_grad():
-        assert_within(model(*given, **masks), trained, 1e-5)
 
 
 def test_convert_gives_each_layer_its_own_feature_map():

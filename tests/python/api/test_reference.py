@@ -1,9 +1,21 @@
-"""The reference against the definition, and linear attention against softmax attention."""
+"""The references against their definitions, and linear attention against softmax attention."""
+
+import math
 
 import batched_reference
 import pytest
 import torch
-from contract import F64, RULES, assert_within, evaluate, gates, random_mask, random_state, tokens
+from contract import (
+    F64,
+    RULES,
+    assert_within,
+    gates,
+    random_mask,
+    random_state,
+    tokens,
+)
+from descriptions import ATTENTION, CONV, RWKV4, SELECTIVE_SCAN
+from descriptions.arguments import attention_call, without
 from torch.nn.functional import elu, scaled_dot_product_attention
 
 import linattn
@@ -45,8 +57,9 @@ def test_the_batched_reference_is_the_reference(rule, offsets, monkeypatch):
     if offsets:
         options["cu_seqlens"] = torch.tensor(offsets)
     for state in (None, random_state(*inputs[1:], rows=3, normalize="beta" not in options)):
+        given = attention_call(inputs, state, **options)
         actual, expected = (
-            evaluate(library, inputs, state, lambda _, x: x.detach().cos(), options)
+            ATTENTION.evaluate(given, lambda _, x: x.detach().cos(), library)
             for library in (batched_reference, linattn.reference)
         )
         for name, x in expected.items():
@@ -58,3 +71,34 @@ def test_the_gap_to_softmax_attention(device, size, low, high):
     inputs = [x * size for x in tokens((256, 1, 8, 16), device)]
     gap = linattn.linear_attention(*inputs) - scaled_dot_product_attention(*inputs)
     assert low < gap.abs().mean() < high
+
+
+def test_the_reference_is_torchs_convolution():
+    inputs = without(CONV.draw("cpu", (2, 9), F64, channels=5, taps=3), "state")
+    theirs = torch.conv1d(
+        inputs["x"].mT, inputs["weight"][:, None], inputs["bias"], padding=2, groups=5
+    )
+    ours = linattn.reference.causal_conv1d(**inputs)
+    assert_within(ours, torch.nn.functional.silu(theirs[..., :9].mT), 1e-14)
+
+
+def test_the_selective_reference_is_ssd_with_heads_of_one_channel():
+    inputs = SELECTIVE_SCAN.draw("cpu", (2, 9), F64, channels=6, groups=2)
+    inputs |= {"A": inputs["A"][:, :1].expand(6, 4), "dt_limit": (0.2, 0.6)}
+    out, state = SELECTIVE_SCAN.call(inputs, linattn.reference)
+    heads = {key: inputs[key][..., None] for key in ("x", "z")} | {"A": inputs["A"][:, 0]}
+    expected = linattn.models.ssd(
+        **without(inputs, "state") | heads,
+        initial_states=inputs["state"][:, :, None],
+        return_final_states=True,
+    )
+    assert_within(out, expected[0][..., 0], 1e-13)
+    assert_within(state, expected[1][:, :, 0], 1e-13)
+
+
+def test_the_rwkv4_reference_is_a_softmax_over_the_past():
+    k, v, w, u = without(RWKV4.draw("cpu", (2, 9), F64, channels=5), "state").values()
+    age = (torch.arange(9)[:, None] - 1 - torch.arange(9))[..., None]
+    scores = k[:, None] + torch.where(age == -1, u, age * w).masked_fill(age < -1, -math.inf)
+    expected = (scores.softmax(2) * v[:, None]).sum(2)
+    assert_within(linattn.reference.rwkv4(k, v, w, u)[0], expected, 1e-14)

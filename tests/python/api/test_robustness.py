@@ -1,24 +1,27 @@
-"""Malformed calls, threads, memory and very long inputs."""
+"""Malformed calls, threads and memory."""
 
 import ctypes
 import gc
 import itertools
 import re
 import resource
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import rwkv7_contract
-import scan_contract
 import torch
-from contract import BOUNDS, F32, assert_within, gates, random_state, tokens
-from conv_contract import operands
+from contract import (
+    gates,
+    random_state,
+    tokens,
+)
+from descriptions import CONV, RWKV7
+from descriptions.arguments import tensors
+from descriptions.scans import SCANS
+from descriptions.window import used_state
 from refusals import FIRSTS, refusals
-from window_contract import used_state
 
 import linattn
 
@@ -47,14 +50,12 @@ def well_formed(op, rule):
     if rule == "constant":
         values["slots"] = torch.tensor([0])
     if "conv1d" in op.__name__:
-        x, weight, bias, state = operands((1, length, 6), 5, "cpu", rows=rows)
-        values |= {"x": x, "weight": weight, "bias": bias, "state": state}
-        values |= {"grad_out": x.clone(), "grad_state": state.clone()}
+        values |= CONV.draw("cpu", (1, length), rows=rows, channels=6, taps=5)
+        values |= {"grad_out": values["x"].clone(), "grad_state": values["state"].clone()}
         values["activation"] = None if normalize else "silu"
     if "rwkv7" in op.__name__:
-        values |= rwkv7_contract.operands((1, length, 2, 8), "cpu", value_dim=6, rows=rows)
-        state = values["initial_state"]
-        values |= {"state": state, "grad_state": state.clone(), "grad_out": values["v"].clone()}
+        values |= RWKV7.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
+        values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}
     if "windowed" in op.__name__:
         state = used_state(inputs, [9, 2][:rows], window=3, sinks=1)
         parts = {"kv": state.kv, "z": state.z, "state_key": state.key, "state_value": state.value}
@@ -62,9 +63,9 @@ def well_formed(op, rule):
         values |= {name: values["grad_out"].clone() for name in ("near", "far")}
         values |= {"length": state.length, "window": 3, "sinks": 1, "feature_map": "elu"}
         values |= {"mixes": torch.rand(1, 4, length, 4), "head_log_weights": torch.randn(4)}
-    for scan in scan_contract.SCANS:
-        if scan in op.__name__:
-            values |= scan_contract.operands(scan, (1, length, 6), "cpu", rows=rows, groups=2)
+    for scan in SCANS:
+        if scan.name in op.__name__:
+            values |= tensors(scan.draw("cpu", (1, length), rows=rows, channels=6, groups=2))
             values |= {
                 name: values["state"].clone() for name in ("final_state", "grad_final_state")
             }
@@ -203,49 +204,6 @@ def test_memory_stays_flat_over_100_000_calls():
     call(25_000)
     for measure, size in before.items():
         assert measure() - size < 25_000 * 8  # half the smallest leak in one of the four calls
-
-
-FAILING_ALLOCATIONS = """
-import resource, torch, linattn
-torch.set_num_threads(2)
-x = torch.ones(1, 2, 16, 1024, dtype=torch.float64)
-small = x[..., :512]
-expected = linattn.linear_attention(small, small, small)
-resource.setrlimit(resource.RLIMIT_DATA, (1 << 20, resource.RLIM_INFINITY))
-for inputs in (x[:, :, :1].expand(1, 2, 1 << 30, 1024), x):  # the output; each worker's state
-    try:
-        linattn.linear_attention(inputs, inputs, inputs)
-    except (MemoryError, RuntimeError) as error:
-        print(repr(error))
-resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
-assert torch.equal(linattn.linear_attention(small, small, small), expected)
-"""
-
-
-def test_a_failed_allocation_raises():
-    run = subprocess.run(
-        [sys.executable, "-c", FAILING_ALLOCATIONS], capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
-    output, states = run.stdout.splitlines()
-    assert "can't allocate memory" in output
-    assert "bad_alloc" in states
-
-
-@pytest.mark.parametrize("mean", [0.0, 1.0])
-def test_a_million_tokens(device, mean, threads):
-    threads(1)  # more would split the sequence, which is more accurate
-    inputs = tokens((1, 1, 1_000_000, 16), device, mean=mean)
-    out = linattn.linear_attention(*inputs, is_causal=True)
-    parts, state = [], None
-    for part in zip(*(x.split(1 << 14, 2) for x in inputs), strict=True):  # which fit the cache
-        exact, state = linattn.reference.linear_attention_with_state(
-            *(x.double() for x in part), state
-        )
-        parts.append(exact)
-    exact = torch.cat(parts, 2)
-    assert_within(out, exact, BOUNDS[F32])
-    assert_within(out[:, :, -256:], exact[:, :, -256:], BOUNDS[F32])
 
 
 def test_the_floating_point_mode_is_restored():

@@ -1,20 +1,12 @@
 """Streams, graphs and devices, and the small calls that compute-sanitizer watches."""
 
-import conv_contract
 import pytest
-import rwkv7_contract
-import scan_contract
 import torch
-import window_contract
 from contract import (
     BF16,
-    BOUNDS,
     F16,
     F32,
     F64,
-    assert_within,
-    check,
-    check_decode,
     gates,
     random_mask,
     random_state,
@@ -22,7 +14,10 @@ from contract import (
     single_and_half,
     tokens,
 )
-from conv_contract import operands
+from descriptions import CONV, RWKV7, window
+from descriptions.arguments import as_leaves, floating, tensors
+from descriptions.attention import check, check_decode
+from descriptions.scans import every_scan
 
 import linattn
 
@@ -85,43 +80,35 @@ def test_every_kernel_on_wide_heads(device, dtype, size):
     check(inputs, is_causal=True, **gates("delta+channel", inputs))
 
 
+def check_packed_and_a_step(op, inputs, device):
+    mask, offsets = random_mask((1, 200), 0.2, device), torch.tensor([0, 9, 190], device=device)
+    op.check(inputs | {"key_padding_mask": mask, "cu_seqlens": offsets})
+    token = op.cut(inputs, slice(1))
+    expected, _ = op.call(op.pick(token, [0], rows=[1]))
+    assert torch.equal(op.step(token | {"slots": torch.tensor([1], device=device)}), expected)
+
+
 @pytest.mark.parametrize(
     ("dtype", "channels", "taps"), [(F32, 8, 4), (BF16, 132, 3), (F16, 5, 7)], ids=short
 )
 def test_every_kernel_of_the_convolution(device, dtype, channels, taps):
-    x, weight, bias, pool = operands((1, 200, channels), taps, device, dtype, rows=2)
-    options = {"activation": "silu", "key_padding_mask": random_mask((1, 200), 0.2, device)}
-    offsets = torch.tensor([0, 9, 190], device=device)
-    conv_contract.check([x, weight, bias, pool], cu_seqlens=offsets, **options)
-    expected, _ = linattn.causal_conv1d_with_state(x[:, :1], weight, bias, pool[1:])
-    slots = torch.tensor([1], device=device)
-    out = linattn.causal_conv1d_step(x[:, :1], weight, bias, pool, slots=slots)
-    assert torch.equal(out, expected)
+    check_packed_and_a_step(
+        CONV, CONV.draw(device, (1, 200), dtype, rows=2, channels=channels, taps=taps), device
+    )
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(F32, 20), (BF16, 64), (F16, 72)], ids=short)
 def test_every_kernel_of_rwkv7(device, dtype, size):
-    inputs = rwkv7_contract.operands((1, 100, 1, size), device, dtype, rows=2)
-    rwkv7_contract.check(inputs, cu_seqlens=torch.tensor([0, 9, 90], device=device))
-    state = inputs.pop("initial_state")[:1]
-    token = {name: x[:, :1] for name, x in inputs.items()}
-    expected, _ = linattn.reference.rwkv7(**token, initial_state=state)
-    assert_within(linattn.models.rwkv7_step(**token, state=state), expected, BOUNDS[dtype])
+    inputs = RWKV7.draw(device, (1, 100), dtype, rows=2, heads=1, key_dim=size)
+    RWKV7.check(inputs | {"cu_seqlens": torch.tensor([0, 9, 90], device=device)})
+    RWKV7.check_steps(RWKV7.pick(RWKV7.cut(inputs, slice(1)), [0]))
 
 
-@scan_contract.every_scan
+@every_scan
 @pytest.mark.parametrize(("dtype", "channels"), [(BF16, 132), (F64, 5)], ids=short)
-def test_every_kernel_of_the_scans(device, name, dtype, channels):
+def test_every_kernel_of_the_scans(device, op, dtype, channels):
     """A GPU cuts this row into segments."""
-    inputs = scan_contract.operands(name, (1, 200, channels), device, dtype, rows=2)
-    options = {"key_padding_mask": random_mask((1, 200), 0.2, device)}
-    scan_contract.check(
-        name, inputs, cu_seqlens=torch.tensor([0, 9, 190], device=device), **options
-    )
-    token = scan_contract.on_tokens(lambda x: x[:, :1], inputs)
-    expected, _ = scan_contract.call(name, token | {"state": token["state"][1:]})
-    out = scan_contract.step(name, token, slots=torch.tensor([1], device=device))
-    assert torch.equal(out, expected)
+    check_packed_and_a_step(op, op.draw(device, (1, 200), dtype, rows=2, channels=channels), device)
 
 
 @pytest.mark.parametrize(
@@ -130,13 +117,16 @@ def test_every_kernel_of_the_scans(device, name, dtype, channels):
 def test_every_kernel_of_the_window(device, dtype, size):
     inputs = tokens((1, 1, 200, size), device, dtype, heads=(2, 1))
     options = {"window": 70, "sinks": 3, "linear_log_weight": -5.0}
-    state = window_contract.used_state(inputs, [2, 90], **options)
-    window_contract.check(inputs, **options)
-    window_contract.check(
-        inputs, state, key_padding_mask=random_mask((1, 200), 0.2, device),
-        cu_seqlens=torch.tensor([0, 9, 190], device=device), **options,
-    )  # fmt: skip
-    window_contract.check_decode([x[:, :, :2] for x in inputs], state.select([1]), **options)
+    state = window.used_state(inputs, [2, 90], **options)
+    window.check(inputs, **options)
+    window.check(
+        inputs,
+        state,
+        key_padding_mask=random_mask((1, 200), 0.2, device),
+        cu_seqlens=torch.tensor([0, 9, 190], device=device),
+        **options,
+    )
+    window.check_decode([x[:, :, :2] for x in inputs], state.select([1]), **options)
 
 
 @pytest.mark.parametrize("rule", ["token", "delta+channel"])
@@ -203,7 +193,7 @@ def test_a_graph_of_decode_steps(gpu, dtype):
 
 
 def test_a_graph_replays_the_convolution_on_new_offsets(gpu):
-    leaves = operands((1, 900, 64), 4, gpu, BF16)[:3]
+    leaves = [*tensors(CONV.draw(gpu, (1, 900), BF16, channels=64)).values()][:3]
     offsets = torch.tensor([0, 100, 900], device=gpu)
 
     def convolve():
@@ -217,15 +207,15 @@ def test_a_graph_replays_the_convolution_on_new_offsets(gpu):
     assert all(map(torch.equal, results, convolve()))
 
 
-@scan_contract.every_scan
-def test_a_graph_replays_a_scan_on_new_offsets(gpu, name):
-    inputs = scan_contract.operands(name, (1, 900, 64), gpu, BF16, rows=2)
+@every_scan
+def test_a_graph_replays_a_scan_on_new_offsets(gpu, op):
+    inputs = op.draw(gpu, (1, 900), BF16, rows=2, channels=64)
     offsets = torch.tensor([0, 100, 900], device=gpu)
 
     def scan():
-        own = {key: x.detach().requires_grad_() for key, x in inputs.items()}
-        out, _ = scan_contract.call(name, own, cu_seqlens=offsets)
-        return out.detach(), *torch.autograd.grad(out, list(own.values()), out.detach())
+        own = as_leaves(inputs)
+        out, _ = op.call(own | {"cu_seqlens": offsets})
+        return out.detach(), *torch.autograd.grad(out, [*floating(own).values()], out.detach())
 
     graph, results = captured(scan)
     offsets.copy_(torch.tensor([0, 700, 811]))
@@ -254,7 +244,7 @@ def test_a_graph_replays_the_window_on_a_new_mask_and_offsets(gpu, dtype):
 def test_a_graph_of_windowed_steps_follows_new_slots(gpu):
     token, slots = tokens((2, 2, 1, 64), gpu, BF16), torch.tensor([0, 1], device=gpu)
     options = {"window": 8, "sinks": 2}
-    pool = window_contract.used_state(token, [0, 5, 20], **options)
+    pool = window.used_state(token, [0, 5, 20], **options)
     graph, out = captured(
         lambda: linattn.windowed_decode_step(*token, pool, slots=slots, **options)
     )
@@ -267,7 +257,7 @@ def test_a_graph_of_windowed_steps_follows_new_slots(gpu):
 
 
 def test_a_graph_of_steps_follows_new_slots(gpu):
-    x, weight, bias, conv_pool = operands((2, 1, 64), 4, gpu, rows=3)
+    x, weight, bias, conv_pool = tensors(CONV.draw(gpu, (2, 1), rows=3, channels=64)).values()
     pool = [conv_pool, *random_state(*tokens((3, 1, 1, 64), gpu)[1:])]
     slots = torch.tensor([0, 1], device=gpu)
 

@@ -37,10 +37,8 @@ def test_build_info():
 
 @pytest.mark.parametrize("isa", NARROWER_ISAS)
 def test_the_contract_holds_on_every_instruction_set(isa):
-    files = [
-        str(ROOT / f"tests/python/kernels/test_{x}.py")
-        for x in ("accuracy", "cases", "gates", "outliers")
-    ]
+    chosen = "attention and not (properties or million or rule_split or window)"
+    files = [str(ROOT / "tests/python/kernels"), "-k", chosen]
     run = python(
         "-c",
         f"import linattn, pytest; assert linattn.build_info()['cpu_isa'] == {isa!r};"

@@ -1,8 +1,8 @@
 """linattn.reference for long calls with gates, in about √T steps instead of T.
 
-With gates the reference loops over single tokens, which on a GPU costs some launches for each. Here
-a sequence is cut into segments, which the reference runs side by side as a batch. A segment maps
-the state before it to A·S + B, so the initial states follow from each segment's A and B.
+With gates the reference loops over single tokens, at the cost of some calls into torch for each.
+Here a sequence is cut into segments, which the reference runs side by side as a batch. A segment
+maps the state before it to A·S + B, so the initial states follow from each segment's A and B.
 """
 
 import math
@@ -25,8 +25,8 @@ def linear_attention(query, key, value, *, is_causal=False, **options):
 
 def linear_attention_with_state(query, key, value, state=None, **options):
     is_gated = "log_decay" in options or "beta" in options
-    # Segments triple the arithmetic, which on a CPU outweighs the steps unless the state is small.
-    pays = not key.is_cpu or key.size(3) <= 32
+    # Segments triple the arithmetic, which outweighs the steps unless the state is small.
+    pays = key.size(3) <= 32
     if not (is_gated and pays and key.size(2) > MOST_STEPS):
         return reference.linear_attention_with_state(query, key, value, state, **options)
     if "cu_seqlens" in options:

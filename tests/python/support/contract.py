@@ -1,9 +1,8 @@
-"""What "the same as the reference" means, for every back end."""
+"""The bounds of docs/numerics.md, and the marks and random inputs that all tests use."""
 
 import math
 import os
 
-import batched_reference
 import pytest
 import torch
 
@@ -27,11 +26,13 @@ SEED = int(os.environ.get("LINATTN_SEED", "0"))
 def short(value):
     """A test id."""
     if isinstance(value, dict):
-        return ",".join(f"{name}={setting}" for name, setting in value.items()) or "defaults"
-    return str(value).removeprefix("torch.").replace(" ", "")
+        return ",".join(f"{name}={short(x)}" for name, x in value.items()) or "defaults"
+    return str(getattr(value, "__name__", value)).replace("torch.", "").replace(" ", "")
 
 
 single_and_half = pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
+both_forms = pytest.mark.parametrize("is_causal", [True, False], ids=["causal", "non-causal"])
 
 
 def thread_counts(first, *others):
@@ -83,119 +84,23 @@ def random_state(key, value, *, rows=None, normalize=True, mean=0.0):
     """The state after a few earlier tokens."""
     shape = (key.size(0) if rows is None else rows, value.size(1), 5, key.size(3))
     dtype = torch.promote_types(key.dtype, F32)
-    earlier = tokens(shape, key.device, dtype, value_dim=value.size(3), mean=mean)
+    earlier = tokens(shape, "cpu", dtype, value_dim=value.size(3), mean=mean)
     state = linattn.reference.linear_attention_with_state(*earlier, normalize=normalize)[1]
-    return linattn.State(state.kv.contiguous(), state.z.contiguous())
+    return linattn.State(state.kv.contiguous(), state.z.contiguous()).to(key.device)
 
 
 def assert_within(actual, expected, bound, name="", norm=None):
     """‖actual - expected‖ ≤ bound · ‖expected‖, or bound · norm."""
     assert actual.shape == expected.shape, name
-    expected = expected.detach().to(actual.device, F64)
-    error = (actual.detach().double() - expected).norm().item()
+    expected = expected.detach().double()
+    error = (actual.detach().to(expected.device).double() - expected).norm().item()
     norm = float(expected.norm() if norm is None else norm)
     assert math.isfinite(error), f"{name}: error {error}"
     assert error <= bound * norm + FLUSHED, f"{name}: error {error:.3g} > {bound:g} · {norm:.3g}"
 
 
-def evaluate(library, inputs, state, upstream, options):
-    """Every result and every gradient by name. `state` is False for the call without one."""
-    leaves = dict(zip(("query", "key", "value"), inputs, strict=True))
-    if state:
-        leaves |= {"kv": state[0], "z": state[1]}
-    leaves |= {name: options[name] for name in GATES if name in options}
-    leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
-    options = options | {name: leaves[name] for name in GATES if name in options}
-    qkv = [leaves[name] for name in ("query", "key", "value")]
-    if state is False:
-        results = {"out": library.linear_attention(*qkv, **options)}
-    else:
-        given = (leaves["kv"], leaves["z"]) if state else None
-        out, final = library.linear_attention_with_state(*qkv, given, **options)
-        results = {"out": out, "kv": final.kv, "z": final.z}
-    loss = sum((x * upstream(name, x)).sum() for name, x in results.items())
-    grads = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-    return results | {"d" + name: grad for name, grad in zip(leaves, grads, strict=True)}
-
-
-def exact(x):
-    """A floating tensor or a WindowState in float64, and anything else as it is."""
-    if isinstance(x, linattn.WindowState):
-        return linattn.WindowState(*map(exact, x))
-    return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
-
-
-def evaluate_both(inputs, state, upstream, options):
-    """`evaluate` on the kernels, and on the reference in float64."""
-    actual = evaluate(linattn, inputs, state, upstream, options)
-    expected = evaluate(
-        batched_reference,
-        [exact(x) for x in inputs],
-        state and [exact(x) for x in state],
-        upstream,
-        {name: exact(x) for name, x in options.items()},
-    )
-    return actual, expected
-
-
-def check(inputs, state=False, *, ones=False, cancels=False, floor=0, **options):
-    """Compare a call, gradients included, with the float64 reference, and return what it gave.
-
-    `ones` makes the upstream gradient all ones. `cancels` is for a dquery and dkey that vanish,
-    whose errors are measured against dvalue. `floor` is the least norm to measure against, for
-    calls so small that a result may vanish by chance.
-    """
-    dtype = inputs[0].dtype
-    drawn = {}
-
-    def upstream(name, like):
-        if name not in drawn:
-            drawn[name] = (torch.ones if ones else torch.randn)(like.shape).to(dtype)
-        return drawn[name].to(like)
-
-    actual, expected = evaluate_both(inputs, state, upstream, options)
-
-    def compare(name, bound, part, label):
-        own, dvalue = (expected[x].detach()[part].norm() for x in (name, "dvalue"))
-        norm = dvalue if cancels and name in ("dquery", "dkey") else own
-        if floor:
-            norm = max(floor, own, dvalue * name.startswith("d"))
-        assert_within(actual[name][part], expected[name][part], bound, label, norm)
-
+def assert_equal(actual, expected):
+    """Results by name hold the same values exactly."""
+    assert actual.keys() == expected.keys()
     for name, x in actual.items():
-        is_state = name in ("kv", "z", "dkv", "dz")
-        gate = options.get(name[1:])
-        usual = torch.promote_types(dtype, F32) if is_state else dtype
-        assert x.dtype == (usual if gate is None else gate.dtype), name
-        bound = BOUNDS[dtype]
-        if dtype == F32 and name == "dlog_decay":
-            bound = FLOAT32_DECAY_GRAD[gate.dim()]
-        compare(name, bound, ..., name)
-        if not is_state and x.dim() > 1 and x.size(2) > LAST_TOKENS:
-            last = (slice(None), slice(None), slice(-LAST_TOKENS, None))
-            compare(name, bound, last, f"last tokens of {name}")
-    return actual
-
-
-def decode(inputs, state, key_padding_mask=None, *, step=linattn.decode_step, **options):
-    """Feed the tokens one at a time, and return all outputs."""
-    outs = []
-    for t in range(inputs[0].size(2)):
-        mask = None if key_padding_mask is None else key_padding_mask[:, t : t + 1]
-        token = [x[:, :, t : t + 1] for x in inputs]
-        own = {n: x[:, :, t : t + 1] for n, x in options.items() if n in GATES and x.dim() > 1}
-        outs.append(step(*token, state, key_padding_mask=mask, **options | own))
-    return torch.cat(outs, 2)
-
-
-def check_decode(inputs, state, floor=0, **options):
-    """Compare stepwise decoding from `state`, which it updates, with the float64 reference.
-
-    A step rounds nothing but its output, so the state is held to the bound of its own dtype.
-    """
-    out, final = linattn.reference.linear_attention_with_state(
-        *(x.double() for x in inputs), [x.double() for x in state], **options
-    )
-    results = {"out": decode(inputs, state, **options), "kv": state[0], "z": state[1]}
-    for (name, x), expected in zip(results.items(), (out, *final), strict=True):
-        assert_within(x, expected, BOUNDS[x.dtype], name, max(floor, expected.norm()))
+        assert torch.equal(x, expected[name]), name

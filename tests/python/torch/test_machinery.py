@@ -1,12 +1,12 @@
 """The functions and the layers inside PyTorch's own machinery."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
 from contract import BF16, F32, assert_within, random_state, script, tokens
+from programs import exported, scripted
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
@@ -85,21 +85,6 @@ def assert_same(call, model, given, **options):
         results(call, *given, **options), results(model, *given, **options), strict=True
     ):
         assert_within(actual, expected, 1e-5)
-
-
-def saved_and_loaded(thing, save, load):
-    file = io.BytesIO()
-    save(thing, file)
-    return load(io.BytesIO(file.getvalue()))
-
-
-def scripted(module):
-    return saved_and_loaded(script(module), torch.jit.save, torch.jit.load)
-
-
-def exported(module, example, **options):
-    program = torch.export.export(module, example, **options)
-    return saved_and_loaded(program, torch.export.save, torch.export.load)
 
 
 LENGTH = torch.export.Dim("length", min=2, max=100_000)

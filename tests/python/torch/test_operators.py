@@ -1,8 +1,10 @@
-"""The operators as PyTorch sees them."""
+"""What attention and the convolution have under PyTorch, beyond the shared tests."""
 
 import pytest
 import torch
-from contract import BF16, F32, GATES, assert_within, gates, random_state, tokens
+from contract import BF16, random_state, script, tokens
+from descriptions import CONV
+from descriptions.arguments import tensors
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import linattn
@@ -31,28 +33,8 @@ def test_the_public_schemas_stay_as_released():
         assert str(getattr(OPS, name).default._schema) == f"linattn::{name}{schema}"
 
 
-@pytest.mark.parametrize("rule", ["plain", "constant", "delta+channel"])
-def test_opcheck(device, rule):
-    normalize = not rule.startswith("delta")
-    inputs = tokens((1, 2, 9, 4), device, heads=(4, 1), value_dim=3)
-    inputs = [x.transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in inputs]
-    state = [x.requires_grad_() for x in random_state(*inputs[1:], rows=2, normalize=normalize)]
-    options = {"normalize": normalize, "key_padding_mask": torch.rand(1, 9, device=device) < 0.3}
-    options |= gates(rule, inputs)
-    for name in GATES & options.keys():
-        options[name].requires_grad_()
-    packed = options | {"cu_seqlens": torch.tensor([0, 4, 9], device=device)}
-    token = [x.detach()[:, :, :1] for x in inputs] + [x.detach()[:1].clone() for x in state]
-    for op, arguments, keywords in (
-        (OPS.linear_attention, [*inputs, rule != "plain"], options),
-        (OPS.linear_attention_with_state, inputs + state, packed),
-        (OPS.decode_step, token, gates(rule, token[:3])),
-    ):
-        report = torch.library.opcheck(op.default, tuple(arguments), keywords)
-        assert set(report.values()) == {"SUCCESS"}
-
-
-def test_one_compilation_serves_every_length(device):
+@pytest.mark.extended
+def test_inductor_takes_the_slices_of_one_projection_at_every_length(device):
     def attend(qkv):
         return linattn.linear_attention(*(x.transpose(1, 2) for x in qkv.unbind(2)), is_causal=True)
 
@@ -75,36 +57,37 @@ def test_decode_step_bumps_both_versions(device):
         assert all(x._version > version for x, version in zip(state, versions, strict=True))
 
 
-def allocated_bytes(call):
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profile:
-        result = call()
-    return result, sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+@pytest.mark.extended
+def test_inductor_updates_the_pools_of_two_operators(device):
+    x, weight, bias, conv_pool = tensors(CONV.draw(device, (2, 1), rows=3)).values()
+    state = random_state(*tokens((3, 1, 1, 8), device)[1:])
+    slots = torch.tensor([2, 0], device=device)
+
+    def step(conv_pool, kv, z):
+        y = linattn.causal_conv1d_step(x, weight, bias, conv_pool, slots=slots)[:, None]
+        return linattn.decode_step(y, y, y, (kv.mT, z), slots=slots)
+
+    pools = [[x.clone() for x in (conv_pool, *state)] for _ in range(2)]
+    assert torch.equal(torch.compile(step, fullgraph=True)(*pools[0]), step(*pools[1]))
+    assert all(map(torch.equal, *pools))
+    assert not torch.equal(pools[0][0], conv_pool)
 
 
-def test_only_the_output_is_allocated():
-    inputs = [x.transpose(1, 2) for x in tokens((2, 50, 4, 16), "cpu")]
-    out, size = allocated_bytes(lambda: linattn.linear_attention(*inputs, is_causal=True))
-    assert size == out.nbytes
-    state = random_state(*inputs[1:])
-    out, size = allocated_bytes(lambda: linattn.decode_step(*(x[:, :, :1] for x in inputs), state))
-    assert size == out.nbytes
+class Convolve(torch.nn.Module):
+    def forward(self, x, weight, bias, state):
+        out, state = linattn.causal_conv1d_with_state(x, weight, bias, state, activation="silu")
+        last = linattn.causal_conv1d_step(x[:, :1], weight, None, state)
+        return out + last + linattn.causal_conv1d(x, weight), state
 
 
-def test_a_gradient_through_the_state_alone(device):
-    def key_grad(library):
-        torch.manual_seed(0)
-        inputs = [x.requires_grad_() for x in tokens((1, 2, 9, 4), device)]
-        state = library.linear_attention_with_state(*inputs)[1]
-        return torch.autograd.grad(state.z.square().sum(), inputs[1])[0]
-
-    assert_within(key_grad(linattn), key_grad(linattn.reference), 1e-5)
+def test_the_convolution_in_torchscript():
+    inputs = tensors(CONV.draw("cpu", (2, 9), channels=4, taps=3)).values()
+    assert all(map(torch.equal, script(Convolve())(*inputs), Convolve()(*inputs)))
 
 
-def test_autocast_lowers_the_tokens_but_not_the_state(device):
-    inputs = tokens((1, 2, 1, 16), device)
+def test_autocast_converts_the_convolutions_weight_but_not_its_state(device):
+    x, weight, bias, state = tensors(CONV.draw(device, (2, 1), channels=4, taps=3)).values()
     with torch.autocast(device, BF16):
-        out, state = linattn.linear_attention_with_state(*inputs)
-        assert linattn.decode_step(*inputs, state).dtype == BF16
-    assert (out.dtype, state.kv.dtype, state.z.dtype) == (BF16, F32, F32)
+        assert linattn.causal_conv1d(x, weight.half()).dtype == BF16
+        with pytest.raises(TypeError, match="state must be bfloat16 or float32, got float16"):
+            linattn.causal_conv1d_step(x, weight, bias, state.half())

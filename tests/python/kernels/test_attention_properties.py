@@ -2,26 +2,28 @@
 
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 from contract import (
     BOUNDS,
     CASES,
     DTYPES,
-    GATES,
     RULES,
     SEED,
     assert_within,
-    check,
-    check_decode,
     gates,
     random_mask,
     random_state,
     tokens,
 )
+from descriptions import ATTENTION
+from descriptions.attention import check, check_decode
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 import linattn
+
+pytestmark = pytest.mark.beyond_emulation
 
 
 def drawn(test):
@@ -64,7 +66,7 @@ class Case:
         options = self.options | gates(self.rule, inputs, strength=self.strength)
         layouts = [LAYOUTS[name] for name in self.layouts]
         inputs = [lay_out(x) for lay_out, x in zip(layouts, inputs, strict=False)]
-        options |= {name: layouts[3](x) for name, x in per_token(options).items()}
+        options |= {name: layouts[3](x) for name, x in ATTENTION.per_token(options).items()}
         if self.masked:
             options["key_padding_mask"] = random_mask(self.shape[::2], self.masked, device)
         state = random_state(*inputs[1:], rows=rows, normalize=options["normalize"])
@@ -103,16 +105,9 @@ def cases(draw):
     )
 
 
-def per_token(options):
-    return {name: x for name, x in options.items() if name in GATES and x.dim() > 1}
-
-
 def select(inputs, options, index):
     """The call on some of its tokens."""
-    chosen = {name: x[:, :, index] for name, x in per_token(options).items()}
-    if "key_padding_mask" in options:
-        chosen["key_padding_mask"] = options["key_padding_mask"][:, index]
-    return [x[:, :, index] for x in inputs], options | chosen
+    return [x[:, :, index] for x in inputs], ATTENTION.cut(options, index)
 
 
 def attend(inputs, options, state):
@@ -180,7 +175,7 @@ def test_padding_changes_nothing(device, threads, case):
     def spoil(x):
         return x.masked_fill(ignored.view(-1, *[1] * (x.dim() - 3)), torch.nan)
 
-    options |= {name: spoil(x) for name, x in per_token(options).items()}
+    options |= {name: spoil(x) for name, x in ATTENTION.per_token(options).items()}
     options["key_padding_mask"] = ignored.expand(case.shape[0], -1)
     out, *final = attend([inputs[0], *map(spoil, inputs[1:])], options, state)
     assert_same((out[:, :, ~ignored], *final), expected, case)

@@ -5,31 +5,30 @@ import torch
 from contract import (
     BF16,
     BOUNDS,
-    DTYPES,
     F16,
+    assert_equal,
     assert_within,
-    check,
-    check_decode,
-    decode,
+    both_forms,
+    every_dtype,
     random_mask,
     random_state,
     short,
     single_and_half,
     tokens,
 )
+from descriptions import ATTENTION
+from descriptions.arguments import attention_call
+from descriptions.attention import check, check_decode
+from descriptions.base import upstream_of_sum
+from layouts import LAYOUTS, in_odd_rows
 
 import linattn
 
 NAN = float("nan")
 
-every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
-both_forms = pytest.mark.parametrize("is_causal", [True, False], ids=["causal", "non-causal"])
 
-
-def out_and_grads(inputs, **options):
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    out = linattn.linear_attention(*leaves, **options)
-    return out.detach(), *torch.autograd.grad(out.sum(), leaves)
+def out_and_grads(inputs):
+    return ATTENTION.evaluate(attention_call(inputs, is_causal=True), upstream_of_sum)
 
 
 @pytest.mark.parametrize(
@@ -127,59 +126,33 @@ def test_an_ignored_decode_step_reads_but_does_not_write(device):
 
 
 @single_and_half
-@pytest.mark.parametrize("length", [*range(10), 15, 16, 17, 63, 64, 65, 129])
-def test_chunk_edges(device, dtype, length):
-    inputs = tokens((2, 2, length, 16), device, dtype)
-    check(inputs, is_causal=True, cancels=length == 1)
-    check(inputs, is_causal=False, cancels=length == 1)
-    check(inputs, None)
-    check(inputs, random_state(*inputs[1:]))
-
-
-def test_an_empty_batch(device):
-    inputs = tokens((0, 2, 5, 16), device)
-    state = random_state(*inputs[1:])
-    assert check(inputs, state)["out"].shape == (0, 2, 5, 16)
-    assert decode(inputs, state).shape == (0, 2, 5, 16)
-
-
-def amid_nans(x, offset=3):
-    """The same values, as a slice of a NaN-filled buffer with an odd offset and odd strides."""
-    buffer = x.new_full((*(size + 1 for size in x.shape[:-1]), x.size(-1) + 2 * offset + 1), NAN)
-    view = buffer[(*(slice(size) for size in x.shape[:-1]), slice(offset, offset + x.size(-1)))]
-    return view.copy_(x)
+@both_forms
+def test_chunk_edges_without_a_state(device, dtype, is_causal):
+    for length in (*range(10), 15, 16, 17, 63, 64, 65, 129):
+        check(tokens((2, 2, length, 16), device, dtype), is_causal=is_causal, cancels=length == 1)
 
 
 @every_dtype
 @pytest.mark.parametrize("sizes", [(1, 5), (3, 1), (60, 17), (100, 33), (32, 64)], ids=short)
-def test_odd_sizes_read_nothing_beyond_their_rows(device, dtype, sizes):
-    inputs = [amid_nans(x) for x in tokens((2, 2, 37, sizes[0]), device, dtype, value_dim=sizes[1])]
-    state = [amid_nans(x) for x in random_state(*inputs[1:])]
-    check(inputs, state, cancels=sizes[0] == 1)
-    check(inputs, is_causal=False, cancels=sizes[0] == 1)
+def test_odd_sizes_without_causality(device, dtype, sizes):
+    inputs = tokens((2, 2, 37, sizes[0]), device, dtype, value_dim=sizes[1])
+    check([*map(in_odd_rows, inputs)], is_causal=False, cancels=sizes[0] == 1)
+
+
+@every_dtype
+def test_a_state_of_one_row_amid_nans(device, dtype):
+    inputs = [in_odd_rows(x) for x in tokens((2, 2, 37, 1), device, dtype, value_dim=5)]
+    state = [in_odd_rows(x) for x in random_state(*inputs[1:])]
+    check(inputs, state, cancels=True)
     check_decode([x[:, :, :3] for x in inputs], state)
     assert state[0]._base.isnan().sum() == state[0]._base.numel() - state[0].numel()
 
 
-LAYOUTS = {
-    "token-major": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "time-first": lambda x: x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
-    "channel-major": lambda x: x.mT.contiguous().mT,
-    "every-other": lambda x: x.repeat_interleave(2, -1)[..., ::2],
-    "expanded-batch": lambda x: x[:1].expand_as(x),
-    "expanded-heads": lambda x: x[:, :1].expand_as(x),
-}
-
-
 @single_and_half
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides_change_no_bit(device, dtype, layout):
+@pytest.mark.parametrize("layout", ["token-major", "time-first"])
+def test_results_keep_the_order_of_the_tokens(device, dtype, layout):
     inputs = [LAYOUTS[layout](x) for x in tokens((2, 3, 37, 16), device, dtype)]
-    strided = out_and_grads(inputs, is_causal=True)
-    dense = out_and_grads([x.contiguous() for x in inputs], is_causal=True)
-    assert all(map(torch.equal, strided, dense))
-    if layout in ("token-major", "time-first"):
-        assert all(x.stride() == inputs[0].stride() for x in strided)
+    assert all(x.stride() == inputs[0].stride() for x in out_and_grads(inputs).values())
 
 
 @single_and_half
@@ -187,7 +160,7 @@ def test_slices_of_one_fused_projection(device, dtype):
     qkv = torch.randn(2, 37, 3, 2, 16, device=device).to(dtype)
     inputs = qkv.permute(2, 0, 3, 1, 4).unbind()
     results = check(inputs, is_causal=True, ones=True)
-    assert all(map(torch.equal, out_and_grads(inputs, is_causal=True), results.values()))
+    assert_equal(out_and_grads(inputs), results)
 
 
 def test_strided_masks_offsets_and_states(device):
@@ -198,51 +171,6 @@ def test_strided_masks_offsets_and_states(device):
     offsets = torch.tensor([0, -1, 11, -1, 30], device=device)[::2]
     check(inputs, state, key_padding_mask=mask, cu_seqlens=offsets)
     check_decode(inputs, [x[:1] for x in state], key_padding_mask=mask)
-
-
-@single_and_half
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=short)
-@pytest.mark.parametrize(
-    ("offsets", "length"), [([0, 5, 5, 9], 9), ([0, 50, 100], 128), ([0], 4), ([0, 0, 0], 0)]
-)
-def test_packed_sequences(device, dtype, index_dtype, offsets, length):
-    inputs = tokens((1, 2, length, 16), device, dtype)
-    for x in inputs:
-        x[:, :, offsets[-1] :] = NAN
-    cu_seqlens = torch.tensor(offsets, dtype=index_dtype, device=device)
-    state = random_state(*inputs[1:], rows=len(offsets) - 1)
-    check(inputs, cu_seqlens=cu_seqlens, feature_map=torch.sigmoid)
-    results = check(inputs, state, cu_seqlens=cu_seqlens)
-    for name in ("out", "dquery", "dkey", "dvalue"):
-        assert not results[name][:, :, offsets[-1] :].any()
-    empty = cu_seqlens.diff() == 0
-    assert torch.equal(results["kv"][empty], state.kv[empty])
-    assert torch.equal(results["z"][empty], state.z[empty])
-
-
-@single_and_half
-@both_forms
-def test_nan_stays_in_its_packed_sequence(device, dtype, is_causal):
-    inputs = tokens((1, 2, 50, 16), device, dtype)
-    options = {"is_causal": is_causal, "cu_seqlens": torch.tensor([0, 7, 30, 50], device=device)}
-    clean = out_and_grads(inputs, **options)
-    for x in inputs:
-        x[:, :, 7:30] = NAN
-    others = [*range(7), *range(30, 50)]
-    for before, after in zip(clean, out_and_grads(inputs, **options), strict=True):
-        assert torch.equal(before[:, :, others], after[:, :, others])
-        assert after[:, :, 7:30].isnan().all()
-
-
-def test_offsets_beyond_32_bits(device):
-    stride = 2**31 + 64
-    memory = torch.empty(stride + 3 * 640, dtype=BF16, device=device)  # almost none is touched
-    inputs = [memory.as_strided((2, 2, 20, 16), (stride, 320, 16, 1), 640 * i) for i in range(3)]
-    for view, x in zip(inputs, tokens((2, 2, 20, 16), device, BF16), strict=True):
-        view.copy_(x)
-    alone = out_and_grads([x[1:].clone() for x in inputs], is_causal=True)
-    for both, one in zip(out_and_grads(inputs, is_causal=True), alone, strict=True):
-        assert torch.equal(both[1:], one)
 
 
 @single_and_half
@@ -259,12 +187,3 @@ def test_scale_reaches_every_form(device, scale, options):
     check(inputs, scale=scale, **options)
     check(inputs, state, scale=scale, **options)
     check_decode(inputs, state, scale=scale, **options)
-
-
-@single_and_half
-def test_ten_backward_passes_give_the_same_bits(device, dtype, threads):
-    threads(4)
-    inputs = tokens((1, 2, 700, 32), device, dtype, heads=(2, 1))
-    first = out_and_grads(inputs, is_causal=True)
-    for _ in range(9):
-        assert all(map(torch.equal, first, out_and_grads(inputs, is_causal=True)))

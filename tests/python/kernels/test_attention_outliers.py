@@ -10,14 +10,16 @@ from contract import (
     FLOAT32_DECAY_GRAD,
     FLOAT32_DQ_FROM_STATE,
     assert_within,
-    check,
-    evaluate_both,
     gates,
     random_state,
     short,
+    single_and_half,
     thread_counts,
     tokens,
 )
+from descriptions import ATTENTION
+from descriptions.arguments import attention_call, for_reference
+from descriptions.attention import check
 
 import linattn
 
@@ -35,7 +37,9 @@ def check_gradients(inputs, part, state=False, *, loss_on=slice(None), **options
 
     if state is False:
         options["is_causal"] = True
-    actual, expected = evaluate_both(inputs, state, upstream, options)
+    given = attention_call(inputs, state, **options)
+    actual = ATTENTION.evaluate(given, upstream)
+    expected = ATTENTION.evaluate(for_reference(given), upstream, ATTENTION.reference)
     for name in {"dquery", "dkey", "dvalue", "dlog_decay", "dbeta"} & set(actual):
         is_decay = name == "dlog_decay" and dtype == F32
         bound = FLOAT32_DECAY_GRAD[3] if is_decay else BOUNDS[dtype]
@@ -58,7 +62,7 @@ def test_a_later_token_leaves_earlier_gradients_alone(device, rule, dtype, size,
 
 
 @thread_counts(1, 3)
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@single_and_half
 def test_that_holds_in_split_masked_and_packed_sequences(device, threads, count, dtype):
     threads(count)
     inputs = tokens((1, 1, 1500, 32), device, dtype, mean=1.0)
@@ -70,7 +74,7 @@ def test_that_holds_in_split_masked_and_packed_sequences(device, threads, count,
     check_gradients(inputs, slice(1100), loss_on=slice(1100), **options)
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@single_and_half
 @pytest.mark.parametrize("rule", ["token", "token, bare", "channel", "delta+token"])
 @pytest.mark.parametrize("where", [0, 127, 200])
 def test_a_forgotten_spike_leaves_later_gradients_alone(device, dtype, rule, where):
@@ -85,7 +89,7 @@ def test_a_forgotten_spike_leaves_later_gradients_alone(device, dtype, rule, whe
     check_gradients(inputs, slice(forgotten + SPAN, None), **options)
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@single_and_half
 def test_huge_values_before_a_reset_do_not_linger_in_a_long_memory(device, dtype):
     inputs = tokens((1, 2, 500, 16), device, dtype)
     inputs[2][:, :, :130] += 1e4
@@ -94,14 +98,14 @@ def test_huge_values_before_a_reset_do_not_linger_in_a_long_memory(device, dtype
     check_gradients(inputs, slice(130, None), **options)
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@single_and_half
 def test_a_state_with_almost_no_weight_is_no_outlier(device, dtype):
     inputs = tokens((1, 2, 200, 16), device, dtype)
     kv, z = random_state(*inputs[1:])
     check(inputs, (kv, z * 1e-6))
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@single_and_half
 @pytest.mark.parametrize("key", [0.0, -20.0], ids=["seen", "unseen"])
 def test_a_huge_first_value_is_not_the_centre(device, dtype, key):
     inputs = tokens((1, 2, 128, 64), device, dtype)
@@ -143,7 +147,7 @@ def test_the_centre_follows_a_mean_that_drifts(device):
     check_gradients(inputs, slice(256))
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@single_and_half
 def test_a_later_overflow_of_the_delta_rule_stays_in_its_chunk(device, dtype):
     inputs = tokens((1, 1, 128, 16), device, dtype)
     options = gates("delta", inputs) | {"feature_map": "identity", "is_causal": True}

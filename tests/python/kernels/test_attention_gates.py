@@ -7,15 +7,11 @@ import torch
 from contract import (
     BF16,
     BOUNDS,
-    DTYPES,
     F16,
     F32,
     F64,
     RULES,
     assert_within,
-    check,
-    check_decode,
-    evaluate,
     gates,
     random_mask,
     random_state,
@@ -24,6 +20,9 @@ from contract import (
     thread_counts,
     tokens,
 )
+from descriptions import ATTENTION
+from descriptions.arguments import attention_call
+from descriptions.attention import check, check_decode
 
 import linattn
 
@@ -34,17 +33,6 @@ every_decay = pytest.mark.parametrize("rule", DECAYS)
 
 def state_for(inputs, options, **more):
     return random_state(*inputs[1:], normalize=options.get("normalize", True), **more)
-
-
-@every_rule
-@pytest.mark.parametrize("dtype", DTYPES, ids=short)
-def test_every_rule(device, dtype, rule):
-    inputs = tokens((2, 2, 70, 24), device, dtype, value_dim=40)
-    options = gates(rule, inputs)
-    check(inputs, is_causal=True, **options | {"normalize": False})
-    check(inputs, state_for(inputs, options), **options)
-    few = [x[:, :, :4] for x in inputs]
-    check_decode(few, state_for(inputs, options), **gates(rule, few))
 
 
 @pytest.mark.parametrize("rule", ["constant", "token", "delta+channel"])
@@ -78,39 +66,6 @@ def test_steps_on_a_state_of_several_tiles(device, rule, sizes):
     check_decode(inputs, state_for(inputs, options), key_padding_mask=mask, **options)
 
 
-@pytest.mark.parametrize("rule", ["token", "delta+channel"])
-@single_and_half
-def test_chunk_edges(device, dtype, rule):
-    for length in (0, 1, 2, 15, 16, 17, 31, 32, 33, 65):
-        inputs = tokens((1, 1, length, 16), device, dtype)
-        options = gates(rule, inputs)
-        check(inputs, state_for(inputs, options), **options)
-    empty = tokens((0, 2, 5, 16), device, dtype)
-    check(empty, None, **gates(rule, empty))
-
-
-@every_rule
-@single_and_half
-def test_ignored_tokens_and_packed_sequences(device, dtype, rule):
-    inputs = tokens((1, 2, 100, 16), device, dtype)
-    options = gates(rule, inputs)
-    mask = random_mask((1, 100), 0.3, device)
-    mask[:, :20] = True
-    hidden = mask[0] | (torch.arange(100, device=device) >= 90)
-    for x in (*inputs[1:], *options.values()):
-        if isinstance(x, torch.Tensor) and x.dim() > 1:
-            x[:, :, hidden] = math.nan
-    offsets = torch.tensor([0, 45, 45, 90], device=device)
-    state = state_for(inputs, options, rows=3)
-    results = check(inputs, state, key_padding_mask=mask, cu_seqlens=offsets, **options)
-    for name in ("dlog_decay", "dbeta"):
-        if name in results and results[name].dim() > 1:
-            assert not results[name][:, :, hidden].any()
-    few = {n: x[:, :, 15:30] if getattr(x, "ndim", 0) > 1 else x for n, x in options.items()}
-    inputs = [x[:, :, 15:30] for x in inputs]
-    check_decode(inputs, state.select([0]), key_padding_mask=mask[:, 15:30], **few)
-
-
 @single_and_half
 def test_an_ignored_beta_has_no_gradient_beside_a_nan(device, dtype):
     inputs = tokens((1, 1, 40, 16), device, dtype)
@@ -130,7 +85,9 @@ def test_nan_stays_in_its_sequence_at_padded_sizes(device, dtype, rule, threads)
     options = gates(rule, inputs) | {"is_causal": True}
 
     def second_sample():
-        results = evaluate(linattn, inputs, False, lambda _, x: x.detach().sign(), options)
+        results = ATTENTION.evaluate(
+            attention_call(inputs, **options), lambda _, x: x.detach().sign()
+        )
         return [x[1] for x in results.values() if x.dim() > 1]
 
     clean = second_sample()
@@ -166,23 +123,23 @@ def test_a_long_head_split_over_threads(device, dtype, count, offsets, rule, thr
     check(inputs, state_for(inputs, options, rows=3 if offsets else 1), **options)
 
 
-@pytest.mark.beyond_emulation
+@pytest.mark.cpu_kernels_only
 @pytest.mark.parametrize("rule", ["delta", "delta+token", "delta+channel"])
 @single_and_half
 @pytest.mark.parametrize(("count", "offsets"), [(2, None), (5, None), (4, [0, 3, 3, 1190])])
 @pytest.mark.parametrize("value_dim", [1, 40])
-def test_the_delta_rule_split_over_threads(dtype, count, offsets, rule, value_dim, threads):
+def test_the_delta_rule_split_over_threads(device, dtype, count, offsets, rule, value_dim, threads):
     inputs = tokens(
-        (1, 1, 1200, 64 if value_dim == 1 else 24), "cpu", dtype, heads=(2, 1), value_dim=value_dim
+        (1, 1, 1200, 64 if value_dim == 1 else 24), device, dtype, heads=(2, 1), value_dim=value_dim
     )
     options = gates(rule, inputs, strength=0.002)
     options["beta"] *= 0.05  # so that the first segment still matters in the last
-    options["key_padding_mask"] = random_mask((1, 1200), 0.2, "cpu")
+    options["key_padding_mask"] = random_mask((1, 1200), 0.2, device)
     if offsets:
         options["cu_seqlens"] = torch.tensor(offsets)
     state = state_for(inputs, options, rows=3 if offsets else 1)
     threads(2 * count)
-    split = check(inputs, state, **options)["kv"]
+    split = check(inputs, state, **options)["state.kv"]
     threads(1)
     whole = linattn.linear_attention_with_state(*inputs, state, **options)[1].kv
     # Two segments need no transition, and so repeat the arithmetic of one.
@@ -314,16 +271,3 @@ def test_gates_that_need_no_gradient_change_no_other(device, dtype, rule):
         ("dquery", "dkey", "dvalue"), torch.autograd.grad(out.sum(), inputs), strict=True
     ):
         assert torch.equal(grad, expected[name])
-
-
-@every_rule
-@single_and_half
-def test_later_tokens_leave_earlier_outputs_bit_identical(device, dtype, rule):
-    inputs = tokens((1, 1, 50, 16), device, dtype)
-    options = gates(rule, inputs)
-    before = linattn.linear_attention(*inputs, is_causal=True, **options)
-    for x in (*inputs, *options.values()):
-        if getattr(x, "ndim", 0) > 1:
-            x[:, :, 21:] *= 1.7
-    after = linattn.linear_attention(*inputs, is_causal=True, **options)
-    assert torch.equal(before[:, :, :21], after[:, :, :21])

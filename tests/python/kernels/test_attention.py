@@ -1,21 +1,24 @@
-"""Outputs, states and gradients against the float64 reference, over the options."""
+"""Attention's outputs, states and gradients against the float64 reference, over the options."""
 
 import pytest
 import torch
 from contract import (
     BF16,
-    DTYPES,
+    BOUNDS,
     F16,
     F32,
     F64,
-    check,
-    check_decode,
+    assert_within,
+    both_forms,
+    every_dtype,
     random_mask,
     random_state,
     short,
+    single_and_half,
     thread_counts,
     tokens,
 )
+from descriptions.attention import check, check_decode
 
 import linattn
 
@@ -29,9 +32,6 @@ FEATURES = [
     {"eps": 30.0, "scale": 0.5},
 ]
 HEADS = [(4, 4, 4), (4, 2, 2), (4, 1, 2), (2, 2, 4), (1, 2, 4), (3, 2, 6)]  # Hq, Hk, H
-
-every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
-both_forms = pytest.mark.parametrize("is_causal", [True, False], ids=["causal", "non-causal"])
 
 
 @every_dtype
@@ -62,7 +62,7 @@ def test_long_sequences(device, dtype, is_causal, mean, ones):
     check(inputs, is_causal=is_causal, ones=ones)
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@single_and_half
 @pytest.mark.parametrize("heads", HEADS, ids=short)
 def test_shared_heads(device, dtype, heads):
     inputs = tokens((2, heads[2], 40, 16), device, dtype, heads=heads[:2])
@@ -115,7 +115,7 @@ def test_a_callable_that_changes_k(device, normalize):
     inputs = tokens((2, 2, 30, 6), device, heads=(2, 1))
     options = {"feature_map": two_sided, "normalize": normalize}
     check(inputs, **options)
-    assert check(inputs, None, **options)["kv"].shape == (2, 2, 12, 6)
+    assert check(inputs, None, **options)["state.kv"].shape == (2, 2, 12, 6)
     check_decode(
         inputs, linattn.State.zeros(2, 2, 12, 6, normalize=normalize, device=device), **options
     )
@@ -138,17 +138,6 @@ def test_gradcheck(device, options):
     assert torch.autograd.gradcheck(both_calls, leaves, fast_mode=True, atol=1e-8, rtol=1e-6)
 
 
-@every_dtype
-@pytest.mark.parametrize("changed", [1, 17, 64, 599])
-def test_later_tokens_leave_earlier_outputs_bit_identical(device, dtype, changed):
-    inputs = tokens((1, 1, 600, 64), device, dtype)
-    before = linattn.linear_attention(*inputs, is_causal=True)
-    for x in inputs:
-        x[:, :, changed:] = (torch.rand_like(x[:, :, changed:]) - 0.5) * torch.finfo(dtype).max
-    after = linattn.linear_attention(*inputs, is_causal=True)
-    assert torch.equal(before[:, :, :changed], after[:, :, :changed])
-
-
 def test_float16_keeps_subnormals(device):
     query, key, value = tokens((1, 1, 20, 16), device, F16)
     value = torch.full_like(value, 3 * 2.0**-24)
@@ -160,3 +149,21 @@ def test_values_whose_mean_drifts(device, dtype):
     query, key, value = tokens((1, 1, 8192, 64), device, dtype)
     drift = torch.linspace(-1, 1, 8192, device=device)[:, None]
     check([query, key, (value + drift).to(dtype)], is_causal=True)
+
+
+@pytest.mark.extended
+@pytest.mark.beyond_emulation
+@pytest.mark.parametrize("mean", [0.0, 1.0])
+def test_a_million_tokens(device, mean, threads):
+    threads(1)  # more would split the sequence, which is more accurate
+    inputs = tokens((1, 1, 1_000_000, 16), device, mean=mean)
+    out = linattn.linear_attention(*inputs, is_causal=True)
+    parts, state = [], None
+    for part in zip(*(x.split(1 << 14, 2) for x in inputs), strict=True):  # which fit the cache
+        exact, state = linattn.reference.linear_attention_with_state(
+            *(x.double() for x in part), state
+        )
+        parts.append(exact)
+    exact = torch.cat(parts, 2)
+    assert_within(out, exact, BOUNDS[F32])
+    assert_within(out[:, :, -256:], exact[:, :, -256:], BOUNDS[F32])

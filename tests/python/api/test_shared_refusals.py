@@ -1,0 +1,71 @@
+"""What every operator's step refuses, and what it allocates."""
+
+import pytest
+import torch
+from cases import every_operator, grid
+from contract import random_state, tokens
+from refusals import assert_refused
+
+import linattn
+
+STEP = {"shape": (4, 1), "rows": 6}
+SIZES = {"shared": (4, 1), "key_dim": 20, "value_dim": 70}
+TABLES = {
+    "attention": grid(rule=["plain", "delta+channel"], **SIZES)
+    + grid(rule="token", values_first=True, **SIZES),
+    "conv": grid(channels=12),
+}
+
+
+@every_operator(STEP, **TABLES)
+@pytest.mark.parametrize(
+    ("slots", "error", "message"),
+    [
+        ([0, 3, 1, 3], ValueError, "slots must not repeat, got 3 twice"),
+        ([0, 1, 2, 6], ValueError, "slots must be below the state's 6 rows, got 6"),
+        ([0, 1, 2], ValueError, "slots must have shape [B] = [4], got [3]"),
+        ([0.0, 1, 2, 3], TypeError, "slots must be int32 or int64, got float32"),
+        ([True] * 4, TypeError, "slots must be int32 or int64, got bool"),
+    ],
+)
+def test_bad_slots_are_refused_and_change_nothing(op, draw, slots, error, message):
+    assert_refused(op.step, draw("cpu"), {"slots": torch.tensor(slots)}, error, message)
+
+
+@every_operator(
+    STEP | {"message": "must have shape [N, "},
+    **TABLES,
+    window=grid(message="state.key must have shape [4, "),
+)
+def test_a_pool_needs_slots(op, draw, message):
+    assert_refused(op.step, draw("cpu"), {}, ValueError, message)
+
+
+@every_operator({"shape": (2, 5)})
+def test_a_step_takes_one_token(op, draw):
+    message = f"{op.schemas[2]} takes one token, got {op.tokens[0]} of length 5"
+    assert_refused(op.step, draw("cpu"), {}, ValueError, message)
+
+
+def allocated_bytes(call):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profile:
+        result = call()
+    return result, sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+
+@every_operator(STEP, **TABLES, window=[])  # the window's step has temporaries
+def test_a_step_allocates_only_its_output(op, draw):
+    inputs = draw("cpu") | {"slots": torch.tensor([5, -1, 0, 2])}
+    out, size = allocated_bytes(lambda: op.step(inputs))
+    assert size == out.nbytes
+
+
+def test_attention_allocates_only_its_output():
+    inputs = [x.transpose(1, 2) for x in tokens((2, 50, 4, 16), "cpu")]
+    out, size = allocated_bytes(lambda: linattn.linear_attention(*inputs, is_causal=True))
+    assert size == out.nbytes
+    state = random_state(*inputs[1:])
+    out, size = allocated_bytes(lambda: linattn.decode_step(*(x[:, :, :1] for x in inputs), state))
+    assert size == out.nbytes

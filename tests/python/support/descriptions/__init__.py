@@ -1,0 +1,10 @@
+"""One description of each operator. Listing it here gives it all the shared tests:
+kernels/test_shared*.py, torch/test_shared_machinery.py and api/test_shared_refusals.py."""
+
+from descriptions.attention import ATTENTION
+from descriptions.conv import CONV
+from descriptions.rwkv7 import RWKV7
+from descriptions.scans import GATED_SCAN, RWKV4, SELECTIVE_SCAN
+from descriptions.window import WINDOW
+
+OPERATORS = [ATTENTION, RWKV7, CONV, SELECTIVE_SCAN, GATED_SCAN, RWKV4, WINDOW]
