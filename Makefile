@@ -45,7 +45,7 @@ test: build-tests $(VENV)/.extra-test $(VENV)/older $(VENV)/fla
 	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(JOBS) --maxprocesses=4 --dist=worksteal
 
 benchmark: build $(VENV)/.extra-benchmark
-	$(VENV)/bin/python benchmarks/cpu.py
+	$(VENV)/bin/python benchmarks/run.py
 
 test-arm: $(VENV)/.ready
 	$(VENV)/bin/cmake -S . -B build/arm -GNinja --toolchain tests/cpp/aarch64.cmake -DLINATTN_OPERATORS=OFF -DLINATTN_TESTS=ON

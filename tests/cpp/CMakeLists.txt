@@ -38,7 +38,7 @@ endforeach()
 
 # These targets only give clang-tidy their flags. The benchmark compiles its own file, and
 # tests/python builds the examples as a user would.
-add_library(fma_limit OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/benchmarks/fma_limit.cpp")
+add_library(fma_limit OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/benchmarks/peers/fma_limit.cpp")
 add_library(no_cuda OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/csrc/ops/no_cuda.cpp")
 target_compile_definitions(no_cuda PRIVATE LINATTN_WITHOUT_CUDA_BECAUSE="")
 target_link_libraries(no_cuda PRIVATE linattn_adapter)

@@ -1,0 +1,1 @@
+"""Checks, times and tabulates the cases that operators/ and models/ describe."""
