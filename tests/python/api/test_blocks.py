@@ -5,15 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from contract import (
-    BF16,
-    BOUNDS,
-    F16,
-    F32,
-    F64,
-    assert_within,
-    short,
-)
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
 from layers import BLOCKS, E
 from torch.nn.functional import softplus
 

@@ -5,13 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from contract import (
-    BF16,
-    F32,
-    F64,
-    assert_within,
-    short,
-)
+from contract import BF16, F32, F64, assert_within, short
 from layers import LAYERS, E, assert_same, each_layer, used_pool
 
 

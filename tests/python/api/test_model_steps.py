@@ -4,15 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from contract import (
-    BF16,
-    BOUNDS,
-    F16,
-    F32,
-    F64,
-    assert_within,
-    short,
-)
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
 from named_models import NAMES, STEPS, B, H, K, V, draw, on, one_token
 
 from linattn import models

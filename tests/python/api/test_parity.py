@@ -53,10 +53,12 @@ def test_padding_and_packing_change_nothing():
     ]
     packed = [torch.cat([*x[:, None], x[:1] * math.nan], 2) for x in padded]
     report = compare(
-        *packed, is_causal=True, feature_map=torch.sigmoid,
+        *packed,
+        is_causal=True,
+        feature_map=torch.sigmoid,
         cu_seqlens=torch.tensor([0, 23, 23, 46]),
         key_padding_mask=(torch.arange(69) % 23 < 3)[None],
-    )  # fmt: skip
+    )
     for name in FIGURES:
         assert_within(getattr(report, name), getattr(plain, name), 1e-10, name)
     assert report.drift.max() < 1e-13

@@ -5,15 +5,7 @@ import math
 import batched_reference
 import pytest
 import torch
-from contract import (
-    F64,
-    RULES,
-    assert_within,
-    gates,
-    random_mask,
-    random_state,
-    tokens,
-)
+from contract import F64, RULES, assert_within, gates, random_mask, random_state, tokens
 from descriptions import ATTENTION, CONV, RWKV4, SELECTIVE_SCAN
 from descriptions.arguments import attention_call, without
 from torch.nn.functional import elu, scaled_dot_product_attention

@@ -12,11 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from contract import (
-    gates,
-    random_state,
-    tokens,
-)
+from contract import gates, random_state, tokens
 from descriptions import CONV, RWKV7
 from descriptions.arguments import tensors
 from descriptions.scans import SCANS
@@ -41,12 +37,24 @@ def well_formed(op, rule):
     normalize, rows = not rule.startswith("delta"), 1 if length == 1 else 2
     kv, z = random_state(key, value, rows=rows, normalize=normalize)
     values = gates(rule, inputs) | {
-        "query": query, "key": key, "value": value, "kv": kv, "z": z,
-        "grad_out": torch.randn(1, 4, length, 6), "grad_kv": kv.clone(), "grad_z": z.clone(),
-        "centre": torch.zeros(2, 4, 6 * normalize), "is_causal": True, "returns_state": True,
-        "wants_decay_grad": True, "key_padding_mask": torch.rand(1, length) < 0.3,
-        "cu_seqlens": torch.tensor([0, 7, 19]), "mask": torch.zeros(1, 1), "queries": 1, "keys": 1,
-    }  # fmt: skip
+        "query": query,
+        "key": key,
+        "value": value,
+        "kv": kv,
+        "z": z,
+        "grad_out": torch.randn(1, 4, length, 6),
+        "grad_kv": kv.clone(),
+        "grad_z": z.clone(),
+        "centre": torch.zeros(2, 4, 6 * normalize),
+        "is_causal": True,
+        "returns_state": True,
+        "wants_decay_grad": True,
+        "key_padding_mask": torch.rand(1, length) < 0.3,
+        "cu_seqlens": torch.tensor([0, 7, 19]),
+        "mask": torch.zeros(1, 1),
+        "queries": 1,
+        "keys": 1,
+    }
     if rule == "constant":
         values["slots"] = torch.tensor([0])
     if "conv1d" in op.__name__:
@@ -89,10 +97,19 @@ def spoiled(x):
     freed = x.clone()
     freed.untyped_storage().resize_(0)
     return [
-        None, x[None], x[0], x.sum(), x.to("meta"), x.to_sparse(), x.flip(-1), freed,
+        None,
+        x[None],
+        x[0],
+        x.sum(),
+        x.to("meta"),
+        x.to_sparse(),
+        x.flip(-1),
+        freed,
         torch.nested.as_nested_tensor([x], layout=torch.jagged),
-        x.new_ones(()).expand_as(x), *resized, *map(x.to, dtypes),
-    ]  # fmt: skip
+        x.new_ones(()).expand_as(x),
+        *resized,
+        *map(x.to, dtypes),
+    ]
 
 
 def error_of(op, given):

@@ -4,9 +4,7 @@ import re
 
 import pytest
 import torch
-from contract import (
-    F64,
-)
+from contract import F64
 from descriptions import WINDOW
 from descriptions.arguments import attention_call
 from descriptions.window import used_state

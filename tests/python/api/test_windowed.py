@@ -5,12 +5,7 @@ import math
 
 import pytest
 import torch
-from contract import (
-    BF16,
-    F64,
-    assert_within,
-    tokens,
-)
+from contract import BF16, F64, assert_within, tokens
 from window_definition import assert_same, masked_inputs
 
 import linattn

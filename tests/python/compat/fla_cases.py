@@ -148,9 +148,12 @@ def rwkv6(r, k, v, w, u, **options):
 def preconditioned(rule, state, **arguments):
     memory, moments = state or (None, None)
     out, *final = with_state(
-        f"{rule}/naive.py", f"naive_recurrent_{rule}", state=memory, initial_A_state=moments,
+        f"{rule}/naive.py",
+        f"naive_recurrent_{rule}",
+        state=memory,
+        initial_A_state=moments,
         **arguments,
-    )  # fmt: skip
+    )
     return out, tuple(final)
 
 
@@ -171,12 +174,16 @@ RETENTION = (1 - 2 ** (-5.0 - torch.arange(H))).log()
 
 CASES = {
     "linear": Case(
-        forms("linear_attn", "fused_chunk"), QKV, lambda **x: linear(**x, normalize=False),
+        forms("linear_attn", "fused_chunk"),
+        QKV,
+        lambda **x: linear(**x, normalize=False),
         {"normalize": False},
     ),
     "normalized": Case(
-        forms("linear_attn", "fused_chunk"), QKV | {"q": "positive", "k": "positive"},
-        lambda **x: linear(**x, normalize=True), {"normalize": True},
+        forms("linear_attn", "fused_chunk"),
+        QKV | {"q": "positive", "k": "positive"},
+        lambda **x: linear(**x, normalize=True),
+        {"normalize": True},
         extra_state=lambda n: torch.rand(n, 1, H, K),
     ),
     "gla": Case(["chunk_gla", "fused_chunk_gla"], QKV | {"g": "decays"}, gla),
@@ -187,14 +194,18 @@ CASES = {
         forms("simple_gla", "fused_chunk"), QKV, simple_gla, constants={"g_gamma": (H,)}
     ),
     "both": Case(
-        ["fused_recurrent_simple_gla"], QKV | {"g": "decay"}, simple_gla,
+        ["fused_recurrent_simple_gla"],
+        QKV | {"g": "decay"},
+        simple_gla,
         constants={"g_gamma": (H,)},
     ),
     "retention": Case(
         forms("retention", "fused_chunk"), QKV, lambda **x: simple_gla(**x, g_gamma=RETENTION)
     ),
     "lightning": Case(
-        forms("lightning_attn"), QKV, lambda **x: simple_gla(**x, g_gamma=torch.tensor([0, -1.0])),
+        forms("lightning_attn"),
+        QKV,
+        lambda **x: simple_gla(**x, g_gamma=torch.tensor([0, -1.0])),
         {"layer_idx": 3, "num_layers": 4},
     ),
     "lightnet": Case(
@@ -202,7 +213,8 @@ CASES = {
     ),
     "delta": Case(forms("delta_rule", "fused_chunk"), UNIT | {"beta": "gate"}, delta),
     "delta l2": Case(
-        forms("delta_rule"), QKV,
+        forms("delta_rule"),
+        QKV,
         lambda q, k, v, **x: delta(unit(q), unit(k), v, torch.ones(v.shape[:3]), **x),
         L2 | {"beta": None},
     ),
@@ -210,67 +222,95 @@ CASES = {
         forms("gated_delta_rule") + forms("gdn"), UNIT | {"g": "decay", "beta": "gate"}, gated_delta
     ),
     "gdn raw": Case(
-        forms("gated_delta_rule"), QKV | {"g": "raw", "beta": "raw"},
+        forms("gated_delta_rule"),
+        QKV | {"g": "raw", "beta": "raw"},
         lambda q, k, g, beta, A_log, dt_bias, **x: gated_delta(
-            unit(q), unit(k), g=gate(g[..., None], A_log, dt_bias)[..., 0], beta=2 * beta.sigmoid(),
+            unit(q),
+            unit(k),
+            g=gate(g[..., None], A_log, dt_bias)[..., 0],
+            beta=2 * beta.sigmoid(),
             **x,
         ),
-        RAW | {"allow_neg_eigval": True}, GATES | {"dt_bias": (2 * H,)}, 2 * H,
+        RAW | {"allow_neg_eigval": True},
+        GATES | {"dt_bias": (2 * H,)},
+        2 * H,
     ),
     "gdn gk": Case(
-        ["fused_recurrent_gated_delta_rule"], UNIT | {"g": "decay", "gk": "decays", "beta": "gate"},
+        ["fused_recurrent_gated_delta_rule"],
+        UNIT | {"g": "decay", "gk": "decays", "beta": "gate"},
         lambda g, gk, **x: kda(g=gk + g[..., None], **x),
     ),
     "kda": Case(forms("kda"), UNIT | {"g": "decays", "beta": "gate"}, kda),
     "kda raw": Case(
-        forms("kda"), QKV | {"g": "raw channels", "beta": "raw"},
+        forms("kda"),
+        QKV | {"g": "raw channels", "beta": "raw"},
         lambda q, k, g, beta, A_log, dt_bias, **x: kda(
             unit(q), unit(k), g=gate(g, A_log, dt_bias), beta=beta.sigmoid(), **x
         ),
-        RAW, GATES, 2 * H,
+        RAW,
+        GATES,
+        2 * H,
     ),
     "kda bounded": Case(
-        forms("kda"), QKV | {"g": "raw channels", "beta": "raw"},
+        forms("kda"),
+        QKV | {"g": "raw channels", "beta": "raw"},
         lambda q, k, g, beta, A_log, dt_bias, **x: kda(
             unit(q), unit(k), g=gate(g, A_log, dt_bias, -2), beta=2 * beta.sigmoid(), **x
         ),
-        RAW | {"lower_bound": -2.0, "allow_neg_eigval": True}, GATES, 2 * H,
+        RAW | {"lower_bound": -2.0, "allow_neg_eigval": True},
+        GATES,
+        2 * H,
     ),
     "comba": Case(
-        forms("comba"), QKV | {"p": "key", "g": "decay", "beta": "gate"},
-        lambda q, k, p, **x: comba(unit(q), unit(k), p=unit(p), **x), L2, heads=2 * H,
+        forms("comba"),
+        QKV | {"p": "key", "g": "decay", "beta": "gate"},
+        lambda q, k, p, **x: comba(unit(q), unit(k), p=unit(p), **x),
+        L2,
+        heads=2 * H,
     ),
     "comba bare": Case(
-        forms("comba"), UNIT | {"g": "decay"},
-        lambda k, g, **x: comba(k=k, p=k, g=g, beta=torch.ones_like(g), **x), {"p": None},
+        forms("comba"),
+        UNIT | {"g": "decay"},
+        lambda k, g, **x: comba(k=k, p=k, g=g, beta=torch.ones_like(g), **x),
+        {"p": None},
     ),
     "gdn2": Case(forms("gdn2"), UNIT | {"g": "decays", "b": "gates", "w": "value gates"}, gdn2),
     "gdn2 raw": Case(
-        forms("gdn2"), QKV | {"g": "raw channels", "b": "gates", "w": "value gates"},
+        forms("gdn2"),
+        QKV | {"g": "raw channels", "b": "gates", "w": "value gates"},
         lambda q, k, g, A_log, dt_bias, **x: gdn2(
             unit(q), unit(k), g=gate(g, A_log, dt_bias, -2), **x
         ),
-        GATE | {"lower_bound": -2.0}, GATES, 2 * H,
+        GATE | {"lower_bound": -2.0},
+        GATES,
+        2 * H,
     ),
     "precond gdn": Case(
-        forms("precond_gated_delta_rule"), ATK | {"g": "decay"},
+        forms("precond_gated_delta_rule"),
+        ATK | {"g": "decay"},
         lambda **x: preconditioned("precond_gated_delta_rule", **x, x=2.0, eps=1e-2),
-        {"x": 2.0, "eps": 1e-2}, {"log_atk_scale": (H,)}, 2 * H, lambda n: torch.rand(n, H, K),
+        {"x": 2.0, "eps": 1e-2},
+        {"log_atk_scale": (H,)},
+        2 * H,
+        lambda n: torch.rand(n, H, K),
     ),
     "precond kda": Case(
-        forms("precond_kda"), ATK | {"g": "raw channels"},
+        forms("precond_kda"),
+        ATK | {"g": "raw channels"},
         lambda q, k, g, A_log, dt_bias, **x: preconditioned(
             "precond_kda", q=unit(q), k=unit(k), g=gate(g, A_log, dt_bias, -2), **x
         ),
-        GATE | {"lower_bound": -2.0}, {"A_log": (H,), "dt_bias": (H * K,)},
+        GATE | {"lower_bound": -2.0},
+        {"A_log": (H,), "dt_bias": (H * K,)},
         extra_state=lambda n: torch.rand(n, H, K),
     ),
     "rwkv6": Case(forms("rwkv6"), RKV, rwkv6, constants={"u": (H, K)}),
     "rwkv7": Case(forms("rwkv7"), RKV | LOW_RANK, lambda r, w, **x: dplr(r, gk=w, **x)),
     "rwkv7 kk": Case(
-        ["fused_mul_recurrent_rwkv7"], RKV | {"kk": "unit", "a": "gates"},
+        ["fused_mul_recurrent_rwkv7"],
+        RKV | {"kk": "unit", "a": "gates"},
         lambda r, w, kk, a, **x: dplr(r, gk=w, a=-kk, b=kk * a, **x),
     ),
     "dplr": Case(forms("dplr_delta_rule"), QKV | LOW_RANK | {"gk": "decays"}, dplr),
     "iplr": Case(forms("iplr_delta_rule"), QKV | LOW_RANK, iplr),
-}  # fmt: skip
+}

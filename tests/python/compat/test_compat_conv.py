@@ -53,9 +53,11 @@ def test_initial_and_final_states(length, in_place):
     def ours(initial_states, **rest):
         state = initial_states.clone()
         y, final = causal_conv1d_fn(
-            **rest, initial_states=state, return_final_states=True,
+            **rest,
+            initial_states=state,
+            return_final_states=True,
             final_states_out=state if in_place else None,
-        )  # fmt: skip
+        )
         assert (final is state) == in_place
         return y, final
 
@@ -115,11 +117,14 @@ def test_a_ring(length):
     ring, x = torch.zeros(3, C, 5), torch.randn(2, C, 4 * length)
     steps = [
         causal_conv1d_update(
-            part, ring, **given, cache_seqlens=positions + i * length,
+            part,
+            ring,
+            **given,
+            cache_seqlens=positions + i * length,
             conv_state_indices=torch.tensor([2, 0]),
         )
         for i, part in enumerate(x.split(length, 2))
-    ]  # fmt: skip
+    ]
     assert_within(torch.cat(steps, 2), plain.causal_conv1d_fn(x, **given), 1e-6)
     assert torch.equal(ring[0, :, (7 + x.size(2) - 1) % 5], x[1, :, -1])
 

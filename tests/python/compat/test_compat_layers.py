@@ -20,8 +20,10 @@ def test_its_layers_run_on_our_functions():
     file = Path(__file__).with_name("fla_layers.py")
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file],
-        env=os.environ | settings, capture_output=True, text=True,
-    )  # fmt: skip
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 

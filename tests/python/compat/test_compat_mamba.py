@@ -46,10 +46,15 @@ def plain_scan(u, delta, A, B, C, **options):
         }
         results.append(
             mamba.mamba_selective_scan(
-                u[:, c, None], delta[:, c, None], A[c, None], of_channel(B, c), of_channel(C, c),
-                **own, return_last_state=True,
+                u[:, c, None],
+                delta[:, c, None],
+                A[c, None],
+                of_channel(B, c),
+                of_channel(C, c),
+                **own,
+                return_last_state=True,
             )
-        )  # fmt: skip
+        )
     return [torch.cat(parts, 1) for parts in zip(*results, strict=True)]
 
 
@@ -250,9 +255,11 @@ def test_varlen_states(wants_final):
         return y, *[last] * wants_final, torch.cat([first, 0 * first, last])
 
     ours = partial(
-        chunk_scan, cu_seqlens=torch.tensor([0, 3, 3, 7]).int(), return_varlen_states=True,
+        chunk_scan,
+        cu_seqlens=torch.tensor([0, 3, 3, 7]).int(),
+        return_varlen_states=True,
         return_final_states=wants_final,
-    )  # fmt: skip
+    )
     seq_idx = torch.tensor([[0, 0, 0, 2, 2, 2, 2]]).int()
     assert_same(ours, reference, ssd_inputs(1) | {"seq_idx": seq_idx})
 
@@ -288,9 +295,16 @@ def test_mamba_split_conv1d_scan_combined(norm, mlp):
         x, B, C = xBC.split([CHANNELS, G * S, G * S], 2)
         x, B, C = x.unflatten(2, (H, P)), B.unflatten(2, (G, S)), C.unflatten(2, (G, S))
         y, final = plain_ssd(
-            x, dt, A, B, C, dt_bias=dt_bias, dt_softplus=True, dt_limit=p["dt_limit"],
+            x,
+            dt,
+            A,
+            B,
+            C,
+            dt_bias=dt_bias,
+            dt_softplus=True,
+            dt_limit=p["dt_limit"],
             initial_states=initial_states,
-        )  # fmt: skip
+        )
         y = (y + D * x).flatten(2)
         if norm == "before":
             y = rms(y, p["rmsnorm_weight"], 0.1, G)

@@ -156,9 +156,13 @@ def check_small_features():
     for dtype in (F32, F16):
         q, k, v = tokens((1, 2, 20, 64), "cpu", dtype)
         out = linattn.distributed.linear_attention(
-            4 * q, 4 * k, torch.ones_like(v), is_causal=True, feature_map=phi,
+            4 * q,
+            4 * k,
+            torch.ones_like(v),
+            is_causal=True,
+            feature_map=phi,
             log_decay=torch.full([2], -0.01, dtype=dtype),
-        )  # fmt: skip
+        )
         assert out.dtype == dtype
         assert_within(out, torch.ones_like(v), BOUNDS[dtype])
 

@@ -4,19 +4,10 @@ import math
 
 import pytest
 import torch
-from contract import (
-    BF16,
-    BOUNDS,
-    F16,
-    F32,
-    F64,
-    assert_within,
-    every_dtype,
-    short,
-    single_and_half,
-)
+from contract import BF16, BOUNDS, F16, F32, F64, assert_within, every_dtype, short, single_and_half
 from descriptions import CONV
 from descriptions.arguments import for_reference, tensors, without
+from descriptions.base import upstream_of_sum
 
 import linattn
 
@@ -69,6 +60,13 @@ def test_nan_reaches_only_its_own_window(device, taps):
     assert ours["out"][0, :, 0].isnan().sum() == 2 * taps + 1
     for name in ("out", "dx"):
         assert torch.equal(ours[name].isnan().cpu(), expected[name].isnan())
+
+
+@single_and_half
+def test_the_gradient_of_a_sum_without_a_bias(device, dtype):
+    CONV.check(
+        without(CONV.draw(device, (2, 60), dtype), "state", "bias"), upstream=upstream_of_sum
+    )
 
 
 def test_sums_are_wider_than_float16(device):

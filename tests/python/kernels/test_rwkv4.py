@@ -4,14 +4,7 @@ import math
 
 import pytest
 import torch
-from contract import (
-    BOUNDS,
-    F32,
-    F64,
-    assert_within,
-    single_and_half,
-    thread_counts,
-)
+from contract import BOUNDS, F32, F64, assert_within, single_and_half, thread_counts
 from descriptions import RWKV4
 from descriptions.arguments import without
 from descriptions.base import ones_upstream

@@ -90,3 +90,11 @@ def test_it_covers_kda(device):
     k, beta = -a, torch.rand(2, 40, 2, 1).to(w)
     out, _ = linattn.models.rwkv7(r, k, beta * v, w, -beta * w.exp() * k, k, scale=None)
     assert_within(out, linattn.models.kda(r, k, v, w, beta[..., 0])[0], BOUNDS[F64])
+
+
+@single_and_half
+def test_a_given_state_need_not_be_returned(device, dtype):
+    inputs = RWKV7.draw(device, (1, 70), dtype, heads=1)
+    out, state = linattn.models.rwkv7(**without(inputs, "state"), initial_state=inputs["state"])
+    assert state is None
+    assert torch.equal(out, RWKV7.call(inputs)[0])

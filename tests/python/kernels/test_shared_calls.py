@@ -5,17 +5,7 @@ from random import Random
 import pytest
 import torch
 from cases import every_operator, grid
-from contract import (
-    BF16,
-    CASES,
-    DTYPES,
-    F16,
-    F32,
-    RULES,
-    SEED,
-    assert_equal,
-    random_mask,
-)
+from contract import BF16, CASES, DTYPES, F16, F32, RULES, SEED, assert_equal, random_mask
 from descriptions.arguments import FORMS, floating, in_form, on_state, on_tensors, parts, replace
 from descriptions.base import upstream_of_sum
 from layouts import LAYOUTS, in_odd_rows, inside_nans
@@ -90,25 +80,18 @@ def test_no_sequence_and_no_token(device, op, draw):
     assert op.decode(inputs).shape == out.shape
 
 
-def sizes(*pairs, **others):
+ODD_HEADS = [(3, 1), (60, 17), (100, 33), (32, 64)]
+ODD_RWKV7_HEADS = [(1, 5), (3, 1), (60, 100), (100, 17), (270, 9)]
+
+
+def head_sizes(pairs, **others):
     return [row for k, v in pairs for row in grid(key_dim=k, value_dim=v, **others)]
 
 
 @every_operator(
     {"dtype": [F32, BF16], "shape": (2, 20), "layout": inside_nans(1, 3)},
-    attention=sizes(
-        (3, 1), (60, 17), (100, 33), (32, 64), shape=(2, 37), layout=in_odd_rows, dtype=DTYPES
-    ),
-    rwkv7=sizes(
-        (1, 5),
-        (3, 1),
-        (60, 100),
-        (100, 17),
-        (270, 9),
-        shape=(1, 35),
-        layout=inside_nans(1, 2),
-        dtype=[F32, F16],
-    ),
+    attention=head_sizes(ODD_HEADS, shape=(2, 37), layout=in_odd_rows, dtype=DTYPES),
+    rwkv7=head_sizes(ODD_RWKV7_HEADS, shape=(1, 35), layout=inside_nans(1, 2), dtype=[F32, F16]),
     conv=grid(shape=(2, 60), layout=[inside_nans(1, 3), inside_nans(4, 0)]),
     scans=grid(channels=32, planes=16, groups=2),
 )
@@ -133,7 +116,8 @@ ORDERS = ["reversed", "every-other", "expanded-batch"]
         layout=["token-major", "time-first", "channel-major", "expanded-heads", *ORDERS],
     ),
     rwkv7=grid(shape=(2, 40), layout=["token-major", *ORDERS]),
-    conv=grid(shape=(2, 60), layout=["offset-1", "offset-4", *ORDERS]),
+    conv=grid(shape=(2, 60), layout=["offset-1", "offset-4", *ORDERS])
+    + grid(shape=(2, 60), layout="expanded-batch", activation=None),
     scans=grid(channels=32, planes=16, groups=2, layout=["offset-1", "channel-major", *ORDERS]),
 )
 def test_strides_change_no_bit(device, op, draw, layout):
@@ -152,7 +136,7 @@ def test_strides_change_no_bit(device, op, draw, layout):
 @every_operator(
     {"dtype": F16, "shape": (2, 5), "stride": 2**31 + 64, "spacing": 640},
     attention=grid(dtype=BF16, shape=(2, 20)),
-    conv=grid(stride=2**31 + 8, spacing=64),
+    conv=grid(stride=2**31 + 8, spacing=64, activation=None),
     scans=grid(stride=2**31 + 8, spacing=100),
 )
 def test_offsets_beyond_32_bits(device, op, draw, stride, spacing):

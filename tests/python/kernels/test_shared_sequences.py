@@ -5,16 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 from cases import every_operator, grid
-from contract import (
-    BF16,
-    BOUNDS,
-    DTYPES,
-    F32,
-    RULES,
-    assert_equal,
-    assert_within,
-    random_mask,
-)
+from contract import BF16, BOUNDS, DTYPES, F32, RULES, assert_equal, assert_within, random_mask
 from descriptions.arguments import as_leaves, floating, in_form, on_state, parts, without
 from descriptions.window import squares
 
@@ -194,40 +185,45 @@ def test_a_step_may_come_before_the_backward_pass(device, op, draw):
 
 
 POOLED_ATTENTION = {"shared": (4, 1), "key_dim": 20, "value_dim": 70}
+POOLED_WINDOW = {"shape": (4, 4), "sinks": 1, "held": (2, 0, 9, 9, 5, 0), "linear_log_weight": 0.0}
 POOLS = {
     "attention": grid(rule=["plain", "delta+channel"], **POOLED_ATTENTION)
     + grid(rule="token", values_first=True, **POOLED_ATTENTION),
     "conv": grid(channels=12),
     "scans": grid(channels=32, planes=16),
-    "window": grid(
-        shape=(4, 4), sinks=1, held=(2, 0, 9, 9, 5, 0), feature_map=["elu", squares, None]
-    ),
 }
 
 
-@every_operator({"dtype": [F32, BF16], "integers": [I64, I32], "shape": (4, 1), "rows": 6}, **POOLS)
-def test_each_sequence_takes_its_slot(device, op, draw, integers, shape):
-    """The second sequence is skipped, and the third is ignored."""
+@every_operator(
+    {"dtype": [F32, BF16], "integers": [I64, I32], "shape": (4, 1), "rows": 6, "is_masked": True},
+    **POOLS,
+    window=grid(feature_map=["elu", squares, None], integers=I64, is_masked=False, **POOLED_WINDOW)
+    + grid(integers=I32),
+)
+def test_each_sequence_takes_its_slot(device, op, draw, integers, shape, is_masked):
+    """The second sequence is skipped, and a mask ignores the third."""
     sequence = torch.arange(4, device=device)[:, None].expand(shape)
-    inputs = op.with_nans(draw(device, shape), sequence == 1) | {"key_padding_mask": sequence == 2}
-    inputs = op.with_nans(inputs, sequence == 2, spare=op.queries)
-    pool, before = parts(inputs["state"]), parts(on_state(torch.clone, inputs)["state"])
+    inputs = op.with_nans(draw(device, shape), sequence == 1)
+    if is_masked:
+        inputs = op.with_nans(inputs, sequence == 2, spare=op.queries)
+        inputs["key_padding_mask"] = sequence == 2
+    before = parts(on_state(torch.clone, inputs)["state"])
     alone = op.pick(inputs, [0, 2, 3], rows=[5, 0, 2])
-    called = op.results(alone) if op.steps_like_a_call else None
+    called = op.results(alone)
     expected = {"out": op.decode(alone)} | parts(alone["state"])
     if op.steps_like_a_call:
         assert_equal(expected, called)
     slots = torch.tensor([5, -1, 0, 2], device=device, dtype=integers).repeat_interleave(2)[::2]
     out = op.decode(inputs | {"slots": slots})
     assert torch.equal(out[[0, 2, 3]], expected["out"])
-    assert not out[1].any()
-    assert op.queries or not out[2].any()
-    for name, x in pool.items():
-        assert torch.equal(x[[5, 2]], expected[name][::2]), name
-        assert torch.equal(x[[0, 1, 3, 4]], before[name][[0, 1, 3, 4]]), name
+    assert not out[[1, 2] if is_masked and not op.queries else 1].any()
+    untouched = [0, 1, 3, 4] if is_masked else [1, 3, 4]
+    for name, x in parts(inputs["state"]).items():
+        assert torch.equal(x[[5, 0, 2]], expected[name]), name
+        assert torch.equal(x[untouched], before[name][untouched]), name
 
 
 @every_operator({"shape": (4, 1), "rows": 0}, **POOLS)
 def test_all_may_be_skipped_even_in_an_empty_pool(device, op, draw):
     slots = torch.tensor([-1, -1, -5, -(2**40)], device=device)
-    assert not op.decode(draw(device) | {"slots": slots}).any()
+    assert not op.step(draw(device) | {"slots": slots}).any()

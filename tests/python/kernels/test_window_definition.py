@@ -4,14 +4,7 @@ import math
 
 import pytest
 import torch
-from contract import (
-    F16,
-    F64,
-    assert_within,
-    every_dtype,
-    short,
-    tokens,
-)
+from contract import F16, F64, assert_within, every_dtype, short, tokens
 from torch.nn.functional import scaled_dot_product_attention
 from window_definition import assert_same, by_definition, masked_inputs
 

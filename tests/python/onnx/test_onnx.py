@@ -27,9 +27,13 @@ class Call(torch.nn.Module):
 
 def export(module, inputs, opset_version=27, **options):
     return torch.onnx.export(
-        module.eval(), (inputs,), opset_version=opset_version, verbose=False,
-        custom_translation_table=linattn.onnx.translations(), **options,
-    ).model_proto  # fmt: skip
+        module.eval(),
+        (inputs,),
+        opset_version=opset_version,
+        verbose=False,
+        custom_translation_table=linattn.onnx.translations(),
+        **options,
+    ).model_proto
 
 
 def session(model):
@@ -175,10 +179,16 @@ def test_the_named_recurrences():
         masked(models.gated_scan, x, -dt.abs(), torch.randn(3, 8), output_final_state=True),
         masked(models.selective_scan, *mamba, dt_limit=(0.1, 0.9)),
         masked(
-            models.selective_scan, *mamba, D=torch.randn(8), z=z, dt_bias=torch.randn(8),
-            dt_softplus=True, initial_states=torch.randn(3, 8, 4), return_final_states=True,
+            models.selective_scan,
+            *mamba,
+            D=torch.randn(8),
+            z=z,
+            dt_bias=torch.randn(8),
+            dt_softplus=True,
+            initial_states=torch.randn(3, 8, 4),
+            return_final_states=True,
         ),
-    ]  # fmt: skip
+    ]
     check_calls(calls)
 
 

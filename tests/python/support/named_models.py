@@ -3,10 +3,7 @@
 from functools import partial
 
 import torch
-from contract import (
-    F32,
-    F64,
-)
+from contract import F32, F64
 from torch.nn.functional import normalize, silu, softplus
 
 from linattn import models

@@ -3,12 +3,7 @@
 import math
 
 import torch
-from contract import (
-    BOUNDS,
-    F64,
-    assert_within,
-    tokens,
-)
+from contract import BOUNDS, F64, assert_within, tokens
 from torch.nn.functional import elu
 
 

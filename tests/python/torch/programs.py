@@ -3,9 +3,7 @@
 import io
 
 import torch
-from contract import (
-    script,
-)
+from contract import script
 
 
 def saved_and_loaded(thing, save, load):

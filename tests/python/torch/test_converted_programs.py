@@ -5,15 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from contract import (
-    BF16,
-    BOUNDS,
-    F16,
-    F32,
-    assert_within,
-    script,
-    short,
-)
+from contract import BF16, BOUNDS, F16, F32, assert_within, script, short
 from torch import nn
 
 import linattn

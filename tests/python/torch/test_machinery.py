@@ -116,6 +116,7 @@ def test_torchscript_of_a_function_and_of_exported_methods():
         assert_within(loaded.step_(x[:, 4:], state), layer(x)[:, 4:], 1e-5)
 
 
+@pytest.mark.extended
 def test_compile_with_dynamic_lengths(device):
     model = Model().to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -170,6 +171,7 @@ def test_export_with_a_dynamic_length(device):
     assert ours == {f"linattn.{name}.default" for name in names}
 
 
+@pytest.mark.extended
 def test_aot_inductor(device, tmp_path, monkeypatch):
     # torch 2.11 caches declarations by the id of a short-lived method. If the id is used again, the
     # C++ lacks one. So those methods stay alive here.

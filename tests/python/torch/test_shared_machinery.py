@@ -1,7 +1,5 @@
 """Every operator under opcheck, torch.compile, torch.export, torch.func and autocast."""
 
-import copy
-
 import pytest
 import torch
 from cases import every_operator, grid
@@ -28,12 +26,6 @@ from linattn.feature_maps import Learned
 @pytest.fixture(autouse=True)
 def no_earlier_compilations():
     torch.compiler.reset()
-
-
-def on_device(inputs, device):
-    """Moves a feature map that is a module."""
-    modules = {name: x for name, x in inputs.items() if isinstance(x, torch.nn.Module)}
-    return inputs | {name: copy.deepcopy(x).to(device) for name, x in modules.items()}
 
 
 SMALL = {"key_dim": 4, "value_dim": 3, "shared": (4, 1)}
@@ -92,12 +84,12 @@ def test_one_compilation_serves_every_length(device, op, draw, form, layout, dyn
 
 
 @every_operator(
-    {"shape": (2, 1), "rows": 3, "options": {}},
-    window=grid(heads=1, held=(0, 9, 9), options={"feature_map": Learned(1, 8, 8)}),
+    {"shape": (2, 1), "rows": 3},
+    window=grid(heads=1, held=(0, 9, 9), feature_map=Learned(1, 8, 6)),
 )
 @torch.no_grad()
-def test_a_compiled_step_updates_the_pool(device, op, draw, options):
-    inputs = on_device(draw(device) | options, device)
+def test_a_compiled_step_updates_the_pool(device, op, draw):
+    inputs = draw(device)
     inputs["slots"] = torch.tensor([2, 0], device=device)
     eager, before = on_state(torch.clone, inputs), parts(on_state(torch.clone, inputs)["state"])
     out = torch.compile(op.step, backend="aot_eager", fullgraph=True)(inputs)
@@ -150,7 +142,7 @@ def as_samples(op, inputs):
     attention=grid(rule="constant", key_dim=4),
     conv=grid(channels=4, taps=3),
     scans=grid(channels=4),
-    window=grid(key_dim=4, held=(0, 4, 9), weighted_heads=2),
+    window=grid(key_dim=4, held=(0, 4, 9), weighted_heads=2, weight_dtype=F64),
 )
 def test_gradients_per_sample(device, op, draw):
     inputs = draw(device)

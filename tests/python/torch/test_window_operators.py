@@ -2,17 +2,7 @@
 
 import pytest
 import torch
-from contract import (
-    BF16,
-    BOUNDS,
-    F16,
-    F32,
-    assert_within,
-    random_mask,
-    script,
-    short,
-    tokens,
-)
+from contract import BF16, BOUNDS, F16, F32, assert_within, random_mask, script, short, tokens
 from descriptions.window import used_state
 from programs import exported
 from torch._dynamo.testing import CompileCounterWithBackend

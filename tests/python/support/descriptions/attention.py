@@ -3,7 +3,6 @@
 import batched_reference
 from contract import F32, FLOAT32_DECAY_GRAD, GATES, RULES, gates, random_state, tokens
 
-import linattn
 from descriptions.arguments import attention_call, without
 from descriptions.base import Operator, ones_upstream
 
@@ -41,12 +40,10 @@ class Attention(Operator):
         return attention_call(inputs, state, is_causal=True, **options)
 
     def call(self, inputs, library=None):
-        if "state" not in inputs:
-            return (library or linattn).linear_attention(**inputs), None
-        return (library or linattn).linear_attention_with_state(**without(inputs, "is_causal"))
+        return super().call(without(inputs, "is_causal") if "state" in inputs else inputs, library)
 
     def step(self, inputs):
-        return linattn.decode_step(**without(inputs, "is_causal"))
+        return super().step(without(inputs, "is_causal"))
 
     def vary(self, random):
         sizes = {name: random.choice([2, 16, 40]) for name in ("key_dim", "value_dim")}

@@ -31,10 +31,13 @@ def upstream_of_sum(_, like):
 
 
 class Operator:
-    """A description sets the first four attributes and writes `draw`, `call` and `step`."""
+    """A description sets the first four attributes and writes `draw`.
+
+    It overrides the other attributes, and the methods up to `comparable`, where they do not fit.
+    """
 
     name: str  # in test ids, and in the shared tests' tables of sizes
-    schemas: tuple[str, str, str]  # in torch.ops.linattn: stateless, with a state, and the step
+    schemas: tuple[str, str, str]  # the names of the call, the call with a state and the step
     tokens: tuple[str, ...]  # the arguments with a value for each token
     lowered: tuple[str, ...]  # those that autocast lowers; the output has the first one's dtype
 
@@ -52,11 +55,13 @@ class Operator:
 
     def call(self, inputs, library=None):
         """The output, and the final state or None. `library` defaults to the kernels."""
-        raise NotImplementedError
+        if "state" in inputs:
+            return getattr(library or self.library, self.schemas[1])(**inputs)
+        return getattr(library or self.library, self.schemas[0])(**inputs), None
 
     def step(self, inputs):
         """The output for one token. It updates the state in place."""
-        raise NotImplementedError
+        return getattr(self.library, self.schemas[2])(**inputs)
 
     def vary(self, random):
         """Sizes for `draw` in a random case."""
@@ -224,9 +229,6 @@ class NamedModel(Operator):
     def call(self, inputs, library=None):
         state = {"initial_state": inputs.get("state"), "output_final_state": "state" in inputs}
         return getattr(library or self.library, self.name)(**without(inputs, "state"), **state)
-
-    def step(self, inputs):
-        return getattr(self.library, f"{self.name}_step")(**inputs)
 
     def in_dtypes(self, drawn, device, dtype, *wide):
         """Moves the tensors. The tokens are in `dtype`, but for `wide`, and the rest in float32

@@ -3,7 +3,6 @@
 import torch
 from contract import BOUNDS, F32
 
-import linattn
 from descriptions.base import Operator
 
 
@@ -34,14 +33,6 @@ class Conv(Operator):
         for name, size in sizes.items():
             drawn[name] = torch.randn(size).to(dtype).to(device, others or dtype)
         return drawn
-
-    def call(self, inputs, library=None):
-        if "state" not in inputs:
-            return (library or linattn).causal_conv1d(**inputs), None
-        return (library or linattn).causal_conv1d_with_state(**inputs)
-
-    def step(self, inputs):
-        return linattn.causal_conv1d_step(**inputs)
 
     def vary(self, random):
         sizes = {"channels": random.choice([1, 4, 7, 16, 36]), "taps": random.randint(1, 8)}

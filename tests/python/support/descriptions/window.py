@@ -1,5 +1,7 @@
 """Softmax attention over sinks and a window, with linear attention between them."""
 
+import copy
+
 import torch
 from contract import F32, tokens
 
@@ -56,6 +58,7 @@ class Window(Operator):
         value_dim=None,
         held=(9, 0, 2),
         weighted_heads=None,
+        weight_dtype=F32,
         **options,
     ):
         """The state's rows have seen `held` tokens, in turn. `weighted_heads` is the length of a
@@ -64,18 +67,11 @@ class Window(Operator):
         inputs = tokens(size, device, dtype, heads=shared, value_dim=value_dim)
         options = {"window": 3, "sinks": 2, "linear_log_weight": -2.0} | options
         if weighted_heads:
-            wide = torch.promote_types(dtype, F32)
-            options["linear_log_weight"] = weights(weighted_heads, device).to(wide)
+            options["linear_log_weight"] = weights(weighted_heads, device).to(weight_dtype)
+        if isinstance(options.get("feature_map"), torch.nn.Module):
+            options["feature_map"] = copy.deepcopy(options["feature_map"]).to(device)
         lengths = [held[n % len(held)] for n in range(shape[0] if rows is None else rows)]
         return attention_call(inputs, used_state(inputs, lengths, **options), **options)
-
-    def call(self, inputs, library=None):
-        if "state" not in inputs:
-            return (library or linattn).windowed_attention(**inputs), None
-        return (library or linattn).windowed_attention_with_state(**inputs)
-
-    def step(self, inputs):
-        return linattn.windowed_decode_step(**inputs)
 
     def vary(self, random):
         heads = random.choice([1, 2])
