@@ -6,7 +6,7 @@
 
 namespace linattn::ops {
 
-// The operator's table as a Python literal, from which _transforms.py makes its rules.
+// The operator's table as a Python literal, from which _core/transforms.py makes its rules.
 std::string describe(const Operator& op);
 
 }  // namespace linattn::ops

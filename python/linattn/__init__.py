@@ -1,7 +1,6 @@
 """Linear attention for PyTorch: time linear in length, constant cost per generated token."""
 
 from linattn import (
-    _transforms,  # noqa: F401  (registers its rules)
     compat,
     distributed,
     feature_maps,
@@ -12,16 +11,16 @@ from linattn import (
     parity,
     reference,
 )
-from linattn._conv import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
-from linattn._functional import decode_step, linear_attention, linear_attention_with_state
-from linattn._library import build_info, cmake_prefix_path
-from linattn._state import State
-from linattn._window_state import WindowState
-from linattn._windowed import (
+from linattn._core.library import build_info, cmake_prefix_path
+from linattn._ops.attention import decode_step, linear_attention, linear_attention_with_state
+from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
+from linattn._ops.states import State, WindowState
+from linattn._ops.window import (
     windowed_attention,
     windowed_attention_with_state,
     windowed_decode_step,
 )
+from linattn._pickles import publish
 
 __version__ = "0.2.0"  # pyproject.toml and CMakeLists.txt read it here
 
@@ -49,3 +48,5 @@ __all__ = [
     "windowed_attention_with_state",
     "windowed_decode_step",
 ]
+
+publish(__name__)

@@ -12,9 +12,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from linattn._exponential import Exponential
-from linattn._limits import MAX_FEATURES
-from linattn._state import widen
+from linattn._core.checks import check_counts
+from linattn._core.dtypes import widen
+from linattn._core.limits import MAX_FEATURES
+from linattn._ops.features import Exponential
 
 __all__ = ["Learned", "RandomFeatures", "Taylor"]
 
@@ -33,7 +34,7 @@ class RandomFeatures(Exponential):
 
     def __init__(self, head_dim: int, num_features: int) -> None:
         super().__init__()
-        _check_sizes(head_dim=head_dim, num_features=num_features)
+        check_counts(most=MAX_FEATURES, head_dim=head_dim, num_features=num_features)
         self.head_dim = head_dim
         self.num_features = num_features
         self.register_buffer("projection", torch.empty(num_features, head_dim))
@@ -67,7 +68,7 @@ class Taylor(nn.Module):
     def __init__(self, head_dim: int, feature_dim: int | None = 16) -> None:
         super().__init__()
         name, dim = ("head_dim", head_dim) if feature_dim is None else ("feature_dim", feature_dim)
-        _check_sizes(**{"head_dim": head_dim, name: dim})
+        check_counts(1, MAX_FEATURES, **{"head_dim": head_dim, name: dim})
         self.head_dim = head_dim
         self.num_features = (dim + 1) * (dim + 2) // 2
         if self.num_features > MAX_FEATURES:
@@ -111,7 +112,9 @@ class Learned(Exponential):
 
     def __init__(self, num_heads: int, head_dim: int, num_features: int) -> None:
         super().__init__()
-        _check_sizes(num_heads=num_heads, head_dim=head_dim, num_features=num_features)
+        check_counts(
+            most=MAX_FEATURES, num_heads=num_heads, head_dim=head_dim, num_features=num_features
+        )
         self.num_heads = num_heads
         self.head_dim = head_dim
         self.num_features = num_features
@@ -138,12 +141,6 @@ class Learned(Exponential):
 
     def extra_repr(self) -> str:
         return f"{self.num_heads}, {self.head_dim}, {self.num_features}"
-
-
-def _check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not 1 <= size <= MAX_FEATURES:
-            raise ValueError(f"linattn: {name} must be from 1 to {MAX_FEATURES}, got {size}")
 
 
 def _widen(x: Tensor, head_dim: int) -> Tensor:

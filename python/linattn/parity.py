@@ -9,22 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from linattn._exponential import Exponential, map_tokens
-from linattn._functional import (
-    FeatureMap,
-    decode_step,
-    linear_attention,
-    linear_attention_with_state,
-)
-from linattn._reference_heads import apply_feature_map, repeat_heads
-from linattn._state import state_dtype, widen
-from linattn._transforms import autocast, without_autocast
-from linattn._windowed import (
-    SeparateMaps,
+from linattn._core.dtypes import autocast, state_dtype, widen, without_autocast
+from linattn._ops.attention import decode_step, linear_attention, linear_attention_with_state
+from linattn._ops.features import FeatureMap, SeparateMaps, map_features
+from linattn._ops.window import (
     windowed_attention,
     windowed_attention_with_state,
     windowed_decode_step,
 )
+from linattn.reference._heads import apply_feature_map, repeat_heads
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -146,7 +139,7 @@ def compare(
         k, v = (
             x[sample : sample + 1, :, keys].masked_fill(hidden[:, None], 0) for x in (key, value)
         )
-        features = _map_features(q, k, v, options)
+        features = _features(q, k, v, options)
         ranks = (~hidden).cumsum(0)
         q, k, v, q_features, k_features = (
             repeat_heads(x.to(dtype), heads)[0] for x in (q, k, v, *features)
@@ -179,22 +172,28 @@ def compare(
     softmax_map, linear_map = (maps / rows.bincount()[:, None]).cpu()
     cosine, softmax_entropy, linear_entropy, agreement = (total / count for total in totals)
     return Report(
-        (squared_error / squared_norm).sqrt(), cosine, softmax_entropy, linear_entropy, agreement,
-        _drift(query, key, value, ignored, options), softmax_map, linear_map, (length, key.size(2)),
-    )  # fmt: skip
+        (squared_error / squared_norm).sqrt(),
+        cosine,
+        softmax_entropy,
+        linear_entropy,
+        agreement,
+        _drift(query, key, value, ignored, options),
+        softmax_map,
+        linear_map,
+        (length, key.size(2)),
+    )
 
 
-def _map_features(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> list[Tensor]:
+def _features(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> list[Tensor]:
     feature_map: FeatureMap | SeparateMaps | None = options.get("feature_map", "elu")
     if feature_map is None:
         return [q[..., :0], k[..., :0]]
-    if isinstance(feature_map, SeparateMaps):
-        with without_autocast(q):
-            return [feature_map.query(widen(q)), feature_map.key(widen(k))]
-    if isinstance(feature_map, Exponential):  # the size of φ(q) matters only beside a softmax part
-        is_linear = options.get("window", 0) + options.get("sinks", 0) == 0
-        return [*map_tokens(feature_map, q, k, autocast(v), is_linear, 0.0)[:2]]
-    return [apply_feature_map(x, feature_map) for x in (q, k)]
+    if isinstance(feature_map, str):
+        return [apply_feature_map(x, feature_map) for x in (q, k)]
+    like = widen(v) if isinstance(feature_map, SeparateMaps) else autocast(v)
+    # The size of φ(q) matters only beside a softmax part.
+    is_linear = options.get("window", 0) + options.get("sinks", 0) == 0
+    return [*map_features(feature_map, q, k, like, is_linear, 0.0)[:2]]
 
 
 def _softmax_weights(scores: Tensor, unseen: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from linattn._transforms import register_rules
+from linattn._core.transforms import register_rules
 
 torch.ops.load_library(os.environ["LINATTN_SECOND_OPERATOR"])
 RULES = register_rules("linattn_test")

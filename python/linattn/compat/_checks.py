@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from linattn.models._arguments import describe
+from linattn._core.checks import describe
 
 
 def refuse(**options: object) -> None:

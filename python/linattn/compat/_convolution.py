@@ -8,17 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from linattn._conv import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
-from linattn._state import state_dtype
-from linattn._transforms import without_autocast
+from linattn._core.dtypes import state_dtype, without_autocast
+from linattn._core.in_place import may_overwrite
+from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
 from linattn.compat._checks import check_dims, check_given
-from linattn.compat._in_place import check_slots, needs_gradient, update_rows
+from linattn.compat._in_place import check_slots, update_rows
 
 
 def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None,
-    history: Tensor | None = None, cu_seqlens: Tensor | None = None, mask: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    history: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
     """The output has x's dtype, also under autocast, since callers keep x and y in one cache."""
     weight, bias, activation = _operands(x, weight, bias, activation)
     with without_autocast(x):
@@ -28,9 +33,14 @@ def convolve(
             )
         state = _cast_for(x, history[..., _count_unread(history, weight) :])
         return causal_conv1d_with_state(
-            x, weight, bias, state, activation=activation, cu_seqlens=cu_seqlens,
+            x,
+            weight,
+            bias,
+            state,
+            activation=activation,
+            cu_seqlens=cu_seqlens,
             key_padding_mask=mask,
-        )[0]  # fmt: skip
+        )[0]
 
 
 def last_inputs(
@@ -52,9 +62,14 @@ def last_inputs(
 
 
 def advance(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, history: Tensor,
-    slots: Tensor | None = None, positions: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    history: Tensor,
+    slots: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> Tensor:
     """Convolve, and update ``history`` in place. With ``positions``, ``[B]``, each of its rows is a
     ring whose oldest input is at that position."""
     weight, bias, activation = _operands(x, weight, bias, activation)
@@ -65,7 +80,7 @@ def advance(
         and positions is None
         and (unread == 0 or (slots is None and unread < length))
         and _is_accepted_dtype(x, history)
-        and not needs_gradient(x, weight, bias, history)
+        and may_overwrite(history, x, weight, bias)
     )
     if can_step:
         older = history[..., 1 : unread + 1].clone()

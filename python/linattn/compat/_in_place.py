@@ -6,14 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from linattn._rows import check_writable
+from linattn._core.in_place import check_writable
 from linattn.compat._checks import check_indices, check_shape
-
-
-def needs_gradient(*tensors: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(x, Tensor) and x.requires_grad for x in tensors
-    )
 
 
 def check_slots(name: str, slots: Tensor | None, batch: int, pool: Tensor) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from linattn._packed import Documents
+from linattn._core.documents import Documents
 from linattn.compat._checks import check_indices
 
 

@@ -24,6 +24,7 @@ output. It is not differentiable. With ``slots``, int32 or int64 ``[B]``, the st
 of rows, and sequence b uses row ``slots[b]``. A negative slot skips the sequence, and gives 0.
 """
 
+from linattn._pickles import publish
 from linattn.models._decayed import gla, gla_step, retention, retention_step
 from linattn.models._delta import gated_delta_rule, gated_delta_rule_step, kda, kda_step
 from linattn.models._rwkv6 import rwkv6, rwkv6_step
@@ -61,5 +62,4 @@ __all__ = [
     "ssd_step",
 ]
 
-for _name in __all__:  # a pickle that holds one of these refers to the public name
-    globals()[_name].__module__ = __name__
+publish(__name__)

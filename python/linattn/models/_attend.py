@@ -1,49 +1,18 @@
 """Causal linear attention without a normaliser, on ``[B, T, heads, ...]`` tensors of any floating
 dtypes. All named recurrences but RWKV-7 and the diagonal scans come down to it."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from linattn._functional import decode_step, linear_attention, linear_attention_with_state
-from linattn._state import state_dtype
-from linattn._transforms import is_autocasting, without_autocast
-from linattn.models._arguments import (
-    check_floating,
-    check_state,
-    ignored_tokens,
-    zeroed,
-    zeroed_in_backward,
-)
+from linattn._core.checks import check_floating, check_state
+from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype
+from linattn._core.padding import ignored_tokens, zeroed, zeroed_in_backward
+from linattn._ops.attention import decode_step, linear_attention, linear_attention_with_state
 
 Result = tuple[Tensor, Tensor | None]
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which an operator would see these tokens."""
-    device = x.device.type
-    if is_autocasting(device) and x.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
-    return x.dtype
-
-
-def common_dtype(a: Tensor, b: Tensor, c: Tensor) -> torch.dtype:
-    """The dtype that holds all three without rounding, after autocast."""
-    if a.dtype == b.dtype == c.dtype:
-        return autocast_dtype(a)
-    first_two = torch.promote_types(autocast_dtype(a), autocast_dtype(b))
-    return torch.promote_types(first_two, autocast_dtype(c))
-
-
-def scan_precision(*tokens: Tensor) -> tuple[tuple[Tensor, ...], AbstractContextManager[Any]]:
-    """The tokens for Mamba-2's scan or MiniMax's, and the context to run it in. y is float32 where
-    it would be float16, since only the layer's norm brings it back into float16's range."""
-    if autocast_dtype(tokens[0]) != torch.float16:
-        return tokens, nullcontext()
-    return tuple(x.float() for x in tokens), without_autocast(tokens[0])
 
 
 def gate_softplus(x: Tensor) -> Tensor:
@@ -133,9 +102,17 @@ def attend_step(
     check_state("state", state)
     query, key, value = _heads_first(q, k, v)
     out = decode_step(
-        query, key, value, (state, state.new_empty(state.size(0), state.size(1), 0)),
-        feature_map=feature_map, normalize=False, scale=scale, key_padding_mask=key_padding_mask,
-        log_decay=_gates("g", g, value.dtype), beta=_gates("beta", beta, value.dtype), slots=slots,
-    )  # fmt: skip
+        query,
+        key,
+        value,
+        (state, state.new_empty(state.size(0), state.size(1), 0)),
+        feature_map=feature_map,
+        normalize=False,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        log_decay=_gates("g", g, value.dtype),
+        beta=_gates("beta", beta, value.dtype),
+        slots=slots,
+    )
     out = _output(out, value, v)
     return out if masked_queries_read else zeroed(out, key_padding_mask)

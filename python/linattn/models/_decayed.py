@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from linattn._state import state_dtype
-from linattn.models._arguments import check_layout
-from linattn.models._attend import Result, attend, attend_step, common_dtype
+from linattn._core.checks import check_layout
+from linattn._core.dtypes import common_dtype, state_dtype
+from linattn.models._attend import Result, attend, attend_step
 
 
 def retention(
@@ -37,9 +37,16 @@ def retention(
     """
     check_layout(q=q, k=k, v=v)
     return attend(
-        q, k, v, _log_gamma(gamma, q, k, v), initial_state, output_final_state, scale=scale,
-        key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        _log_gamma(gamma, q, k, v),
+        initial_state,
+        output_final_state,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        cu_seqlens=cu_seqlens,
+    )
 
 
 def retention_step(
@@ -56,9 +63,15 @@ def retention_step(
     """:func:`retention` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
     check_layout(q=q, k=k, v=v)
     return attend_step(
-        q, k, v, _log_gamma(gamma, q, k, v), state, scale=scale,
-        key_padding_mask=key_padding_mask, slots=slots,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        _log_gamma(gamma, q, k, v),
+        state,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        slots=slots,
+    )
 
 
 def _log_gamma(gamma: Tensor | float | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -105,9 +118,16 @@ def gla(
     """
     check_layout(q=q, k=k, v=v, g=g)
     return attend(
-        q, k, v, g, initial_state, output_final_state, scale=scale,
-        key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        g,
+        initial_state,
+        output_final_state,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        cu_seqlens=cu_seqlens,
+    )
 
 
 def gla_step(

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from linattn.models._arguments import check_layout
+from linattn._core.checks import check_layout
 from linattn.models._attend import Result, attend, attend_step
 
 
@@ -38,11 +38,18 @@ def gated_delta_rule(
     """
     check_layout(q=q, k=k, v=v)
     return attend(
-        q, k, v, g, initial_state, output_final_state, scale=scale,
-        key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
+        q,
+        k,
+        v,
+        g,
+        initial_state,
+        output_final_state,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        cu_seqlens=cu_seqlens,
         beta=v.new_ones(v.shape[:3]) if beta is None else beta,
         feature_map="l2norm" if use_qk_l2norm_in_kernel else "identity",
-    )  # fmt: skip
+    )
 
 
 def gated_delta_rule_step(
@@ -61,10 +68,17 @@ def gated_delta_rule_step(
     """:func:`gated_delta_rule` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
     check_layout(q=q, k=k, v=v)
     return attend_step(
-        q, k, v, g, state, scale=scale, key_padding_mask=key_padding_mask, slots=slots,
+        q,
+        k,
+        v,
+        g,
+        state,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        slots=slots,
         beta=v.new_ones(v.shape[:3]) if beta is None else beta,
         feature_map="l2norm" if use_qk_l2norm_in_kernel else "identity",
-    )  # fmt: skip
+    )
 
 
 def kda(
@@ -99,9 +113,18 @@ def kda(
     """
     check_layout(g=g)
     return gated_delta_rule(
-        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        g,
+        beta,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        key_padding_mask=key_padding_mask,
+        cu_seqlens=cu_seqlens,
+    )
 
 
 def kda_step(
@@ -120,6 +143,14 @@ def kda_step(
     """:func:`kda` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
     check_layout(g=g)
     return gated_delta_rule_step(
-        q, k, v, g, beta, state, scale, use_qk_l2norm_in_kernel,
-        key_padding_mask=key_padding_mask, slots=slots,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        g,
+        beta,
+        state,
+        scale,
+        use_qk_l2norm_in_kernel,
+        key_padding_mask=key_padding_mask,
+        slots=slots,
+    )

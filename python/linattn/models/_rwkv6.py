@@ -4,14 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from linattn._state import widen
-from linattn.models._arguments import (
-    check_layout,
-    check_operand,
-    ignored_tokens,
-    skipped_tokens,
-    zeroed,
-)
+from linattn._core.checks import check_layout, check_operand
+from linattn._core.dtypes import widen
+from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
 from linattn.models._attend import Result, attend, attend_step
 
 
@@ -59,10 +54,17 @@ def rwkv6(
     firsts = torch.where(offsets[1:] > offsets[:-1], offsets[:-1], spare).long().clamp(0, spare)
     rows = pad(r.flatten(0, 1), (0, 0, 0, 0, 0, 1))
     shifted, state = attend(
-        rows.index_fill(0, firsts, 0)[1:].view(r.shape), k, v, w, initial_state, output_final_state,
-        scale=scale, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
+        rows.index_fill(0, firsts, 0)[1:].view(r.shape),
+        k,
+        v,
+        w,
+        initial_state,
+        output_final_state,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        cu_seqlens=cu_seqlens,
         masked_queries_read=True,
-    )  # fmt: skip
+    )
     first_out = shifted.new_zeros(len(firsts), *shifted.shape[2:])
     if initial_state is not None:
         first_out = (scale * (widen(rows[firsts, :, :, None]) * initial_state).sum(2)).to(shifted)
@@ -88,14 +90,28 @@ def rwkv6_step(
     scale = r.size(3) ** -0.5 if scale is None else scale
     # A step in which every token is masked reads the state as it is before the write.
     before = attend_step(
-        r, k, v, w, state, scale=scale, key_padding_mask=r.new_ones(r.shape[:2], dtype=torch.bool),
-        slots=slots, masked_queries_read=True,
-    )  # fmt: skip
+        r,
+        k,
+        v,
+        w,
+        state,
+        scale=scale,
+        key_padding_mask=r.new_ones(r.shape[:2], dtype=torch.bool),
+        slots=slots,
+        masked_queries_read=True,
+    )
     out = before + _bonus(r, k, v, u, scale)
     attend_step(
-        r, k, v, w, state, scale=scale, key_padding_mask=key_padding_mask, slots=slots,
+        r,
+        k,
+        v,
+        w,
+        state,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        slots=slots,
         masked_queries_read=True,
-    )  # fmt: skip
+    )
     return zeroed(out, skipped_tokens(key_padding_mask, slots)).to(before.dtype)
 
 

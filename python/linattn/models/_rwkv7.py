@@ -5,10 +5,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from linattn._functional import as_floats
-from linattn._state import state_dtype
-from linattn.models._arguments import check_floating, check_layout, check_state
-from linattn.models._attend import Result, autocast_dtype
+from linattn._core.checks import as_floats, check_floating, check_layout, check_state
+from linattn._core.dtypes import autocast_dtype, state_dtype
+from linattn.models._attend import Result
 
 _rwkv7 = torch.ops.linattn.rwkv7.default
 _rwkv7_with_state = torch.ops.linattn.rwkv7_with_state.default

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from linattn import _transforms  # noqa: F401  (registers the operators and their rules)
+from linattn import _core  # noqa: F401  (registers the operators)
 
 _Number = (int, float)
 
@@ -83,9 +83,20 @@ def selective_scan_step(
 ) -> Tensor:
     """:func:`selective_scan` for T = 1. It updates ``state``, ``[sequences, channels, S]``."""
     return _selective_step(
-        x, dt, A, B, C, state, D, z, dt_bias, dt_softplus, *_limits(dt_limit), key_padding_mask,
+        x,
+        dt,
+        A,
+        B,
+        C,
+        state,
+        D,
+        z,
+        dt_bias,
+        dt_softplus,
+        *_limits(dt_limit),
+        key_padding_mask,
         slots,
-    )  # fmt: skip
+    )
 
 
 def gated_scan(

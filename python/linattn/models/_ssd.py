@@ -7,19 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from linattn._state import state_dtype
-from linattn._transforms import without_autocast
-from linattn.models._arguments import (
-    check_floating,
-    check_layout,
-    check_operand,
-    check_state,
-    ignored_tokens,
-    skipped_tokens,
-    zeroed,
-    zeroed_in_backward,
-)
-from linattn.models._attend import attend, attend_step, autocast_dtype, common_dtype, gate_softplus
+from linattn._core.checks import check_floating, check_layout, check_operand, check_state
+from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype, without_autocast
+from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed, zeroed_in_backward
+from linattn._core.torch_private import transforms_are_active
+from linattn.models._attend import attend, attend_step, gate_softplus
 
 
 def ssd(
@@ -72,9 +64,16 @@ def ssd(
     q, k, v, g = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
     with without_autocast(x):
         y, state = attend(
-            q, k, v, g, None if initial_states is None else initial_states.mT, return_final_states,
-            scale=1.0, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            g,
+            None if initial_states is None else initial_states.mT,
+            return_final_states,
+            scale=1.0,
+            key_padding_mask=key_padding_mask,
+            cu_seqlens=cu_seqlens,
+        )
     y = zeroed_in_backward(_skip_and_gate(y, x, D, z, v), ignored)
     return y if state is None else (y, state.mT)
 
@@ -101,16 +100,29 @@ def ssd_step(
     q, k, v, g = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
     with without_autocast(x):
         y = attend_step(
-            q, k, v, g, state.mT, scale=1.0, key_padding_mask=key_padding_mask, slots=slots,
+            q,
+            k,
+            v,
+            g,
+            state.mT,
+            scale=1.0,
+            key_padding_mask=key_padding_mask,
+            slots=slots,
             masked_queries_read=True,
-        )  # fmt: skip
+        )
     return zeroed(_skip_and_gate(y, x, D, z, v), skipped_tokens(key_padding_mask, slots))
 
 
 def _operands(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, dt_bias: Tensor | None,
-    dt_softplus: bool, dt_limit: tuple[float, float],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    dt_bias: Tensor | None,
+    dt_softplus: bool,
+    dt_limit: tuple[float, float],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Query, key, value and log decay, for a call with autocast off."""
     dtype = common_dtype(x, B, C)
     if dtype == torch.float16:  # too little range for dt·x, and for y before z scales it
@@ -131,13 +143,13 @@ def _skip_and_gate(
 ) -> Tensor:
     """``(y + D·x)·silu(z)``. Without gradients it may overwrite y and the operator's ``value``."""
     dtype = autocast_dtype(x)
-    is_eager = not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
-    may_overwrite = is_eager and not torch.is_grad_enabled()
+    is_eager = not (torch.compiler.is_compiling() or transforms_are_active())
+    reuses_memory = is_eager and not torch.is_grad_enabled()
     if D is not None:
         # With one group, y has its heads first. The sum takes x's order, which saves the layer a
         # copy of it.
         D = _cast(D.unsqueeze(1) if D.dim() == 1 else D, y.dtype)
-        if may_overwrite and x.dtype in (y.dtype, torch.float16):
+        if reuses_memory and x.dtype in (y.dtype, torch.float16):
             y = torch.addcmul(y, x, D, out=value)
         elif is_eager and x.dtype == y.dtype != torch.bfloat16:  # which would round D·x
             y = (x * D).add_(y)
@@ -146,7 +158,7 @@ def _skip_and_gate(
         dtype = dtype if dtype == x.dtype else torch.promote_types(dtype, x.dtype)
     if z is not None:
         gate = silu(_cast(z, torch.promote_types(y.dtype, z.dtype)))
-        y = y.mul_(gate) if may_overwrite and gate.dtype == y.dtype else y * gate
+        y = y.mul_(gate) if reuses_memory and gate.dtype == y.dtype else y * gate
         dtype = torch.promote_types(dtype, z.dtype)
     return _cast(y, dtype)
 
@@ -157,9 +169,17 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _check(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None,
-    dt_bias: Tensor | None, *, is_step: bool,
-) -> None:  # fmt: skip
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    *,
+    is_step: bool,
+) -> None:
     check_layout(x=x, B=B, C=C)
     check_floating(x=x, B=B, C=C)
     check_operand("dt", dt, x, is_step=is_step)

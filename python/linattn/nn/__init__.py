@@ -1,7 +1,8 @@
 """Attention layers, and the whole blocks of Gated DeltaNet and Mamba-2."""
 
+from linattn._ops.states import LayerState
+from linattn._pickles import publish
 from linattn.nn._gated_delta_net import GatedDeltaNet
-from linattn.nn._layer_state import LayerState
 from linattn.nn._linear_attention import LinearAttention
 from linattn.nn._mamba2 import Mamba2
 from linattn.nn._multihead import MultiheadLinearAttention, convert
@@ -17,5 +18,4 @@ __all__ = [
     "convert",
 ]
 
-for _name in __all__:  # pickled models refer to the public name
-    globals()[_name].__module__ = __name__
+publish(__name__)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from linattn._conv import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
-from linattn._limits import MAX_CONV_SIZE, MAX_FEATURES
-from linattn._rows import check_writable
-from linattn._state import state_dtype
-from linattn.models._arguments import describe, ignored_tokens, skipped_tokens, zeroed
-from linattn.models._attend import Result, autocast_dtype
-from linattn.nn._layer_state import LayerState
+from linattn._core.checks import check_counts, describe
+from linattn._core.dtypes import autocast_dtype, state_dtype
+from linattn._core.in_place import check_writable, needs_gradient
+from linattn._core.limits import MAX_CONV_SIZE
+from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
+from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
+from linattn._ops.states import LayerState
+from linattn.models._attend import Result
 
 
 class Block(nn.Module, ABC):
@@ -94,7 +95,7 @@ class Block(nn.Module, ABC):
             )
         conv, kv = self._checked(state, x)
         check_writable("state.kv", kv)
-        if torch.is_grad_enabled() and any(y.requires_grad for y in (x, kv, *self.parameters())):
+        if torch.is_grad_enabled() and needs_gradient(x, kv, *self.parameters()):
             raise RuntimeError(
                 "linattn: step_ is not differentiable; call it under torch.no_grad()"
             )
@@ -110,9 +111,13 @@ class Block(nn.Module, ABC):
             raise ValueError(f"linattn: n must not be negative, got {n}")
         weight = self.conv1d.weight
         return LayerState.zeros(
-            n, *self._kv_shape(), channels=weight.size(0), conv_size=weight.size(2),
-            dtype=torch.promote_types(weight.dtype, autocast_dtype(weight)), device=weight.device,
-        )  # fmt: skip
+            n,
+            *self._kv_shape(),
+            channels=weight.size(0),
+            conv_size=weight.size(2),
+            dtype=torch.promote_types(weight.dtype, autocast_dtype(weight)),
+            device=weight.device,
+        )
 
     @abstractmethod
     def _kv_shape(self) -> tuple[int, int, int]:
@@ -124,9 +129,14 @@ class Block(nn.Module, ABC):
 
     @abstractmethod
     def _recur(
-        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor | None,
-        returns_state: bool, **options: Any,
-    ) -> Result:  # fmt: skip
+        self,
+        mixed: Tensor,
+        z: Tensor,
+        gates: tuple[Tensor, ...],
+        kv: Tensor | None,
+        returns_state: bool,
+        **options: Any,
+    ) -> Result:
         """The recurrence on the convolution's output: ``[B, T, H, V]``, and the final ``kv``."""
 
     @abstractmethod
@@ -179,20 +189,7 @@ class Block(nn.Module, ABC):
 
 
 def short_convolution(channels: int, conv_size: int, *, bias: bool, **like: Any) -> nn.Conv1d:
-    check_sizes(MAX_CONV_SIZE, conv_size=conv_size)
+    check_counts(most=MAX_CONV_SIZE, conv_size=conv_size)
     return nn.Conv1d(
         channels, channels, conv_size, padding=conv_size - 1, groups=channels, bias=bias, **like
     )
-
-
-def check_head_sizes(**sizes: int) -> None:
-    check_sizes(MAX_FEATURES, **sizes)
-
-
-def check_sizes(limit: int | None = None, **sizes: int) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__"):
-            raise TypeError(f"linattn: {name} must be an int, got {size!r}")
-        if size < 1 or (limit is not None and size > limit):
-            wanted = "positive" if limit is None else f"from 1 to {limit}"
-            raise ValueError(f"linattn: {name} must be {wanted}, got {size}")

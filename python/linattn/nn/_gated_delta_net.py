@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
-from linattn._state import widen
+from linattn._core.checks import check_counts
+from linattn._core.dtypes import widen
+from linattn._core.limits import MAX_FEATURES
 from linattn.models import gated_delta_rule, gated_delta_rule_step
 from linattn.models._attend import Result, gate_softplus
-from linattn.nn._block import Block, check_head_sizes, check_sizes, short_convolution
+from linattn.nn._block import Block, short_convolution
 from linattn.nn._options import stored_float
 
 
@@ -48,7 +50,7 @@ class GatedDeltaNet(Block):
     ) -> None:
         super().__init__()
         value_heads = num_heads if num_value_heads is None else num_value_heads
-        check_sizes(embed_dim=embed_dim, num_heads=num_heads, num_value_heads=value_heads)
+        check_counts(embed_dim=embed_dim, num_heads=num_heads, num_value_heads=value_heads)
         if head_dim is None and embed_dim % num_heads != 0:
             raise ValueError(
                 f"linattn: without head_dim, num_heads must divide embed_dim, {embed_dim}, "
@@ -67,7 +69,7 @@ class GatedDeltaNet(Block):
         self.head_dim = embed_dim // num_heads if head_dim is None else head_dim
         self.value_head_dim = self.head_dim if value_head_dim is None else value_head_dim
         self.decay = decay
-        check_head_sizes(head_dim=self.head_dim, value_head_dim=self.value_head_dim)
+        check_counts(most=MAX_FEATURES, head_dim=self.head_dim, value_head_dim=self.value_head_dim)
 
         like: Any = {"device": device, "dtype": dtype}
         values = value_heads * self.value_head_dim
@@ -121,14 +123,24 @@ class GatedDeltaNet(Block):
         return q.unflatten(2, key_shape), k.unflatten(2, key_shape), v
 
     def _recur(
-        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor | None,
-        returns_state: bool, **options: Any,
-    ) -> Result:  # fmt: skip
+        self,
+        mixed: Tensor,
+        z: Tensor,
+        gates: tuple[Tensor, ...],
+        kv: Tensor | None,
+        returns_state: bool,
+        **options: Any,
+    ) -> Result:
         g, beta = gates
         return gated_delta_rule(
-            *self._split(mixed), g, beta, initial_state=kv, output_final_state=returns_state,
-            use_qk_l2norm_in_kernel=True, **options,
-        )  # fmt: skip
+            *self._split(mixed),
+            g,
+            beta,
+            initial_state=kv,
+            output_final_state=returns_state,
+            use_qk_l2norm_in_kernel=True,
+            **options,
+        )
 
     def _recur_step(
         self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any

@@ -1,14 +1,10 @@
 import torch
 from torch import Tensor
 
-from linattn._functional import (
-    FeatureMap,
-    decode_step,
-    linear_attention,
-    linear_attention_with_state,
-    scripted_too,
-)
-from linattn._state import State
+from linattn._core.torchscript import scripted_too
+from linattn._ops.attention import decode_step, linear_attention, linear_attention_with_state
+from linattn._ops.features import FeatureMap
+from linattn._ops.states import State
 from linattn.nn._projected import ProjectedAttention
 
 
@@ -62,9 +58,17 @@ class LinearAttention(ProjectedAttention):
             query, key, value, self.normalize, key_padding_mask, cu_seqlens
         )
         out = linear_attention(
-            q, k, v, is_causal=self.is_causal, feature_map=feature_map, normalize=self.normalize,
-            eps=eps, scale=self.scale, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            is_causal=self.is_causal,
+            feature_map=feature_map,
+            normalize=self.normalize,
+            eps=eps,
+            scale=self.scale,
+            key_padding_mask=key_padding_mask,
+            cu_seqlens=cu_seqlens,
+        )
         return self._merge(out.to(query.dtype))
 
     @scripted_too
@@ -88,9 +92,17 @@ class LinearAttention(ProjectedAttention):
             query, key, value, self.normalize, key_padding_mask, cu_seqlens
         )
         out, new_state = linear_attention_with_state(
-            q, k, v, state, feature_map=feature_map, normalize=self.normalize, eps=eps,
-            scale=self.scale, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            state,
+            feature_map=feature_map,
+            normalize=self.normalize,
+            eps=eps,
+            scale=self.scale,
+            key_padding_mask=key_padding_mask,
+            cu_seqlens=cu_seqlens,
+        )
         return self._merge(out.to(query.dtype)), new_state
 
     @scripted_too
@@ -116,9 +128,17 @@ class LinearAttention(ProjectedAttention):
             query, key, value, self.normalize, key_padding_mask, None
         )
         out = decode_step(
-            q, k, v, state, feature_map=feature_map, normalize=self.normalize, eps=eps,
-            scale=self.scale, key_padding_mask=key_padding_mask, slots=slots,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            state,
+            feature_map=feature_map,
+            normalize=self.normalize,
+            eps=eps,
+            scale=self.scale,
+            key_padding_mask=key_padding_mask,
+            slots=slots,
+        )
         out = self._merge(out.to(query.dtype))
         return out if slots is None else out.masked_fill((slots < 0)[:, None, None], 0.0)
 

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from linattn._state import widen
-from linattn._transforms import without_autocast
+from linattn._core.checks import check_counts
+from linattn._core.dtypes import widen, without_autocast
+from linattn._core.limits import MAX_FEATURES
 from linattn.models import ssd, ssd_step
 from linattn.models._attend import Result
-from linattn.nn._block import Block, check_head_sizes, check_sizes, short_convolution
+from linattn.nn._block import Block, short_convolution
 from linattn.nn._options import stored_float
 
 
@@ -43,8 +44,8 @@ class Mamba2(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_sizes(embed_dim=embed_dim, expand=expand, num_groups=num_groups)
-        check_head_sizes(head_dim=head_dim, state_size=state_size)
+        check_counts(embed_dim=embed_dim, expand=expand, num_groups=num_groups)
+        check_counts(most=MAX_FEATURES, head_dim=head_dim, state_size=state_size)
         inner = expand * embed_dim
         if inner % head_dim != 0:
             raise ValueError(
@@ -104,15 +105,25 @@ class Mamba2(Block):
         return x, dt, A, B.unflatten(2, groups), C.unflatten(2, groups)
 
     def _recur(
-        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor | None,
-        returns_state: bool, **options: Any,
-    ) -> Result:  # fmt: skip
+        self,
+        mixed: Tensor,
+        z: Tensor,
+        gates: tuple[Tensor, ...],
+        kv: Tensor | None,
+        returns_state: bool,
+        **options: Any,
+    ) -> Result:
         with without_autocast(mixed):
             result = ssd(
-                *self._operands(mixed, gates), D=self.D, z=z, dt_bias=self.dt_bias,
-                dt_softplus=True, initial_states=None if kv is None else kv.mT,
-                return_final_states=returns_state, **options,
-            )  # fmt: skip
+                *self._operands(mixed, gates),
+                D=self.D,
+                z=z,
+                dt_bias=self.dt_bias,
+                dt_softplus=True,
+                initial_states=None if kv is None else kv.mT,
+                return_final_states=returns_state,
+                **options,
+            )
         return (result, None) if isinstance(result, Tensor) else (result[0], result[1].mT)
 
     def _recur_step(
@@ -120,9 +131,14 @@ class Mamba2(Block):
     ) -> Tensor:
         with without_autocast(mixed):
             return ssd_step(
-                *self._operands(mixed, gates), kv.mT, D=self.D, z=z, dt_bias=self.dt_bias,
-                dt_softplus=True, **options,
-            )  # fmt: skip
+                *self._operands(mixed, gates),
+                kv.mT,
+                D=self.D,
+                z=z,
+                dt_bias=self.dt_bias,
+                dt_softplus=True,
+                **options,
+            )
 
     def _finish(self, out: Tensor, z: Tensor) -> Tensor:
         norm, size = self.norm, self.num_heads * self.head_dim // self.num_groups

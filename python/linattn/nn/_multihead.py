@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from linattn._functional import FeatureMap, linear_attention
+from linattn._core.torch_private import allow_fused_softmax
+from linattn._ops.attention import linear_attention
+from linattn._ops.features import FeatureMap
 from linattn.nn._options import WithOptions, merge_heads, split_heads
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,17 +44,26 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
         scale: float | None = None,
     ) -> None:
         super().__init__(
-            embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim,
-            batch_first, device, dtype,
-        )  # fmt: skip
+            embed_dim,
+            num_heads,
+            dropout,
+            bias,
+            add_bias_kv,
+            add_zero_attn,
+            kdim,
+            vdim,
+            batch_first,
+            device,
+            dtype,
+        )
         _check_supported({"this layer": self})
         self._set_options(feature_map, normalize, eps, scale)
-        self._qkv_same_embed_dim = False  # or nn.TransformerEncoderLayer runs softmax in eval mode
+        allow_fused_softmax(self, False)
 
     def _reset_parameters(self) -> None:
-        before, self._qkv_same_embed_dim = self._qkv_same_embed_dim, self.in_proj_weight is not None
+        allow_fused_softmax(self, self.in_proj_weight is not None)
         super()._reset_parameters()
-        self._qkv_same_embed_dim = before
+        allow_fused_softmax(self, False)
 
     def forward(
         self,
@@ -101,9 +112,16 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
         dtype = q.dtype
         q, k, v, feature_map, eps = self._operands(q, k, v, self.normalize, ignored, None)
         out = linear_attention(
-            q, k, v, is_causal=is_causal or attn_mask is not None, feature_map=feature_map,
-            normalize=self.normalize, eps=eps, scale=self.scale, key_padding_mask=ignored,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            is_causal=is_causal or attn_mask is not None,
+            feature_map=feature_map,
+            normalize=self.normalize,
+            eps=eps,
+            scale=self.scale,
+            key_padding_mask=ignored,
+        )
         out = merge_heads(out.to(dtype))
         if not batched:
             out = out.squeeze(0)
@@ -177,7 +195,7 @@ def convert(
 
     for layer, layer_map in maps.items():  # nothing below can fail
         layer.__class__ = MultiheadLinearAttention
-        layer._qkv_same_embed_dim = False
+        allow_fused_softmax(layer, False)
         MultiheadLinearAttention._set_options(layer, layer_map, normalize, eps, scale)  # type: ignore[arg-type]
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder):  # it would trade the mask for nested tensors
@@ -211,6 +229,12 @@ def _check_first_call(
     features = features.to("meta")
     fused = feature_map if isinstance(feature_map, str) else "identity"
     torch.ops.linattn.linear_attention(
-        features, features, value.to("meta", features.dtype), False, fused, options.normalize,
-        options.eps, options.scale,
-    )  # fmt: skip
+        features,
+        features,
+        value.to("meta", features.dtype),
+        False,
+        fused,
+        options.normalize,
+        options.eps,
+        options.scale,
+    )

@@ -1,9 +1,10 @@
 import torch
 from torch import Tensor
 
-from linattn._exponential import Exponential, operands
-from linattn._functional import FeatureMap, check_constants, zero_ignored
-from linattn._state import widen
+from linattn._core.checks import check_constants
+from linattn._core.dtypes import widen
+from linattn._core.padding import zero_ignored
+from linattn._ops.features import Exponential, FeatureMap, round_features
 
 
 class WithOptions:
@@ -51,8 +52,8 @@ class WithOptions:
             q, k = zero_ignored(q, k, key_padding_mask, cu_seqlens)
             if self._has_exponential_features and not _is_autocast_to_float16(v):
                 q, k = self.feature_map(widen(q)), self.feature_map(widen(k))
-                q, k, v, eps = operands(q, k, v, normalize, self.eps)
-                return q, k, v, "identity", eps
+                q, k, eps = round_features(q, k, v, normalize, self.eps)
+                return q, k, v.to(q.dtype), "identity", eps
             return self.feature_map(q), self.feature_map(k), v, "identity", self.eps
 
 

@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor, nn
 
-from linattn._state import State, widen
+from linattn._core.dtypes import widen
+from linattn._ops.states import State
 from linattn.nn._options import WithOptions, merge_heads, split_heads
 
 

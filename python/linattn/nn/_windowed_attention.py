@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from linattn import _window_calls as calls
-from linattn import _windowed
-from linattn._functional import FeatureMap, scripted_too
-from linattn._window_state import WindowState
+from linattn._core.torchscript import scripted_too
+from linattn._ops import window_calls as calls
+from linattn._ops.features import FeatureMap
+from linattn._ops.states import WindowState
+from linattn._ops.window import (
+    windowed_attention,
+    windowed_attention_with_state,
+    windowed_decode_step,
+)
 from linattn.nn._options import stored_float
 from linattn.nn._projected import ProjectedAttention
 
@@ -74,11 +79,21 @@ class WindowedAttention(ProjectedAttention):
             features, name, eps = self._features(q, k, None, key_padding_mask, cu_seqlens)
             tokens = _in_features_dtype(features, q, k, v)
             out = calls.attend(
-                tokens[0], tokens[1], tokens[2], self.window, name, self.softmax_scale,
-                self.linear_log_weight, eps, key_padding_mask, self.sinks, cu_seqlens, features,
-            ).to(q.dtype)  # fmt: skip
+                tokens[0],
+                tokens[1],
+                tokens[2],
+                self.window,
+                name,
+                self.softmax_scale,
+                self.linear_log_weight,
+                eps,
+                key_padding_mask,
+                self.sinks,
+                cu_seqlens,
+                features,
+            ).to(q.dtype)
         else:
-            out = self._with_options(_windowed.windowed_attention)(
+            out = self._with_options(windowed_attention)(
                 q, k, v, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens
             )
         return self._merge(out)
@@ -104,11 +119,22 @@ class WindowedAttention(ProjectedAttention):
             features, name, eps = self._features(q, k, held, key_padding_mask, cu_seqlens)
             tokens = _in_features_dtype(features, q, k, v)
             out, new_state = calls.attend_with_state(
-                tokens[0], tokens[1], tokens[2], state, self.window, name, self.softmax_scale,
-                self.linear_log_weight, eps, key_padding_mask, self.sinks, cu_seqlens, features,
-            )  # fmt: skip
+                tokens[0],
+                tokens[1],
+                tokens[2],
+                state,
+                self.window,
+                name,
+                self.softmax_scale,
+                self.linear_log_weight,
+                eps,
+                key_padding_mask,
+                self.sinks,
+                cu_seqlens,
+                features,
+            )
         else:
-            out, new_state = self._with_options(_windowed.windowed_attention_with_state)(
+            out, new_state = self._with_options(windowed_attention_with_state)(
                 q, k, v, state, key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens
             )
         return self._merge(out.to(q.dtype)), new_state
@@ -136,11 +162,22 @@ class WindowedAttention(ProjectedAttention):
             features, name, eps = self._features(q, evicted, None, None, None)
             tokens = _in_features_dtype(features, q, k, v)
             out = calls.step(
-                tokens[0], tokens[1], tokens[2], state, self.window, name, self.softmax_scale,
-                self.linear_log_weight, eps, key_padding_mask, self.sinks, slots, features,
-            )  # fmt: skip
+                tokens[0],
+                tokens[1],
+                tokens[2],
+                state,
+                self.window,
+                name,
+                self.softmax_scale,
+                self.linear_log_weight,
+                eps,
+                key_padding_mask,
+                self.sinks,
+                slots,
+                features,
+            )
         else:
-            out = self._with_options(_windowed.windowed_decode_step)(
+            out = self._with_options(windowed_decode_step)(
                 q, k, v, state, key_padding_mask=key_padding_mask, slots=slots
             )
         out = self._merge(out.to(q.dtype))

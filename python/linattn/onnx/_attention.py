@@ -10,10 +10,20 @@ _L2NORM_EPS = 1e-6
 
 
 def attention(
-    query: Value, key: Value, value: Value, kv: Value | None, z: Value | None, is_causal: bool,
-    feature_map: str, normalize: bool, eps: float, scale: float | None,
-    key_padding_mask: Value | None, log_decay: Value | None, beta: Value | None,
-) -> tuple[Value, Value, Value]:  # fmt: skip
+    query: Value,
+    key: Value,
+    value: Value,
+    kv: Value | None,
+    z: Value | None,
+    is_causal: bool,
+    feature_map: str,
+    normalize: bool,
+    eps: float,
+    scale: float | None,
+    key_padding_mask: Value | None,
+    log_decay: Value | None,
+    beta: Value | None,
+) -> tuple[Value, Value, Value]:
     heads, key_dim = size("value", value, 1), size("key", key, 3)
     out_heads, value_dim = max(heads, size("query", query, 1)), size("value", value, 3)
     if scale is None:

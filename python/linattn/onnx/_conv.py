@@ -9,18 +9,25 @@ _END = 2**63 - 1  # for a Slice
 
 
 def convolution(
-    x: Value, weight: Value, bias: Value | None, state: Value | None, activation: str | None,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    state: Value | None,
+    activation: str | None,
     key_padding_mask: Value | None,
-) -> tuple[Value, Value]:  # fmt: skip
+) -> tuple[Value, Value]:
     size("x", x, 2)  # the number of groups
     history = size("weight", weight, 1) - 1
     tokens, state = _swap(zeroed(float32(x), key_padding_mask, 3)), float32(state)
     if key_padding_mask is not None:
         state, tokens, places = _close_gaps(state, tokens, key_padding_mask, history)
     out, state = op.CausalConvWithState(
-        tokens, op.Unsqueeze(float32(weight), [1]), float32(bias), state,
+        tokens,
+        op.Unsqueeze(float32(weight), [1]),
+        float32(bias),
+        state,
         activation=activation or "none",
-    )  # fmt: skip
+    )
     if key_padding_mask is not None:
         out = op.GatherElements(out, _for_each_channel(places, out), axis=2)
     return op.Cast(zeroed(_swap(out), key_padding_mask, 3), to=x.dtype), op.Cast(state, to=x.dtype)

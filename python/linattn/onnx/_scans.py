@@ -20,10 +20,20 @@ def gated_scan(
 
 
 def selective_scan(
-    x: Value, dt: Value, A: Value, B: Value, C: Value, state: Value | None, D: Value | None,
-    z: Value | None, dt_bias: Value | None, dt_softplus: bool, dt_min: float, dt_max: float | None,
+    x: Value,
+    dt: Value,
+    A: Value,
+    B: Value,
+    C: Value,
+    state: Value | None,
+    D: Value | None,
+    z: Value | None,
+    dt_bias: Value | None,
+    dt_softplus: bool,
+    dt_min: float,
+    dt_max: float | None,
     key_padding_mask: Value | None,
-) -> tuple[Value, Value]:  # fmt: skip
+) -> tuple[Value, Value]:
     """The query is C, the key B, the value Δ·x and the log decay Δ·A."""
     channels, groups = size("x", x, 2), size("B", B, 2)
     width, inputs = channels * size("A", A, 1), float32(x)

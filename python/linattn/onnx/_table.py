@@ -8,9 +8,9 @@ import torch
 from onnxscript import evaluator, ir
 from onnxscript.onnx_opset import opset27 as op
 from onnxscript.version_converter import _version_converter
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from linattn._tables import Table, bind, read_tables
+from linattn._core.tables import Table, bind, name_of, read_tables
+from linattn._core.torch_private import functionalizing_mode
 from linattn.onnx._attention import attention
 from linattn.onnx._conv import convolution
 from linattn.onnx._scans import gated_scan, selective_scan
@@ -48,11 +48,11 @@ def make_table() -> dict[Any, Callable[..., Any]]:
 
 
 def _translation(table: Table, form: Any) -> Callable[..., Any]:
-    name = _name(table.plain)
+    name = name_of(table.plain)
 
     def translate(*values: Any) -> Any:
         if name in _REASONS:
-            refuse(_name(form), _REASONS[name])
+            refuse(name_of(form), _REASONS[name])
         _check_opset()
         arguments = {row.name: row.initial_value for row in table.arguments} | bind(form, values)
         del arguments["slots"]  # which only a step has
@@ -75,17 +75,13 @@ def _refuse_steps() -> None:
     def functionalize(mode: Any, step: Any, *call: Any) -> Any:
         if torch.onnx.is_in_onnx_export():
             refuse(
-                f"{_name(step)}, which updates a state in place",
+                f"{name_of(step)}, which updates a state in place",
                 "export the call that returns a new state, such as a layer's step",
             )
         return mode.__torch_dispatch__(step, *call)
 
     for table in read_tables("linattn"):
-        torch.library.register_torch_dispatch(table.step, FunctionalTensorMode, functionalize)
-
-
-def _name(form: Any) -> str:
-    return form.name().removeprefix("linattn::")
+        torch.library.register_torch_dispatch(table.step, functionalizing_mode(), functionalize)
 
 
 def _check_opset() -> None:

@@ -49,9 +49,14 @@ def shared(x: Value, heads: int, wanted: int) -> Value:
 
 
 def recur(
-    tokens: Sequence[Value], state: Value | None, log_decay: Value | None, beta: Value | None, *,
-    query_heads: int, heads: int,
-) -> tuple[Value, Value]:  # fmt: skip
+    tokens: Sequence[Value],
+    state: Value | None,
+    log_decay: Value | None,
+    beta: Value | None,
+    *,
+    query_heads: int,
+    heads: int,
+) -> tuple[Value, Value]:
     """The standard ``LinearAttention``, without a scale: the output and the new state.
 
     ``tokens`` are the query, key and value. They, the gates and the output are
@@ -59,6 +64,12 @@ def recur(
     """
     rules = ("linear", "gated") if beta is None else ("delta", "gated_delta")
     return op.LinearAttention(
-        *tokens, state, log_decay, beta, q_num_heads=query_heads, kv_num_heads=heads, scale=1.0,
+        *tokens,
+        state,
+        log_decay,
+        beta,
+        q_num_heads=query_heads,
+        kv_num_heads=heads,
+        scale=1.0,
         update_rule=rules[log_decay is not None],
-    )  # fmt: skip
+    )

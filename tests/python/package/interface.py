@@ -8,12 +8,13 @@ from pages import PAGES
 
 import linattn
 
+NOT_THE_MANUAL = ("architecture.md", "CHANGELOG.md", "CONTRIBUTING.md")
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def released():
     """The schemas, and each call that the manual names with the parameters that it names."""
-    text = "\n".join(page.read_text() for page in PAGES if page.name != "architecture.md")
+    text = "\n".join(page.read_text() for page in PAGES if page.name not in NOT_THE_MANUAL)
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))
     calls = {}
     for name, thing in public_things().items():

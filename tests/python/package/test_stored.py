@@ -1,6 +1,7 @@
 """What users have stored must open in every later release. Never rewrite a file in stored/.
 
-pin_release.py writes a release's folder, and says what is in it.
+pin_release.py writes a release's folder, and says what is in it. 0.2.0 also has models that it
+accelerated without the kernels package, and under transformers 5.24.
 """
 
 import io
@@ -105,10 +106,18 @@ def test_a_new_layer_takes_a_stored_state_dict(file):
 
 @pytest.mark.parametrize("file", MODELS, ids=file_id)
 def test_a_stored_model_still_runs_on_our_kernels_when_pickled_again(file):
-    model = pickle.loads(pickle.dumps(load(file)))
+    again = pickle.dumps(load(file), protocol=2)
+    assert set(re.findall(rb"linattn\.[\w.]+", again)) <= {b"linattn._pickles"}
+    model = pickle.loads(again)
     with torch.profiler.profile(acc_events=True) as profile:
         check_calls(model, file, "cpu")
     assert any(event.name.startswith("linattn::") for event in profile.events())
+
+
+def test_a_pickle_names_each_public_thing_by_its_public_name():
+    for name, x in interface.public_things(methods=False).items():
+        if callable(x):
+            assert not re.search(rb"linattn[\w.]*\._", pickle.dumps(x, protocol=2)), name
 
 
 @pytest.mark.parametrize("file", OBJECTS, ids=file_id)

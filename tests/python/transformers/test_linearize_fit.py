@@ -21,8 +21,8 @@ from test_linearize import (
     tokens,
 )
 
-from linattn.integrations._linearized import fitting
 from linattn.integrations.transformers import compare, fit, load
+from linattn.integrations.transformers._linearize import fitting
 
 QUICK = {"steps": 2, "layer_steps": 2, "progress": False}
 

@@ -258,7 +258,7 @@ def test_a_model_offloaded_to_disk(name, order, tmp_path):
         places = {f"{base}.{child}": "cpu" for child, _ in untouched.base_model.named_children()}
         places |= {f"{base}.{layers}": "disk", "head" if name == "rwkv" else "lm_head": "cpu"}
         options = {"device_map": places, "offload_folder": tmp_path / "offload"}
-        options["use_kernels"] = transformers.utils.is_kernels_available()
+        options["use_kernels"] = True
         model = accelerate(type(untouched).from_pretrained(tmp_path, **options))
     else:
         model = disk_offload(accelerate(copy.deepcopy(untouched)), tmp_path, torch.device("cpu"))

@@ -368,11 +368,19 @@ def test_other_calls_that_would_mix_documents_are_refused():
         ours(**batch)
 
 
-def test_a_model_pickled_by_the_first_release_packs_once_accelerated_again():
-    file = Path(__file__).parents[1] / "stored" / "0.1.0" / "accelerated_mamba2.pickle"
+@pytest.mark.parametrize(
+    "name",
+    [
+        "0.1.0/accelerated_mamba2",
+        "0.2.0/accelerated_mamba_under_5_24",
+        "0.2.0/accelerated_qwen3_5_text_under_5_24",
+    ],
+)
+def test_a_model_pickled_without_our_hooks_packs_once_accelerated_again(name):
+    file = Path(__file__).parents[1] / "stored" / f"{name}.pickle"
     model = torch.load(file, weights_only=False)
     ids, marks = torch.randint(12, (1, 6)), torch.tensor([[0, 0, 0, 1, 1, 1]])
-    with refused(r"pickled by linattn 0\.1\.0; accelerate it again"):
+    with refused(r"comes from an older pickle; accelerate it again"):
         model(ids, seq_idx=marks)
     logits = accelerate(model)(ids, seq_idx=marks).logits
     assert_within(logits.view(2, 3, -1), model(ids.view(2, 3)).logits, 1e-5)

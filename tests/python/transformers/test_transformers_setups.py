@@ -1,39 +1,44 @@
-"""accelerate where transformers has no hook. That is settled on import, so each has a process."""
+"""An installation of transformers that linattn cannot work with is refused by name."""
 
-import subprocess
-import sys
+import pickle
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
+from tiny_models import make_model, tokens
 
-OLDER = Path(sys.prefix, "older")
-MAMBA1 = "(mamba or jamba or zamba) and not (mamba2 or zamba2)"
+from linattn.integrations.transformers import accelerate, compare, fit, linearize, load
 
-
-def run_tests(setup, chosen, *files):
-    program = f"""
-import sys
-{setup}
-import pytest, transformers
-assert not transformers.utils.is_kernels_available()
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
-"""
-    paths = [Path(__file__).with_name(name) for name in files]
-    result = subprocess.run(
-        [sys.executable, "-c", program, *paths, "-k", chosen], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
+FIRST_PICKLE = Path(__file__).parents[1] / "stored" / "0.1.0" / "accelerated_mamba2.pickle"
 
 
-def test_without_the_kernels_package():
-    tests = "(copies or our_kernels or offloaded or slow_path)"
-    chosen = f"our_graph or {tests} and (mamba2 or qwen3_5_text or kimi_linear or {MAMBA1})"
-    run_tests('sys.modules["kernels"] = None', chosen, "test_transformers.py")
+@pytest.mark.parametrize("version", ["5.24.1", "5.9.0", "4.57.0.dev0"])
+def test_an_older_transformers_is_refused_by_its_version(version, monkeypatch, tmp_path):
+    model, ids = make_model("mamba2"), tokens(1, 4)
+    monkeypatch.setattr("transformers.__version__", version)
+    for call in (
+        lambda: accelerate(model),
+        lambda: linearize(model),
+        lambda: fit(model, ids),
+        lambda: compare(model, ids),
+        lambda: load(tmp_path),
+        lambda: torch.load(FIRST_PICKLE, weights_only=False),
+    ):
+        with pytest.raises(ImportError, match=f"transformers 5.25 or newer, but {version} is"):
+            call()
+    assert b"linattn" not in pickle.dumps(model)
 
 
-@pytest.mark.skipif(not OLDER.exists(), reason="make test installs transformers 5.24")
-def test_with_an_older_transformers():
-    tests = "older_layers or logits_and_gradients or greedy_generation_matches"
-    files = ("older_transformers.py", "test_transformers.py", "test_transformers_cache.py")
-    families = f"mamba2 or qwen3_5_text or {MAMBA1} or rwkv or recurrent_gemma or minimax"
-    run_tests(f"sys.path.insert(0, {str(OLDER)!r})", f"({tests}) and ({families})", *files)
+@pytest.mark.parametrize("version", ["5.25.0", "5.100.0.dev0", "6.0.0"])
+def test_a_newer_transformers_is_taken(version, monkeypatch):
+    model = make_model("mamba2")
+    monkeypatch.setattr("transformers.__version__", version)
+    assert b"linattn" in pickle.dumps(accelerate(model))
+
+
+def test_accelerate_needs_the_kernels_package(monkeypatch):
+    model = make_model("mamba2")
+    monkeypatch.setattr(transformers.utils, "is_kernels_available", lambda: False)
+    with pytest.raises(ImportError, match="needs the kernels package"):
+        accelerate(model)

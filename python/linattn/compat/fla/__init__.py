@@ -14,6 +14,7 @@ returns the output and the ``[N, H, K, V]`` state, which is None without ``outpu
   Any other that linattn lacks raises ``NotImplementedError``.
 """
 
+from linattn._pickles import publish
 from linattn.compat.fla._call import fused_kda_gate
 from linattn.compat.fla._conv import causal_conv1d, causal_conv1d_update
 from linattn.compat.fla._decayed import (
@@ -139,5 +140,4 @@ __all__ = [
     "parallel_simple_gla",
 ]
 
-for _name in __all__:  # a pickle that holds one of these refers to the public name
-    globals()[_name].__module__ = __name__
+publish(__name__)

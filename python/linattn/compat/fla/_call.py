@@ -6,19 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linattn._packed import has_values
-from linattn._state import state_dtype, widen
+from linattn._core.checks import check_layout, check_state, describe, has_values
+from linattn._core.dtypes import common_dtype, state_dtype, widen
+from linattn._core.in_place import may_overwrite
+from linattn._core.padding import ignored_tokens, zeroed
 from linattn.compat._checks import check_dims, check_shape
-from linattn.compat._in_place import needs_gradient
-from linattn.models._arguments import check_layout, check_state, describe, ignored_tokens, zeroed
-from linattn.models._attend import Result, common_dtype, gate_softplus
+from linattn.models._attend import Result, gate_softplus
 
 
 def call(
-    recurrence: Callable[..., Result], tokens: tuple[Tensor | None, ...], scale: float | None,
-    initial_state: Tensor | None, output_final_state: bool, cu_seqlens: Tensor | None,
-    state_v_first: bool = False, step: Callable[..., Tensor] | None = None, **options: Any,
-) -> Result:  # fmt: skip
+    recurrence: Callable[..., Result],
+    tokens: tuple[Tensor | None, ...],
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+    state_v_first: bool = False,
+    step: Callable[..., Tensor] | None = None,
+    **options: Any,
+) -> Result:
     """Run one of :mod:`linattn.models`. Both results are contiguous, since layers view them.
 
     A state with V first is transposed on the way in and out, which takes several times as long as
@@ -34,9 +40,13 @@ def call(
             return out.contiguous(), final if output_final_state else None
         initial_state = initial_state.mT
     out, state = recurrence(
-        *tokens, scale=scale, initial_state=initial_state, output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens, **options,
-    )  # fmt: skip
+        *tokens,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        **options,
+    )
     if state is not None:
         state = (state.mT if state_v_first else state).contiguous()
     return out.contiguous(), state
@@ -52,8 +62,7 @@ def _one_token_each(
     if (
         v.shape[:2] != ((count, 1) if cu_seqlens is None else (1, count))
         or state.dtype != state_dtype(common_dtype(q, k, v))
-        or needs_gradient(state, *tokens)
-        or torch._C._are_functorch_transforms_active()  # which may hide a gradient
+        or not may_overwrite(state, *tokens)
     ):
         return None
     if cu_seqlens is None:
@@ -101,9 +110,13 @@ def decay_gate(
 
 
 def channel_decay(
-    g: Tensor, use_gate_in_kernel: bool, A_log: Tensor | None, dt_bias: Tensor | None,
-    lower_bound: float | None, cu_seqlens: Tensor | None,
-) -> Tensor:  # fmt: skip
+    g: Tensor,
+    use_gate_in_kernel: bool,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    cu_seqlens: Tensor | None,
+) -> Tensor:
     """The log decay of a call with one per key channel."""
     check_dims("g", g, "B, T, H, K")
     if not use_gate_in_kernel:
@@ -128,9 +141,12 @@ def check_beta(beta: Tensor | None, v: Tensor) -> None:
 
 
 def fused_kda_gate(
-    g: Tensor, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
-    lower_bound: float | None = None, output_dtype: torch.dtype = torch.float32,
-) -> Tensor:  # fmt: skip
+    g: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    output_dtype: torch.dtype = torch.float32,
+) -> Tensor:
     """KDA's log decay, ``-exp(A_log)·softplus(g + dt_bias)``, for g of shape ``[..., H, K]``.
 
     With a ``lower_bound`` L it is ``L·sigmoid(exp(A_log)·(g + dt_bias))``. ``A_log`` has H values,

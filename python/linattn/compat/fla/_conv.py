@@ -11,13 +11,21 @@ from linattn.models._attend import Result
 
 
 def causal_conv1d(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-    residual: Tensor | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, activation: str | None = None, backend: str = "triton",
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-    chunk_indices: Tensor | None = None, cp_context: object = None, *,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    activation: str | None = None,
+    backend: str = "triton",
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    *,
     seq_idx: Tensor | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`linattn.causal_conv1d` plus ``residual``, which is like x.
 
     Returns the output, and the state or None. Both states are ``[N, C, W]``.
@@ -36,9 +44,13 @@ def causal_conv1d(
 
 
 def causal_conv1d_update(
-    x: Tensor, cache: Tensor, residual: Tensor | None = None, weight: Tensor | None = None,
-    bias: Tensor | None = None, activation: str | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    cache: Tensor,
+    residual: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
     """:func:`causal_conv1d` on one token per sequence: ``[N, C]``, ``[N, 1, C]`` or ``[1, N, C]``.
 
     Returns the output, and ``cache``, ``[N, C, W]``, which is updated in place.

@@ -4,7 +4,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from linattn import models
-from linattn._state import widen
+from linattn._core.checks import check_layout
+from linattn._core.dtypes import widen
 from linattn.compat._checks import check_dims, check_given, check_shape, refuse
 from linattn.compat.fla._call import (
     call,
@@ -13,20 +14,31 @@ from linattn.compat.fla._call import (
     joined_decay,
     without_tail,
 )
-from linattn.models._arguments import check_layout
 from linattn.models._attend import Result
 
 
 def fused_recurrent_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, gk: Tensor | None = None,
-    gv: Tensor | None = None, beta: Tensor | None = None, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False, use_gate_in_kernel: bool = False,
-    A_log: Tensor | None = None, dt_bias: Tensor | None = None,
-    use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False,
-    state_v_first: bool = False, cu_seqlens: Tensor | None = None, *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
     transpose_state_layout: bool = False,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`linattn.models.gated_delta_rule`. ``gk`` adds a log decay per key channel to g."""
     refuse(gv=gv)
     check_layout(v=v)
@@ -44,51 +56,110 @@ def fused_recurrent_gated_delta_rule(
     elif allow_neg_eigval:
         raise ValueError("linattn: allow_neg_eigval needs use_beta_sigmoid_in_kernel")
     return call(
-        models.gated_delta_rule, (q, k, v, joined_decay(g, gk), beta), scale, initial_state,
-        output_final_state, cu_seqlens, state_v_first or transpose_state_layout,
-        models.gated_delta_rule_step, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-    )  # fmt: skip
+        models.gated_delta_rule,
+        (q, k, v, joined_decay(g, gk), beta),
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        state_v_first or transpose_state_layout,
+        models.gated_delta_rule_step,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+    )
 
 
 def chunk_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None,
-    scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
-    use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False,
-    state_v_first: bool = False, cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None, chunk_indices: Tensor | None = None,
-    cp_context: object = None, return_intermediate_states: bool = False,
-    disable_recompute: bool = False, use_graph: bool = False, max_num_seqs: int | None = None, *,
-    use_gate_in_kernel: bool = False, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
-    chunk_size: int | None = None, transpose_state_layout: bool = False,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int | None = None,
+    transpose_state_layout: bool = False,
+) -> Result:
     """:func:`linattn.models.gated_delta_rule`."""
     refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     return fused_recurrent_gated_delta_rule(
-        q, k, v, g, None, None, beta, scale, initial_state, output_final_state,
-        use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel,
-        allow_neg_eigval, state_v_first or transpose_state_layout, cu_seqlens,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        g,
+        None,
+        None,
+        beta,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        state_v_first or transpose_state_layout,
+        cu_seqlens,
+    )
 
 
 def fused_recurrent_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False, cu_seqlens: Tensor | None = None,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> Result:
     """:func:`linattn.models.gated_delta_rule` without a decay."""
     return chunk_gated_delta_rule(
-        q, k, v, None, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        q,
+        k,
+        v,
+        None,
+        beta,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
         cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+    )
 
 
 def chunk_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False, cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None, *, chunk_size: int | None = None,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
+    chunk_size: int | None = None,
+) -> Result:
     """:func:`linattn.models.gated_delta_rule` without a decay."""
     return fused_recurrent_delta_rule(
         q, k, v, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
@@ -96,51 +167,114 @@ def chunk_delta_rule(
 
 
 def fused_recurrent_kda(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None, scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False, use_beta_sigmoid_in_kernel: bool = False,
-    allow_neg_eigval: bool = False, lower_bound: float | None = None, state_v_first: bool = False,
-    cu_seqlens: Tensor | None = None, *, transpose_state_layout: bool = False,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor | None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    transpose_state_layout: bool = False,
+) -> Result:
     """:func:`linattn.models.kda`."""
     gk = channel_decay(g, use_gate_in_kernel, A_log, dt_bias, lower_bound, cu_seqlens)
     return fused_recurrent_gated_delta_rule(
-        q, k, v, None, gk, None, beta, scale, initial_state, output_final_state,
-        use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval, state_v_first=state_v_first or transpose_state_layout,
+        q,
+        k,
+        v,
+        None,
+        gk,
+        None,
+        beta,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first or transpose_state_layout,
         cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+    )
 
 
 def chunk_kda(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False, use_gate_in_kernel: bool = False,
-    use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False,
-    safe_gate: bool = False, lower_bound: float | None = None, disable_recompute: bool = False,
-    return_intermediate_states: bool = False, state_v_first: bool = False,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-    cp_context: object = None, use_graph: bool = False, max_num_seqs: int | None = None, *,
-    A_log: Tensor | None = None, dt_bias: Tensor | None = None, chunk_size: int | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int | None = None,
     transpose_state_layout: bool = False,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`linattn.models.kda`."""
     refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     return fused_recurrent_kda(
-        q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state,
-        use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
-        lower_bound, state_v_first or transpose_state_layout, cu_seqlens,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        g,
+        beta,
+        A_log,
+        dt_bias,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+        state_v_first or transpose_state_layout,
+        cu_seqlens,
+    )
 
 
 def chunk_gated_delta_product(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, num_householder: int,
-    scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    num_householder: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
     cp_context: object = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """Gated DeltaNet with n = ``num_householder`` writes a token: k, v and beta have the length
     n·T. The state decays before a token's first write, and its query reads after the last."""
     refuse(cp_context=cp_context)
@@ -153,7 +287,15 @@ def chunk_gated_delta_product(
     q = pad(q[:, :, None], (0, 0, 0, 0, writes - 1, 0)).flatten(1, 2)
     g = None if g is None else pad(g[:, :, None], (0, 0, 0, writes - 1)).flatten(1, 2)
     out, state = chunk_gated_delta_rule(
-        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        q,
+        k,
+        v,
+        g,
+        beta,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
         cu_seqlens=None if cu_seqlens is None else cu_seqlens * writes,
-    )  # fmt: skip
+    )
     return out[:, writes - 1 :: writes].contiguous(), state

@@ -6,18 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linattn._state import widen
+from linattn._core.checks import check_layout
+from linattn._core.dtypes import widen
 from linattn.compat._checks import check_given, check_indices
 from linattn.compat.fla._call import as_pair, without_tail
 from linattn.compat.fla._decayed import chunk_gla
-from linattn.models._arguments import check_layout
 
 
 def chunk_lightnet(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: Any = None,
-    output_final_state: bool = False, state_v_first: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, tuple[Tensor | None, Tensor]]:  # fmt: skip
+) -> tuple[Tensor, tuple[Tensor | None, Tensor]]:
     """GLA with the key ``exp(k - z)`` and the log decay ``z[t - 1] - z[t]``, where z is the running
     log-sum-exp of k.
 

@@ -6,21 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linattn._functional import linear_attention, linear_attention_with_state
-from linattn._state import state_dtype, widen
-from linattn._transforms import without_autocast
+from linattn._core.checks import check_floating, check_layout, check_state
+from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype, widen, without_autocast
+from linattn._ops.attention import linear_attention, linear_attention_with_state
 from linattn.compat._checks import check_dims, check_given, refuse
 from linattn.compat.fla._call import as_pair
 from linattn.compat.fla._decayed import chunk_simple_gla
 from linattn.feature_maps import Taylor
-from linattn.models._arguments import check_floating, check_layout, check_state
-from linattn.models._attend import autocast_dtype, common_dtype
 
 
 def chunk_linear_attn(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: Any = None,
-    output_final_state: bool = False, normalize: bool = True, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    normalize: bool = True,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Any]:
     """``out = scale·qᵀS``, divided by ``scale·qᵀz + 1e-10`` if ``normalize``, where
     ``S = Σkvᵀ`` and ``z = Σk`` over the tokens so far.
 
@@ -36,19 +40,31 @@ def chunk_linear_attn(
     dtype = common_dtype(q, k, v)
     query, key, value = (x.to(dtype).transpose(1, 2) for x in (q, k, v))
     out, final = linear_attention_with_state(
-        query, key, value, _with_normalizer(initial_state, v, state_dtype(dtype)),
-        feature_map="identity", eps=1e-10, scale=k.size(3) ** -0.5 if scale is None else scale,
+        query,
+        key,
+        value,
+        _with_normalizer(initial_state, v, state_dtype(dtype)),
+        feature_map="identity",
+        eps=1e-10,
+        scale=k.size(3) ** -0.5 if scale is None else scale,
         cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+    )
     out = out.transpose(1, 2).to(autocast_dtype(q)).contiguous()
     return out, (final.kv if output_final_state else None, final.z[:, None])
 
 
 def fused_recurrent_linear_attn(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: Any = None,
-    output_final_state: bool = False, reverse: bool = False, normalize: bool = False,
-    cu_seqlens: Tensor | None = None, out: Tensor | None = None,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    normalize: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Any]:
     """:func:`chunk_linear_attn`, but by default without the normaliser."""
     refuse(reverse=reverse, out=out)
     return chunk_linear_attn(
@@ -70,9 +86,14 @@ def parallel_based(
 
 
 def parallel_rebased(
-    q: Tensor, k: Tensor, v: Tensor, eps: float = 1e-5, use_scale: bool = True,
-    use_normalize: bool = True, return_both: bool = False,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    eps: float = 1e-5,
+    use_scale: bool = True,
+    use_normalize: bool = True,
+    return_both: bool = False,
+) -> Tensor:
     """Causal attention with the scores ``(q·k)²``, divided by K if ``use_scale``.
 
     ``use_normalize`` divides by a query's sum of scores plus eps. It returns only the output.
@@ -87,9 +108,14 @@ def parallel_rebased(
 
 
 def _polynomial(
-    q: Tensor, k: Tensor, v: Tensor, features: Callable[[Tensor], Tensor], scale: float,
-    normalize: bool, eps: float,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    features: Callable[[Tensor], Tensor],
+    scale: float,
+    normalize: bool,
+    eps: float,
+) -> Tensor:
     """In float32 at least. The features have both signs, so a small score is a difference of large
     products, and rounding those to half precision would spoil it."""
     check_floating(q=q, k=k, v=v)
@@ -97,9 +123,15 @@ def _polynomial(
     query, key, value = (x.to(dtype).transpose(1, 2) for x in (q, k, v))
     with without_autocast(q):
         out = linear_attention(
-            query, key, value, is_causal=True, feature_map=features, normalize=normalize, eps=eps,
+            query,
+            key,
+            value,
+            is_causal=True,
+            feature_map=features,
+            normalize=normalize,
+            eps=eps,
             scale=scale,
-        )  # fmt: skip
+        )
     return out.transpose(1, 2).contiguous()
 
 

@@ -5,8 +5,7 @@ import math
 from torch import Tensor
 
 from linattn import models
-from linattn._state import widen
-from linattn._transforms import without_autocast
+from linattn._core.dtypes import widen, without_autocast
 from linattn.compat._checks import check_given, check_shape, refuse
 from linattn.compat.fla._call import channel_decay, check_beta, joined_decay, unit, without_tail
 from linattn.compat.fla._two_keys import check_tokens, per_value_head, read_and_write
@@ -15,14 +14,26 @@ Results = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def fused_recurrent_precond_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, gk: Tensor | None = None,
-    gv: Tensor | None = None, beta: Tensor | None = None, g_atk: Tensor | None = None,
-    beta_atk: Tensor | None = None, scale: float | None = None,
-    initial_state: Tensor | None = None, initial_A_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = True,
-    cu_seqlens: Tensor | None = None, transpose_state_layout: bool = False, x: float = 1.5,
-    eps: float = 1e-6, log_atk_scale: Tensor | float | None = None,
-) -> Results:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    g_atk: Tensor | None = None,
+    beta_atk: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_A_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = True,
+    cu_seqlens: Tensor | None = None,
+    transpose_state_layout: bool = False,
+    x: float = 1.5,
+    eps: float = 1e-6,
+    log_atk_scale: Tensor | float | None = None,
+) -> Results:
     """The gated delta rule, reading with k and writing with ``k·x^(-r / (1 + |r|))``.
 
     ``r = log(A + eps) - log_atk_scale``, where ``A ← exp(g_atk)·A + beta_atk·k²``. The two gates
@@ -55,9 +66,18 @@ def fused_recurrent_precond_gated_delta_rule(
 
     decay, beta = widen(decay if decay.dim() == 4 else decay[..., None]), widen(beta)[..., None]
     out, state = read_and_write(
-        q, writer, beta * v, decay, beta * decay.exp() * per_value_head(k, v), dtypes, scale,
-        initial_state, output_final_state, cu_seqlens, transpose_state_layout,
-    )  # fmt: skip
+        q,
+        writer,
+        beta * v,
+        decay,
+        beta * decay.exp() * per_value_head(k, v),
+        dtypes,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        transpose_state_layout,
+    )
     return out, state, final_moments if output_final_state else None
 
 
@@ -69,62 +89,141 @@ def _second_moments(
     check_given((sequences, *k.shape[2:]), initial_A_state=start)
     with without_autocast(k):
         moments, final = models.gated_scan(
-            (beta[..., None] * k.square()).flatten(2), g[..., None].expand(k.shape).flatten(2),
-            None if start is None else start.flatten(1), True, cu_seqlens=cu_seqlens,
-        )  # fmt: skip
+            (beta[..., None] * k.square()).flatten(2),
+            g[..., None].expand(k.shape).flatten(2),
+            None if start is None else start.flatten(1),
+            True,
+            cu_seqlens=cu_seqlens,
+        )
     assert final is not None
     return moments.view(k.shape), final.unflatten(1, k.shape[2:])
 
 
 def chunk_precond_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g_atk: Tensor, g: Tensor, beta_atk: Tensor, beta: Tensor,
-    scale: float | None = None, initial_state: Tensor | None = None,
-    initial_A_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = True, cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None, cp_context: object = None,
-    transpose_state_layout: bool = False, x: float = 1.5, eps: float = 1e-6,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g_atk: Tensor,
+    g: Tensor,
+    beta_atk: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_A_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = True,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    transpose_state_layout: bool = False,
+    x: float = 1.5,
+    eps: float = 1e-6,
     log_atk_scale: Tensor | float | None = None,
-) -> Results:  # fmt: skip
+) -> Results:
     """:func:`fused_recurrent_precond_gated_delta_rule`."""
     refuse(cp_context=cp_context)
     return fused_recurrent_precond_gated_delta_rule(
-        q, k, v, g, None, None, beta, g_atk, beta_atk, scale, initial_state, initial_A_state,
-        output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, transpose_state_layout, x, eps,
+        q,
+        k,
+        v,
+        g,
+        None,
+        None,
+        beta,
+        g_atk,
+        beta_atk,
+        scale,
+        initial_state,
+        initial_A_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        transpose_state_layout,
+        x,
+        eps,
         log_atk_scale,
-    )  # fmt: skip
+    )
 
 
 def fused_recurrent_precond_kda(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, g_atk: Tensor, beta_atk: Tensor, beta: Tensor,
-    A_log: Tensor | None = None, dt_bias: Tensor | None = None, scale: float | None = None,
-    initial_state: Tensor | None = None, initial_A_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = True,
-    use_gate_in_kernel: bool = False, lower_bound: float | None = None,
-    cu_seqlens: Tensor | None = None, transpose_state_layout: bool = False, x: float = 1.5,
-    eps: float = 1e-6, log_atk_scale: Tensor | float | None = None,
-) -> Results:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    g_atk: Tensor,
+    beta_atk: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_A_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = True,
+    use_gate_in_kernel: bool = False,
+    lower_bound: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    transpose_state_layout: bool = False,
+    x: float = 1.5,
+    eps: float = 1e-6,
+    log_atk_scale: Tensor | float | None = None,
+) -> Results:
     """:func:`fused_recurrent_precond_gated_delta_rule` with KDA's decay."""
     gk = channel_decay(g, use_gate_in_kernel, A_log, dt_bias, lower_bound, cu_seqlens)
     return fused_recurrent_precond_gated_delta_rule(
-        q, k, v, None, gk, None, beta, g_atk, beta_atk, scale, initial_state, initial_A_state,
-        output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, transpose_state_layout, x, eps,
+        q,
+        k,
+        v,
+        None,
+        gk,
+        None,
+        beta,
+        g_atk,
+        beta_atk,
+        scale,
+        initial_state,
+        initial_A_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        transpose_state_layout,
+        x,
+        eps,
         log_atk_scale,
-    )  # fmt: skip
+    )
 
 
 def chunk_precond_kda(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, g_atk: Tensor, beta_atk: Tensor, beta: Tensor,
-    scale: float | None = None, initial_state: Tensor | None = None,
-    initial_A_state: Tensor | None = None, output_final_state: bool = False,
-    use_gate_in_kernel: bool = False, safe_gate: bool = False, lower_bound: float | None = None,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-    chunk_indices: Tensor | None = None, cp_context: object = None,
-    transpose_state_layout: bool = False, x: float = 1.5, eps: float = 1e-6,
-    log_atk_scale: Tensor | float | None = None, solve_tril_precision: str | None = None,
-    disable_recompute: bool = False, return_intermediate_states: bool = False, *,
-    use_qk_l2norm_in_kernel: bool = True, A_log: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    g_atk: Tensor,
+    beta_atk: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_A_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_gate_in_kernel: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    transpose_state_layout: bool = False,
+    x: float = 1.5,
+    eps: float = 1e-6,
+    log_atk_scale: Tensor | float | None = None,
+    solve_tril_precision: str | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    *,
+    use_qk_l2norm_in_kernel: bool = True,
+    A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
-) -> Results:  # fmt: skip
+) -> Results:
     """:func:`fused_recurrent_precond_kda`, always with q and k scaled to length 1."""
     refuse(
         cp_context=cp_context,
@@ -132,7 +231,25 @@ def chunk_precond_kda(
         use_qk_l2norm_in_kernel=not use_qk_l2norm_in_kernel,
     )
     return fused_recurrent_precond_kda(
-        q, k, v, g, g_atk, beta_atk, beta, A_log, dt_bias, scale, initial_state, initial_A_state,
-        output_final_state, True, use_gate_in_kernel, lower_bound, cu_seqlens,
-        transpose_state_layout, x, eps, log_atk_scale,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        g,
+        g_atk,
+        beta_atk,
+        beta,
+        A_log,
+        dt_bias,
+        scale,
+        initial_state,
+        initial_A_state,
+        output_final_state,
+        True,
+        use_gate_in_kernel,
+        lower_bound,
+        cu_seqlens,
+        transpose_state_layout,
+        x,
+        eps,
+        log_atk_scale,
+    )

@@ -3,17 +3,20 @@
 from torch import Tensor
 
 from linattn import models
-from linattn._state import widen
+from linattn._core.checks import check_layout
+from linattn._core.dtypes import widen
 from linattn.compat._checks import check_dims, check_shape, refuse
 from linattn.compat.fla._call import call, without_tail
-from linattn.models._arguments import check_layout
 from linattn.models._attend import Result
 
 
 def fused_recurrent_hgrn(
-    x: Tensor, g: Tensor, initial_state: Tensor | None = None, output_final_state: bool = False,
+    x: Tensor,
+    g: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`linattn.models.gated_scan`."""
     return models.gated_scan(x, g, initial_state, output_final_state, cu_seqlens=cu_seqlens)
 
@@ -31,30 +34,52 @@ def fused_recurrent_rwkv4(
 
 
 def chunk_rwkv6(
-    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, *,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
     chunk_size: int | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`linattn.models.rwkv6`, but by default with the scale ``K ** -0.5``."""
     return call(models.rwkv6, (r, k, v, w, u), scale, initial_state, output_final_state, cu_seqlens)
 
 
 def fused_recurrent_rwkv6(
-    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`chunk_rwkv6`."""
     refuse(reverse=reverse)
     return chunk_rwkv6(r, k, v, w, u, scale, initial_state, output_final_state, cu_seqlens)
 
 
 def fused_recurrent_rwkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = True,
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = True,
     cu_seqlens: Tensor | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`linattn.models.rwkv7`, with w before k, and by default the scale ``K ** -0.5``."""
     return call(
         models.rwkv7, (r, k, v, w, a, b), scale, initial_state, output_final_state, cu_seqlens
@@ -62,12 +87,23 @@ def fused_recurrent_rwkv7(
 
 
 def chunk_rwkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, scale: float | None = 1.0,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-    safe_gate: bool = False, chunk_size: int | None = None, disable_recompute: bool = False,
-    cp_context: object = None, lower_bound: float | None = None,
-) -> Result:  # fmt: skip
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    chunk_size: int | None = None,
+    disable_recompute: bool = False,
+    cp_context: object = None,
+    lower_bound: float | None = None,
+) -> Result:
     """:func:`linattn.models.rwkv7`, with w before k. ``lower_bound`` only promises w's range."""
     refuse(cp_context=cp_context)
     return fused_recurrent_rwkv7(
@@ -76,10 +112,18 @@ def chunk_rwkv7(
 
 
 def fused_mul_recurrent_rwkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Tensor, scale: float | None = 1.0,
-    initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kk: Tensor,
+    a: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`chunk_rwkv7` with ``-kk`` for a and ``kk·a`` for b."""
     refuse(reverse=reverse)
     check_layout(k=k)
@@ -91,33 +135,60 @@ def fused_mul_recurrent_rwkv7(
 
 
 def chunk_dplr_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, gk: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-    safe_gate: bool = False, chunk_size: int | None = None, disable_recompute: bool = False,
-    cp_context: object = None, lower_bound: float | None = None,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    chunk_size: int | None = None,
+    disable_recompute: bool = False,
+    cp_context: object = None,
+    lower_bound: float | None = None,
+) -> Result:
     """:func:`linattn.models.rwkv7`, with q for r and ``gk`` for w."""
     refuse(cp_context=cp_context)
     return chunk_rwkv7(q, gk, k, v, a, b, scale, initial_state, output_final_state, cu_seqlens)
 
 
 def fused_recurrent_dplr_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, gk: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`chunk_dplr_delta_rule`."""
     refuse(reverse=reverse)
     return chunk_rwkv7(q, gk, k, v, a, b, scale, initial_state, output_final_state, cu_seqlens)
 
 
 def chunk_iplr_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
     chunk_size: int | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`chunk_dplr_delta_rule` without a decay."""
     check_layout(k=k)
     w = k.new_zeros(k.size(3)).expand(k.shape)

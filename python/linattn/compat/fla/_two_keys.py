@@ -5,19 +5,27 @@ import torch
 from torch import Tensor
 
 from linattn import models
-from linattn._state import widen
+from linattn._core.checks import check_floating, check_layout
+from linattn._core.dtypes import autocast_dtype, common_dtype, widen
 from linattn.compat._checks import check_given, check_shape, refuse
 from linattn.compat.fla._call import call, channel_decay, check_beta, unit, without_tail
-from linattn.models._arguments import check_floating, check_layout
-from linattn.models._attend import Result, autocast_dtype, common_dtype
+from linattn.models._attend import Result
 
 
 def chunk_comba(
-    q: Tensor, k: Tensor, v: Tensor, p: Tensor | None, g: Tensor, beta: Tensor | None = None,
-    scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    g: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> Result:
     """Comba: ``S ← exp(g)·S + beta·k(v - Sᵀp)ᵀ``, and ``out = scale·qᵀS``.
 
     p is like k, and None is k. g and beta are ``[B, T, H]``.
@@ -32,32 +40,68 @@ def chunk_comba(
         q, k, p = unit(q), unit(k), unit(p)
     beta = widen(beta)[..., None]
     return read_and_write(
-        q, k, beta * v, g[..., None], beta * per_value_head(p, v), dtypes, scale, initial_state,
-        output_final_state, cu_seqlens,
-    )  # fmt: skip
+        q,
+        k,
+        beta * v,
+        g[..., None],
+        beta * per_value_head(p, v),
+        dtypes,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+    )
 
 
 def fused_recurrent_comba(
-    q: Tensor, k: Tensor, p: Tensor | None, v: Tensor, g: Tensor, beta: Tensor | None = None,
-    scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
+    q: Tensor,
+    k: Tensor,
+    p: Tensor | None,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """:func:`chunk_comba`, with p before v."""
     return chunk_comba(
-        q, k, v, p, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        q,
+        k,
+        v,
+        p,
+        g,
+        beta,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
         cu_seqlens,
-    )  # fmt: skip
+    )
 
 
 def fused_recurrent_gdn2(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None, scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False, lower_bound: float | None = None,
-    state_v_first: bool = False, cu_seqlens: Tensor | None = None, *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
     transpose_state_layout: bool = False,
-) -> Result:  # fmt: skip
+) -> Result:
     """Gated DeltaNet-2: ``S ← diag(exp g)·S``, then ``S ← S + k(w⊙v - Sᵀ(b⊙k))ᵀ``, and
     ``out = scale·qᵀS``. g and b are ``[B, T, H, K]``, and w is like v."""
     dtypes = check_tokens(q, k, v)
@@ -68,28 +112,66 @@ def fused_recurrent_gdn2(
     if use_qk_l2norm_in_kernel:
         q, k = unit(q), unit(k)
     return read_and_write(
-        q, k, w * v, g, g.exp() * b * per_value_head(k, v), dtypes, scale, initial_state,
-        output_final_state, cu_seqlens, state_v_first or transpose_state_layout,
-    )  # fmt: skip
+        q,
+        k,
+        w * v,
+        g,
+        g.exp() * b * per_value_head(k, v),
+        dtypes,
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        state_v_first or transpose_state_layout,
+    )
 
 
 def chunk_gdn2(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False, use_gate_in_kernel: bool = False,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-    safe_gate: bool = False, lower_bound: float | None = None, disable_recompute: bool = False,
-    return_intermediate_states: bool = False, state_v_first: bool = False,
-    cp_context: object = None, *, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
-    chunk_size: int | None = None, transpose_state_layout: bool = False,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cp_context: object = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int | None = None,
+    transpose_state_layout: bool = False,
+) -> Result:
     """:func:`fused_recurrent_gdn2`."""
     refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     return fused_recurrent_gdn2(
-        q, k, v, g, b, w, A_log, dt_bias, scale, initial_state, output_final_state,
-        use_qk_l2norm_in_kernel, use_gate_in_kernel, lower_bound,
-        state_v_first or transpose_state_layout, cu_seqlens,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        g,
+        b,
+        w,
+        A_log,
+        dt_bias,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        use_gate_in_kernel,
+        lower_bound,
+        state_v_first or transpose_state_layout,
+        cu_seqlens,
+    )
 
 
 def check_tokens(q: Tensor, k: Tensor, v: Tensor) -> tuple[torch.dtype, torch.dtype]:
@@ -107,15 +189,29 @@ def per_value_head(x: Tensor, v: Tensor) -> Tensor:
 
 
 def read_and_write(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, reader: Tensor,
-    dtypes: tuple[torch.dtype, torch.dtype], scale: float | None, initial_state: Tensor | None,
-    output_final_state: bool, cu_seqlens: Tensor | None, state_v_first: bool = False,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    reader: Tensor,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+    state_v_first: bool = False,
+) -> Result:
     """``S ← diag(exp g)·S + k(v - Sᵀreader)ᵀ``. The operands were formed in float32, and go back to
     the tokens' dtype so that half precision stays on its own kernels."""
     q, k, v, a = (per_value_head(x.to(dtypes[0]), v) for x in (q, k, v, -reader))
     out, state = call(
-        models.rwkv7, (q, k, v, g.expand(k.shape), a, k), scale, initial_state, output_final_state,
-        cu_seqlens, state_v_first, models.rwkv7_step,
-    )  # fmt: skip
+        models.rwkv7,
+        (q, k, v, g.expand(k.shape), a, k),
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        state_v_first,
+        models.rwkv7_step,
+    )
     return out.to(dtypes[1]), state

@@ -5,6 +5,7 @@ size of the state. Mamba-2 has H heads of P channels. States are returned in flo
 for float64 tokens. ``chunk_size`` and ``checkpoint_lvl`` have no effect.
 """
 
+from linattn._pickles import publish
 from linattn.compat.mamba_ssm._mamba import mamba_inner_fn, selective_scan_fn
 from linattn.compat.mamba_ssm._mamba2 import (
     mamba_chunk_scan_combined,
@@ -20,5 +21,4 @@ __all__ = [
     "selective_state_update",
 ]
 
-for _name in __all__:  # a pickle that holds one of these refers to the public name
-    globals()[_name].__module__ = __name__
+publish(__name__)

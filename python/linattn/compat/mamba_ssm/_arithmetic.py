@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
-from linattn._state import widen
+from linattn._core.dtypes import widen
 
 NO_LIMIT = (-math.inf, math.inf)  # of mamba_ssm's functions, only Mamba-2's scan clamps dt
 

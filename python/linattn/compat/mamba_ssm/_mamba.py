@@ -11,10 +11,17 @@ from linattn.compat.mamba_ssm._arithmetic import NO_LIMIT, normalized, project
 
 
 def selective_scan_fn(
-    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
-    z: Tensor | None = None, delta_bias: Tensor | None = None, delta_softplus: bool = False,
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
     return_last_state: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+) -> Tensor | tuple[Tensor, Tensor]:
     """:func:`linattn.models.selective_scan` on ``[B, C, T]`` tensors u, delta and z.
 
     A is real, ``[C, S]``. B and C are ``[B, S, T]``, ``[B, G, S, T]``, or constant, ``[C, S]``.
@@ -32,21 +39,43 @@ def selective_scan_fn(
         groups = math.lcm(B.size(2), C.size(2))
         B, C = (x.repeat_interleave(groups // x.size(2), 2) for x in (B, C))
     result = models.selective_scan(
-        u.mT, delta.mT, A, B, C, D=D, z=None if z is None else z.mT, dt_bias=delta_bias,
-        dt_softplus=delta_softplus, dt_limit=NO_LIMIT, return_final_states=return_last_state,
-    )  # fmt: skip
+        u.mT,
+        delta.mT,
+        A,
+        B,
+        C,
+        D=D,
+        z=None if z is None else z.mT,
+        dt_bias=delta_bias,
+        dt_softplus=delta_softplus,
+        dt_limit=NO_LIMIT,
+        return_final_states=return_last_state,
+    )
     return result.mT if isinstance(result, Tensor) else (result[0].mT, result[1])
 
 
 def mamba_inner_fn(
-    xz: Tensor, conv1d_weight: Tensor, conv1d_bias: Tensor | None, x_proj_weight: Tensor,
-    delta_proj_weight: Tensor, out_proj_weight: Tensor, out_proj_bias: Tensor | None, A: Tensor,
-    B: Tensor | None = None, C: Tensor | None = None, D: Tensor | None = None,
-    delta_bias: Tensor | None = None, B_proj_bias: Tensor | None = None,
-    C_proj_bias: Tensor | None = None, delta_softplus: bool = True, checkpoint_lvl: int = 1,
-    b_rms_weight: Tensor | None = None, c_rms_weight: Tensor | None = None,
-    dt_rms_weight: Tensor | None = None, b_c_dt_rms_eps: float = 1e-6,
-) -> Tensor:  # fmt: skip
+    xz: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    x_proj_weight: Tensor,
+    delta_proj_weight: Tensor,
+    out_proj_weight: Tensor,
+    out_proj_bias: Tensor | None,
+    A: Tensor,
+    B: Tensor | None = None,
+    C: Tensor | None = None,
+    D: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    B_proj_bias: Tensor | None = None,
+    C_proj_bias: Tensor | None = None,
+    delta_softplus: bool = True,
+    checkpoint_lvl: int = 1,
+    b_rms_weight: Tensor | None = None,
+    c_rms_weight: Tensor | None = None,
+    dt_rms_weight: Tensor | None = None,
+    b_c_dt_rms_eps: float = 1e-6,
+) -> Tensor:
     """Mamba-1's block after its input projection: ``[B, 2·C, T]`` to ``[B, T, features]``.
 
     x, the first half of xz, is convolved and then projected to delta's low rank, B and C, unless

@@ -9,23 +9,33 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from linattn import models
-from linattn._packed import Documents, end_to_end, refuse_if
-from linattn._state import widen
+from linattn._core.checks import refuse_if
+from linattn._core.documents import Documents, end_to_end
+from linattn._core.dtypes import scan_precision, widen
 from linattn.compat._checks import check_dims, check_given, check_indices, check_shape
 from linattn.compat._seq_idx import find_sequences, for_first_sequences
 from linattn.compat.causal_conv1d import causal_conv1d_fn
 from linattn.compat.mamba_ssm._arithmetic import normalized, project
-from linattn.models._attend import scan_precision
 
 
 def mamba_chunk_scan_combined(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int,
-    D: Tensor | None = None, z: Tensor | None = None, dt_bias: Tensor | None = None,
-    initial_states: Tensor | None = None, seq_idx: Tensor | None = None,
-    cu_seqlens: Tensor | None = None, dt_softplus: bool = False,
-    dt_limit: tuple[float, float] = (0.0, math.inf), return_final_states: bool = False,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
     return_varlen_states: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """:func:`linattn.models.ssd`, with packed sequences marked by ``seq_idx``, ``[B, T]``.
 
     ``initial_states`` and the final states are those of the rows, ``[B, H, P, S]``. A row starts
@@ -44,9 +54,13 @@ def mamba_chunk_scan_combined(
         raise ValueError("linattn: return_varlen_states needs cu_seqlens and a batch of one")
     wants_states = return_final_states or return_varlen_states
     scan: Any = partial(
-        models.ssd, D=D, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit,
+        models.ssd,
+        D=D,
+        dt_bias=dt_bias,
+        dt_softplus=dt_softplus,
+        dt_limit=dt_limit,
         return_final_states=wants_states,
-    )  # fmt: skip
+    )
     sequences = find_sequences(seq_idx, x)
     if seq_idx is None or sequences is None:
         result = scan(x, dt, A, B, C, z=z, initial_states=initial_states)
@@ -61,10 +75,15 @@ def mamba_chunk_scan_combined(
             continued = initial_states.where(seq_idx[:, :1, None, None] == 0, 0)
             initial_states = for_first_sequences(continued, sequences)
         result = scan(
-            end_to_end(x), end_to_end(dt), A, end_to_end(B), end_to_end(C),
-            z=None if z is None else end_to_end(z), initial_states=initial_states,
+            end_to_end(x),
+            end_to_end(dt),
+            A,
+            end_to_end(B),
+            end_to_end(C),
+            z=None if z is None else end_to_end(z),
+            initial_states=initial_states,
             cu_seqlens=sequences.offsets,
-        )  # fmt: skip
+        )
     if not wants_states:
         return result.contiguous().view(x.shape)
     y, states = result
@@ -92,14 +111,26 @@ def _varlen_states(states: Tensor, sequences: Documents | None, cu_seqlens: Tens
 
 
 def mamba_split_conv1d_scan_combined(
-    zxbcdt: Tensor, conv1d_weight: Tensor, conv1d_bias: Tensor | None, dt_bias: Tensor, A: Tensor,
-    D: Tensor, chunk_size: int, initial_states: Tensor | None = None, seq_idx: Tensor | None = None,
-    dt_limit: tuple[float, float] = (0.0, math.inf), return_final_states: bool = False,
-    activation: str | None = "silu", rmsnorm_weight: Tensor | None = None,
-    rmsnorm_eps: float | None = 1e-6, outproj_weight: Tensor | None = None,
-    outproj_bias: Tensor | None = None, headdim: int | None = None, ngroups: int = 1,
+    zxbcdt: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    dt_bias: Tensor,
+    A: Tensor,
+    D: Tensor,
+    chunk_size: int,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    activation: str | None = "silu",
+    rmsnorm_weight: Tensor | None = None,
+    rmsnorm_eps: float | None = 1e-6,
+    outproj_weight: Tensor | None = None,
+    outproj_bias: Tensor | None = None,
+    headdim: int | None = None,
+    ngroups: int = 1,
     norm_before_gate: bool = True,
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+) -> Tensor | tuple[Tensor, Tensor]:
     """Mamba-2's block after its input projection: convolution, scan, gated norm and projection.
 
     ``zxbcdt`` is ``[B, T, ...]``: the gate and the input of a gated MLP, if it is wide enough to
@@ -141,9 +172,22 @@ def mamba_split_conv1d_scan_combined(
     )
     with context:
         result = mamba_chunk_scan_combined(
-            x, dt, A, B, C, chunk_size, D, z.view(x.shape) if rmsnorm_weight is None else None,
-            dt_bias, initial_states, seq_idx, None, True, dt_limit, return_final_states,
-        )  # fmt: skip
+            x,
+            dt,
+            A,
+            B,
+            C,
+            chunk_size,
+            D,
+            z.view(x.shape) if rmsnorm_weight is None else None,
+            dt_bias,
+            initial_states,
+            seq_idx,
+            None,
+            True,
+            dt_limit,
+            return_final_states,
+        )
     y = (result[0] if return_final_states else result).flatten(2)
     if rmsnorm_weight is not None:
         norm = partial(normalized, weight=rmsnorm_weight, eps=rmsnorm_eps, groups=ngroups)

@@ -5,18 +5,26 @@ from typing import Any
 from torch import Tensor
 
 from linattn import models
-from linattn._state import state_dtype
+from linattn._core.dtypes import common_dtype, state_dtype
+from linattn._core.in_place import may_overwrite
 from linattn.compat._checks import check_dims, check_given, check_shape
-from linattn.compat._in_place import check_slots, needs_gradient, update_rows
+from linattn.compat._in_place import check_slots, update_rows
 from linattn.compat.mamba_ssm._arithmetic import NO_LIMIT
-from linattn.models._attend import common_dtype
 
 
 def selective_state_update(
-    state: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
-    z: Tensor | None = None, dt_bias: Tensor | None = None, dt_softplus: bool = False,
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
     state_batch_indices: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Take one token per sequence, update ``state`` in place, and return y in x's shape and dtype.
 
     The recurrence is that of :func:`linattn.models.selective_scan`.
@@ -39,7 +47,7 @@ def selective_state_update(
     check_given(x.shape[1:], D=D, dt_bias=dt_bias)
     check_slots("state_batch_indices", state_batch_indices, x.size(0), state)
     can_step = state.dtype == state_dtype(common_dtype(x, B, C))
-    can_step = can_step and not needs_gradient(state, x, dt, A, B, C, D, z, dt_bias)
+    can_step = can_step and may_overwrite(state, x, dt, A, B, C, D, z, dt_bias)
     like, stored = x, state.shape[1:]
     B, C = (y[:, None, None] if y.dim() == 2 else y[:, None] for y in (B, C))
     if state.dim() == 4 and (B.size(2) == 0 or x.size(1) % B.size(2)):

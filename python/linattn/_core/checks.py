@@ -1,0 +1,98 @@
+"""Checks of the arguments that Python uses before an operator has seen them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linattn._core.torch_private import assert_on_device, is_mapped, transform_layers
+
+
+def check_layout(**tensors: Tensor) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"linattn: {name} must be a tensor, got {type(x).__name__}")
+        if x.dim() != 4:
+            raise ValueError(f"linattn: {name} must be [B, T, heads, D], got {list(x.shape)}")
+
+
+def check_floating(**tensors: Tensor) -> None:
+    for name, x in tensors.items():
+        if not x.is_floating_point():
+            raise TypeError(f"linattn: {name} must have a floating dtype, got {x.dtype}")
+
+
+def check_state(name: str, state: Tensor) -> None:
+    if not (isinstance(state, Tensor) and state.dim() == 4):
+        raise ValueError(f"linattn: {name} must be a tensor of 4 dimensions, got {describe(state)}")
+
+
+def check_operand(name: str, x: Tensor, tokens: Tensor, *, is_step: bool) -> None:
+    """For a tensor that the operator never sees. After a step, an error would come too late."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"linattn: {name} must be a tensor, got {type(x).__name__}")
+    if x.device != tokens.device and (is_step or x.dim() > 0):  # torch moves a CPU scalar itself
+        raise ValueError(f"linattn: {name} must be on {tokens.device}, got {x.device}")
+    if is_step and x.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"linattn: a step is not differentiable, but {name} requires a gradient; "
+            "call it under torch.no_grad()"
+        )
+
+
+def describe(x: object) -> str:
+    return f"shape {list(x.shape)} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
+
+
+def check_counts(least: int = 1, most: int | None = None, **counts: Any) -> None:
+    """Refuse, by name, a size or a number of steps that is no int from ``least`` to ``most``."""
+    for name, count in counts.items():
+        if isinstance(count, bool) or not hasattr(count, "__index__"):
+            raise TypeError(f"linattn: {name} must be an int, got {count!r}")
+        if count < least or (most is not None and count > most):
+            bound = "positive" if least == 1 else f"at least {least}"
+            wanted = bound if most is None else f"from {least} to {most}"
+            raise ValueError(f"linattn: {name} must be {wanted}, got {count}")
+
+
+def check_constants(**numbers: object) -> None:
+    """Refuse a tensor that is given for a float, if a derivative or a vmap would have to follow it.
+
+    The operators cannot: torch has made it a float before they see it.
+    """
+    for name, x in numbers.items():
+        if not isinstance(x, Tensor):
+            continue
+        layers = transform_layers(x)
+        if x.numel() != 1 or any(map(is_mapped, layers)):
+            raise TypeError(f"linattn: {name} must be one number for the whole call, got several")
+        needs_gradient = torch.is_grad_enabled() and any(y.requires_grad for y in layers)
+        if needs_gradient or torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
+            raise TypeError(
+                f"linattn: {name} is a constant, but got a tensor that needs a gradient; "
+                "pass a float or detach it"
+            )
+
+
+def as_floats(**numbers: object) -> list[Any]:
+    """An operator cannot read a tensor for a float under ``torch.func`` or ``torch.compile``."""
+    check_constants(**numbers)
+    return [float(x.detach()) if isinstance(x, Tensor) else x for x in numbers.values()]
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether Python can branch on the tensor's values."""
+    return not torch.compiler.is_compiling() and not x.is_meta
+
+
+def may_be_any(flags: Tensor) -> bool:
+    """``flags.any()``, or True where the values cannot be read."""
+    return not has_values(flags) or bool(flags.any())
+
+
+def refuse_if(condition: Tensor, message: str) -> None:
+    """Raise if the bool scalar is True. A compiled graph asserts that when it runs."""
+    if torch.compiler.is_compiling():
+        assert_on_device(~condition, message)
+    elif has_values(condition) and condition:
+        raise ValueError(message)

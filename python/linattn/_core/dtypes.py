@@ -1,0 +1,67 @@
+"""The dtypes in which calls run: for mixed inputs, under autocast, and for states."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the state, and of all sums, for tokens of ``dtype``."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widen(x: Tensor) -> Tensor:
+    """``x`` in the dtype that a state would have for it."""
+    return x.to(state_dtype(x.dtype))
+
+
+def is_autocasting(device: str) -> bool:
+    return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+
+
+def without_autocast(tokens: Tensor) -> AbstractContextManager[Any]:
+    device = tokens.device.type
+    return torch.autocast(device, enabled=False) if is_autocasting(device) else nullcontext()
+
+
+def autocast(tokens: Tensor) -> Tensor:
+    """What autocast does to the tokens of a public operator, for a call of a private one."""
+    return autocast_by_rule(tokens, "lower")
+
+
+def autocast_gates(gates: Tensor | None) -> Tensor | None:
+    return None if gates is None else autocast_by_rule(gates, "lower_or_float32")
+
+
+def autocast_by_rule(x: Tensor, rule: str) -> Tensor:
+    """x as autocast would cast it, by the rule that an operator's table gives its argument."""
+    device = x.device.type
+    if not is_autocasting(device):
+        return x
+    return torch.ops.linattn._autocast(x, rule, torch.get_autocast_dtype(device))
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which an operator would see these tokens."""
+    device = x.device.type
+    if is_autocasting(device) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+def common_dtype(a: Tensor, b: Tensor, c: Tensor) -> torch.dtype:
+    """The dtype that holds all three without rounding, after autocast."""
+    if a.dtype == b.dtype == c.dtype:
+        return autocast_dtype(a)
+    first_two = torch.promote_types(autocast_dtype(a), autocast_dtype(b))
+    return torch.promote_types(first_two, autocast_dtype(c))
+
+
+def scan_precision(*tokens: Tensor) -> tuple[tuple[Tensor, ...], AbstractContextManager[Any]]:
+    """The tokens for Mamba-2's scan or MiniMax's, and the context to run it in. y is float32 where
+    it would be float16, since only the layer's norm brings it back into float16's range."""
+    if autocast_dtype(tokens[0]) != torch.float16:
+        return tokens, nullcontext()
+    return tuple(x.float() for x in tokens), without_autocast(tokens[0])

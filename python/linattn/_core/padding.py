@@ -1,0 +1,80 @@
+"""Finds the tokens that a call ignores, and blanks them before arithmetic outside the kernels."""
+
+import torch
+from torch import Tensor
+
+from linattn._core.checks import describe
+
+
+def ignored_tokens(
+    x: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor | None:
+    """Bool ``[B, T]`` for ``x`` of ``[B, T, ...]``: masked, or past the last packed sequence."""
+    mask = key_padding_mask
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.shape != x.shape[:2] or mask.device != x.device:
+            raise ValueError(
+                f"linattn: key_padding_mask must be a tensor of shape {list(x.shape[:2])} on "
+                f"{x.device}, got {describe(mask)}"
+            )
+        if mask.dtype != torch.bool:
+            raise TypeError(
+                f"linattn: key_padding_mask (True = ignore) must be bool, got {mask.dtype}"
+            )
+    if cu_seqlens is None:
+        return mask
+    is_vector = isinstance(cu_seqlens, Tensor) and cu_seqlens.dim() == 1 and cu_seqlens.size(0) > 0
+    if not is_vector or cu_seqlens.device != x.device:
+        raise ValueError(
+            f"linattn: cu_seqlens must be a tensor of shape [N + 1] on {x.device}, "
+            f"got {describe(cu_seqlens)}"
+        )
+    tail = torch.arange(x.size(1), device=x.device) >= cu_seqlens[-1]
+    return tail.expand(x.shape[:2]) if mask is None else mask | tail
+
+
+def skipped_tokens(key_padding_mask: Tensor | None, slots: Tensor | None) -> Tensor | None:
+    """Bool ``[B, 1]``: the tokens of a step that are masked, or whose slot is negative.
+
+    The operator has checked both arguments.
+    """
+    if slots is None:
+        return key_padding_mask
+    no_slot = (slots < 0).unsqueeze(1)
+    return no_slot if key_padding_mask is None else no_slot | key_padding_mask
+
+
+def zeroed(x: Tensor, ignored: Tensor | None) -> Tensor:
+    """``x``, ``[B, T, ...]``, with zeros for the ignored tokens, whose gradient is then zero too.
+
+    A tensor of another batch size or length is passed over, for the operator to report.
+    """
+    if ignored is None or x.shape[:2] != ignored.shape:
+        return x
+    return x.masked_fill(ignored.view(*ignored.shape, *[1] * (x.dim() - 2)), 0)
+
+
+def zeroed_in_backward(out: Tensor, ignored: Tensor | None) -> Tensor:
+    """For an output that is 0 at the ignored tokens. A NaN in its gradient there stops here."""
+    return zeroed(out, ignored) if out.requires_grad else out
+
+
+def zero_ignored(
+    query: Tensor, key: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Keep what ignored tokens hold, NaN included, out of a feature map and its gradients.
+
+    Arguments that do not fit are passed over, for the operator to report.
+    """
+    if query.dim() != 4 or key.dim() != 4:
+        return query, key
+    mask = key_padding_mask
+    if mask is not None and mask.dtype == torch.bool and mask.dim() == 2:  # noqa: SIM102
+        if mask.size(0) == key.size(0) and mask.size(1) == key.size(2):
+            key = key.masked_fill(mask[:, None, :, None].to(key.device), 0.0)
+    if cu_seqlens is not None and cu_seqlens.dim() == 1:  # noqa: SIM102
+        if cu_seqlens.size(0) > 0 and query.size(2) == key.size(2):
+            tokens = torch.arange(key.size(2), device=key.device)
+            tail = (tokens >= cu_seqlens[-1].to(key.device))[:, None]
+            query, key = query.masked_fill(tail, 0.0), key.masked_fill(tail, 0.0)
+    return query, key

@@ -1,0 +1,88 @@
+"""Every private name of torch that linattn uses.
+
+Each is looked up when its feature is used, so that a change in torch breaks that feature and not
+``import linattn``. The two that the import itself calls do nothing if torch has changed.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def transforms_are_active() -> bool:
+    """Whether this runs under ``torch.vmap`` or a transform of ``torch.func``."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def active_transforms() -> set[str]:
+    """The transforms around this call: some of "Vmap", "Grad", "Jvp" and "Functionalize"."""
+    return {layer.key().name for layer in torch._C._functorch.get_interpreter_stack() or ()}
+
+
+def transform_layers(x: Tensor) -> list[Tensor]:
+    """x, and the tensor inside each wrapper that a transform has put around it."""
+    layers = [x]
+    while torch._C._functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def is_mapped(x: Tensor) -> bool:
+    """Whether the outermost wrapper of x is that of ``torch.vmap``."""
+    return torch._C._functorch.is_batchedtensor(x)
+
+
+def intercept_transforms(
+    library: torch.library.Library, op: Any, kernel: Callable[..., Any]
+) -> None:
+    """Under any transform, call ``kernel(by_torch, *arguments)`` in place of ``op``. The function
+    ``by_torch(*arguments)`` does what torch would have done."""
+    key = "FuncTorchDynamicLayerFrontMode"  # the dispatch key that comes before each transform
+
+    def intercept(keys: Any, *values: Any) -> Any:
+        return kernel(partial(original.call_boxed, keys), *values)
+
+    with suppress(RuntimeError):  # torch then refuses to differentiate op under torch.func
+        original = torch.library.get_kernel(op, key)
+        library.impl(op, intercept, key, with_keyset=True)
+
+
+def name_for_export(named_tuple: type, name: str) -> None:
+    """Let ``torch.export.save`` store a program that takes or returns this named tuple."""
+    with suppress(AttributeError, TypeError):  # torch.export.save then refuses such a program
+        torch.utils._pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+
+
+def functionalizing_mode() -> Any:
+    """The dispatch mode in which exporters rewrite an operator that works in place."""
+    return torch._subclasses.functional_tensor.FunctionalTensorMode
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Assert a bool scalar without reading it, so in a compiled or captured graph too."""
+    torch._assert_async(condition, message)
+
+
+def schema(op: Any) -> Any:
+    """An operator's ``arguments`` and ``returns``."""
+    return op._schema
+
+
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that x is a view of, or x."""
+    return x if x._base is None else x._base
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The module's own dict of hooks, by id."""
+    return module._forward_pre_hooks
+
+
+def allow_fused_softmax(layer: nn.MultiheadAttention, allow: bool) -> None:
+    """Set the flag by which ``nn.TransformerEncoderLayer`` bypasses its attention in eval mode.
+    torch also reads it to tell whether the layer has one projection or three."""
+    layer._qkv_same_embed_dim = allow

@@ -1,0 +1,1 @@
+"""The public calls of attention, the convolution and the window, and their states."""

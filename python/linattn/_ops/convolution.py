@@ -1,0 +1,80 @@
+"""The short convolution's three calls. The operators check the arguments and do the work."""
+
+import torch
+from torch import Tensor
+
+from linattn._core.torchscript import scripted_as
+from linattn._ops import scriptable
+
+_conv = torch.ops.linattn.causal_conv1d.default
+_conv_with_state = torch.ops.linattn.causal_conv1d_with_state.default
+_conv_step = torch.ops.linattn.causal_conv1d_step.default
+
+
+@scripted_as(scriptable.causal_conv1d)
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Mix each channel's last W inputs: ``y[t] = act(bias + Σ_j weight[:, j]·x[t - (W - 1) + j])``.
+
+    Inputs before a sequence's first token are zeros.
+
+    Args:
+        x: ``[B, T, C]``.
+        weight: ``[C, W]``, with W from 1 to 8. The last tap is on the current token. It has x's
+            dtype, or float32 beside half precision, and so has the bias.
+        bias: ``[C]``.
+        activation: None or ``"silu"``.
+        key_padding_mask: bool ``[B, T]``, True for the tokens to ignore. Their output is 0, and the
+            taps pass over them as if they were absent.
+        cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one.
+
+    Returns:
+        A contiguous ``[B, T, C]``, in x's dtype.
+    """
+    return _conv(x, weight, bias, activation, key_padding_mask, cu_seqlens)
+
+
+@scripted_as(scriptable.causal_conv1d_with_state)
+def causal_conv1d_with_state(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    key_padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Continue :func:`causal_conv1d` from ``state``; return the output and a new state.
+
+    A state is the last inputs of N sequences, ``[N, C, W - 1]``, oldest first, in x's dtype. N is
+    B, or the number of packed sequences, and None is zeros. The given state may also be float32,
+    and is left as it was. Gradients pass into and out of both.
+    """
+    return _conv_with_state(x, weight, bias, state, activation, key_padding_mask, cu_seqlens)
+
+
+@scripted_as(scriptable.causal_conv1d_step)
+def causal_conv1d_step(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    *,
+    activation: str | None = None,
+    key_padding_mask: Tensor | None = None,
+    slots: Tensor | None = None,
+) -> Tensor:
+    """Take one new token, ``[B, 1, C]``, and update ``state`` in place. It is not differentiable.
+
+    The arguments are those of :func:`causal_conv1d_with_state`, and ``slots`` is as in
+    :func:`linattn.decode_step`. The output is like x.
+    """
+    return _conv_step(x, weight, bias, state, activation, key_padding_mask, slots)

@@ -1,0 +1,100 @@
+"""Applies a callable feature map. The kernels apply a named one themselves.
+
+The features of ``RandomFeatures`` and ``Learned`` are exponentials. They span far more than
+float16's range, and φ(q)·φ(k) is often far below the default eps. So:
+
+- They are never rounded to float16. A float16 call runs on the float32 kernels.
+- They are positive, so the denominator needs no eps, and the default one is left out. The output
+  then does not depend on the size of φ(q), which is scaled to a maximum of 1 lest products
+  underflow. φ(k) is never scaled, because states hold it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from linattn._core.dtypes import autocast, autocast_gates, widen, without_autocast
+from linattn._core.padding import zero_ignored
+
+FeatureMap = str | Callable[[Tensor], Tensor]
+
+
+class Exponential(nn.Module):
+    """A feature map that gives only positive features."""
+
+
+class SeparateMaps(NamedTuple):
+    """A feature map for the queries and another for the keys. Like ``Learned``, they are given
+    float32 at least, and their features are never rounded to float16."""
+
+    query: Callable[[Tensor], Tensor]
+    key: Callable[[Tensor], Tensor]
+
+
+def map_features(
+    feature_map: Any, query: Tensor, key: Tensor, like: Tensor, normalize: bool, eps: float
+) -> tuple[Tensor, Tensor, float]:
+    """φ(query), φ(key) and the eps to go with them, for a call in the dtype of ``like``.
+
+    ``normalize`` says that the output is divided by the sum of these features' products alone.
+    """
+    query, key = _apply(feature_map, query, to_keys=False), map_keys(feature_map, key)
+    if not isinstance(feature_map, Exponential | SeparateMaps):
+        return query, key, eps
+    return round_features(query, key, like, normalize and isinstance(feature_map, Exponential), eps)
+
+
+def map_keys(feature_map: Any, key: Tensor) -> Tensor:
+    """φ(key), before :func:`round_features`."""
+    return _apply(feature_map, key, to_keys=True)
+
+
+def _apply(feature_map: Any, x: Tensor, *, to_keys: bool) -> Tensor:
+    if isinstance(feature_map, SeparateMaps):
+        feature_map = feature_map.key if to_keys else feature_map.query
+    elif not isinstance(feature_map, Exponential):
+        return feature_map(x)
+    with without_autocast(x):
+        return feature_map(widen(x))
+
+
+def round_features(
+    query: Tensor, key: Tensor, like: Tensor, normalize: bool, eps: float
+) -> tuple[Tensor, Tensor, float]:
+    """The two rules above, for features in the state's dtype. TorchScript compiles this too."""
+    if normalize and eps in (0.0, 1e-6):
+        query, eps = query / query.detach().amax(-1, keepdim=True), 0.0
+    dtype = torch.float32 if like.dtype == torch.float16 else like.dtype
+    return query.to(dtype), key.to(dtype), eps
+
+
+def attention_arguments(
+    query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
+    """The tokens and options of linear attention, with its callable map applied.
+
+    After an :class:`Exponential` they have their final dtypes, and autocast must be off for the
+    operator, which would round the features.
+    """
+    feature_map = options["feature_map"]
+    if not callable(feature_map):
+        raise TypeError(f"linattn: feature_map must be a name or a callable, got {feature_map!r}")
+    query, key = zero_ignored(query, key, options["key_padding_mask"], options.get("cu_seqlens"))
+    options = options | {"feature_map": "identity"}
+    is_exponential = isinstance(feature_map, Exponential)
+    if is_exponential:
+        value = autocast(value)
+        for name, x in (("query", query), ("key", key)):
+            if (dtype := autocast(x.new_empty(0)).dtype) != value.dtype:
+                raise TypeError(
+                    f"linattn: {name} must have value's dtype, {value.dtype}, got {dtype}"
+                )
+        for name in ("log_decay", "beta"):
+            if (gates := autocast_gates(options[name])) is not None:
+                options[name] = widen(gates) if value.dtype == torch.float16 else gates
+    query, key, options["eps"] = map_features(
+        feature_map, query, key, value, options["normalize"], options["eps"]
+    )
+    return (query, key, value.to(query.dtype) if is_exponential else value), options

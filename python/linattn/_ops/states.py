@@ -1,0 +1,172 @@
+"""The states: named tuples of tensors, each with one row for each of N sequences."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from linattn._core.dtypes import state_dtype
+from linattn._core.torch_private import name_for_export
+from linattn._ops.rows import assign_rows, select_rows
+
+_Self = TypeVar("_Self", bound="_Rows")
+
+
+class _Rows:
+    """The methods of every state. A ``NamedTuple`` takes no base class, so a state derives from
+    this one and from a ``NamedTuple`` of its fields."""
+
+    __slots__ = ()
+
+    def detach(self: _Self) -> _Self:
+        """The same memory, cut from the autograd graph."""
+        return _map_fields(self, lambda x: x.detach())
+
+    def clone(self: _Self) -> _Self:
+        """A copy, which a step can update without touching this state."""
+        return _map_fields(self, lambda x: x.clone())
+
+    def to(self: _Self, device: torch.device | str | int) -> _Self:
+        """The state on ``device``. Its dtypes never change."""
+        return _map_fields(self, lambda x: x.to(device=device))
+
+    def select(self: _Self, indices: Tensor | Sequence[int]) -> _Self:
+        """A copy of the sequences at ``indices``, which may repeat, as in beam search."""
+        return _map_fields(self, lambda x: select_rows(x, indices))
+
+    def assign_(self: _Self, indices: Tensor | Sequence[int], other: _Self) -> _Self:
+        """Overwrite the sequences at ``indices`` with those of ``other``, and return this state.
+
+        It is the inverse of :meth:`select`. The indices must be distinct rows, and ``other`` must
+        have one sequence for each, of this state's sizes, dtype and device. A half-precision
+        ``conv`` may also go into a float32 one.
+        """
+        assign_rows(self, indices, other)
+        return self
+
+
+def _map_fields(state: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    return type(state)(*[function(x) for x in state])
+
+
+class _StateFields(NamedTuple):
+    kv: Tensor
+    z: Tensor
+
+
+class State(_Rows, _StateFields):
+    """All that attention remembers of N sequences, in float32 (float64 for float64 inputs).
+
+    ``kv`` is ``[N, H, K, V]``, the sum of φ(k)vᵀ. ``z`` is ``[N, H, K]``, the sum of φ(k), or
+    ``[N, H, 0]`` with ``normalize=False``.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def zeros(
+        cls,
+        batch_size: int,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int,
+        *,
+        normalize: bool = True,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> "State":
+        """The state before any token, for inputs of ``dtype``. ``key_dim`` is K after φ."""
+        dtype = state_dtype(dtype)
+        kv = torch.zeros(batch_size, num_heads, key_dim, value_dim, dtype=dtype, device=device)
+        return cls(kv, kv.new_zeros(batch_size, num_heads, key_dim if normalize else 0))
+
+
+class _WindowStateFields(NamedTuple):
+    kv: Tensor
+    z: Tensor
+    key: Tensor
+    value: Tensor
+    length: Tensor
+
+
+class WindowState(_Rows, _WindowStateFields):
+    """The sinks and the window of N sequences, and the linear state of all tokens between them.
+
+    ``kv`` and ``z`` are as in :class:`State`. ``key`` is ``[N, Hk, sinks + window, K]``, before φ,
+    and ``value`` is ``[N, H, sinks + window, V]``, both in the dtype of ``kv``. The sinks fill
+    their rows from the first on, and the window's newest token is in the last row. ``length`` is
+    int64 ``[N]``: how many rows of both kinds are filled.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def zeros(
+        cls,
+        batch_size: int,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int,
+        *,
+        window: int,
+        sinks: int = 0,
+        num_features: int | None = None,
+        num_key_heads: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> "WindowState":
+        """The state before any token. ``num_features`` is K after φ, if that differs, and 0 for
+        ``feature_map=None``."""
+        features = key_dim if num_features is None else num_features
+        kv, z = State.zeros(batch_size, num_heads, features, value_dim, dtype=dtype, device=device)
+        key = kv.new_zeros(batch_size, num_key_heads or num_heads, sinks + window, key_dim)
+        value = kv.new_zeros(batch_size, num_heads, sinks + window, value_dim)
+        return cls(kv, z, key, value, kv.new_zeros(batch_size, dtype=torch.int64))
+
+
+class _LayerStateFields(NamedTuple):
+    conv: Tensor
+    kv: Tensor
+
+
+class LayerState(_Rows, _LayerStateFields):
+    """All that a :class:`GatedDeltaNet` or a :class:`Mamba2` remembers of N sequences.
+
+    ``conv`` is the convolution's last inputs, ``[N, C, conv_size - 1]``, oldest first, in the
+    tokens' dtype or float32. ``kv`` is the recurrence's state, ``[N, H, K, V]``, in float32
+    (float64 for float64 tokens). In Mamba-2, K is ``state_size`` and V ``head_dim``, so its h is
+    ``kv.mT``.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def zeros(
+        cls,
+        batch_size: int,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int,
+        *,
+        channels: int,
+        conv_size: int = 4,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> "LayerState":
+        """The state before any token, for tokens of ``dtype``. ``init_state`` knows the sizes."""
+        conv = torch.zeros(batch_size, channels, conv_size - 1, dtype=dtype, device=device)
+        shape = (batch_size, num_heads, key_dim, value_dim)
+        return cls(conv, conv.new_zeros(shape, dtype=state_dtype(dtype)))
+
+
+def _register(state: type, module: str) -> None:
+    """Make a state known to ``torch.load`` and ``torch.export``, under its public name."""
+    state.__module__ = module
+    torch.serialization.add_safe_globals([state])
+    name_for_export(state, f"{module}.{state.__name__}")
+
+
+_register(State, "linattn")
+_register(WindowState, "linattn")
+_register(LayerState, "linattn.nn")

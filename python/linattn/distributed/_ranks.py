@@ -1,0 +1,112 @@
+"""Makes sure that all ranks make the same call, before they exchange states.
+
+A collective on tensors of different sizes aborts the process, and different options give wrong
+results silently. So the ranks first gather a vector of fixed size that describes each one's call.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from linattn._core.in_place import needs_gradient
+from linattn._core.torch_private import assert_on_device
+from linattn._ops.features import FeatureMap
+
+_FIELDS = (
+    "the batch size",
+    "the number of query heads",
+    "the number of key heads",
+    "the number of value heads",
+    "the number of features",
+    "the size of a value",
+    "the dtype",
+    "is_causal",
+    "feature_map",
+    "normalize",
+    "eps",
+    "scale",
+    "the number of dimensions of log_decay",
+    "whether there is a beta",
+    "whether key, value or a gate requires a gradient",  # if so, the backward pass gathers
+)
+
+
+def describe(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dtype: torch.dtype,
+    is_causal: bool,
+    feature_map: FeatureMap,
+    normalize: bool,
+    eps: float,
+    scale: float | None,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+) -> list[Any]:
+    """A number or a string for each of ``_FIELDS``. Query and key come after a callable φ."""
+    default_scale = 1.0 if normalize else key.size(3) ** -0.5
+    return [
+        query.size(0),
+        query.size(1),
+        key.size(1),
+        value.size(1),
+        key.size(3),
+        value.size(3),
+        str(dtype),
+        is_causal,
+        feature_map if isinstance(feature_map, str) else "a callable",
+        normalize,
+        float(eps),
+        default_scale if scale is None else float(scale),
+        0 if log_decay is None else log_decay.dim(),
+        beta is not None,
+        needs_gradient(key, value, log_decay, beta),
+    ]
+
+
+def require_agreement(call: list[Any], device: torch.device, group: Any) -> None:
+    """Raise on every rank unless all describe the same call. In eager mode it waits for a GPU."""
+    numbers = [_checksum(x) if isinstance(x, str) else x for x in call]
+    # Filled on the device, since a CUDA graph cannot capture a copy from a list.
+    local = torch.stack([torch.full([], x, dtype=torch.float64, device=device) for x in numbers])
+    calls = gather(local, group)
+    if torch.compiler.is_compiling() or (
+        calls.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        message = "linattn: all ranks must have the same options, and shapes but for the length"
+        assert_on_device((calls == local).all(), message)
+    elif not calls.is_meta:
+        _compare(call, calls.cpu(), dist.get_rank(group))
+
+
+def _compare(call: list[Any], calls: Tensor, rank: int) -> None:
+    if refused := calls[:, 0].isnan().nonzero()[:, 0].tolist():
+        raise ValueError(f"linattn: rank {refused[0]} refused its arguments; its error says why")
+    if differences := (calls != calls[rank]).T.nonzero().tolist():
+        field, other = differences[0]
+        raise ValueError(
+            f"linattn: {_FIELDS[field]} must be the same on every rank, but rank {other} differs "
+            f"from rank {rank}, which has {call[field]}"
+        )
+
+
+def report_refusal(tokens: Sequence[object], group: Any) -> None:
+    """Take part in the others' :func:`require_agreement`, so that they raise instead of waiting."""
+    device = next((x.device for x in tokens if isinstance(x, Tensor)), None)
+    gather(torch.full([len(_FIELDS)], torch.nan, dtype=torch.float64, device=device), group)
+
+
+def gather(x: Tensor, group: Any) -> Tensor:
+    """``[ranks, *x.shape]``."""
+    gathered = x.new_empty(dist.get_world_size(group), *x.shape)
+    dist.all_gather(list(gathered), x.contiguous(), group)
+    return gathered
+
+
+def _checksum(name: str) -> int:
+    """The same in every process, unlike ``hash``, and exact in float64."""
+    return sum(ord(letter) * 131**place for place, letter in enumerate(name)) % (2**53 - 111)

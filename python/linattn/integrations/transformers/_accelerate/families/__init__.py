@@ -1,0 +1,11 @@
+"""A file for each family of models, and the one table that joins their entries."""
+
+from ..family import Family
+from . import delta, mamba, mamba2, minimax, recurrent_gemma, rwkv, zamba
+
+_FAMILIES = [x.FAMILY for x in (delta, mamba, mamba2, minimax, recurrent_gemma, rwkv, zamba)]
+
+TABLE = Family._make(
+    {name: entry for entries in field for name, entry in entries.items()}
+    for field in zip(*_FAMILIES, strict=True)
+)

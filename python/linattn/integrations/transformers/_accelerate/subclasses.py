@@ -1,0 +1,101 @@
+"""Gives a module a ``forward`` of ours, through a subclass under the same name.
+
+That is for the layers whose recurrence is no function that could be replaced, or is not told of
+the call, and for the modules that drop keywords. A hook would not do for those, since wrappers such
+as PEFT's call a model's ``forward`` directly, and the marks would be lost without a trace.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from linattn._pickles import pickled
+
+from .families import TABLE
+from .relay import relaying
+
+
+def is_layer(module: nn.Module) -> bool:
+    return _base_name(module) in TABLE.layers
+
+
+def drops_keywords(module: nn.Module) -> bool:
+    return _base_name(module) in TABLE.carriers
+
+
+def with_parts(layer: nn.Module) -> list[nn.Module]:
+    return [layer, *(x for x in layer.modules() if _base_name(x) in TABLE.parts)]
+
+
+def is_customised(module: nn.Module) -> bool:
+    """Whether a subclass has a ``forward`` of its own, which ours would not reproduce."""
+    return not _inherits_forward(_original_class(module))
+
+
+def override(module: Any) -> None:
+    module.__class__ = _subclass(_original_class(module))
+    if hasattr(module, "_hf_hook"):  # device_map's, which calls the forward that it found
+        module._old_forward = MethodType(type(module).forward, module)
+    else:
+        vars(module).pop("forward", None)  # what that hook leaves when it is removed
+
+
+@pickled
+def empty_subclass(original: type) -> Any:
+    """What a pickle fills with the state of a module that has our ``forward``."""
+    return object.__new__(_subclass(original))
+
+
+def _original_class(module: nn.Module) -> Any:
+    return vars(type(module)).get("_linattn_original", type(module))
+
+
+def _base(original: type) -> Any:
+    """The class of the table that ``original`` is or derives from, or None."""
+    for base in original.__mro__:
+        is_known = any(
+            base.__name__ in table for table in (TABLE.layers, TABLE.parts, TABLE.carriers)
+        )
+        if is_known and base.__module__.startswith("transformers.models."):
+            return base
+    return None
+
+
+def _inherits_forward(original: Any) -> bool:
+    """Unwrapped, since each subclass of a block that can be checkpointed gets a wrapper."""
+    return inspect.unwrap(original.forward) is inspect.unwrap(_base(original).forward)
+
+
+def _base_name(module: nn.Module) -> str | None:
+    base = _base(_original_class(module))
+    return None if base is None else base.__name__
+
+
+@functools.cache
+def _subclass(original: type) -> type:
+    def reduce(module: nn.Module, _protocol: int) -> Any:
+        return empty_subclass, (original,), module.__getstate__()
+
+    base = _base(original)
+    members = {"__reduce_ex__": reduce, "_linattn_original": original}
+    members["__module__"] = original.__module__  # transformers looks for the model's file there
+    if _inherits_forward(original):
+        return type(original.__name__, (original,), members | {"forward": _forward(base)})
+    # Ours comes after the user's class, whose forward reaches it through super().
+    return type(original.__name__, (original, _subclass(base)), members)
+
+
+def _forward(base: Any) -> Callable[..., Any]:
+    name = base.__name__
+    if name in TABLE.carriers:
+        return relaying(base.forward, TABLE.carriers[name])
+    forward = {**TABLE.layers, **TABLE.parts}[name]
+    if name in TABLE.read_directly:
+        from transformers.integrations.accelerate import force_accelerate_hooks
+
+        return force_accelerate_hooks(TABLE.read_directly[name])(forward)
+    return forward

@@ -1,0 +1,1 @@
+"""Reads a call of a model or a layer: its arguments, cache, padding and documents."""

@@ -1,0 +1,89 @@
+"""What a call's cache holds, whichever way its family keeps it.
+
+``layer_idx`` is a layer that stores its convolution's inputs in the cache. It is None for the
+families that have no such layer: RWKV's cache is a list of tensors, MiniMax's has a list of its
+own for the states, and RecurrentGemma's holds only the keys of the softmax layers.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class RecurrentCache(Protocol):
+    """The methods of ``transformers.Cache`` that hold a convolution's and a recurrence's state."""
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None: ...
+
+    def update_conv_state(
+        self, inputs: Tensor, layer_idx: int, /, *, state_idx: int, conv_kernel_size: int
+    ) -> Tensor: ...
+
+    def increase_count(self, layer_idx: int, state_idx: int, /) -> None: ...
+
+    def get_recurrent_state(self, layer_idx: int) -> Tensor | None: ...
+
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int: ...
+
+    def update_recurrent_state(self, states: list[Tensor | None], layer_idx: int, /) -> Tensor: ...
+
+    def is_recording_past(self, layer_idx: int) -> bool: ...
+
+
+def cached_layer_idx(layer: Any) -> int | None:
+    return layer.layer_idx if hasattr(layer, "conv1d") else None
+
+
+def find_cache(given: dict[str, Any]) -> Any:
+    # transformers deprecates the last two names.
+    for name in ("cache", "cache_params", "past_key_values"):
+        if given.get(name) is not None:
+            return given[name]
+    state = given.get("state")
+    return state if isinstance(state, list | tuple) else None
+
+
+def new_cache(model: Any) -> Any:
+    """The cache that the model makes for a call without one."""
+    if model.config.model_type == "minimax":
+        from transformers.models.minimax.modeling_minimax import MiniMaxCache
+
+        return MiniMaxCache()
+    from transformers.cache_utils import DynamicCache
+
+    return DynamicCache(config=model.config)
+
+
+def holds_tokens(cache: Any, layer_idx: int | None) -> bool:
+    """True also for a cache that does not show it."""
+    if cache is None:
+        return False
+    if layer_idx is not None:
+        return cache.get_conv_state(layer_idx) is not None
+    if isinstance(cache, list | tuple):
+        return True
+    if hasattr(cache, "linear_cache"):
+        return len(cache.linear_cache) > 0
+    return all(x.get_seq_length() > 0 for x in cache.layers if not hasattr(x, "conv_states"))
+
+
+def records_past(cache: RecurrentCache | None, layer_idx: int | None) -> bool:
+    return cache is not None and layer_idx is not None and cache.is_recording_past(layer_idx)
+
+
+def cache_obstacle(cache: Any, layer_idx: int | None) -> str | None:
+    """Why packed documents cannot go into this cache."""
+    if holds_tokens(cache, layer_idx):
+        return "the cache already holds tokens"
+    if records_past(cache, layer_idx):
+        return "the cache records its past"
+    return None
+
+
+def uses_cache(model: Any, given: dict[str, Any]) -> bool:
+    """Whether this call of the model is given a cache, or will make one."""
+    use_cache = model.config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    checkpoints = getattr(model, "gradient_checkpointing", False)  # some models cannot
+    is_checkpointed = checkpoints and model.training and torch.is_grad_enabled()
+    return find_cache(given) is not None or (use_cache and not is_checkpointed)

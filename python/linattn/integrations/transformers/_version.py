@@ -1,0 +1,26 @@
+"""Refuses an installation of ``transformers`` that linattn cannot work with."""
+
+_OLDEST = (5, 25)  # also in pyproject.toml
+
+
+def require_transformers() -> None:
+    import transformers
+
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+        oldest = ".".join(map(str, _OLDEST))
+        raise ImportError(
+            f"linattn needs transformers {oldest} or newer, but {transformers.__version__} is "
+            f"installed. Run: pip install 'transformers>={oldest}'"
+        )
+
+
+def require_kernels() -> None:
+    """``transformers`` depends on ``kernels``, and without it has no functions to replace."""
+    require_transformers()
+    from transformers.utils import is_kernels_available
+
+    if not is_kernels_available():
+        raise ImportError(
+            "linattn needs the kernels package, in the version that transformers requires. "
+            "Run: pip install transformers"
+        )

@@ -1,0 +1,27 @@
+"""The operators in plain PyTorch, for reading and for tests.
+
+It computes in the state's dtype, checks no arguments, and is never used by the library itself.
+"""
+
+from linattn._pickles import publish
+from linattn.reference._attention import linear_attention, linear_attention_with_state
+from linattn.reference._convolution import causal_conv1d, causal_conv1d_with_state
+from linattn.reference._rwkv7 import rwkv7
+from linattn.reference._scans import gated_scan, rwkv4, selective_scan
+from linattn.reference._window import windowed_attention, windowed_attention_with_state
+
+__all__ = [
+    "causal_conv1d",
+    "causal_conv1d_with_state",
+    "gated_scan",
+    "linear_attention",
+    "linear_attention_with_state",
+    "rwkv4",
+    "rwkv7",
+    "selective_scan",
+    "windowed_attention",
+    "windowed_attention_with_state",
+]
+
+
+publish(__name__)
