@@ -53,7 +53,7 @@ def repeats_another(item):
 
 def pytest_runtest_setup(item):
     if item.config.getoption("emulator") and item.get_closest_marker("beyond_emulation"):
-        pytest.skip("too large for the emulator")
+        pytest.skip("left out of the emulator's run")
 
 
 def pytest_generate_tests(metafunc):

@@ -19,16 +19,19 @@ beyond_emulation = pytest.mark.beyond_emulation
 
 @every_operator(
     {"dtype": DTYPES, "shape": (2, 20), "forms": FORMS, "stateless": {}},
-    attention=grid(
-        rule=["plain", *RULES],
+    attention=grid(marks=beyond_emulation)
+    + grid(
+        rule=RULES,
         shape=(2, 70),
         key_dim=24,
         value_dim=40,
         forms=("stateless", "given"),
         stateless={"normalize": False},
     ),
-    rwkv7=grid(shape=(2, 45), value_dim=24, scale=[1.0, 0.25, None], forms=GIVEN) + grid(),
+    rwkv7=grid(shape=(2, 45), value_dim=24, scale=[1.0, 0.25, None], forms=GIVEN)
+    + grid(marks=beyond_emulation),
     scans=grid(shape=(2, 150), channels=12),
+    window=grid(marks=beyond_emulation),
 )
 def test_calls_and_steps_in_every_dtype(device, op, draw, forms, stateless):
     inputs = draw(device)
@@ -115,10 +118,11 @@ ORDERS = ["reversed", "every-other", "expanded-batch"]
         heads=3,
         layout=["token-major", "time-first", "channel-major", "expanded-heads", *ORDERS],
     ),
-    rwkv7=grid(shape=(2, 40), layout=["token-major", *ORDERS]),
+    rwkv7=grid(shape=(2, 40), layout=["token-major", *ORDERS], marks=beyond_emulation),
     conv=grid(shape=(2, 60), layout=["offset-1", "offset-4", *ORDERS])
     + grid(shape=(2, 60), layout="expanded-batch", activation=None),
     scans=grid(channels=32, planes=16, groups=2, layout=["offset-1", "channel-major", *ORDERS]),
+    window=grid(marks=beyond_emulation),
 )
 def test_strides_change_no_bit(device, op, draw, layout):
     odd = on_tensors(LAYOUTS[layout], draw(device))
