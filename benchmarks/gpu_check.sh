@@ -1,42 +1,67 @@
 #!/usr/bin/env bash
-# Everything that only a GPU can check, within eight minutes and without a network.
+# Everything that only a GPU can check, without a network.
 #
-#   benchmarks/gpu_check.sh [--rehearse] [build] [primitives] [tests] [sanitizer] [benchmark]
+#   benchmarks/gpu_check.sh [--rehearse] [build] [primitives] [check] [tests] [sanitizer] [benchmark]
 #
-# It needs nvcc, compute-sanitizer, and a Python with torch, CMake, Ninja, pytest, pytest-xdist,
-# Hypothesis and Matplotlib. flash-linear-attention is timed if fla-core is installed, or if
-# FLA_WHEEL names its wheel. Each stage's log goes to LOGS. --rehearse runs on the CPU instead.
+# Without a stage it runs all. Stages may be separate commands, as long as `build` has run before.
+# --rehearse tries the script itself on the CPU. It needs nvcc, compute-sanitizer, and a Python with
+# torch and the packages that `needs` lists below.
+#
+#   PYTHON             by default that of the project's .venv, if there is one, or else python3
+#   LINATTN_BUILD_DIR  CMake's folder; by default the one that make uses with that .venv
+#   LOGS               where each stage's log goes
+#   WHEELS             a folder of wheels, which take precedence over the installed packages
+#
+# The tests need a recent transformers, and the benchmark times flash-linear-attention if it finds
+# fla-core. For a machine without them, download the wheels elsewhere, for that machine's Python:
+#
+#   pip download --no-deps --only-binary=:all: --python-version 3.12 \
+#     --platform manylinux2014_x86_64 --dest wheels fla-core==0.6.2 'transformers==5.27.*' \
+#     huggingface-hub httpx2 httpcore2 truststore kernels tomlkit
+#
+# That is enough where an older transformers and einops are installed. Otherwise drop --no-deps for
+# transformers, and add einops.
 
 # shellcheck disable=SC2317  # the stages are called by name
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-export PYTHON=${PYTHON:-python3} WORK=$PWD/build/gpu_check DEVICE=cuda PYTHONUNBUFFERED=1
-export PYTHONPATH=$WORK/site${PYTHONPATH:+:$PYTHONPATH}
+STAGES=(build primitives check tests sanitizer benchmark)
+declare -A needs=(
+  [build]="pip setuptools wheel" [primitives]="" [check]="" [benchmark]=""
+  [tests]="pytest xdist hypothesis einops onnx onnxruntime" [sanitizer]="pytest"
+)
+export WORK=$PWD/build/gpu_check PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+export LIMIT=540 # seconds, after which a stage is stopped
+export BENCHMARK_SECONDS=270
 LOGS=${LOGS:-$WORK/logs}
 
-# A stage may take all the time that is left, except what is reserved for the stages after it.
-TOTAL_SECONDS=470
-STAGES=(build primitives tests sanitizer benchmark)
-declare -A reserved=([build]=160 [primitives]=25 [tests]=100 [sanitizer]=55 [benchmark]=130)
-
 install() {
-  "$PYTHON" -m pip install --no-index --no-deps --no-build-isolation --disable-pip-version-check \
-    --upgrade "$@"
+  "$PYTHON" -m pip install --no-index --no-deps --no-build-isolation --disable-pip-version-check "$@"
+}
+
+# carry FOLDER FIND_TEST... installs those of the wheels in WHEELS, and puts them on the path.
+carry() {
+  local folder=$WORK/$1 wheels
+  shift
+  [[ -n ${WHEELS:-} ]] || return 0
+  mapfile -t wheels < <(find "$WHEELS/" -name '*.whl' "$@")
+  rm -rf "$folder"
+  ((${#wheels[@]} == 0)) || install --quiet --no-compile --target "$folder" "${wheels[@]}" || return
+  PYTHONPATH=$folder:$PYTHONPATH
 }
 
 all_succeed() {
   local pid status=0
   for pid in "$@"; do wait "$pid" || status=1; done
-  return $status
+  return "$status"
 }
 
 at_most() { echo $(($1 < $2 ? $1 : $2)); }
 
 build() {
-  rm -f "$WORK/built"
-  TORCH_CUDA_ARCH_LIST=$CAPABILITY LINATTN_BUILD_DIR=$WORK/cmake \
-    install --verbose --target "$WORK/site" . && touch "$WORK/built"
+  rm -rf "$WORK/site"
+  TORCH_CUDA_ARCH_LIST=$CAPABILITY install --verbose --target "$WORK/site" .
 }
 
 primitives() {
@@ -47,24 +72,34 @@ primitives() {
     (
       nvcc -std=c++20 -arch="sm_${CAPABILITY/./}" --expt-relaxed-constexpr \
         -I. -Icsrc -Itests/emulator -Itests/cpp \
-        "$source" tests/emulator/models.cpp tests/cpp/half.cpp -o "$program" &&
-        { [[ $DEVICE == cpu ]] || "$program"; } ||
-        { echo "$source failed with status $?" && false; }
+        "$source" tests/emulator/models.cpp tests/cpp/half.cpp -o "$program" || exit
+      [[ $DEVICE == cpu ]] || "$program" || { echo "$source failed with status $?" && false; }
     ) &
     pids+=($!)
   done
   all_succeed "${pids[@]}"
 }
 
-# Interrupted shortly before its time is up, pytest still reports the failures so far. It first
-# waits up to 10 s for its workers.
+check() { "$PYTHON" -m linattn.check --device "$DEVICE"; }
+
+# flash-linear-attention stays off the path, since transformers would run its kernels. Interrupted
+# shortly before its time is up, pytest still reports the failures so far, after it has waited up
+# to 10 s for its workers. A rehearsal collects the two slowest folders, but does not run them.
 tests() {
-  local files
-  mapfile -t files < <(grep -lwE 'device|gpu' tests/python/*/test_*.py)
+  local status fewer=()
+  [[ $DEVICE == cpu ]] && fewer=(--deselect=tests/python/{kernels,torch})
+  carry packages ! -name 'fla*' || return
   OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
-    timeout --signal=INT --kill-after=14 $((LIMIT > 15 ? LIMIT - 15 : 1)) \
-    "$PYTHON" -m pytest -v --device="$DEVICE" --numprocesses="$(at_most "$CORES" 12)" \
-    --dist=worksteal --continue-on-collection-errors --tb=short --durations=10 "${files[@]}"
+    timeout --signal=INT --kill-after=14 $((LIMIT - SECONDS - 15)) \
+    "$PYTHON" -m pytest -v -ra --device="$DEVICE" --numprocesses="$(at_most "$CORES" 12)" \
+    --dist=worksteal --continue-on-collection-errors --tb=short --durations=10 "${fewer[@]}" |
+    tee "$WORK/pytest.log"
+  status=$?
+  if grep -E '^SKIPPED.*(could not import|required is)' "$WORK/pytest.log"; then
+    echo "These tests did not run, for want of a package. Install it, or put its wheel in WHEELS."
+    return 1
+  fi
+  return "$status"
 }
 
 # sanitize TOOL TEST... Without torch's caching allocator, memcheck knows where each tensor ends.
@@ -79,10 +114,11 @@ sanitize() {
     sed -u "s/^/$tool: /"
 }
 
-# The tests are dealt out to several processes, a third of the cores for each tool.
+# The calls are dealt out to several processes, a third of the cores for each tool.
 sanitizer() {
   local found names tool hand hands pids=()
-  found=$("$PYTHON" -m pytest -q --collect-only --device="$DEVICE" tests/python/kernels/test_cuda.py -k every_kernel) ||
+  found=$("$PYTHON" -m pytest -q --collect-only --device="$DEVICE" \
+    tests/python/kernels/test_every_kernel.py::test_a_call_gives_finite_results) ||
     { echo "$found" && return 1; }
   mapfile -t names < <(grep :: <<<"$found")
   hands=$(at_most $(((CORES + 2) / 3)) ${#names[@]})
@@ -99,48 +135,73 @@ sanitizer() {
 }
 
 benchmark() {
-  if [[ -n ${FLA_WHEEL:-} ]]; then
-    install --quiet --target "$WORK/peers" "$FLA_WHEEL" || echo "FLA_WHEEL could not be installed."
-  fi
-  PYTHONPATH=$PYTHONPATH:$WORK/peers \
-    "$PYTHON" benchmarks/gpu.py --device "$DEVICE" --seconds $((LIMIT - SECONDS - 10))
+  local where=(--device cuda)
+  [[ $DEVICE == cpu ]] && where=(--rehearse)
+  carry peers -name 'fla*' || return
+  "$PYTHON" benchmarks/run.py "${where[@]}" --seconds "$BENCHMARK_SECONDS"
 }
 
-export -f all_succeed at_most install sanitize "${STAGES[@]}"
+export -f all_succeed at_most carry install sanitize "${STAGES[@]}"
 
-slower=1
+refuse() {
+  echo "gpu_check.sh: $*" >&2
+  exit 2
+}
+
+# check_needs STAGE... refuses unless all that these stages need is there.
+check_needs() {
+  local stage modules=(torch) programs=() program missing
+  for stage in "$@"; do
+    [[ -v needs[$stage] ]] || refuse "there is no stage '$stage', only: ${STAGES[*]}"
+    read -ra modules <<<"${modules[*]} ${needs[$stage]}"
+    [[ $stage == primitives ]] && programs+=(nvcc)
+    [[ $stage == sanitizer && $DEVICE == cuda ]] && programs+=(compute-sanitizer)
+  done
+  for program in "$PYTHON" "${programs[@]}"; do
+    command -v "$program" >/dev/null || refuse "$program is not on PATH"
+  done
+  missing=$("$PYTHON" -c 'import importlib.util, sys
+print(*sorted({name for name in sys.argv[1:] if not importlib.util.find_spec(name)}))' "${modules[@]}")
+  [[ -z $missing ]] ||
+    refuse "$PYTHON lacks: $missing. Run 'make test' to set up .venv, or name another in PYTHON."
+  [[ -z ${WHEELS:-} || -d $WHEELS ]] || refuse "WHEELS names no folder: $WHEELS"
+}
+
 if [[ ${1:-} == --rehearse ]]; then
+  export DEVICE=cpu
   shift
-  DEVICE=cpu CAPABILITY=9.0 LINATTN_CUDA=${LINATTN_CUDA:-ON} slower=5
 else
-  nvidia-smi --query-gpu=name,driver_version --format=csv,noheader || { echo "No GPU; try --rehearse" >&2; exit 2; }
-  CAPABILITY=$("$PYTHON" -c 'import torch; print(*torch.cuda.get_device_capability(), sep=".")') || exit 2
+  export DEVICE=cuda
+  nvidia-smi --query-gpu=name,driver_version --format=csv,noheader || refuse "no GPU; try --rehearse"
+fi
+(($#)) || set -- "${STAGES[@]}"
+if [[ -z ${PYTHON:-} && -x .venv/bin/python ]]; then
+  PYTHON=$PWD/.venv/bin/python LINATTN_BUILD_DIR=${LINATTN_BUILD_DIR:-$PWD/build/venv}
+fi
+export PYTHON=${PYTHON:-python3} LINATTN_BUILD_DIR=${LINATTN_BUILD_DIR:-$WORK/cmake}
+export PYTHONPATH=$WORK/site${PYTHONPATH:+:$PYTHONPATH}
+export PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
+check_needs "$@"
+
+if [[ $DEVICE == cpu ]]; then
+  CAPABILITY=9.0 # as in .ci/run, whose build can then be reused
+  LINATTN_CUDA=${LINATTN_CUDA:-ON} LIMIT=$((5 * LIMIT))
+else
+  CAPABILITY=$("$PYTHON" -c 'import torch; print(*torch.cuda.get_device_capability(), sep=".")') ||
+    refuse "torch cannot use the GPU"
   LINATTN_CUDA=ON
 fi
 CORES=$(env -u OMP_NUM_THREADS nproc)
 export CAPABILITY CORES LINATTN_CUDA
-
-(($#)) || set -- "${STAGES[@]}"
-for_later=0
-for stage in "$@"; do
-  [[ -v reserved[$stage] ]] || { echo "No stage '$stage'; there are: ${STAGES[*]}" >&2; exit 2; }
-  ((for_later += reserved[$stage]))
-done
 mkdir -p "$WORK" "$LOGS"
 
 failed=0
 for stage in "$@"; do
-  if [[ $stage != build && $stage != primitives && ! -e $WORK/built ]]; then
-    echo "== $stage needs the build; run the stage 'build' first" >&2
-    exit 1
-  fi
-  ((for_later -= reserved[$stage]))
+  [[ $stage == build || $stage == primitives || -d $WORK/site/linattn ]] ||
+    refuse "the stage '$stage' needs the stage 'build' to have passed"
   start=$SECONDS log=$LOGS/$stage.log
-  limit=$(((TOTAL_SECONDS - for_later) * slower - start))
-  ((limit > 0)) || limit=1
-  LIMIT=$limit timeout --kill-after=2 "$limit" bash -o pipefail -c "$stage" >"$log" 2>&1
+  timeout --kill-after=2 "$LIMIT" bash -o pipefail -c "$stage" >"$log" 2>&1
   status=$?
-  took=$((SECONDS - start))
   case $status in
     0) verdict=passed ;;
     124) verdict="RAN OUT OF TIME" ;;
@@ -152,7 +213,7 @@ for stage in "$@"; do
   elif ((status != 0)); then
     tail -n 60 "$log"
   fi
-  echo "== $stage $verdict on $DEVICE after $took s of $limit; log: $log"
+  echo "== $stage $verdict on $DEVICE after $((SECONDS - start)) s; log: $log"
   ((status == 0)) || failed=1
   [[ $status != 0 && $stage == build ]] && break
 done

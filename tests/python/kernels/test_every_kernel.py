@@ -1,0 +1,106 @@
+"""Small calls that launch every instance of every CUDA kernel, for compute-sanitizer to watch.
+
+They run no reference, whose launches the sanitizer would have to follow too.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from contract import BF16, F16, F32, F64
+
+import linattn
+from linattn.check import _operators as operators
+from linattn.check._cases import packed
+from linattn.check._measure import Case, run_kernels
+
+
+def cases(names, *dtypes_and_sizes, length=100):
+    """Two packed sequences of one head, for each operator and each pair of dtype and size."""
+    return [
+        Case(getattr(operators, name), dtype, size, length, heads=1, variant=packed)
+        for name in names.split()
+        for dtype, size in dtypes_and_sizes
+    ]
+
+
+# The sweeps have an instance for each 64 channels of a head.
+BF16_WIDTHS = [(BF16, size) for size in (64, 128, 153, 256)]
+F16_WIDTHS = [(F16, size) for size in (20, 72, 192, 250)]
+TENSOR_CORE_WIDTHS = [(BF16, 48), (BF16, 128), (F16, 64), (F16, 72)]
+SPLIT = 300  # two sequences of this length are split into segments
+
+CASES = [
+    # fused
+    *cases("linear_attention", *TENSOR_CORE_WIDTHS, length=SPLIT),
+    # staged
+    *cases("retention attention_with_token_decay", *BF16_WIDTHS, *F16_WIDTHS),
+    *cases("gated_delta_rule rwkv7", *BF16_WIDTHS, *F16_WIDTHS),
+    *cases("gla kda", *BF16_WIDTHS, (F16, 40)),
+    *cases("attention_with_channel_decay", (BF16, 72), (F16, 40)),
+    # With this many heads, all four warps of a sweep's block have columns.
+    Case(operators.gated_delta_rule, BF16, 128, length=40, heads=34, batch=1),
+    # general, with its arrays in shared memory and in the workspace
+    *cases("attention_with_channel_decay", (F32, 20), (F64, 5), length=SPLIT),
+    *cases("linear_attention", (F32, 200), (F16, 264), length=30),
+    *cases("kda rwkv7", (F32, 24), (F32, 200), (F64, 5), length=30),
+    # non-causal: fused, staged and general
+    Case(operators.non_causal_attention, BF16, 64, length=70, batch=1),
+    Case(operators.non_causal_attention, BF16, 153, length=70, batch=1),
+    Case(operators.non_causal_attention, F32, 20, length=70, batch=1),
+    # the window, on tensor cores and in general
+    *cases("windowed_attention", *TENSOR_CORE_WIDTHS, length=200),
+    *cases("windowed_attention", (BF16, 20), (F32, 136), (F64, 5)),
+    # the convolution, with four channels to a thread and with one
+    *cases("causal_conv1d", (F32, 8), (BF16, 132), (F16, 8)),
+    *cases("causal_conv1d", (F32, 5), (BF16, 5), (F16, 5), (F64, 5)),
+    # the diagonal scans, which a GPU splits at this length
+    *cases("selective_scan gated_scan rwkv4", (BF16, 132), (F64, 5)),
+]
+
+
+def with_values_first(state):
+    """The same state, with each [K, V] matrix stored as [V, K]."""
+    if isinstance(state, linattn.WindowState):
+        return state
+    return operators.map_state(lambda x: x.mT.contiguous().mT if x.dim() == 4 else x, state)
+
+
+def launch(case, device):
+    """Every result of a forward pass, a backward pass, and a step on each layout of the state."""
+    operator = case.draw()
+    run = run_kernels(operator, torch.device(device))
+    results = [run.out, *run.gradients.values()]
+    if operator.step is not None:
+        token = {name: x[:, :1].to(device) for name, x in operator.tokens.items()}
+        weights = {name: x.to(device) for name, x in operator.weights.items()}
+        slots = torch.arange(case.batch).flip(0).to(device)
+        state = operators.map_state(torch.Tensor.detach, run.state)
+        for pool in (state, with_values_first(state)):
+            results.append(operator.step(pool, token, weights, slots=slots))
+            results += operators.state_parts(pool)
+    return results
+
+
+@pytest.mark.beyond_emulation
+@pytest.mark.parametrize("case", CASES, ids=lambda case: re.sub(r"\W+", "-", str(case)))
+def test_a_call_gives_finite_results(device, case):
+    assert all(x.cpu().isfinite().all() for x in launch(case, device))
+
+
+def kernels_in(library):
+    """The names under which a library registers its kernels with the CUDA runtime."""
+    names = re.findall(rb"(?<=\0)_ZN7linattn4cuda\w+_kernel\w+(?=\0)", library.read_bytes())
+    return {torch._C._demangle(name.decode()) for name in names}
+
+
+def test_the_calls_launch_every_kernel_of_the_library(device):
+    if device != "cuda":
+        pytest.skip("needs a GPU")
+    built = kernels_in(Path(linattn.cmake_prefix_path, "lib", "liblinattn.so"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for case in CASES:
+            launch(case, device)
+    assert built
+    assert built - {event.name for event in profile.events()} == set()
