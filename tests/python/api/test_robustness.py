@@ -120,8 +120,15 @@ def error_of(op, given):
     return None
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("rule", ["plain", "constant", "delta+channel"])
+def rules_of(name):
+    """The rules for which `well_formed` gives this operator different arguments."""
+    taken = {x.name for x in getattr(OPS, name).default._schema.arguments}
+    if taken & {"log_decay", "beta", "normalize", "activation", "centre", "kv"}:
+        return ["plain", "constant", "delta+channel"]
+    return ["plain", "constant"] if "slots" in taken else ["plain"]
+
+
+@pytest.mark.parametrize(("name", "rule"), [(x, rule) for x in NAMES for rule in rules_of(x)])
 def test_a_spoiled_call_is_refused_for_its_fault_or_is_well_formed(name, rule):
     op = getattr(OPS, name)
     good = well_formed(op, rule)
@@ -202,6 +209,7 @@ def allocated_bytes():
     return heap.uordblks + heap.hblkhd + 16 * sys.getallocatedblocks()
 
 
+@pytest.mark.extended
 def test_memory_stays_flat_over_100_000_calls():
     inputs = tokens((1, 2, 1, 8), "cpu")
     options = gates("token", inputs)

@@ -175,6 +175,7 @@ def test_strided_masks_offsets_and_states(device):
 
 @single_and_half
 @pytest.mark.beyond_emulation
+@pytest.mark.extended
 def test_more_heads_than_a_grid_axis_holds(device, dtype):
     check(tokens((10923, 6, 2, 16), device, dtype), is_causal=True)
 

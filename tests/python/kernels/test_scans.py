@@ -163,7 +163,7 @@ def test_a_hard_reset_forgets_even_a_spike(device, reset):
 
 @every_scan
 @thread_counts(5)
-@pytest.mark.parametrize("log_decay", [-2e-8, -1e-4])
+@pytest.mark.parametrize("log_decay", [pytest.param(-2e-8, marks=pytest.mark.extended), -1e-4])
 def test_a_long_memory_keeps_the_bounds(device, op, threads, count, log_decay):
     """With five threads, the CPU splits the sequence too."""
     inputs = with_log_decay(op, op.draw(device, **SPLIT, planes=1), log_decay)

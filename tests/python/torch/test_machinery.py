@@ -126,6 +126,7 @@ def test_compile_with_dynamic_lengths(device):
             assert_same(compiled, model, arguments(length, device))
 
 
+@pytest.mark.extended
 def test_compiled_autograd(device):
     model = Model().to(device)
 

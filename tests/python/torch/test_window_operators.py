@@ -124,7 +124,17 @@ def test_the_layer_with_sinks_and_packing(how, feature_map):
     assert_within(torch.cat([out, last], 1), expected, 1e-5)
 
 
-@pytest.mark.parametrize("how", ["eager", "script", "compile", "export", "vmap", "autocast"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "eager",
+        "script",
+        pytest.param("compile", marks=pytest.mark.extended),
+        "export",
+        "vmap",
+        "autocast",
+    ],
+)
 def test_the_layer(how, tmp_path):
     layer = WindowedAttention(16, 2, window=5, num_kv_heads=1, feature_map=Learned(1, 8, 6))
     x, mask = torch.randn(2, 40, 16), torch.rand(2, 40) < 0.2
