@@ -9,6 +9,16 @@ set(INSTALL_GTEST OFF)
 set(BUILD_GMOCK OFF)
 FetchContent_MakeAvailable(GTest)
 
+# Adds the program ${name}_test, of these sources, as a test that `make test` leaves to
+# `make test-extended`: the target `extended` builds it, and the label `extended` selects it.
+add_custom_target(extended)
+function(linattn_extended_test name)
+  add_executable(${name}_test EXCLUDE_FROM_ALL ${ARGN})
+  add_dependencies(extended ${name}_test)
+  add_test(NAME ${name} COMMAND ${name}_test)
+  set_tests_properties(${name} PROPERTIES LABELS extended)
+endfunction()
+
 # With a call for each check, the unrolled kernels compile a third faster than with inline checks.
 set(LINATTN_ASAN_CALLS $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
 

@@ -3,43 +3,28 @@ target_include_directories(linattn_emulator PUBLIC . PRIVATE ../cpp)
 target_link_libraries(linattn_emulator PUBLIC linattn_core)
 target_compile_options(linattn_emulator PRIVATE -O3 -fcf-protection=none)
 
-set_source_files_properties(${LINATTN_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
-
-# The CUDA back end's own sources, compiled for the host with these flags.
-function(linattn_emulated_kernels target)
-  add_library(${target} STATIC ${LINATTN_CUDA_SOURCES})
-  target_include_directories(${target} BEFORE PUBLIC include)
-  target_link_libraries(${target} PUBLIC linattn_emulator)
-  target_compile_options(${target} PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas ${ARGN})
-  target_link_options(${target} PUBLIC ${ARGN})
-endfunction()
-
-linattn_emulated_kernels(emulated_plain -O2)
-linattn_emulated_kernels(emulated_address -O1 -g1 -fsanitize=address,alignment,bounds -fno-sanitize-recover=all
-  ${LINATTN_ASAN_CALLS})
-linattn_emulated_kernels(emulated_thread -O1 -g1 -fsanitize=thread)
-
-foreach(sanitizer IN ITEMS address thread)
-  add_executable(emulator_${sanitizer}_test backends.cpp faults_test.cpp)
-  target_link_libraries(emulator_${sanitizer}_test PRIVATE emulated_${sanitizer} linattn_contract)
-  add_test(NAME emulator_${sanitizer} COMMAND emulator_${sanitizer}_test)
-endforeach()
-# After a plain fork, ThreadSanitizer reports races between fibers that have none.
-set_tests_properties(emulator_thread PROPERTIES COST 200  # the longest, so it starts first
-  ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;GTEST_DEATH_TEST_STYLE=threadsafe")
-
-foreach(subject IN ITEMS panels primitives split_tiles tiles)
-  set_source_files_properties(../cuda/${subject}_test.cu PROPERTIES LANGUAGE CXX)
-  add_executable(emulated_${subject}_test ../cuda/${subject}_test.cu)
-  target_include_directories(emulated_${subject}_test PRIVATE ../cpp)
-  target_link_libraries(emulated_${subject}_test PRIVATE emulated_address)
-  add_test(NAME emulated_${subject} COMMAND emulated_${subject}_test)
-endforeach()
-
 add_executable(emulator_models_test models_test.cpp)
 target_include_directories(emulator_models_test PRIVATE ../cpp)
 target_link_libraries(emulator_models_test PRIVATE linattn_emulator GTest::gtest_main)
 add_test(NAME emulator_models COMMAND emulator_models_test)
+
+set_source_files_properties(${LINATTN_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
+
+# The CUDA back end's own sources, compiled for the host with these flags. They take longer to
+# compile than to run, so -O2 would lose time.
+function(linattn_emulated_kernels target)
+  add_library(${target} STATIC EXCLUDE_FROM_ALL ${LINATTN_CUDA_SOURCES})
+  target_include_directories(${target} BEFORE PUBLIC include)
+  target_link_libraries(${target} PUBLIC linattn_emulator)
+  target_compile_options(${target} PUBLIC -O1 -fno-strict-aliasing -Wno-unknown-pragmas ${ARGN})
+  target_precompile_headers(${target} PRIVATE
+    <algorithm> <array> <cmath> <functional> <map> <span> <stdexcept> <string>)
+endfunction()
+
+linattn_emulated_kernels(emulated_plain)
+add_executable(emulator_plain_test backends.cpp faults_test.cpp)
+target_link_libraries(emulator_plain_test PRIVATE emulated_plain linattn_contract)
+add_test(NAME emulator_plain COMMAND emulator_plain_test)
 
 if(LINATTN_PYTHON)
   add_library(emulated_backend MODULE torch_backend.cpp)
@@ -48,5 +33,29 @@ if(LINATTN_PYTHON)
     COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
       --numprocesses=auto --maxprocesses=4 --dist=worksteal
       --emulator=$<TARGET_FILE:emulated_backend> tests/python/kernels)
-  set_tests_properties(emulator_pytest PROPERTIES COST 100)
+  set_tests_properties(emulator_pytest PROPERTIES COST 100)  # the longest, so it starts first
 endif()
+
+# Accesses out of bounds, in the contract and in the tests of the tiles.
+set(sanitizers -fsanitize=address,alignment,bounds -fno-sanitize-recover=all)
+linattn_emulated_kernels(emulated_address -g1 ${sanitizers} ${LINATTN_ASAN_CALLS})
+target_link_options(emulated_address INTERFACE ${sanitizers})
+linattn_extended_test(emulator_address backends.cpp faults_test.cpp)
+target_link_libraries(emulator_address_test PRIVATE emulated_address linattn_contract)
+
+foreach(subject IN ITEMS panels primitives split_tiles tiles)
+  set_source_files_properties(../cuda/${subject}_test.cu PROPERTIES LANGUAGE CXX)
+  linattn_extended_test(emulated_${subject} ../cuda/${subject}_test.cu)
+  target_include_directories(emulated_${subject}_test PRIVATE ../cpp)
+  target_link_libraries(emulated_${subject}_test PRIVATE emulated_address)
+endforeach()
+
+# Races within a block. An inlined memcpy, memmove or memset would hide its accesses.
+linattn_emulated_kernels(emulated_thread -g1 -fsanitize=thread
+  -fno-builtin-memcpy -fno-builtin-memmove -fno-builtin-memset)
+linattn_extended_test(emulator_thread backends.cpp faults_test.cpp)
+target_link_libraries(emulator_thread_test PRIVATE emulated_thread linattn_contract)
+target_link_options(emulator_thread_test PRIVATE -fsanitize=thread)
+# After a plain fork, ThreadSanitizer reports races between fibers that have none.
+set_tests_properties(emulator_thread PROPERTIES COST 200
+  ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;GTEST_DEATH_TEST_STYLE=threadsafe")

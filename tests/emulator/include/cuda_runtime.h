@@ -1,6 +1,9 @@
 // Stands in for the toolkit's header: as much of CUDA as the kernels and their launchers use.
 // __shared__ is left out on purpose, since kernels take all shared memory from
 // ptx::shared_memory().
+//
+// The race detectors see a memcpy only if it stays a call, so their build inlines none. Here and in
+// ptx.cuh, __builtin_memcpy keeps the copies between a thread's registers inline.
 #pragma once
 
 #include <bit>
@@ -28,10 +31,10 @@ T __shfl_sync(unsigned lanes, T x, int source_lane) {
   namespace emulator = linattn::emulator;
   if (lanes != ~0U) emulator::fail("only shuffles of a whole warp are emulated");
   emulator::Registers& registers = *emulator::thread->registers;
-  std::memcpy(&registers.shuffled, &x, sizeof x);
+  __builtin_memcpy(&registers.shuffled, &x, sizeof x);
   registers.source_lane = source_lane;
   emulator::execute_with_warp(emulator::model_shuffle);
-  std::memcpy(&x, &registers.shuffled, sizeof x);
+  __builtin_memcpy(&x, &registers.shuffled, sizeof x);
   return x;
 }
 

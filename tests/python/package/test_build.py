@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from setuptools import find_packages
 
 import linattn
 
@@ -35,6 +36,7 @@ def test_build_info():
     assert capability in INFO["supported_cpu_isas"] or not capability.startswith("avx")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("isa", NARROWER_ISAS)
 def test_the_contract_holds_on_every_instruction_set(isa):
     chosen = "attention and not (properties or million or rule_split or window)"
@@ -89,10 +91,11 @@ def test_pip_cmake_and_the_module_give_one_version():
 
 
 def test_every_subpackage_is_shipped():
+    """setuptools leaves out a folder without an __init__.py, which works in a checkout."""
     source = ROOT / "python"
-    found = {".".join(x.parent.relative_to(source).parts) for x in source.rglob("__init__.py")}
-    assert "linattn.onnx" in found
-    assert {x for x in found if f'"{x}"' not in (ROOT / "pyproject.toml").read_text()} == set()
+    folders = {".".join(x.parent.relative_to(source).parts) for x in source.rglob("*.py")}
+    assert "linattn.onnx" in folders
+    assert folders == set(find_packages(source))
 
 
 @pytest.mark.skipif(INFO["cuda"], reason="this build has the CUDA kernels")

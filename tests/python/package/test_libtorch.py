@@ -21,20 +21,20 @@ def run(*command):
 
 
 def build(source, target, folder):
-    run(
-        "cmake", "-S", source, "-B", folder, f"-DCMAKE_PREFIX_PATH={linattn.cmake_prefix_path}",
-        "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--as-needed",
-    )  # fmt: skip
+    prefix = f"-DCMAKE_PREFIX_PATH={linattn.cmake_prefix_path}"
+    run("cmake", "-S", source, "-B", folder, prefix, "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--as-needed")
     run("cmake", "--build", folder, "--target", target)
     assert not re.search("libpython|libtorch_python", run("ldd", folder / target))
     return folder / target
 
 
+@pytest.mark.extended
 def test_training_and_decoding_without_python(tmp_path):
     program = build(EXAMPLE, "train_and_decode", tmp_path)
     assert "decoded and parallel outputs differ by" in run(program)
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_program_without_our_headers_finds_the_operators(tmp_path):
     assert "#include <linattn" not in (EXAMPLE / "run_saved.cpp").read_text()
@@ -43,21 +43,21 @@ def test_a_program_without_our_headers_finds_the_operators(tmp_path):
     assert run(program, tmp_path / "model.pt") == "the same output as in Python\n"
 
 
+@pytest.mark.extended
 def test_a_saved_language_model_generates_pythons_text(tmp_path):
     prompt, text, model = "A café ", tmp_path / "text.txt", tmp_path / "model.pt2"
     # Words in a random order, so that the sample depends on the seed and on the states.
     words = ["state ", "stays ", "token ", "tokens ", prompt]
     text.write_text("".join(words[i] for i in torch.randint(len(words), (1000,))), "utf-8")
-    printed = run(
-        sys.executable, ROOT / "examples" / "train_lm.py", text, "--layer", "gated_deltanet",
-        "--steps", "30", "--device", "cpu", "--prompt", prompt, "--save", model,
-    )  # fmt: skip
+    train = [sys.executable, ROOT / "examples" / "train_lm.py", text, "--layer", "gated_deltanet"]
+    printed = run(*train, "--steps", "30", "--device", "cpu", "--prompt", prompt, "--save", model)
     generated = run(build(EXAMPLE, "generate", tmp_path), model, prompt)
     assert len(generated) > 350
     assert set(words) <= set(re.findall("|".join(words), generated))
     assert f"\n\n{generated}\nHeld-out" in printed
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "cpp")], ids=lambda x: x.name)
 def test_the_docs_programs_run(page, tmp_path):
     (linking,) = blocks(ROOT / "docs" / "cpp.md", "cmake")

@@ -44,12 +44,12 @@ inline float reciprocal(float x) { return emulator::model_reciprocal(x); }
 template <emulator::Model kModel>
 void mma(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
   emulator::Registers& registers = *emulator::thread->registers;
-  std::memcpy(registers.a, a, sizeof a);
+  __builtin_memcpy(registers.a, a, sizeof a);
   registers.b[0] = b0;
   registers.b[1] = b1;
-  std::memcpy(registers.sums, d, sizeof registers.sums);
+  __builtin_memcpy(registers.sums, d, sizeof registers.sums);
   emulator::execute_with_warp(kModel);
-  std::memcpy(d, registers.sums, sizeof registers.sums);
+  __builtin_memcpy(d, registers.sums, sizeof registers.sums);
 }
 inline constexpr auto mma_bf16 = mma<emulator::model_mma_bf16>;
 inline constexpr auto mma_f16 = mma<emulator::model_mma_f16>;
@@ -62,7 +62,7 @@ void ldmatrix(std::uint32_t (&to)[4], const void* row) {
   registers.address = reinterpret_cast<std::uintptr_t>(row);
   for (int i = 0; i < 4; ++i) registers.a[i] = static_cast<const std::uint32_t*>(row)[i];
   emulator::execute_with_warp(kModel);
-  std::memcpy(to, registers.a, sizeof to);
+  __builtin_memcpy(to, registers.a, sizeof to);
 }
 inline constexpr auto load_matrices = ldmatrix<emulator::model_load_matrices>;
 inline constexpr auto load_matrices_transposed = ldmatrix<emulator::model_load_matrices_transposed>;
