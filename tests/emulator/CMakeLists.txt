@@ -59,3 +59,14 @@ target_link_options(emulator_thread_test PRIVATE -fsanitize=thread)
 # After a plain fork, ThreadSanitizer reports races between fibers that have none.
 set_tests_properties(emulator_thread PROPERTIES COST 200
   ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;GTEST_DEATH_TEST_STYLE=threadsafe")
+
+# Races between blocks: the same kernels, with block_races.cpp for ThreadSanitizer's runtime.
+add_library(block_races OBJECT EXCLUDE_FROM_ALL block_races.cpp)
+target_link_libraries(block_races PRIVATE linattn_emulator)
+target_compile_options(block_races PRIVATE -O3)
+target_link_options(block_races INTERFACE -no-pie LINKER:--wrap=memcpy,--wrap=memmove,--wrap=memset)
+linattn_extended_test(emulator_block_races backends.cpp block_races_test.cpp)
+target_link_libraries(emulator_block_races_test PRIVATE block_races emulated_thread linattn_contract)
+# With offsets that decrease, blocks may well write the same token, and the result is unspecified.
+set_tests_properties(emulator_block_races PROPERTIES
+  ENVIRONMENT "GTEST_FILTER=-Contract.WrongOffsetsStayInBounds/*")

@@ -11,6 +11,7 @@
 namespace linattn::emulator {
 
 Settings settings;
+std::uint64_t launch_count = 0;
 Thread* thread = nullptr;
 Dimension blockIdx, blockDim, gridDim;
 std::span<std::byte> shared;
@@ -80,6 +81,7 @@ void chain_lanes(EmulatedWarp& warp, unsigned first_thread, Fiber& scheduler) {
     Lane& self = warp.lanes[lane];
     self.index = first_thread + lane;
     self.registers = &warp.registers[lane];
+    self.stack = self.fiber.stack();
     self.next = following != nullptr ? &following->fiber : &scheduler;
     self.next_thread = following;
     self.runs_first = i == 0;
@@ -121,6 +123,7 @@ void run_grid(unsigned blocks, unsigned threads, std::size_t shared_bytes,
     if (!warps[w]) warps[w] = std::make_unique<EmulatedWarp>();
     chain_lanes(*warps[w], w * kLanes, scheduler);
   }
+  ++launch_count;
   running_kernel = &kernel;
   constexpr std::align_val_t kAlignment{128};
   gridDim.x = blocks;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <limits>
 #include <span>
@@ -37,6 +38,7 @@ struct Thread {
   std::array<Copy, 64> copies = {};  // cp.async that have not landed
   int copy_count = 0;
   int open_group = 0;
+  std::span<const std::byte> stack;
 };
 
 struct Dimension {
@@ -44,8 +46,10 @@ struct Dimension {
   unsigned x;
 };
 
+extern std::uint64_t launch_count;  // includes the running launch
+
 // Those that are running.
-extern Thread* thread;
+extern Thread* thread;  // null in host code
 extern Dimension blockIdx, blockDim, gridDim;
 extern std::span<std::byte> shared;  // starts as NaN
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <vector>
 
 // Saves the running stack's pointer, and continues on another stack.
@@ -23,6 +24,8 @@ class Fiber {
     }
   }
   static void entered();
+
+  std::span<const std::byte> stack() const { return memory_; }
 
  private:
   static bool has_sanitizer();
