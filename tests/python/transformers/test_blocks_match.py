@@ -33,9 +33,12 @@ def pair(name):
     models, common = transformers.models, {"hidden_size": E, "num_hidden_layers": 1}
     if name == "qwen3_5":
         config = transformers.Qwen3_5TextConfig(
-            **common, linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8,
+            **common,
+            linear_num_key_heads=2,
+            linear_num_value_heads=4,
+            linear_key_head_dim=8,
             linear_value_head_dim=12,
-        )  # fmt: skip
+        )
         theirs = models.qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet(config, 0)
         return theirs, BLOCKS["delta"](), dict
     if name == "kimi_linear":

@@ -170,9 +170,13 @@ def test_the_stored_format(tmp_path):
     converted(softmax_layers=[0]).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     assert config["linattn"] == {
-        "version": 1, "window": 5, "sinks": 2, "num_features": 6,
-        "layers": {"1": [4, 2, 8]}, "modules": {"1": "model.layers.1.self_attn"},
-    }  # fmt: skip
+        "version": 1,
+        "window": 5,
+        "sinks": 2,
+        "num_features": 6,
+        "layers": {"1": [4, 2, 8]},
+        "modules": {"1": "model.layers.1.self_attn"},
+    }
     assert load(tmp_path, dtype="float64").model.layers[1].self_attn.linattn.key_mean.itemsize == 8
     config["linattn"]["version"] = 2
     (tmp_path / "config.json").write_text(json.dumps(config))
