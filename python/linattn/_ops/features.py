@@ -40,9 +40,9 @@ def map_features(
 
     ``normalize`` says that the output is divided by the sum of these features' products alone.
     """
+    if not isinstance(feature_map, (Exponential, SeparateMaps)):
+        return feature_map(query), feature_map(key), eps
     query, key = _apply(feature_map, query, to_keys=False), map_keys(feature_map, key)
-    if not isinstance(feature_map, Exponential | SeparateMaps):
-        return query, key, eps
     return round_features(query, key, like, normalize and isinstance(feature_map, Exponential), eps)
 
 

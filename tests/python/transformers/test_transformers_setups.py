@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny_models import make_model, tokens
+from contract import assert_within
+from tiny_models import make_model, make_pair, packed, tokens
 
 from linattn.integrations.transformers import accelerate, compare, fit, linearize, load
 
@@ -42,3 +43,12 @@ def test_accelerate_needs_the_kernels_package(monkeypatch):
     monkeypatch.setattr(transformers.utils, "is_kernels_available", lambda: False)
     with pytest.raises(ImportError, match="needs the kernels package"):
         accelerate(model)
+
+
+def test_indexed_attention_refuses_packed_documents_before_5_26(monkeypatch):
+    ours, theirs = make_pair("glm5_next_text")
+    monkeypatch.setattr("transformers.__version__", "5.25.1")
+    batch, expected = packed(theirs, [[7]], "seq_idx")
+    assert_within(ours(**batch).logits, expected, 1e-5)
+    with pytest.raises(ValueError, match=r"indexed attention needs transformers 5\.26"):
+        ours(**packed(theirs, [[4, 3]], "seq_idx")[0])

@@ -3,10 +3,17 @@
 _OLDEST = (5, 25)  # also in pyproject.toml
 
 
+def installed_version() -> tuple[int, ...]:
+    """The major and minor version of ``transformers``."""
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
 def require_transformers() -> None:
     import transformers
 
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+    if installed_version() < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))
         raise ImportError(
             f"linattn needs transformers {oldest} or newer, but {transformers.__version__} is "
