@@ -13,7 +13,7 @@ from linattn._core.checks import as_floats
 from linattn._core.dtypes import autocast_dtype, without_autocast
 from linattn._core.torchscript import scripted_as
 from linattn._ops import scriptable
-from linattn._ops.features import Exponential, FeatureMap, attention_arguments
+from linattn._ops.features import Exponential, FeatureMap, exponential_arguments, plain_arguments
 from linattn._ops.states import State
 
 _attention = torch.ops.linattn.linear_attention.default
@@ -27,13 +27,11 @@ def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     return state[0], state[1]
 
 
-def _with_callable_map(
+def _with_exponential_map(
     call: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *state: Any, **options: Any
 ) -> Any:
     """Apply the feature map, and make ``call``, a public function, again on the features."""
-    tokens, mapped = attention_arguments(query, key, value, options)
-    if not isinstance(options["feature_map"], Exponential):
-        return call(*tokens, *state, **mapped)
+    tokens, mapped = exponential_arguments(query, key, value, options)
     dtype = autocast_dtype(value)
     with without_autocast(query):
         result = call(*tokens, *state, **mapped)
@@ -82,8 +80,8 @@ def linear_attention(
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
         eps, scale = as_floats(eps=eps, scale=scale)
-    if not isinstance(feature_map, str):
-        return _with_callable_map(
+    if isinstance(feature_map, Exponential):
+        return _with_exponential_map(
             linear_attention,
             query,
             key,
@@ -98,6 +96,7 @@ def linear_attention(
             log_decay=log_decay,
             beta=beta,
         )
+    query, key, feature_map = plain_arguments(query, key, feature_map, key_padding_mask, cu_seqlens)
     if key_padding_mask is None and cu_seqlens is None and log_decay is None and beta is None:
         # Converting defaults would take a fifth of a tiny call's time.
         if scale is None and eps == 1e-6 and normalize is True and feature_map == "elu":
@@ -149,8 +148,8 @@ def linear_attention_with_state(
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
         eps, scale = as_floats(eps=eps, scale=scale)
-    if not isinstance(feature_map, str):
-        return _with_callable_map(
+    if isinstance(feature_map, Exponential):
+        return _with_exponential_map(
             linear_attention_with_state,
             query,
             key,
@@ -165,6 +164,7 @@ def linear_attention_with_state(
             log_decay=log_decay,
             beta=beta,
         )
+    query, key, feature_map = plain_arguments(query, key, feature_map, key_padding_mask, cu_seqlens)
     kv, z = (None, None) if state is None else _unpack(state)
     out, kv, z = _attention_with_state(
         query,
@@ -216,8 +216,8 @@ def decode_step(
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
         eps, scale = as_floats(eps=eps, scale=scale)
-    if not isinstance(feature_map, str):
-        return _with_callable_map(
+    if isinstance(feature_map, Exponential):
+        return _with_exponential_map(
             decode_step,
             query,
             key,
@@ -232,6 +232,7 @@ def decode_step(
             beta=beta,
             slots=slots,
         )
+    query, key, feature_map = plain_arguments(query, key, feature_map, key_padding_mask, None)
     kv, z = _unpack(state)
     return _decode_step(
         query,

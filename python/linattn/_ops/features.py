@@ -70,31 +70,40 @@ def round_features(
     return query.to(dtype), key.to(dtype), eps
 
 
-def attention_arguments(
-    query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
-) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
-    """The tokens and options of linear attention, with its callable map applied.
-
-    After an :class:`Exponential` they have their final dtypes, and autocast must be off for the
-    operator, which would round the features.
-    """
-    feature_map = options["feature_map"]
+def plain_arguments(
+    query: Tensor,
+    key: Tensor,
+    feature_map: FeatureMap,
+    key_padding_mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor, str]:
+    """The query, key and ``feature_map`` of the attention operator, for a map that is a name or
+    any callable but an :class:`Exponential`."""
+    if isinstance(feature_map, str):
+        return query, key, feature_map
     if not callable(feature_map):
         raise TypeError(f"linattn: feature_map must be a name or a callable, got {feature_map!r}")
+    query, key = zero_ignored(query, key, key_padding_mask, cu_seqlens)
+    return *map_features(feature_map, query, key, query, False, 0.0)[:2], "identity"
+
+
+def exponential_arguments(
+    query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
+    """The tokens and options of linear attention, with its :class:`Exponential` applied.
+
+    They have their final dtypes, so autocast must be off for the operator.
+    """
     query, key = zero_ignored(query, key, options["key_padding_mask"], options.get("cu_seqlens"))
-    options = options | {"feature_map": "identity"}
-    is_exponential = isinstance(feature_map, Exponential)
-    if is_exponential:
-        value = autocast(value)
-        for name, x in (("query", query), ("key", key)):
-            if (dtype := autocast(x.new_empty(0)).dtype) != value.dtype:
-                raise TypeError(
-                    f"linattn: {name} must have value's dtype, {value.dtype}, got {dtype}"
-                )
-        for name in ("log_decay", "beta"):
-            if (gates := autocast_gates(options[name])) is not None:
-                options[name] = widen(gates) if value.dtype == torch.float16 else gates
-    query, key, options["eps"] = map_features(
-        feature_map, query, key, value, options["normalize"], options["eps"]
+    value = autocast(value)
+    for name, x in (("query", query), ("key", key)):
+        if (dtype := autocast(x.new_empty(0)).dtype) != value.dtype:
+            raise TypeError(f"linattn: {name} must have value's dtype, {value.dtype}, got {dtype}")
+    query, key, eps = map_features(
+        options["feature_map"], query, key, value, options["normalize"], options["eps"]
     )
-    return (query, key, value.to(query.dtype) if is_exponential else value), options
+    options = options | {"feature_map": "identity", "eps": eps}
+    for name in ("log_decay", "beta"):
+        if (gates := autocast_gates(options[name])) is not None:
+            options[name] = widen(gates) if value.dtype == torch.float16 else gates
+    return (query, key, value.to(query.dtype)), options

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from linattn._core.checks import check_constants
 from linattn._core.dtypes import autocast, autocast_dtype, autocast_gates
-from linattn._ops.features import Exponential, FeatureMap, attention_arguments
+from linattn._ops.features import Exponential, FeatureMap, exponential_arguments, plain_arguments
 from linattn.distributed import _ranks
 
 
@@ -45,7 +45,7 @@ def linear_attention(
         raise ValueError(f"linattn: group must include this process, rank {dist.get_rank()}")
     try:
         check_constants(eps=eps, scale=scale)
-        dtype, tokens = autocast_dtype(value), (query, key, value)
+        dtype = autocast_dtype(value)
         options: dict[str, Any] = {
             "feature_map": feature_map,
             "normalize": normalize,
@@ -53,10 +53,13 @@ def linear_attention(
             "scale": scale,
         }
         options |= {"key_padding_mask": key_padding_mask, "log_decay": log_decay, "beta": beta}
-        if not isinstance(feature_map, str):
-            tokens, options = attention_arguments(query, key, value, options)
-        if not isinstance(feature_map, Exponential):  # autocast passes over the private operator
-            tokens = (autocast(tokens[0]), autocast(tokens[1]), autocast(value))
+        if isinstance(feature_map, Exponential):
+            tokens, options = exponential_arguments(query, key, value, options)
+        else:
+            q, k, options["feature_map"] = plain_arguments(
+                query, key, feature_map, key_padding_mask, None
+            )
+            tokens = (autocast(q), autocast(k), autocast(value))  # as the public operator would
             options |= {"log_decay": autocast_gates(log_decay), "beta": autocast_gates(beta)}
         per_key = {name: options.pop(name) for name in ("key_padding_mask", "log_decay", "beta")}
         _check(*tokens, is_causal, options, per_key)
