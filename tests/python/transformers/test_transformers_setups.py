@@ -47,8 +47,17 @@ def test_accelerate_needs_the_kernels_package(monkeypatch):
 
 def test_indexed_attention_refuses_packed_documents_before_5_26(monkeypatch):
     ours, theirs = make_pair("glm5_next_text")
-    monkeypatch.setattr("transformers.__version__", "5.25.1")
+    monkeypatch.setattr("transformers.utils.__version__", "5.25.1")
     batch, expected = packed(theirs, [[7]], "seq_idx")
     assert_within(ours(**batch).logits, expected, 1e-5)
     with pytest.raises(ValueError, match=r"indexed attention needs transformers 5\.26"):
         ours(**packed(theirs, [[4, 3]], "seq_idx")[0])
+
+
+@torch.no_grad()
+def test_the_check_of_that_version_compiles():
+    ours, theirs = make_pair("qwen4_text")
+    batch, expected = packed(theirs, [[7], [7]], "position_ids")
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    assert_within(compiled(**batch, use_cache=False).logits, expected, 1e-5)

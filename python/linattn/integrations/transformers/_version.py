@@ -3,17 +3,10 @@
 _OLDEST = (5, 25)  # also in pyproject.toml
 
 
-def installed_version() -> tuple[int, ...]:
-    """The major and minor version of ``transformers``."""
-    import transformers
-
-    return tuple(map(int, transformers.__version__.split(".")[:2]))
-
-
 def require_transformers() -> None:
     import transformers
 
-    if installed_version() < _OLDEST:
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))
         raise ImportError(
             f"linattn needs transformers {oldest} or newer, but {transformers.__version__} is "
@@ -31,3 +24,10 @@ def require_kernels() -> None:
             "linattn needs the kernels package, in the version that transformers requires. "
             "Run: pip install transformers"
         )
+
+
+def indexer_reads_documents() -> bool:
+    """Before 5.26, indexed attention selects its keys across packed documents."""
+    from transformers.utils import __version__  # torch.compile cannot import the lazy root module
+
+    return not __version__.startswith("5.25.")

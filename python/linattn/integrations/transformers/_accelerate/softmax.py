@@ -14,7 +14,7 @@ from linattn._core.documents import Documents
 
 from .._calls.arguments import model_tokens
 from .._calls.caches import find_cache, uses_cache
-from .._version import installed_version
+from .._version import indexer_reads_documents
 
 _WITHOUT_SOFTMAX = ("linear_attention", "mlp", "moe")
 _MASKED = ("full_attention", "sliding_attention", "hybrid")  # a mask keeps their documents apart
@@ -43,7 +43,7 @@ def softmax_obstacle(model: Any, given: dict[str, Any], padding: Tensor | None) 
     is_masked = padding is not None or (mask is not None and mask.dim() == 4)
     is_static = cache is not None and cache.is_compileable
     if _INDEXED in kinds:
-        if installed_version() < (5, 26):  # whose indexer selects keys across documents
+        if not indexer_reads_documents():
             return "indexed attention needs transformers 5.26 for that"
         if is_masked or is_static or model_tokens(given).size(0) > 1:
             return "indexed attention needs a batch of one, with no padding and no static cache"
