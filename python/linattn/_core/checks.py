@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linattn._core.in_place import needs_gradient
 from linattn._core.torch_private import assert_on_device, is_mapped, transform_layers
 
 
@@ -66,8 +67,7 @@ def check_constants(**numbers: object) -> None:
         layers = transform_layers(x)
         if x.numel() != 1 or any(map(is_mapped, layers)):
             raise TypeError(f"linattn: {name} must be one number for the whole call, got several")
-        needs_gradient = torch.is_grad_enabled() and any(y.requires_grad for y in layers)
-        if needs_gradient or torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
+        if needs_gradient(*layers) or torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
             raise TypeError(
                 f"linattn: {name} is a constant, but got a tensor that needs a gradient; "
                 "pass a float or detach it"

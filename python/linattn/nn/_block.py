@@ -95,6 +95,7 @@ class Block(nn.Module, ABC):
             )
         conv, kv = self._checked(state, x)
         check_writable("state.kv", kv)
+        # Grad mode is tested first, so that a step under no_grad does not walk the parameters.
         if torch.is_grad_enabled() and needs_gradient(x, kv, *self.parameters()):
             raise RuntimeError(
                 "linattn: step_ is not differentiable; call it under torch.no_grad()"

@@ -1,5 +1,6 @@
 """Opens the accelerated models that linattn pickled in forms that it no longer writes."""
 
+import functools
 import inspect
 import sys
 from typing import Any
@@ -47,6 +48,7 @@ def _empty_layer(original: Any) -> nn.Module:
     return object.__new__(type(original.__name__, (original,), {"__setstate__": restore}))
 
 
+@functools.cache
 def _supply_slots(layer_class: type) -> None:
     """Modules that were made without ``kernels`` lack the slots that their ``forward`` now reads,
     the softmax layers too. Give their classes the modelling file's own functions as a default,
