@@ -60,8 +60,8 @@ def common_dtype(a: Tensor, b: Tensor, c: Tensor) -> torch.dtype:
 
 
 def scan_precision(*tokens: Tensor) -> tuple[tuple[Tensor, ...], AbstractContextManager[Any]]:
-    """The tokens for Mamba-2's scan or MiniMax's, and the context to run it in. y is float32 where
-    it would be float16, since only the layer's norm brings it back into float16's range."""
+    """The tokens of a recurrence that can leave float16's range, and the context to run it in.
+    They are float32 where they would be float16, as for an output that only a norm brings back."""
     if autocast_dtype(tokens[0]) != torch.float16:
         return tokens, nullcontext()
     return tuple(x.float() for x in tokens), without_autocast(tokens[0])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.checks import check_layout
-from linattn._core.dtypes import widen
+from linattn._core.dtypes import autocast_dtype, scan_precision, widen
 from linattn.compat._checks import check_given, check_indices
 from linattn.compat.fla._call import as_pair, without_tail
 from linattn.compat.fla._decayed import chunk_gla
@@ -29,7 +29,7 @@ def chunk_lightnet(
     The state is the pair of S and the last z, ``[N, 1, H, K]``. The pair is always returned, but
     its S is None without ``output_final_state``.
     """
-    check_layout(k=k)
+    check_layout(k=k, v=v)
     state, start = as_pair(initial_state)
     (logits,) = without_tail(cu_seqlens, widen(k))
     shape = (k.size(0) if cu_seqlens is None else cu_seqlens.size(0) - 1, 1, *k.shape[2:])
@@ -42,11 +42,13 @@ def chunk_lightnet(
         starts = [*start.unsqueeze(1), logits.new_zeros(1, *shape[1:])]
         zs, gs, lasts = zip(*map(_running_sums, sequences, starts), strict=True)
         z, g, last = torch.cat(zs, 1), torch.cat(gs, 1), torch.cat(lasts)[:-1]
+    (k,), precision = scan_precision(k)  # the keys shrink like 1 / T, out of float16's range
     key = (logits - z).exp().to(k.dtype)
-    out, state = chunk_gla(
-        q, key, v, g, scale, state, output_final_state, state_v_first, cu_seqlens
-    )
-    return out, (state, last)
+    with precision:
+        out, state = chunk_gla(
+            q, key, v, g, scale, state, output_final_state, state_v_first, cu_seqlens
+        )
+    return out.to(autocast_dtype(v)), (state, last)
 
 
 def _running_sums(logits: Tensor, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from linattn import models
 from linattn._core.checks import check_layout
-from linattn._core.dtypes import widen
+from linattn._core.dtypes import autocast_dtype, widen, without_autocast
 from linattn.compat._checks import check_dims, check_shape, refuse
 from linattn.compat.fla._call import call, without_tail
 from linattn.models._attend import Result
@@ -124,14 +124,19 @@ def fused_mul_recurrent_rwkv7(
     reverse: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
-    """:func:`chunk_rwkv7` with ``-kk`` for a and ``kk·a`` for b."""
+    """:func:`chunk_rwkv7` with ``-kk`` for a and ``kk·a`` for b.
+
+    It runs in float32 at least, since the rounding errors of b would add up under a repeated key.
+    """
     refuse(reverse=reverse)
-    check_layout(k=k)
+    check_layout(k=k, v=v)
     check_shape(k.shape, kk=kk, a=a)
     kk, a = without_tail(cu_seqlens, kk, a)
-    return chunk_rwkv7(
-        r, w, k, v, -kk, kk * a, scale, initial_state, output_final_state, cu_seqlens
-    )
+    with without_autocast(k):
+        out, state = chunk_rwkv7(
+            r, w, k, v, -kk, widen(kk) * a, scale, initial_state, output_final_state, cu_seqlens
+        )
+    return out.to(autocast_dtype(v)), state
 
 
 def chunk_dplr_delta_rule(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from linattn import models
 from linattn._core.checks import check_floating, check_layout
-from linattn._core.dtypes import autocast_dtype, common_dtype, widen
+from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype, widen, without_autocast
 from linattn.compat._checks import check_given, check_shape, refuse
 from linattn.compat.fla._call import call, channel_decay, check_beta, unit, without_tail
 from linattn.models._attend import Result
@@ -114,7 +114,7 @@ def fused_recurrent_gdn2(
     return read_and_write(
         q,
         k,
-        w * v,
+        widen(w) * v,
         g,
         g.exp() * b * per_value_head(k, v),
         dtypes,
@@ -181,7 +181,7 @@ def check_tokens(q: Tensor, k: Tensor, v: Tensor) -> tuple[torch.dtype, torch.dt
     check_shape((*v.shape[:2], *k.shape[2:]), k=k, q=q)
     if k.size(2) == 0 or v.size(2) % k.size(2):
         raise ValueError(f"linattn: k's heads must divide v's {v.size(2)}, got {k.size(2)}")
-    return common_dtype(q, k, v), autocast_dtype(v)
+    return state_dtype(common_dtype(q, k, v)), autocast_dtype(v)
 
 
 def per_value_head(x: Tensor, v: Tensor) -> Tensor:
@@ -201,17 +201,19 @@ def read_and_write(
     cu_seqlens: Tensor | None,
     state_v_first: bool = False,
 ) -> Result:
-    """``S ← diag(exp g)·S + k(v - Sᵀreader)ᵀ``. The operands were formed in float32, and go back to
-    the tokens' dtype so that half precision stays on its own kernels."""
+    """``S ← diag(exp g)·S + k(v - Sᵀreader)ᵀ``. It runs in float32 at least: rounded to half
+    precision, k·reader could exceed 2, and a repeated key would then grow the state without bound.
+    """
     q, k, v, a = (per_value_head(x.to(dtypes[0]), v) for x in (q, k, v, -reader))
-    out, state = call(
-        models.rwkv7,
-        (q, k, v, g.expand(k.shape), a, k),
-        scale,
-        initial_state,
-        output_final_state,
-        cu_seqlens,
-        state_v_first,
-        models.rwkv7_step,
-    )
+    with without_autocast(q):
+        out, state = call(
+            models.rwkv7,
+            (q, k, v, g.expand(k.shape), a, k),
+            scale,
+            initial_state,
+            output_final_state,
+            cu_seqlens,
+            state_v_first,
+            models.rwkv7_step,
+        )
     return out.to(dtypes[1]), state
