@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.in_place import needs_gradient
-from linattn._core.torch_private import assert_on_device, is_mapped, transform_layers
+from linattn._core.torch_private import is_fake, is_mapped, is_tracing, transform_layers
 
 
 def check_layout(**tensors: Tensor) -> None:
@@ -81,8 +81,14 @@ def as_floats(**numbers: object) -> list[Any]:
 
 
 def has_values(x: Tensor) -> bool:
-    """Whether Python can branch on the tensor's values."""
-    return not torch.compiler.is_compiling() and not x.is_meta
+    """Whether Python may branch on the tensor's values.
+
+    It may not where a graph is being recorded, which would keep one branch for all later inputs,
+    nor under ``torch.vmap``, whose slices could need different branches.
+    """
+    if torch.compiler.is_compiling() or is_tracing() or x.is_meta or is_capturing(x):
+        return False
+    return not any(is_mapped(layer) or is_fake(layer) for layer in transform_layers(x))
 
 
 def may_be_any(flags: Tensor) -> bool:
@@ -91,8 +97,43 @@ def may_be_any(flags: Tensor) -> bool:
 
 
 def refuse_if(condition: Tensor, message: str) -> None:
-    """Raise if the bool scalar is True. A compiled graph asserts that when it runs."""
+    """Raise a ``ValueError`` if any element of the bool tensor is True. It waits for a GPU.
+
+    The check is an operator, so a compiled, exported, traced or mapped call makes it too.
+    TorchScript turns the error into a ``RuntimeError``.
+    """
+    if is_capturing(condition):
+        raise RuntimeError(
+            "linattn: a CUDA graph cannot capture this call, which has to read its arguments to "
+            f"rule out this error: {message}"
+        )
+    _refuse_if(condition, message)
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Whether the work on x is being recorded in a CUDA graph, which cannot wait for its values."""
     if torch.compiler.is_compiling():
-        assert_on_device(~condition, message)
-    elif has_values(condition) and condition:
-        raise ValueError(message)
+        return False
+    return x.is_cuda and not is_fake(x) and torch.cuda.is_current_stream_capturing()
+
+
+_library = torch.library.Library("linattn", "FRAGMENT")
+if not hasattr(torch.ops.linattn, "_refuse_if"):
+
+    def _raise_if(condition: Tensor, message: str) -> None:
+        if condition.any():
+            raise ValueError(message)
+
+    _library.define(
+        "_refuse_if(Tensor condition, str message) -> ()",
+        alias_analysis="CONSERVATIVE",
+        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
+    )
+    _library.impl("_refuse_if", _raise_if, "CompositeExplicitAutograd")
+    _library.impl("_refuse_if", lambda condition, message: None, "Meta")
+
+_refuse_if = torch.ops.linattn._refuse_if.default
+torch.fx.node.has_side_effect(_refuse_if)  # or compilers would drop it, since it returns nothing
+torch.library.register_vmap(
+    _refuse_if, lambda info, dims, *arguments: (_refuse_if(*arguments), None), lib=_library
+)

@@ -62,9 +62,14 @@ def functionalizing_mode() -> Any:
     return torch._subclasses.functional_tensor.FunctionalTensorMode
 
 
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """Assert a bool scalar without reading it, so in a compiled or captured graph too."""
-    torch._assert_async(condition, message)
+def is_fake(x: Tensor) -> bool:
+    """Whether x claims a device but has no memory, as under ``FakeTensorMode``."""
+    return isinstance(x, torch._subclasses.FakeTensor)
+
+
+def is_tracing() -> bool:
+    """Whether ``torch.jit.trace`` is recording. Later versions of torch have no such tracer."""
+    return getattr(torch._C, "_is_tracing", bool)()
 
 
 def schema(op: Any) -> Any:

@@ -69,8 +69,9 @@ def linear_attention(
     call = _ranks.describe(
         *tokens, dtype, is_causal, feature_map, normalize, eps, scale, log_decay, beta
     )
-    _ranks.require_agreement(call, query.device, group)
-    return _attend(*tokens, is_causal, options, per_key, group).to(dtype)
+    differ = _ranks.require_agreement(call, query.device, group)
+    out = _attend(*tokens, is_causal, options, per_key, group).to(dtype)
+    return out if differ is None else out.masked_fill(differ, torch.nan)
 
 
 def _check(

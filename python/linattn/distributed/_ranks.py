@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from linattn._core.checks import is_capturing, refuse_if
 from linattn._core.in_place import needs_gradient
-from linattn._core.torch_private import assert_on_device
 from linattn._ops.features import FeatureMap
 
 _FIELDS = (
@@ -68,19 +68,23 @@ def describe(
     ]
 
 
-def require_agreement(call: list[Any], device: torch.device, group: Any) -> None:
-    """Raise on every rank unless all describe the same call. In eager mode it waits for a GPU."""
+def require_agreement(call: list[Any], device: torch.device, group: Any) -> Tensor | None:
+    """Raise on every rank unless all describe the same call. It waits for a GPU.
+
+    A CUDA graph cannot raise. While one is captured, this returns whether the ranks differ.
+    """
     numbers = [_checksum(x) if isinstance(x, str) else x for x in call]
     # Filled on the device, since a CUDA graph cannot capture a copy from a list.
     local = torch.stack([torch.full([], x, dtype=torch.float64, device=device) for x in numbers])
     calls = gather(local, group)
-    if torch.compiler.is_compiling() or (
-        calls.is_cuda and torch.cuda.is_current_stream_capturing()
-    ):
+    if is_capturing(calls):
+        return (calls != local).any()
+    if torch.compiler.is_compiling():
         message = "linattn: all ranks must have the same options, and shapes but for the length"
-        assert_on_device((calls == local).all(), message)
+        refuse_if(calls != local, message)
     elif not calls.is_meta:
         _compare(call, calls.cpu(), dist.get_rank(group))
+    return None
 
 
 def _compare(call: list[Any], calls: Tensor, rank: int) -> None:

@@ -41,6 +41,7 @@ def make_table() -> dict[Any, Callable[..., Any]]:
     translations: dict[Any, Callable[..., Any]] = {
         ops._padding_from_additive.default: _padding_from_additive,
         ops._check_causal_mask.default: _check_causal_mask,
+        ops._refuse_if.default: _refuse_if,
     }
     for table in read_tables("linattn"):
         translations |= {x: _translation(table, x) for x in (table.plain, table.with_state)}
@@ -96,3 +97,7 @@ def _padding_from_additive(mask: Value) -> Value:
 
 def _check_causal_mask(*_: Value) -> NoReturn:
     refuse("the check of attn_mask", "pass is_causal=True")
+
+
+def _refuse_if(condition: Value, message: str) -> NoReturn:
+    refuse("a check of an argument's values", f"it guards against this error: {message}")

@@ -22,7 +22,8 @@ from refusals import FIRSTS, refusals
 import linattn
 
 OPS = torch.ops.linattn
-WITHOUT_KERNELS = ("linattn::_autocast", "linattn::_tables")  # a cast and a constant
+# A cast, a constant, and a way to raise an error.
+WITHOUT_KERNELS = ("linattn::_autocast", "linattn::_tables", "linattn::_refuse_if")
 NAMES = sorted(
     name.removeprefix("linattn::")
     for name in torch._C._dispatch_get_all_op_names()

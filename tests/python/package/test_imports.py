@@ -105,7 +105,7 @@ def unknown_key(op, key):
     raise RuntimeError(f"could not parse dispatch key: {key}")
 
 functorch, library = torch._C._functorch, torch.library
-del functorch.get_interpreter_stack, functorch.get_unwrapped, torch._assert_async
+del functorch.get_interpreter_stack, functorch.get_unwrapped
 del torch.utils._pytree._register_namedtuple, torch._subclasses.functional_tensor
 library.get_kernel = unknown_key
 import linattn

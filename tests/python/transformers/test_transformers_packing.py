@@ -160,7 +160,7 @@ def test_compile(name):
         batch, expected = packed(theirs, rows, "position_ids")
         assert_within(compiled(**batch, use_cache=False).logits, expected, 1e-5)
     if name == "qwen3_5_text":
-        with torch.no_grad(), pytest.raises(RuntimeError, match="needs use_cache=False"):
+        with torch.no_grad(), pytest.raises(ValueError, match="needs use_cache=False"):
             compiled(**batch, use_cache=True)
 
 
