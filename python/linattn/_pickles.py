@@ -25,6 +25,8 @@ _HOMES = {
     "prepare_accelerated_layer": "_accelerate.layer_call",
     "prepare_accelerated_model": "_accelerate.model_call",
     "refuse_packing": "_accelerate.old_pickles",
+    "FirstFullLayer": "_linearize.cache",
+    "FirstSlidingLayer": "_linearize.cache",
     "Hybrid": "_linearize.hybrid",
     "Projection": "_linearize.hybrid",
     "Reports": "_linearize.comparing",

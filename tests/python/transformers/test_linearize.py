@@ -208,20 +208,35 @@ def test_packed_documents_are_kept_apart(name, softmax_layers, use_cache):
     assert_within(actual.flatten(0, 1), torch.cat(alone), 1e-5)
 
 
+class Largest(TorchDispatchMode):
+    """Finds the number of elements in the largest result of any operator."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        results = result if isinstance(result, tuple | list) else [result]
+        self.size = max([self.size, *(x.numel() for x in results if torch.is_tensor(x))])
+        return result
+
+
 def test_nothing_quadratic_is_built():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
-            return result
-
     model, ids, steps = converted("mistral"), tokens(1, 400), torch.arange(400)[None]
     with Largest() as largest:
         model(ids, attention_mask=steps > 3)
         model(ids, position_ids=steps % 300, use_cache=False)
     assert largest.size == 400 * 50  # the logits
+
+
+@pytest.mark.parametrize(
+    ("rows", "packed", "use_cache"), [(1, True, False), (1, True, True), (72, False, False)]
+)
+def test_no_state_is_made_unless_it_can_be_continued(rows, packed, use_cache):
+    model, ids = small(softmax_model(), window=1024), tokens(rows, 288 // rows)
+    marks = {"position_ids": torch.arange(288)[None] % 4} if packed else {}
+    with Largest() as largest:
+        model(ids, use_cache=use_cache, **marks).logits.sum().backward()
+    assert largest.size == 288 * 50  # the logits
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_")

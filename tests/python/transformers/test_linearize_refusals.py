@@ -112,8 +112,10 @@ def test_caches():
         model(ids).cache.crop(-1)
     with pytest.raises(ValueError, match="cannot be a StaticCache"):
         model.generate(ids, max_new_tokens=2, cache_implementation="static")
-    with pytest.raises(ValueError, match="Assisted decoding requires a cache that can be cropped"):
-        model.generate(ids, max_new_tokens=4, assistant_model=untouched)
+    empty = transformers.DynamicCache()
+    with pytest.raises(ValueError, match=r"(?i)assisted"):
+        model.generate(ids, max_new_tokens=4, assistant_model=untouched, cache=empty)
+    assert empty.get_seq_length() == 0
 
 
 def test_masks_of_another_pattern():

@@ -48,12 +48,14 @@ def prepare_linearized_model(
         return args, kwargs
     cache, past = find_cache(given), 0
     if cache is not None:
-        caches.check(cache, map(int, model.config.linattn["layers"]))
+        caches.check(cache, model.config, tokens.size(0))
         past = cache.get_seq_length()
     _check_mask(given.get("attention_mask"), tokens, past)
     padding = find_padding(given.get("attention_mask"), tokens)
     obstacle = "the cache already holds tokens" if past > 0 else None
     documents = to_documents(find_starts(given, tokens, padding), obstacle)
+    if cache is not None:
+        caches.admit(cache)
     return args, kwargs | {_CALL: Call(padding, documents)}
 
 
@@ -65,7 +67,8 @@ def prepare_linearized_layer(
     cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
     if _CALL not in kwargs or cache is None:
         return args, kwargs
-    return args, kwargs | {_PLACE: caches.claim(cache, layer.layer_idx)}
+    sizes = layer.linattn.window, layer.linattn.sinks, layer.linattn.num_features
+    return args, kwargs | {_PLACE: caches.claim(cache, layer.layer_idx, sizes)}
 
 
 def _check_options(config: Any, given: dict[str, Any]) -> None:
@@ -124,6 +127,7 @@ def _attend(
             scale,
             None if place is None else place.state,
             key_padding_mask=padding,
+            with_state=place is not None,
             in_place=in_place,
         )
     if place is not None:

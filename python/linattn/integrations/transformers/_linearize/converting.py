@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import transformers
+from transformers.generation import GenerationMode
 
 from linattn._core.checks import check_counts
 from linattn._core.limits import MAX_FEATURES
@@ -81,6 +82,11 @@ def _install(model: Any, settings: Settings, layers: dict[int, Any]) -> None:
     model.config._attn_implementation = calls.NAME
     # Only this spelling reaches config.json. It stops from_pretrained from giving a softmax model.
     model.config.attn_implementation = calls.NAME
+    if layers:  # generate would refuse an assistant only after a call had filled the cache
+        modes = getattr(model, "_supported_generation_modes", None) or GenerationMode
+        model._supported_generation_modes = [
+            GenerationMode(x).value for x in modes if x != GenerationMode.ASSISTED_GENERATION
+        ]
 
 
 def load(folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:

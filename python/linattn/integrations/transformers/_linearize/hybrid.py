@@ -8,7 +8,11 @@ from torch import Tensor, nn
 from linattn._core.dtypes import widen
 from linattn._ops.features import SeparateMaps
 from linattn._ops.states import WindowState
-from linattn._ops.window import windowed_attention_with_state, windowed_decode_step
+from linattn._ops.window import (
+    windowed_attention,
+    windowed_attention_with_state,
+    windowed_decode_step,
+)
 from linattn._pickles import pickled
 
 from .settings import Heads, Settings
@@ -90,11 +94,15 @@ class Hybrid(nn.Module):
         scale: float,
         state: WindowState | None = None,
         *,
+        with_state: bool = False,
         in_place: bool = False,
         **options: Any,
-    ) -> tuple[Tensor, WindowState]:
-        """As ``windowed_attention_with_state``. ``in_place`` is the step on one token."""
+    ) -> tuple[Tensor, WindowState | None]:
+        """The output, and the state after it if there is a ``state`` or ``with_state`` asks for
+        one. ``in_place`` is the step on one token."""
         key, options = self.centre(key), options | self.options() | {"softmax_scale": scale}
+        if state is None and not with_state:
+            return windowed_attention(query, key, value, **options), None
         if in_place and state is not None:
             return windowed_decode_step(query, key, value, state, **options), state
         return windowed_attention_with_state(query, key, value, state, **options)
