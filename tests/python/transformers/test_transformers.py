@@ -198,7 +198,6 @@ def test_lightning_attention_does_not_overflow_before_the_norm(how):
         ("mamba2", {"conv_kernel": 8, "use_conv_bias": False, "use_bias": True}),
         ("mamba2", {"conv_kernel": 9}),
         ("mamba2", {"hidden_act": "gelu"}),
-        ("mamba2", {"time_step_limit": (0.02, 0.05)}),
         ("mamba2", {"dtype": F64}),
         ("mamba2", {"state_size": 256}),
         ("falcon_h1", {"mamba_rms_norm": False, "ssm_multipliers": [1.0, 2.0, 0.5, 3.0, 2.0]}),

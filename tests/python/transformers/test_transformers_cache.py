@@ -249,8 +249,6 @@ def feed(model, rows, masks):
 @torch.no_grad()
 def test_padding_anywhere_is_as_if_absent(name):
     changes = {"sliding_window": 64} if name in ("lara_mini", "recurrent_gemma") else {}
-    if name in ("nemotron_h", "zamba2"):  # their limit on dt does not apply to single tokens
-        changes = {"time_step_min": 1e-9}
     ours, theirs = make_pair(name, **changes)
     pieces = [
         ["111111", "111000", "100000", "010110"],

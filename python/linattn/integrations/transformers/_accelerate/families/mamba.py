@@ -64,7 +64,7 @@ def scan_layer(
             return result, None
         return result[0], result[1].unflatten(1, layer.A_log.shape[:-1])
 
-    return scan_through_cache(scan, scan, tokens, cache, layer.layer_idx, call)
+    return scan_through_cache(scan, tokens, cache, layer.layer_idx, call)
 
 
 @pickled

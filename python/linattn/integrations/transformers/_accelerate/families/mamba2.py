@@ -1,6 +1,6 @@
 """Mamba-2, alone and in hybrids such as Bamba and Nemotron-H, on ``models.ssd``."""
 
-from functools import partial
+import math
 from typing import Any
 
 from torch import Tensor
@@ -54,6 +54,9 @@ def _plain_step(layer: Any, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, state: 
     batch, heads, head_size, state_size = state.shape
     x, groups = x.view(batch, heads, 1, head_size), (batch, layer.n_groups, 1, state_size)
     dt = softplus(dt + layer.dt_bias).mT
+    low, high = layer.time_step_limit
+    if low > 0 or high < math.inf:
+        dt = dt.clamp(low, high)
     y = decode_step(
         C.view(groups),
         B.view(groups),
@@ -78,6 +81,7 @@ def _scan(
 ) -> Tensor:
     A = -layer.A_log.to(state_dtype(x.dtype)).exp()
     shared: dict[str, Any] = {"D": layer.D, "dt_bias": layer.dt_bias, "dt_softplus": True}
+    shared["dt_limit"] = layer.time_step_limit  # in steps too, where the untouched layer omits it
     state = None if cache is None else cache.get_recurrent_state(layer.layer_idx)
     if state is not None and call.can_step(x, state):
         return models.ssd_step(x, dt, A, B, C, state, key_padding_mask=call.padding, **shared)
@@ -86,9 +90,7 @@ def _scan(
         result = models.ssd(x, dt, A, B, C, **shared, **options)
         return (result, None) if isinstance(result, Tensor) else result
 
-    # As in the untouched layer, only tokens that do not run singly have their dt limited.
-    limited = partial(ssd, dt_limit=layer.time_step_limit)
-    return scan_through_cache(limited, ssd, (x, dt, B, C), cache, layer.layer_idx, call)
+    return scan_through_cache(ssd, (x, dt, B, C), cache, layer.layer_idx, call)
 
 
 @pickled
