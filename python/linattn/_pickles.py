@@ -21,6 +21,7 @@ _HOMES = {
     "Mamba1Scan": "_accelerate.families.mamba",
     "Mamba2Scan": "_accelerate.families.mamba2",
     "NoFusedLayer": "_accelerate.family",
+    "cache_operation": "_accelerate.adopted_cache",
     "empty_subclass": "_accelerate.subclasses",
     "prepare_accelerated_layer": "_accelerate.layer_call",
     "prepare_accelerated_model": "_accelerate.model_call",

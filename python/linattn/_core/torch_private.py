@@ -87,6 +87,16 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._forward_pre_hooks
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module, or its backward pass, runs hooks of the module's own."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
 def allow_fused_softmax(layer: nn.MultiheadAttention, allow: bool) -> None:
     """Set the flag by which ``nn.TransformerEncoderLayer`` bypasses its attention in eval mode.
     torch also reads it to tell whether the layer has one projection or three."""

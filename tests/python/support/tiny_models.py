@@ -187,7 +187,7 @@ def operators(name):
     """Those that an accelerated family calls in a prefill, and those in a decode step."""
     if name == "minimax":
         return {"linear_attention_with_state"}, {"decode_step"}
-    conv = "causal_conv1d_with_state" if name in OWN_STATES else "causal_conv1d"
+    conv = "causal_conv1d_with_state" if name == "rwkv" else "causal_conv1d"
     conv_step = conv if name == "rwkv" else "causal_conv1d_step"
     if scan := SCANS.get(name):
         return {conv, f"{scan}_with_state"}, {conv_step, f"{scan}_step"}

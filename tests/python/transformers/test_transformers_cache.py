@@ -48,7 +48,7 @@ def test_other_ways_to_generate(name, options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {"num_beams": 3}) for name in (*MAMBA1S, "recurrent_gemma", "minimax")),
+        *((name, {"num_beams": 3}) for name in MAMBA1S),
         *((name, {"cache_implementation": "static"}) for name in (*MAMBA1S, "recurrent_gemma")),
     ],
     ids=str,
@@ -92,7 +92,10 @@ def test_a_step_updates_the_cache_in_place(name):
 def own_states(model, stream):
     """The tensors in which RWKV, RecurrentGemma or MiniMax keeps its states."""
     if stream.family == "recurrent_gemma":
-        blocks = [x for x in model.modules() if hasattr(x, "rg_lru")]
+        if stream.cache.has_previous_state():
+            places = [x for x in stream.cache.layers if hasattr(x, "conv_states")]
+            return [y for x in places for y in (x.conv_states[0][..., 1:], x.recurrent_states[0])]
+        blocks = [x for x in model.modules() if hasattr(x, "rg_lru")]  # the untouched model
         return [state for x in blocks for state in (x.conv1d_state, x.rg_lru.recurrent_states)]
     return list(stream.cache) if stream.family == "rwkv" else stream.cache.linear_cache[1:]
 
@@ -110,7 +113,7 @@ def test_a_step_updates_a_familys_own_states_in_place(name):
             assert_within(state, expected, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["recurrent_gemma", "minimax"])
+@pytest.mark.parametrize("name", ["mamba2", "recurrent_gemma", "minimax"])
 @torch.no_grad()
 def test_a_state_from_inference_mode_continues_outside_it(name):
     (ours, theirs), ids = make_pair(name), tokens(2, 5)
@@ -137,7 +140,7 @@ def test_minimax_reports_the_state_of_each_step():
 
 @pytest.mark.parametrize("length", [1, 5])
 def test_recurrent_gemma_forgets_the_last_prompt(length):
-    """Its states stay in the modules, and generate does not clear them."""
+    """Untouched, its states stay in the modules, and generate does not clear them."""
     (ours, theirs), ids = make_pair("recurrent_gemma"), tokens(2, length)
     generated(ours, 2, input_ids=tokens(2, 6))
     assert_within(*(generated(model, 3, input_ids=ids) for model in (ours, theirs)), 1e-5)

@@ -4,7 +4,6 @@ The cache keeps a layer's last W inputs, ``[B, C, W]``, of which the oldest is n
 cache that records its past keeps all since it was last cropped.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from linattn._pickles import pickled
 from .._calls.caches import RecurrentCache
 from .family import Slot
 from .layer_call import LayerCall, layer_call, refuse_arguments
+from .submodules import on_each_document, plain
 
 _SILU = ("silu", "swish")
 
@@ -34,20 +34,36 @@ def convolution_of(layer: nn.Module) -> Any:
     return getattr(layer, "conv1d", getattr(layer, "conv_1d", None))
 
 
-def why_left_alone(conv: nn.Conv1d | None) -> str | None:
+def why_left_alone(conv: nn.Module | None) -> str | None:
     """Why linattn's convolution cannot replace this one, or None if it can."""
     if conv is None:
         return None
-    if conv.dilation[0] != 1:
+    if any(x.dilation[0] != 1 for x in _convolutions_in(conv)):
         return "is dilated"
-    if conv.kernel_size[0] > MAX_CONV_SIZE:
+    if _width(conv) > MAX_CONV_SIZE:
         return f"is wider than {MAX_CONV_SIZE}"
     return None
 
 
+def _convolutions_in(conv: nn.Module) -> list[nn.Conv1d]:
+    """The module itself, or those inside a wrapper."""
+    return [x for x in conv.modules() if isinstance(x, nn.Conv1d)]
+
+
+def _width(conv: nn.Module) -> int:
+    widths = [x.kernel_size[0] for x in _convolutions_in(conv)]
+    if not widths:
+        raise ValueError(
+            "linattn: a layer's convolution must be or wrap an nn.Conv1d, "
+            f"got {type(conv).__name__}"
+        )
+    return max(widths)
+
+
 def convolutions_left(model: nn.Module, layers: list[Any]) -> list[str]:
     """A phrase for each convolution over the model's tokens that is not replaced."""
-    ours = [conv for conv in map(convolution_of, layers) if why_left_alone(conv) is None]
+    replaced = [x for x in map(convolution_of, layers) if x is not None and not why_left_alone(x)]
+    ours = [conv for x in replaced for conv in _convolutions_in(x)]
     return [
         f"the convolution {name} {why_left_alone(conv) or 'is outside the recurrent layers'}"
         for name, conv in model.named_modules()
@@ -56,7 +72,7 @@ def convolutions_left(model: nn.Module, layers: list[Any]) -> list[str]:
 
 
 def convolve(
-    conv1d: nn.Conv1d,
+    conv1d: nn.Module,
     hidden_states: Tensor,
     cache: RecurrentCache | None,
     layer_idx: int,
@@ -67,26 +83,42 @@ def convolve(
     """``[B, C, T]`` to ``[B, C, T]``. Layers pass and expect transposed ``[B, T, C]`` tensors."""
     refuse_arguments(options, ())
     call, x = layer_call(options), hidden_states.mT
-    weight, bias = weight_and_bias(conv1d, x)
-    fused = "silu" if activation in _SILU else None
     past = None if cache is None else cache.get_conv_state(layer_idx, state_idx=state_idx)
+    conv = plain(conv1d, nn.Conv1d)
+    fits = conv is not None and _fits_the_kernel(conv)
+    width = conv.kernel_size[0] if fits else _width(conv1d)
+    fused = "silu" if fits and activation in _SILU else None
 
-    with without_autocast(x):  # x has the dtype that the layer expects back
-        if cache is not None and past is not None and call.can_step_convolution(x, past):
-            y = _step(x, weight, bias, past, fused, call.padding)
-            cache.increase_count(layer_idx, state_idx)
+    if fits and cache is not None and past is not None and call.can_step_convolution(x, past):
+        y = _step(x, conv, past, fused, call.padding)
+        cache.increase_count(layer_idx, state_idx)
+    else:
+        # A copy of W - 1 columns, since the cache overwrites its own before the backward pass.
+        start = None if past is None else pad(past, (width - 1 - past.size(2), 0)).to(x.dtype)
+        if fits:
+            y = _sequence(x, conv, start, fused, call)
         else:
-            y = _sequence(x, weight, bias, past, fused, call)
-            if cache is not None:
-                _store(x, past, call, cache, layer_idx, state_idx, weight.size(1))
+            y = _by_calling(x, conv1d, start, width, call)
+        if cache is not None:
+            with without_autocast(x):
+                _store(x, past, call, cache, layer_idx, state_idx, width)
     if activation is not None and fused is None:
         from transformers.activations import ACT2FN
 
-        y = ACT2FN[activation](y)
+        with without_autocast(y):
+            y = ACT2FN[activation](y)
     return y.mT
 
 
-def weight_and_bias(conv: nn.Conv1d, x: Tensor) -> tuple[Tensor, Tensor | None]:
+def _fits_the_kernel(conv: nn.Conv1d) -> bool:
+    """Whether it is short, causal and depthwise, as the layer made it."""
+    width = conv.kernel_size[0]
+    is_depthwise = conv.groups == conv.in_channels == conv.out_channels
+    is_causal = conv.padding == (width - 1,) and conv.dilation == conv.stride == (1,)
+    return is_depthwise and is_causal and width <= MAX_CONV_SIZE
+
+
+def _weight_and_bias(conv: nn.Conv1d, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """``[C, W]`` and ``[C]``, in x's dtype, or in float32 if x is in half precision."""
     weight, bias = conv.weight[:, 0], conv.bias
     if weight.dtype != x.dtype and (weight.dtype != torch.float32 or x.dtype == torch.float64):
@@ -94,48 +126,48 @@ def weight_and_bias(conv: nn.Conv1d, x: Tensor) -> tuple[Tensor, Tensor | None]:
     return weight, bias
 
 
-def continue_convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, call: LayerCall
-) -> tuple[Tensor, Tensor]:
-    """``causal_conv1d_with_state`` on the call's tokens, for a state that is outside the cache."""
-    start = call.start(None if state is None else state.to(x.dtype))
-    with without_autocast(x):
-        return call.run(partial(causal_conv1d_with_state, weight=weight, bias=bias, state=start), x)
-
-
 def _step(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    past: Tensor,
-    activation: str | None,
-    padding: Tensor | None,
+    x: Tensor, conv: nn.Conv1d, past: Tensor, activation: str | None, padding: Tensor | None
 ) -> Tensor:
+    weight, bias = _weight_and_bias(conv, x)
     # The unread column is kept too, so that the cache equals the untouched layer's.
     past[..., 0] = past[..., 1] if past.size(2) > 1 else x[:, 0]
-    return causal_conv1d_step(
-        x, weight, bias, past[..., 1:], activation=activation, key_padding_mask=padding
-    )
+    with without_autocast(x):  # x has the dtype that the layer expects back
+        return causal_conv1d_step(
+            x, weight, bias, past[..., 1:], activation=activation, key_padding_mask=padding
+        )
 
 
 def _sequence(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    past: Tensor | None,
-    activation: str | None,
-    call: LayerCall,
+    x: Tensor, conv: nn.Conv1d, start: Tensor | None, activation: str | None, call: LayerCall
 ) -> Tensor:
-    if call.documents is not None:
-        packed = call.documents.keywords(call.padding)
-        y = causal_conv1d(end_to_end(x), weight, bias, activation=activation, **packed)
-        return y.view(x.shape)
-    options: dict[str, Any] = {"activation": activation, "key_padding_mask": call.padding}
-    if past is None:
-        return causal_conv1d(x, weight, bias, **options)
-    # A copy of W - 1 columns, since the cache overwrites its own before the backward pass.
-    state = pad(past, (weight.size(1) - 1 - past.size(2), 0)).to(x.dtype)
-    return causal_conv1d_with_state(x, weight, bias, state, **options)[0]
+    weight, bias = _weight_and_bias(conv, x)
+    with without_autocast(x):
+        if call.documents is not None:
+            packed = call.documents.keywords(call.padding)
+            y = causal_conv1d(end_to_end(x), weight, bias, activation=activation, **packed)
+            return y.view(x.shape)
+        options: dict[str, Any] = {"activation": activation, "key_padding_mask": call.padding}
+        if start is None:
+            return causal_conv1d(x, weight, bias, **options)
+        return causal_conv1d_with_state(x, weight, bias, start, **options)[0]
+
+
+def _by_calling(
+    x: Tensor, conv: nn.Module, start: Tensor | None, width: int, call: LayerCall
+) -> Tensor:
+    """The convolution by a call of its module, which pads both ends with W - 1 zeros."""
+
+    def causal(tokens: Tensor) -> Tensor:
+        y, length = conv(tokens.mT), tokens.size(1)
+        if y.size(2) != length + width - 1:
+            raise ValueError(
+                f"linattn: a layer's convolution must have padding={width - 1} and no stride or "
+                f"dilation, but {type(conv).__name__} made {y.size(2)} tokens of {length}"
+            )
+        return y[..., :length].mT.to(x.dtype)
+
+    return on_each_document(causal, x, None if start is None else start.mT, width - 1, call)
 
 
 def _store(

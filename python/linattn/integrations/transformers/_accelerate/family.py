@@ -45,3 +45,5 @@ class Family(NamedTuple):
     read_directly: Mapping[str, str] = {}
     # For a module that passes no keywords on, the argument in which ``relay`` carries them.
     carriers: Mapping[str, str] = {}
+    # Further methods for a class that gets a subclass, by their names.
+    methods: Mapping[str, Mapping[str, Callable[..., Any]]] = {}

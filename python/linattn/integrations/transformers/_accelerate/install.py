@@ -8,6 +8,7 @@ from .._calls.arguments import add_hook
 from .._calls.caches import cached_layer_idx
 from . import slots, subclasses
 from .convolution import convolution_of, convolutions_left, why_left_alone
+from .families import recurrent_gemma
 from .layer_call import prepare_accelerated_layer
 from .model_call import prepare_accelerated_model
 from .softmax import softmax_kinds
@@ -45,6 +46,8 @@ def _owners(model: nn.Module, layers: list[nn.Module]) -> dict[nn.Module | None,
 
 
 def _install_in_model(model: Any, layers: list[Any]) -> None:
+    if model.config.model_type == "recurrent_gemma":
+        recurrent_gemma.number_blocks(model)
     model._linattn_convolution_left = next(iter(convolutions_left(model, layers)), None)
     model._linattn_layer_idx = cached_layer_idx(layers[0])  # its cache is filled if any is
     model._linattn_set_by_the_layer = slots.set_by_the_layer(layers[0])

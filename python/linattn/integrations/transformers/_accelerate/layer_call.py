@@ -19,6 +19,7 @@ from .._calls.arguments import Arguments, by_name
 from .._calls.caches import cache_obstacle, cached_layer_idx, find_cache, records_past
 from .._calls.documents import MARKS, find_starts, refusal, to_documents
 from .._calls.padding import find_padding
+from .adopted_cache import adopt
 from .relay import DOCUMENTS, PADDING, open_envelope
 
 Result = tuple[Tensor, Any]  # the output, and the final state or None
@@ -118,6 +119,7 @@ def prepare_accelerated_layer(
         documents,
         in_place=not records_past(cache, layer_idx) and not torch.is_grad_enabled(),
     )
+    adopt(cache, layer_idx, tokens, call.padding)
     kwargs = {name: x for name, x in kwargs.items() if name not in MARKS}
     if padding is not None and isinstance(mask := kwargs.get("attention_mask"), Tensor):
         kwargs["attention_mask"] = mask[:, -tokens.size(1) :]  # MambaModel leaves the past in

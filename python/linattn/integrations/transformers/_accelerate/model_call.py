@@ -32,6 +32,8 @@ def prepare_accelerated_model(
     if not isinstance(tokens, Tensor) or tokens.dim() < 2:
         return args, kwargs  # the model reports that
     refuse_arguments(kwargs, model._linattn_set_by_the_layer)  # before any layer fills its cache
+    if model.config.model_type == "recurrent_gemma":
+        recurrent_gemma.prepare_call(model, find_cache(given))
     _check_cache(find_cache(given), model._linattn_layer_idx)
     padding = find_padding(given.get("attention_mask"), tokens)
     changes: dict[str, Any] = {}

@@ -84,6 +84,7 @@ def _subclass(original: type) -> type:
     members = {"__reduce_ex__": reduce, "_linattn_original": original}
     members["__module__"] = original.__module__  # transformers looks for the model's file there
     if _inherits_forward(original):
+        members |= TABLE.methods.get(base.__name__, {})
         return type(original.__name__, (original,), members | {"forward": _forward(base)})
     # Ours comes after the user's class, whose forward reaches it through super().
     return type(original.__name__, (original, _subclass(base)), members)

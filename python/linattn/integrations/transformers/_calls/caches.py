@@ -1,8 +1,8 @@
 """What a call's cache holds, whichever way its family keeps it.
 
 ``layer_idx`` is a layer that stores its convolution's inputs in the cache. It is None for the
-families that have no such layer: RWKV's cache is a list of tensors, MiniMax's has a list of its
-own for the states, and RecurrentGemma's holds only the keys of the softmax layers.
+families that have no such layer: RWKV's cache is a list of tensors, and MiniMax's has a list of its
+own for the states.
 """
 
 from typing import Any, Protocol
@@ -32,7 +32,8 @@ class RecurrentCache(Protocol):
 
 
 def cached_layer_idx(layer: Any) -> int | None:
-    return layer.layer_idx if hasattr(layer, "conv1d") else None
+    has_convolution = hasattr(layer, "conv1d") or hasattr(layer, "conv_1d")
+    return getattr(layer, "layer_idx", None) if has_convolution else None
 
 
 def find_cache(given: dict[str, Any]) -> Any:
@@ -55,21 +56,29 @@ def new_cache(model: Any) -> Any:
     return DynamicCache(config=model.config)
 
 
+def place_in(cache: Any, layer_idx: int) -> Any:
+    """The part of the cache that holds a recurrent layer's states."""
+    if layer_idx >= len(cache.layers) or not hasattr(cache.layers[layer_idx], "conv_states"):
+        raise ValueError(
+            f"linattn: the cache has no place for the states of layer {layer_idx}; "
+            "make it from the model's config, as in DynamicCache(config=model.config)"
+        )
+    return cache.layers[layer_idx]
+
+
 def holds_tokens(cache: Any, layer_idx: int | None) -> bool:
     """True also for a cache that does not show it."""
     if cache is None:
         return False
     if layer_idx is not None:
-        return cache.get_conv_state(layer_idx) is not None
-    if isinstance(cache, list | tuple):
-        return True
+        return place_in(cache, layer_idx).has_previous_state[0]
     if hasattr(cache, "linear_cache"):
-        return len(cache.linear_cache) > 0
-    return all(x.get_seq_length() > 0 for x in cache.layers if not hasattr(x, "conv_states"))
+        return any(isinstance(x, Tensor) for x in cache.linear_cache)
+    return True
 
 
 def records_past(cache: RecurrentCache | None, layer_idx: int | None) -> bool:
-    return cache is not None and layer_idx is not None and cache.is_recording_past(layer_idx)
+    return cache is not None and layer_idx is not None and place_in(cache, layer_idx).record_past
 
 
 def cache_obstacle(cache: Any, layer_idx: int | None) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from linattn import models
 from linattn._core.dtypes import state_dtype
@@ -12,6 +12,7 @@ from ..._calls.caches import RecurrentCache
 from ..family import Family, NoFusedLayer, Slot
 from ..layer_call import LayerCall, layer_call
 from ..scan import scan_through_cache
+from ..submodules import plain
 
 
 def mamba_scan(
@@ -25,8 +26,21 @@ def mamba_scan(
     **options: Any,
 ) -> Tensor:
     """``mamba_scan_forward``. B and C are ``[B, T, S]``, the rest and the result ``[B, C, T]``."""
-    tokens = (hidden_states.mT, time_step.mT, B.unsqueeze(2), C.unsqueeze(2), gate.mT)
-    return scan_layer(module, tokens, module.dt_proj.bias, cache, layer_call(options)).mT
+    x = hidden_states.mT
+    dt, dt_bias = _time_step(module, x, time_step.mT)
+    tokens = (x, dt, B.unsqueeze(2), C.unsqueeze(2), gate.mT)
+    return scan_layer(module, tokens, dt_bias, cache, layer_call(options)).mT
+
+
+def _time_step(layer: Any, x: Tensor, dt: Tensor) -> tuple[Tensor, Tensor | None]:
+    """dt and its bias. The layer has made ``dt`` from the weight of ``dt_proj``, so it is made
+    again if that module has an adapter or a hook."""
+    has_norm = hasattr(layer, "dt_layernorm")  # those layers call a quantized dt_proj themselves
+    was_called = has_norm and hasattr(layer.config, "_is_quantized")
+    if was_called or plain(layer.dt_proj, nn.Linear) is not None:
+        return dt, layer.dt_proj.bias
+    low_rank = layer.x_proj(x)[..., : layer.time_step_rank]
+    return layer.dt_proj(layer.dt_layernorm(low_rank) if has_norm else low_rank), None
 
 
 def scan_layer(

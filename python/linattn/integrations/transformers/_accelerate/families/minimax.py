@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from linattn._core.dtypes import scan_precision, state_dtype
@@ -43,6 +44,10 @@ def lightning_attention(
             out, state = call.run(recurrence, q, k, v)
     if cache is not None:
         cache.set_linear_cache(layer.layer_idx, state)
+        if layer.layer_idx == 0:
+            # The cache takes its length from the first layer's keys, so store a byte per token.
+            keys = v.new_zeros(v.size(0), 1, v.size(1), 1, dtype=torch.uint8)
+            cache.update(keys, keys, 0)
     gate = layer.output_gate(hidden_states).sigmoid()
     return layer.out_proj((gate * layer.norm(out.flatten(2))).to(hidden_states.dtype)), state
 

@@ -1,10 +1,9 @@
 """RecurrentGemma's recurrent block, on ``models.gated_scan`` and the convolution.
 
-The states are attributes of the modules, not part of the cache: ``conv1d_state``,
-``[B, C, W - 1]``, and ``recurrent_states``, ``[B, C]``. A token at position 0 starts afresh.
+The untouched modules keep the states in attributes. Ours keep them in the cache, as every other
+hybrid does, so that they follow its beams and belong to one conversation.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from torch.nn.functional import softplus
 
 from linattn import models
 from linattn._core.dtypes import state_dtype, without_autocast
-from linattn._ops.convolution import causal_conv1d_step
 
-from ..convolution import continue_convolution, weight_and_bias
+from ..._calls.caches import RecurrentCache, cached_layer_idx, find_cache, holds_tokens
+from ..convolution import convolve
 from ..family import Family
-from ..layer_call import LayerCall, layer_call
+from ..layer_call import LayerCall, Result, layer_call
 from ..relay import PADDING
+from ..scan import scan_through_cache
 
 _DECAY_POWER = 8  # c in Griffin's a = sigmoid(Λ) ** (c·r)
 
@@ -33,6 +33,28 @@ def for_padding(given: dict[str, Any], padding: Tensor) -> dict[str, Any]:
     return {PADDING: padding, "position_ids": positions.to(padding.device)}
 
 
+def number_blocks(model: Any) -> None:
+    """Give each recurrent block of a ``RecurrentGemmaModel`` the number of its cache layer."""
+    for index, layer in enumerate(model.layers):
+        for module in layer.modules():
+            if hasattr(module, "conv_1d"):
+                module.layer_idx = index
+
+
+def prepare_call(model: Any, cache: Any) -> None:
+    """Refuse a cache that holds keys but no recurrent states, as an untouched model leaves it."""
+    if model._linattn_layer_idx is None:  # the blocks in a pickle of 0.2.0 have no numbers
+        number_blocks(model)
+        model._linattn_layer_idx = model.config.layer_types.index("linear_attention")
+    if cache is None or holds_tokens(cache, model._linattn_layer_idx):
+        return
+    if any(x.get_seq_length() > 0 for x in cache.layers if not hasattr(x, "conv_states")):
+        raise ValueError(
+            "linattn: cannot continue from this cache, since the RecurrentGemma that filled it "
+            "kept the recurrent states in its modules; run the tokens again with a new cache"
+        )
+
+
 def recurrent_block(
     layer: Any,
     input_states: Tensor,
@@ -42,17 +64,26 @@ def recurrent_block(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """``RecurrentGemmaRecurrentBlock.forward``."""
-    call, x = layer_call(options), layer.linear_x(input_states)
-    state = layer.conv1d_state
-    if not use_cache or state is None or state.shape[:2] != (x.size(0), x.size(2)):
-        state = layer.rg_lru.recurrent_states = None
-    x, state = _convolve(layer.conv_1d, x, state, _is_first(position_ids, call), call)
-    layer.conv1d_state = state if use_cache else None
+    cache, layer_idx = find_cache(options), cached_layer_idx(layer)
+    if cache is not None and layer_idx is None:
+        raise ValueError(
+            "linattn: a block of RecurrentGemma can use a cache only in a model that was "
+            "accelerated as a whole"
+        )
+    options |= {"cache": cache, "layer_idx": layer_idx, "activation": None}
+    x = convolve(layer.conv_1d, layer.linear_x(input_states).mT, **options).mT
     gate = layer.act_fn(layer.linear_y(input_states))
     return layer.linear_out(layer.rg_lru(x, position_ids, **options) * gate), None
 
 
-def rg_lru(layer: Any, activations: Tensor, position_ids: Tensor, **options: Any) -> Tensor:
+def rg_lru(
+    layer: Any,
+    activations: Tensor,
+    position_ids: Tensor,
+    cache: RecurrentCache | None = None,
+    layer_idx: int = 0,
+    **options: Any,
+) -> Tensor:
     """``RecurrentGemmaRglru.forward``: ``h ← a·h + sqrt(1 - a²)·i·x``, and ``h = i·x`` at first."""
     from transformers.models.recurrent_gemma.modeling_recurrent_gemma import SqrtBoundDerivative
 
@@ -68,15 +99,25 @@ def rg_lru(layer: Any, activations: Tensor, position_ids: Tensor, **options: Any
     x = activations * gate(layer.input_gate_weight, layer.input_gate_bias)
     x = x * SqrtBoundDerivative.apply(1 - (2 * log_a).exp())
 
-    state = layer.recurrent_states
+    state = None if cache is None else cache.get_recurrent_state(layer_idx)
     with without_autocast(x):  # which would round x
         if state is not None and call.can_step(x, state):
             h = models.gated_scan_step(x, log_a, state, key_padding_mask=call.padding)
         else:
-            start = call.start(None if state is None else state.to(x.device, dtype))
-            scan = partial(models.gated_scan, initial_state=start, output_final_state=True)
-            h, layer.recurrent_states = call.run(scan, x, log_a)
+            h = scan_through_cache(_scan, (x, log_a), cache, layer_idx, call)
     return h.to(activations.dtype)
+
+
+def _scan(
+    x: Tensor,
+    log_a: Tensor,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    **options: Any,
+) -> Result:
+    return models.gated_scan(
+        x, log_a, initial_state=initial_states, output_final_state=return_final_states, **options
+    )
 
 
 def _is_first(position_ids: Tensor, call: LayerCall) -> Tensor:
@@ -85,20 +126,6 @@ def _is_first(position_ids: Tensor, call: LayerCall) -> Tensor:
     if call.documents is not None:
         first = first | (call.documents.positions(call.padding) == 0)
     return first if call.padding is None else first & ~call.padding
-
-
-def _convolve(
-    conv: Any, x: Tensor, state: Tensor | None, first: Tensor, call: LayerCall
-) -> tuple[Tensor, Tensor]:
-    weight, bias = weight_and_bias(conv, x)
-    if state is None:
-        return continue_convolution(x, weight, bias, None, call)
-    restarts = first.any(1).view(-1, 1, 1)
-    if call.can_step_convolution(x, state):
-        state.masked_fill_(restarts, 0)
-        with without_autocast(x):
-            return causal_conv1d_step(x, weight, bias, state, key_padding_mask=call.padding), state
-    return continue_convolution(x, weight, bias, state.to(x.device).masked_fill(restarts, 0), call)
 
 
 FAMILY = Family(

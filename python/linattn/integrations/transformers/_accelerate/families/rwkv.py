@@ -10,14 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from linattn import models
-from linattn._core.dtypes import state_dtype
+from linattn._core.dtypes import state_dtype, without_autocast
+from linattn._ops.convolution import causal_conv1d_with_state
 
-from ..convolution import continue_convolution
 from ..family import Family
 from ..layer_call import LayerCall, layer_call
+from ..submodules import on_each_document, plain
 
 State = Sequence[Tensor] | None
 
@@ -49,7 +50,7 @@ def time_mixing(
     call = layer_call(options)
     mixes = (layer.time_mix_key, layer.time_mix_value, layer.time_mix_receptance)
     last = None if state is None else state[1][..., layer.layer_id]
-    for_key, for_value, for_gate = _mixed(hidden, mixes, last, call)
+    for_key, for_value, for_gate = _mixed(layer, hidden, mixes, last, call)
     stored = None if state is None else [x[..., layer.layer_id] for x in state[2:]]
     mean = _weighted_mean(layer, layer.key(for_key), layer.value(for_value), stored, call)
     return layer.output(layer.receptance(for_gate).sigmoid() * mean), state
@@ -61,23 +62,28 @@ def channel_mixing(
     """``RwkvFeedForward.forward``."""
     mixes = (layer.time_mix_key, layer.time_mix_receptance)
     last = None if state is None else state[0][..., layer.layer_id]
-    for_key, for_gate = _mixed(hidden, mixes, last, layer_call(options))
+    for_key, for_gate = _mixed(layer, hidden, mixes, last, layer_call(options))
     value = layer.value(layer.key(for_key).relu().square())
     return layer.receptance(for_gate).sigmoid() * value, state
 
 
 def _mixed(
-    x: Tensor, mixes: tuple[Tensor, ...], last: Tensor | None, call: LayerCall
+    layer: Any, x: Tensor, mixes: tuple[Tensor, ...], last: Tensor | None, call: LayerCall
 ) -> list[Tensor]:
     """``mix·x[t] + (1 - mix)·x[t - 1]`` for each mix. ``last``, ``[B, C]``, is the token before
     the first, and is overwritten with this call's last.
 
     x[t - 1] comes from a convolution with the taps (1, 0), which skips padding and stays within
-    each document.
+    each document, unless the layer's ``time_shift`` is hooked or replaced.
     """
     shift = torch.eye(1, 2, dtype=x.dtype, device=x.device).expand(x.size(2), 2)
-    start = None if last is None else last.unsqueeze(2)
-    previous, final = continue_convolution(x, shift, None, start, call)
+    start = call.start(None if last is None else last.unsqueeze(2).to(x.dtype))
+    with without_autocast(x):
+        convolution = partial(causal_conv1d_with_state, weight=shift, bias=None, state=start)
+        previous, final = call.run(convolution, x)
+    if plain(layer.time_shift, nn.ZeroPad2d) is None:
+        past = None if start is None else start.mT
+        previous = on_each_document(layer.time_shift, x, past, 1, call)
     if last is not None:
         last.copy_(final[..., 0])
     difference = x - previous
@@ -104,9 +110,15 @@ def _weighted_mean(layer: Any, k: Tensor, v: Tensor, stored: State, call: LayerC
     return mean
 
 
+def reorder_state(_model: Any, state: Sequence[Tensor], beam_idx: Tensor) -> list[Tensor]:
+    """``_reorder_cache``, which beam search calls for a cache that is no ``Cache``."""
+    return [x.index_select(0, beam_idx.to(x.device)) for x in state]
+
+
 FAMILY = Family(
     layers={"RwkvBlock": block},
     parts={"RwkvSelfAttention": time_mixing, "RwkvFeedForward": channel_mixing},
     # These two drop the mask as well as the keywords.
     carriers={"RwkvForCausalLM": "output_attentions", "RwkvModel": "output_attentions"},
+    methods={"RwkvForCausalLM": {"_reorder_cache": reorder_state}},
 )
