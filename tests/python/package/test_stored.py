@@ -31,6 +31,10 @@ RELEASES = sorted(x.parent for x in STORED.glob("*/calls.pt"))
 FILES = [release / name for release in RELEASES for name in torch.load(release / "calls.pt")]
 MODELS = [x for x in FILES if x.name.startswith(("accelerated_", "linearized."))]
 OBJECTS = sorted(STORED.glob("*/objects.pickle"))
+# 0.2.0 decoded wrongly in a MiniMax whose first layer is recurrent, since its cache had no length.
+# That call must give what the same model gives without a cache.
+STORED_WRONG = {("0.2.0/accelerated_minimax.pickle", "generate")}
+NO_CACHE = {"use_cache": False}
 SOURCE_PATH = re.compile(
     rb'(?<![\w.])/(?:[\w.-]+/)+[\w.-]+\.(?:py|cpp|h)\b|site-packages|File \\?"'
 )
@@ -71,6 +75,9 @@ def check_calls(module, file, device):
     for method, arguments, *expected in torch.load(file.with_name("calls.pt"))[file.name]:
         arguments = tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), arguments)
         with torch.no_grad():
+            if (file_id(file), method) in STORED_WRONG:
+                stored, expected[0] = expected[0], run(module, method, arguments | NO_CACHE)
+                assert not torch.equal(stored, expected[0].cpu())
             actual = [run(module, method, arguments), arguments]
         for x, wanted in zip(tree_flatten(actual)[0], tree_flatten(expected)[0], strict=True):
             if isinstance(wanted, torch.Tensor):

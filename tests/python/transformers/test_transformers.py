@@ -213,7 +213,6 @@ def test_lightning_attention_does_not_overflow_before_the_norm(how):
         ("rwkv", {"dtype": F64}),
         ("recurrent_gemma", {"conv1d_width": 2, "num_attention_heads": 4}),
         ("minimax", {"head_dim": 6, "hidden_act": "gelu", "sliding_window": 3}),
-        ("minimax", {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}),
     ],
     ids=str,
 )

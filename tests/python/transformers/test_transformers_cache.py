@@ -30,8 +30,10 @@ def states(cache):
 
 @every_family
 def test_greedy_generation_matches(name):
-    batch = comparable_batch(name, length=20)
-    assert_within(*(generated(model, 6, **batch) for model in make_pair(name)), 1e-5)
+    (ours, theirs), batch = make_pair(name), comparable_batch(name, length=20)
+    # Untouched, the steps of zamba2 omit its default limit on dt.
+    expected = generated(theirs, 6, **batch, use_cache=name != "zamba2")
+    assert_within(generated(ours, 6, **batch), expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["mamba2", "falcon_h1", "qwen3_5_text", "kimi_linear"])

@@ -13,7 +13,6 @@ from tiny_models import (
     Stream,
     each_kind,
     generated,
-    in_pieces,
     left_padded,
     make_model,
     make_pair,
@@ -242,4 +241,8 @@ def test_the_cache_counts_its_tokens_whichever_layer_comes_first(name, changes):
         logits.append(out.logits)
     assert cache.get_seq_length() == 9
     assert_within(torch.cat(logits, 1), whole(theirs, ids), 1e-5)
-    assert_within(in_pieces(ours, ids, [5, 3, 1]), whole(theirs, ids), 1e-5)
+    batch = left_padded(length=6)
+    rows = [
+        generated(theirs, 3, input_ids=x[x != 0][None], use_cache=False) for x in batch["input_ids"]
+    ]
+    assert_within(generated(ours, 3, **batch), torch.cat(rows, 1), 1e-5)
