@@ -14,6 +14,7 @@ from linattn import (
 from linattn._core.library import build_info, cmake_prefix_path
 from linattn._ops.attention import decode_step, linear_attention, linear_attention_with_state
 from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
+from linattn._ops.norm import gated_rms_norm
 from linattn._ops.states import State, WindowState
 from linattn._ops.window import (
     windowed_attention,
@@ -36,6 +37,7 @@ __all__ = [
     "decode_step",
     "distributed",
     "feature_maps",
+    "gated_rms_norm",
     "integrations",
     "linear_attention",
     "linear_attention_with_state",

@@ -1,6 +1,6 @@
 """The names under which pickles find linattn's functions and classes.
 
-A public one is stored under its public module. A private one that a model of ``transformers``
+A public one is stored under its public module. A private one that a model
 holds is stored under this module, which therefore never moves. Unpickling skips ``__init__``, so
 the attributes of these classes are a stored format too.
 """
@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 _Thing = TypeVar("_Thing")
 _TRANSFORMERS = "linattn.integrations.transformers"
 
-# Where each private thing is defined, below _TRANSFORMERS. It is imported on demand.
+# Where each private thing is defined: in full, or below _TRANSFORMERS. It is imported on demand.
 _HOMES = {
+    "CausalConv1d": "linattn.nn._convolution",
     "Convolution": "_accelerate.convolution",
     "DeltaRule": "_accelerate.families.delta",
     "Mamba1Scan": "_accelerate.families.mamba",
@@ -75,7 +76,10 @@ def pickled(thing: _Thing) -> _Thing:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{_TRANSFORMERS}.{_HOMES[name]}"), name)
+    home = _HOMES[name]
+    return getattr(
+        import_module(home if home.startswith("linattn.") else f"{_TRANSFORMERS}.{home}"), name
+    )
 
 
 def _find_moved(module: str, name: str) -> Any:

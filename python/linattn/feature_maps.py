@@ -8,6 +8,7 @@ for float32 features in a float16 call, and leaves the default ``eps`` out of it
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +33,24 @@ class RandomFeatures(Exponential):
 
     projection: Tensor
 
-    def __init__(self, head_dim: int, num_features: int) -> None:
+    def __init__(
+        self,
+        head_dim: int,
+        num_features: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         check_counts(most=MAX_FEATURES, head_dim=head_dim, num_features=num_features)
         self.head_dim = head_dim
         self.num_features = num_features
-        self.register_buffer("projection", torch.empty(num_features, head_dim))
+        projection = torch.empty(num_features, head_dim, device=device, dtype=dtype)
+        self.register_buffer("projection", projection)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """:meth:`redraw`, under the name by which torch's tools initialise a module."""
         self.redraw()
 
     def redraw(self) -> None:
@@ -65,7 +78,14 @@ class Taylor(nn.Module):
     ``(d + 1)(d + 2) / 2`` features, so d is at most 43. ``feature_dim=None`` skips the projection.
     """
 
-    def __init__(self, head_dim: int, feature_dim: int | None = 16) -> None:
+    def __init__(
+        self,
+        head_dim: int,
+        feature_dim: int | None = 16,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         name, dim = ("head_dim", head_dim) if feature_dim is None else ("feature_dim", feature_dim)
         check_counts(1, MAX_FEATURES, **{"head_dim": head_dim, name: dim})
@@ -76,11 +96,16 @@ class Taylor(nn.Module):
                 f"linattn: {name} must be at most 43, got {dim}, which would need "
                 f"{self.num_features} features; choose a smaller feature_dim"
             )
-        self.projection = (
-            None
-            if feature_dim is None
-            else nn.Parameter(nn.init.orthogonal_(torch.empty(dim, head_dim)))
-        )
+        projection = torch.empty(dim, head_dim, device=device, dtype=dtype)
+        self.projection = None if feature_dim is None else nn.Parameter(projection)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw a new orthogonal projection."""
+        if (projection := self.projection) is not None:
+            drawn = nn.init.orthogonal_(torch.empty(projection.shape, dtype=torch.float32))
+            projection.copy_(_sharded_like(projection, drawn))
 
     def forward(self, x: Tensor) -> Tensor:
         y = _widen(x, self.head_dim)
@@ -110,7 +135,15 @@ class Learned(Exponential):
     their key. A tensor with fewer heads than ``num_heads`` uses the mean of each group's maps.
     """
 
-    def __init__(self, num_heads: int, head_dim: int, num_features: int) -> None:
+    def __init__(
+        self,
+        num_heads: int,
+        head_dim: int,
+        num_features: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         check_counts(
             most=MAX_FEATURES, num_heads=num_heads, head_dim=head_dim, num_features=num_features
@@ -119,8 +152,15 @@ class Learned(Exponential):
         self.head_dim = head_dim
         self.num_features = num_features
         half = (num_features + 1) // 2
-        self.weight = nn.Parameter(torch.randn(num_heads, head_dim, half) * head_dim**-0.5)
-        self.bias = nn.Parameter(torch.zeros(num_heads, 1, half))
+        like: Any = {"device": device, "dtype": dtype}
+        self.weight = nn.Parameter(torch.empty(num_heads, head_dim, half, **like))
+        self.bias = nn.Parameter(torch.empty(num_heads, 1, half, **like))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw a new W, and set b to 0."""
+        nn.init.normal_(self.weight, std=self.head_dim**-0.5)
+        nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() != 4:
@@ -141,6 +181,15 @@ class Learned(Exponential):
 
     def extra_repr(self) -> str:
         return f"{self.num_heads}, {self.head_dim}, {self.num_features}"
+
+
+def _sharded_like(parameter: Any, values: Tensor) -> Tensor:
+    """The whole ``values``, cut as FSDP has cut the parameter, if it has."""
+    if not hasattr(parameter, "device_mesh"):
+        return values
+    from torch.distributed.tensor import distribute_tensor  # which takes a second to import
+
+    return distribute_tensor(values, parameter.device_mesh, parameter.placements)
 
 
 def _widen(x: Tensor, head_dim: int) -> Tensor:

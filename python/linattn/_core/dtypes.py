@@ -17,6 +17,11 @@ def widen(x: Tensor) -> Tensor:
     return x.to(state_dtype(x.dtype))
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``x.to(dtype)`` for the steps, since that takes a microsecond to do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def is_autocasting(device: str) -> bool:
     return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
 

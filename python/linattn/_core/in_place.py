@@ -19,6 +19,11 @@ def may_overwrite(state: Tensor, *inputs: object) -> bool:
     )
 
 
+def may_reuse_temporaries() -> bool:
+    """Whether arithmetic may overwrite its own intermediate results."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or transforms_are_active())
+
+
 def needs_gradient(*tensors: object) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(x, Tensor) and x.requires_grad for x in tensors

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from linattn._core.checks import check_floating, check_layout, check_operand, check_state
-from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype, without_autocast
+from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype, without_autocast
+from linattn._core.in_place import may_reuse_temporaries
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed, zeroed_in_backward
 from linattn._core.torch_private import transforms_are_active
 from linattn.models._attend import attend, attend_step, gate_softplus
@@ -127,7 +128,7 @@ def _operands(
     dtype = common_dtype(x, B, C)
     if dtype == torch.float16:  # too little range for dt·x, and for y before z scales it
         dtype = torch.float32
-    dt = _cast(dt, state_dtype(dtype))
+    dt = cast(dt, state_dtype(dtype))
     if dt_bias is not None:
         dt = dt + dt_bias
     if dt_softplus:
@@ -135,7 +136,7 @@ def _operands(
     low, high = dt_limit
     if not dt_softplus or low > 0 or high < math.inf:
         dt = dt.clamp(low, high)
-    return _cast(C, dtype), _cast(B, dtype), _cast(x * dt.unsqueeze(3), dtype), dt * A
+    return cast(C, dtype), cast(B, dtype), cast(x * dt.unsqueeze(3), dtype), dt * A
 
 
 def _skip_and_gate(
@@ -144,11 +145,11 @@ def _skip_and_gate(
     """``(y + D·x)·silu(z)``. Without gradients it may overwrite y and the operator's ``value``."""
     dtype = autocast_dtype(x)
     is_eager = not (torch.compiler.is_compiling() or transforms_are_active())
-    reuses_memory = is_eager and not torch.is_grad_enabled()
+    reuses_memory = may_reuse_temporaries()
     if D is not None:
         # With one group, y has its heads first. The sum takes x's order, which saves the layer a
         # copy of it.
-        D = _cast(D.unsqueeze(1) if D.dim() == 1 else D, y.dtype)
+        D = cast(D.unsqueeze(1) if D.dim() == 1 else D, y.dtype)
         if reuses_memory and x.dtype in (y.dtype, torch.float16):
             y = torch.addcmul(y, x, D, out=value)
         elif is_eager and x.dtype == y.dtype != torch.bfloat16:  # which would round D·x
@@ -157,15 +158,10 @@ def _skip_and_gate(
             y = y.addcmul(x, D)
         dtype = dtype if dtype == x.dtype else torch.promote_types(dtype, x.dtype)
     if z is not None:
-        gate = silu(_cast(z, torch.promote_types(y.dtype, z.dtype)))
+        gate = silu(cast(z, torch.promote_types(y.dtype, z.dtype)))
         y = y.mul_(gate) if reuses_memory and gate.dtype == y.dtype else y * gate
         dtype = torch.promote_types(dtype, z.dtype)
-    return _cast(y, dtype)
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """``Tensor.to`` takes a microsecond to do nothing, and a step would call it seven times."""
-    return x if x.dtype == dtype else x.to(dtype)
+    return cast(y, dtype)
 
 
 def _check(

@@ -2,18 +2,22 @@
 
 from linattn._ops.states import LayerState
 from linattn._pickles import publish
+from linattn.nn._convolution import ShortConvolution
 from linattn.nn._gated_delta_net import GatedDeltaNet
 from linattn.nn._linear_attention import LinearAttention
 from linattn.nn._mamba2 import Mamba2
 from linattn.nn._multihead import MultiheadLinearAttention, convert
+from linattn.nn._norm import GatedRMSNorm
 from linattn.nn._windowed_attention import WindowedAttention
 
 __all__ = [
     "GatedDeltaNet",
+    "GatedRMSNorm",
     "LayerState",
     "LinearAttention",
     "Mamba2",
     "MultiheadLinearAttention",
+    "ShortConvolution",
     "WindowedAttention",
     "convert",
 ]

@@ -2,31 +2,45 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from linattn._core.checks import check_counts, describe
-from linattn._core.dtypes import autocast_dtype, state_dtype
+from linattn._core.checks import describe
+from linattn._core.dtypes import autocast_dtype, cast, scan_precision, state_dtype
 from linattn._core.in_place import check_writable, needs_gradient
-from linattn._core.limits import MAX_CONV_SIZE
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
-from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
+from linattn._ops.norm import apply_gate
 from linattn._ops.states import LayerState
 from linattn.models._attend import Result
+from linattn.nn._convolution import CausalConv1d, ShortConvolution
+from linattn.nn._norm import GatedRMSNorm, takes_gate
+from linattn.nn._other_convolution import OtherConvolution, count_taps
+from linattn.nn._parameters import KeepsFloat32, reset_submodules
 
 
-class Block(nn.Module, ABC):
-    """``_project``, the convolution with SiLU, the recurrence, and ``_finish``.
+class Gating(NamedTuple):
+    """A block's options of :func:`linattn.gated_rms_norm`."""
 
-    ``conv1d`` and ``norm`` only hold parameters, under the names and shapes of the published
-    checkpoints. Their ``forward`` is not called.
+    activation: str
+    gate_first: bool = False
+    group_size: int | None = None
+
+
+class Block(KeepsFloat32, ABC):
+    """``_project``, ``conv1d`` with SiLU, the recurrence, ``norm`` and ``out_proj``.
+
+    The parameters have the names and shapes of the published checkpoints. In float16 the recurrence
+    runs in float32, since only the norm brings its output back into float16's range.
     """
 
+    _float32_names = ("A_log", "dt_bias", "D")
     embed_dim: int
-    conv1d: nn.Conv1d
-    norm: nn.RMSNorm
+    conv_size: int
+    conv1d: nn.Module
+    norm: nn.Module
+    out_proj: nn.Module
     A_log: nn.Parameter
     dt_bias: nn.Parameter
 
@@ -43,9 +57,14 @@ class Block(nn.Module, ABC):
         """
         self._check_input(x)
         options: Any = {"key_padding_mask": key_padding_mask, "cu_seqlens": cu_seqlens}
-        mixed, z, gates = self._project(zeroed(x, ignored_tokens(x, **options)))
-        mixed = causal_conv1d(mixed, *self._taps(), activation="silu", **options)
-        return self._finish(self._recur(mixed, z, gates, None, False, **options)[0], z)
+        ignored = ignored_tokens(x, **options)
+        mixed, z, gates = self._project(zeroed(x, ignored))
+        (mixed,), precision = scan_precision(
+            self._convolution()(mixed, activation="silu", **options)
+        )
+        with precision:
+            out = self._recur(mixed, gates, None, False, **options)[0]
+        return self._finish(out, z, ignored)
 
     def step(
         self,
@@ -63,13 +82,14 @@ class Block(nn.Module, ABC):
         self._check_input(x)
         options: Any = {"key_padding_mask": key_padding_mask, "cu_seqlens": cu_seqlens}
         conv, kv = (None, None) if state is None else self._checked(state, x)
-        mixed, z, gates = self._project(zeroed(x, ignored_tokens(x, **options)))
-        mixed, conv = causal_conv1d_with_state(
-            mixed, *self._taps(), conv, activation="silu", **options
-        )
-        out, kv = self._recur(mixed, z, gates, kv, True, **options)
+        ignored = ignored_tokens(x, **options)
+        mixed, z, gates = self._project(zeroed(x, ignored))
+        mixed, conv = self._convolution().step(mixed, conv, activation="silu", **options)
+        (mixed,), precision = scan_precision(mixed)
+        with precision:
+            out, kv = self._recur(mixed, gates, kv, True, **options)
         assert kv is not None
-        return self._finish(out, z), LayerState(conv, kv)
+        return self._finish(out, z, ignored), LayerState(conv, kv)
 
     def step_(
         self,
@@ -102,23 +122,38 @@ class Block(nn.Module, ABC):
             )
         options: Any = {"key_padding_mask": key_padding_mask, "slots": slots}
         mixed, z, gates = self._project(x)
-        mixed = causal_conv1d_step(mixed, *self._taps(), conv, activation="silu", **options)
-        out = self._finish(self._recur_step(mixed, z, gates, kv, **options), z)
-        return zeroed(out, skipped_tokens(key_padding_mask, slots))
+        mixed = self._convolution().step_(mixed, conv, activation="silu", **options)
+        (mixed,), precision = scan_precision(mixed)
+        with precision:
+            out = self._recur_step(mixed, gates, kv, **options)
+        return self._finish(out, z, skipped_tokens(key_padding_mask, slots))
 
     def init_state(self, n: int) -> LayerState:
         """The state of ``n`` sequences before any token, on the layer's device."""
         if n < 0:
             raise ValueError(f"linattn: n must not be negative, got {n}")
-        weight = self.conv1d.weight
+        weight = next(self.conv1d.parameters(), self.A_log)
         return LayerState.zeros(
             n,
             *self._kv_shape(),
-            channels=weight.size(0),
-            conv_size=weight.size(2),
+            channels=self._count_channels(),
+            conv_size=count_taps(self.conv1d, self.conv_size),
             dtype=torch.promote_types(weight.dtype, autocast_dtype(weight)),
             device=weight.device,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "conv_size" not in state:
+            self._upgrade_submodules()
+
+    @abstractmethod
+    def _count_channels(self) -> int:
+        """The convolution's channels."""
+
+    @abstractmethod
+    def _gating(self) -> Gating:
+        """How z gates the output."""
 
     @abstractmethod
     def _kv_shape(self) -> tuple[int, int, int]:
@@ -126,33 +161,54 @@ class Block(nn.Module, ABC):
 
     @abstractmethod
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-        """The convolution's input, the output gate z, and the gates of the recurrence."""
+        """The convolution's input, the gate z in the norm's shape, and the recurrence's gates."""
 
     @abstractmethod
     def _recur(
         self,
         mixed: Tensor,
-        z: Tensor,
         gates: tuple[Tensor, ...],
         kv: Tensor | None,
         returns_state: bool,
         **options: Any,
     ) -> Result:
-        """The recurrence on the convolution's output: ``[B, T, H, V]``, and the final ``kv``."""
+        """The recurrence on the convolution's output: the norm's input, and the final ``kv``."""
 
     @abstractmethod
     def _recur_step(
-        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
+        self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
     ) -> Tensor:
         """The same for one token, in place."""
 
-    @abstractmethod
-    def _finish(self, out: Tensor, z: Tensor) -> Tensor:
-        """The norm and the output projection."""
-
-    def _taps(self) -> tuple[Tensor, Tensor | None]:
+    def _convolution(self) -> ShortConvolution | OtherConvolution:
         conv = self.conv1d
-        return conv.weight.squeeze(1), conv.bias
+        if isinstance(conv, ShortConvolution):
+            return conv
+        return OtherConvolution(conv, count_taps(conv, self.conv_size))
+
+    def _finish(self, out: Tensor, z: Tensor, ignored: Tensor | None) -> Tensor:
+        """The norm, the gate and the output projection."""
+        norm = self.norm
+        if takes_gate(norm):
+            out = norm(out, z)
+        elif (gating := self._gating()).gate_first:
+            out = norm(apply_gate(out, z, gating.activation))
+        else:
+            out = apply_gate(norm(out), z, gating.activation)
+        return zeroed(self.out_proj(cast(out.flatten(2), z.dtype)), ignored)
+
+    def _upgrade_submodules(self) -> None:
+        """Give the convolution and the norm of a block pickled by 0.2.0, which were torch's, their
+        classes. Their parameters and hooks stay the same objects."""
+        self.conv_size = count_taps(self.conv1d, 1)
+        for x in self.conv1d.modules():
+            if type(x) is nn.Conv1d:
+                is_depthwise = x.groups == x.in_channels == x.out_channels
+                x.__class__ = ShortConvolution if is_depthwise else CausalConv1d
+        for x in self.norm.modules():
+            if type(x) is nn.RMSNorm:
+                x.__class__ = GatedRMSNorm
+                x.__setstate__(self._gating()._asdict())
 
     def _check_input(self, x: Tensor) -> None:
         if not isinstance(x, Tensor) or x.dim() != 3 or x.size(2) != self.embed_dim:
@@ -179,18 +235,9 @@ class Block(nn.Module, ABC):
         """torch's own initialisation for the submodules, and Mamba-2's for the log decay,
         ``-exp(A_log)·softplus(a + dt_bias)``: the rate is uniform up to 16, and at a = 0 the step
         is log-uniform from 0.001 to 0.1."""
-        for module in self.modules():
-            if isinstance(module, nn.Linear | nn.Conv1d | nn.RMSNorm):
-                module.reset_parameters()
+        reset_submodules(self)
         fraction = torch.rand_like(self.A_log, dtype=torch.float32)  # below 1, so the rate is not 0
         self.A_log.copy_((16 - (16 - smallest_rate) * fraction).log())
         log_step = torch.empty_like(self.dt_bias, dtype=torch.float32)
         step = log_step.uniform_(math.log(0.001), math.log(0.1)).exp()
         self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
-
-
-def short_convolution(channels: int, conv_size: int, *, bias: bool, **like: Any) -> nn.Conv1d:
-    check_counts(most=MAX_CONV_SIZE, conv_size=conv_size)
-    return nn.Conv1d(
-        channels, channels, conv_size, padding=conv_size - 1, groups=channels, bias=bias, **like
-    )

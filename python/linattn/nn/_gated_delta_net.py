@@ -2,15 +2,17 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
 
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import widen
 from linattn._core.limits import MAX_FEATURES
 from linattn.models import gated_delta_rule, gated_delta_rule_step
 from linattn.models._attend import Result, gate_softplus
-from linattn.nn._block import Block, short_convolution
+from linattn.nn._block import Block, Gating
+from linattn.nn._convolution import ShortConvolution
+from linattn.nn._norm import GatedRMSNorm
 from linattn.nn._options import stored_float
+from linattn.nn._parameters import wide_parameter
 
 
 class GatedDeltaNet(Block):
@@ -69,20 +71,22 @@ class GatedDeltaNet(Block):
         self.head_dim = embed_dim // num_heads if head_dim is None else head_dim
         self.value_head_dim = self.head_dim if value_head_dim is None else value_head_dim
         self.decay = decay
+        self.conv_size = conv_size
         check_counts(most=MAX_FEATURES, head_dim=self.head_dim, value_head_dim=self.value_head_dim)
 
         like: Any = {"device": device, "dtype": dtype}
         values = value_heads * self.value_head_dim
-        channels = 2 * num_heads * self.head_dim + values
+        channels = self._count_channels()
         decays = value_heads if decay == "head" else value_heads * self.head_dim
         self.in_proj_qkv = nn.Linear(embed_dim, channels, bias=False, **like)
         self.in_proj_z = self._gate_projection(values, like)
         self.in_proj_b = nn.Linear(embed_dim, value_heads, bias=False, **like)
         self.in_proj_a = self._gate_projection(decays, like)
-        self.conv1d = short_convolution(channels, conv_size, bias=False, **like)
-        self.A_log = nn.Parameter(torch.empty(value_heads, **like))
-        self.dt_bias = nn.Parameter(torch.empty(decays, **like))
-        self.norm = nn.RMSNorm(self.value_head_dim, stored_float("norm_eps", norm_eps), **like)
+        self.conv1d = ShortConvolution(channels, conv_size, bias=False, **like)
+        self.A_log = wide_parameter(value_heads, **like)
+        self.dt_bias = wide_parameter(decays, **like)
+        eps = stored_float("norm_eps", norm_eps)
+        self.norm = GatedRMSNorm(self.value_head_dim, eps=eps, **self._gating()._asdict(), **like)
         self.out_proj = nn.Linear(values, embed_dim, bias=False, **like)
         self.reset_parameters()
 
@@ -104,6 +108,12 @@ class GatedDeltaNet(Block):
             nn.Linear(self.head_dim, size, bias=False, **like),
         )
 
+    def _count_channels(self) -> int:
+        return 2 * self.num_heads * self.head_dim + self.num_value_heads * self.value_head_dim
+
+    def _gating(self) -> Gating:
+        return Gating("silu" if self.decay == "head" else "sigmoid")
+
     def _kv_shape(self) -> tuple[int, int, int]:
         return self.num_value_heads, self.head_dim, self.value_head_dim
 
@@ -113,7 +123,8 @@ class GatedDeltaNet(Block):
         if self.decay == "channel":
             step, rate = step.unflatten(2, (self.num_value_heads, self.head_dim)), rate[:, None]
         beta = widen(self.in_proj_b(x)).sigmoid()
-        return self.in_proj_qkv(x), self.in_proj_z(x), (step * -rate, beta)
+        z = self.in_proj_z(x).unflatten(2, (self.num_value_heads, self.value_head_dim))
+        return self.in_proj_qkv(x), z, (step * -rate, beta)
 
     def _split(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         key_shape = (self.num_heads, self.head_dim)
@@ -125,7 +136,6 @@ class GatedDeltaNet(Block):
     def _recur(
         self,
         mixed: Tensor,
-        z: Tensor,
         gates: tuple[Tensor, ...],
         kv: Tensor | None,
         returns_state: bool,
@@ -143,14 +153,9 @@ class GatedDeltaNet(Block):
         )
 
     def _recur_step(
-        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
+        self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
     ) -> Tensor:
         g, beta = gates
         return gated_delta_rule_step(
             *self._split(mixed), g, beta, kv, use_qk_l2norm_in_kernel=True, **options
         )
-
-    def _finish(self, out: Tensor, z: Tensor) -> Tensor:
-        norm = self.norm
-        out = rms_norm(out, (self.value_head_dim,), norm.weight.to(out.dtype), norm.eps)
-        return self.out_proj(out.flatten(2) * (silu(z) if self.decay == "head" else z.sigmoid()))

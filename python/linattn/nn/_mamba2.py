@@ -2,15 +2,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm
 
 from linattn._core.checks import check_counts
-from linattn._core.dtypes import widen, without_autocast
+from linattn._core.dtypes import widen
 from linattn._core.limits import MAX_FEATURES
 from linattn.models import ssd, ssd_step
 from linattn.models._attend import Result
-from linattn.nn._block import Block, short_convolution
+from linattn.nn._block import Block, Gating
+from linattn.nn._convolution import ShortConvolution
+from linattn.nn._norm import GatedRMSNorm
 from linattn.nn._options import stored_float
+from linattn.nn._parameters import wide_parameter
 
 
 class Mamba2(Block):
@@ -59,15 +61,17 @@ class Mamba2(Block):
         self.head_dim = head_dim
         self.state_size = state_size
         self.num_groups = num_groups
+        self.conv_size = conv_size
 
         like: Any = {"device": device, "dtype": dtype}
-        channels = inner + 2 * num_groups * state_size
+        channels = self._count_channels()
         self.in_proj = nn.Linear(embed_dim, inner + channels + heads, bias=False, **like)
-        self.conv1d = short_convolution(channels, conv_size, bias=True, **like)
-        self.A_log = nn.Parameter(torch.empty(heads, **like))
-        self.dt_bias = nn.Parameter(torch.empty(heads, **like))
-        self.D = nn.Parameter(torch.empty(heads, **like))
-        self.norm = nn.RMSNorm(inner, stored_float("norm_eps", norm_eps), **like)
+        self.conv1d = ShortConvolution(channels, conv_size, bias=True, **like)
+        self.A_log = wide_parameter(heads, **like)
+        self.dt_bias = wide_parameter(heads, **like)
+        self.D = wide_parameter(heads, **like)
+        eps = stored_float("norm_eps", norm_eps)
+        self.norm = GatedRMSNorm(inner, eps=eps, **self._gating()._asdict(), **like)
         self.out_proj = nn.Linear(inner, embed_dim, bias=False, **like)
         self.reset_parameters()
 
@@ -82,22 +86,25 @@ class Mamba2(Block):
             f"num_groups={self.num_groups}"
         )
 
+    def _count_channels(self) -> int:
+        return self.num_heads * self.head_dim + 2 * self.num_groups * self.state_size
+
+    def _gating(self) -> Gating:
+        size = None if self.num_groups == 1 else self.num_heads * self.head_dim // self.num_groups
+        return Gating("silu", gate_first=True, group_size=size)
+
     def _kv_shape(self) -> tuple[int, int, int]:
         return self.num_heads, self.state_size, self.head_dim
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-        inner = self.num_heads * self.head_dim
-        channels = inner + 2 * self.num_groups * self.state_size
-        z, mixed, dt = self.in_proj(x).split_with_sizes((inner, channels, self.num_heads), 2)
-        A = -widen(self.A_log).exp()
-        return mixed, z.unflatten(2, (self.num_heads, self.head_dim)), (dt, A)
+        sizes = (self.num_heads * self.head_dim, self._count_channels(), self.num_heads)
+        z, mixed, dt = self.in_proj(x).split_with_sizes(sizes, 2)
+        return mixed, z, (dt, -widen(self.A_log).exp())
 
     def _operands(
         self, mixed: Tensor, gates: tuple[Tensor, ...]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """x, dt, A, B and C, for a call with autocast off."""
-        if mixed.dtype == torch.float16:  # only the norm brings y back into float16's range
-            mixed = mixed.float()
+        """x, dt, A, B and C."""
         groups, size = (self.num_groups, self.state_size), self.num_groups * self.state_size
         x, B, C = mixed.split_with_sizes((mixed.size(2) - 2 * size, size, size), 2)
         dt, A = gates
@@ -107,45 +114,29 @@ class Mamba2(Block):
     def _recur(
         self,
         mixed: Tensor,
-        z: Tensor,
         gates: tuple[Tensor, ...],
         kv: Tensor | None,
         returns_state: bool,
         **options: Any,
     ) -> Result:
-        with without_autocast(mixed):
-            result = ssd(
-                *self._operands(mixed, gates),
-                D=self.D,
-                z=z,
-                dt_bias=self.dt_bias,
-                dt_softplus=True,
-                initial_states=None if kv is None else kv.mT,
-                return_final_states=returns_state,
-                **options,
-            )
-        return (result, None) if isinstance(result, Tensor) else (result[0], result[1].mT)
+        result = ssd(
+            *self._operands(mixed, gates),
+            D=self.D,
+            dt_bias=self.dt_bias,
+            dt_softplus=True,
+            initial_states=None if kv is None else kv.mT,
+            return_final_states=returns_state,
+            **options,
+        )
+        if isinstance(result, Tensor):
+            return result.flatten(2), None
+        return result[0].flatten(2), result[1].mT
 
     def _recur_step(
-        self, mixed: Tensor, z: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
+        self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
     ) -> Tensor:
-        with without_autocast(mixed):
-            return ssd_step(
-                *self._operands(mixed, gates),
-                kv.mT,
-                D=self.D,
-                z=z,
-                dt_bias=self.dt_bias,
-                dt_softplus=True,
-                **options,
-            )
-
-    def _finish(self, out: Tensor, z: Tensor) -> Tensor:
-        norm, size = self.norm, self.num_heads * self.head_dim // self.num_groups
-        weight = norm.weight.to(out.dtype)
-        if self.num_groups == 1:
-            out = rms_norm(out.flatten(2), (size,), weight, norm.eps)
-        else:
-            groups = out.reshape(*out.shape[:2], self.num_groups, size)
-            out = rms_norm(groups, (size,), None, norm.eps).flatten(2) * weight
-        return self.out_proj(out.to(z.dtype))
+        operands = self._operands(mixed, gates)
+        out = ssd_step(
+            *operands, kv.mT, D=self.D, dt_bias=self.dt_bias, dt_softplus=True, **options
+        )
+        return out.flatten(2)

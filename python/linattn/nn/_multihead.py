@@ -10,6 +10,7 @@ from linattn._core.torch_private import allow_fused_softmax
 from linattn._ops.attention import linear_attention
 from linattn._ops.features import FeatureMap
 from linattn.nn._options import WithOptions, merge_heads, split_heads
+from linattn.nn._parameters import reset_submodules
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,6 +60,11 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
         _check_supported({"this layer": self})
         self._set_options(feature_map, normalize, eps, scale)
         allow_fused_softmax(self, False)
+
+    def reset_parameters(self) -> None:
+        """Draw every parameter anew, those of ``out_proj`` and the feature map too."""
+        reset_submodules(self)
+        self._reset_parameters()
 
     def _reset_parameters(self) -> None:
         allow_fused_softmax(self, self.in_proj_weight is not None)

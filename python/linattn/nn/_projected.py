@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from linattn._core.dtypes import widen
 from linattn._ops.states import State
 from linattn.nn._options import WithOptions, merge_heads, split_heads
+from linattn.nn._parameters import reset_submodules
 
 
 class ProjectedAttention(WithOptions, nn.Module):
@@ -42,6 +43,10 @@ class ProjectedAttention(WithOptions, nn.Module):
         self.k_proj = nn.Linear(embed_dim, kv_dim, bias, device, dtype)
         self.v_proj = nn.Linear(embed_dim, kv_dim, bias, device, dtype)
         self.out_proj = nn.Linear(embed_dim, embed_dim, bias, device, dtype)
+
+    def reset_parameters(self) -> None:
+        """Draw every parameter anew, those of the projections and the feature map too."""
+        reset_submodules(self)
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if x.dim() != 3 or x.size(2) != self.embed_dim:

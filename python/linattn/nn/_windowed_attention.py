@@ -16,16 +16,19 @@ from linattn._ops.window import (
     windowed_decode_step,
 )
 from linattn.nn._options import stored_float
+from linattn.nn._parameters import KeepsFloat32, wide_parameter
 from linattn.nn._projected import ProjectedAttention
 
 
-class WindowedAttention(ProjectedAttention):
+class WindowedAttention(ProjectedAttention, KeepsFloat32):
     """:func:`linattn.windowed_attention` with its projections, from ``[B, T, E]`` to the same.
 
     The arguments are those of that function and of :class:`LinearAttention`. ``linear_log_weight``
     is where that parameter starts, for each head. By default it is ``-log(64 * head_dim)``, which
     with elu features leaves a window of 64 most of the weight over the first few thousand tokens.
     """
+
+    _float32_names = ("linear_log_weight",)
 
     def __init__(
         self,
@@ -54,15 +57,19 @@ class WindowedAttention(ProjectedAttention):
             None if softmax_scale is None else stored_float("softmax_scale", softmax_scale)
         )
         self.eps = stored_float("eps", eps)
-        start = -math.log(64 * self.head_dim) if linear_log_weight is None else linear_log_weight
-        self.linear_log_weight = nn.Parameter(
-            torch.full(
-                (num_heads,), stored_float("linear_log_weight", start), device=device, dtype=dtype
-            )
-        )
+        start = _default_start(self.head_dim) if linear_log_weight is None else linear_log_weight
+        self._start = stored_float("linear_log_weight", start)
+        self.linear_log_weight = wide_parameter(num_heads, device, dtype)
+        nn.init.constant_(self.linear_log_weight, self._start)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"sinks": 0} | state)  # a layer pickled by 0.1.0 has none
+        # Pickles of 0.1.0 lack both, and those of 0.2.0 the start.
+        super().__setstate__({"sinks": 0, "_start": _default_start(state["head_dim"])} | state)
+
+    def reset_parameters(self) -> None:
+        """Draw every parameter anew, and put ``linear_log_weight`` back where it started."""
+        super().reset_parameters()
+        nn.init.constant_(self.linear_log_weight, self._start)
 
     def forward(
         self, x: Tensor, key_padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None
@@ -220,6 +227,10 @@ class WindowedAttention(ProjectedAttention):
                 held = self._operands(q[:0], held, q[:0], False, None, None)[1]
             features = (of_q, of_k, held)
             return features, name, eps
+
+
+def _default_start(head_dim: int) -> float:
+    return -math.log(64 * head_dim)
 
 
 def _in_features_dtype(features: calls.Features, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

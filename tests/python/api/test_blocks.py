@@ -64,7 +64,7 @@ def test_half_precision_is_near_float64(device, name, dtype, how):
     exact = BLOCKS[name](dtype=dtype).double()
     layer = copy.deepcopy(exact).to(device, dtype if how == "cast" else F32)
     x, upstream = torch.randn(2, 2, 40, E).to(dtype).double()
-    leaf = x.to(layer.A_log).requires_grad_()
+    leaf = x.to(layer.out_proj.weight).requires_grad_()
     with torch.autocast(device, dtype, enabled=how == "autocast"):
         out = layer(leaf)
     expected = exact(x.requires_grad_())
@@ -86,11 +86,34 @@ def test_float16_mamba2_does_not_overflow_before_its_norm(device, how):
     expected, final = exact.step(x)
     assert final.kv.abs().max() > 2 * torch.finfo(F16).max
     layer = copy.deepcopy(exact).to(device, F16 if how == "cast" else F32)
-    x = x.to(layer.D)
+    x = x.to(layer.out_proj.weight)
     with torch.autocast(device, F16, enabled=how == "autocast"):
         assert_within(layer(x), expected, 3 * BOUNDS[F16])
         state = layer.step(x[:, 1:])[1]
         assert_within(layer.step_(x[:, :1], state), expected[:, -1:], 3 * BOUNDS[F16])
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("how", ["cast", "autocast"])
+def test_float16_reads_a_state_beyond_its_range(device, name, how):
+    exact = BLOCKS[name](dtype=F16).double()
+    torch.nn.init.constant_(exact.A_log, -4)
+    layer = copy.deepcopy(exact).to(device, F16 if how == "cast" else F32)
+    x, upstream = torch.randn(2, 2, 9, E).half().double()
+    start = exact.init_state(2)
+    start.kv.copy_(3e6 * torch.randn(start.kv.shape))
+    leaf, state = x.to(layer.out_proj.weight).requires_grad_(), layer.init_state(2)
+    state.kv.copy_(start.kv)
+    expected = exact.step(x.requires_grad_(), start)[0]
+    with torch.autocast(device, F16, enabled=how == "autocast"):
+        out = layer.step(leaf, state)[0]
+        with torch.no_grad():
+            first = layer.step_(leaf[:, :1], state.clone())
+    assert out.dtype == first.dtype == F16
+    assert_within(out, expected, 2 * BOUNDS[F16])
+    assert_within(first, expected[:, :1], 2 * BOUNDS[F16])
+    grads = with_gradients(layer, out, leaf, upstream.to(out))
+    assert_within(grads[0], with_gradients(exact, expected, x, upstream)[0], 6 * BOUNDS[F16])
 
 
 @pytest.mark.parametrize("name", BLOCKS)

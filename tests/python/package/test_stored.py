@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from linattn import State, WindowState
 from linattn.feature_maps import Learned, RandomFeatures, Taylor
 from linattn.integrations import transformers as integration
-from linattn.nn import LinearAttention, WindowedAttention
+from linattn.nn import GatedRMSNorm, LinearAttention, ShortConvolution, WindowedAttention
 
 STORED = Path(__file__).parents[1] / "stored"
 RELEASES = sorted(x.parent for x in STORED.glob("*/calls.pt"))
@@ -109,6 +109,13 @@ def test_a_new_layer_takes_a_stored_state_dict(file):
     for name, state_dict in torch.load(file).items():
         layers[name][0].load_state_dict(state_dict)
         check_calls(layers[name][0], file.with_name(f"{name}.pickle"), "cpu")
+
+
+@pytest.mark.parametrize("name", pinned.BLOCKS)
+def test_a_block_pickled_with_torchs_submodules_gets_ours(name):
+    layer, new = load(STORED / "0.2.0" / f"{name}.pickle"), pinned.layers()[name][0]
+    assert (type(layer.conv1d), type(layer.norm)) == (ShortConvolution, GatedRMSNorm)
+    assert (repr(layer), layer.conv_size) == (repr(new), new.conv_size)
 
 
 @pytest.mark.parametrize("file", MODELS, ids=file_id)
