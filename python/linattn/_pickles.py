@@ -31,6 +31,7 @@ _HOMES = {
     "FirstSlidingLayer": "_linearize.cache",
     "Hybrid": "_linearize.hybrid",
     "Projection": "_linearize.hybrid",
+    "Record": "_linearize.settings",
     "Reports": "_linearize.comparing",
     "WindowLayer": "_linearize.cache",
     "prepare_linearized_layer": "_linearize.calls",

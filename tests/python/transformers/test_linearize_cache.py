@@ -70,6 +70,15 @@ def test_every_layer_selects_the_same_rows(layout, rows):
     torch.testing.assert_close(actual, model(ids[1:]).logits[:, -1:])
 
 
+@torch.no_grad()
+def test_a_first_softmax_layer_is_guarded_in_one_compiled_graph():
+    model = converted(softmax_layers=[0])
+    cache = torch.compile(model, backend="eager", fullgraph=True)(tokens()).cache
+    with pytest.raises(ValueError, match="be cropped"):
+        cache.crop(-5)
+    assert cache.get_seq_length() == 20
+
+
 @every_layout
 @pytest.mark.parametrize("is_filled", [False, True])
 def test_the_cache_of_an_interrupted_call_is_refused(layout, is_filled):

@@ -1,6 +1,8 @@
 """Measuring, fitting, saving and loading a linearized model."""
 
+import copy
 import json
+import pickle
 import runpy
 import sys
 from pathlib import Path
@@ -20,6 +22,7 @@ from test_linearize import (
     softmax_model,
     tokens,
 )
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from linattn.integrations.transformers import compare, fit, load
 from linattn.integrations.transformers._linearize import fitting
@@ -67,10 +70,21 @@ def test_compare_measures_options_or_the_models_own_conversion(name):
     assert max(x.output_error.max() for x in compare(teacher, ids, window=20).values()) < 1e-5
 
 
-def test_compare_leaves_padding_out_and_refuses_what_the_model_sets():
+@pytest.mark.parametrize("first_pad", [0, 6, 15])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_compare_measures_a_padded_row_as_if_alone(name, first_pad):
+    model, ids, mask = converted(name), tokens(1), torch.ones(1, 20, dtype=torch.bool)
+    mask[0, first_pad : first_pad + 5] = False
+    padded, alone = compare(model, ids, attention_mask=mask), compare(model, ids[mask][None])
+    assert_within(padded[1].output_error, alone[1].output_error, 1e-5)
+
+
+def test_what_compare_refuses():
     model, ids = softmax_model(), tokens(1)
-    padded = compare(model, ids, attention_mask=torch.arange(20)[None] < 15)
-    assert_within(padded[1].output_error, compare(model, ids[:, :15])[1].output_error, 1e-5)
+    with pytest.raises(ValueError, match="attention_mask must hold only 0 and 1"):
+        compare(model, ids, attention_mask=torch.arange(20)[None] // 10 + 1)
+    with pytest.raises(ValueError, match=r"attention_mask must have shape \[1, 20\], got list"):
+        compare(model, ids, attention_mask=[[1] * 20])
     with pytest.raises(TypeError, match="softmax_scale cannot be given"):
         compare(model, ids, softmax_scale=1.0)
     with pytest.raises(ValueError, match="layer 0's sliding_window, 12"):
@@ -89,9 +103,9 @@ def test_fit_brings_unseen_rows_closer_to_softmax(name):
 def test_a_second_fit_continues_and_labels_lower_the_loss():
     model, ids = fit(small(softmax_model()), tokens(1), **QUICK), tokens(1)
     before = model(ids, labels=ids).loss
-    fit(model, ids, steps=0, layer_steps=5, progress=False)
+    fit(model, ids, steps=0, progress=False)
     assert model(ids, labels=ids).loss == before
-    fit(model, ids, steps=15, label_weight=1.0, progress=False)
+    fit(model, ids, steps=15, layer_steps=0, label_weight=1.0, progress=False)
     assert model(ids, labels=ids).loss < before - 0.2
 
 
@@ -136,6 +150,95 @@ def test_an_interrupted_fit_restores_flags_and_dtypes():
     assert model(tokens()).logits.isfinite().all()
 
 
+@pytest.fixture
+def optimiser_steps():
+    """A list that gains an item with each step of any optimiser."""
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(None)):
+        yield steps
+
+
+@pytest.mark.parametrize("last_step", [1, 3, 5])  # in each layer's stage 1, and in stage 2
+@pytest.mark.parametrize("is_second", [False, True])
+def test_a_fit_after_an_interrupted_one_is_the_uninterrupted_fit(
+    last_step, is_second, optimiser_steps
+):
+    def interrupt(*_):
+        if len(optimiser_steps) == last_step:
+            raise KeyboardInterrupt
+
+    model = small(softmax_model())
+    if is_second:
+        fit(model, tokens(), **QUICK)
+    before = copy.deepcopy(model)
+    optimiser_steps.clear()
+    with register_optimizer_step_post_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        fit(model, tokens(), **QUICK)
+    assert same_weights(model, before)
+    assert model.config.linattn == before.config.linattn
+    assert same_weights(fit(model, tokens(), **QUICK), fit(before, tokens(), **QUICK))
+
+
+def test_stage_1_makes_the_steps_that_are_asked_for_or_missing(optimiser_steps, tmp_path):
+    def layer_steps(model, **options):
+        optimiser_steps.clear()
+        fit(model, tokens(), progress=False, **options)
+        return (len(optimiser_steps) - options["steps"]) / 2
+
+    model = small(softmax_model())
+    assert [layer_steps(model, steps=n) for n in (1, 1, 3)] == [3, 0, 6]
+    before = compare(model, tokens())[0].output_error.mean()
+    assert layer_steps(model, steps=0, layer_steps=10) == 10
+    assert compare(model, tokens())[0].output_error.mean() < before
+    model.save_pretrained(tmp_path)
+    assert layer_steps(load(tmp_path), steps=7) == 2
+    other = small(softmax_model())
+    other.load_state_dict(model.state_dict())
+    assert layer_steps(other, steps=0) == 0
+    assert same_weights(other, model)
+
+
+def test_a_first_fit_starts_anew_whatever_training_did_to_the_maps():
+    model = small(softmax_model())
+    for name, x in model.named_parameters():
+        if ".linattn." in name:
+            x.data.mul_(1e-4).add_(0.1)
+    fresh = small(softmax_model())
+    assert same_weights(fit(model, tokens(), **QUICK), fit(fresh, tokens(), **QUICK))
+
+
+def forbid_a_token(model):
+    def forbid(_module, _args, output):
+        output.logits = output.logits.index_fill(2, torch.tensor([0]), -torch.inf)
+
+    model.register_forward_hook(forbid)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "change"),
+    [
+        ("granite", {"logits_scaling": 0.25}, None),
+        ("cohere", {"logit_scale": 3.0}, None),
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": 0.5}, None),
+        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16, "init_std": 0.2}, None),
+        ("llama", {}, forbid_a_token),
+    ],
+)
+def test_the_loss_is_that_of_the_models_own_logits(name, changes, change, monkeypatch):
+    teacher, ids, losses = softmax_model(name, **changes), tokens(1), []
+    if change:
+        change(teacher)
+    model = fit(small(copy.deepcopy(teacher)), ids, **QUICK)
+    first = WINDOW + SINKS
+    ours, theirs = (x(ids).logits[0, first:-1].log_softmax(1) for x in (model, teacher))
+    divergence = (theirs.exp() * (theirs - ours)).nan_to_num().sum(1).mean()
+    cross_entropy = torch.nn.functional.nll_loss(ours, ids[0, first + 1 :])
+    monkeypatch.setattr(fitting, "descend", lambda _, loss_at, *__: losses.append(loss_at(0)) or ())
+    for weight in (0.0, 1.0):
+        fit(model, ids, steps=1, layer_steps=0, label_weight=weight, progress=False)
+    torch.testing.assert_close(losses, [divergence, cross_entropy], rtol=1e-3, atol=0)
+
+
 def test_what_fit_refuses():
     model = small(softmax_model())
     for cause, target, ids, options in [
@@ -145,6 +248,9 @@ def test_what_fit_refuses():
         ("at least 9 tokens", model, tokens(length=8), {}),
         (r"shape \[rows, T\]", model, tokens()[0], {}),
         ("int64 tensor, got list", model, [[1, 2]], {}),
+        ("from 0 to 49, got -100", model, tokens().where(tokens() > 9, -100), {}),
+        ("offloaded layers", small(softmax_model()).to("meta"), tokens(), {}),
+        ("seed must", model, tokens(), {"seed": None}),
         ("steps must", model, tokens(), {"steps": -1}),
         ("learning_rate must", model, tokens(), {"learning_rate": 0.0}),
         ("label_weight must", model, tokens(), {"label_weight": 2.0}),
@@ -164,6 +270,33 @@ def test_a_saved_model_loads_exactly(name, dtype, tmp_path):
     assert same_weights(loaded, model)
     if dtype == torch.float32:  # to() also rounds the rotary frequencies, which are not saved
         assert torch.equal(loaded(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "opt"])  # OPT has a model within its backbone
+@pytest.mark.parametrize("linearized", ["whole", "backbone"])
+@pytest.mark.parametrize("saved", ["whole", "backbone"])
+def test_any_part_is_linearized_and_any_is_saved(name, linearized, saved, tmp_path):
+    whole = softmax_model(name, **{"ffn_dim": 32} if name == "opt" else {})
+    parts = {"whole": whole, "backbone": whole.base_model}
+    small(parts[linearized], softmax_layers=[0])
+    model = parts[saved]
+    fit(whole, tokens(), **QUICK)
+    assert list(compare(whole, tokens())) == [1]
+    expected = model(tokens())[0]
+    for folder, options in (("one", {}), ("shards", {"max_shard_size": "20KB", "variant": "a"})):
+        model.save_pretrained(tmp_path / folder, **options)
+        model = load(tmp_path / folder, variant=options.get("variant"))
+        assert type(model) is type(parts[saved])
+        assert same_weights(model, parts[saved])
+        assert torch.equal(model(tokens())[0], expected)
+
+
+def test_a_backbone_without_a_linear_part_is_saved_in_another_model(tmp_path):
+    model = softmax_model()
+    model.model = small(softmax_model().model, num_features=0)
+    model.load_state_dict(softmax_model().state_dict())
+    pickle.loads(pickle.dumps(model)).save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(tokens()).logits, model(tokens()).logits)
 
 
 def test_the_stored_format(tmp_path):
@@ -197,6 +330,15 @@ def test_a_folder_is_never_misread(tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(ids)
     original = type(model).from_pretrained(tmp_path, attn_implementation="sdpa")
     assert torch.equal(original(ids).logits, untouched(ids).logits)
+    original.save_pretrained(tmp_path / "again")  # its config still has the old settings
+    with pytest.raises(ValueError, match="holds no linearized model"):
+        load(tmp_path / "again")
+    small(original.model, window=9)
+    original.save_pretrained(tmp_path / "again")
+    assert torch.equal(load(tmp_path / "again")(ids).logits, original(ids).logits)
+    untouched.save_pretrained(tmp_path, state_dict=model.state_dict())
+    with pytest.raises(ValueError, match="but not its options"):
+        load(tmp_path)
 
 
 def test_the_config_is_looked_for_where_the_weights_are(tmp_path, monkeypatch):

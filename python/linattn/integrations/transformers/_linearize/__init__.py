@@ -1,9 +1,10 @@
 """Windowed attention in a pretrained softmax model.
 
 ``converting`` gives each attention layer a ``hybrid.Hybrid``, and selects the attention function of
-``calls``, which keeps its state in a ``cache.WindowLayer``. ``observing`` runs a model on its own
-softmax, for ``survey``, ``comparing`` and ``fitting``. Those modules import transformers, so the
-public functions here import them only when they are called.
+``calls``, which keeps its state in a ``cache.WindowLayer``. ``loading`` does the same for a saved
+model. ``observing`` runs a model on its own softmax, for ``survey``, ``comparing`` and ``fitting``.
+Those modules import transformers, so the public functions here import them only when they are
+called.
 """
 
 import os
@@ -28,7 +29,7 @@ def compare(
 
     Args:
         input_ids: ``[rows, T]``.
-        attention_mask: ``[rows, T]``, 0 for padding.
+        attention_mask: ``[rows, T]``, 0 for padding and 1 for a token.
         options: those of :func:`linattn.parity.compare`, such as ``window``, ``sinks`` and
             ``feature_map``. Without any, a linearized model measures its converted layers.
 
@@ -86,13 +87,15 @@ def fit(
 ) -> _Model:
     """Train what :func:`linearize` added, and nothing else, to stand in for softmax.
 
-    Each layer that has not been fitted before is fitted alone, to its own softmax output. Then all
-    layers are fitted together, to the softmax model's predictions. A step takes one row.
+    Each layer is fitted alone, to its own softmax output. Then all layers are fitted together, to
+    the softmax model's predictions. A step takes one row. A later call continues from the fitted
+    maps, and a call that fails or is interrupted leaves the model as it was.
 
     Args:
         input_ids: ``[rows, T]`` without padding, as long as the sequences that the model will see.
         steps: of all layers together. Each is a forward and a backward pass through the model.
-        layer_steps: of each layer alone; by default three times ``steps``.
+        layer_steps: of each layer alone; by default three times ``steps``, less those that earlier
+            calls have made.
         learning_rate: Adam's highest rate for all layers together. A layer alone gets thrice that.
         label_weight: the share, from 0 to 1, of the loss on the text's own next token. The rest is
             the divergence from softmax. Above 0, the model also adapts to this kind of text.
@@ -105,7 +108,6 @@ def fit(
     require_transformers()
     from . import fitting
 
-    layer_steps = 3 * steps if layer_steps is None else layer_steps
     recipe = fitting.Recipe(steps, layer_steps, learning_rate, label_weight, seed, progress)
     fitting.fit(model, input_ids, recipe)
     return model
@@ -117,6 +119,6 @@ def load(folder: str | os.PathLike[str], **options: Any) -> Any:
     ``options`` go to ``from_pretrained``: ``dtype`` and ``device_map``, for example.
     """
     require_transformers()
-    from . import converting
+    from . import loading
 
-    return converting.load(folder, options)
+    return loading.load(folder, options)

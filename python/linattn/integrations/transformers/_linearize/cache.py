@@ -185,8 +185,11 @@ def claim(cache: Any, index: int, sizes: tuple[int, int, int]) -> WindowLayer:
 def _refusing(layer: Any) -> _Refusing:
     """A first layer that holds the same keys and values as this one of transformers."""
     first = FirstSlidingLayer(layer.sliding_window) if layer.is_sliding else FirstFullLayer()
-    for name, value in layer.__dict__.items():
-        setattr(first, name, value)
+    if layer.is_initialized:
+        first.lazy_initialization(layer.keys, layer.values)
+        first.keys, first.values = layer.keys, layer.values
+    if layer.is_sliding:
+        first.cumulative_length = layer.cumulative_length
     return first
 
 

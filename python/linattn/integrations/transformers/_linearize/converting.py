@@ -1,13 +1,11 @@
-"""Converts a model, or builds a converted one from its folder."""
+"""Converts a model in place."""
 
 import copy
 import logging
 import operator
-import os
 from collections.abc import Iterable
 from typing import Any
 
-import transformers
 from transformers.generation import GenerationMode
 
 from linattn._core.checks import check_counts
@@ -17,20 +15,10 @@ from .._calls.arguments import add_hook
 from . import calls
 from .hybrid import Hybrid
 from .observing import backbone, replace_config
-from .settings import Settings
+from .settings import RECORD, Record, Settings
 from .survey import survey
 
 _logger = logging.getLogger("linattn.integrations.transformers")
-# The options of from_pretrained that say where the files are, the config among them.
-_DOWNLOAD_OPTIONS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-)
 
 
 def linearize(
@@ -53,8 +41,12 @@ def linearize(
 
     window, sinks, num_features = map(operator.index, (window, sinks, num_features))  # for JSON
     settings = Settings(window, sinks, num_features, {n: x.heads for n, x in chosen.items()})
+    paths = {module: path for path, module in model.named_modules()}
+    stored = settings.stored() | {"modules": {str(n): paths[x.module] for n, x in chosen.items()}}
+    if model.base_model is model:  # it may be saved as a part of another, under that one's config
+        stored["part"] = type(model).__name__
     replace_config(model, model.config, copy.deepcopy(model.config))  # other models may share it
-    _install(model, settings, {index: layer.module for index, layer in chosen.items()})
+    install(model, stored)
     for index, hybrid in hybrids(model).items():
         hybrid.to(chosen[index].device, model.dtype)
     _logger.info("linearized %s: layers %s", type(model).__name__, list(chosen))
@@ -69,16 +61,18 @@ def hybrids(model: Any) -> dict[int, Hybrid]:
     }
 
 
-def _install(model: Any, settings: Settings, layers: dict[int, Any]) -> None:
+def install(model: Any, stored: dict[str, Any]) -> None:
+    """Convert the model as ``stored``, the entry of its config, says."""
+    settings = Settings.read(stored)
+    layers = {int(n): _find_layer(model, path) for n, path in stored["modules"].items()}
     for index, layer in layers.items():
         hybrid = Hybrid(settings, settings.layers[index]).train(layer.training)
         layer.add_module(calls.NAME, hybrid)
         add_hook(layer, calls.prepare_linearized_layer)
+    if layers and "part" in stored:
+        layers[min(layers)].add_module(RECORD, Record(stored).train(model.training))
     add_hook(backbone(model), calls.prepare_linearized_model)
-    paths = {module: path for path, module in model.named_modules()}
-    model.config.linattn = settings.stored() | {
-        "modules": {str(index): paths[layer] for index, layer in layers.items()}
-    }
+    model.config.linattn = stored
     model.config._attn_implementation = calls.NAME
     # Only this spelling reaches config.json. It stops from_pretrained from giving a softmax model.
     model.config.attn_implementation = calls.NAME
@@ -89,29 +83,11 @@ def _install(model: Any, settings: Settings, layers: dict[int, Any]) -> None:
         ]
 
 
-def load(folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
-    for name in ("attn_implementation", "config", "output_loading_info"):
-        if name in options:
-            raise TypeError(f"linattn: {name} cannot be given, since load sets it")
-    where = {name: options[name] for name in _DOWNLOAD_OPTIONS if name in options}
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **where)
-    if (stored := getattr(config, calls.NAME, None)) is None:
-        raise ValueError(f"linattn: {folder} holds no linearized model; use from_pretrained")
-    settings = Settings.read(stored)
-    original = getattr(transformers, config.architectures[0], None)
-    if original is None:
-        raise ValueError(f"linattn: transformers has no class {config.architectures[0]}")
-
-    def build(model: Any, *args: Any, **kwargs: Any) -> None:
-        """Converts the model before ``from_pretrained`` fills in its weights."""
-        model.__class__ = original
-        model.__init__(*args, **kwargs)
-        layers = {int(n): model.get_submodule(path) for n, path in stored["modules"].items()}
-        _install(model, settings, layers)
-
-    members = {"__init__": build, "__module__": original.__module__}
-    builder: Any = type(original.__name__, (original,), members)
-    model, report = builder.from_pretrained(folder, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"linattn: {folder} lacks {len(missing)} weights, such as {missing[0]}")
-    return model
+def _find_layer(model: Any, path: str) -> Any:
+    """The path starts at the model that was converted. The one that was saved may be its backbone,
+    so only the path's end, from the backbone on, is used."""
+    modules, names = dict(backbone(model).named_modules()), path.split(".")
+    for first in range(len(names)):
+        if (layer := modules.get(".".join(names[first:]))) is not None:
+            return layer
+    raise ValueError(f"linattn: {type(model).__name__} has no layer {path}")

@@ -3,6 +3,7 @@
 The teacher is the same model on softmax attention, so no second copy of the weights is needed.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -23,12 +24,14 @@ from .observing import Observation, backbone, check_input_ids, evaluating, input
 
 _RECORDED_BYTES = 4 << 30  # held at once; layers beyond that wait for another pass of the teacher
 _PREDICTIONS = 512  # of a row in one step, since a small model's head costs as much as its layers
+_LEAST_LOGIT = -1e30  # for a token that the head forbids, since -inf would make the loss NaN
 _LAYER_RATE = 3  # times the learning rate
+_LAYER_STEPS = 3  # times the steps of all layers together, by default
 
 
 class Recipe(NamedTuple):
     steps: int
-    layer_steps: int
+    layer_steps: int | None
     learning_rate: float
     label_weight: float
     seed: int
@@ -37,17 +40,26 @@ class Recipe(NamedTuple):
 
 def fit(model: Any, input_ids: Tensor, recipe: Recipe) -> None:
     parts = _checked(model, input_ids, recipe)
-    with _training_only(model, parts.values()):
-        fitting = _Fitting(model, input_ids, recipe)
-        unfitted = {index: part for index, part in parts.items() if not part.is_fitted()}
-        for group in fitting.groups(unfitted):
-            fitting.fit_layers(group)
+    stored = backbone(model).config.linattn
+    is_new = not all(part.has_statistics() for part in parts.values())
+    usual = _LAYER_STEPS * recipe.steps
+    # Maps that came without their config, or from 0.2.0, count as having had the usual steps.
+    made = 0 if is_new else stored.get("layer_steps", usual)
+    layer_steps = max(usual - made, 0) if recipe.layer_steps is None else recipe.layer_steps
+    with _all_or_nothing(parts.values()), _training_only(model, parts.values()):
+        fitting = _Fitting(model, input_ids, recipe, layer_steps)
+        if is_new or layer_steps > 0:
+            for group in fitting.groups(parts):
+                fitting.fit_layers(group)
         fitting.fit_together(list(parts.values()))
+    stored["layer_steps"] = int(made + layer_steps)
 
 
 def _checked(model: Any, input_ids: Tensor, recipe: Recipe) -> dict[int, Hybrid]:
-    check_input_ids(input_ids)
-    check_counts(0, steps=recipe.steps, layer_steps=recipe.layer_steps)
+    check_counts(0, steps=recipe.steps)
+    check_counts(-(2**63), 2**64 - 1, seed=recipe.seed)
+    if recipe.layer_steps is not None:
+        check_counts(0, layer_steps=recipe.layer_steps)
     if not 0 < recipe.learning_rate < torch.inf:
         raise ValueError(f"linattn: learning_rate must be positive, got {recipe.learning_rate}")
     if not 0 <= recipe.label_weight <= 1:
@@ -60,12 +72,27 @@ def _checked(model: Any, input_ids: Tensor, recipe: Recipe) -> dict[int, Hybrid]
         raise ValueError("linattn: there is nothing to fit, since num_features is 0")
     if model.get_output_embeddings() is None:
         raise ValueError(f"linattn: fit needs a language-modelling head, which {name} lacks")
+    if any(part.log_weight.is_meta for part in parts.values()):
+        raise ValueError("linattn: fit cannot train offloaded layers; choose another device_map")
+    check_input_ids(model, input_ids)
     if input_ids.size(1) < (least := first.window + first.sinks + 2):
         raise ValueError(
             f"linattn: input_ids must have rows of at least {least} tokens, to reach beyond the "
             f"window and the sinks, got {input_ids.size(1)}"
         )
     return parts
+
+
+@contextmanager
+def _all_or_nothing(parts: Iterable[Hybrid]) -> Iterator[None]:
+    """Puts the parts' tensors back after an error or an interruption."""
+    before = {part: copy.deepcopy(part.state_dict()) for part in parts}
+    try:
+        yield
+    except BaseException:
+        for part, tensors in before.items():
+            part.load_state_dict(tensors)
+        raise
 
 
 @contextmanager
@@ -86,12 +113,32 @@ def _training_only(model: Any, parts: Iterable[Hybrid]) -> Iterator[None]:
                 parameter.requires_grad_(flag)
 
 
+def _predictions(model: Any, states: Tensor, token: Tensor) -> Tensor:
+    """``[n, vocabulary]``, the model's log probabilities for its backbone's outputs ``[n, E]``.
+
+    Only the model's ``forward`` knows how it scales, caps or masks its logits. So it runs on one
+    token, and ``states`` take the place of its backbone's output.
+    """
+
+    def substitute(_module: Any, _args: Any, output: Any) -> None:
+        output.last_hidden_state = states[None]
+
+    with backbone(model).register_forward_hook(substitute):
+        logits = model(input_ids=token[None], use_cache=False, return_dict=True).logits
+    if logits.shape[:-1] != (1, len(states)):
+        raise ValueError(
+            f"linattn: fit needs a head that predicts from the backbone's last hidden states, "
+            f"which that of {type(model).__name__} does not"
+        )
+    return widen(logits[0]).clamp(min=_LEAST_LOGIT).log_softmax(1)
+
+
 class _Fitting:
-    def __init__(self, model: Any, input_ids: Tensor, recipe: Recipe) -> None:
-        self.model, self.recipe = model, recipe
-        self.generator = torch.Generator().manual_seed(recipe.seed)
+    def __init__(self, model: Any, input_ids: Tensor, recipe: Recipe, layer_steps: int) -> None:
+        self.model, self.recipe, self.layer_steps = model, recipe, layer_steps
+        self.generator = torch.Generator().manual_seed(int(recipe.seed))
         self.rows = input_ids[self._shuffled(len(input_ids))].to(input_device(model), torch.int64)
-        self.layer_rows = min(len(self.rows), max(recipe.layer_steps, 1))
+        self.layer_rows = min(len(self.rows), max(layer_steps, 1))
         self.targets: dict[int, Tensor] = {}  # the teacher's last hidden states, by row
 
     def groups(self, parts: dict[int, Hybrid]) -> Iterator[dict[int, Hybrid]]:
@@ -119,7 +166,7 @@ class _Fitting:
             for row in range(self.layer_rows):
                 self._teach(row, record)
                 bar.update()
-        steps, rate = self.recipe.layer_steps, _LAYER_RATE * self.recipe.learning_rate
+        steps, rate = self.layer_steps, _LAYER_RATE * self.recipe.learning_rate
         with self._bar("fitting each layer", steps * len(parts)) as bar:
             for index, part in parts.items():
                 for error in fit_layer(part, samples.pop(index), steps, rate, self.generator):
@@ -138,13 +185,14 @@ class _Fitting:
 
     def _loss(self, row: int, first: int) -> Tensor:
         """The divergence from the teacher's predictions, mixed with the loss on the next token."""
-        ids, head = self.rows[row], self.model.get_output_embeddings()
+        ids = self.rows[row]
         target = self.targets[row] if row in self.targets else self._teach(row, lambda _: None)
         chosen = first + self._shuffled(len(ids) - 1 - first)[:_PREDICTIONS]
         output = backbone(self.model)(input_ids=ids[None], use_cache=False, return_dict=True)
         states = output.last_hidden_state[0, chosen]
-        teacher_states = target[chosen].to(states)
-        student, teacher = (widen(head(x)).log_softmax(1) for x in (states, teacher_states))
+        student = _predictions(self.model, states, ids[:1])
+        with torch.no_grad():
+            teacher = _predictions(self.model, target[chosen].to(states), ids[:1])
         divergence = kl_div(student, teacher, reduction="batchmean", log_target=True)
         cross_entropy = nll_loss(student, ids[chosen + 1].to(student.device))
         return torch.lerp(divergence, cross_entropy, self.recipe.label_weight)

@@ -63,8 +63,11 @@ class Hybrid(nn.Module):
         self.register_buffer("query_mean", torch.zeros(num_heads, 1, head_dim))
         self.register_buffer("key_mean", torch.zeros(num_key_heads, 1, head_dim))
 
-    def is_fitted(self) -> bool:
-        return bool(self.log_weight.max() > _NEGLIGIBLE / 2)
+    def has_statistics(self) -> bool:
+        """Whether ``fit`` has measured the means and spreads. No optimiser changes these buffers,
+        and they travel with the weights."""
+        spreads = (self.query_map.spread, self.key_map.spread)
+        return any(x.any() for x in (self.query_mean, self.key_mean, *(x - 1 for x in spreads)))
 
     def centre(self, key: Tensor) -> Tensor:
         """Softmax ignores a shift of all keys. Without their mean, the scores lose a large term

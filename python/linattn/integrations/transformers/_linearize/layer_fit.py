@@ -42,7 +42,8 @@ def fit_layer(
     hybrid: Hybrid, samples: list[Sample], steps: int, rate: float, generator: torch.Generator
 ) -> Iterator[float]:
     """A generator: after each step it yields the relative error of the layer's output."""
-    _start(hybrid, [x.like(hybrid.log_weight) for x in samples[:_START_ROWS]], generator)
+    if not hybrid.has_statistics():
+        _start(hybrid, [x.like(hybrid.log_weight) for x in samples[:_START_ROWS]], generator)
 
     def squared_error(step: int) -> Tensor:
         query, key, value, out, scale = samples[step % len(samples)].like(hybrid.log_weight)
@@ -67,6 +68,8 @@ def _start(hybrid: Hybrid, samples: list[Sample], generator: torch.Generator) ->
         mean.copy_(tokens.mean(1, keepdim=True))
         spread = (tokens - mean).square().mean((1, 2), keepdim=True).sqrt()
         projection.spread.copy_(spread.clamp(min=1e-3))
+        projection.weight.zero_()
+        projection.bias.zero_()
 
     key_heads, _, head_dim = keys.shape
     shape = (key_heads, head_dim, hybrid.num_features)

@@ -83,7 +83,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def check_input_ids(input_ids: Any) -> None:
+def check_input_ids(model: Any, input_ids: Any) -> None:
     if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
         kind = input_ids.dtype if isinstance(input_ids, Tensor) else type(input_ids).__name__
         raise TypeError(f"linattn: input_ids must be an int32 or int64 tensor, got {kind}")
@@ -92,6 +92,9 @@ def check_input_ids(input_ids: Any) -> None:
             f"linattn: input_ids must have shape [rows, T] and not be empty, "
             f"got {list(input_ids.shape)}"
         )
+    size = len(model.get_input_embeddings().weight)
+    if (wrong := input_ids[(input_ids < 0) | (input_ids >= size)]).numel() > 0:
+        raise ValueError(f"linattn: input_ids must be from 0 to {size - 1}, got {int(wrong[0])}")
 
 
 def _attend(

@@ -1,8 +1,16 @@
-"""What a conversion chose, and its form in ``config.json``, which later versions must read."""
+"""What a conversion chose, and its stored forms, which later versions must read."""
 
+import json
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor, nn
+
+from linattn._pickles import pickled
+
 VERSION = 1
+RECORD = "conversion"  # the name of a Record in its layer
+RECORD_KEY = f".{RECORD}.settings"  # how its key in a state_dict ends
 
 
 class Heads(NamedTuple):
@@ -32,3 +40,24 @@ class Settings(NamedTuple):
             )
         layers = {int(index): Heads(*heads) for index, heads in stored["layers"].items()}
         return cls(stored["window"], stored["sinks"], stored["num_features"], layers)
+
+
+@pickled
+class Record(nn.Module):
+    """The config's entry as a tensor of JSON bytes, so that it is saved with the weights.
+
+    A model whose backbone alone was converted saves its own config, which lacks that entry.
+    """
+
+    def __init__(self, stored: dict[str, Any]) -> None:
+        super().__init__()
+        lasting = {name: x for name, x in stored.items() if name != "layer_steps"}  # fit changes it
+        text = list(json.dumps(lasting, sort_keys=True).encode())
+        self.register_buffer("settings", torch.tensor(text, dtype=torch.uint8))
+
+    @staticmethod
+    def read(settings: Tensor) -> dict[str, Any]:
+        return json.loads(bytes(settings.tolist()))
+
+    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
+        """Loads nothing and misses nothing: other weights do not change a model's settings."""

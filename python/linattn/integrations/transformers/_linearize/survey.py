@@ -56,11 +56,13 @@ def survey(model: Any) -> list[Layer]:
 
 
 def _config_obstacle(model: Any) -> str | None:
-    config = model.config
+    config = backbone(model).config
+    # A backbone that was converted alone has a config of its own.
+    is_shared = model.config is config or config._attn_implementation == "linattn"
     for name in ("is_encoder_decoder", "add_cross_attention", "output_attentions"):
-        if getattr(config, name, False):
+        if getattr(model.config, name, False):
             return f"its config sets {name}"
-    if backbone(model).config is not config or config.get_text_config() is not config:
+    if not is_shared or model.config.get_text_config() is not model.config:
         return "it is made of several models; pass the language model alone"
     if getattr(config, "attention_chunk_size", None) is not None:
         return "its config sets attention_chunk_size"
