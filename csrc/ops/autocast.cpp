@@ -23,12 +23,20 @@ at::Tensor apply_autocast(Autocast rule, const at::Tensor& tensor, at::ScalarTyp
   return at::autocast::cached_cast(rule == Autocast::kLower ? lower : at::kFloat, tensor, device);
 }
 
+bool names_uncast_features(const c10::IValue& value) {
+  return value.isString() && value.toStringView() == kUncastFeatures;
+}
+
 }  // namespace
 
 void autocast_kernel(const AutocastDevice& device, const Signature& signature, Stack& stack) {
   const c10::impl::ExcludeDispatchKeyGuard guard(device.key);
   const at::ScalarType lower = at::autocast::get_autocast_dtype(device.type);
   auto next = stack.end() - std::ssize(signature.parameters);
+  if (std::any_of(next, stack.end(), names_uncast_features)) {
+    signature.handle->callBoxed(stack);
+    return;
+  }
   for (const Parameter& parameter : signature.parameters) {
     c10::IValue& value = *next++;
     // A cast of a state that is updated in place would take the update with it.

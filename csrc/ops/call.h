@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace linattn::ops {
 
@@ -14,6 +15,10 @@ enum class Form : std::uint8_t {
   kForward,    // the private pair that autograd runs for the first two
   kBackward,
 };
+
+// A private feature_map: "identity", in a call that autocast leaves alone. TorchScript cannot turn
+// autocast off, so its layers pass exponential features under this name to keep their range.
+inline constexpr std::string_view kUncastFeatures = "_uncast";
 
 struct Operator;
 struct Signature;

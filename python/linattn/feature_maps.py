@@ -65,7 +65,7 @@ class RandomFeatures(Exponential):
     def forward(self, x: Tensor) -> Tensor:
         y = _widen(x, self.head_dim) * self.head_dim**-0.25
         offset = (y.square().sum(-1, keepdim=True) + math.log(self.num_features)) / 2
-        return _exp_within(_project(y, self.projection.mT) - offset, x)
+        return _exp_within(_project_logs(y, self.projection.mT) - offset, x)
 
     def extra_repr(self) -> str:
         return f"{self.head_dim}, {self.num_features}"
@@ -165,7 +165,7 @@ class Learned(Exponential):
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() != 4:
             raise ValueError(f"linattn: x must have shape [B, heads, T, D], got {list(x.shape)}")
-        y = _project(_widen(x, self.head_dim), self._for_heads(self.weight, x.size(1)))
+        y = _project_logs(_widen(x, self.head_dim), self._for_heads(self.weight, x.size(1)))
         y = y + self._for_heads(self.bias, x.size(1))
         logs = [y.log_softmax(-1), (-y).log_softmax(-1)[..., : self.num_features // 2]]
         return _exp_within(torch.cat(logs, -1), x)
@@ -200,6 +200,17 @@ def _widen(x: Tensor, head_dim: int) -> Tensor:
 
 def _project(x: Tensor, weight: Tensor) -> Tensor:
     return (x @ weight.to(x.dtype)).to(x.dtype)  # autocast lowers the product alone
+
+
+def _project_logs(x: Tensor, weight: Tensor) -> Tensor:
+    """:func:`_project` for what is exponentiated, which attention runs with autocast off. Scripts
+    and traces cannot turn that off, so they multiply in place, which autocast does not lower."""
+    if (torch.jit.is_scripting() or torch.jit.is_tracing()) and x.dim() == 4:  # type: ignore[attr-defined]
+        batch, heads, length, size = x.size(0), x.size(1), x.size(2), weight.size(-1)
+        weights = weight.to(x.dtype).expand(batch, heads, -1, -1).flatten(0, 1)
+        logs = x.new_zeros([batch * heads, length, size]).baddbmm_(x.flatten(0, 1), weights)
+        return logs.view(batch, heads, length, size)
+    return _project(x, weight)
 
 
 def _exp_within(logs: Tensor, like: Tensor) -> Tensor:

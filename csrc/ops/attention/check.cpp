@@ -98,7 +98,7 @@ void derive_shapes(AttentionCall& call) {
 FeatureMap parse_feature_map(const std::string& name) {
   if (name == "elu") return FeatureMap::kElu;
   if (name == "relu") return FeatureMap::kRelu;
-  if (name == "identity") return FeatureMap::kIdentity;
+  if (name == "identity" || name == kUncastFeatures) return FeatureMap::kIdentity;
   LINATTN_REQUIRE(name == "l2norm",
                   "feature_map must be 'elu', 'relu', 'identity' or 'l2norm', got '", name, "'");
   return FeatureMap::kL2Norm;

@@ -13,7 +13,7 @@ from linattn._core.checks import as_floats
 from linattn._core.dtypes import autocast_dtype, without_autocast
 from linattn._core.torchscript import scripted_as
 from linattn._ops import scriptable
-from linattn._ops.features import Exponential, FeatureMap, exponential_arguments, plain_arguments
+from linattn._ops.features import FeatureMap, exponential_arguments, is_exponential, plain_arguments
 from linattn._ops.states import State
 
 _attention = torch.ops.linattn.linear_attention.default
@@ -80,7 +80,7 @@ def linear_attention(
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
         eps, scale = as_floats(eps=eps, scale=scale)
-    if isinstance(feature_map, Exponential):
+    if is_exponential(feature_map):
         return _with_exponential_map(
             linear_attention,
             query,
@@ -148,7 +148,7 @@ def linear_attention_with_state(
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
         eps, scale = as_floats(eps=eps, scale=scale)
-    if isinstance(feature_map, Exponential):
+    if is_exponential(feature_map):
         return _with_exponential_map(
             linear_attention_with_state,
             query,
@@ -216,7 +216,7 @@ def decode_step(
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
         eps, scale = as_floats(eps=eps, scale=scale)
-    if isinstance(feature_map, Exponential):
+    if is_exponential(feature_map):
         return _with_exponential_map(
             decode_step,
             query,

@@ -24,6 +24,24 @@ FeatureMap = str | Callable[[Tensor], Tensor]
 class Exponential(nn.Module):
     """A feature map that gives only positive features."""
 
+    __constants__ = ("has_exponential_features",)  # type: ignore[assignment]
+    has_exponential_features = True
+
+
+def is_exponential(feature_map: object) -> bool:
+    """Whether the map is an :class:`Exponential`, or a wrapper that shows one's attributes, as
+    those of TorchScript, ``torch.compile``, FSDP and peft do."""
+    return getattr(feature_map, "has_exponential_features", False)
+
+
+def name_of_applied_map() -> str:
+    """The operators' ``feature_map`` for features that are already in their final dtype.
+
+    Scripts and traces cannot turn autocast off, so they use a name that autocast leaves alone.
+    """
+    is_torchscript = torch.jit.is_scripting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return "_uncast" if is_torchscript else "identity"
+
 
 class SeparateMaps(NamedTuple):
     """A feature map for the queries and another for the keys. Like ``Learned``, they are given
@@ -40,10 +58,10 @@ def map_features(
 
     ``normalize`` says that the output is divided by the sum of these features' products alone.
     """
-    if not isinstance(feature_map, (Exponential, SeparateMaps)):
+    if not (isinstance(feature_map, SeparateMaps) or is_exponential(feature_map)):
         return feature_map(query), feature_map(key), eps
     query, key = _apply(feature_map, query, to_keys=False), map_keys(feature_map, key)
-    return round_features(query, key, like, normalize and isinstance(feature_map, Exponential), eps)
+    return round_features(query, key, like, normalize and is_exponential(feature_map), eps)
 
 
 def map_keys(feature_map: Any, key: Tensor) -> Tensor:
@@ -54,7 +72,7 @@ def map_keys(feature_map: Any, key: Tensor) -> Tensor:
 def _apply(feature_map: Any, x: Tensor, *, to_keys: bool) -> Tensor:
     if isinstance(feature_map, SeparateMaps):
         feature_map = feature_map.key if to_keys else feature_map.query
-    elif not isinstance(feature_map, Exponential):
+    elif not is_exponential(feature_map):
         return feature_map(x)
     with without_autocast(x):
         return feature_map(widen(x))
@@ -102,7 +120,7 @@ def exponential_arguments(
     query, key, eps = map_features(
         options["feature_map"], query, key, value, options["normalize"], options["eps"]
     )
-    options = options | {"feature_map": "identity", "eps": eps}
+    options = options | {"feature_map": name_of_applied_map(), "eps": eps}
     for name in ("log_decay", "beta"):
         if (gates := autocast_gates(options[name])) is not None:
             options[name] = widen(gates) if value.dtype == torch.float16 else gates

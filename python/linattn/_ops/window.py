@@ -11,7 +11,13 @@ from linattn._core.dtypes import autocast, widen, without_autocast
 from linattn._core.padding import zero_ignored
 from linattn._core.torchscript import scripted_as
 from linattn._ops import window_calls as calls
-from linattn._ops.features import FeatureMap, SeparateMaps, map_features, map_keys
+from linattn._ops.features import (
+    FeatureMap,
+    SeparateMaps,
+    map_features,
+    map_keys,
+    name_of_applied_map,
+)
 from linattn._ops.states import WindowState
 
 _WIDEST = 1 << 60  # stands for any window beyond the length, math.inf included
@@ -207,7 +213,7 @@ def _run(
         else:
             held = calls.held_keys(key, state)
             features, eps = _features(feature_map, *tokens, held, window + sinks, eps)
-        feature_map = "identity"
+        feature_map = name_of_applied_map()
     if isinstance(softmax_scale, Tensor):  # it may need a gradient, or differ from head to head
         query, softmax_scale = (tokens[0] * softmax_scale).to(query.dtype), 1.0
         if feature_map is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from linattn._core.checks import check_constants
 from linattn._core.dtypes import autocast, autocast_dtype, autocast_gates
-from linattn._ops.features import Exponential, FeatureMap, exponential_arguments, plain_arguments
+from linattn._ops.features import FeatureMap, exponential_arguments, is_exponential, plain_arguments
 from linattn.distributed import _ranks
 
 
@@ -53,7 +53,7 @@ def linear_attention(
             "scale": scale,
         }
         options |= {"key_padding_mask": key_padding_mask, "log_decay": log_decay, "beta": beta}
-        if isinstance(feature_map, Exponential):
+        if is_exponential(feature_map):
             tokens, options = exponential_arguments(query, key, value, options)
         else:
             q, k, options["feature_map"] = plain_arguments(

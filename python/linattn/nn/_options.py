@@ -4,7 +4,7 @@ from torch import Tensor
 from linattn._core.checks import check_constants
 from linattn._core.dtypes import widen
 from linattn._core.padding import zero_ignored
-from linattn._ops.features import Exponential, FeatureMap, round_features
+from linattn._ops.features import FeatureMap, is_exponential, name_of_applied_map, round_features
 
 
 class WithOptions:
@@ -16,7 +16,7 @@ class WithOptions:
 
     @property
     def _has_exponential_features(self) -> bool:
-        return isinstance(self.feature_map, Exponential)
+        return is_exponential(self.feature_map)
 
     def _set_options(
         self, feature_map: FeatureMap, normalize: bool, eps: float, scale: float | None
@@ -50,10 +50,10 @@ class WithOptions:
             return q, k, v, self.feature_map, self.eps
         else:  # TorchScript compiles only the branch that applies
             q, k = zero_ignored(q, k, key_padding_mask, cu_seqlens)
-            if self._has_exponential_features and not _is_autocast_to_float16(v):
+            if self._has_exponential_features:
                 q, k = self.feature_map(widen(q)), self.feature_map(widen(k))
                 q, k, eps = round_features(q, k, v, normalize, self.eps)
-                return q, k, v.to(q.dtype), "identity", eps
+                return q, k, v.to(q.dtype), name_of_applied_map(), eps
             return self.feature_map(q), self.feature_map(k), v, "identity", self.eps
 
 
@@ -63,15 +63,6 @@ def stored_float(name: str, x: float) -> float:
     with torch.enable_grad():
         check_constants(**{name: x})
     return float(x)
-
-
-def _is_autocast_to_float16(x: Tensor) -> bool:
-    """Whether the operator would round float32 features to zero. TorchScript can neither turn
-    autocast off for it nor read the setting, so this asks the operator with no tokens."""
-    if x.dtype != torch.float16:
-        return False
-    empty = x.new_empty([0, 1, 0, 1], dtype=torch.float32)
-    return torch.ops.linattn.linear_attention(empty, empty, empty).dtype == torch.float16
 
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.dtypes import state_dtype
-from linattn._ops.features import Exponential, FeatureMap
+from linattn._ops.features import FeatureMap, is_exponential
 from linattn._ops.states import State
 from linattn.reference._heads import apply_feature_map, repeat_heads
 
@@ -115,7 +115,7 @@ def _attend(
     k = apply_feature_map(key.masked_fill(ignored, 0), feature_map)
     k = repeat_heads(k, heads).masked_fill(ignored, 0)
     v = value.to(dtype).masked_fill(ignored, 0)
-    if isinstance(feature_map, Exponential) and normalize and eps in (0.0, 1e-6):
+    if is_exponential(feature_map) and normalize and eps in (0.0, 1e-6):
         q, eps = q / q.detach().amax(-1, keepdim=True), 0.0  # positive features need no eps
     q = q * (scale if scale is not None else 1 if normalize else q.size(3) ** -0.5)
     if state is None:

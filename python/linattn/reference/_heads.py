@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.dtypes import state_dtype
-from linattn._ops.features import Exponential, FeatureMap
+from linattn._ops.features import FeatureMap, is_exponential
 
 _FEATURE_MAPS = {
     "elu": lambda x: torch.where(x > 0, x + 1, x.clamp(max=0).exp()),
@@ -19,7 +19,7 @@ def apply_feature_map(x: Tensor, feature_map: FeatureMap) -> Tensor:
     dtype = state_dtype(x.dtype)
     if isinstance(feature_map, str):
         return _FEATURE_MAPS[feature_map](x.to(dtype))
-    return feature_map(x.to(dtype) if isinstance(feature_map, Exponential) else x).to(dtype)
+    return feature_map(x.to(dtype) if is_exponential(feature_map) else x).to(dtype)
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:

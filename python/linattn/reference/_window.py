@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.dtypes import widen
-from linattn._ops.features import Exponential, FeatureMap
+from linattn._ops.features import FeatureMap, is_exponential
 from linattn._ops.states import WindowState
 from linattn.reference._heads import apply_feature_map, repeat_heads
 
@@ -62,7 +62,7 @@ def windowed_attention_with_state(
     scale = query.size(3) ** -0.5 if softmax_scale is None else softmax_scale
     log_weight = torch.as_tensor(linear_log_weight, dtype=state.kv.dtype, device=key.device)
     weight = repeat_heads(log_weight.exp().view(1, -1, 1, 1), heads)
-    if sinks + window > 0 or (isinstance(feature_map, Exponential) and eps == 1e-6):
+    if sinks + window > 0 or (is_exponential(feature_map) and eps == 1e-6):
         eps = 0.0
 
     out = state.kv.new_zeros(batch, heads, length, value_dim)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from contract import BF16, BOUNDS, F16, F32, F64, assert_within, script, short, tokens
 from descriptions.attention import decode
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.functional import scaled_dot_product_attention
 
 import linattn
@@ -128,6 +129,17 @@ def test_tiny_features_weigh_the_values_as_in_float64(device, name, call, how):
     for i, (x, y) in enumerate(zip(actual, wanted, strict=True)):
         # float32 rounds a log feature near -50 by 2e-6 at each step of its sum.
         assert_within(x, y, 1e-4 if how == "float32" else BOUNDS[F16], f"result {i}")
+
+
+@every_exponential
+@pytest.mark.parametrize("wrap", [script, checkpoint_wrapper, torch.compile], ids=short)
+def test_a_wrapped_map_keeps_its_range(name, wrap):
+    phi, size = exponential(name, "cpu")
+    inputs = [size * x for x in tokens((1, 2, 20, 64), "cpu", F16)]
+    wrapped = wrap(phi)
+    with torch.compiler.set_stance("force_eager"):
+        out = linattn.linear_attention(*inputs, is_causal=True, feature_map=wrapped)
+    assert_within(out, by_definition(phi, *inputs), BOUNDS[F16])
 
 
 @every_exponential

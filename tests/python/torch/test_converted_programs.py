@@ -52,7 +52,6 @@ def test_layers_average_the_values_with_tiny_features(kind, how, dtype):
 def test_a_scripted_layer_under_autocast_keeps_its_features_above_zero(dtype):
     layer = linattn.nn.LinearAttention(64, 1, is_causal=True, feature_map=RandomFeatures(64, 256))
     torch.nn.init.zeros_(layer.v_proj.weight)
-    layer.eps = 0.0  # float16's smallest features are then enough
     with torch.autocast("cpu", dtype):
         out = script(layer)(6 * torch.randn(1, 9, 64))
     assert_within(out, layer.out_proj(layer.v_proj.bias).expand_as(out), BOUNDS[dtype])

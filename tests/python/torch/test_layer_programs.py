@@ -6,6 +6,9 @@ from contract import BF16, BOUNDS, F16, F64, assert_within, script, short
 from layers import BLOCKS, LAYERS, SCRIPTABLE, E, assert_same, each_layer, used_pool
 from programs import exported
 
+from linattn.feature_maps import Learned, RandomFeatures
+from linattn.nn import LinearAttention, WindowedAttention
+
 
 @each_layer
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=short)
@@ -101,6 +104,44 @@ def test_scripted_steps(name):
         return out, type(arguments[2])(*state), last
 
     assert_decodes_alike(program, layer, 7)
+
+
+EXPONENTIAL = {  # a layer, and a size of x at which its features leave float16's range
+    "random": (
+        lambda: LinearAttention(64, 1, is_causal=True, feature_map=RandomFeatures(64, 64)),
+        3,
+    ),
+    "learned": (lambda: LinearAttention(64, 2, is_causal=True, feature_map=Learned(2, 32, 64)), 12),
+    "window": (lambda: WindowedAttention(64, 1, window=0, feature_map=RandomFeatures(64, 64)), 3),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", EXPONENTIAL)
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=short)
+def test_torchscript_keeps_exponential_features_under_autocast(device, name, dtype):
+    make, size = EXPONENTIAL[name]
+    layer, x = make().to(device), (size * torch.randn(2, 20, 64)).to(device, dtype).float()
+    for projection in (layer.q_proj, layer.k_proj):  # so that autocast rounds no q or k
+        torch.nn.init.eye_(projection.weight)
+        torch.nn.init.zeros_(projection.bias)
+    for module in layer.modules():  # like modules share a graph, which keeps autocast's first dtype
+        setattr(module, short(dtype), True)
+    expected, scripted = layer(x), script(layer)
+    programs = scripted, torch.jit.trace(layer, x[:1, :5], check_trace=False)
+    for _ in range(3):  # the third run is optimised
+        with torch.autocast(device, dtype):
+            outs = [program(x) for program in programs]
+            with torch.no_grad():
+                first, state = scripted.step(x[:, :-1])
+                outs.append(torch.cat([first, scripted.step_(x[:, -1:], state)], 1))
+        for out in outs:
+            assert out.dtype == dtype
+            assert_within(out, expected, BOUNDS[dtype])
+    grads = (
+        torch.autograd.grad(y.square().sum(), layer.k_proj.weight) for y in (outs[0], expected)
+    )
+    assert_same(*grads, 6 * BOUNDS[dtype])
 
 
 def test_a_projection_without_a_weight_only_stops_init_state():
