@@ -1,10 +1,9 @@
 import copy
-import warnings
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import dropout, linear
 
 from linattn._core.torch_private import allow_fused_softmax
 from linattn._ops.attention import linear_attention
@@ -20,7 +19,8 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
 
     :func:`linattn.linear_attention` takes the place of softmax between the projections, and the
     keyword-only options are its own. :meth:`forward` has the shapes. ``add_bias_kv`` and
-    ``add_zero_attn`` are refused, and ``dropout`` is ignored with a warning.
+    ``add_zero_attn`` are refused. ``dropout`` drops a key's weight for all of a head's queries at
+    once, so each output is distributed as under torch's.
     """
 
     __constants__ = (*nn.MultiheadAttention.__constants__, *WithOptions.__constants__)  # type: ignore[assignment]
@@ -117,6 +117,8 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
             ignored = none.expand(k.size(0), k.size(2)) if ignored is None else ignored | none
         dtype = q.dtype
         q, k, v, feature_map, eps = self._operands(q, k, v, self.normalize, ignored, None)
+        if self.training and self.dropout > 0:  # after the normaliser, as torch drops weights
+            v = v * dropout(torch.ones_like(v[..., :1]), float(self.dropout))
         out = linear_attention(
             q,
             k,
@@ -158,10 +160,6 @@ def _check_supported(layers: dict[str, nn.MultiheadAttention]) -> None:
         ):
             if used:
                 raise ValueError(f"linattn: {option} is not supported, but {name} has it")
-    if any(layer.dropout > 0 for layer in layers.values()):
-        warnings.warn(
-            "linattn: attention dropout is ignored, since no weights are formed", stacklevel=3
-        )
 
 
 def convert(

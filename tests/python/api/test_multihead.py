@@ -1,7 +1,6 @@
 """MultiheadLinearAttention and convert, in torch's own layers."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -75,11 +74,24 @@ def test_what_it_cannot_do_is_named():
     for option in ("add_bias_kv", "add_zero_attn"):
         with pytest.raises(ValueError, match=f"{option} is not supported"):
             MultiheadLinearAttention(8, 2, **{option: True})
-    with pytest.warns(UserWarning, match="attention dropout is ignored"):
-        layer = MultiheadLinearAttention(8, 2, 0.5, batch_first=True)
+    layer = MultiheadLinearAttention(8, 2, batch_first=True)
     nested = torch.nested.nested_tensor([torch.zeros(2, 8), torch.zeros(3, 8)], layout=torch.jagged)
     with pytest.raises(TypeError, match="nested tensors are not supported"):
         layer(nested, nested, nested)
+
+
+@pytest.mark.parametrize("how", [lambda layer: layer, script], ids=["eager", "script"])
+@torch.no_grad()
+def test_dropout_has_the_mean_and_variance_of_torchs(how):
+    """Zero queries and keys weigh all values equally under both attentions."""
+    theirs = nn.MultiheadAttention(8, 2, 0.3, batch_first=True)
+    ours = how(convert(copy.deepcopy(theirs)))
+    value = (1 + torch.randn(1, 5, 8)).expand(8000, 5, 8)
+    zeros = torch.zeros_like(value)
+    actual, expected = (torch.std_mean(x(zeros, zeros, value)[0], 0) for x in (ours, theirs))
+    for x, wanted in zip(actual, expected, strict=True):
+        assert_within(x, wanted, 0.03)
+    assert_within(*(x.eval()(zeros, zeros, value)[0] for x in (ours, theirs)), 1e-5)
 
 
 def test_initialisation_is_torchs():
@@ -95,17 +107,12 @@ def transformer(dropout=0.0):
     return nn.Transformer(16, 2, 2, 1, 32, dropout, batch_first=True)
 
 
-def test_convert_keeps_parameters_and_hooks_and_warns_once():
+def test_convert_keeps_parameters_and_hooks():
     model, calls = transformer(dropout=0.1), []
     parameters, names = list(model.parameters()), list(model.state_dict())
     model.encoder.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert convert(model) is model
-        model(torch.randn(1, 5, 16), torch.randn(1, 3, 16))
-    assert [str(warning.message)[:34] for warning in caught] == [
-        "linattn: attention dropout is igno"
-    ]
+    assert convert(model) is model
+    model(torch.randn(1, 5, 16), torch.randn(1, 3, 16))
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert (list(model.state_dict()), calls) == (names, [1])
     assert sum(isinstance(x, MultiheadLinearAttention) for x in model.modules()) == 4

@@ -186,7 +186,7 @@ CASES = {
         {"normalize": True},
         extra_state=lambda n: torch.rand(n, 1, H, K),
     ),
-    "gla": Case(["chunk_gla", "fused_chunk_gla"], QKV | {"g": "decays"}, gla),
+    "gla": Case(["chunk_gla"], QKV | {"g": "decays"}, gla),
     "gk": Case(["fused_recurrent_gla"], QKV | {"gk": "decays"}, lambda gk, **x: gla(g=gk, **x)),
     "no gk": Case(["fused_recurrent_gla"], QKV, simple_gla),
     "simple": Case(forms("simple_gla", "fused_chunk"), QKV | {"g": "decay"}, simple_gla),

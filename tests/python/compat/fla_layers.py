@@ -37,9 +37,9 @@ LAYERS = {
     fla.layers.GatedDeltaNet: (SHARED | {"allow_neg_eigval": True}, []),
     fla.layers.GatedDeltaNet2: (SHARED, []),
     fla.layers.GatedDeltaProduct: (DELTA, []),
-    fla.layers.GatedLinearAttention: (HEADS, ["fused_chunk"]),
+    fla.layers.GatedLinearAttention: (HEADS, []),
     fla.layers.HGRNAttention: (LAYER, []),
-    fla.layers.HGRN2Attention: (LAYER | {"expand_ratio": 8}, ["fused_chunk"]),
+    fla.layers.HGRN2Attention: (LAYER | {"expand_ratio": 8}, []),
     fla.layers.KimiDeltaAttention: (SHARED | {"safe_gate": True, "lower_bound": -3.0}, []),
     fla.layers.LightNetAttention: (LAYER | {"expand_ratio": 8}, []),
     fla.layers.LinearAttention: (
@@ -119,6 +119,10 @@ def test_modes_caches_and_packing_agree(kind):
         assert_within(packed, torch.cat([whole[:, :3], whole[:, :2]], 1), 2e-5)
         for layer.mode in modes:
             assert_within(layer(x)[0], whole, 2e-5)
+        if kind in (fla.layers.GatedLinearAttention, fla.layers.HGRN2Attention):
+            layer.mode = "fused_chunk"  # in which they drop cu_seqlens
+            with pytest.raises(NotImplementedError, match="linattn: fused_chunk_gla is not"):
+                layer(x, cu_seqlens=torch.tensor([0, 3, LENGTH]))
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def test_its_layers_run_on_our_functions():
 
 def test_the_manual_counts_the_calls_and_names_each_recurrence():
     calls = fla_source.layer_calls()
-    accepted = sum(count for (_, name), count in calls.items() if name in compat.fla.__all__)
+    running = set(compat.fla.__all__) - {"fused_chunk_gla"}
+    accepted = sum(count for (_, name), count in calls.items() if name in running)
     assert f"{accepted} of the {calls.total()} calls" in MANUAL
     covered, refused = MANUAL.split("## What is refused")
     for name in {name for _, name in calls} | set(compat.fla.__all__):

@@ -137,6 +137,7 @@ def test_a_pickle_names_each_public_thing_by_its_public_name():
 @pytest.mark.parametrize("file", OBJECTS, ids=file_id)
 def test_pickled_functions_and_classes_are_todays(file):
     today = interface.public_things(methods=False)
+    today["linattn.compat.fla.fused_chunk_gla"] = today["linattn.compat.fla.chunk_gla"]  # its alias
     assert [name for name, x in load(file)["public"].items() if x is not today[name]] == []
 
 

@@ -22,6 +22,7 @@ from linattn.compat.fla._decayed import (
     chunk_lightning_attn,
     chunk_retention,
     chunk_simple_gla,
+    fused_chunk_gla,
     fused_chunk_simple_gla,
     fused_recurrent_gla,
     fused_recurrent_lightning_attn,
@@ -76,7 +77,6 @@ chunk_gdn = chunk_gated_delta_rule
 chunk_hgrn = fused_recurrent_hgrn
 fused_chunk_based = parallel_based
 fused_chunk_delta_rule = chunk_delta_rule
-fused_chunk_gla = chunk_gla
 fused_chunk_linear_attn = chunk_linear_attn
 fused_chunk_retention = chunk_retention
 fused_recurrent_gdn = fused_recurrent_gated_delta_rule

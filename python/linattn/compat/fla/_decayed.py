@@ -1,7 +1,7 @@
 """The recurrences whose state decays and is added to: GLA, Simple GLA, RetNet and Lightning."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -40,6 +40,15 @@ def chunk_gla(
         cu_seqlens,
         state_v_first,
         models.gla_step,
+    )
+
+
+def fused_chunk_gla(*args: Any, **kwargs: Any) -> NoReturn:
+    """Refuses every call, as in flash-linear-attention, whose layers still import it. They give it
+    no ``cu_seqlens`` and another layout of the state than they decode with."""
+    raise NotImplementedError(
+        "linattn: fused_chunk_gla is not supported, as in flash-linear-attention; "
+        "call chunk_gla, or give the layer mode='chunk'"
     )
 
 
