@@ -24,7 +24,7 @@ FeatureMap = str | Callable[[Tensor], Tensor]
 class Exponential(nn.Module):
     """A feature map that gives only positive features."""
 
-    __constants__ = ("has_exponential_features",)  # type: ignore[assignment]
+    __constants__ = ("has_exponential_features",)
     has_exponential_features = True
 
 

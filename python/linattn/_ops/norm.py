@@ -1,5 +1,7 @@
 """The gated RMS norm that ends a Gated DeltaNet or Mamba-2 block, composed from torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
@@ -8,7 +10,7 @@ from linattn._core.checks import check_counts, check_floating, describe
 from linattn._core.dtypes import cast
 from linattn._core.in_place import may_reuse_temporaries
 
-_ACTIVATIONS = {"silu": silu, "sigmoid": torch.sigmoid}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "sigmoid": torch.sigmoid}
 
 
 def gated_rms_norm(

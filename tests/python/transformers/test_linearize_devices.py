@@ -8,7 +8,7 @@ import transformers
 from contract import BF16, F32, assert_within, single_and_half
 from test_linearize import converted, small, softmax_model, tokens
 
-from linattn.integrations.transformers import compare, fit, load
+from linattn.integrations.transformers import compare, fit, linearize, load
 
 LOGITS = {F32: 1e-5, BF16: 0.08}  # as on the CPU
 some_families = pytest.mark.parametrize("name", ["gpt2", "mistral"])
@@ -38,6 +38,21 @@ def test_logits_and_gradients(device, name, layout):
     expected.loss.backward()
     for (key, x), y in zip(model.named_parameters(), exact.parameters(), strict=True):
         assert_within(x.grad, y.grad, 1e-4, key, norm=y.grad.norm() + 1e-3)
+
+
+def test_the_added_modules_are_initialised_after_to_empty(device):
+    model = softmax_model("llama")
+    own = set(model.state_dict())
+    linearize(model.model, window=3)
+    expected = {key: x.clone() for key, x in model.state_dict().items() if key not in own}
+    for x in model.to_empty(device=device).state_dict().values():
+        x.fill_(7)
+    for module in model.modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+    assert any(key.endswith("settings") for key in expected)
+    for key, x in expected.items():
+        assert torch.equal(model.state_dict()[key].cpu(), x), key
 
 
 @single_and_half

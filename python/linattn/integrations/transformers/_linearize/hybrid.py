@@ -33,6 +33,11 @@ class Projection(nn.Module):
         self.bias = nn.Parameter(torch.zeros(heads, 1, outputs))
         self.register_buffer("spread", torch.ones(heads, 1, 1))
 
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+        nn.init.ones_(self.spread)
+
     def forward(self, x: Tensor) -> Tensor:
         return (x / self.spread) @ self.weight.to(x.dtype) + self.bias
 
@@ -62,6 +67,16 @@ class Hybrid(nn.Module):
         self.log_weight = nn.Parameter(torch.full((num_heads,), _NEGLIGIBLE))
         self.register_buffer("query_mean", torch.zeros(num_heads, 1, head_dim))
         self.register_buffer("key_mean", torch.zeros(num_key_heads, 1, head_dim))
+
+    def reset_parameters(self) -> None:
+        """Go back to the layer before any fit."""
+        if self.num_features == 0:
+            return
+        self.query_map.reset_parameters()
+        self.key_map.reset_parameters()
+        nn.init.constant_(self.log_weight, _NEGLIGIBLE)
+        nn.init.zeros_(self.query_mean)
+        nn.init.zeros_(self.key_mean)
 
     def has_statistics(self) -> bool:
         """Whether ``fit`` has measured the means and spreads. No optimiser changes these buffers,

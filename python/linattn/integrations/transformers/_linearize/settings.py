@@ -49,11 +49,17 @@ class Record(nn.Module):
     A model whose backbone alone was converted saves its own config, which lacks that entry.
     """
 
+    settings: Tensor
+
     def __init__(self, stored: dict[str, Any]) -> None:
         super().__init__()
         lasting = {name: x for name, x in stored.items() if name != "layer_steps"}  # fit changes it
-        text = list(json.dumps(lasting, sort_keys=True).encode())
-        self.register_buffer("settings", torch.tensor(text, dtype=torch.uint8))
+        self.text = json.dumps(lasting, sort_keys=True).encode()
+        self.register_buffer("settings", torch.empty(len(self.text), dtype=torch.uint8))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.settings.copy_(torch.tensor(list(self.text), dtype=torch.uint8))
 
     @staticmethod
     def read(settings: Tensor) -> dict[str, Any]:
@@ -61,3 +67,4 @@ class Record(nn.Module):
 
     def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
         """Loads nothing and misses nothing: other weights do not change a model's settings."""
+        self.reset_parameters()  # after to_empty, loading is what fills a model
