@@ -107,10 +107,15 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
             )
         q, k, v = self._project(query, 0), self._project(key, 1), self._project(value, 2)
         ignored: Tensor | None = None
+        additive: Tensor | None = None
         if key_padding_mask is not None:
             ignored = key_padding_mask if batched else key_padding_mask.unsqueeze(0)
             if ignored.is_floating_point():
-                ignored = torch.ops.linattn._padding_from_additive(ignored.detach())
+                additive = ignored.detach()
+                if additive.is_cpu:
+                    ignored = torch.ops.linattn._padding_from_additive(additive)
+                else:  # an error would have to wait for the device
+                    ignored = additive != 0
         if attn_mask is not None and not is_causal:
             # The check returns False. That joins the padding, so that no compiler drops the check.
             none = torch.ops.linattn._check_causal_mask(attn_mask.detach(), q.size(2), k.size(2))
@@ -131,6 +136,9 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
             key_padding_mask=ignored,
         )
         out = merge_heads(out.to(dtype))
+        if additive is not None:  # on a GPU and in ONNX, NaN takes the error's place
+            is_read = ((additive == 0) | (additive < -1000)).all(1)
+            out = out.where(is_read[:, None, None], float("nan"))
         if not batched:
             out = out.squeeze(0)
         elif not self.batch_first:

@@ -14,7 +14,7 @@ from linattn._core.torch_private import functionalizing_mode
 from linattn.onnx._attention import attention
 from linattn.onnx._conv import convolution
 from linattn.onnx._scans import gated_scan, selective_scan
-from linattn.onnx._values import Value, refuse
+from linattn.onnx._values import Value, float32, nan_if_sizes_differ, refuse
 
 _TRANSLATIONS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "linear_attention": attention,
@@ -62,8 +62,9 @@ def _translation(table: Table, form: Any) -> Callable[..., Any]:
         for argument, x in arguments.items():
             if isinstance(x, ir.Value) and x.dtype == ir.DataType.DOUBLE:
                 refuse(f"{name} in float64, the dtype of {argument}", "export in float32")
-        results = _TRANSLATIONS[name](**arguments)
-        return results[0] if form is table.plain else results
+        out, *state = _TRANSLATIONS[name](**arguments)
+        out = nan_if_sizes_differ(out, [x for x in values if isinstance(x, ir.Value)])
+        return out if form is table.plain else (out, *state)
 
     return translate
 
@@ -92,7 +93,8 @@ def _check_opset() -> None:
 
 
 def _padding_from_additive(mask: Value) -> Value:
-    return mask < -1000.0
+    """The layer itself gives NaN for a mask that the operator would refuse."""
+    return op.Not(op.Equal(float32(mask), 0.0))
 
 
 def _check_causal_mask(*_: Value) -> NoReturn:

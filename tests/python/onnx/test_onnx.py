@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import product
 
 import onnx
 import onnxruntime
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import linattn
 from linattn import models
+from linattn._core.checks import refuse_if
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(LeafSpec|axis name)")
 
@@ -200,6 +202,29 @@ def test_a_converted_transformer():
     assert_same(session(export(call, inputs))(inputs), call(inputs))
 
 
+def test_a_float_mask_that_the_layer_refuses_gives_nan_in_its_row():
+    layer = linattn.nn.MultiheadLinearAttention(8, 2, batch_first=True).eval()
+    call = Call(lambda x, mask: layer(x, x, x, key_padding_mask=mask)[0], layer)
+    x, mask = torch.randn(4, 6, 8), torch.zeros(4, 6)
+    mask[:, 0], mask[:, 1] = -math.inf, -1e4
+    run, expected = session(export(call, (x, mask))), call((x, mask))
+    mask[1:, 2] = torch.tensor([-1000, 1, math.nan])
+    (out,) = run(x, mask)
+    assert_within(out[0], expected[0], BOUNDS[F32])
+    assert out[1:].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+def test_a_dynamic_size_of_1_is_not_broadcast(dtype):
+    call = Call(lambda x, g, mask: models.gated_scan(x, g, key_padding_mask=mask)[0])
+    inputs = [torch.randn(3, 6, 4).to(dtype), -torch.rand(3, 6, 4), padding(3, 6)]
+    run = session(export(call, inputs, dynamic_shapes=[[{0: "batch", 1: "tokens"}] * 3]))
+    assert_same(run(inputs), call(inputs))
+    for which, dim in product([1, 2], [0, 1]):
+        short = [x.narrow(dim, 0, 1) if i == which else x for i, x in enumerate(inputs)]
+        assert run(short)[0].isnan().all()
+
+
 def refused_calls():
     x = torch.randn(1, 4, 4, 4)
     multihead = linattn.nn.MultiheadLinearAttention(4, 1).eval()
@@ -215,6 +240,7 @@ def refused_calls():
         ),
         "linear_attention in float64": (lambda x: linattn.linear_attention(x, x, x), [x.to(F64)]),
         "decode_step": (lambda x, state: linattn.decode_step(x, x, x, state), [x[:, :, :1], state]),
+        "a check of an argument's values": (lambda x: refuse_if(x < 9, "small") or x + 1, [x]),
         "the check of attn_mask": (
             lambda x, mask: multihead.requires_grad_(False)(x, x, x, attn_mask=mask)[0],
             [x[0], causal],
