@@ -29,7 +29,8 @@ def ignored_tokens(
             f"linattn: cu_seqlens must be a tensor of shape [N + 1] on {x.device}, "
             f"got {describe(cu_seqlens)}"
         )
-    tail = torch.arange(x.size(1), device=x.device) >= cu_seqlens[-1]
+    # The largest is the last, unless they are wrong. Then the tail must not hide a GPU's NaN.
+    tail = torch.arange(x.size(1), device=x.device) >= cu_seqlens.max()
     return tail.expand(x.shape[:2]) if mask is None else mask | tail
 
 

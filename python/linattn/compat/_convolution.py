@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from linattn._core.dtypes import state_dtype, without_autocast
 from linattn._core.in_place import may_overwrite
+from linattn._core.indices import are_out_of_order, refused_or_nan
 from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
 from linattn.compat._checks import check_dims, check_given
 from linattn.compat._in_place import check_slots, update_rows
@@ -58,7 +59,11 @@ def last_inputs(
     recent = rows[(cu_seqlens[:-1, None] + columns - count).clamp(0, rows.size(0) - 1)].mT
     columns = columns[:, None].expand(recent.shape)
     older = 0 if history is None else history.gather(2, columns.clamp(0, count - 1)).to(x.dtype)
-    return recent.where(columns >= count, older).contiguous()
+    return refused_or_nan(
+        recent.where(columns >= count, older).contiguous(),
+        are_out_of_order(cu_seqlens, x.size(1)),
+        "linattn: cu_seqlens must rise from 0 to at most the number of tokens",
+    )
 
 
 def advance(

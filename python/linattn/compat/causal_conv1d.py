@@ -7,7 +7,6 @@ and an input that is such a view is not copied. ``weight`` is ``[C, W]``, ``bias
 
 from torch import Tensor
 
-from linattn._core.checks import refuse_if
 from linattn._core.documents import end_to_end
 from linattn.compat._checks import check_dims, check_given, check_indices
 from linattn.compat._convolution import advance, convolve, last_inputs
@@ -89,8 +88,4 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     check_dims("x", x, "T, C")
     check_dims("cu_seqlens", cu_seqlens, "N + 1")
     check_indices("cu_seqlens", cu_seqlens, cu_seqlens.shape, x.device)
-    refuse_if(
-        ((cu_seqlens < 0) | (cu_seqlens > x.size(0))).any() | (cu_seqlens.diff() < 0).any(),
-        "linattn: cu_seqlens must rise from 0 to at most the number of tokens",
-    )
     return last_inputs(x[None], None, state_len, cu_seqlens)

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from linattn._core.checks import check_layout, check_operand
 from linattn._core.dtypes import widen
+from linattn._core.indices import are_out_of_order
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
 from linattn.models._attend import Result, attend, attend_step
 
@@ -68,6 +69,9 @@ def rwkv6(
     first_out = shifted.new_zeros(len(firsts), *shifted.shape[2:])
     if initial_state is not None:
         first_out = (scale * (widen(rows[firsts, :, :, None]) * initial_state).sum(2)).to(shifted)
+    if cu_seqlens is not None:  # on a GPU wrong offsets give NaN, also for the first tokens
+        is_wrong = are_out_of_order(cu_seqlens, length) | (cu_seqlens[0] != 0)
+        first_out = first_out.masked_fill(is_wrong, torch.nan)
     out = pad(shifted.flatten(0, 1), (0, 0, 0, 0, 1, 0)).index_copy(0, firsts, first_out)[:-1]
     out = out.view(shifted.shape) + _bonus(r, k, v, u, scale)
     return zeroed(out, ignored).to(shifted.dtype), state

@@ -248,7 +248,7 @@ def test_an_option_that_we_lack_is_refused_by_name(function, option):
         ("kda raw", {"dt_bias": torch.ones(K)}, ValueError, "dt_bias must have 32 values"),
         ("precond kda", {"use_qk_l2norm_in_kernel": False}, NotImplementedError, "use_qk_l2norm"),
         ("lightnet", {"state": torch.ones(2, H, K, V)}, TypeError, "initial_state must be a pair"),
-        ("lightnet", {"cu_seqlens": torch.tensor([0, 4])}, ValueError, "cu_seqlens must rise"),
+        ("lightnet", {"cu_seqlens": torch.tensor([0, 4])}, ValueError, "needs a batch of 1"),
     ],
 )
 def test_bad_arguments(name, change, error, message):

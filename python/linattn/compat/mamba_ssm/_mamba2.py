@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from linattn import models
-from linattn._core.checks import refuse_if
 from linattn._core.documents import Documents, end_to_end
 from linattn._core.dtypes import scan_precision, widen
+from linattn._core.indices import refused_or_nan
 from linattn.compat._checks import check_dims, check_given, check_indices, check_shape
 from linattn.compat._seq_idx import find_sequences, for_first_sequences
 from linattn.compat.causal_conv1d import causal_conv1d_fn
@@ -103,11 +103,11 @@ def _varlen_states(states: Tensor, sequences: Documents | None, cu_seqlens: Tens
     offsets = cu_seqlens.new_zeros(1) if sequences is None else sequences.offsets
     places = torch.searchsorted(offsets, cu_seqlens.contiguous()).clamp(max=len(offsets) - 1)
     spanned = places.diff()
-    refuse_if(
+    return refused_or_nan(
+        pad(states, (0, 0, 0, 0, 0, 0, 1, 0))[places[1:] * spanned.clamp(0, 1)].contiguous(),
         (offsets[places] != cu_seqlens).any() | ((spanned < 0) | (spanned > 1)).any(),
         "linattn: cu_seqlens and seq_idx must mark the same sequences",
     )
-    return pad(states, (0, 0, 0, 0, 0, 0, 1, 0))[places[1:] * spanned].contiguous()
 
 
 def mamba_split_conv1d_scan_combined(
