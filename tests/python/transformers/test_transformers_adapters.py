@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+from accelerate import disk_offload
 from contract import assert_within
 from tiny_models import (
     CACHED,
@@ -74,6 +75,15 @@ def test_a_convolution_that_peft_saves_is_trained_on_our_kernel(name, order):
     for (_, mine), (_, other) in zip(children(ours, child), children(theirs, child), strict=True):
         assert_within(mine.modules_to_save["default"].weight.grad, other.weight.grad, 1e-4)
     assert our_calls(lambda: ours(tokens(1, 3), use_cache=True)) == operators(name)[0]
+
+
+@torch.no_grad()
+def test_a_convolution_that_peft_saves_is_offloaded(tmp_path):
+    options = {"target_modules": ["in_proj"], "modules_to_save": ["conv1d"]}
+    model, ids = adapted(make_model("mamba2"), "accelerated first", **options), tokens(2, 5)
+    expected = model(ids).logits
+    disk_offload(model, tmp_path, torch.device("cpu"))
+    assert_within(in_pieces(model, ids, [4, 1]), expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["mamba", "falcon_mamba", "jamba"])
@@ -193,3 +203,15 @@ def test_a_replacement_that_is_no_such_convolution_is_refused(change, message):
         parent.conv1d = change(conv)
     with pytest.raises(ValueError, match=message):
         model(tokens(1, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "child", "method"),
+    [("rwkv", "attention", "extract_key_value"), ("recurrent_gemma", "rg_lru", "_rnn_scan")],
+)
+def test_a_method_that_we_would_not_call_cannot_be_overridden(name, child, method):
+    model = make_model(name)
+    part = children(model, child)[0][1]
+    part.__class__ = type("Custom", (type(part),), {method: lambda *_: None})
+    with pytest.raises(ValueError, match=f"Custom overrides {method}"):
+        accelerate(model)

@@ -16,6 +16,7 @@ from linattn._core.limits import MAX_FEATURES, MAX_SCAN_STATE
 from .._version import require_kernels
 from . import slots, subclasses
 from .convolution import convolution_of, why_left_alone
+from .families import TABLE
 from .install import install
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -70,6 +71,19 @@ def _check_forward(layer: nn.Module) -> None:
         )
 
 
+def _check_bypassed_methods(part: nn.Module) -> None:
+    """Refuse a module that overrides a method which our ``forward`` would not call."""
+    for base in type(part).__mro__:
+        name = TABLE.bypassed.get(base.__name__, "")
+        if (
+            name in vars(base)
+            and getattr(getattr(part, name), "__func__", None) != vars(base)[name]
+        ):
+            raise ValueError(
+                f"linattn: {type(part).__name__} overrides {name}, which would not be called"
+            )
+
+
 def _check_layer(layer: Any) -> None:
     _check_forward(layer)
     if subclasses.is_layer(layer):
@@ -79,6 +93,7 @@ def _check_layer(layer: Any) -> None:
                 raise ValueError(
                     f"linattn: {type(part).__name__} overrides the forward that would be replaced"
                 )
+            _check_bypassed_methods(part)
         if reason := why_left_alone(convolution_of(layer)):
             raise ValueError(f"linattn: {type(layer).__name__}'s convolution {reason}")
     is_mamba1 = hasattr(layer, "ssm_state_size") and layer.A_log.dim() > 1  # a decay for each state

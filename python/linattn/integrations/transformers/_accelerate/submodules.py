@@ -26,7 +26,8 @@ def plain(module: Any, kind: type[nn.Module]) -> Any:
     if type(module).__name__ == "ModulesToSaveWrapper":  # PEFT's, which calls one of its copies
         weight = getattr(module, "weight", None)
         copies = [x for x in module.modules() if isinstance(x, kind) and x.weight is weight]
-        return plain(copies[0], kind) if copies else None
+        # Only a call loads the weights of a copy that is offloaded.
+        return plain(copies[0], kind) if copies and not copies[0].weight.is_meta else None
     own = module.__dict__
     forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
     function = type(module).forward if forward is None else getattr(forward, "__func__", None)

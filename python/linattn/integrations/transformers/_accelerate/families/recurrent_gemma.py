@@ -131,5 +131,6 @@ def _is_first(position_ids: Tensor, call: LayerCall) -> Tensor:
 FAMILY = Family(
     layers={"RecurrentGemmaRecurrentBlock": recurrent_block},
     parts={"RecurrentGemmaRglru": rg_lru},
+    bypassed={"RecurrentGemmaRglru": "_rnn_scan"},
     read_directly={"RecurrentGemmaRecurrentBlock": "conv_1d"},
 )

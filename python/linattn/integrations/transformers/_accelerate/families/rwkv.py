@@ -118,6 +118,7 @@ def reorder_state(_model: Any, state: Sequence[Tensor], beam_idx: Tensor) -> lis
 FAMILY = Family(
     layers={"RwkvBlock": block},
     parts={"RwkvSelfAttention": time_mixing, "RwkvFeedForward": channel_mixing},
+    bypassed={"RwkvSelfAttention": "extract_key_value"},
     # These two drop the mask as well as the keywords.
     carriers={"RwkvForCausalLM": "output_attentions", "RwkvModel": "output_attentions"},
     methods={"RwkvForCausalLM": {"_reorder_cache": reorder_state}},
