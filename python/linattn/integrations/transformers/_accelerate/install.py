@@ -61,7 +61,7 @@ def install_in_layer(layer: Any, obstacle: str | None) -> None:
         for part in subclasses.with_parts(layer):
             subclasses.override(part)
     else:
-        slots.replace(layer, with_convolution=left_alone is None)
+        slots.replace(layer)
     layer._linattn_obstacle = f"the layer's convolution {left_alone}" if left_alone else obstacle
     layer._linattn_set_by_the_layer = slots.set_by_the_layer(layer)
     add_hook(layer, prepare_accelerated_layer)

@@ -27,8 +27,8 @@ def set_by_the_layer(layer: nn.Module) -> tuple[str, ...]:
     return max((x.set_by_the_layer for x in _replacements(layer).values()), default=())
 
 
-def replace(layer: nn.Module, with_convolution: bool) -> None:
-    ours = _replacements(layer) | ({_CONVOLUTION: Convolution} if with_convolution else {})
+def replace(layer: nn.Module) -> None:
+    ours = _replacements(layer) | {_CONVOLUTION: Convolution}
     # A new dict, since a shallow copy of the layer shares the old one.
     vars(layer)["_kernel_funcs"] = _slots(layer) | {name: kind() for name, kind in ours.items()}
 
