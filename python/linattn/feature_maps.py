@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import widen
+from linattn._core.kinds import check_tensors
 from linattn._core.limits import MAX_FEATURES
 from linattn._ops.features import Exponential
 
@@ -163,9 +164,10 @@ class Learned(Exponential):
         nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        wide = _widen(x, self.head_dim)
         if x.dim() != 4:
             raise ValueError(f"linattn: x must have shape [B, heads, T, D], got {list(x.shape)}")
-        y = _project_logs(_widen(x, self.head_dim), self._for_heads(self.weight, x.size(1)))
+        y = _project_logs(wide, self._for_heads(self.weight, x.size(1)))
         y = y + self._for_heads(self.bias, x.size(1))
         logs = [y.log_softmax(-1), (-y).log_softmax(-1)[..., : self.num_features // 2]]
         return _exp_within(torch.cat(logs, -1), x)
@@ -193,6 +195,8 @@ def _sharded_like(parameter: Any, values: Tensor) -> Tensor:
 
 
 def _widen(x: Tensor, head_dim: int) -> Tensor:
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        check_tensors(x=x)
     if x.size(-1) != head_dim:
         raise ValueError(f"linattn: x's last size must be head_dim, {head_dim}, got {x.size(-1)}")
     return widen(x)

@@ -112,6 +112,8 @@ def compare(
     """
     if gates := [name for name in ("log_decay", "beta") if options.pop(name, None) is not None]:
         raise ValueError(f"linattn: {gates[0]} must be None, since softmax attention has no gates")
+    if not (softmax_scale is None or hasattr(softmax_scale, "__float__")):
+        raise TypeError(f"linattn: softmax_scale must be a float, got {softmax_scale!r}")
     is_windowed = "window" in options
     if not is_windowed:
         out = linear_attention(query, key, value, is_causal=is_causal, **options)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from linattn._core.in_place import needs_gradient
+from linattn._core.kinds import check_integers, check_tensors
 from linattn._core.torch_private import is_fake, is_mapped, is_tracing, transform_layers
 
 
 def check_layout(**tensors: Tensor) -> None:
     for name, x in tensors.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"linattn: {name} must be a tensor, got {type(x).__name__}")
-        if x.dim() != 4:
+        if not isinstance(x, Tensor) or x.dim() != 4:
+            check_tensors(**{name: x})
             raise ValueError(f"linattn: {name} must be [B, T, heads, D], got {list(x.shape)}")
 
 
@@ -31,7 +31,7 @@ def check_state(name: str, state: Tensor) -> None:
 def check_operand(name: str, x: Tensor, tokens: Tensor, *, is_step: bool) -> None:
     """For a tensor that the operator never sees. After a step, an error would come too late."""
     if not isinstance(x, Tensor):
-        raise TypeError(f"linattn: {name} must be a tensor, got {type(x).__name__}")
+        check_tensors(**{name: x})
     if x.device != tokens.device and (is_step or x.dim() > 0):  # torch moves a CPU scalar itself
         raise ValueError(f"linattn: {name} must be on {tokens.device}, got {x.device}")
     if is_step and x.requires_grad and torch.is_grad_enabled():
@@ -47,9 +47,8 @@ def describe(x: object) -> str:
 
 def check_counts(least: int = 1, most: int | None = None, **counts: Any) -> None:
     """Refuse, by name, a size or a number of steps that is no int from ``least`` to ``most``."""
+    check_integers(**counts)
     for name, count in counts.items():
-        if isinstance(count, bool) or not hasattr(count, "__index__"):
-            raise TypeError(f"linattn: {name} must be an int, got {count!r}")
         if count < least or (most is not None and count > most):
             bound = "positive" if least == 1 else f"at least {least}"
             wanted = bound if most is None else f"from {least} to {most}"

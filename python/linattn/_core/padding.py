@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.checks import describe
+from linattn._core.kinds import check_optional_tensors, check_tensors
 
 
 def ignored_tokens(
@@ -65,8 +66,11 @@ def zero_ignored(
 ) -> tuple[Tensor, Tensor]:
     """Keep what ignored tokens hold, NaN included, out of a feature map and its gradients.
 
-    Arguments that do not fit are passed over, for the operator to report.
+    Tensors that do not fit are passed over, for the operator to report.
     """
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        check_tensors(query=query, key=key)
+        check_optional_tensors(key_padding_mask=key_padding_mask, cu_seqlens=cu_seqlens)
     if query.dim() != 4 or key.dim() != 4:
         return query, key
     mask = key_padding_mask

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from linattn._core.checks import as_floats
 from linattn._core.dtypes import autocast_dtype, without_autocast
+from linattn._core.kinds import with_kind_errors
 from linattn._core.torchscript import scripted_as
 from linattn._ops import scriptable
 from linattn._ops.features import FeatureMap, exponential_arguments, is_exponential, plain_arguments
 from linattn._ops.states import State
 
-_attention = torch.ops.linattn.linear_attention.default
-_attention_with_state = torch.ops.linattn.linear_attention_with_state.default
-_decode_step = torch.ops.linattn.decode_step.default
+_attention = with_kind_errors(torch.ops.linattn.linear_attention.default)
+_attention_with_state = with_kind_errors(torch.ops.linattn.linear_attention_with_state.default)
+_decode_step = with_kind_errors(torch.ops.linattn.decode_step.default)
 
 
 def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from linattn._core.kinds import with_kind_errors
 from linattn._core.torchscript import scripted_as
 from linattn._ops import scriptable
 
-_conv = torch.ops.linattn.causal_conv1d.default
-_conv_with_state = torch.ops.linattn.causal_conv1d_with_state.default
-_conv_step = torch.ops.linattn.causal_conv1d_step.default
+_conv = with_kind_errors(torch.ops.linattn.causal_conv1d.default)
+_conv_with_state = with_kind_errors(torch.ops.linattn.causal_conv1d_with_state.default)
+_conv_step = with_kind_errors(torch.ops.linattn.causal_conv1d_step.default)
 
 
 @scripted_as(scriptable.causal_conv1d)

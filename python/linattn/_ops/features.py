@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.dtypes import autocast, autocast_gates, widen, without_autocast
+from linattn._core.kinds import check_optional_tensors, check_tensors
 from linattn._core.padding import zero_ignored
 
 FeatureMap = str | Callable[[Tensor], Tensor]
@@ -113,6 +114,8 @@ def exponential_arguments(
     They have their final dtypes, so autocast must be off for the operator.
     """
     query, key = zero_ignored(query, key, options["key_padding_mask"], options.get("cu_seqlens"))
+    check_tensors(value=value)
+    check_optional_tensors(log_decay=options["log_decay"], beta=options["beta"])
     value = autocast(value)
     for name, x in (("query", query), ("key", key)):
         if (dtype := autocast(x.new_empty(0)).dtype) != value.dtype:

@@ -1,21 +1,38 @@
 """Reading and writing the rows of a state. Every field of a state has one row per sequence."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from linattn._core.checks import has_values
 from linattn._core.in_place import check_writable
 from linattn._core.torch_private import base_of
 
-Indices = Tensor | Sequence[int]
+Indices = Tensor | Sequence[int] | int | slice
 
 _USE_NONZERO = "; for a mask of rows, pass mask.nonzero()[:, 0]"
 
 
-def select_rows(x: Tensor, indices: Indices) -> Tensor:
-    return x.index_select(0, _as_tensor(indices).to(x.device))
+def row_selector(state: Any, indices: Indices) -> Callable[[Tensor], Tensor]:
+    """A function that copies these rows of a field of ``state``. It never waits for a GPU."""
+    count = min(x.size(0) for x in state)
+    rows = _as_tensor(indices, count)
+    is_readable = isinstance(indices, Tensor) and ((rows.is_cpu and has_values(rows)) or count == 0)
+    if is_readable:
+        _check_range(rows.tolist(), count)
+    if is_readable or not isinstance(indices, Tensor):
+        return lambda x: x.index_select(0, rows.to(x.device))
+    nearest = rows.clamp(0, count - 1)
+
+    def select(x: Tensor) -> Tensor:
+        chosen = x.index_select(0, nearest.to(x.device))
+        is_wrong = (rows != nearest).to(x.device).view(-1, *[1] * (x.dim() - 1))
+        return chosen.masked_fill_(is_wrong, torch.nan) if x.is_floating_point() else chosen
+
+    return select
 
 
 def assign_rows(pool: Any, indices: Indices, other: Any) -> None:
@@ -60,33 +77,49 @@ def _check_source(name: str, target: Tensor, source: Any, rows: int, *, may_wide
 
 def _distinct_rows(indices: Indices, count: int) -> Tensor:
     """Int64 ``[n]``. Checking indices that are on a GPU waits for it."""
-    rows = _as_tensor(indices)
-    if rows.dim() > 1:
-        raise ValueError(f"linattn: indices must have one dimension, got shape {list(rows.shape)}")
-    rows, seen = rows.reshape(-1).long(), set()
-    for row in [] if rows.is_meta else rows.tolist():
-        if not 0 <= row < count:
-            raise ValueError(f"linattn: indices must be rows of a state with {count}, got {row}")
+    rows, seen = _as_tensor(indices, count).long(), set()
+    numbers = [] if rows.is_meta else rows.tolist()
+    _check_range(numbers, count)
+    for row in numbers:
         if row in seen:
             raise ValueError(f"linattn: indices must not repeat, got {row} twice")
         seen.add(row)
     return rows
 
 
-def _as_tensor(indices: Indices) -> Tensor:
+def _check_range(rows: list[int], count: int) -> None:
+    """A negative index does not count from the end: as a slot, it stands for no row."""
+    for row in rows:
+        if not 0 <= row < count:
+            raise ValueError(f"linattn: indices must be rows of a state with {count}, got {row}")
+
+
+def _as_tensor(indices: Indices, count: int) -> Tensor:
+    """Int32 or int64 ``[n]``, for a state of ``count`` rows."""
+    if isinstance(indices, slice):
+        return _as_tensor(range(count)[indices], count)
     if not isinstance(indices, Tensor):
-        rows = indices if isinstance(indices, Iterable) else [indices]
-        return torch.tensor([_row_number(row) for row in rows], dtype=torch.int64, device="cpu")
+        is_many = isinstance(indices, Iterable) and getattr(indices, "ndim", 1) > 0
+        rows: Any = indices if is_many else [indices]
+        numbers = [_row_number(row) for row in rows]
+        _check_range(numbers, count)
+        return torch.tensor(numbers, dtype=torch.int64, device="cpu")
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(
             f"linattn: indices must be int32 or int64, got {indices.dtype}{_USE_NONZERO}"
         )
-    return indices
+    if indices.dim() > 1:
+        raise ValueError(
+            f"linattn: indices must have one dimension, got shape {list(indices.shape)}"
+        )
+    return indices.reshape(-1)
 
 
 def _row_number(index: Any) -> int:
     """Refuses what a cast to int64 would turn into another row: a bool, or a fraction."""
-    number = index.item() if hasattr(index, "item") else index  # a NumPy or torch scalar
-    if isinstance(number, bool) or number != int(number):
-        raise TypeError(f"linattn: indices must be integers, got {number}{_USE_NONZERO}")
+    is_scalar = hasattr(index, "item") and math.prod(index.shape) == 1  # of NumPy or torch
+    number = index.item() if is_scalar else index
+    if isinstance(number, bool) or not isinstance(number, (int, float)) or number % 1 != 0:
+        hint = _USE_NONZERO if isinstance(number, bool) else ""
+        raise TypeError(f"linattn: indices must be integers, got {number!r}{hint}")
     return int(number)

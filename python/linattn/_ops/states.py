@@ -1,14 +1,16 @@
 """The states: named tuples of tensors, each with one row for each of N sequences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from linattn._core.checks import check_counts
 from linattn._core.dtypes import state_dtype
+from linattn._core.kinds import check_sizes
 from linattn._core.torch_private import name_for_export
-from linattn._ops.rows import assign_rows, select_rows
+from linattn._ops.rows import Indices, assign_rows, row_selector
 
 _Self = TypeVar("_Self", bound="_Rows")
 
@@ -27,15 +29,34 @@ class _Rows:
         """A copy, which a step can update without touching this state."""
         return _map_fields(self, lambda x: x.clone())
 
-    def to(self: _Self, device: torch.device | str | int) -> _Self:
-        """The state on ``device``. Its dtypes never change."""
-        return _map_fields(self, lambda x: x.to(device=device))
+    def to(
+        self: _Self,
+        device: torch.device | str | int | torch.dtype | Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> _Self:
+        """The state for tokens on ``device`` and of ``dtype``, which may be given as to
+        ``Tensor.to``. The sums stay in float32 for half precision, since the operators need that.
+        """
+        if isinstance(device, Tensor):
+            dtype, device = device.dtype, device.device
+        elif isinstance(device, torch.dtype):
+            device, dtype = None, device
+        elif not (device is None or isinstance(device, (torch.device, str, int))):
+            raise TypeError(f"linattn: device must be a device or a dtype, got {device!r}")
+        dtypes = {} if dtype is None else {"conv": _floating(dtype), "length": torch.int64}
+        sums = None if dtype is None else state_dtype(dtype)
+        return _map_named(self, lambda name, x: x.to(device, dtypes.get(name, sums), non_blocking))
 
-    def select(self: _Self, indices: Tensor | Sequence[int]) -> _Self:
-        """A copy of the sequences at ``indices``, which may repeat, as in beam search."""
-        return _map_fields(self, lambda x: select_rows(x, indices))
+    def select(self: _Self, indices: Indices) -> _Self:
+        """A copy of the sequences at ``indices``, which may repeat, as in beam search.
 
-    def assign_(self: _Self, indices: Tensor | Sequence[int], other: _Self) -> _Self:
+        An index that is no row is refused. On a GPU or in a graph, where it cannot be read, it
+        gives a row of NaN.
+        """
+        return _map_fields(self, row_selector(self, indices))
+
+    def assign_(self: _Self, indices: Indices, other: _Self) -> _Self:
         """Overwrite the sequences at ``indices`` with those of ``other``, and return this state.
 
         It is the inverse of :meth:`select`. The indices must be distinct rows, and ``other`` must
@@ -47,7 +68,22 @@ class _Rows:
 
 
 def _map_fields(state: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    return type(state)(*[function(x) for x in state])
+    return _map_named(state, lambda _, x: function(x))
+
+
+def _map_named(state: Any, function: Callable[[str, Tensor], Tensor]) -> Any:
+    return type(state)(*[function(name, x) for name, x in zip(state._fields, state, strict=True)])
+
+
+def _floating(dtype: torch.dtype | None) -> torch.dtype:
+    """The tokens' dtype. None is torch's default."""
+    if dtype is None:
+        return torch.get_default_dtype()
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        raise TypeError(
+            f"linattn: dtype must be torch.float32, bfloat16, float16 or float64, got {dtype!r}"
+        )
+    return dtype
 
 
 class _StateFields(NamedTuple):
@@ -77,7 +113,10 @@ class State(_Rows, _StateFields):
         device: torch.device | str | None = None,
     ) -> "State":
         """The state before any token, for inputs of ``dtype``. ``key_dim`` is K after φ."""
-        dtype = state_dtype(dtype)
+        check_sizes(
+            batch_size=batch_size, num_heads=num_heads, key_dim=key_dim, value_dim=value_dim
+        )
+        dtype = state_dtype(_floating(dtype))
         kv = torch.zeros(batch_size, num_heads, key_dim, value_dim, dtype=dtype, device=device)
         return cls(kv, kv.new_zeros(batch_size, num_heads, key_dim if normalize else 0))
 
@@ -119,8 +158,11 @@ class WindowState(_Rows, _WindowStateFields):
         """The state before any token. ``num_features`` is K after φ, if that differs, and 0 for
         ``feature_map=None``."""
         features = key_dim if num_features is None else num_features
+        key_heads = num_heads if num_key_heads is None else num_key_heads
+        check_sizes(num_heads=num_heads, num_key_heads=key_heads, window=window, sinks=sinks)
+        check_sizes(key_dim=key_dim, num_features=features)
         kv, z = State.zeros(batch_size, num_heads, features, value_dim, dtype=dtype, device=device)
-        key = kv.new_zeros(batch_size, num_key_heads or num_heads, sinks + window, key_dim)
+        key = kv.new_zeros(batch_size, key_heads, sinks + window, key_dim)
         value = kv.new_zeros(batch_size, num_heads, sinks + window, value_dim)
         return cls(kv, z, key, value, kv.new_zeros(batch_size, dtype=torch.int64))
 
@@ -155,9 +197,11 @@ class LayerState(_Rows, _LayerStateFields):
         device: torch.device | str | None = None,
     ) -> "LayerState":
         """The state before any token, for tokens of ``dtype``. ``init_state`` knows the sizes."""
-        conv = torch.zeros(batch_size, channels, conv_size - 1, dtype=dtype, device=device)
-        shape = (batch_size, num_heads, key_dim, value_dim)
-        return cls(conv, conv.new_zeros(shape, dtype=state_dtype(dtype)))
+        check_sizes(channels=channels)
+        check_counts(conv_size=conv_size)
+        sizes = (batch_size, num_heads, key_dim, value_dim)
+        kv, _ = State.zeros(*sizes, normalize=False, dtype=dtype, device=device)
+        return cls(kv.new_zeros(batch_size, channels, conv_size - 1, dtype=_floating(dtype)), kv)
 
 
 def _register(state: type, module: str) -> None:

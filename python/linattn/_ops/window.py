@@ -8,6 +8,7 @@ from torch import Tensor
 
 from linattn._core.checks import as_floats
 from linattn._core.dtypes import autocast, widen, without_autocast
+from linattn._core.kinds import check_optional_tensors, check_tensors, reword
 from linattn._core.padding import zero_ignored
 from linattn._core.torchscript import scripted_as
 from linattn._ops import window_calls as calls
@@ -105,6 +106,7 @@ def windowed_attention_with_state(
     """
     if state is not None:
         _check_type(state)
+        _check_fields(state)
     return _run(
         calls.attend_with_state,
         query,
@@ -186,18 +188,23 @@ def _run(
     unscaled query is then passed as what φ acts on.
     """
     for name, size in (("window", window), ("sinks", sinks)):
-        if isinstance(size, float):
-            raise TypeError(f"linattn: {name} must be an int, got {size}")
+        if type(size) is not int and not hasattr(size, "__index__"):
+            raise TypeError(f"linattn: {name} must be an int, got {size!r}")
     if type(eps) is not float:
         (eps,) = as_floats(eps=eps)
     rest = (window,) if call is calls.attend else (state, window)
     features: calls.Features = (None, None, None)
     is_named = feature_map is None or isinstance(feature_map, str)
     if is_named and not isinstance(softmax_scale, Tensor):
-        return call(
-            query, key, value, *rest, feature_map, softmax_scale, eps=eps, sinks=sinks, **options
-        )
+        arguments = (query, key, value, *rest, feature_map, softmax_scale)
+        try:
+            return call(*arguments, eps=eps, sinks=sinks, **options)
+        except RuntimeError as error:
+            reword(error)
 
+    check_tensors(query=query, key=key, value=value)
+    check_optional_tensors(slots=options.get("slots"))
+    _check_fields(state)
     query, key, value = map(autocast, (query, key, value))
     dtype = query.dtype
     for name, x in (("key", key), ("value", value)):
@@ -221,20 +228,19 @@ def _run(
             features = (unscaled.expand(*query.shape[:3], -1), *features[1:])
     if features[0] is not None:
         query, key, value = (x.to(features[0].dtype) for x in (query, key, value))
-    with without_autocast(query):
-        result = call(
-            query,
-            key,
-            value,
-            *rest,
-            feature_map,
-            softmax_scale,
-            eps=eps,
-            sinks=sinks,
-            features=features,
-            **options,
-        )
+    arguments = (query, key, value, *rest, feature_map, softmax_scale)
+    try:
+        with without_autocast(query):
+            result = call(*arguments, eps=eps, sinks=sinks, features=features, **options)
+    except RuntimeError as error:
+        reword(error)
     return result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), result[1])
+
+
+def _check_fields(state: WindowState | None) -> None:
+    """For the calls that read a state's fields before the operator does."""
+    if state is not None:
+        check_tensors(**{f"state.{name}": x for name, x in zip(state._fields, state, strict=True)})
 
 
 def _features(

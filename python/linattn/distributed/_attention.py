@@ -8,6 +8,7 @@ from torch import Tensor
 
 from linattn._core.checks import check_constants
 from linattn._core.dtypes import autocast, autocast_dtype, autocast_gates
+from linattn._core.kinds import check_optional_tensors, check_tensors
 from linattn._ops.features import FeatureMap, exponential_arguments, is_exponential, plain_arguments
 from linattn.distributed import _ranks
 
@@ -44,6 +45,8 @@ def linear_attention(
     if dist.get_rank(group) < 0:
         raise ValueError(f"linattn: group must include this process, rank {dist.get_rank()}")
     try:
+        check_tensors(query=query, key=key, value=value)
+        check_optional_tensors(key_padding_mask=key_padding_mask, log_decay=log_decay, beta=beta)
         check_constants(eps=eps, scale=scale)
         dtype = autocast_dtype(value)
         options: dict[str, Any] = {

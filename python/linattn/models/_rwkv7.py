@@ -7,11 +7,12 @@ from torch import Tensor
 
 from linattn._core.checks import as_floats, check_floating, check_layout, check_state
 from linattn._core.dtypes import autocast_dtype, state_dtype
+from linattn._core.kinds import with_kind_errors
 from linattn.models._attend import Result
 
-_rwkv7 = torch.ops.linattn.rwkv7.default
-_rwkv7_with_state = torch.ops.linattn.rwkv7_with_state.default
-_rwkv7_step = torch.ops.linattn.rwkv7_step.default
+_rwkv7 = with_kind_errors(torch.ops.linattn.rwkv7.default)
+_rwkv7_with_state = with_kind_errors(torch.ops.linattn.rwkv7_with_state.default)
+_rwkv7_step = with_kind_errors(torch.ops.linattn.rwkv7_step.default)
 
 
 def rwkv7(

@@ -5,20 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from linattn import _core  # noqa: F401  (registers the operators)
-
-_Number = (int, float)
+from linattn._core.kinds import dt_limits, with_kind_errors
 
 _ops = torch.ops.linattn
-_selective = _ops.selective_scan.default
-_selective_with_state = _ops.selective_scan_with_state.default
-_selective_step = _ops.selective_scan_step.default
-_gated = _ops.gated_scan.default
-_gated_with_state = _ops.gated_scan_with_state.default
-_gated_step = _ops.gated_scan_step.default
-_rwkv4 = _ops.rwkv4.default
-_rwkv4_with_state = _ops.rwkv4_with_state.default
-_rwkv4_step = _ops.rwkv4_step.default
+_selective = with_kind_errors(_ops.selective_scan.default)
+_selective_with_state = with_kind_errors(_ops.selective_scan_with_state.default)
+_selective_step = with_kind_errors(_ops.selective_scan_step.default)
+_gated = with_kind_errors(_ops.gated_scan.default)
+_gated_with_state = with_kind_errors(_ops.gated_scan_with_state.default)
+_gated_step = with_kind_errors(_ops.gated_scan_step.default)
+_rwkv4 = with_kind_errors(_ops.rwkv4.default)
+_rwkv4_with_state = with_kind_errors(_ops.rwkv4_with_state.default)
+_rwkv4_step = with_kind_errors(_ops.rwkv4_step.default)
 
 
 def selective_scan(
@@ -58,7 +56,7 @@ def selective_scan(
     Returns:
         y, like x and in its dtype, or y and the state. That is float32, or float64 if x, B or C is.
     """
-    options = (D, z, dt_bias, dt_softplus, *_limits(dt_limit), key_padding_mask, cu_seqlens)
+    options = (D, z, dt_bias, dt_softplus, *dt_limits(dt_limit), key_padding_mask, cu_seqlens)
     if initial_states is None and not return_final_states:
         return _selective(x, dt, A, B, C, *options)
     y, state = _selective_with_state(x, dt, A, B, C, initial_states, *options)
@@ -93,7 +91,7 @@ def selective_scan_step(
         z,
         dt_bias,
         dt_softplus,
-        *_limits(dt_limit),
+        *dt_limits(dt_limit),
         key_padding_mask,
         slots,
     )
@@ -183,11 +181,3 @@ def rwkv4_step(
 ) -> Tensor:
     """:func:`rwkv4` for T = 1. It updates ``state``, ``[N, 3, C]``, in place."""
     return _rwkv4_step(k, v, w, u, state, key_padding_mask, slots)
-
-
-def _limits(dt_limit: tuple[float, float]) -> tuple[float, float | None]:
-    is_pair = isinstance(dt_limit, (tuple, list)) and len(dt_limit) == 2
-    if not (is_pair and isinstance(dt_limit[0], _Number) and isinstance(dt_limit[1], _Number)):
-        raise TypeError(f"linattn: dt_limit must be two numbers, got {dt_limit!r}")
-    low, high = dt_limit
-    return low, None if high == math.inf else high

@@ -10,6 +10,7 @@ from torch.nn.functional import silu
 from linattn._core.checks import check_floating, check_layout, check_operand, check_state
 from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype, without_autocast
 from linattn._core.in_place import may_reuse_temporaries
+from linattn._core.kinds import dt_limits
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed, zeroed_in_backward
 from linattn._core.torch_private import transforms_are_active
 from linattn.models._attend import attend, attend_step, gate_softplus
@@ -133,8 +134,8 @@ def _operands(
         dt = dt + dt_bias
     if dt_softplus:
         dt = gate_softplus(dt)
-    low, high = dt_limit
-    if not dt_softplus or low > 0 or high < math.inf:
+    low, high = dt_limits(dt_limit)
+    if not dt_softplus or low > 0 or high is not None:
         dt = dt.clamp(low, high)
     return cast(C, dtype), cast(B, dtype), cast(x * dt.unsqueeze(3), dtype), dt * A
 
@@ -188,7 +189,7 @@ def _check(
         )
     if is_step and C.size(2) > shape[2]:
         raise ValueError(f"linattn: C's groups must divide x's {shape[2]} heads, got {C.size(2)}")
-    if isinstance(dt_bias, Tensor):
+    if dt_bias is not None and not isinstance(dt_bias, (int, float)):
         check_operand("dt_bias", dt_bias, x, is_step=is_step)
         _check_broadcasts("dt_bias", dt_bias, shape[:3])
     if D is not None:

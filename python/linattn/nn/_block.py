@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from linattn._core.checks import describe
 from linattn._core.dtypes import autocast_dtype, cast, scan_precision, state_dtype
 from linattn._core.in_place import check_writable, needs_gradient
+from linattn._core.kinds import check_sizes
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
 from linattn._ops.norm import apply_gate
 from linattn._ops.states import LayerState
@@ -130,8 +131,7 @@ class Block(KeepsFloat32, ABC):
 
     def init_state(self, n: int) -> LayerState:
         """The state of ``n`` sequences before any token, on the layer's device."""
-        if n < 0:
-            raise ValueError(f"linattn: n must not be negative, got {n}")
+        check_sizes(n=n)
         weight = next(self.conv1d.parameters(), self.A_log)
         return LayerState.zeros(
             n,

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import autocast_dtype
+from linattn._core.kinds import check_sizes
 from linattn._core.limits import MAX_CONV_SIZE
 from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
 from linattn._pickles import pickled
@@ -111,8 +112,7 @@ class ShortConvolution(_Adaptable):
 
     def init_state(self, n: int) -> Tensor:
         """The state of ``n`` sequences before any token, on the module's device."""
-        if n < 0:
-            raise ValueError(f"linattn: n must not be negative, got {n}")
+        check_sizes(n=n)
         dtype = torch.promote_types(self.weight.dtype, autocast_dtype(self.weight))
         return self.weight.new_zeros(n, self.in_channels, reach(self), dtype=dtype)
 

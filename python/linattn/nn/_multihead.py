@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
+from linattn._core.kinds import check_optional_tensors, check_tensors
 from linattn._core.torch_private import allow_fused_softmax
 from linattn._ops.attention import linear_attention
 from linattn._ops.features import FeatureMap
@@ -94,6 +95,9 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
                 checked unless ``is_causal`` is True.
             is_causal: whether a query sees only keys up to its own position. Needs Tq = T.
         """
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            check_tensors(query=query, key=key, value=value)
+            check_optional_tensors(key_padding_mask=key_padding_mask, attn_mask=attn_mask)
         if query.is_nested or key.is_nested or value.is_nested:
             raise TypeError(
                 "linattn: nested tensors are not supported; pad them and pass key_padding_mask. "

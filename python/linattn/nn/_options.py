@@ -28,7 +28,9 @@ class WithOptions:
 
     def _set_feature_map(self, feature_map: FeatureMap) -> None:
         if not isinstance(feature_map, str) and not callable(feature_map):
-            raise TypeError(f"feature_map must be a name or a callable, got {feature_map!r}")
+            raise TypeError(
+                f"linattn: feature_map must be a name or a callable, got {feature_map!r}"
+            )
         self.feature_map = feature_map
 
     def _operands(
@@ -60,6 +62,8 @@ class WithOptions:
 def stored_float(name: str, x: float) -> float:
     """A layer's option as a float. A tensor that requires a gradient is refused even under
     ``no_grad``, since the layer may be trained later and would give it none."""
+    if not hasattr(x, "__float__"):
+        raise TypeError(f"linattn: {name} must be a float, got {type(x).__name__}")
     with torch.enable_grad():
         check_constants(**{name: x})
     return float(x)

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.dtypes import widen
+from linattn._core.kinds import check_integers, check_sizes, check_tensors
 from linattn._ops.states import State
 from linattn.nn._options import WithOptions, merge_heads, split_heads
 from linattn.nn._parameters import reset_submodules
@@ -29,10 +30,15 @@ class ProjectedAttention(WithOptions, nn.Module):
     ) -> None:
         super().__init__()
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        check_integers(embed_dim=embed_dim, num_heads=num_heads, num_kv_heads=num_kv_heads)
         if not 0 < num_heads <= embed_dim or embed_dim % num_heads != 0:
-            raise ValueError(f"num_heads must divide embed_dim, {embed_dim}, got {num_heads}")
+            raise ValueError(
+                f"linattn: num_heads must divide embed_dim, {embed_dim}, got {num_heads}"
+            )
         if num_kv_heads <= 0 or num_heads % num_kv_heads != 0:
-            raise ValueError(f"num_kv_heads must divide num_heads, {num_heads}, got {num_kv_heads}")
+            raise ValueError(
+                f"linattn: num_kv_heads must divide num_heads, {num_heads}, got {num_kv_heads}"
+            )
         self.embed_dim = embed_dim
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
@@ -49,6 +55,8 @@ class ProjectedAttention(WithOptions, nn.Module):
         reset_submodules(self)
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            check_tensors(x=x)
         if x.dim() != 3 or x.size(2) != self.embed_dim:
             raise ValueError(
                 f"linattn: x must have shape [B, T, {self.embed_dim}], got {list(x.shape)}"
@@ -64,7 +72,9 @@ class ProjectedAttention(WithOptions, nn.Module):
 
     def _empty_state(self, n: int, normalize: bool) -> State:
         """Zeros for n sequences, on the layer's device."""
-        if n < 0:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            check_sizes(n=n)
+        elif n < 0:
             raise ValueError(f"linattn: n must not be negative, got {n}")
         if self._has_key_weight:
             key = self.k_proj.weight.new_zeros([1, self.num_kv_heads, 1, self.head_dim])

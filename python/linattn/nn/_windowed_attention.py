@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from linattn._core.kinds import check_sizes
 from linattn._core.torchscript import scripted_too
 from linattn._ops import window_calls as calls
 from linattn._ops.features import FeatureMap
@@ -47,9 +48,7 @@ class WindowedAttention(ProjectedAttention, KeepsFloat32):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(embed_dim, num_heads, num_kv_heads, bias, device, dtype)
-        for name, size in (("window", window), ("sinks", sinks)):
-            if size < 0:
-                raise ValueError(f"{name} must not be negative, got {size}")
+        check_sizes(window=window, sinks=sinks)
         self._set_feature_map(feature_map)
         self.window = window
         self.sinks = sinks

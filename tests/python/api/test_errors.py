@@ -41,7 +41,7 @@ BAD_ARGUMENTS = [
         "key's length, 6, in a causal call, got 5",
     ),
     ({"key": X.to("meta")}, ValueError, "key must be on query's device, cpu, got meta"),
-    ({"key": [1.0]}, RuntimeError, "'key'"),
+    ({"key": [1.0]}, TypeError, "key must be a tensor, got list"),
     ({"key": None}, TypeError, "must be tensors, got None"),
     ({"feature_map": "gelu"}, ValueError, "feature_map must be 'elu', 'relu', 'identity' or"),
     ({"feature_map": 3}, TypeError, "feature_map must be a name or a callable, got 3"),

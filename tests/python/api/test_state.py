@@ -4,7 +4,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from contract import BF16, F32, F64
+from contract import BF16, F32, F64, assert_within
+from layers import LAYERS, E, each_layer, used_pool
 
 import linattn
 
@@ -66,6 +67,31 @@ def test_detach_and_to():
     assert all(x.is_meta for x in state.to("meta"))
 
 
+@each_layer
+@pytest.mark.parametrize("dtype", [BF16, F64])
+@torch.no_grad()
+def test_a_state_follows_its_layer_to_another_dtype(name, dtype):
+    layer, x = LAYERS[name](), torch.randn(2, 1, E)
+    state = used_pool(layer, 2)
+    expected = layer.step(x, state)[0]
+    layer, x = layer.to(dtype), x.to(dtype)
+    dtypes = [field.dtype for field in layer.init_state(2)]
+    for moved in (
+        state.to(dtype),
+        state.to(x),
+        state.to(dtype=dtype),
+        state.to("cpu", dtype, non_blocking=True),
+    ):
+        assert [field.dtype for field in moved] == dtypes
+        assert_within(layer.step_(x, moved.clone()), expected, 0.05 if dtype == BF16 else 1e-5)
+
+
+def test_what_to_refuses():
+    for target, cause in [(torch.int64, "dtype must be torch.float32"), ([0], "device must be")]:
+        with pytest.raises(TypeError, match=f"linattn: {cause}"):
+            numbered_state().to(target)
+
+
 def test_a_default_torch_load_opens_it_under_its_permanent_name():
     file = io.BytesIO()
     torch.save(numbered_state(), file)
@@ -100,6 +126,61 @@ def test_assign_is_the_inverse_of_select(device, kind, indices):
     assert all(map(torch.equal, type(pool)(*fields).select(indices), other))
     rest = sorted({0, 1, 2, 3} - set(map(int, indices)))
     assert all(map(torch.equal, pool.select(rest), before.select(rest)))
+
+
+@pytest.mark.parametrize("kind", EMPTY)
+@pytest.mark.parametrize(
+    ("indices", "rows"),
+    [
+        (1, [1]),
+        (np.array(1), [1]),
+        (torch.tensor(1), [1]),
+        (range(2), [0, 1]),
+        (slice(-2, None), [1, 2]),
+        (slice(2, 1), []),
+    ],
+    ids=repr,
+)
+def test_other_forms_of_indices(kind, indices, rows):
+    pool, other = random_state(kind, 3), random_state(kind, len(rows))
+    assert all(map(torch.equal, pool.select(indices), (x[rows] for x in pool)))
+    assert all(map(torch.equal, (x[rows] for x in pool.assign_(indices, other)), other))
+
+
+@pytest.mark.parametrize("kind", EMPTY)
+@pytest.mark.parametrize(
+    "indices",
+    [
+        -1,
+        [0, -1],
+        [3],
+        [2**70],
+        torch.tensor([-1]),
+        torch.tensor([[0]]),
+        [[0]],
+        None,
+        "0",
+        [np.nan],
+    ],
+    ids=repr,
+)
+def test_indices_that_name_no_row_are_refused(kind, indices):
+    pool = random_state(kind, 3)
+    for call in (pool.select, partial(pool.assign_, other=random_state(kind, 1))):
+        with pytest.raises((TypeError, ValueError), match="linattn: indices must"):
+            call(indices)
+
+
+@pytest.mark.parametrize("kind", EMPTY)
+def test_a_bad_index_that_cannot_be_read_selects_nan(device, kind):
+    pool = random_state(kind, 3, device)
+    select = type(pool).select
+    if device == "cpu":
+        select = torch.compile(select, backend="aot_eager", fullgraph=True)
+    chosen = select(pool, torch.tensor([-1, 2, 3], device=device))
+    for x, field in zip(chosen, pool, strict=True):
+        assert torch.equal(x[1], field[2])
+        assert x[::2].isnan().all() == x.is_floating_point()
 
 
 @pytest.mark.parametrize("kind", EMPTY)

@@ -201,3 +201,13 @@ def test_updates_in_place(device, name, dtype):
         call(function, x) + floating(x) for x in both_arguments(arguments(), device, dtype)
     )
     assert_agree(actual, expected, device, dtype)
+
+
+@pytest.mark.parametrize(("function", "arguments"), [*CALLS.values(), *UPDATES.values()])
+def test_a_list_of_indices_is_refused_by_name(function, arguments):
+    tokens, others = arguments()
+    function(**tokens | others)
+    for name, x in others.items():
+        if torch.is_tensor(x) and not x.is_floating_point():
+            with pytest.raises((TypeError, ValueError), match=f"linattn: {name} must be a tensor"):
+                function(**tokens | others | {name: x.tolist()})
