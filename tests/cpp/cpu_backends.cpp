@@ -13,6 +13,21 @@ TEST(Isa, TheCapIsAnUpperLimit) {
   EXPECT_THROW(cpu::choose_isa("AVX"), std::invalid_argument);
 }
 
+TEST(Isa, EachNeedsEveryExtensionThatItsBuildMayUse) {
+  // In the order in which the instruction sets add them.
+  const std::vector<std::string_view> all{
+      "sse3", "ssse3", "sse4.1",  "sse4.2",   "popcnt",   "avx",      "avx2",
+      "fma",  "f16c",  "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16"};
+  EXPECT_EQ(cpu::supported_isas(all).back(), cpu::Isa::kAvx512Bf16);
+  for (const std::string_view missing : all) {
+    std::vector<std::string_view> others = all;
+    std::erase(others, missing);
+    cpu::Isa widest = missing.starts_with("avx512") ? cpu::Isa::kAvx2 : cpu::Isa::kPortable;
+    if (missing == "avx512bf16") widest = cpu::Isa::kAvx512;
+    EXPECT_EQ(cpu::supported_isas(others).back(), widest) << "without " << missing;
+  }
+}
+
 }  // namespace
 
 std::vector<Backend> backends() {
