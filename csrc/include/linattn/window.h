@@ -32,13 +32,15 @@ struct WindowOptions {
 };
 
 // kv is [N, H, F, V] and z is [N, H, F], for F features. key is [N, Hk, sinks + window, K] and
-// value is [N, H, sinks + window, V]. length is int64 [N].
+// value is [N, H, sinks + window, V]. length is int64 [N]. A state that knows its sinks, as a
+// returned one does, is refused by a call with another number of them.
 struct WindowState {
   at::Tensor kv;
   at::Tensor z;
   at::Tensor key;
   at::Tensor value;
   at::Tensor length;
+  std::optional<std::int64_t> sinks = std::nullopt;
 };
 
 // query is [B, Hq, T, K], key is [B, Hk, T, K] and value is [B, H, T, V].

@@ -1,5 +1,6 @@
 // The public C++ calls.
 #include "linattn/window.h"
+#include "ops/check.h"
 #include "ops/dispatch.h"
 #include "ops/signature.h"
 #include "ops/window/call.h"
@@ -11,6 +12,9 @@ namespace {
 ops::window::WindowCall call_as(ops::Form form, const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const WindowState& state,
                                 std::int64_t window, const WindowOptions& options) {
+  LINATTN_REQUIRE(state.sinks.value_or(options.sinks) == options.sinks,
+                  "the state was made with sinks=", state.sinks.value_or(0),
+                  ", got sinks=", options.sinks);
   ops::window::WindowCall call;
   call.query = query;
   call.key = key;
@@ -51,7 +55,8 @@ std::tuple<at::Tensor, WindowState> windowed_attention_with_state(
   const auto call = call_as(ops::Form::kWithState, query, key, value, state.value_or(WindowState{}),
                             window, options);
   return {call.out,
-          {call.final_kv, call.final_z, call.final_key, call.final_value, call.final_length}};
+          {call.final_kv, call.final_z, call.final_key, call.final_value, call.final_length,
+           options.sinks}};
 }
 
 at::Tensor windowed_decode_step(const at::Tensor& query, const at::Tensor& key,

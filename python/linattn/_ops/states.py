@@ -11,6 +11,7 @@ from linattn._core.dtypes import state_dtype
 from linattn._core.kinds import check_sizes
 from linattn._core.torch_private import name_for_export
 from linattn._ops.rows import Indices, assign_rows, row_selector
+from linattn._ops.sinks import check_sinks, keep_sinks, record_sinks, recorded_sinks
 
 _Self = TypeVar("_Self", bound="_Rows")
 
@@ -63,6 +64,7 @@ class _Rows:
         have one sequence for each, of this state's sizes, dtype and device. A half-precision
         ``conv`` may also go into a float32 one.
         """
+        check_sinks(other, recorded_sinks(self))
         assign_rows(self, indices, other)
         return self
 
@@ -72,7 +74,8 @@ def _map_fields(state: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _map_named(state: Any, function: Callable[[str, Tensor], Tensor]) -> Any:
-    return type(state)(*[function(name, x) for name, x in zip(state._fields, state, strict=True)])
+    fields = [function(name, x) for name, x in zip(state._fields, state, strict=True)]
+    return keep_sinks(type(state)(*fields), state)
 
 
 def _floating(dtype: torch.dtype | None) -> torch.dtype:
@@ -135,7 +138,8 @@ class WindowState(_Rows, _WindowStateFields):
     ``kv`` and ``z`` are as in :class:`State`. ``key`` is ``[N, Hk, sinks + window, K]``, before φ,
     and ``value`` is ``[N, H, sinks + window, V]``, both in the dtype of ``kv``. The sinks fill
     their rows from the first on, and the window's newest token is in the last row. ``length`` is
-    int64 ``[N]``: how many rows of both kinds are filled.
+    int64 ``[N]``: how many rows of both kinds are filled. A call with other ``sinks`` than
+    the state was made with is refused.
     """
 
     __slots__ = ()
@@ -164,7 +168,8 @@ class WindowState(_Rows, _WindowStateFields):
         kv, z = State.zeros(batch_size, num_heads, features, value_dim, dtype=dtype, device=device)
         key = kv.new_zeros(batch_size, key_heads, sinks + window, key_dim)
         value = kv.new_zeros(batch_size, num_heads, sinks + window, value_dim)
-        return cls(kv, z, key, value, kv.new_zeros(batch_size, dtype=torch.int64))
+        length = kv.new_zeros(batch_size, dtype=torch.int64)
+        return record_sinks(cls(kv, z, key, value, length), sinks)
 
 
 class _LayerStateFields(NamedTuple):

@@ -1,6 +1,7 @@
 """Softmax over the first and the last few tokens, and linear attention over all between."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from linattn._ops.features import (
     map_keys,
     name_of_applied_map,
 )
+from linattn._ops.sinks import check_sinks, record_sinks, recorded_sinks
 from linattn._ops.states import WindowState
 
 _WIDEST = 1 << 60  # stands for any window beyond the length, math.inf included
@@ -105,9 +107,9 @@ def windowed_attention_with_state(
     the state before any token.
     """
     if state is not None:
-        _check_type(state)
+        _check_state(state, window, sinks)
         _check_fields(state)
-    return _run(
+    out, new_state = _run(
         calls.attend_with_state,
         query,
         key,
@@ -122,6 +124,7 @@ def windowed_attention_with_state(
         key_padding_mask=key_padding_mask,
         cu_seqlens=cu_seqlens,
     )
+    return out, record_sinks(new_state, sinks)
 
 
 @scripted_as(calls.step)
@@ -145,7 +148,7 @@ def windowed_decode_step(
     The tensors, the options and the output are those of :func:`windowed_attention`. ``state`` has
     B rows, or any number with ``slots``, which is as for :func:`decode_step`.
     """
-    _check_type(state)
+    _check_state(state, window, sinks)
     return _run(
         calls.step,
         query,
@@ -163,9 +166,13 @@ def windowed_decode_step(
     )
 
 
-def _check_type(state: object) -> None:
+def _check_state(state: object, window: int, sinks: int) -> None:
     if not isinstance(state, WindowState):
         raise TypeError(f"linattn: state must be a WindowState, got {type(state).__name__}")
+    if recorded_sinks(state) == sinks or not isinstance(sinks, Integral):
+        return
+    if isinstance(state.key, Tensor) and [x - sinks for x in state.key.shape[2:3]] == [window]:
+        check_sinks(state, sinks)  # the operator refuses every other mismatch, by its shapes
 
 
 def _run(

@@ -10,6 +10,7 @@ from linattn._core.kinds import check_sizes
 from linattn._core.torchscript import scripted_too
 from linattn._ops import window_calls as calls
 from linattn._ops.features import FeatureMap
+from linattn._ops.sinks import record_sinks
 from linattn._ops.states import WindowState
 from linattn._ops.window import (
     windowed_attention,
@@ -194,7 +195,10 @@ class WindowedAttention(ProjectedAttention, KeepsFloat32):
         """The state of ``n`` sequences before any token, on the layer's device."""
         kv, z = self._empty_state(n, True)
         key = kv.new_zeros([n, self.num_kv_heads, self.sinks + self.window, self.head_dim])
-        return WindowState(kv, z, key, torch.zeros_like(key), kv.new_zeros([n], dtype=torch.int64))
+        state = WindowState(kv, z, key, torch.zeros_like(key), kv.new_zeros([n], dtype=torch.int64))
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            state = record_sinks(state, self.sinks)
+        return state
 
     def extra_repr(self) -> str:
         sinks = f", sinks={self.sinks}" if self.sinks else ""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from linattn._core.dtypes import widen
 from linattn._ops.features import FeatureMap, is_exponential
+from linattn._ops.sinks import check_sinks, record_sinks
 from linattn._ops.states import WindowState
 from linattn.reference._heads import apply_feature_map, repeat_heads
 
@@ -46,6 +47,7 @@ def windowed_attention_with_state(
         mapped = widen(x)[..., :0] if feature_map is None else apply_feature_map(x, feature_map)
         return repeat_heads(mapped, heads)
 
+    check_sinks(state, sinks)
     if state is None:
         state = WindowState.zeros(
             len(spans),
@@ -104,7 +106,7 @@ def windowed_attention_with_state(
         final.length[n] = count = min(k.size(2), sinks + window)
         for rows, x in ((final.key, k), (final.value, v)):
             rows[n, :, _filled_rows(count, sinks, window)] = x[0, :, ~evicted]
-    return out.to(query.dtype), final
+    return out.to(query.dtype), record_sinks(final, sinks)
 
 
 def _filled_rows(length: int, sinks: int, window: int) -> list[int]:
