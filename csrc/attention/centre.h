@@ -7,7 +7,9 @@
 // but dq and dk lose the fewest digits when c is the mean of the values that the queries see. In a
 // non-causal call that is the final state's mean, which the forward pass saves. A causal query must
 // not depend on later tokens, whose size may swamp it, so there the centre moves from span to span.
-// The forward sweep chooses each span's centre and stores it for the reverse sweep.
+// The forward sweep chooses each span's centre and stores it for the reverse sweep. A segment's sum
+// keeps the last centre of its sweep, in plan.sum_centres, and the scan shifts the running total
+// from one sum's centre to the next.
 #pragma once
 
 #include "attention/spans.h"
@@ -17,20 +19,14 @@ namespace linattn::attention {
 // The centre of a non-causal backward pass, or null. Here and below, null stands for zero.
 template <class T>
 LINATTN_INLINE const T* fixed_centre(const Problem& problem, const Task& task) {
-  if (!is_centred(problem) || problem.causal) return nullptr;
+  if (!is_centred(problem) || problem.causal || !problem.centre) return nullptr;
   return problem.centre.at<T>(task.sequence, task.head);
-}
-
-// Whether each segment's sum has a centre of its own, in plan.sum_centres. The scan then shifts the
-// running total from one to the next. Other sums are shifted by fixed_centre().
-LINATTN_INLINE bool sums_have_centres(const Problem& problem, Sweep sweep) {
-  return moves_centre(problem) && sweep == Sweep::kForward;
 }
 
 // The centre by which a route's first state is shifted, unless that state is the caller's.
 template <class T>
 LINATTN_INLINE const T* first_centre(const Problem& problem, const Plan& plan, const Route& route) {
-  if (route.source >= 0 && sums_have_centres(problem, route.sweep))
+  if (route.source >= 0 && moves_centre(problem))
     return plan.sum_centres.at<T>(route.source, route.task.head);
   return fixed_centre<T>(problem, route.task);
 }
@@ -42,8 +38,7 @@ LINATTN_INLINE bool must_centre(const Problem& problem, const Route& route) {
 
 // Whether a route must shift its last state back to zero before it stores it.
 LINATTN_INLINE bool must_uncentre(const Problem& problem, const Route& route) {
-  return is_centred(problem) && route.sweep == Sweep::kReverse &&
-         (problem.causal || route.target < 0);
+  return is_centred(problem) && route.sweep == Sweep::kReverse && route.target < 0;
 }
 
 // Where a span's centre is kept. Of a forward sum's centres only the last is needed later.

@@ -75,9 +75,9 @@ struct Problem {
   StateRows initial;
   StateRows final;  // a decode step updates this one in place
 
-  // [N, heads, 1, V] in the state dtype, when normalising: the mean of the values in the final
-  // state. Every forward pass writes it, as its schema promises. Only a non-causal backward pass
-  // reads it; see centre.h. Kernels whose backward pass does not centre write zeros.
+  // [N, heads, 1, V] in the state dtype, when normalising with at least one query: the mean of the
+  // values in the final state. Every forward pass writes it, as its schema promises. Only a
+  // non-causal backward pass reads it; see centre.h. Kernels that do not centre write zeros.
   Rows centre;
 
   // [B, heads, T, 1] in the state dtype. If it is there, a normalised forward pass or step leaves

@@ -43,6 +43,15 @@ class GateReader {
 template <class T>
 inline constexpr T kLowestLog = sizeof(T) == 4 ? T(-87.4) : T(-708.4);
 
+// Half of a segment's total log decay, whose exp is then applied twice. The whole exp could
+// overflow or underflow although the state, taken token by token, does neither. Lanes is T or a
+// vector of T.
+template <class T, class Lanes>
+LINATTN_INLINE Lanes half_log_decay(Lanes total) {
+  constexpr T kHighest = sizeof(T) == 4 ? 88 : 709;  // twice this overflows any normal number
+  return total > 2 * kHighest ? Lanes{} + kHighest : total / 2;
+}
+
 // exp(g) as high + low; a weak decay is 1 + expm1(g). A single float32 just below 1 would be off in
 // the same direction at every token, which adds up over a long memory. Lanes is T or a vector of T.
 template <class Lanes>

@@ -46,7 +46,7 @@ LINATTN_COLUMN void carry(const Column& column, const Plan& plan, const Segment&
     Column::template repeat<kAhead>([&](int i) LINATTN_LAMBDA {
       const int n = lesser(next + i, count - 1);
       get_cell(n, own[i]);
-      elapsed[i] = column.get(summary(Sweep::kForward, n), problem.planes);
+      elapsed[i] = column.get(summary(Sweep::kForward, n), problem.carried_planes());
     });
     Column::template repeat<kAhead>([&](int i) LINATTN_LAMBDA {
       if (next + i >= count) return;

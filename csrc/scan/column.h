@@ -90,6 +90,7 @@ struct Linear : Algebra<Column> {
   using Base = Algebra<Column>;
   using typename Base::Lanes, typename Base::T;
 
+  static constexpr bool kConvertsStates = false;  // from the carried planes to the caller's
   static constexpr bool kGradientNeedsStates = false;
   static constexpr int kCellPlanes = 1;
   static constexpr int kGradientCellPlanes = 1;
@@ -100,7 +101,8 @@ struct Linear : Algebra<Column> {
   // Takes h, or its gradient, across a segment that decays it by exp(log) and adds `summary`.
   LINATTN_COLUMN static void join(Lanes (&h)[1], const Lanes (&summary)[1], Lanes elapsed,
                                   Lanes rate) {
-    h[0] = Column::decay(elapsed * rate)(h[0], summary[0]);
+    const auto half = Column::decay(half_log_decay<T>(elapsed * rate));
+    h[0] = half(half(h[0], Lanes{}), summary[0]);
   }
 };
 

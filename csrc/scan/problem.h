@@ -15,7 +15,8 @@
 
 namespace linattn::scan {
 
-inline constexpr int kMaxPlanes = 128;  // a CUDA block keeps its state in shared memory
+// A CUDA block keeps its state in shared memory. The adapter runs a larger state in parts.
+inline constexpr int kMaxPlanes = 128;
 
 enum class Kind : std::uint8_t { kGated, kSelective, kRwkv4 };
 
@@ -88,9 +89,12 @@ struct Problem {
     return kind == Kind::kGated ? 0 : kRatePlanes + cells();
   }
 
-  // What a task carries along the tokens: a state and then the time that has elapsed, or a
-  // gradient. RWKV-4 needs more for that; see its file.
-  LINATTN_INLINE int running_planes() const { return kind == Kind::kRwkv4 ? 8 : planes + 1; }
+  // The planes of a state between two chunks. RWKV-4 adds one to the caller's; see its file.
+  LINATTN_INLINE int carried_planes() const { return kind == Kind::kRwkv4 ? 4 : planes; }
+
+  // What a task holds along the tokens: a carried state and then the time that has elapsed, or a
+  // gradient, for which RWKV-4 needs more.
+  LINATTN_INLINE int running_planes() const { return kind == Kind::kRwkv4 ? 9 : planes + 1; }
 };
 
 }  // namespace linattn::scan

@@ -41,7 +41,7 @@ class Task {
     if (segment_.index + 1 >= segment_.count) return;
     is_first() ? start_state() : fill_state();
     advance<kStores>(false);
-    copy(band_.running(), summary(Sweep::kForward, 0), problem_.planes + 1);
+    copy(band_.running(), summary(Sweep::kForward, 0), summary_planes());
   }
 
   LINATTN_SWEEP void forward() {
@@ -49,8 +49,12 @@ class Task {
     if (row() == Pool::kSkipped) return band_.clear(segment_.tokens);
     start_state();
     advance<true>(false);
-    if (is_last() && problem_.final)
-      band_.write(band_.running(), problem_.planes, problem_.final, row());
+    if (!is_last() || !problem_.final) return;
+    if constexpr (Recurrence::kConvertsStates) {
+      band_.each_column([&](const Column& column)
+                            LINATTN_LAMBDA { Recurrence::export_state(column, band_.running()); });
+    }
+    band_.write(band_.running(), problem_.planes, problem_.final, row());
   }
 
   // The gradient at the segment's start. Here it is the last one that can store its results.
@@ -87,6 +91,9 @@ class Task {
  private:
   LINATTN_COLUMN std::int64_t row() const { return problem_.pool.row_of(segment_.sequence); }
 
+  // A carried state, and then the time that has elapsed.
+  LINATTN_COLUMN int summary_planes() const { return problem_.carried_planes() + 1; }
+
   LINATTN_COLUMN int gradient_planes() const {
     return problem_.cells() * Recurrence::kGradientCellPlanes;
   }
@@ -112,7 +119,7 @@ class Task {
   }
 
   LINATTN_COLUMN void fill_state() {
-    fill(band_.running(), problem_.planes + 1,
+    fill(band_.running(), summary_planes(),
          [](int p) LINATTN_LAMBDA { return Recurrence::empty_state(p); });
   }
 
@@ -132,11 +139,11 @@ class Task {
   }
 
   LINATTN_SWEEP void start_state() {
-    if (!is_first())
-      return copy(summary(Sweep::kForward, -1), band_.running(), problem_.planes + 1);
+    if (!is_first()) return copy(summary(Sweep::kForward, -1), band_.running(), summary_planes());
     if (!problem_.initial) return fill_state();
     band_.read(problem_.initial, row(), problem_.planes, band_.running());
-    fill(band_.running().from(problem_.planes), 1, [](int) LINATTN_LAMBDA { return T{0}; });
+    fill(band_.running().from(problem_.planes), summary_planes() - problem_.planes,
+         [](int) LINATTN_LAMBDA { return T{0}; });
   }
 
   LINATTN_SWEEP void start_gradient() {
@@ -166,7 +173,7 @@ class Task {
     const std::int64_t chunks = chunk_count();
     for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
       if (takes_checkpoints) {
-        copy(band_.running(), band_.checkpoint(chunk), problem_.planes);
+        copy(band_.running(), band_.checkpoint(chunk), problem_.carried_planes());
         if (chunk + 1 == chunks) break;
       }
       const Range tokens = segment_.tokens.slice(chunk, kChunk);
@@ -176,7 +183,8 @@ class Task {
       }
       band_.each_column([&](const Column& column) LINATTN_LAMBDA {
         const auto elapsed = Recurrence::template forward<kStores>(column, band_.running());
-        if constexpr (!kStores) Recurrence::add(column, band_.running(), problem_.planes, elapsed);
+        if constexpr (!kStores)
+          Recurrence::add(column, band_.running(), problem_.carried_planes(), elapsed);
       });
       if constexpr (kStores) band_.end_chunk();
     }

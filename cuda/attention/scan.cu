@@ -10,6 +10,15 @@ constexpr int kThreads = 256;
 constexpr int kBlocksPerTask = 4;  // the kernel waits for loads, so it wants many threads
 constexpr int kInFlight = 4;       // sums that a thread loads at once
 
+// `total` after a segment whose log decays sum to `log`.
+template <class T>
+LINATTN_DEVICE double decayed(const Problem& problem, double total, T log) {
+  if (!problem.log_decay) return total;
+  const DecayFactor<T> factor = decay_factor(half_log_decay<T>(log));
+  const double half = double{factor.high} + factor.low;
+  return total * half * half;
+}
+
 // The tasks of a sequence share out these `elements` of an entry, which holds kv and then z.
 // If kShifts, they are of kv, whose total moves from each sum's centre to the next; z must not
 // have been scanned yet.
@@ -54,14 +63,42 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (first + i >= count) break;
-        const double decay = problem.log_decay ? decay_of(logs[i]) : 1;
         if constexpr (kShifts) {
           total -= z_total * centre_change[i];
-          z_total = z_total * decay + z[i];
+          z_total = decayed(problem, z_total, logs[i]) + z[i];
         }
-        total = total * decay + sums[i];
+        total = decayed(problem, total, logs[i]) + sums[i];
         at(plan.states.kv, first + i)[e] = T(total);
       }
+    }
+  }
+}
+
+// Adds to each reverse sum's dz what the total before it gains by moving to this sum's centre. dS
+// must have been scanned, and dz not yet. A warp takes one key channel at a time.
+template <class T>
+__global__ void __launch_bounds__(kThreads) shift_dz_kernel(const __grid_constant__ Work work) {
+  const Problem& problem = work.problem;
+  const Plan& plan = work.plan;
+  const Task task = locate(problem, plan, blockIdx.x / kBlocksPerTask);
+  if (!task) return;
+  const auto at = [&](const Rows& rows, int n, int k = 0) {
+    return rows.at<T>(task.first_entry + n, task.head, k);
+  };
+  const int first_channel = static_cast<int>(blockIdx.x % kBlocksPerTask) * warp_count() + warp();
+#pragma unroll 1
+  for (int n = 1 + task.segment; n < task.sums(true); n += task.segments) {
+    const T* from = at(plan.sum_centres, n - 1);
+    const T* to = at(plan.sum_centres, n);
+#pragma unroll 1
+    for (int k = first_channel; k < problem.key_dim; k += kBlocksPerTask * warp_count()) {
+      const T* total = at(plan.states.kv, n - 1, k);
+      T shift = 0;
+#pragma unroll 1
+      for (int v = lane(); v < problem.value_dim; v += kWarp) shift += total[v] * (to[v] - from[v]);
+      shift = sum_lanes(shift);
+      const T log = problem.log_decay ? at(plan.decays, n)[problem.log_decay.width > 1 ? k : 0] : 0;
+      if (lane() == 0) at(plan.states.z, n)[k] += T(decayed(problem, shift, log));
     }
   }
 }
@@ -78,9 +115,16 @@ void scan(const Work& work, Range elements, cudaStream_t stream) {
 void launch_scan(const Work& work, cudaStream_t stream) {
   const Problem& problem = work.problem;
   const int kv_size = problem.key_dim * problem.value_dim;
-  const bool shifts = sums_have_centres(problem, sweep_of(work.pass));
-  if (shifts) scan<true>(work, {0, kv_size}, stream);
-  scan<false>(work, {shifts ? kv_size : 0, kv_size + problem.key_dim}, stream);
+  const int size = kv_size + problem.key_dim;
+  if (!moves_centre(problem)) return scan<false>(work, {0, size}, stream);
+  if (sweep_of(work.pass) == Sweep::kForward) {
+    scan<true>(work, {0, kv_size}, stream);
+  } else {
+    scan<false>(work, {0, kv_size}, stream);
+    launch(problem.dtype == DType::kFloat64 ? shift_dz_kernel<double> : shift_dz_kernel<float>,
+           {work.jobs() * kBlocksPerTask, kThreads}, stream, work);
+  }
+  scan<false>(work, {kv_size, size}, stream);
 }
 
 }  // namespace linattn::cuda::attention

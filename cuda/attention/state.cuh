@@ -99,7 +99,7 @@ struct State {
     __syncthreads();
     if (role == Role::kKeyGrad && must_uncentre(problem, route))
       move_centre(problem, Sweep::kReverse, nullptr);
-    if (sums && sums_have_centres(problem, direction_of(role))) {
+    if (sums && moves_centre(problem)) {
       T* stored = work.plan.sum_centres.at<T>(route.target, task.head);
       for_each_index(problem.value_dim, [&](int v) { stored[v] = centre[v]; });
     }

@@ -30,7 +30,7 @@ Plan plan_for(const Problem& problem) {
   if (problem.backward) {
     const std::int64_t checkpoints =
         first_checkpoint(problem, plan, plan.walks, problem.sequences.length, chunk_for(bytes));
-    plan.workspace_bytes += plan.bytes_of(problem, checkpoints, problem.planes);
+    plan.workspace_bytes += plan.bytes_of(problem, checkpoints, problem.carried_planes());
   }
   return plan;
 }

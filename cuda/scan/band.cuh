@@ -32,7 +32,7 @@ class Band : Column<T, kTokens> {
 
   LINATTN_DEVICE Tile<T> checkpoint(std::int64_t chunk) const {
     return plan_.template tile<T>(problem_.workspace + plan_.summary_bytes,
-                                  first_checkpoint_ + chunk, problem_.planes, index());
+                                  first_checkpoint_ + chunk, problem_.carried_planes(), index());
   }
 
   LINATTN_DEVICE void read(const Planes& from, std::int64_t row, int count, Tile<T> to) const {

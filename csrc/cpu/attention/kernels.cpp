@@ -16,7 +16,7 @@ template <class T>
 void sweep_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
   if (pass == Pass::kResiduals) {
     sweep_tasks<T, Residuals<T>>(pass, problem, plan, queue);
-  } else if (pass == Pass::kSumKeys || pass == Pass::kOutput) {
+  } else if (pass == Pass::kSumKeys || pass == Pass::kScanKeys || pass == Pass::kOutput) {
     sweep_tasks<T, Output<T>>(pass, problem, plan, queue);
   } else if (pass == Pass::kQueryGrad) {
     sweep_tasks<T, QueryGrad<T>>(pass, problem, plan, queue);
@@ -27,10 +27,9 @@ void sweep_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue)
 
 template <class T>
 void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
-  if (is_scan(pass)) {
-    const auto scan_sums = plan.has_transitions ? scan_transitions<T> : scan<T>;
+  if (is_scan(pass) && !plan.has_transitions) {
     for (std::int64_t i = 0; take(queue, i);)
-      scan_sums(problem, plan, sweep_of(pass), locate(problem, plan, i));
+      scan<T>(problem, plan, sweep_of(pass), locate(problem, plan, i));
   } else if (pass == Pass::kDecayGrad) {
     for (std::int64_t i = 0; take(queue, i);)
       sum_decay_grads<T>(problem, plan, locate(problem, plan, i));

@@ -31,7 +31,7 @@ class RouteRunner : SweepPass {
     });
     this->close();
     if (route.target >= 0) return store_sum(route);
-    if (task.is_last(kSweep)) finish(task);
+    if (task.is_last(kSweep)) finish(route);
   }
 
  private:
@@ -49,17 +49,17 @@ class RouteRunner : SweepPass {
   }
 
   // At the end of a sequence.
-  void finish(const Task& task) {
+  void finish(const Route& route) {
+    const Task& task = route.task;
     if (!problem_.backward) return state_.store_final(problem_, task);
     if (kSweep == Sweep::kForward || !problem_.grad.initial.kv) return;
-    if (is_centred(problem_)) centre_.move(state_, kSweep, nullptr);
+    if (must_uncentre(problem_, route)) centre_.move(state_, kSweep, nullptr);
     state_.store_to(problem_.grad.initial, task.sequence, task.head);
   }
 
   void store_sum(const Route& route) {
     const int head = route.task.head;
-    if (must_uncentre(problem_, route)) centre_.move(state_, kSweep, nullptr);
-    if (sums_have_centres(problem_, kSweep)) {
+    if (moves_centre(problem_)) {
       std::memcpy(plan_.sum_centres.at(route.target, head), centre_.get(),
                   problem_.value_dim * sizeof(T));
     }
@@ -104,16 +104,21 @@ class RouteRunner : SweepPass {
   }
 };
 
-// One worker of a pass that sweeps.
+// One worker of a pass that sweeps, or of a scan with transitions, which may have to.
 template <class T, class SweepPass>
 void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+  const auto sum = [](const Problem& columns, const Plan& stores, const Route& route) {
+    RouteRunner<T, SweepPass>(columns, stores).run(route);
+  };
+  if (is_scan(pass)) {
+    for (std::int64_t index = 0; take(queue, index);)
+      scan_transitions<T>(problem, plan, sweep_of(pass), index, +sum);
+    return;
+  }
   if (only_sums(pass) && plan.has_transitions) {
-    const auto sum = [](const Problem& columns, const Plan& stores, const Route& route) {
-      RouteRunner<T, SweepPass>(columns, stores).run(route);
-    };
     for (std::int64_t index = 0; take(queue, index);) {
       if (const Route route = route_of(problem, plan, pass, index / 2); route.task)
-        sum_columns<T>(problem, plan, route, index % 2 == 1, sum);
+        sum_columns<T>(problem, plan, route, index % 2 == 1, +sum);
     }
     return;
   }

@@ -38,7 +38,7 @@ void scan(const Problem& problem, const Plan& plan, Sweep sweep, const Task& tas
   const auto at = [&](const Rows& rows, int i, int k = 0) {
     return rows.at<T>(task.first_entry + i, task.head, k);
   };
-  const bool shifts = sums_have_centres(problem, sweep);
+  const bool shifts = moves_centre(problem);
   const int width = problem.value_dim;
   const int count = task.sums(problem.causal);
   for (int k = 0; count > 1 && k < problem.key_dim; ++k) {
@@ -51,14 +51,19 @@ void scan(const Problem& problem, const Plan& plan, Sweep sweep, const Task& tas
       if (shifts) {
         const T* from = at(plan.sum_centres, i - 1);
         const T* to = at(plan.sum_centres, i);
-        for (int v = 0; v < width; ++v) totals[v] -= z_total * (to[v] - from[v]);
+        if (sweep == Sweep::kForward) {
+          for (int v = 0; v < width; ++v) totals[v] -= z_total * (to[v] - from[v]);
+        } else {
+          for (int v = 0; v < width; ++v) z_total += totals[v] * (to[v] - from[v]);
+        }
       }
       const T log = problem.log_decay ? at(plan.decays, i)[problem.log_decay.width > 1 ? k : 0] : 0;
-      const double decay = problem.log_decay ? exp_of<T>(splat(log))[0] : 1;
+      const auto [high, low] = decay_factor<T>(half_log_decay<T>(splat(log)));
+      const double half = double{high[0]} + low[0];
       T* row = at(plan.states.kv, i, k);
-      for (int v = 0; v < width; ++v) row[v] = T(totals[v] = totals[v] * decay + row[v]);
+      for (int v = 0; v < width; ++v) row[v] = T(totals[v] = totals[v] * half * half + row[v]);
       T& z = at(plan.states.z, i)[k];
-      z = T(z_total = z_total * decay + z);
+      z = T(z_total = z_total * half * half + z);
     }
   }
 }

@@ -9,11 +9,13 @@
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
+// Takes a route of the summing pass.
+using SumRoute = void (*)(const Problem&, const Plan&, const Route&);
+
 // One of a segment's two tasks. They are B and P, or the halves of B where no P is needed: the
 // first segment starts from the caller's state, and a reverse sweep finds P already there.
-// sum(problem, plan, route) takes a route of the summing pass.
-template <class T, class Sum>
-void sum_columns(Problem problem, Plan plan, Route route, bool is_second, Sum sum) {
+template <class T>
+void sum_columns(Problem problem, Plan plan, Route route, bool is_second, SumRoute sum) {
   if (is_second) plan.states.z = {};
   if (route.sweep == Sweep::kReverse || route.source == Route::kCallers) {
     const int middle = lesser(padded(ceil_div(problem.value_dim, 2)), problem.value_dim);
@@ -42,9 +44,25 @@ void sum_columns(Problem problem, Plan plan, Route route, bool is_second, Sum su
   }
 }
 
-// Turns a sequence's sums into the states after their segments. Its first task does all of it.
+// Whether a transition is far larger than that of stable keys and gates, or holds a NaN.
 template <class T>
-void scan_transitions(const Problem& problem, const Plan& plan, Sweep sweep, const Task& task) {
+bool expands(const Matrix<T>& transition, int size) {
+  constexpr T kLargest = 4;
+  int large = 0;
+  for (int k = 0; k < size; ++k) {
+    for (int c = 0; c < size; ++c) large += magnitude(transition(k, c)) <= kLargest ? 0 : 1;
+  }
+  return large > 0;
+}
+
+// Turns a sequence's sums into the states after their segments. Its first task does all of it.
+//
+// If P expands, P S and B may overflow or cancel although the true state is small. Such a segment
+// is summed again, from the state before it.
+template <class T>
+void scan_transitions(const Problem& problem, const Plan& plan, Sweep sweep, std::int64_t index,
+                      SumRoute sum) {
+  const Task task = locate(problem, plan, index);
   const int count = task.sums(true);
   if (!task || task.segment != 0 || count < 2) return;
   const bool forward = sweep == Sweep::kForward;
@@ -54,18 +72,25 @@ void scan_transitions(const Problem& problem, const Plan& plan, Sweep sweep, con
   Matrix<T> stored(padded(problem.key_dim), problem.key_dim);
   Matrix<T> transposed(padded(problem.key_dim), problem.key_dim);
   for (int i = 1; i < count; ++i) {
-    const std::int64_t segment = task.first_entry + (forward ? i : count - i);
+    const std::int64_t segment = forward ? i : count - i;
     for (int k = 0; k < problem.key_dim; ++k)
-      std::memcpy(stored[k], plan.transitions.at(segment, task.head, k),
+      std::memcpy(stored[k], plan.transitions.at(task.first_entry + segment, task.head, k),
                   problem.key_dim * sizeof(T));
+    if (expands(stored, problem.key_dim)) {
+      Route route = route_of(problem, plan, forward ? Pass::kSumKeys : Pass::kSumQueries,
+                             index + segment * problem.heads);
+      route.source = route.target - 1;
+      sum(problem, plan, route);
+      continue;
+    }
     if (!forward) transposed.transpose_from(stored);
     const View<T> transition = forward ? stored : transposed;
     before.load_from(plan.states, first + i - 1, task.head);
     after.load_from(plan.states, first + i, task.head);
     for_each_tile<T>(after.kv.rows, after.kv.columns, [&](auto tile) LINATTN_LAMBDA {
       tile.add_product(transition, before.kv, 0, problem.key_dim);
-      tile.store_to(after.kv, [&](Vec<T> sum, int k, int c)
-                                  LINATTN_LAMBDA { return load(after.kv[k] + c) + sum; });
+      tile.store_to(after.kv, [&](Vec<T> product, int k, int c)
+                                  LINATTN_LAMBDA { return load(after.kv[k] + c) + product; });
     });
     after.store_to(plan.states, first + i, task.head);
   }

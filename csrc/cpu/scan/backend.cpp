@@ -24,7 +24,7 @@ int worker_count(const Problem& problem, int threads) {
 std::int64_t checkpoint_bytes(const Problem& problem, const Plan& plan) {
   if (!problem.backward) return 0;
   const auto chunks = ceil_div<std::int64_t>(plan.split.length, kChunk);
-  return chunks * problem.planes * plan.width * size_of(problem.dtype);
+  return chunks * problem.carried_planes() * plan.width * size_of(problem.dtype);
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ class Band {
   Tile<T> running() const { return {running_.data, running_.stride}; }
 
   Tile<T> checkpoint(std::int64_t chunk) const {
-    return {checkpoints_ + chunk * problem_.planes * plan_.width, plan_.width};
+    return {checkpoints_ + chunk * problem_.carried_planes() * plan_.width, plan_.width};
   }
 
   void read(const Planes& from, std::int64_t row, int count, Tile<T> to) const {

@@ -4,8 +4,8 @@
 //   y = (N + exp(k + u) v) / (D + exp(k + u)), from the state before the token.
 //
 // The state is n = N exp(-m), d = D exp(-m) and m <- max(m + w, k), so no exp sees a large number.
-// Exponents are subtracted before w or u is added. So n and d make up for the rounding of m, which
-// near 1000 would otherwise cost 3e-5 a token.
+// Rounding m + w would cost 3e-5 a token when m is near 1000, so within a call m is the sum of two
+// numbers. While an earlier key sets m, n and d are then not multiplied at all.
 #pragma once
 
 #include "scan/column.h"
@@ -17,14 +17,17 @@ struct Rwkv4 : Algebra<Column> {
   using Base = Algebra<Column>;
   using typename Base::Chunk, typename Base::Decay, typename Base::Lanes, typename Base::T;
 
+  // The caller's state has the planes up to kM, and a carried one kRemainder too.
+  //
   // A gradient holds those of n and d for a fixed m, and that m. The final m is a result too. What
   // its gradient has beyond scaling n and d goes to the key that set it, and to w for each token
-  // since. kPasses is 0 once such a key has been met, and kSpare has room for a state.
-  enum Plane : std::uint8_t { kN, kD, kM, kGradM, kPasses, kSpare };
+  // since. kPasses is 0 once such a key has been met, and kSpare has room for a caller's state.
+  enum Plane : std::uint8_t { kN, kD, kM, kRemainder, kGradM, kPasses, kSpare };
 
+  static constexpr bool kConvertsStates = true;
   static constexpr bool kGradientNeedsStates = true;
-  static constexpr int kCellPlanes = 3;
-  static constexpr int kGradientCellPlanes = 5;
+  static constexpr int kCellPlanes = 4;
+  static constexpr int kGradientCellPlanes = 6;
 
   LINATTN_COLUMN static T empty_state(int plane) { return plane == kM ? -kInfinity<T> : 0; }
   LINATTN_COLUMN static T empty_gradient(int plane) {
@@ -41,20 +44,21 @@ struct Rwkv4 : Algebra<Column> {
     bound_keys(column, k);
     const Lanes w = column.rate(0);
     const Lanes u = column.bias();
-    State state = get_state(column, tile);
-    Lanes carried[] = {state.n, state.d, state.m};
-    State own{{}, {}, state.m};
+    const State start = get_state(column, tile);
+    State state = start;
+    State own{Lanes{}, Lanes{}, state.m};
+    Lanes log_decay{};
     T elapsed = 0;
     column.each([&](int i) LINATTN_LAMBDA {
       if constexpr (kStores) y[i] = Mean(state, k[i], v[i], u).y;
       const Token token(state.m, w, k[i]);
       state = token.advance(column.kept(i), state, v[i]);
       own = token.advance(column.kept(i), own, v[i]);
+      log_decay += column.kept(i) ? token.log_decay : Lanes{};
       elapsed += column.kept(i) ? 1 : 0;
     });
-    join(carried, {own.n, own.d, own.m}, Base::all(elapsed), w);
-    Column::template repeat<kCellPlanes>([&](int p)
-                                             LINATTN_LAMBDA { column.set(tile, p, carried[p]); });
+    const Decay decay = Column::decay(log_decay);
+    set_state(column, tile, {decay(start.n, own.n), decay(start.d, own.d), state.m});
     if constexpr (kStores) column.store(kOut, y);
     return Base::all(elapsed);
   }
@@ -74,13 +78,14 @@ struct Rwkv4 : Algebra<Column> {
       state = Token(state.m, w, k[i]).advance(column.kept(i), state, v[i]);
     });
 
-    // The two ways to reach m may have rounded it differently.
-    const Lanes rescale = Column::exp(state.m - column.get(gradient, kM));
-    Lanes dn = rescale * column.get(gradient, kN);
-    Lanes dd = rescale * column.get(gradient, kD);
+    // The final state, or the one that starts the next segment, has an m of its own.
+    const State later = get_state(column, gradient);
+    Lanes log_decay = Base::at_most(state.m.above(later.m), kLargestRescale);
+    const Lanes rescale = Column::exp(log_decay);
+    Lanes dn = rescale * later.n;
+    Lanes dd = rescale * later.d;
     Lanes own_dn{};
     Lanes own_dd{};
-    T elapsed = 0;
     const Lanes dm = column.get(gradient, kGradM);
     Lanes passes = Base::all(1);
     Lanes dw{};
@@ -90,7 +95,7 @@ struct Rwkv4 : Algebra<Column> {
       const Mean mean(past, k[i], v[i], u);
       const Token token(past.m, w, k[i]);
       const Lanes d_bonus = dy[i] * mean.own * mean.past * (v[i] * past.d - past.n);
-      const Lanes still_passes = token.m > k[i] ? passes : Lanes{};
+      const Lanes still_passes = token.lead > 0 ? passes : Lanes{};
       dv[i] = dy[i] * mean.own + token.weight * dn;
       dk[i] = d_bonus + token.weight * (dn * v[i] + dd) + dm * (passes - still_passes);
       if (!column.kept(i)) return;
@@ -102,13 +107,10 @@ struct Rwkv4 : Algebra<Column> {
       own_dn = token.decay * own_dn + read;
       own_dd = token.decay * own_dd - read * mean.y;
       passes = still_passes;
-      elapsed += 1;
+      log_decay += token.log_decay;
     });
-    const Lanes m = column.get(checkpoint, kM);
-    const Decay decay = Column::decay((m - column.get(gradient, kM)) + elapsed * w);
-    column.set(gradient, kN, decay(column.get(gradient, kN), own_dn));
-    column.set(gradient, kD, decay(column.get(gradient, kD), own_dd));
-    column.set(gradient, kM, m);
+    const Decay decay = Column::decay(log_decay);
+    set_state(column, gradient, {decay(later.n, own_dn), decay(later.d, own_dd), before[0].m});
     column.set(gradient, kGradM, dm * passes);
     column.set(gradient, kPasses, column.get(gradient, kPasses) * passes);
     if constexpr (kStores) {
@@ -119,25 +121,49 @@ struct Rwkv4 : Algebra<Column> {
     }
   }
 
-  // Takes a state across a chunk or a segment.
+  // Takes a state across a segment.
   LINATTN_COLUMN static void join(Lanes (&state)[kCellPlanes], const Lanes (&summary)[kCellPlanes],
                                   Lanes elapsed, Lanes w) {
-    const Merge merge(state[kM], elapsed * w, summary[kM]);
+    const Merge merge(exponent_of(state), elapsed * w, exponent_of(summary));
     const Decay decay = Column::decay(merge.log_decay);
     state[kN] = elapsed > 0 ? decay(state[kN], merge.weight * summary[kN]) : state[kN];
     state[kD] = elapsed > 0 ? decay(state[kD], merge.weight * summary[kD]) : state[kD];
-    state[kM] = elapsed > 0 ? merge.m : state[kM];
+    state[kM] = elapsed > 0 ? merge.m.rounded : state[kM];
+    state[kRemainder] = elapsed > 0 ? merge.m.remainder : state[kRemainder];
   }
 
   // Takes a gradient back across a segment.
   LINATTN_COLUMN static void join(Lanes (&later)[kGradientCellPlanes],
                                   const Lanes (&summary)[kGradientCellPlanes], Lanes elapsed,
                                   Lanes w) {
-    const Decay decay = Column::decay((summary[kM] - later[kM]) + elapsed * w);
+    const Lanes log_decay = exponent_of(summary).above(exponent_of(later), elapsed * w);
+    const Decay decay = Column::decay(Base::at_most(log_decay, kLargestRescale));
     later[kN] = elapsed > 0 ? decay(later[kN], summary[kN]) : later[kN];
     later[kD] = elapsed > 0 ? decay(later[kD], summary[kD]) : later[kD];
     later[kM] = elapsed > 0 ? summary[kM] : later[kM];
+    later[kRemainder] = elapsed > 0 ? summary[kRemainder] : later[kRemainder];
     later[kGradM] *= summary[kPasses];
+  }
+
+  // Makes a carried state the caller's, by multiplying n and d by exp of m's remainder.
+  //
+  // Over many steps those factors could take d out of range, so m moves to bring a far d back. In
+  // float32, an m beyond 2^28 may be too coarse for that. d then stays in range by dropping the
+  // remainder, which is less than half a unit in m's last place.
+  LINATTN_COLUMN static void export_state(const Column& column, Tile<T> tile) {
+    constexpr T kMove = 9;
+    const State state = get_state(column, tile);
+    const auto is_small = state.d < T(1e-4);
+    const auto is_large = state.d > T(1e8);
+    const Lanes move = is_small ? Base::all(-kMove) : (is_large ? Base::all(kMove) : Lanes{});
+    const Lanes m = state.m.rounded + (state.m.remainder + move);
+    const Lanes exact = state.m.above({m, Lanes{}});
+    const Lanes log = Base::at_most(Base::at_least(exact, -kLargestRescale), kLargestRescale);
+    const Decay factor = Column::decay(log * move > 0 ? Lanes{} : log);
+    const auto is_done = state.m.remainder == 0;  // as after no token at all
+    column.set(tile, kN, is_done ? state.n : factor(state.n, Lanes{}));
+    column.set(tile, kD, is_done ? state.d : factor(state.d, Lanes{}));
+    column.set(tile, kM, is_done ? state.m.rounded : m);
   }
 
   // From the caller's gradient of (n, d, m), with that state in kSpare.
@@ -152,29 +178,53 @@ struct Rwkv4 : Algebra<Column> {
   }
 
  private:
-  struct State {
-    Lanes n, d, m;
+  static constexpr T kLargestRescale = 30;  // the log of a factor between two forms of one state
+
+  // m = rounded + remainder
+  struct Exponent {
+    Lanes rounded, remainder;
+
+    // m + fall - other. The large parts are subtracted first, which is exact if they are close.
+    LINATTN_COLUMN Lanes above(const Exponent& other, Lanes fall = Lanes{}) const {
+      return ((rounded - other.rounded) + fall) + (remainder - other.remainder);
+    }
+
+    LINATTN_COLUMN Exponent plus(Lanes fall) const {
+      const Lanes sum = rounded + (fall + remainder);
+      return {sum, ((rounded - sum) + fall) + remainder};
+    }
   };
 
-  // The factors of two sums whose exponents are earlier + fall and later, and their new one.
-  struct Merge {
-    Lanes m, log_decay, weight;
+  struct State {
+    Lanes n, d;
+    Exponent m;
+  };
 
-    LINATTN_COLUMN Merge(Lanes earlier, Lanes fall, Lanes later)
-        : m(earlier + fall > later ? earlier + fall : later),
-          log_decay((earlier - m) + fall),
-          weight(Column::exp(later - m)) {}
+  // The factors of two sums whose exponents are earlier + fall and later, and their new one, m.
+  struct Merge {
+    Lanes lead, log_decay, decay, weight;
+    Exponent m;
+
+    LINATTN_COLUMN Merge(const Exponent& earlier, Lanes fall, const Exponent& later)
+        : lead(earlier.above(later, fall)), log_decay(lead > 0 ? Lanes{} : lead) {
+      const Lanes lesser_weight = Column::exp(-Base::absolute(lead));
+      const Exponent fallen = earlier.plus(fall);
+      decay = lead > 0 ? Base::all(1) : lesser_weight;
+      weight = lead > 0 ? lesser_weight : Base::all(1);
+      m = {lead > 0 ? fallen.rounded : later.rounded,
+           lead > 0 ? fallen.remainder : later.remainder};
+    }
   };
 
   struct Token : Merge {
-    Lanes decay;
-
-    LINATTN_COLUMN Token(Lanes earlier, Lanes w, Lanes k)
-        : Merge(earlier, w, k), decay(Column::exp(this->log_decay)) {}
+    LINATTN_COLUMN Token(const Exponent& earlier, Lanes w, Lanes k)
+        : Merge(earlier, w, {k, Lanes{}}) {}
 
     LINATTN_COLUMN State advance(bool kept, const State& state, Lanes v) const {
-      return {kept ? decay * state.n + this->weight * v : state.n,
-              kept ? decay * state.d + this->weight : state.d, kept ? this->m : state.m};
+      return {
+          kept ? this->decay * state.n + this->weight * v : state.n,
+          kept ? this->decay * state.d + this->weight : state.d,
+          {kept ? this->m.rounded : state.m.rounded, kept ? this->m.remainder : state.m.remainder}};
     }
   };
 
@@ -183,13 +233,10 @@ struct Rwkv4 : Algebra<Column> {
     Lanes past, own, y;
 
     LINATTN_COLUMN Mean(const State& state, Lanes k, Lanes v, Lanes u) {
-      const Lanes lead = (k - state.m) + u;
-      const Lanes lesser_weight = Column::exp(-Base::absolute(lead));
-      const Lanes past_weight = lead > 0 ? lesser_weight : Base::all(1);
-      const Lanes own_weight = lead > 0 ? Base::all(1) : lesser_weight;
-      const Lanes scale = Column::reciprocal(past_weight * state.d + own_weight);
-      past = past_weight * scale;
-      own = own_weight * scale;
+      const Merge merge(state.m, -u, {k, Lanes{}});
+      const Lanes scale = Column::reciprocal(merge.decay * state.d + merge.weight);
+      past = merge.decay * scale;
+      own = merge.weight * scale;
       y = past * state.n + own * v;
     }
   };
@@ -198,13 +245,26 @@ struct Rwkv4 : Algebra<Column> {
     column.each([&](int i) LINATTN_LAMBDA { k[i] = Base::at_least(k[i], kVeryLow<T>); });
   }
 
+  LINATTN_COLUMN static Exponent exponent_of(const Lanes* planes) {
+    return {planes[kM], planes[kRemainder]};
+  }
+
   LINATTN_COLUMN static State get_state(const Column& column, Tile<T> tile) {
-    return {column.get(tile, kN), column.get(tile, kD), column.get(tile, kM)};
+    return {column.get(tile, kN),
+            column.get(tile, kD),
+            {column.get(tile, kM), column.get(tile, kRemainder)}};
+  }
+
+  LINATTN_COLUMN static void set_state(const Column& column, Tile<T> tile, const State& state) {
+    column.set(tile, kN, state.n);
+    column.set(tile, kD, state.d);
+    column.set(tile, kM, state.m.rounded);
+    column.set(tile, kRemainder, state.m.remainder);
   }
 
   LINATTN_COLUMN static Lanes through_scale(const Column& column, Tile<T> gradient) {
-    const State state = get_state(column, gradient.from(kSpare));
-    return column.get(gradient, kN) * state.n + column.get(gradient, kD) * state.d;
+    return column.get(gradient, kN) * column.get(gradient, kSpare + kN) +
+           column.get(gradient, kD) * column.get(gradient, kSpare + kD);
   }
 };
 

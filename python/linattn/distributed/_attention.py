@@ -183,10 +183,13 @@ def _fold(states: Tensor, transitions: Tensor) -> Tensor:
     """``S ← transition·S + state`` for each rank along dimension 0, from S = 0."""
     if transitions.size(4) == 0:
         return states.sum(0)
-    multiply = _product if transitions.size(4) > 1 else torch.mul
+    are_matrices = transitions.size(4) > 1
+    multiply = _product if are_matrices else torch.mul
     total = states.new_zeros(states.shape[1:])
     for state, transition in zip(states, transitions, strict=True):
-        total = multiply(transition, total) + state
+        # A transition that expands may have overflowed, but it still takes 0 to 0.
+        is_zero = (total == 0).all(2, keepdim=True) if are_matrices else total == 0
+        total = multiply(transition, total).masked_fill(is_zero, 0) + state
     return total
 
 

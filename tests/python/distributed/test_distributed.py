@@ -167,6 +167,17 @@ def check_small_features():
         assert_within(out, torch.ones_like(v), BOUNDS[dtype])
 
 
+def check_expanding(rank, ranks):
+    """Each rank's transition overflows, while the state is 0 until the last four tokens."""
+    q, k, v = tokens((1, 1, 200, 8), "cpu")
+    v[:, :, : -4 if rank == ranks - 1 else None] = 0
+    ones = torch.ones(1, 1, 200)
+    for gate in ({"beta": 60 * ones}, {"log_decay": ones}):
+        options = gate | {"is_causal": True, "feature_map": "l2norm", "normalize": False}
+        out = linattn.distributed.linear_attention(q, k, v, **options)
+        assert_within(out, linattn.linear_attention(q, k, v, **options), BOUNDS[F32])
+
+
 def check_ddp(rank, ranks):
     torch.manual_seed(0)
     model = torch.nn.Sequential(
@@ -214,6 +225,7 @@ def run_rank(rank, ranks, store):
     check_traffic(ranks)
     check_disagreement(rank, ranks)
     check_small_features()
+    check_expanding(rank, ranks)
     if ranks == 2:
         check_compiled(rank)
     check_ddp(rank, ranks)

@@ -63,3 +63,53 @@ def test_the_gradient_of_rwkv4s_exponent_stops_at_the_key_that_set_it(device, th
     inputs["k"][:, SPLIT["shape"][1] // 2] = 10
     threads(count)
     RWKV4.check(inputs)
+
+
+def one_large_key(device, key, length, w):
+    """A channel for each w, in which the first token has this key and all others about 0."""
+    inputs = RWKV4.draw(device, (1, length), channels=len(w)) | {"state": None}
+    inputs["k"][:, 0] = key
+    return inputs | {"w": torch.tensor(w, device=device)}
+
+
+@thread_counts(5, 1)
+@pytest.mark.parametrize(
+    ("key", "length"),
+    [pytest.param(2e4, 200_000, marks=pytest.mark.beyond_emulation), (1e6, 9000), (1e30, 100)],
+)
+def test_a_key_may_outweigh_any_number_of_later_ones(device, threads, count, key, length):
+    """Each m + w is rounded the same way: up in some channels, and down in others."""
+    ulp = min(2.0 ** (math.floor(math.log2(key)) - 23), 64)
+    inputs = one_large_key(device, key, length, [-x * ulp for x in (0.3, 0.49, 0.51, 1.4, 1.6)])
+    v = inputs["v"].requires_grad_()
+    threads(count)
+    out, state = RWKV4.call(inputs)
+    assert_within(out, v[:, :1].expand_as(out), BOUNDS[F32])
+    assert_within(state[:, 0] / state[:, 1], v[:, 0], BOUNDS[F32])
+    (dv,) = torch.autograd.grad(out[:, -1].sum() + 0 * state[:, :2].sum(), v)
+    assert_within(dv, (torch.arange(length) == 0)[None, :, None].expand_as(v), BOUNDS[F32])
+
+
+@thread_counts(5, 1)
+def test_a_large_key_gives_way_when_it_has_decayed(device, threads, count):
+    inputs = one_large_key(device, 2.0**20, SPLIT["shape"][1], [-0.03, -0.07, -0.2])
+    inputs["k"][:, 1:] += 2.0**20 - 200
+    threads(count)
+    RWKV4.check(inputs)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize(("key", "w"), [(2.0**24, [-0.45, -0.55, -1.4]), (1e30, [-0.45, -100.0])])
+def test_short_calls_keep_rwkv4s_state_in_range(device, tokens, key, w):
+    """The state between them has only the rounded m."""
+    inputs = one_large_key(device, key, 301, w)
+    inputs["state"] = RWKV4.call(RWKV4.cut(inputs, slice(1)))[1]
+    for t in range(1, 301, tokens):
+        part = RWKV4.cut(inputs, slice(t, t + tokens))
+        out, inputs["state"] = (
+            (RWKV4.step(part), part["state"]) if tokens == 1 else RWKV4.call(part)
+        )
+    assert_within(out[:, -1], inputs["v"][:, 0], BOUNDS[F32])
+    _, d, m = inputs["state"][0].double()
+    if key < 2**28:
+        assert_within(m - key + d.log(), 300 * inputs["w"].double(), 1e-6)
