@@ -20,7 +20,7 @@
 
 namespace linattn::conv {
 
-inline constexpr int kMaxTaps = 8;
+inline constexpr int kMaxTaps = 8;  // the adapter runs a wider convolution in parts
 
 // A state, or the one row of the weight or the bias, with a plane for each tap. Its dtype is the
 // tokens' or the state dtype for them.

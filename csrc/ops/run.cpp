@@ -139,6 +139,24 @@ void fill_absent_results(Call& call) {
   }
 }
 
+// Whether an output or a new state has elements; in a backward call, whether one's gradient has.
+bool has_work(const Call& call) {
+  return std::ranges::any_of(call.signature->op->table.results, [&](const Result& result) {
+    const TensorMember& member = call.form == Form::kBackward ? result.gradient : result.member;
+    if (result.kind == Result::Kind::kPrivate || !member) return false;
+    return member(call).defined() && member(call).numel() > 0;
+  });
+}
+
+// Takes the kernel's place, whose tasks could be many even so: a batch may be huge beside a length
+// of 0. The results that have elements, such as a weight's gradient, are 0.
+void run_without_work(Call& call) {
+  call.check_indices();
+  for (const TensorMember& result : call.signature->results) {
+    if (result(call).defined()) result(call).zero_();
+  }
+}
+
 // All that can be checked without memory, so on meta and fake tensors too.
 void check_call(Call& call) {
   check_presence(call);
@@ -161,7 +179,7 @@ void run_kernel(const Kernel& kernel, Call& call) {
   check_call(call);
   check_memory(call);
   call.allocate_results();
-  kernel(call);
+  has_work(call) ? kernel(call) : run_without_work(call);
   fill_absent_results(call);
   if (call.form != Form::kStep) return;
   for_each_tensor(call, [](const Parameter& parameter, const at::Tensor& tensor) {

@@ -151,8 +151,10 @@ Pool view_pool(const at::Tensor& slots, std::int64_t rows) {
 Rows Views::rows_of(const at::Tensor& x, const void* data) const {
   const std::int64_t size = x.element_size();
   const auto strides = x.strides();
+  // An empty tensor may have more heads than the kernels run on.
+  const auto sharing = static_cast<int>(std::max<std::int64_t>(1, heads_ / x.size(1)));
   return {static_cast<std::byte*>(const_cast<void*>(data)), strides[0] * size, strides[1] * size,
-          strides.size() == 4 ? strides[2] * size : 0, static_cast<int>(heads_ / x.size(1))};
+          strides.size() == 4 ? strides[2] * size : 0, sharing};
 }
 
 Rows Views::input(const at::Tensor& x, int alignment) {

@@ -1,5 +1,6 @@
 #include "ops/attention/adapter.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "attention/rules.h"
@@ -21,7 +22,7 @@ Problem make_problem(const AttentionCall& call) {
   problem.sequences = checked.kv[0].expect_int();
   problem.query_length = call.query.size(2);
   problem.key_length = call.key.size(2);
-  problem.heads = c10::checked_convert<int>(checked.out[1].expect_int(), "a number of heads");
+  problem.heads = count_kernel_heads(call.query, call.value);
   problem.key_dim = static_cast<int>(call.key.size(3));
   problem.value_dim = static_cast<int>(call.value.size(3));
   problem.eps = call.eps;
@@ -86,6 +87,11 @@ std::byte* lend_memory(const Backend& backend, Views& views, Problem& problem) {
 }
 
 }  // namespace
+
+int count_kernel_heads(const at::Tensor& query, const at::Tensor& value) {
+  const std::int64_t query_heads = query.numel() == 0 ? 0 : query.size(1);
+  return c10::checked_convert<int>(std::max(query_heads, value.size(1)), "a number of heads");
+}
 
 void run_on(const Backend& backend, const Call& any_call) {
   const auto& call = static_cast<const AttentionCall&>(any_call);

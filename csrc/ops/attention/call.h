@@ -24,6 +24,9 @@ struct Checked {
   std::array<c10::SymInt, 3> centre;  // its last size is 0 when there is none
 };
 
+// The heads that kernels run on: the output's, or without any query only the state's.
+int count_kernel_heads(const at::Tensor& query, const at::Tensor& value);
+
 // Tensors that the call does not have are undefined.
 // A table with other names or layouts derives from it, and sets these members to views.
 struct AttentionCall : Call {
@@ -50,6 +53,7 @@ struct AttentionCall : Call {
 
   void check() override;
   void allocate_results() override;
+  void check_indices() const override;
 };
 
 // Pieces of every such table's check.

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/attention/call.h"
+#include "ops/views.h"
 
 namespace linattn::ops::attention {
 namespace {
@@ -90,7 +91,7 @@ void derive_shapes(AttentionCall& call) {
   call.checked.out = {query[0], heads, query[2], value[3]};
   call.checked.kv = {sequences, value[1], query[3], value[3]};
   call.checked.z = {sequences, value[1], call.normalize ? query[3] : 0};
-  call.checked.centre = {sequences, heads, call.normalize ? value[3] : 0};
+  call.checked.centre = {sequences, heads, call.normalize ? value[3] * query[2].min(1) : 0};
 }
 
 }  // namespace
@@ -149,6 +150,11 @@ void AttentionCall::check() {
   check_gates(*this);
   check_state(*this, "state.kv", kv, "state.z", z);
   if (form == Form::kBackward) check_backward(*this);
+}
+
+void AttentionCall::check_indices() const {
+  view_offsets(cu_seqlens, key.size(2));
+  view_pool(slots, checked.kv[0].expect_int());
 }
 
 }  // namespace linattn::ops::attention

@@ -54,6 +54,7 @@ void run_backward(const Backend& backend, const ConvCall& call, Views& views, Pr
 
 void run_on(const Backend& backend, const Call& any_call) {
   const auto& call = static_cast<const ConvCall&>(any_call);
+  if (call.weight.size(1) > linattn::conv::kMaxTaps) return run_wide(backend, call);
   Views views(call.x, 1, 1);
   Problem problem = make_problem(call, views);
   (call.form == Form::kBackward ? run_backward : run_forward)(backend, call, views, problem);

@@ -17,4 +17,8 @@ struct Backend {
 
 void run_on(const Backend& backend, const Call& call);
 
+// What run_on() does with more than kMaxTaps taps.
+struct ConvCall;
+void run_wide(const Backend& backend, const ConvCall& call);
+
 }  // namespace linattn::ops::conv

@@ -1,12 +1,10 @@
 #include "ops/check.h"
 
-#include "conv/problem.h"
 #include "ops/conv/call.h"
+#include "ops/views.h"
 
 namespace linattn::ops::conv {
 namespace {
-
-using linattn::conv::kMaxTaps;
 
 void check_parameters(const ConvCall& call) {
   const c10::SymInt channels = call.x.sym_size(2);
@@ -14,8 +12,7 @@ void check_parameters(const ConvCall& call) {
   check_rank("weight", call.weight, "[C, W]", 2);
   const c10::SymInt taps = call.weight.sym_size(1);
   check_shape("weight", call.weight, "[C, W]", {channels, taps});
-  LINATTN_REQUIRE(holds(taps.sym_ge(1)) && holds(taps.sym_le(kMaxTaps)),
-                  "weight's last size must be from 1 to ", kMaxTaps, ", got ", taps);
+  LINATTN_REQUIRE(holds(taps.sym_ge(1)), "weight's last size must be at least 1, got ", taps);
   if (!call.bias.defined()) return;
   check_gate_dtype("bias", call.bias, call.x);
   check_shape("bias", call.bias, "[C]", {channels});
@@ -52,6 +49,11 @@ void ConvCall::check() {
   check_dtype("grad_out", grad_out, x.scalar_type());
   check_shape("grad_out", grad_out, "[B, T, C]", sizes);
   check_state(*this, "grad_state", grad_final_state);
+}
+
+void ConvCall::check_indices() const {
+  view_offsets(cu_seqlens, x.size(1));
+  view_pool(slots, state_shape[0].expect_int());
 }
 
 }  // namespace linattn::ops::conv

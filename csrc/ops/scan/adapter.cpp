@@ -158,11 +158,47 @@ class Adapter {
   std::vector<std::pair<at::Tensor, at::Tensor>> converted_results_;
 };
 
+void run_whole(const Backend& backend, const ScanCall& call) {
+  Adapter adapter(call);
+  call.form == Form::kBackward ? adapter.backward(backend) : adapter.forward(backend);
+}
+
+// Runs a selective scan on kMaxPlanes of its planes at a time. The planes are independent and the
+// output is linear in them, so the parts' outputs add up. Only the first part has D.
+void run_in_parts(const Backend& backend, const ScanCall& call) {
+  using S = ScanCall;
+  constexpr std::array kByPlane{
+      &S::rate,      &S::B,      &S::C,      &S::state,     &S::final_state, &S::grad_final_state,
+      &S::grad_rate, &S::grad_B, &S::grad_C, &S::grad_state};
+  constexpr std::array kSummed{&S::out, &S::grad_x, &S::grad_gate, &S::grad_z, &S::grad_bias};
+  const std::int64_t planes = call.rate.size(1);
+  std::array<at::Tensor, kSummed.size()> totals;
+  for (std::int64_t first = 0; first < planes; first += kMaxPlanes) {
+    ScanCall part = call;
+    if (first > 0) part.skip = part.grad_skip = at::Tensor();
+    for (const auto member : kByPlane) {
+      at::Tensor& x = part.*member;
+      if (x.defined()) x = x.slice(-1, first, first + kMaxPlanes);
+    }
+    for (const auto member : kSummed) {
+      at::Tensor& x = part.*member;
+      if (x.defined()) x = at::empty(x.sizes(), x.options().dtype(call.state_dtype));
+    }
+    run_whole(backend, part);
+    for (std::size_t i = 0; i < kSummed.size(); ++i)
+      totals[i] = totals[i].defined() ? totals[i].add_(part.*kSummed[i]) : part.*kSummed[i];
+  }
+  for (std::size_t i = 0; i < kSummed.size(); ++i) {
+    if (totals[i].defined()) (call.*kSummed[i]).copy_(totals[i]);
+  }
+}
+
 }  // namespace
 
-void run_on(const Backend& backend, const Call& call) {
-  Adapter adapter(static_cast<const ScanCall&>(call));
-  call.form == Form::kBackward ? adapter.backward(backend) : adapter.forward(backend);
+void run_on(const Backend& backend, const Call& any_call) {
+  const auto& call = static_cast<const ScanCall&>(any_call);
+  const bool fits = call.kind != Kind::kSelective || call.rate.size(1) <= kMaxPlanes;
+  fits ? run_whole(backend, call) : run_in_parts(backend, call);
 }
 
 }  // namespace linattn::ops::scan

@@ -2,11 +2,10 @@
 
 #include "ops/scan/call.h"
 #include "ops/signature.h"
+#include "ops/views.h"
 
 namespace linattn::ops::scan {
 namespace {
-
-using linattn::scan::kMaxPlanes;
 
 // Any of the four dtypes. An undefined tensor passes.
 void check_operand(const char* name, const at::Tensor& tensor, const char* layout,
@@ -46,8 +45,7 @@ bool check_selective(ScanCall& call) {
   check_rank("A", call.rate, "[C, S]", 2);
   const c10::SymInt planes = call.rate.sym_size(1);
   check_operand("A", call.rate, "[C, S]", {channels, planes});
-  LINATTN_REQUIRE(holds(planes.sym_ge(1)) && holds(planes.sym_le(kMaxPlanes)),
-                  "A's last size must be from 1 to ", kMaxPlanes, ", got ", planes);
+  LINATTN_REQUIRE(holds(planes.sym_ge(1)), "A's last size must be at least 1, got ", planes);
   check_rank("B", call.B, "[B, T, groups, S]", 4);
   const c10::SymInt groups = call.B.sym_size(2);
   check_operand("B", call.B, "[B, T, groups, S]", {sizes[0], sizes[1], groups, planes});
@@ -93,6 +91,11 @@ void ScanCall::check() {
   check_operand("grad_final_state", grad_final_state, recurrence.state_layout, state_shape);
   if (grad_final_state.defined())
     check_operand("final_state", final_state, recurrence.state_layout, state_shape);
+}
+
+void ScanCall::check_indices() const {
+  view_offsets(cu_seqlens, x.size(1));
+  view_pool(slots, state_shape[0].expect_int());
 }
 
 }  // namespace linattn::ops::scan

@@ -16,7 +16,7 @@ class Runner {
   Runner(const Backend& backend, const WindowCall& call)
       : backend_(backend),
         call_(call),
-        heads_(c10::checked_convert<int>(call.checked.out[1].expect_int(), "a number of heads")),
+        heads_(attention::count_kernel_heads(call.query, call.value)),
         histories_(backend, call),
         views_(call.query, heads_, backend.row_alignment),
         keys_{call.key, call.state_key},
@@ -135,6 +135,10 @@ class Runner {
         .backward(blends, has_query_features ? call_.grad_query_features : call_.grad_query,
                   has_key_features ? features : keys, values);
     if (!weights.defined()) return;
+    if (blends.numel() == 0) {
+      weights.zero_();
+      return;
+    }
     // A log weight scales all of the linear part's weights; see base/blend.h.
     const at::Tensor of_heads =
         blends.select(3, 0).mul(blends.select(3, 1)).sum(at::IntArrayRef{0, 2}).neg();
@@ -175,7 +179,8 @@ class Runner {
   void add_token_grads(const HistoryTensors& keys, const HistoryTensors& values) {
     std::vector<std::pair<at::Tensor, at::Tensor>> totals_and_parts;
     const auto target = [&](const at::Tensor& total, const at::Tensor& of, std::int64_t heads) {
-      if (!total.defined() || (total.size(1) == heads && total.dtype() == of.dtype())) return total;
+      if (!total.defined() || total.numel() == 0) return total;
+      if (total.size(1) == heads && total.dtype() == of.dtype()) return total;
       const std::array sizes{total.size(0), heads, total.size(2), total.size(3)};
       return totals_and_parts.emplace_back(total, at::zeros(sizes, of.options())).second;
     };

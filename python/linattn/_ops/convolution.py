@@ -28,8 +28,8 @@ def causal_conv1d(
 
     Args:
         x: ``[B, T, C]``.
-        weight: ``[C, W]``, with W from 1 to 8. The last tap is on the current token. It has x's
-            dtype, or float32 beside half precision, and so has the bias.
+        weight: ``[C, W]``. The last tap is on the current token. It has x's dtype, or
+            float32 beside half precision, and so has the bias.
         bias: ``[C]``.
         activation: None or ``"silu"``.
         key_padding_mask: bool ``[B, T]``, True for the tokens to ignore. Their output is 0, and the

@@ -41,7 +41,7 @@ def selective_scan(
     Args:
         x: ``[batch, T, channels]``.
         dt: the step size, like x.
-        A: ``[channels, S]``, not positive, with S from 1 to 128.
+        A: ``[channels, S]``, not positive.
         B, C: ``[batch, T, groups, S]``, where the groups divide the channels.
         D: ``[channels]``.
         z: like x. It multiplies y by ``silu(z)``.

@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import autocast_dtype
 from linattn._core.kinds import check_sizes
-from linattn._core.limits import MAX_CONV_SIZE
 from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
 from linattn._pickles import pickled
 
@@ -40,7 +39,7 @@ class ShortConvolution(_Adaptable):
 
     Args:
         channels: C.
-        conv_size: the taps, from 1 to 8.
+        conv_size: the number of taps.
         bias: whether to add a bias.
     """
 
@@ -54,7 +53,7 @@ class ShortConvolution(_Adaptable):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_counts(channels=channels)
-        check_counts(most=MAX_CONV_SIZE, conv_size=conv_size)
+        check_counts(conv_size=conv_size)
         options: Any = {"groups": channels, "bias": bias, "device": device, "dtype": dtype}
         super().__init__(channels, channels, conv_size, padding=conv_size - 1, **options)
 

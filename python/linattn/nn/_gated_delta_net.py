@@ -28,7 +28,7 @@ class GatedDeltaNet(Block):
         num_heads: query and key heads.
         head_dim: their size; by default ``embed_dim // num_heads``.
         num_value_heads: a multiple of ``num_heads``; by default as many.
-        conv_size: the convolution's taps, from 1 to 8.
+        conv_size: the convolution's taps.
         decay: ``"head"`` for one decay per value head, or ``"channel"`` for KDA's one per key
             channel. KDA also projects to a and z through rank ``head_dim``, and gates the output
             by ``sigmoid(z)``.

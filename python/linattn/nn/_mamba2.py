@@ -28,7 +28,7 @@ class Mamba2(Block):
         state_size: the size of B and C.
         expand: the block's inner width, as a multiple of E.
         num_groups: how many B and C there are, a divisor of the number of heads.
-        conv_size: the convolution's taps, from 1 to 8.
+        conv_size: the convolution's taps.
         norm_eps: added to the mean square in the norm.
     """
 

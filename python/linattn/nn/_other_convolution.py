@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from linattn._core.checks import describe
-from linattn._core.limits import MAX_CONV_SIZE
 from linattn._core.padding import ignored_tokens, zeroed
 from linattn._ops.convolution import causal_conv1d_step, causal_conv1d_with_state
 from linattn.nn._convolution import convolve_causally, reach
@@ -88,10 +87,7 @@ class OtherConvolution(NamedTuple):
 def count_taps(module: nn.Module, default: int) -> int:
     """The taps of the widest ``nn.Conv1d`` that the module is or holds, or else ``default``."""
     sizes = [reach(x) + 1 for x in module.modules() if isinstance(x, nn.Conv1d)]
-    size = max(sizes) if sizes else default
-    if size > MAX_CONV_SIZE:
-        raise ValueError(f"linattn: conv1d must span at most {MAX_CONV_SIZE} tokens, got {size}")
-    return size
+    return max(sizes) if sizes else default
 
 
 def _lay_out(

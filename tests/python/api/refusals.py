@@ -197,8 +197,8 @@ def of_x(given):
         yield ValueError, "x must have 3 dimensions"
     if weight.dim() != 2:
         yield ValueError, "weight must have 2 dimensions"
-    elif not 1 <= weight.size(1) <= 8:
-        yield ValueError, "weight's last size must be from 1 to 8"
+    elif weight.size(1) == 0:
+        yield ValueError, "weight's last size must be at least 1"
 
 
 def of_the_convolution(given):
@@ -268,8 +268,8 @@ def of_a_scan(given):
         planes, groups = given["A"].size(1), given["B"].size(2)
         state += (planes,)
         shapes |= {"A": (channels, planes)} | dict.fromkeys("BC", (batch, length, groups, planes))
-        if not 1 <= planes <= 128:
-            yield ValueError, "A's last size must be from 1 to 128"
+        if planes == 0:
+            yield ValueError, "A's last size must be at least 1"
         if groups == 0 or channels % groups:
             yield ValueError, "B's groups must divide x's"
         if given["dt_max"] is not None and given["dt_min"] > given["dt_max"]:

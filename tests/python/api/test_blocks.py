@@ -162,7 +162,7 @@ def test_the_initialisation_is_the_papers_also_from_the_meta_device(make, smalle
         (lambda: GatedDeltaNet(8, 0), "num_heads must be positive, got 0"),
         (lambda: GatedDeltaNet(8, 2, num_value_heads=3), "num_value_heads must be a multiple"),
         (lambda: GatedDeltaNet(8, 2, head_dim=2000), "head_dim must be from 1 to 1024, got 2000"),
-        (lambda: GatedDeltaNet(8, 2, conv_size=9), "conv_size must be from 1 to 8, got 9"),
+        (lambda: GatedDeltaNet(8, 2, conv_size=0), "conv_size must be positive, got 0"),
         (lambda: GatedDeltaNet(8, 2, decay="token"), "decay must be 'head' or 'channel'"),
         (lambda: Mamba2(8), r"head_dim must divide expand \* embed_dim, 16, got 64"),
         (lambda: Mamba2(64, num_groups=3), "num_groups must divide the 2 heads, got 3"),

@@ -15,7 +15,7 @@ BAD_ARGUMENTS = {
         ({"dt": X[..., :1]}, ValueError, "dt must have shape [B, T, C] = [2, 1, 6]"),
         ({"z": X[:1]}, ValueError, "z must have shape [B, T, C] = [2, 1, 6]"),
         ({"A": A[:, 0]}, ValueError, "A must have 2 dimensions, [C, S]"),
-        ({"A": A.repeat(1, 33)}, ValueError, "A's last size must be from 1 to 128, got 132"),
+        ({"A": A[:, :0]}, ValueError, "A's last size must be at least 1, got 0"),
         ({"A": A.cfloat()}, TypeError, "A must be float32, bfloat16, float16 or float64"),
         ({"A": A.to("meta")}, ValueError, "A must be on x's device, cpu, got meta"),
         ({"B": B[:, :, 0]}, ValueError, "B must have 4 dimensions, [B, T, groups, S]"),

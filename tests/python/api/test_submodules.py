@@ -194,7 +194,6 @@ def test_a_block_with_other_submodules_compiles_whole():
     ("make", "slots", "message"),
     [
         (lambda c: nn.Conv1d(c, c, 4, stride=2), None, "conv1d must have a stride of 1, got 2"),
-        (lambda c: nn.Conv1d(c, c, 9), None, "conv1d must span at most 8 tokens, got 9"),
         (lambda c: nn.Linear(c, 3), None, "conv1d, a Linear, must return its input's shape"),
         (nn.Identity, torch.tensor([0, 2]), ".*slots"),
         (nn.Identity, torch.tensor([0.0, 1.0]), ".*slots"),

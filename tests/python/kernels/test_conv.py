@@ -4,7 +4,18 @@ import math
 
 import pytest
 import torch
-from contract import BF16, BOUNDS, F16, F32, F64, assert_within, every_dtype, short, single_and_half
+from contract import (
+    BF16,
+    BOUNDS,
+    F16,
+    F32,
+    F64,
+    assert_within,
+    every_dtype,
+    random_mask,
+    short,
+    single_and_half,
+)
 from descriptions import CONV
 from descriptions.arguments import for_reference, tensors, without
 from descriptions.base import upstream_of_sum
@@ -29,6 +40,27 @@ def test_taps_with_and_without_a_bias(device, dtype, taps):
     CONV.check(inputs | {"state": None, "bias": None})
 
 
+@pytest.mark.parametrize(
+    ("taps", "dtype", "others"),
+    [(9, F32, F32), (15, BF16, BF16), (16, F64, F64), (30, F16, F32)],
+    ids=short,
+)
+def test_more_taps_than_a_kernel_holds(device, taps, dtype, others):
+    """They run in parts, and each must skip the same tokens and the same rows of a pool."""
+    inputs = CONV.draw(device, (1, 60), dtype, channels=5, taps=taps, rows=3, others=others)
+    mask = random_mask((1, 60), 0.2, device)
+    offsets = torch.tensor([0, 3, 3, 57], device=device)
+    packed = CONV.with_nans(inputs, mask) | {"key_padding_mask": mask, "cu_seqlens": offsets}
+    CONV.check(packed)
+    CONV.check(without(packed, "state", "bias", "activation"))
+
+    pool = inputs["state"].clone()
+    out, row = CONV.call(inputs | {"state": pool[1:2]})
+    stepped = CONV.decode(inputs | {"slots": torch.tensor([1], device=device)})
+    assert_within(stepped, out, BOUNDS[dtype])
+    assert torch.equal(inputs["state"], torch.cat([pool[:1], row.to(others), pool[2:]]))
+
+
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
 def test_float32_weights_and_state_beside_half_precision(device, dtype):
     inputs = CONV.draw(device, (2, 70), dtype, others=F32)
@@ -50,14 +82,14 @@ def test_channels(device, dtype, taps):
         CONV.check(CONV.draw(device, shape, dtype, channels=channels, taps=taps), floor=1)
 
 
-@pytest.mark.parametrize("taps", [2, 4, 5])
+@pytest.mark.parametrize("taps", [2, 4, 5, 17])
 def test_nan_reaches_only_its_own_window(device, taps):
     inputs = without(CONV.draw(device, (1, 100), channels=4, taps=taps), "state")
     inputs["x"][0, [20, 47, 59]] = math.nan
     inputs["cu_seqlens"] = torch.tensor([0, 60, 100], device=device)
     ours = CONV.evaluate(inputs)
     expected = CONV.evaluate(for_reference(inputs), library=CONV.reference)
-    assert ours["out"][0, :, 0].isnan().sum() == 2 * taps + 1
+    assert ours["out"][0, :, 0].isnan().sum() == taps + min(taps + 1, 13)
     for name in ("out", "dx"):
         assert torch.equal(ours[name].isnan().cpu(), expected[name].isnan())
 

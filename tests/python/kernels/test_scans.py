@@ -57,7 +57,7 @@ def test_channels(device, op, dtype):
 @pytest.mark.parametrize("dtype", [F32, F64], ids=short)
 @pytest.mark.parametrize(
     ("channels", "planes", "groups"),
-    [(5, 1, 5), (32, 16, 1), (6, 17, 2), (48, 35, 3), (280, 3, 2), (3, 128, 1)],
+    [(5, 1, 5), (32, 16, 1), (6, 17, 2), (48, 35, 3), (280, 3, 2), (3, 128, 1), (4, 257, 2)],
 )
 def test_state_sizes_and_groups(device, dtype, channels, planes, groups):
     sizes = {"channels": channels, "planes": planes, "groups": groups}
@@ -65,6 +65,21 @@ def test_state_sizes_and_groups(device, dtype, channels, planes, groups):
     results = SELECTIVE_SCAN.check(inputs)
     stepped = {"out": SELECTIVE_SCAN.decode(inputs), "state": inputs["state"]}
     SELECTIVE_SCAN.assert_agree(stepped, results, dtype)
+
+
+@single_and_half
+def test_a_state_larger_than_a_kernel_holds(device, dtype):
+    """It runs in parts, and each must skip the same tokens and the same rows of a pool."""
+    op = SELECTIVE_SCAN
+    inputs = op.draw(device, (1, 20), dtype, channels=3, planes=256, rows=2)
+    mask = random_mask((1, 20), 0.3, device)
+    packed = {"key_padding_mask": mask, "cu_seqlens": torch.tensor([0, 7, 18], device=device)}
+    op.check(op.with_nans(inputs, mask) | packed)
+
+    token, pool = op.cut(inputs, slice(1)), inputs["state"].clone()
+    out, row = op.call(token | {"state": pool[1:]})
+    assert torch.equal(op.step(token | {"slots": torch.tensor([1], device=device)}), out)
+    assert torch.equal(inputs["state"], torch.cat([pool[:1], row]))
 
 
 @pytest.mark.parametrize("absent", [["D"], ["z"], ["dt_bias"], ["D", "z", "dt_bias"]], ids=short)
@@ -173,9 +188,10 @@ def test_a_long_memory_keeps_the_bounds(device, op, threads, count, log_decay):
 
 @every_scan
 @pytest.mark.parametrize("log_decay", [-1e-6, -1e-4])
-def test_a_state_that_only_decays(device, op, log_decay, threads):
+@thread_counts(1, 2)
+def test_a_state_that_only_decays(device, op, log_decay, threads, count):
     """With nothing added to it, its roundings all fall the same way."""
-    threads(2)  # unsplit, on one CPU thread, rwkv4's error at -1e-6 is 1.4e-5, beyond the bound
+    threads(count)
     inputs = without(op.draw(device, (1, 4096), channels=16, planes=1), "state", "D")
     inputs = with_log_decay(op, inputs, log_decay)
     if op.name == "rwkv4":

@@ -206,9 +206,11 @@ def test_lightning_attention_does_not_overflow_before_the_norm(how):
         ("mamba", {"conv_kernel": 2, "use_conv_bias": False, "state_size": 5, "expand": 3}),
         ("mamba", {"conv_kernel": 9, "hidden_act": "gelu"}),
         ("mamba", {"dtype": F64}),
-        ("mamba", {"state_size": 128}),
+        ("mamba", {"state_size": 256}),
         ("zamba", {"n_mamba_heads": 4, "hidden_mamba_act": "gelu", "mamba_conv_bias": False}),
         ("zamba", {"n_mamba_heads": 1, "mamba_d_conv": 2}),
+        ("zamba", {"mamba_d_conv": 9, "mamba_d_state": 200}),
+        ("recurrent_gemma", {"conv1d_width": 12}),
         ("rwkv", {"rescale_every": 1, "intermediate_size": 20}),
         ("rwkv", {"dtype": F64}),
         ("recurrent_gemma", {"conv1d_width": 2, "num_attention_heads": 4}),
@@ -334,15 +336,15 @@ def test_a_refused_model_is_left_as_it_was():
     hooked_head, hooked_part, custom = make_model("mamba"), make_model("rwkv"), make_model("rwkv")
     hooked_head.forward = hooked_part.rwkv.blocks[-1].feed_forward.forward = torch.zeros_like
     custom.rwkv.blocks[-1].__class__ = CustomBlock
+    dilated = make_model("recurrent_gemma")
+    dilated.model.layers[0].temporal_block.conv_1d.dilation = (2,)
     for model, message in [
         (too_wide, "ssm_state_size must be at most 1024"),
-        (make_model("jamba", mamba_d_state=129), "ssm_state_size must be at most 128"),
         (hooked, "a hook"),
         (hooked_head, "has replaced MambaForCausalLM's forward"),
         (hooked_part, "has replaced RwkvFeedForward's forward"),
         (custom, "CustomBlock overrides the forward"),
-        (make_model("zamba", mamba_d_conv=9), "ZambaMambaMixer's convolution is wider than 8"),
-        (make_model("recurrent_gemma", conv1d_width=9), "convolution is wider than 8"),
+        (dilated, "convolution is dilated"),
         (make_model("minimax", head_dim=1026), "head_dim must be at most 1024"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -327,8 +327,6 @@ def test_a_convolution_left_alone_refuses_packed_documents(mark):
     for model, cause in [
         (make_model("qwen4_exp_text"), "layers.0.ple.conv1d is dilated"),
         (dilated, "layers.1.mixer.conv1d is dilated"),
-        (make_model("mamba2", conv_kernel=9), "layers.0.mixer.conv1d is wider than 8"),
-        (make_model("mamba", conv_kernel=9), "layers.0.mixer.conv1d is wider than 8"),
     ]:
         batch, _ = packed(model, [[3, 2]], mark)
         with refused(cause):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from linattn._core.limits import MAX_FEATURES, MAX_SCAN_STATE
+from linattn._core.limits import MAX_FEATURES
 
 from .._version import require_kernels
 from . import slots, subclasses
@@ -97,10 +97,9 @@ def _check_layer(layer: Any) -> None:
         if reason := why_left_alone(convolution_of(layer)):
             raise ValueError(f"linattn: {type(layer).__name__}'s convolution {reason}")
     is_mamba1 = hasattr(layer, "ssm_state_size") and layer.A_log.dim() > 1  # a decay for each state
-    limit = MAX_SCAN_STATE if is_mamba1 else MAX_FEATURES
-    for name in _HEAD_SIZES:
-        if getattr(layer, name, 0) > limit:
+    for name in () if is_mamba1 else _HEAD_SIZES:
+        if getattr(layer, name, 0) > MAX_FEATURES:
             raise ValueError(
-                f"linattn: {type(layer).__name__}'s {name} must be at most {limit}, "
+                f"linattn: {type(layer).__name__}'s {name} must be at most {MAX_FEATURES}, "
                 f"got {getattr(layer, name)}"
             )

@@ -12,7 +12,6 @@ from torch.nn.functional import pad
 
 from linattn._core.documents import end_to_end
 from linattn._core.dtypes import without_autocast
-from linattn._core.limits import MAX_CONV_SIZE
 from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
 from linattn._pickles import pickled
 
@@ -40,24 +39,22 @@ def why_left_alone(conv: nn.Module | None) -> str | None:
         return None
     if any(x.dilation[0] != 1 for x in _convolutions_in(conv)):
         return "is dilated"
-    if _width(conv) > MAX_CONV_SIZE:
-        return f"is wider than {MAX_CONV_SIZE}"
     return None
 
 
 def _convolutions_in(conv: nn.Module) -> list[nn.Conv1d]:
     """The module itself, or those inside a wrapper."""
-    return [x for x in conv.modules() if isinstance(x, nn.Conv1d)]
-
-
-def _width(conv: nn.Module) -> int:
-    widths = [x.kernel_size[0] for x in _convolutions_in(conv)]
-    if not widths:
+    found = [x for x in conv.modules() if isinstance(x, nn.Conv1d)]
+    if not found:
         raise ValueError(
             "linattn: a layer's convolution must be or wrap an nn.Conv1d, "
             f"got {type(conv).__name__}"
         )
-    return max(widths)
+    return found
+
+
+def _width(conv: nn.Module) -> int:
+    return max(x.kernel_size[0] for x in _convolutions_in(conv))
 
 
 def convolutions_left(model: nn.Module, layers: list[Any]) -> list[str]:
@@ -111,11 +108,11 @@ def convolve(
 
 
 def _fits_the_kernel(conv: nn.Conv1d) -> bool:
-    """Whether it is short, causal and depthwise, as the layer made it."""
+    """Whether it is causal and depthwise, as the layer made it."""
     width = conv.kernel_size[0]
     is_depthwise = conv.groups == conv.in_channels == conv.out_channels
     is_causal = conv.padding == (width - 1,) and conv.dilation == conv.stride == (1,)
-    return is_depthwise and is_causal and width <= MAX_CONV_SIZE
+    return is_depthwise and is_causal
 
 
 def _weight_and_bias(conv: nn.Conv1d, x: Tensor) -> tuple[Tensor, Tensor | None]:
