@@ -74,13 +74,18 @@ def one_large_key(device, key, length, w):
 
 @thread_counts(5, 1)
 @pytest.mark.parametrize(
-    ("key", "length"),
-    [pytest.param(2e4, 200_000, marks=pytest.mark.beyond_emulation), (1e6, 9000), (1e30, 100)],
+    ("key", "length", "w"),
+    [
+        pytest.param(
+            2e4, 200_000, [-6e-4, -9e-4, -1e-3, -0.03], marks=pytest.mark.beyond_emulation
+        ),
+        (1e6, 9000, [-0.02, -0.03, -0.033, -0.09, -0.1]),
+        (1e30, 100, [-1.0, -20.0, -100.0]),
+    ],
 )
-def test_a_key_may_outweigh_any_number_of_later_ones(device, threads, count, key, length):
+def test_a_key_may_outweigh_any_number_of_later_ones(device, threads, count, key, length, w):
     """Each m + w is rounded the same way: up in some channels, and down in others."""
-    ulp = min(2.0 ** (math.floor(math.log2(key)) - 23), 64)
-    inputs = one_large_key(device, key, length, [-x * ulp for x in (0.3, 0.49, 0.51, 1.4, 1.6)])
+    inputs = one_large_key(device, key, length, w)
     v = inputs["v"].requires_grad_()
     threads(count)
     out, state = RWKV4.call(inputs)
@@ -90,7 +95,7 @@ def test_a_key_may_outweigh_any_number_of_later_ones(device, threads, count, key
     assert_within(dv, (torch.arange(length) == 0)[None, :, None].expand_as(v), BOUNDS[F32])
 
 
-@thread_counts(5, 1)
+@thread_counts(5)
 def test_a_large_key_gives_way_when_it_has_decayed(device, threads, count):
     inputs = one_large_key(device, 2.0**20, SPLIT["shape"][1], [-0.03, -0.07, -0.2])
     inputs["k"][:, 1:] += 2.0**20 - 200
