@@ -23,6 +23,7 @@ _HOMES = {
     "Mamba2Scan": "_accelerate.families.mamba2",
     "NoFusedLayer": "_accelerate.family",
     "cache_operation": "_accelerate.adopted_cache",
+    "empty_model": "_calls.entry",
     "empty_subclass": "_accelerate.subclasses",
     "prepare_accelerated_layer": "_accelerate.layer_call",
     "prepare_accelerated_model": "_accelerate.model_call",

@@ -90,6 +90,11 @@ def has_values(x: Tensor) -> bool:
     return not any(is_mapped(layer) or is_fake(layer) for layer in transform_layers(x))
 
 
+def is_vmapped(x: Tensor) -> bool:
+    """Whether ``torch.vmap`` maps over x, below any other transforms."""
+    return not torch.compiler.is_compiling() and any(map(is_mapped, transform_layers(x)))
+
+
 def may_be_any(flags: Tensor) -> bool:
     """``flags.any()``, or True where the values cannot be read."""
     return not has_values(flags) or bool(flags.any())

@@ -82,6 +82,11 @@ def base_of(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of some nested containers, with the function applied to each tensor."""
+    return torch.utils._pytree.tree_map_only(Tensor, function, value)
+
+
 def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     """The module's own dict of hooks, by id."""
     return module._forward_pre_hooks

@@ -54,6 +54,10 @@ def test_a_stored_layer_continues_from_its_stored_state(name):
     assert_within(layer.step(stored["x"], stored["state"])[0], stored["y"], 1e-5)
 
 
+# 0.2.0 counted a row's padding among its positions, on which a fitted model depends.
+COUNTED_PADDING = {"0.2.0/linearized.pickle", "0.2.0/linearized.pretrained"}
+
+
 def file_id(file):
     return str(file.relative_to(STORED))
 
@@ -70,6 +74,17 @@ def load(file):
     return torch.load(file, weights_only=False)
 
 
+def without_counted_padding(model, arguments, stored):
+    """The stored logits, with each padded row's as it gets them alone. At the positions that they
+    were stored for, the model must still give the stored ones."""
+    for row, mask in enumerate(arguments.get("attention_mask", ())):
+        columns = mask.nonzero()[:, 0]
+        ids, kept = arguments["input_ids"][row, columns][None], (row, columns.cpu())
+        assert_within(model(ids, position_ids=columns[None]).logits[0], stored[kept], 1e-5)
+        stored[kept] = model(ids).logits[0].cpu()
+    return stored
+
+
 def check_calls(module, file, device):
     """Repeat the stored calls. The arguments are compared too, since steps update a state."""
     for method, arguments, *expected in torch.load(file.with_name("calls.pt"))[file.name]:
@@ -78,6 +93,8 @@ def check_calls(module, file, device):
             if (file_id(file), method) in STORED_WRONG:
                 stored, expected[0] = expected[0], run(module, method, arguments | NO_CACHE)
                 assert not torch.equal(stored, expected[0].cpu())
+            if file_id(file) in COUNTED_PADDING and method == "__call__":
+                expected[0] = without_counted_padding(module, arguments, expected[0])
             actual = [run(module, method, arguments), arguments]
         for x, wanted in zip(tree_flatten(actual)[0], tree_flatten(expected)[0], strict=True):
             if isinstance(wanted, torch.Tensor):

@@ -86,6 +86,7 @@ def plain(model):
     model = copy.deepcopy(model).double()
     for module in model.modules():
         module._forward_pre_hooks.clear()
+    del model.base_model._linattn_hook
     model.config._attn_implementation = "plain_hybrid"
     model.config.use_cache = model.generation_config.use_cache = False
     return model

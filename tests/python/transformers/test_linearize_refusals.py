@@ -130,8 +130,8 @@ def test_masks_of_another_pattern():
 
 def test_a_call_that_would_miss_the_conversion():
     model = converted()
-    with pytest.raises(ValueError, match="rather than its forward"):
-        model.model.forward(tokens())
+    with pytest.raises(ValueError, match="needs the hooks of a linearized model"):
+        transformers.LlamaModel.forward(model.model, tokens())
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="attn_implementation must stay 'linattn'"):
         model(tokens())

@@ -300,7 +300,8 @@ def test_a_loaded_model_stays_accelerated_whenever_transformers_sets_its_kernels
     assert ours.use_kernels
     accelerate(ours)
     if name in RULES:  # the others have modules that no slot reaches
-        assert list(map(type, ours.modules())) == list(map(type, theirs.modules()))
+        inner = ([type(x) for x in model.base_model.modules()][1:] for model in (ours, theirs))
+        assert next(inner) == next(inner)
     batch, expected = packed(theirs, [[4, 3]], "seq_idx")
     for change in ("train", "eval", "reset_kernels"):
         for model in (ours, theirs):

@@ -181,24 +181,6 @@ def test_one_document_and_padding_are_not_taken_for_packing(name):
     assert_within(ours(**batch).logits[mask == 1], expected, 1e-5)
 
 
-@pytest.mark.parametrize("additive", [False, True])
-@torch.no_grad()
-def test_the_padding_of_a_4d_mask_is_not_taken_for_packing(additive):
-    ids, mask = tokens(2, 7), torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1] * 7])
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    visible = torch.ones(7, 7, dtype=torch.bool).tril() & mask.bool()[:, None, None]
-    visible = ~visible * -1e9 if additive else visible
-
-    def logits(model):
-        cache = transformers.DynamicCache(config=model.config)
-        for now in (slice(0, 2), slice(2, 6), slice(6, 7)):
-            options = {"attention_mask": visible[:, :, now, : now.stop], "cache": cache}
-            out = model(ids[:, now], position_ids=positions[:, now], **options)
-        return out.logits
-
-    assert_within(*map(logits, make_pair("qwen3_5_text")), 1e-5)
-
-
 @pytest.mark.parametrize("name", ["mamba2", "jamba", *OWN_STATES])
 @torch.no_grad()
 def test_a_4d_mask_goes_with_every_kind_of_cache(name):
@@ -312,14 +294,6 @@ def test_the_argument_that_carries_rwkvs_marks_keeps_its_meaning(in_the_config, 
     assert [x.shape for x in out.attentions or ()] == [(1, 7, 32)] * 2 * wanted
 
 
-@pytest.mark.parametrize("name", ["jamba", "zamba", "recurrent_gemma", "minimax"])
-def test_a_hybrid_whose_hook_is_skipped_refuses_packed_documents(name):
-    ours, theirs = make_pair(name)
-    for mark in MARKS if name != "zamba" else MARKS[:2]:
-        with refused("did not pass the hook"):
-            ours.model.forward(**packed(theirs, [[3, 2]], mark)[0])
-
-
 @pytest.mark.parametrize("mark", MARKS)
 def test_a_convolution_left_alone_refuses_packed_documents(mark):
     dilated = make_model("mamba2")
@@ -358,7 +332,7 @@ def test_other_calls_that_would_mix_documents_are_refused():
             ours(**batch, **options)
     assert filled.get_seq_length() == 4
     with refused("did not pass the hook on Qwen3_5TextModel"):
-        ours.model.forward(**batch)
+        ours.model.layers[0].linear_attn(torch.randn(1, 5, 32), seq_idx=batch["seq_idx"])
     with refused("forward was called directly"):
         ours.model.layers[0].linear_attn.forward(torch.randn(1, 5, 32), seq_idx=batch["seq_idx"])
     ours.config.layer_types = ["linear_attention", "chunked_attention"]

@@ -17,6 +17,7 @@ from linattn._core.in_place import is_writable
 from linattn._pickles import pickled
 
 from .._calls.caches import place_in
+from .._calls.history import Note, note_of, select_rows
 from . import rollback
 
 _ON_ROWS = ("reorder_cache", "batch_select_indices", "batch_repeat_interleave", "reset")
@@ -43,7 +44,11 @@ def _add_operations(cache: Any) -> None:
     own_states = cache.linear_cache if is_minimax else []
     for name in _ON_ROWS if is_minimax else (*_ON_ROWS, *_ON_THE_PAST):
         if getattr(type(cache), name).__module__.startswith("transformers."):  # not a user's
-            setattr(cache, name, partial(cache_operation, name, cache.layers, own_states))
+            setattr(
+                cache,
+                name,
+                partial(cache_operation, name, cache.layers, own_states, note_of(cache)),
+            )
     cache._linattn_adopted = True
 
 
@@ -69,18 +74,19 @@ def _fit_states(place: Any, rows: int) -> None:
 
 @pickled
 def cache_operation(
-    name: str, layers: list[Any], own_states: list[Any], /, *args: Any, **kwargs: Any
+    name: str, layers: list[Any], own_states: list[Any], note: Note, /, *args: Any, **kwargs: Any
 ) -> None:
     """A method of an adopted cache."""
-    getattr(_Operations(layers, own_states), name)(*args, **kwargs)
+    getattr(_Operations(layers, own_states, note), name)(*args, **kwargs)
 
 
 class _Operations:
-    """The methods of ``transformers.Cache``, on its ``layers`` and on MiniMax's list of states."""
+    """The methods of ``transformers.Cache``, on its layers, MiniMax's states and our note."""
 
-    def __init__(self, layers: list[Any], own_states: list[Any]) -> None:
+    def __init__(self, layers: list[Any], own_states: list[Any], note: Note) -> None:
         self.layers = layers
         self.own_states = own_states
+        self.note = note
         self.places = [x for x in layers if hasattr(x, "conv_states")]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -88,6 +94,7 @@ class _Operations:
             layer.reorder_cache(beam_idx)
         for place in self.places:
             rollback.select_rows(place, beam_idx)
+        select_rows(self.note, lambda x: x.index_select(0, beam_idx.to(x.device)))
         self.own_states[:] = (
             x.index_select(0, beam_idx.to(x.device)) if isinstance(x, Tensor) else x
             for x in self.own_states

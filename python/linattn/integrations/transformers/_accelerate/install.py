@@ -6,6 +6,7 @@ from torch import nn
 
 from .._calls.arguments import add_hook
 from .._calls.caches import cached_layer_idx
+from .._calls.entry import add_entry
 from . import slots, subclasses
 from .convolution import convolution_of, convolutions_left, why_left_alone
 from .families import recurrent_gemma
@@ -51,7 +52,7 @@ def _install_in_model(model: Any, layers: list[Any]) -> None:
     model._linattn_convolution_left = next(iter(convolutions_left(model, layers)), None)
     model._linattn_layer_idx = cached_layer_idx(layers[0])  # its cache is filled if any is
     model._linattn_set_by_the_layer = slots.set_by_the_layer(layers[0])
-    add_hook(model, prepare_accelerated_model)
+    add_entry(model, prepare_accelerated_model)
 
 
 def install_in_layer(layer: Any, obstacle: str | None) -> None:

@@ -15,15 +15,20 @@ from linattn._core.dtypes import state_dtype
 from linattn._core.in_place import may_overwrite
 from linattn._pickles import pickled
 
-from .._calls.arguments import Arguments, by_name
-from .._calls.caches import cache_obstacle, cached_layer_idx, find_cache, records_past
-from .._calls.documents import MARKS, find_starts, refusal, to_documents
-from .._calls.padding import find_padding
+from .._calls.arguments import Arguments, by_name, moved, replace_arguments
+from .._calls.caches import cached_layer_idx, find_cache, holds_tokens, records_past
+from .._calls.documents import MARKS, refusal
+from .._calls.history import EMPTY, History, write_history
+from .._calls.layout import LAYOUT, Layout, read_call
+from .._calls.refusals import Refusals
+from .._calls.traits import Traits
 from .adopted_cache import adopt
-from .relay import DOCUMENTS, PADDING, open_envelope
+from .relay import open_envelope
 
 Result = tuple[Tensor, Any]  # the output, and the final state or None
+RECORDS = "the cache records its past"
 _CALL = "linattn_call"
+_SKIPPED = "the layer's forward was called directly, which skips its hooks"
 
 
 class LayerCall:
@@ -34,6 +39,11 @@ class LayerCall:
         self.documents = documents
         self.in_place = in_place  # False if a backward pass or a rollback needs the old states
         self._taken = 0  # the tokens that run_next has been given
+
+    def to(self, *args: Any, **kwargs: Any) -> "LayerCall":
+        """For a ``device_map``, which moves a layer's arguments after its hook has run."""
+        padding, documents = moved((self.padding, self.documents), *args, **kwargs)
+        return LayerCall(padding, documents, self.in_place)
 
     def can_step(self, tokens: Tensor, state: Tensor) -> bool:
         """Whether a recurrence's step can take these tokens and update the state in place."""
@@ -83,8 +93,9 @@ def layer_call(options: dict[str, Any]) -> LayerCall:
     """The call that these keyword arguments of a convolution or recurrence come from."""
     if _CALL in options:
         return options[_CALL]
-    if any(options.get(name) is not None for name in (*MARKS, DOCUMENTS)):
-        raise ValueError(refusal("the layer's forward was called directly, which skips its hooks"))
+    is_marked = any(options.get(name) is not None for name in MARKS)
+    if is_marked or (LAYOUT in options and options[LAYOUT].documents is not None):
+        raise ValueError(refusal(_SKIPPED))
     return LayerCall(None, None, in_place=False)
 
 
@@ -93,8 +104,16 @@ def with_call(options: dict[str, Any], mask: Any, tokens: Tensor) -> dict[str, A
     if _CALL in options:
         return options
     call = layer_call(options)
-    call.padding = find_padding(mask, tokens)
+    call.padding = read_alone({"attention_mask": mask}, tokens, EMPTY, _SKIPPED)[0].padding
     return options | {_CALL: call}
+
+
+def read_alone(
+    given: dict[str, Any], tokens: Tensor, history: History, obstacle: str | None
+) -> tuple[Layout, dict[str, Any]]:
+    """``read_call`` for recurrent layers whose call no model has read."""
+    refusals = Refusals(is_replayed=False)
+    return read_call(given, tokens, Traits(), history, refusals, lambda _: obstacle)
 
 
 @pickled
@@ -106,24 +125,23 @@ def prepare_accelerated_layer(
     refuse_arguments(kwargs, layer._linattn_set_by_the_layer)
     given = by_name(layer, args, kwargs)
     tokens, cache = given[layer._linattn_parameters[0]], find_cache(given)
-    padding = find_padding(given.get("attention_mask"), tokens)
-    documents, layer_idx = given.get(DOCUMENTS), cached_layer_idx(layer)
-    if DOCUMENTS not in given and (starts := find_starts(given, tokens, padding)) is not None:
-        documents = to_documents(
-            starts, layer._linattn_obstacle or cache_obstacle(cache, layer_idx)
-        )
-    if documents is not None and getattr(layer, "_kernel_repo", None) is not None:
+    layer_idx = cached_layer_idx(layer)
+    changes: dict[str, Any] = {}
+    records = records_past(cache, layer_idx)
+    if (layout := given.get(LAYOUT)) is None:
+        history = History(length=None) if holds_tokens(cache, layer_idx) else EMPTY
+        obstacle = layer._linattn_obstacle or (RECORDS if records else None)
+        layout, changes = read_alone(given, tokens, history, obstacle)
+    if layout.documents is not None and getattr(layer, "_kernel_repo", None) is not None:
         raise ValueError(refusal("a kernel from the Hub has replaced the whole layer"))
-    call = LayerCall(
-        given.get(PADDING) if padding is None else padding,
-        documents,
-        in_place=not records_past(cache, layer_idx) and not torch.is_grad_enabled(),
-    )
+    in_place = not records and not torch.is_grad_enabled()
+    call = LayerCall(layout.padding, layout.documents, in_place)
     adopt(cache, layer_idx, tokens, call.padding)
-    kwargs = {name: x for name, x in kwargs.items() if name not in MARKS}
-    if padding is not None and isinstance(mask := kwargs.get("attention_mask"), Tensor):
-        kwargs["attention_mask"] = mask[:, -tokens.size(1) :]  # MambaModel leaves the past in
-    return args, kwargs | {_CALL: call}
+    if LAYOUT in given:
+        write_history(cache, layout.history)
+    if changes:
+        args, kwargs = replace_arguments(layer._linattn_parameters, args, kwargs, changes)
+    return args, {name: x for name, x in kwargs.items() if name not in MARKS} | {_CALL: call}
 
 
 def refuse_arguments(options: dict[str, Any], set_by_the_layer: tuple[str, ...]) -> None:

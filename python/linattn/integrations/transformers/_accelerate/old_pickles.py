@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from linattn._pickles import pickled
 
 from .._calls.arguments import Arguments, by_name, model_tokens
-from .._calls.documents import find_starts, to_documents
-from .._calls.padding import find_padding
+from .._calls.history import EMPTY
 from .._version import require_kernels
 from .install import install_in_layer
+from .layer_call import read_alone
 
 _UNGUARDED = "the model comes from an older pickle; accelerate it again"
 
@@ -23,12 +23,9 @@ def refuse_packing(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """The forward pre-hook of a model that 0.2.0 accelerated under transformers 5.24. Until it is
     accelerated again, nothing hands its layers the documents."""
     given = by_name(module, args, kwargs)
-    if isinstance(tokens := model_tokens(given), Tensor) and tokens.dim() >= 2:
-        starts = find_starts(given, tokens, find_padding(given.get("attention_mask"), tokens))
-        if starts is not None and not any(
-            hasattr(x, "_linattn_layer_idx") for x in module.modules()
-        ):
-            to_documents(starts, _UNGUARDED)
+    is_guarded = any(hasattr(x, "_linattn_layer_idx") for x in module.modules())
+    if not is_guarded and isinstance(tokens := model_tokens(given), Tensor) and tokens.dim() >= 2:
+        read_alone(given, tokens, EMPTY, _UNGUARDED)
     return args, kwargs
 
 

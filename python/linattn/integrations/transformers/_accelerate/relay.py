@@ -1,4 +1,4 @@
-"""Gets the marks and the padding past modules that pass no keyword arguments on.
+"""Gets a call's marks, mask and layout past modules that pass no keyword arguments on.
 
 Such a module does pass on some named argument, the carrier, and the keywords travel in that one's
 place until the next hook takes them out. Nothing is kept between calls, so a block that gradient
@@ -9,12 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._calls.arguments import positional_parameters, replace_arguments
+from .._calls.arguments import moved, positional_parameters, replace_arguments
 from .._calls.documents import MARKS
+from .._calls.layout import LAYOUT
 
-DOCUMENTS = "linattn_documents"  # the keyword that carries Documents from a model to its layers
-PADDING = "linattn_padding"  # the one for the padding, where a model gives its layers no mask
-_CARRIED = (*MARKS, "position_ids", "attention_mask", DOCUMENTS, PADDING)
+_CARRIED = (*MARKS, "position_ids", "attention_mask", LAYOUT)
 
 
 class Envelope:
@@ -26,6 +25,10 @@ class Envelope:
 
     def __bool__(self) -> bool:  # RwkvModel tests its carrier
         return bool(self.value)
+
+    def to(self, *args: Any, **kwargs: Any) -> "Envelope":
+        """For a ``device_map``, which moves only tensors, containers and objects with this."""
+        return Envelope(*moved((self.value, self.keywords), *args, **kwargs))
 
 
 def relaying(forward: Callable[..., Any], carrier: str) -> Callable[..., Any]:
@@ -40,8 +43,6 @@ def relaying(forward: Callable[..., Any], carrier: str) -> Callable[..., Any]:
             value = given.get(carrier)
             if value is None and carrier == "output_attentions":
                 value = module.config.output_attentions
-            if DOCUMENTS in given:  # None says that the marks were read, and each row is one
-                keywords[DOCUMENTS] = given[DOCUMENTS]
             changes = {"attention_mask": None} | {carrier: Envelope(value, keywords)}
             args, kwargs = replace_arguments(parameters, args, kwargs, changes)
         return forward(module, *args, **kwargs)

@@ -4,6 +4,8 @@
 nor a padding mask. So their masks, or flash attention's offsets, are made here.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from linattn._core.documents import Documents
 
 from .._calls.arguments import model_tokens
 from .._calls.caches import find_cache, uses_cache
+from .._calls.traits import Traits
 from .._version import indexer_reads_documents
 
 _WITHOUT_SOFTMAX = ("linear_attention", "mlp", "moe")
@@ -26,7 +29,26 @@ def softmax_kinds(model: Any) -> list[str]:
     return [kind for kind in kinds if kind not in _WITHOUT_SOFTMAX]
 
 
-def softmax_obstacle(model: Any, given: dict[str, Any], padding: Tensor | None) -> str | None:
+def model_traits(model: Any) -> Traits:
+    kinds, reads_padding = softmax_kinds(model), model._linattn_convolution_left
+    if _INDEXED in kinds and not indexer_reads_documents():
+        reads_padding = reads_padding or "indexed attention needs transformers 5.26 for that"
+    slides = [kind == "sliding_attention" or _all_slide(model) for kind in kinds]
+    return Traits(
+        has_attention=bool(kinds),
+        caches_keys=bool(kinds),
+        window=model.config.sliding_window if any(slides) else None,
+        only_slides=all(slides),
+        reads_padding=reads_padding,
+    )
+
+
+def _all_slide(model: Any) -> bool:
+    """MiniMax's window applies to the layers that it calls full."""
+    return model.config.model_type == "minimax" and model.config.sliding_window is not None
+
+
+def softmax_obstacle(model: Any, given: dict[str, Any], is_padded: bool) -> str | None:
     """Why the softmax layers could not keep documents apart in this call."""
     cache, kinds = find_cache(given), softmax_kinds(model)
     if not kinds:
@@ -37,18 +59,15 @@ def softmax_obstacle(model: Any, given: dict[str, Any], padding: Tensor | None) 
         return "a compiled model with softmax layers needs use_cache=False for that"
     if given.get("is_causal") is False:
         return "is_causal is False"
-    mask, attention = given.get("attention_mask"), model.config._attn_implementation
-    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() in (2, 4)):
-        return "attention_mask is not a tensor of 2 or 4 dimensions"
-    is_masked = padding is not None or (mask is not None and mask.dim() == 4)
+    attention = model.config._attn_implementation
     is_static = cache is not None and cache.is_compileable
     if _INDEXED in kinds:
         if not indexer_reads_documents():
             return "indexed attention needs transformers 5.26 for that"
-        if is_masked or is_static or model_tokens(given).size(0) > 1:
+        if is_padded or is_static or model_tokens(given).size(0) > 1:
             return "indexed attention needs a batch of one, with no padding and no static cache"
     elif "flash" in attention:
-        if is_masked or is_static:
+        if is_padded or is_static:
             return f"{attention} needs a batch with no padding and no static cache"
     elif attention not in ("eager", "sdpa", "flex_attention"):
         return f"the attention implementation is {attention}"
@@ -56,51 +75,55 @@ def softmax_obstacle(model: Any, given: dict[str, Any], padding: Tensor | None) 
 
 
 def softmax_arguments(
-    model: Any, given: dict[str, Any], documents: Documents, padding: Tensor | None
+    model: Any, given: dict[str, Any], documents: Documents | None
 ) -> dict[str, Any]:
-    """The arguments that keep the softmax layers within each document."""
-    changes: dict[str, Any] = {}
-    if given.get("position_ids") is None:
-        changes["position_ids"] = documents.positions(padding)
-    if _INDEXED not in softmax_kinds(model) and "flash" not in model.config._attn_implementation:
-        return changes | {"attention_mask": _masks(model, given, documents.numbers)}
+    """The arguments that keep the softmax layers within each document. A padded batch under
+    ``torch.vmap`` needs them too, since ``transformers`` would read its mask's values."""
+    takes_masks = _INDEXED not in softmax_kinds(model)
+    if takes_masks and "flash" not in model.config._attn_implementation:
+        return {"attention_mask": _masks(model, given, documents)}
+    if documents is None:
+        return {}
     offsets = documents.offsets.int()
     longest = int(offsets.diff().max()) if has_values(offsets) else documents.numbers.size(1)
-    changes |= {"attention_mask": None, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    changes = {"attention_mask": None, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
     return changes | {"max_length_q": longest, "max_length_k": longest}
 
 
-def _masks(model: Any, given: dict[str, Any], numbers: Tensor) -> Any:
-    """An ``attention_mask`` under which a token sees only its document: the caller's 4-D one,
-    narrowed, or else a dict with a mask for each kind of layer."""
-    from transformers.masking_utils import (
-        create_causal_mask,
-        create_recurrent_attention_mask,
-        create_sliding_window_causal_mask,
-    )
+def _masks(model: Any, given: dict[str, Any], documents: Documents | None) -> dict[str, Any]:
+    """An ``attention_mask`` for each kind of layer, under which a token sees only its document."""
+    from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
-    mask, cache, length = given.get("attention_mask"), find_cache(given), numbers.size(1)
+    mask, tokens = given.get("attention_mask"), model_tokens(given)
+    batch, length = tokens.shape[:2]
 
-    def same_document(row: Tensor, _head: Any, query: Tensor, key: Tensor) -> Tensor:
-        # A static cache has further keys, which causality hides.
-        return numbers[row, query] == numbers[row, key.clamp(max=length - 1)]
+    embeddings = torch.empty(batch, length, 0, dtype=model.dtype, device=tokens.device)
+    arguments = (model.config, embeddings, mask, find_cache(given))
 
-    if mask is not None and mask.dim() == 4:
-        rows, queries, keys = (
-            torch.arange(n, device=numbers.device) for n in (*numbers.shape, mask.size(3))
-        )
-        together = same_document(rows[:, None, None, None], None, queries[:, None], keys)
-        hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
-        return torch.where(together, mask, hidden)
-    embeddings = torch.empty(*numbers.shape, 0, dtype=model.dtype, device=numbers.device)
-    arguments = (model.config, embeddings, mask, cache)
-    masks = {"linear_attention": create_recurrent_attention_mask(*arguments)}
-    # MiniMax's window applies to the layers that it calls full.
-    has_window = model.config.model_type == "minimax" and model.config.sliding_window is not None
-    create_full = create_sliding_window_causal_mask if has_window else create_causal_mask
-    masks["full_attention"] = create_full(*arguments, and_mask_function=same_document)
+    def narrowed(create: Callable[..., Any]) -> Any:
+        if documents is None:
+            return create(*arguments, allow_is_causal_skip=False)
+        together = partial(_in_one_document, documents.numbers)
+        if model.config._attn_implementation == "flex_attention":
+            return create(*arguments, and_mask_function=together)
+        # That keyword would build a dense mask with vmap, which torch.jit.trace cannot record.
+        causal = create(*arguments, allow_is_causal_skip=False)
+        rows, _, queries, keys = (torch.arange(n, device=tokens.device) for n in causal.shape)
+        is_visible = together(rows.view(-1, 1, 1, 1), None, queries[:, None], keys)
+        if causal.dtype == torch.bool:
+            return causal & is_visible
+        return causal.where(is_visible, torch.finfo(causal.dtype).min)
+
+    create_full = create_sliding_window_causal_mask if _all_slide(model) else create_causal_mask
+    masks = {"linear_attention": None if mask is None else mask[:, -length:]}
+    masks["full_attention"] = narrowed(create_full)
     if "sliding_attention" in softmax_kinds(model):
-        masks["sliding_attention"] = create_sliding_window_causal_mask(
-            *arguments, and_mask_function=same_document
-        )
+        masks["sliding_attention"] = narrowed(create_sliding_window_causal_mask)
     return masks
+
+
+def _in_one_document(
+    numbers: Tensor, row: Tensor, _head: Any, query: Tensor, key: Tensor
+) -> Tensor:
+    """A static cache has keys beyond the call's, which causality hides."""
+    return numbers[row, query] == numbers[row, key.clamp(max=numbers.size(1) - 1)]

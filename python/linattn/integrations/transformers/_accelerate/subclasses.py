@@ -8,13 +8,13 @@ as PEFT's call a model's ``forward`` directly, and the marks would be lost witho
 import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from linattn._pickles import pickled
 
+from .._calls.entry import become, entering, same_name_subclass
 from .families import TABLE
 from .relay import relaying
 
@@ -37,11 +37,7 @@ def is_customised(module: nn.Module) -> bool:
 
 
 def override(module: Any) -> None:
-    module.__class__ = _subclass(_original_class(module))
-    if hasattr(module, "_hf_hook"):  # device_map's, which calls the forward that it found
-        module._old_forward = MethodType(type(module).forward, module)
-    else:
-        vars(module).pop("forward", None)  # what that hook leaves when it is removed
+    become(module, _subclass(_original_class(module)))
 
 
 @pickled
@@ -77,23 +73,19 @@ def _base_name(module: nn.Module) -> str | None:
 
 @functools.cache
 def _subclass(original: type) -> type:
-    def reduce(module: nn.Module, _protocol: int) -> Any:
-        return empty_subclass, (original,), module.__getstate__()
-
     base = _base(original)
-    members = {"__reduce_ex__": reduce, "_linattn_original": original}
-    members["__module__"] = original.__module__  # transformers looks for the model's file there
     if _inherits_forward(original):
-        members |= TABLE.methods.get(base.__name__, {})
-        return type(original.__name__, (original,), members | {"forward": _forward(base)})
+        members = {"forward": _forward(base), **TABLE.methods.get(base.__name__, {})}
+        return same_name_subclass(original, (original,), empty_subclass, **members)
     # Ours comes after the user's class, whose forward reaches it through super().
-    return type(original.__name__, (original, _subclass(base)), members)
+    return same_name_subclass(original, (original, _subclass(base)), empty_subclass)
 
 
 def _forward(base: Any) -> Callable[..., Any]:
     name = base.__name__
     if name in TABLE.carriers:
-        return relaying(base.forward, TABLE.carriers[name])
+        relay = relaying(base.forward, TABLE.carriers[name])
+        return entering(base, relay) if hasattr(base, "base_model_prefix") else relay
     forward = {**TABLE.layers, **TABLE.parts}[name]
     if name in TABLE.read_directly:
         from transformers.integrations.accelerate import force_accelerate_hooks

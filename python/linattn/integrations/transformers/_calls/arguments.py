@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from linattn._core.torch_private import forward_pre_hooks
+from linattn._core.torch_private import forward_pre_hooks, map_tensors
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -27,6 +27,11 @@ def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 def model_tokens(given: dict[str, Any]) -> Any:
     """A model's input among its arguments: ids, ``[B, T]``, or embeddings, ``[B, T, E]``."""
     return given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+
+
+def moved(value: Any, *args: Any, **kwargs: Any) -> Any:
+    """``Tensor.to`` on each tensor in some tuples, lists and dicts."""
+    return map_tensors(lambda x: x.to(*args, **kwargs), value)
 
 
 def positional_parameters(forward: Callable[..., Any]) -> tuple[str, ...]:

@@ -45,17 +45,6 @@ def find_cache(given: dict[str, Any]) -> Any:
     return state if isinstance(state, list | tuple) else None
 
 
-def new_cache(model: Any) -> Any:
-    """The cache that the model makes for a call without one."""
-    if model.config.model_type == "minimax":
-        from transformers.models.minimax.modeling_minimax import MiniMaxCache
-
-        return MiniMaxCache()
-    from transformers.cache_utils import DynamicCache
-
-    return DynamicCache(config=model.config)
-
-
 def place_in(cache: Any, layer_idx: int) -> Any:
     """The part of the cache that holds a recurrent layer's states."""
     if layer_idx >= len(cache.layers) or not hasattr(cache.layers[layer_idx], "conv_states"):
@@ -79,15 +68,6 @@ def holds_tokens(cache: Any, layer_idx: int | None) -> bool:
 
 def records_past(cache: RecurrentCache | None, layer_idx: int | None) -> bool:
     return cache is not None and layer_idx is not None and place_in(cache, layer_idx).record_past
-
-
-def cache_obstacle(cache: Any, layer_idx: int | None) -> str | None:
-    """Why packed documents cannot go into this cache."""
-    if holds_tokens(cache, layer_idx):
-        return "the cache already holds tokens"
-    if records_past(cache, layer_idx):
-        return "the cache records its past"
-    return None
 
 
 def uses_cache(model: Any, given: dict[str, Any]) -> bool:

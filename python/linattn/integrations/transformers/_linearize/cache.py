@@ -5,6 +5,7 @@ that a converted one refuses, even if it keeps softmax, or a refusal would leave
 changed.
 """
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +20,8 @@ from transformers.cache_utils import (
 from linattn._core.in_place import may_overwrite
 from linattn._ops.states import WindowState
 from linattn._pickles import pickled
+
+from .._calls.history import Note, note_of, select_rows
 
 _NO_WAY_BACK = "be cropped, which assisted generation needs: its state cannot forget a token"
 
@@ -64,6 +67,7 @@ class WindowLayer(_Refusing):
     is_sliding = False
     supports_early_init = False
     sizes: tuple[int, int, int] | None = None  # window, sinks and features; 0.2.0 stored none
+    note: Note | None = None  # the cache's, whose rows its first converted layer selects
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,18 +112,18 @@ class WindowLayer(_Refusing):
     # all layers of a cache change or none does.
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.state is not None:
-            self.state = WindowState(
-                *(x.index_select(0, beam_idx.to(x.device)) for x in self.state)
-            )
+        self._select(lambda x: x.index_select(0, beam_idx.to(x.device)))
 
     def batch_select_indices(self, indices: Any) -> None:
-        if self.state is not None:
-            self.state = WindowState(*(x[indices, ...] for x in self.state))
+        self._select(lambda x: x[indices, ...])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select(lambda x: x.repeat_interleave(repeats, 0))
+
+    def _select(self, select: Callable[[Tensor], Tensor]) -> None:
         if self.state is not None:
-            self.state = WindowState(*(x.repeat_interleave(repeats, 0) for x in self.state))
+            self.state = WindowState(*map(select, self.state))
+            select_rows(self.note or {}, select)
 
     def offload(self) -> NoReturn:
         _refuse("be offloaded")
@@ -174,7 +178,9 @@ def claim(cache: Any, index: int, sizes: tuple[int, int, int]) -> WindowLayer:
     while len(cache.layers) <= index:  # a cache that was made without a config
         cache.layers.append(cache.layer_class_to_replicate())
     if not isinstance(cache.layers[index], WindowLayer):
+        is_first = not any(isinstance(x, WindowLayer) for x in cache.layers)
         cache.layers[index] = WindowLayer()
+        cache.layers[index].note = note_of(cache) if is_first else None
     if not isinstance(cache.layers[0], _Refusing):
         cache.layers[0] = _refusing(cache.layers[0])
     place = cache.layers[index]

@@ -1,37 +1,36 @@
 """A call of a converted model: its hooks and its attention function.
 
 The backbone's hook refuses what cannot be honoured, before any layer has touched the cache. It
-hands the padding and the documents down as one more keyword. A converted layer's hook adds the
-layer's place in the cache, which transformers does not give to an attention function.
+hands the call's layout down as one more keyword. A converted layer's hook adds the layer's place in
+the cache, which transformers does not give to an attention function.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, Cache
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from linattn._core.checks import has_values
 from linattn._core.documents import Documents, end_to_end
+from linattn._ops.states import WindowState
 from linattn._pickles import pickled
 
-from .._calls.arguments import Arguments, by_name, model_tokens
-from .._calls.caches import find_cache
-from .._calls.documents import find_starts, to_documents
-from .._calls.padding import find_padding
+from .._calls.arguments import Arguments, by_name, model_tokens, replace_arguments
+from .._calls.caches import find_cache, uses_cache
+from .._calls.history import EMPTY, read_history, write_history
+from .._calls.layout import LAYOUT, read_call
+from .._calls.refusals import Refusals
+from .._calls.traits import Traits
 from . import cache as caches
 from .mask import Mask
 from .observing import OBSERVER, softmax_scale
 
 NAME = "linattn"  # of the attention implementation, a layer's Hybrid and the config's entry
-_CALL, _PLACE = "linattn_call", "linattn_place"
+_PLACE = "linattn_place"
 _REFUSED = ("softcap", "s_aux", "position_bias", "head_mask", "block_sequence_ids")
-
-
-class Call(NamedTuple):
-    padding: Tensor | None  # [B, T], True = ignore
-    documents: Documents | None
 
 
 @pickled
@@ -39,24 +38,26 @@ def prepare_linearized_model(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:
     """The backbone's forward pre-hook."""
-    if OBSERVER in kwargs:
+    if OBSERVER in kwargs or LAYOUT in kwargs:
         return args, kwargs
     given = by_name(model, args, kwargs)
     _check_options(model.config, given)
     tokens = model_tokens(given)
     if tokens is None:  # which the model refuses
         return args, kwargs
-    cache, past = find_cache(given), 0
+    cache, history = find_cache(given), EMPTY
     if cache is not None:
         caches.check(cache, model.config, tokens.size(0))
-        past = cache.get_seq_length()
-    _check_mask(given.get("attention_mask"), tokens, past)
-    padding = find_padding(given.get("attention_mask"), tokens)
-    obstacle = "the cache already holds tokens" if past > 0 else None
-    documents = to_documents(find_starts(given, tokens, padding), obstacle)
+        if cache.get_seq_length() > 0:
+            history = read_history(cache, tokens, is_replayed=False)
+    refusals = Refusals(is_replayed=False)
+    layout, changes = read_call(given, tokens, _traits(model), history, refusals, lambda _: None)
+    if cache is None and not model.config.linattn["layers"] and uses_cache(model, given):
+        cache = changes["cache"] = DynamicCache(config=model.config)  # no layer would note on it
     if cache is not None:
         caches.admit(cache)
-    return args, kwargs | {_CALL: Call(padding, documents)}
+        write_history(cache, layout.history)
+    return replace_arguments(model._linattn_parameters, args, kwargs, changes | {LAYOUT: layout})
 
 
 @pickled
@@ -65,10 +66,28 @@ def prepare_linearized_layer(
 ) -> Arguments:
     """A converted layer's forward pre-hook."""
     cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
-    if _CALL not in kwargs or cache is None:
+    if LAYOUT not in kwargs or cache is None:
         return args, kwargs
+    write_history(cache, kwargs[LAYOUT].history)
     sizes = layer.linattn.window, layer.linattn.sinks, layer.linattn.num_features
     return args, kwargs | {_PLACE: caches.claim(cache, layer.layer_idx, sizes)}
+
+
+def _traits(model: Any) -> Traits:
+    config = model.config
+    kept = [n for n in range(config.num_hidden_layers) if str(n) not in config.linattn["layers"]]
+    kinds = getattr(config, "layer_types", None)
+    slides = any(kinds is None or kinds[n] == "sliding_attention" for n in kept)
+    first_position = 0 if "position_ids" in model._linattn_parameters else None
+    embeddings: Any = getattr(model, "embeddings", None)
+    if hasattr(embeddings, "create_position_ids_from_input_ids"):
+        first_position = embeddings.padding_idx + 1  # RoBERTa and its kin
+    return Traits(
+        has_attention=True,
+        caches_keys=bool(kept),
+        first_position=first_position,
+        window=getattr(config, "sliding_window", None) if slides else None,
+    )
 
 
 def _check_options(config: Any, given: dict[str, Any]) -> None:
@@ -84,29 +103,20 @@ def _check_options(config: Any, given: dict[str, Any]) -> None:
     for name in _REFUSED:
         if given.get(name) is not None:
             raise ValueError(f"linattn: a linearized model takes no {name}")
-
-
-def _check_mask(mask: Any, tokens: Tensor, past: int) -> None:
-    expected = [tokens.size(0), past + tokens.size(1)]
-    if mask is None or (isinstance(mask, Tensor) and list(mask.shape) == expected):
-        return
-    got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-    raise ValueError(
-        f"linattn: attention_mask must be 2-D, with a column for each cached and each new token: "
-        f"expected shape {expected}, got {got}"
-    )
+    if isinstance(given.get("attention_mask"), dict):
+        raise ValueError("linattn: a linearized model's attention_mask must be a tensor, got dict")
 
 
 def _attend(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: Any
 ) -> tuple[Tensor, None]:
     """Takes ``[B, heads, T, D]`` and returns ``[B, T, heads, D]``."""
-    if _CALL not in options:
+    if LAYOUT not in options:
         raise ValueError(
             "linattn: this attention needs the hooks of a linearized model. Open a saved one with "
-            "linattn.integrations.transformers.load, and call the model rather than its forward"
+            "linattn.integrations.transformers.load"
         )
-    padding, documents = options[_CALL]
+    padding, documents = options[LAYOUT].padding, options[LAYOUT].documents
     scale, dropout = softmax_scale(query, options), options.get("dropout", 0.0)
     if (hybrid := getattr(layer, NAME, None)) is None:
         mask = attention_mask.dense(query.device, documents)
@@ -117,7 +127,10 @@ def _attend(
     padding = None if padding is None else padding.to(query.device)
     place, length = options.get(_PLACE), query.size(2)
     if documents is not None:
-        out, state = _attend_packed(hybrid, (query, key, value), scale, padding, documents), None
+        # A trace cannot tell whether any row is packed, so there the cache may well be continued.
+        with_state = place is not None and not has_values(documents.numbers)
+        tokens = (query, key, value)
+        out, state = _attend_packed(hybrid, tokens, scale, padding, documents, with_state)
     else:
         in_place = length == 1 and place is not None and place.can_step()
         out, state = hybrid(
@@ -141,15 +154,20 @@ def _attend_packed(
     scale: float,
     padding: Tensor | None,
     documents: Documents,
-) -> Tensor:
-    """The tokens and the output are ``[B, heads, T, D]``. The rows run laid end to end."""
-    out, _ = hybrid(
+    with_state: bool,
+) -> tuple[Tensor, WindowState | None]:
+    """The tokens and the output are ``[B, heads, T, D]``. The rows run laid end to end. The state
+    is that of each row's last document."""
+    out, states = hybrid(
         *(x.transpose(0, 1).flatten(1, 2)[None] for x in tokens),
         scale,
         key_padding_mask=None if padding is None else end_to_end(padding),
         cu_seqlens=documents.offsets.to(tokens[0].device),
+        with_state=with_state,
     )
-    return out[0].unflatten(1, documents.numbers.shape).transpose(0, 1)
+    last = documents.numbers[:, -1].to(out.device)
+    state = None if states is None else WindowState(*(x[last] for x in states))
+    return out[0].unflatten(1, documents.numbers.shape).transpose(0, 1), state
 
 
 AttentionInterface.register(NAME, _attend)

@@ -12,6 +12,7 @@ from linattn._core.checks import check_counts
 from linattn._core.limits import MAX_FEATURES
 
 from .._calls.arguments import add_hook
+from .._calls.entry import add_entry
 from . import calls
 from .hybrid import Hybrid
 from .observing import backbone, replace_config
@@ -71,7 +72,7 @@ def install(model: Any, stored: dict[str, Any]) -> None:
         add_hook(layer, calls.prepare_linearized_layer)
     if layers and "part" in stored:
         layers[min(layers)].add_module(RECORD, Record(stored).train(model.training))
-    add_hook(backbone(model), calls.prepare_linearized_model)
+    add_entry(backbone(model), calls.prepare_linearized_model)
     model.config.linattn = stored
     model.config._attn_implementation = calls.NAME
     # Only this spelling reaches config.json. It stops from_pretrained from giving a softmax model.

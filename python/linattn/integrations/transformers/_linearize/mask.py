@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from linattn._core.checks import refuse_if
+from linattn._core.checks import has_values, refuse_if
 from linattn._core.documents import Documents
 
 _OTHER_PATTERN = "linattn: is_causal must hold, with no mask_function but the causal one"
@@ -42,10 +42,13 @@ class Mask:
         if (width := self._arguments.get("local_size")) is not None:
             rule = masking_utils.sliding_window_causal_mask_function(width)
         if documents is not None:
-            apart = masking_utils.packed_sequence_mask_function(documents.numbers)
+            numbers = documents.numbers.to(self._arguments["device"])
+            apart = masking_utils.packed_sequence_mask_function(numbers)
             rule = masking_utils.and_masks(rule, apart)
+        mask = self._arguments.get("attention_mask")
+        may_skip = documents is None and (mask is None or has_values(mask))
         return masking_utils.sdpa_mask(
-            **self._arguments, mask_function=rule, allow_is_causal_skip=documents is None
+            **self._arguments, mask_function=rule, allow_is_causal_skip=may_skip
         )
 
 

@@ -17,20 +17,9 @@ from ..._calls.caches import RecurrentCache, cached_layer_idx, find_cache, holds
 from ..convolution import convolve
 from ..family import Family
 from ..layer_call import LayerCall, Result, layer_call
-from ..relay import PADDING
 from ..scan import scan_through_cache
 
 _DECAY_POWER = 8  # c in Griffin's a = sigmoid(Λ) ** (c·r)
-
-
-def for_padding(given: dict[str, Any], padding: Tensor) -> dict[str, Any]:
-    """The arguments to change in a padded call of the model. Its blocks are given only the softmax
-    layers' mask, and its own positions would count the padding."""
-    mask = given["attention_mask"]
-    if given.get("position_ids") is not None or not isinstance(mask, Tensor):
-        return {PADDING: padding}
-    positions = ((mask != 0).cumsum(1) - 1).clamp(min=0)[:, -padding.size(1) :]
-    return {PADDING: padding, "position_ids": positions.to(padding.device)}
 
 
 def number_blocks(model: Any) -> None:

@@ -1,0 +1,109 @@
+"""Reads a model's call however it is entered.
+
+A forward pre-hook reads the call. Wrappers such as PEFT's call ``forward`` directly and skip hooks,
+so the model also gets a subclass, under the same name, whose ``forward`` runs the hook if it has
+not run. The hook stays for a ``forward`` that another package puts on the instance.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linattn._core.checks import may_be_any
+from linattn._pickles import pickled
+
+from .arguments import Arguments, add_hook
+from .layout import LAYOUT, Layout
+
+
+def add_entry(model: Any, hook: Callable[..., Arguments]) -> None:
+    """Run ``hook`` before each call. It adds ``LAYOUT``, and skips a call that has it already."""
+    original: type = type(model)
+    if not hasattr(original, "_linattn_original"):
+        become(model, _subclass(original))
+    model._linattn_hook = hook
+    add_hook(model, hook)
+
+
+def entering(owner: Any, forward: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """The ``forward`` for a subclass of ``owner``, around the given one or else the inherited."""
+    kinds = [x.kind for x in inspect.signature(owner.forward).parameters.values()]
+    takes_keywords = inspect.Parameter.VAR_KEYWORD in kinds
+
+    @functools.wraps(owner.forward)
+    def enter(model: Any, *args: Any, **kwargs: Any) -> Any:
+        hook = getattr(model, "_linattn_hook", None)
+        if hook is not None:
+            args, kwargs = hook(model, args, kwargs)
+        layout = None if hook is None else kwargs.get(LAYOUT)
+        if layout and not takes_keywords and layout.documents is None:
+            del kwargs[LAYOUT]  # its layers then read the mask themselves
+        output = (forward or owner.forward)(model, *args, **kwargs)
+        return output if layout is None else _finish(output, layout)
+
+    return enter
+
+
+def same_name_subclass(
+    original: type, bases: tuple[type, ...], empty: Callable[[type], Any], **members: Any
+) -> type:
+    """A stand-in for ``original``. A pickle makes an instance of it with ``empty(original)``."""
+
+    def reduce(module: Any, _protocol: int) -> Any:
+        return empty, (original,), module.__getstate__()
+
+    members |= {"__reduce_ex__": reduce, "_linattn_original": original}
+    members["__module__"] = original.__module__  # transformers looks for the model's file there
+    return type(original.__name__, bases, members)
+
+
+def become(module: Any, subclass: type) -> None:
+    """Give the module the subclass, also where a ``device_map``'s hook holds on to its forward."""
+    inherited, module.__class__ = type(module).forward, subclass
+    for name in ("_old_forward", "forward"):  # the second is left when that hook is removed
+        if getattr(vars(module).get(name), "__func__", None) is inherited:
+            del vars(module)[name]
+            if name == "_old_forward":
+                module._old_forward = MethodType(type(module).forward, module)
+
+
+@pickled
+def empty_model(original: type) -> Any:
+    """What a pickle fills with the state of a model that has an entry."""
+    return object.__new__(_subclass(original))
+
+
+@functools.cache
+def _subclass(original: type) -> type:
+    return same_name_subclass(original, (original,), empty_model, forward=entering(original))
+
+
+def _finish(output: Any, layout: Layout) -> Any:
+    """The output with its first part, the hidden states, as the layout needs them."""
+    padding, is_refused = layout.padding, layout.is_refused
+    ends_in_padding = padding is not None and padding.size(1) > 1 and may_be_any(padding[:, -1])
+    if not (ends_in_padding or is_refused is not None):
+        return output
+    if not isinstance(output, tuple) and getattr(output, "last_hidden_state", None) is None:
+        return output  # a user's own model, which may return anything
+    hidden = output[0]
+    if padding is not None and ends_in_padding and hidden.shape[:2] == padding.shape:
+        hidden = _end_with_the_last_token(hidden, padding.to(hidden.device))
+    if is_refused is not None:
+        hidden = hidden.masked_fill(is_refused.to(hidden.device), torch.nan)
+    if isinstance(output, tuple):
+        return hidden, *output[1:]
+    output["last_hidden_state"] = hidden
+    return output
+
+
+def _end_with_the_last_token(hidden: Tensor, padding: Tensor) -> Tensor:
+    """``generate`` chooses each row's next token from the last column, even if that is padding."""
+    last = (~padding).cumsum(1).argmax(1)
+    rows = torch.arange(hidden.size(0), device=hidden.device)
+    return torch.cat([hidden[:, :-1], hidden[rows, last].unsqueeze(1)], 1)
