@@ -67,6 +67,11 @@ def is_fake(x: Tensor) -> bool:
     return isinstance(x, torch._subclasses.FakeTensor)
 
 
+def is_sharded(x: Tensor) -> bool:
+    """Whether x is a ``DTensor``, or a parameter that the first FSDP has flattened."""
+    return hasattr(x, "placements") or getattr(x, "_fsdp_flattened", False)
+
+
 def is_tracing() -> bool:
     """Whether ``torch.jit.trace`` is recording. Later versions of torch have no such tracer."""
     return getattr(torch._C, "_is_tracing", bool)()

@@ -34,10 +34,10 @@ def linear_attention(
     for T. The shares may have any lengths, 0 included; all else must be the same on every rank of
     ``group``.
 
-    The ranks first compare their shapes and options. Then each sums its own state, they gather
-    those sums, and all read side by side. The backward pass gathers too, so either all ranks run it
-    or none. With ``beta``, each rank's sum comes with the K by K matrix by which its tokens
-    multiply the state before them.
+    The ranks first compare their shapes, options and shared weights. Then each sums its own state,
+    they gather those sums, and all read side by side. The backward pass gathers too, so either all
+    ranks run it or none. With ``beta``, each rank's sum comes with the K by K matrix by which
+    its tokens multiply the state before them.
 
     Raises:
         ValueError: on every rank if they disagree, and on the others if one refuses its arguments.

@@ -120,6 +120,7 @@ def check_disagreement(rank, ranks):
     for message, changes in {
         "must have key's length": {"query": x[:, :, :3]},
         "value must be on query's device": {"value": x.to("meta")},
+        "value must be a tensor, got list": {"value": [1.0]},
         "needs normalize=False": {"beta": x[..., 0]},
         "scale is a constant, but got a tensor": {"scale": torch.nn.Parameter(torch.ones(()))},
         "eps is a constant, but got a tensor": {"eps": torch.nn.Parameter(torch.ones(()))},
@@ -131,6 +132,15 @@ def check_disagreement(rank, ranks):
         linattn.distributed.linear_attention(
             **same, normalize=False, beta=x[..., 0] if rank else None
         )
+    torch.manual_seed(0)
+    phi, decay = RandomFeatures(8, 8), -torch.tensor([1.0, 2.0])
+    same |= {"feature_map": phi, "log_decay": decay}
+    for message, changes in {
+        "weights and the kind of feature_map": {"feature_map": RandomFeatures(8, 8)},
+        "constant values and .* of log_decay": {"log_decay": decay.flip(0)},
+    }.items():
+        with pytest.raises(ValueError, match=f"{message} must be the same on every rank"):
+            attend(changes)
     assert_within(attend({"scale": 1.0}), x, BOUNDS[F32])
     assert linattn.distributed.linear_attention(*[x.to("meta")] * 3).is_meta
 
@@ -143,6 +153,10 @@ def check_compiled(rank):
         inputs = tokens((2, 2, length + rank, 8), "cpu")
         expected = linattn.distributed.linear_attention(*inputs, is_causal=True)
         assert torch.equal(attend(*inputs, is_causal=True), expected)
+    torch.manual_seed(0)
+    shared = {"feature_map": RandomFeatures(8, 8), "log_decay": -torch.rand(2), "is_causal": True}
+    expected = linattn.distributed.linear_attention(*inputs, **shared)
+    assert torch.equal(attend(*inputs, **shared), expected)
     delta = gates("delta+token", inputs) | {"is_causal": True}
     expected = linattn.distributed.linear_attention(*inputs, **delta)
     assert torch.equal(attend(*inputs, **delta), expected)
