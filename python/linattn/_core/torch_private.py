@@ -97,6 +97,11 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._forward_pre_hooks
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a hook of the module's own sees its output."""
+    return bool(module._forward_hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call of the module, or its backward pass, runs hooks of the module's own."""
     return bool(

@@ -160,7 +160,7 @@ def check_compiled(rank):
     delta = gates("delta+token", inputs) | {"is_causal": True}
     expected = linattn.distributed.linear_attention(*inputs, **delta)
     assert torch.equal(attend(*inputs, **delta), expected)
-    with pytest.raises(RuntimeError, match="all ranks must have the same options"):
+    with pytest.raises(ValueError, match="all ranks must have the same options"):
         attend(*tokens((2 + rank, 2, 4, 8), "cpu"), is_causal=True)
 
 

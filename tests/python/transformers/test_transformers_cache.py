@@ -20,6 +20,8 @@ from tiny_models import (
     generated,
     left_padded,
     make_pair,
+    our_calls,
+    packed,
     tokens,
 )
 
@@ -301,3 +303,18 @@ def test_the_caches_older_names(name):
     with pytest.raises(ValueError, match="the cache already holds tokens"):
         ours.base_model(ids[:, 3:], seq_idx=torch.tensor([[0, 1, 1]]), **options)
     assert_within(ours(ids[:, 3:], **options).logits, theirs(ids).logits[:, 3:], 1e-5)
+
+
+@pytest.mark.parametrize("in_the_config", [False, True])
+def test_minimax_makes_states_of_documents_only_if_they_are_reported(in_the_config):
+    model, untouched = make_pair("minimax", attn_implementation="eager")
+    batch, expected = packed(untouched, [[4, 3]], "position_ids")
+    results = []
+    calls = our_calls(lambda: results.append(model(**batch, use_cache=False)))
+    assert calls == {"linear_attention"}
+    assert_within(results[0].logits, expected, 1e-5)
+    model.config.output_attentions = in_the_config
+    options = {} if in_the_config else {"output_attentions": True}
+    reported = model(**batch, use_cache=False, **options).attentions[1]
+    alone = untouched(batch["input_ids"][:, 4:], output_attentions=True).attentions[1]
+    assert_within(reported, alone, 1e-5)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.dtypes import scan_precision, state_dtype
+from linattn._core.torch_private import has_forward_hooks
 from linattn.models._attend import attend, attend_step
 
 from ..._calls.caches import find_cache
@@ -32,6 +33,8 @@ def lightning_attention(
     state: Any = None if cache is None else cache.get_linear_cache(layer.layer_idx)
     # With output_attentions the caller holds the state too, so a step must not overwrite it.
     is_cache_only = state is not None and not options.get("output_attentions")
+    # A state for each packed document is made only for a cache, or for the hook that reports it.
+    is_wanted = call.documents is None or cache is not None or has_forward_hooks(layer)
     with context:
         if is_cache_only and call.can_step(v, state):
             out = attend_step(
@@ -39,7 +42,12 @@ def lightning_attention(
             )
         else:
             recurrence = partial(
-                attend, g=g, state=call.start(state), returns_state=True, scale=1.0, cu_seqlens=None
+                attend,
+                g=g,
+                state=call.start(state),
+                returns_state=is_wanted,
+                scale=1.0,
+                cu_seqlens=None,
             )
             out, state = call.run(recurrence, q, k, v)
     if cache is not None:
