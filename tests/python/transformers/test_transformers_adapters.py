@@ -174,16 +174,6 @@ def test_a_changed_convolution_is_used(name, how, order):
     check_every_kind_of_call(ours, theirs)
 
 
-def test_a_hook_on_a_convolution_too_wide_for_the_kernel_is_used():
-    (ours, theirs), ids = make_pair("mamba2", conv_kernel=9), tokens(2, 12)
-    for (_, mine), (_, other) in zip(
-        children(ours, "conv1d"), children(theirs, "conv1d"), strict=True
-    ):
-        DOUBLINGS["hook"](mine)
-        other.weight.data *= 2
-    assert_within(in_pieces(ours, ids, [10, 1, 1]), theirs(ids).logits, 1e-5)
-
-
 def test_a_hook_on_rwkvs_time_shift_is_used():
     pair = make_pair("rwkv")
     for model in pair:

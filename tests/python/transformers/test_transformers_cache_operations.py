@@ -226,6 +226,7 @@ LINEAR, FULL = "linear_attention", "full_attention"
         ("minimax", {"layer_types": [LINEAR, LINEAR, FULL]}),
         ("minimax", {"layer_types": [LINEAR, FULL, LINEAR], "sliding_window": 3}),
         ("minimax", {"layer_types": [LINEAR] * 3}),
+        ("bamba", {}),  # untouched, its positions start at 0 in every call
         ("recurrent_gemma", {}),
         ("recurrent_gemma", {"block_types": ["attention", "recurrent"], "lru_width": 16}),
         ("recurrent_gemma", {"conv1d_width": 1}),
