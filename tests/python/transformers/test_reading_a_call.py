@@ -10,8 +10,10 @@ from contract import assert_within
 from random_batches import FORMS, Batch
 from test_each_alone import model_and_reference
 from test_linearize import converted
-from tiny_models import Stream, generated, make_pair, tokens
+from tiny_models import Stream, generated, make_model, make_pair, tokens
 from torch.nn.attention.flex_attention import create_block_mask
+
+from linattn.integrations.transformers import accelerate
 
 KINDS = ["mamba", "qwen3_5_text", "linearized gpt2 0"]
 each_kind = pytest.mark.parametrize("name", KINDS)
@@ -170,6 +172,16 @@ def test_the_backbones_forward(name):
         hidden = twin.base_model.forward(batch.ids, position_ids=batch.positions)[0]
         assert_alone(twin.get_output_embeddings()(hidden), batch, reference)
         assert type(twin.base_model).__name__ == type(reference.base_model).__name__
+
+
+@pytest.mark.parametrize("name", ["mamba", "falcon_mamba", "rwkv", "qwen3_5_text"])
+def test_a_head_on_a_backbone_that_was_accelerated_alone(name):
+    reference, batch = make_model(name), Batch.of(*PACKED)
+    model, before = copy.deepcopy(reference), reference(batch.ids).logits
+    accelerate(model.base_model)
+    for form in FORMS:
+        assert_alone(model(batch.ids, **batch.marks(form)).logits, batch, reference, form)
+    assert torch.equal(reference(batch.ids).logits, before)
 
 
 def test_a_forward_that_another_package_puts_on_the_instance():

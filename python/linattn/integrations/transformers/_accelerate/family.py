@@ -47,5 +47,7 @@ class Family(NamedTuple):
     read_directly: Mapping[str, str] = {}
     # For a module that passes no keywords on, the argument in which ``relay`` carries them.
     carriers: Mapping[str, str] = {}
+    # For a backbone, the class with a head that passes no keywords on to it.
+    heads: Mapping[str, str] = {}
     # Further methods for a class that gets a subclass, by their names.
     methods: Mapping[str, Mapping[str, Callable[..., Any]]] = {}

@@ -7,6 +7,7 @@ as PEFT's call a model's ``forward`` directly, and the marks would be lost witho
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -74,11 +75,30 @@ def _base_name(module: nn.Module) -> str | None:
 @functools.cache
 def _subclass(original: type) -> type:
     base = _base(original)
+    if base.__name__ in TABLE.heads:
+        _relay_to_our_backbones(getattr(sys.modules[base.__module__], TABLE.heads[base.__name__]))
     if _inherits_forward(original):
         members = {"forward": _forward(base), **TABLE.methods.get(base.__name__, {})}
         return same_name_subclass(original, (original,), empty_subclass, **members)
     # Ours comes after the user's class, whose forward reaches it through super().
     return same_name_subclass(original, (original, _subclass(base)), empty_subclass)
+
+
+@functools.cache
+def _relay_to_our_backbones(head: Any) -> None:
+    """Let a head that ``accelerate`` was not given pass the marks to a backbone that it was given.
+
+    A backbone cannot reach its head, so this changes the head's class. Other models run as before.
+    """
+    forward = head.forward
+    relay = relaying(forward, TABLE.carriers[head.__name__])
+
+    @functools.wraps(forward)
+    def choose(model: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = [hasattr(type(x), "_linattn_original") for x in (model, model.base_model)]
+        return (relay if is_ours == [False, True] else forward)(model, *args, **kwargs)
+
+    head.forward = choose
 
 
 def _forward(base: Any) -> Callable[..., Any]:

@@ -96,4 +96,5 @@ FAMILY = Family(
         "FalconMambaModel": "attention_mask",
         "JambaMambaDecoderLayer": "attention_mask",
     },
+    heads={"MambaModel": "MambaForCausalLM", "FalconMambaModel": "FalconMambaForCausalLM"},
 )

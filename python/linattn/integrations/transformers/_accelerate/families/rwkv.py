@@ -121,5 +121,6 @@ FAMILY = Family(
     bypassed={"RwkvSelfAttention": "extract_key_value"},
     # These two drop the mask as well as the keywords.
     carriers={"RwkvForCausalLM": "output_attentions", "RwkvModel": "output_attentions"},
+    heads={"RwkvModel": "RwkvForCausalLM"},
     methods={"RwkvForCausalLM": {"_reorder_cache": reorder_state}},
 )
