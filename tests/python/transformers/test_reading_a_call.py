@@ -153,8 +153,8 @@ def test_a_sliding_window_refuses_only_padding_that_pushes_a_key_out(name):
 
 
 def test_a_convolution_left_alone_refuses_padding_between_tokens():
-    model = make_pair("mamba2", conv_kernel=9)[0]
-    with pytest.raises(ValueError, match=r"cannot skip padding .*conv1d is wider than 8"):
+    model = make_pair("qwen4_exp_text")[0]
+    with pytest.raises(ValueError, match=r"cannot skip padding .*conv1d is dilated"):
         model(tokens(1, 3), attention_mask=torch.tensor([[1, 0, 1]]))
 
 
