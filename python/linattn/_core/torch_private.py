@@ -74,7 +74,7 @@ def is_sharded(x: Tensor) -> bool:
 
 def is_tracing() -> bool:
     """Whether ``torch.jit.trace`` is recording. Later versions of torch have no such tracer."""
-    return getattr(torch._C, "_is_tracing", bool)()
+    return not torch.compiler.is_compiling() and getattr(torch._C, "_is_tracing", bool)()
 
 
 def schema(op: Any) -> Any:

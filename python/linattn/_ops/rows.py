@@ -1,6 +1,7 @@
 """Reading and writing the rows of a state. Every field of a state has one row per sequence."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from linattn._core.checks import has_values
 from linattn._core.in_place import check_writable
-from linattn._core.torch_private import base_of
+from linattn._core.torch_private import base_of, is_tracing
 
 Indices = Tensor | Sequence[int] | int | slice
 
@@ -18,14 +19,15 @@ _USE_NONZERO = "; for a mask of rows, pass mask.nonzero()[:, 0]"
 
 def row_selector(state: Any, indices: Indices) -> Callable[[Tensor], Tensor]:
     """A function that copies these rows of a field of ``state``. It never waits for a GPU."""
-    count = min(x.size(0) for x in state)
+    count = state[0].size(0)
     rows = _as_tensor(indices, count)
-    is_readable = isinstance(indices, Tensor) and ((rows.is_cpu and has_values(rows)) or count == 0)
-    if is_readable:
+    is_checked = not isinstance(indices, Tensor)
+    if not (is_checked or is_tracing()) and ((rows.is_cpu and has_values(rows)) or count == 0):
         _check_range(rows.tolist(), count)
-    if is_readable or not isinstance(indices, Tensor):
+        is_checked = True
+    if is_checked:
         return lambda x: x.index_select(0, rows.to(x.device))
-    nearest = rows.clamp(0, count - 1)
+    nearest = rows.clamp(min=0).clamp(max=count - 1)
 
     def select(x: Tensor) -> Tensor:
         chosen = x.index_select(0, nearest.to(x.device))
@@ -102,7 +104,7 @@ def _as_tensor(indices: Indices, count: int) -> Tensor:
         is_many = isinstance(indices, Iterable) and getattr(indices, "ndim", 1) > 0
         rows: Any = indices if is_many else [indices]
         numbers = [_row_number(row) for row in rows]
-        _check_range(numbers, count)
+        _check_range(numbers, sys.maxsize if is_tracing() else count)  # a traced size is a tensor
         return torch.tensor(numbers, dtype=torch.int64, device="cpu")
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(

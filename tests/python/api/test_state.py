@@ -183,6 +183,17 @@ def test_a_bad_index_that_cannot_be_read_selects_nan(device, kind):
         assert x[::2].isnan().all() == x.is_floating_point()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_a_traced_selection_fits_other_pools():
+    def select(kv, z, rows):
+        return linattn.State(kv, z).select(rows).kv
+
+    traced = torch.jit.trace(select, (*random_state("linear", 2), torch.tensor([1])))
+    pool = random_state("linear", 5)
+    assert torch.equal(traced(*pool, torch.tensor([4, 0])), pool.kv[[4, 0]])
+
+
 @pytest.mark.parametrize("kind", EMPTY)
 def test_a_pool_can_be_assigned_its_own_rows(kind):
     pool = random_state(kind, 3)
