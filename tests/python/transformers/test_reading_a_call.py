@@ -123,6 +123,16 @@ def test_a_mask_must_agree_with_the_cached_padding_of_its_row(name):
         assert_within(logits[:, 0], batch.alone(reference)[[4, 8, 11]], 1e-5)
 
 
+def test_an_assistant_may_draft_the_padding_id():
+    (assistant, model), ids = make_pair("qwen3_5_text"), tokens(1, 8)
+    assistant.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=3)
+    options = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    expected = generated(model, 8, **options)
+    for x in (model, assistant):
+        x.generation_config.pad_token_id = int(expected[0].argmax())
+    assert_within(generated(model, 8, **options, assistant_model=assistant), expected, 1e-5)
+
+
 def test_without_softmax_layers_a_step_needs_no_mask():
     model, batch = converted("gpt2"), Batch.of("00111", "11111")
     cache = model(batch.ids[:, :4], attention_mask=batch.numbers[:, :4]).cache

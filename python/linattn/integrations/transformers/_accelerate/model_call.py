@@ -44,7 +44,8 @@ def prepare_accelerated_model(
     is_replayed = may_be_replayed(tokens, cache)
     history = EMPTY
     if holds_tokens(cache, model._linattn_layer_idx):
-        history = read_history(cache, tokens, is_replayed)
+        records = records_past(cache, model._linattn_layer_idx)
+        history = read_history(cache, tokens, is_replayed, records)
     obstacle = partial(_obstacle, model, given)
     layout, changes = read_call(given, tokens, traits, history, Refusals(is_replayed), obstacle)
     is_mapped = layout.padding is not None and is_vmapped(layout.padding)

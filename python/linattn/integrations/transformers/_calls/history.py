@@ -31,8 +31,13 @@ class History(NamedTuple):
 EMPTY = History(0, is_exact=True)
 
 
-def read_history(cache: Any, tokens: Tensor, is_replayed: bool) -> History:
-    """The history of a cache that holds tokens, for a call on ``[B, T, ...]`` tokens."""
+def read_history(
+    cache: Any, tokens: Tensor, is_replayed: bool = False, records: bool = False
+) -> History:
+    """The history of a cache that holds tokens, for a call on ``[B, T, ...]`` tokens.
+
+    ``records`` says that the cache records its past.
+    """
     note = getattr(_holder(cache), "_linattn_history", None)
     # A cache that 0.2.0 stored has only its flaw.
     noted = History(**note) if note else History(None, flaw=getattr(cache, "_linattn_flaw", None))
@@ -44,6 +49,8 @@ def read_history(cache: Any, tokens: Tensor, is_replayed: bool) -> History:
         for x in (noted.pads, noted.seq_idx, noted.is_flawed)
     )
     is_exact = noted.is_exact and isinstance(length, int) and length == noted.length
+    # An assistant's cache records its past, and generate masks a padding id that it has drafted.
+    is_exact = is_exact and not records
     if any(x is not None and x.size(0) != tokens.size(0) for x in (pads, seq_idx)):
         # The caller has selected rows in the cache's tensors.
         pads = None if pads is None else pads.max().expand(tokens.size(0), 1)

@@ -49,7 +49,7 @@ def prepare_linearized_model(
     if cache is not None:
         caches.check(cache, model.config, tokens.size(0))
         if cache.get_seq_length() > 0:
-            history = read_history(cache, tokens, is_replayed=False)
+            history = read_history(cache, tokens)
     refusals = Refusals(is_replayed=False)
     layout, changes = read_call(given, tokens, _traits(model), history, refusals, lambda _: None)
     if cache is None and not model.config.linattn["layers"] and uses_cache(model, given):
