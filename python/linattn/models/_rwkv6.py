@@ -48,9 +48,10 @@ def rwkv6(
     # sequence reads the initial state instead. Empty sequences point at a spare last row.
     batch, length = r.shape[:2]
     spare = batch * length
-    offsets = (
-        torch.arange(batch + 1, device=r.device) * length if cu_seqlens is None else cu_seqlens
-    )
+    offsets = cu_seqlens
+    if offsets is None:  # a batch without tokens or a state may be of any size
+        sequences = 0 if length == 0 and initial_state is None else batch
+        offsets = torch.arange(sequences + 1, device=r.device) * length
     # The clamp keeps bad offsets in bounds until the operator reports them.
     firsts = torch.where(offsets[1:] > offsets[:-1], offsets[:-1], spare).long().clamp(0, spare)
     rows = pad(r.flatten(0, 1), (0, 0, 0, 0, 0, 1))

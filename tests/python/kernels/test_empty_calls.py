@@ -5,6 +5,8 @@ import torch
 from descriptions import ATTENTION, CONV, GATED_SCAN, OPERATORS, RWKV4, SELECTIVE_SCAN, WINDOW
 from descriptions.arguments import as_leaves, floating, parts, without
 
+from linattn import models
+
 pytestmark = pytest.mark.usefixtures("fresh_memory_holds_nan")
 
 HUGE = 2**40
@@ -42,6 +44,24 @@ def test_no_tokens(device, op, shape):
 def test_no_tokens_under_attentions_options(device, options):
     inputs = ATTENTION.draw(device, (1, 1), rule=options.get("rule", "plain"))
     check_is_empty(ATTENTION, resized(ATTENTION, inputs | without(options, "rule"), HUGE, 0))
+
+
+@pytest.mark.parametrize("shape", [(HUGE, 0), (0, HUGE)], ids=["no tokens", "no sequences"])
+def test_no_tokens_in_the_named_models(device, shape):
+    x, gate, weight = (
+        torch.zeros(size, device=device, requires_grad=True)
+        for size in ((*shape, 2, 4), (*shape, 2), (2, 4))
+    )
+    for out in (
+        models.retention(x, x, x)[0],
+        models.gla(x, x, x, x)[0],
+        models.kda(x, x, x, x, gate)[0],
+        models.rwkv6(x, x, x, x, weight)[0],
+        models.ssd(x, gate, weight[:, 0], x, x, D=weight),
+    ):
+        assert out.shape == x.shape
+        out.sum().backward()
+    assert not weight.grad.any()
 
 
 @pytest.mark.parametrize("op", [CONV, GATED_SCAN, RWKV4], ids=lambda op: op.name)
