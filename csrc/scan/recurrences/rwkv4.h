@@ -50,10 +50,11 @@ struct Rwkv4 : Algebra<Column> {
     Lanes log_decay{};
     T elapsed = 0;
     column.each([&](int i) LINATTN_LAMBDA {
-      if constexpr (kStores) y[i] = Mean(state, k[i], v[i], u).y;
-      const Token token(state.m, w, k[i]);
-      state = token.advance(column.kept(i), state, v[i]);
-      own = token.advance(column.kept(i), own, v[i]);
+      const Past past(state, k[i]);
+      if constexpr (kStores) y[i] = Mean(past, v[i], u).y;
+      const Merge token(past.lead + w);
+      own = advance(column.kept(i), token, own, w, k[i], v[i]);
+      state = advance(column.kept(i), token, state, w, k[i], v[i]);
       log_decay += column.kept(i) ? token.log_decay : Lanes{};
       elapsed += column.kept(i) ? 1 : 0;
     });
@@ -71,11 +72,11 @@ struct Rwkv4 : Algebra<Column> {
     bound_keys(column, k);
     const Lanes w = column.rate(0);
     const Lanes u = column.bias();
-    State before[Column::kChunk];
+    Past before[Column::kChunk];
     State state = get_state(column, checkpoint);
     column.each([&](int i) LINATTN_LAMBDA {
-      before[i] = state;
-      state = Token(state.m, w, k[i]).advance(column.kept(i), state, v[i]);
+      before[i] = Past(state, k[i]);
+      state = advance(column.kept(i), Merge(before[i].lead + w), state, w, k[i], v[i]);
     });
 
     // The final state, or the one that starts the next segment, has an m of its own.
@@ -91,9 +92,9 @@ struct Rwkv4 : Algebra<Column> {
     Lanes dw{};
     Lanes du{};
     column.each_reversed([&](int i) LINATTN_LAMBDA {
-      const State& past = before[i];
-      const Mean mean(past, k[i], v[i], u);
-      const Token token(past.m, w, k[i]);
+      const Past& past = before[i];
+      const Mean mean(past, v[i], u);
+      const Merge token(past.lead + w);
       const Lanes d_bonus = dy[i] * mean.own * mean.past * (v[i] * past.d - past.n);
       const Lanes still_passes = token.lead > 0 ? passes : Lanes{};
       dv[i] = dy[i] * mean.own + token.weight * dn;
@@ -110,7 +111,8 @@ struct Rwkv4 : Algebra<Column> {
       log_decay += token.log_decay;
     });
     const Decay decay = Column::decay(log_decay);
-    set_state(column, gradient, {decay(later.n, own_dn), decay(later.d, own_dd), before[0].m});
+    set_state(column, gradient,
+              {decay(later.n, own_dn), decay(later.d, own_dd), get_state(column, checkpoint).m});
     column.set(gradient, kGradM, dm * passes);
     column.set(gradient, kPasses, column.get(gradient, kPasses) * passes);
     if constexpr (kStores) {
@@ -124,12 +126,13 @@ struct Rwkv4 : Algebra<Column> {
   // Takes a state across a segment.
   LINATTN_COLUMN static void join(Lanes (&state)[kCellPlanes], const Lanes (&summary)[kCellPlanes],
                                   Lanes elapsed, Lanes w) {
-    const Merge merge(exponent_of(state), elapsed * w, exponent_of(summary));
+    const Merge merge(exponent_of(state).above(exponent_of(summary), elapsed * w));
+    const Exponent m = merge.larger(exponent_of(state).plus(elapsed * w), exponent_of(summary));
     const Decay decay = Column::decay(merge.log_decay);
     state[kN] = elapsed > 0 ? decay(state[kN], merge.weight * summary[kN]) : state[kN];
     state[kD] = elapsed > 0 ? decay(state[kD], merge.weight * summary[kD]) : state[kD];
-    state[kM] = elapsed > 0 ? merge.m.rounded : state[kM];
-    state[kRemainder] = elapsed > 0 ? merge.m.remainder : state[kRemainder];
+    state[kM] = elapsed > 0 ? m.rounded : state[kM];
+    state[kRemainder] = elapsed > 0 ? m.remainder : state[kRemainder];
   }
 
   // Takes a gradient back across a segment.
@@ -200,31 +203,30 @@ struct Rwkv4 : Algebra<Column> {
     Exponent m;
   };
 
-  // The factors of two sums whose exponents are earlier + fall and later, and their new one, m.
-  struct Merge {
-    Lanes lead, log_decay, decay, weight;
-    Exponent m;
+  // The state before a token. `lead` is how far its m is above the token's key.
+  struct Past {
+    Lanes n, d, lead;
 
-    LINATTN_COLUMN Merge(const Exponent& earlier, Lanes fall, const Exponent& later)
-        : lead(earlier.above(later, fall)), log_decay(lead > 0 ? Lanes{} : lead) {
-      const Lanes lesser_weight = Column::exp(-Base::absolute(lead));
-      const Exponent fallen = earlier.plus(fall);
-      decay = lead > 0 ? Base::all(1) : lesser_weight;
-      weight = lead > 0 ? lesser_weight : Base::all(1);
-      m = {lead > 0 ? fallen.rounded : later.rounded,
-           lead > 0 ? fallen.remainder : later.remainder};
-    }
+    Past() = default;
+    LINATTN_COLUMN Past(const State& state, Lanes k)
+        : n(state.n), d(state.d), lead(state.m.above({k, Lanes{}})) {}
   };
 
-  struct Token : Merge {
-    LINATTN_COLUMN Token(const Exponent& earlier, Lanes w, Lanes k)
-        : Merge(earlier, w, {k, Lanes{}}) {}
+  // The factors that bring two sums to the larger of their exponents: `decay` for the earlier sum,
+  // whose exponent is `lead` above the other's, and `weight` for the later.
+  struct Merge {
+    Lanes lead, log_decay, decay, weight;
 
-    LINATTN_COLUMN State advance(bool kept, const State& state, Lanes v) const {
-      return {
-          kept ? this->decay * state.n + this->weight * v : state.n,
-          kept ? this->decay * state.d + this->weight : state.d,
-          {kept ? this->m.rounded : state.m.rounded, kept ? this->m.remainder : state.m.remainder}};
+    LINATTN_COLUMN explicit Merge(Lanes earlier_lead)
+        : lead(earlier_lead), log_decay(lead > 0 ? Lanes{} : lead) {
+      const Lanes smaller = Column::exp(-Base::absolute(lead));
+      decay = lead > 0 ? Base::all(1) : smaller;
+      weight = lead > 0 ? smaller : Base::all(1);
+    }
+
+    LINATTN_COLUMN Exponent larger(const Exponent& earlier, const Exponent& later) const {
+      return {lead > 0 ? earlier.rounded : later.rounded,
+              lead > 0 ? earlier.remainder : later.remainder};
     }
   };
 
@@ -232,14 +234,23 @@ struct Rwkv4 : Algebra<Column> {
   struct Mean {
     Lanes past, own, y;
 
-    LINATTN_COLUMN Mean(const State& state, Lanes k, Lanes v, Lanes u) {
-      const Merge merge(state.m, -u, {k, Lanes{}});
+    LINATTN_COLUMN Mean(const Past& state, Lanes v, Lanes u) {
+      const Merge merge(state.lead - u);
       const Lanes scale = Column::reciprocal(merge.decay * state.d + merge.weight);
       past = merge.decay * scale;
       own = merge.weight * scale;
       y = past * state.n + own * v;
     }
   };
+
+  // The state after a token, or the same state if the token is not kept.
+  LINATTN_COLUMN static State advance(bool kept, const Merge& token, const State& state, Lanes w,
+                                      Lanes k, Lanes v) {
+    const Exponent m = token.larger(state.m.plus(w), {k, Lanes{}});
+    return {kept ? token.decay * state.n + token.weight * v : state.n,
+            kept ? token.decay * state.d + token.weight : state.d,
+            {kept ? m.rounded : state.m.rounded, kept ? m.remainder : state.m.remainder}};
+  }
 
   LINATTN_COLUMN static void bound_keys(const Column& column, Chunk& k) {
     column.each([&](int i) LINATTN_LAMBDA { k[i] = Base::at_least(k[i], kVeryLow<T>); });
