@@ -126,8 +126,9 @@ struct Rwkv4 : Algebra<Column> {
   // Takes a state across a segment.
   LINATTN_COLUMN static void join(Lanes (&state)[kCellPlanes], const Lanes (&summary)[kCellPlanes],
                                   Lanes elapsed, Lanes w) {
-    const Merge merge(exponent_of(state).above(exponent_of(summary), elapsed * w));
-    const Exponent m = merge.larger(exponent_of(state).plus(elapsed * w), exponent_of(summary));
+    const Exponent fallen = exponent_of(state).after(elapsed, w);
+    const Merge merge(fallen.above(exponent_of(summary)));
+    const Exponent m = merge.larger(fallen, exponent_of(summary));
     const Decay decay = Column::decay(merge.log_decay);
     state[kN] = elapsed > 0 ? decay(state[kN], merge.weight * summary[kN]) : state[kN];
     state[kD] = elapsed > 0 ? decay(state[kD], merge.weight * summary[kD]) : state[kD];
@@ -139,7 +140,7 @@ struct Rwkv4 : Algebra<Column> {
   LINATTN_COLUMN static void join(Lanes (&later)[kGradientCellPlanes],
                                   const Lanes (&summary)[kGradientCellPlanes], Lanes elapsed,
                                   Lanes w) {
-    const Lanes log_decay = exponent_of(summary).above(exponent_of(later), elapsed * w);
+    const Lanes log_decay = exponent_of(summary).after(elapsed, w).above(exponent_of(later));
     const Decay decay = Column::decay(Base::at_most(log_decay, kLargestRescale));
     later[kN] = elapsed > 0 ? decay(later[kN], summary[kN]) : later[kN];
     later[kD] = elapsed > 0 ? decay(later[kD], summary[kD]) : later[kD];
@@ -187,14 +188,29 @@ struct Rwkv4 : Algebra<Column> {
   struct Exponent {
     Lanes rounded, remainder;
 
-    // m + fall - other. The large parts are subtracted first, which is exact if they are close.
-    LINATTN_COLUMN Lanes above(const Exponent& other, Lanes fall = Lanes{}) const {
-      return ((rounded - other.rounded) + fall) + (remainder - other.remainder);
+    // m - other. The large parts are subtracted first, which is exact if they are close.
+    LINATTN_COLUMN Lanes above(const Exponent& other) const {
+      return (rounded - other.rounded) + (remainder - other.remainder);
     }
 
     LINATTN_COLUMN Exponent plus(Lanes fall) const {
       const Lanes sum = rounded + (fall + remainder);
       return {sum, ((rounded - sum) + fall) + remainder};
+    }
+
+    // m + tokens w. The product of the upper halves is exact, and the rest is too small to matter.
+    LINATTN_COLUMN Exponent after(Lanes tokens, Lanes w) const {
+      const Lanes most = upper_half(tokens);
+      const Lanes rest = most * (w - upper_half(w)) + (tokens - most) * w;
+      const Exponent sum = plus(most * upper_half(w)).plus(rest);
+      const auto is_finite = sum.remainder * 0 == 0;
+      return {is_finite ? sum.rounded : rounded + tokens * w, is_finite ? sum.remainder : Lanes{}};
+    }
+
+    // x rounded to half of its digits. The products are exact, so fusing them changes nothing.
+    LINATTN_COLUMN static Lanes upper_half(Lanes x) {
+      constexpr T kShift = sizeof(T) == 4 ? 1 << 13 : 1 << 28;
+      return (x * kShift + x) - x * kShift;
     }
   };
 
