@@ -158,7 +158,8 @@ TEST_F(Api, TheWindowIsSoftmaxAndContinuesByAStep) {
   EXPECT_TRUE(windowed_decode_step(last(query), last(key), last(value), state, 3, options)
                   .allclose(last(whole)));
   EXPECT_TRUE(state.key.equal(key.index_select(2, torch::tensor({0, 6, 7, 8}))));
-  EXPECT_THROW(windowed_decode_step(last(query), last(key), last(value), state, 4), c10::ValueError);
+  EXPECT_THROW(windowed_decode_step(last(query), last(key), last(value), state, 4),
+               c10::ValueError);
   EXPECT_THROW(windowed_attention(query, key, value, 3, {.slots = state.length}), c10::ValueError);
 }
 
