@@ -30,12 +30,12 @@ function(linattn_unity_group group folder)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
 endfunction()
 
-linattn_unity_group(machinery csrc/ops autocast.cpp autograd.cpp check.cpp describe.cpp library.cpp
-  masks.cpp run.cpp signature.cpp stack.cpp views.cpp)
+linattn_unity_group(machinery csrc/ops autocast.cpp autograd.cpp check.cpp describe.cpp indices.cpp
+  library.cpp run.cpp signature.cpp stack.cpp value_checks.cpp views.cpp)
 
 # All from a call to a back end's kernels. It registers nothing by itself, so the tests can use it
 # to register other kernels and operators.
-add_library(linattn_adapter STATIC)
+add_library(linattn_adapter STATIC csrc/ops/indices_on_cuda.cpp)
 target_link_libraries(linattn_adapter PUBLIC linattn_torch_layer)
 
 # Each folder of csrc/ops is an operator. Its cpu.cpp and cuda.cpp stay objects of their own, which a

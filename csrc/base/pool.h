@@ -11,7 +11,7 @@ struct Pool {
   Integers slots;  // [B]; without them, sequence b has row b
   std::int64_t rows = 0;
 
-  // A slot that is too large is skipped like a negative one, since those on a GPU are unchecked.
+  // A slot that is too large is skipped like a negative one, since a GPU checks only afterwards.
   LINATTN_INLINE std::int64_t row_of(std::int64_t sequence) const {
     if (!slots) return sequence;
     const std::int64_t slot = slots[sequence];

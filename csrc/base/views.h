@@ -46,7 +46,7 @@ struct Mask {
   }
 };
 
-// A vector of int32 or int64, such as cu_seqlens. Those on a GPU have not been checked.
+// A vector of int32 or int64, such as cu_seqlens.
 struct Integers {
   const void* data = nullptr;
   std::int64_t stride = 0;

@@ -36,10 +36,6 @@ struct Call {
 
   // After check(), allocates the results that this call has; for kBackward, the gradients.
   virtual void allocate_results() = 0;
-
-  // Refuses wrong offsets and slots, as the adapter would. It runs in the adapter's place if the
-  // call has nothing to compute.
-  virtual void check_indices() const {}
 };
 
 }  // namespace linattn::ops

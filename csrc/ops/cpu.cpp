@@ -6,6 +6,7 @@
 #include <exception>
 #include <mutex>
 
+#include "ops/indices.h"
 #include "ops/library.h"
 #include "ops/operators.h"
 
@@ -43,8 +44,10 @@ const Library kOperatorsAndCpuKernels("linattn", [](Library& library) {
   library.define(all);
   library.define_helpers();
   for (const Implementation<Cpu>& entry : operators<Cpu>()) {
-    library.implement(*entry.op, c10::DispatchKey::CPU,
-                      [run = entry.run](Call& call) { run(call, {torch_threads()}); });
+    library.implement(*entry.op, c10::DispatchKey::CPU, [run = entry.run](Call& call) {
+      refuse_wrong_indices(call);
+      run(call, {torch_threads()});
+    });
   }
 });
 

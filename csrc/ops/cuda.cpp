@@ -2,6 +2,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include "ops/indices.h"
 #include "ops/library.h"
 #include "ops/operators.h"
 #include "ops/signature.h"
@@ -13,7 +14,7 @@ const Library kCudaKernels("linattn", [](Library& library) {
   for (const Implementation<Cuda>& entry : operators<Cuda>()) {
     library.implement(*entry.op, c10::DispatchKey::CUDA, [entry](Call& call) {
       const c10::DeviceGuard guard(entry.op->first_tensor(call).device());
-      entry.run(call, {c10::cuda::getCurrentCUDAStream().stream()});
+      run_with_checked_indices(entry.run, call, {c10::cuda::getCurrentCUDAStream().stream()});
     });
   }
 });

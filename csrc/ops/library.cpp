@@ -6,8 +6,8 @@
 #include "ops/autocast.h"
 #include "ops/autograd.h"
 #include "ops/describe.h"
-#include "ops/masks.h"
 #include "ops/stack.h"
+#include "ops/value_checks.h"
 
 namespace linattn::ops {
 namespace {
@@ -87,7 +87,7 @@ void Library::define_helpers() {
   for (const DispatchKey key :
        {DispatchKey::CompositeImplicitAutograd, DispatchKey::FuncTorchDynamicLayerFrontMode})
     add_kernel(*library_, "_autocast", key, autocast_by_name);
-  define_mask_checks(*library_);
+  define_value_checks(*library_);
 }
 
 void Library::implement(const Operator& op, DispatchKey device, const Kernel& kernel) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "ops/check.h"
+#include "ops/indices.h"
 #include "ops/signature.h"
 #include "ops/views.h"
 
@@ -151,7 +152,7 @@ bool has_work(const Call& call) {
 // Takes the kernel's place, whose tasks could be many even so: a batch may be huge beside a length
 // of 0. The results that have elements, such as a weight's gradient, are 0.
 void run_without_work(Call& call) {
-  call.check_indices();
+  if (call.signature->op->first_tensor(call).is_cpu()) refuse_wrong_indices(call);
   for (const TensorMember& result : call.signature->results) {
     if (result(call).defined()) result(call).zero_();
   }

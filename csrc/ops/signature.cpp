@@ -74,6 +74,13 @@ std::vector<TensorMember> results_of(const Table& table, Form form) {
   return results;
 }
 
+TensorMember tensor_named(std::string_view name, const Table& table) {
+  for (const Argument& argument : table.arguments) {
+    if (argument.name == name) return std::get<TensorMember>(argument.member);
+  }
+  return {};
+}
+
 // In the order of AnyMember.
 constexpr std::array kTypeNames{"Tensor", "bool", "int",  "float",
                                 "float?", "str",  "str?", "SymInt"};
@@ -98,7 +105,10 @@ std::string Signature::schema() const {
   return text + ")";
 }
 
-Operator::Operator(Table described) : table(std::move(described)) {
+Operator::Operator(Table described)
+    : table(std::move(described)),
+      offsets(tensor_named("cu_seqlens", table)),
+      slots(tensor_named("slots", table)) {
   for (std::size_t i = 0; i < signatures.size(); ++i) {
     const auto form = static_cast<Form>(i);
     signatures[i] = {

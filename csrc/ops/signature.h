@@ -43,6 +43,8 @@ struct Operator {
 
   Table table;
   std::array<Signature, 5> signatures;
+  TensorMember offsets;  // the argument named cu_seqlens, if there is one
+  TensorMember slots;    // likewise
 };
 
 // Makes `call` one of this form, with the arguments that it holds.

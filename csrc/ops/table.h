@@ -87,6 +87,7 @@ struct Result {
 struct Table {
   std::array<const char*, 5> names;  // in the order of Form
   std::unique_ptr<Call> (*make_call)();
+  int token_dim = 1;  // of the first argument: the dimension that cu_seqlens divides
   // The first is a required tensor, whose device is the call's. Saved models bind to the schemas:
   // they may gain defaulted arguments at the end, and must not change otherwise.
   std::vector<Argument> arguments;

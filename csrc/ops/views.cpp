@@ -38,10 +38,6 @@ at::Tensor gate_rows(const at::Tensor& x) {
   return x.dim() == 3 ? x.unsqueeze(3) : x;
 }
 
-Integers view_integers(const at::Tensor& x) {
-  return {x.const_data_ptr(), x.stride(0), x.scalar_type() == at::kLong};
-}
-
 Planes planes_at(const at::Tensor& x, const void* data) {
   const std::int64_t size = x.element_size();
   const bool has_rows = x.dim() == 3;
@@ -117,35 +113,9 @@ Mask view_mask(const at::Tensor& key_padding_mask) {
           key_padding_mask.stride(1)};
 }
 
-Integers view_offsets(const at::Tensor& cu_seqlens, std::int64_t length) {
-  if (!cu_seqlens.defined()) return {};
-  const Integers offsets = view_integers(cu_seqlens);
-  if (!cu_seqlens.is_cpu()) return offsets;
-  const std::int64_t last = cu_seqlens.size(0) - 1;
-  LINATTN_REQUIRE(offsets[0] == 0, "cu_seqlens must start at 0, got ", offsets[0]);
-  for (std::int64_t n = 1; n <= last; ++n) {
-    LINATTN_REQUIRE(offsets[n] >= offsets[n - 1], "cu_seqlens must not decrease, got ", offsets[n],
-                    " after ", offsets[n - 1]);
-  }
-  LINATTN_REQUIRE(offsets[last] <= length, "cu_seqlens must end at or before the length, ", length,
-                  ", got ", offsets[last]);
-  return offsets;
-}
-
-Pool view_pool(const at::Tensor& slots, std::int64_t rows) {
-  if (!slots.defined()) return {};
-  const Pool pool{view_integers(slots), rows};
-  if (!slots.is_cpu()) return pool;
-  c10::SmallVector<std::int64_t, 64> used;
-  for (std::int64_t b = 0; b < slots.size(0); ++b) {
-    const std::int64_t slot = pool.slots[b];
-    LINATTN_REQUIRE(slot < rows, "slots must be below the state's ", rows, " rows, got ", slot);
-    if (slot >= 0) used.push_back(slot);
-  }
-  std::ranges::sort(used);
-  const auto* repeated = std::ranges::adjacent_find(used);
-  LINATTN_REQUIRE(repeated == used.end(), "slots must not repeat, got ", *repeated, " twice");
-  return pool;
+Integers view_integers(const at::Tensor& x) {
+  if (!x.defined()) return {};
+  return {x.const_data_ptr(), x.stride(0), x.scalar_type() == at::kLong};
 }
 
 Rows Views::rows_of(const at::Tensor& x, const void* data) const {

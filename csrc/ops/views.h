@@ -32,11 +32,8 @@ Planes written_planes(const at::Tensor& x);
 
 Mask view_mask(const at::Tensor& key_padding_mask);
 
-// Refuses offsets on the CPU that do not run from 0 up to at most `length`.
-Integers view_offsets(const at::Tensor& cu_seqlens, std::int64_t length);
-
-// Refuses slots on the CPU that repeat, or are not below the state's `rows`.
-Pool view_pool(const at::Tensor& slots, std::int64_t rows);
+// x is cu_seqlens or slots, whose contents indices.h checks. An undefined one gives an absent view.
+Integers view_integers(const at::Tensor& x);
 
 // Makes the Rows of one call, and owns the copies and scratch that they point to. A tensor is
 // [batch, heads, rows, columns] or [batch, heads, columns]; an undefined one gives an absent view.

@@ -189,7 +189,7 @@ TEST_P(Contract, StatesWithValuesFirst) {
   }
 }
 
-// Slots on a GPU are not checked.
+// Slots on a GPU are checked only after the step.
 TEST_P(Contract, AStepSkipsSlotsOutsideThePool) {
   const Case of{.batch = 3, .length = 1};
   Inputs inputs(of);
@@ -341,12 +341,12 @@ TEST_P(Contract, RepeatsToTheBit) {
   }
 }
 
-// Offsets on a GPU are not checked. Wrong ones may give any result, but a sanitizer must see no
-// access outside the tensors, and the inputs must stay as they were.
+// Wrong offsets may give any result here, but a sanitizer must see no access outside the tensors,
+// and the inputs must stay as they were.
 TEST_P(Contract, WrongOffsetsStayInBounds) {
   for (const DType dtype : {kFloat32, kFloat16, kBFloat16}) {
     for (const std::vector<std::int32_t>& offsets :
-         {std::vector{-70, 1 << 30}, {2000, -1}, {0, 1 << 30, 1 << 30}}) {
+         {std::vector{-70, 1 << 30}, {2000, -1}, {0, 1 << 30, 1 << 30}, {0, 400, 200, 600}}) {
       const Case of{.dtype = dtype,
                     .heads = 1,
                     .length = 600,

@@ -219,7 +219,7 @@ TEST_P(ConvContract, PackedSequences) {
   }
 }
 
-// Neither offsets nor slots are checked on a GPU. A sanitizer must see no access out of bounds.
+// The kernels check neither offsets nor slots. A sanitizer must see no access out of bounds.
 TEST_P(ConvContract, WrongOffsetsStayInBounds) {
   for (const std::vector<std::int32_t>& offsets :
        {std::vector{-70, 1 << 30}, {2000, -1}, {0, 1 << 30, 1 << 30}, {30, 40}}) {

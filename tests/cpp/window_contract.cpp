@@ -83,7 +83,7 @@ TEST_P(WindowContract, OneToken) {
   }
 }
 
-// Neither offsets nor lengths are checked on a GPU. A sanitizer must see no access out of bounds.
+// The kernels check neither offsets nor lengths. A sanitizer must see no access out of bounds.
 TEST_P(WindowContract, WrongOffsetsAndLengthsStayInBounds) {
   for (const DType dtype : {kFloat32, kBFloat16}) {
     for (const std::int64_t held : {-5, 1 << 30}) {

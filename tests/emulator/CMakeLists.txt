@@ -67,6 +67,3 @@ target_compile_options(block_races PRIVATE -O3)
 target_link_options(block_races INTERFACE -no-pie LINKER:--wrap=memcpy,--wrap=memmove,--wrap=memset)
 linattn_extended_test(emulator_block_races backends.cpp block_races_test.cpp)
 target_link_libraries(emulator_block_races_test PRIVATE block_races emulated_thread linattn_contract)
-# With offsets that decrease, blocks may well write the same token, and the result is unspecified.
-set_tests_properties(emulator_block_races PROPERTIES
-  ENVIRONMENT "GTEST_FILTER=-Contract.WrongOffsetsStayInBounds/*")

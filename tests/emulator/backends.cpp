@@ -1,11 +1,15 @@
 // Puts the emulated CUDA back end under the contract, and tests what only a launch can get wrong.
 #include <gtest/gtest.h>
 
+#include <cmath>
+#include <numeric>
+
 #include "contract.h"
 #include "cuda/attention/backend.h"
 #include "cuda/attention/general/placement.h"
 #include "cuda/attention/tensor_core/staged/plan.h"
 #include "cuda/conv/backend.h"
+#include "cuda/indices/backend.h"
 #include "cuda/scan/backend.h"
 #include "cuda/window/backend.h"
 #include "emulator.h"
@@ -51,6 +55,60 @@ Backend emulated(const char* name, Settings card) {
   };
   return {name,      attend,   step,        convolve,     share_count,
           plan_scan, run_scan, window_pass, window_gather};
+}
+
+// Gives attention its offsets as an operator does. Wrong ones would make blocks share tokens.
+Backend screening(Backend backend) {
+  backend.attend = [attend = backend.attend](Problem problem) {
+    std::vector<std::int64_t> screened(problem.sequences + 2);
+    if (problem.offsets) {
+      cuda::indices::screen_offsets(problem.key_sequences(), screened.data(), nullptr);
+      problem.offsets = {screened.data(), 1, true};
+    }
+    attend(problem);
+  };
+  return backend;
+}
+
+cuda::indices::Target target_of(std::vector<float>& x, std::int64_t rows) {
+  const std::int64_t width = std::ssize(x) / rows;
+  return {reinterpret_cast<std::byte*>(x.data()), {rows, width, 1, 1}, {4 * width, 4}, 4};
+}
+
+TEST(Indices, OneWrongOffsetAmongManySpoilsTheResults) {
+  emulator::settings = {};
+  for (const int wrong : {-1, 0, 256, 300, 600}) {
+    std::vector<std::int32_t> offsets(601);
+    std::iota(offsets.begin(), offsets.end(), 0);
+    std::vector<std::int64_t> expected(offsets.begin(), offsets.end());
+    if (wrong >= 0) {
+      offsets[wrong] += wrong % 600 == 0 ? 1 : -2;
+      std::ranges::fill(expected, 0);
+    }
+    expected.push_back(wrong >= 0 ? 1 : 0);
+    std::vector<std::int64_t> screened(602);
+    std::vector<float> result(5000);
+    cuda::indices::screen_offsets({{offsets.data(), 1, false}, 600, 600}, screened.data(), nullptr);
+    cuda::indices::spoil_results(&screened.back(), {{target_of(result, 5)}, 1}, nullptr);
+    EXPECT_EQ(screened, expected);
+    EXPECT_EQ(std::ranges::count(result, 0.0F), wrong >= 0 ? 0 : 5000);
+  }
+}
+
+TEST(Indices, WrongSlotsSpoilTheirRowsAlone) {
+  emulator::settings = {};
+  std::vector<std::int32_t> slots(100);
+  std::iota(slots.begin(), slots.end(), 0);
+  slots[1] = slots[2] = -1;
+  slots[40] = slots[99] = 7;
+  slots[50] = 100;
+  std::vector<float> out(300);
+  std::vector<float> state(7000);
+  cuda::indices::spoil_rows({{slots.data(), 1, false}, 100}, 100, target_of(out, 100),
+                            {{target_of(state, 100)}, 1}, nullptr);
+  for (int i = 0; i < 300; ++i)
+    EXPECT_EQ(std::isnan(out[i]), i / 3 == 7 || i / 3 == 40 || i / 3 == 50 || i / 3 == 99) << i;
+  for (int i = 0; i < 7000; ++i) EXPECT_EQ(std::isnan(state[i]), i / 70 == 7) << i;
 }
 
 TEST(Launch, TheOrderOfBlocksAndWarpsChangesNoBit) {
@@ -277,10 +335,9 @@ TEST(Launch, TheConvolutionOfAModelTakesPacks) {
 }  // namespace
 
 std::vector<Backend> backends() {
-  return {emulated("h100", {}), emulated("small_card_reversed", {.reverse = true,
-                                                                 .multiprocessors = 1,
-                                                                 .shared_bytes = 99 << 10,
-                                                                 .compute_major = 8})};
+  constexpr Settings kSmall{
+      .reverse = true, .multiprocessors = 1, .shared_bytes = 99 << 10, .compute_major = 8};
+  return {screening(emulated("h100", {})), screening(emulated("small_card_reversed", kSmall))};
 }
 
 }  // namespace linattn::test

@@ -1,6 +1,7 @@
 // Once loaded, this library sends CPU tensors through the CUDA back end's adapters and its emulated
 // kernels. pytest --emulator uses it to run the Python tests on them.
 #include "emulator.h"
+#include "ops/indices.h"
 #include "ops/library.h"
 #include "ops/operators.h"
 
@@ -12,7 +13,7 @@ const Library kEmulatedKernels("linattn", [](Library& library) {
     library.implement(*entry.op, c10::DispatchKey::CPU, [run = entry.run](Call& call) {
       // Alternate calls take opposite orders, so a result that depends on the order cannot repeat.
       emulator::settings.reverse = !emulator::settings.reverse;
-      run(call, {.stream = nullptr});
+      run_with_checked_indices(run, call, {.stream = nullptr});
     });
   }
 });

@@ -31,7 +31,7 @@ Problem make_problem(const AttentionCall& call) {
 }
 
 void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
-  problem.offsets = view_offsets(call.cu_seqlens, problem.key_length);
+  problem.offsets = view_integers(call.cu_seqlens);
   problem.mask = view_mask(call.key_padding_mask);
   problem.query = views.tokens(call.query);
   problem.key = views.tokens(call.key);
@@ -44,7 +44,7 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
 
 void view_step(const AttentionCall& call, Views& views, Problem& problem) {
   problem.out = views.result(call.out);
-  problem.pool = view_pool(call.slots, call.kv.size(0));
+  problem.pool = {view_integers(call.slots), call.kv.size(0)};
   problem.values_first = call.kv.stride(3) != 1 && call.kv.stride(2) == 1;
   problem.final = {views.in_place(problem.values_first ? call.kv.mT() : call.kv),
                    call.z.defined() ? views.in_place(call.z) : Rows{}};

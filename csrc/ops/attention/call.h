@@ -53,7 +53,6 @@ struct AttentionCall : Call {
 
   void check() override;
   void allocate_results() override;
-  void check_indices() const override;
 };
 
 // Pieces of every such table's check.

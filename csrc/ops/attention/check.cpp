@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "ops/attention/call.h"
-#include "ops/views.h"
 
 namespace linattn::ops::attention {
 namespace {
@@ -150,11 +149,6 @@ void AttentionCall::check() {
   check_gates(*this);
   check_state(*this, "state.kv", kv, "state.z", z);
   if (form == Form::kBackward) check_backward(*this);
-}
-
-void AttentionCall::check_indices() const {
-  view_offsets(cu_seqlens, key.size(2));
-  view_pool(slots, checked.kv[0].expect_int());
 }
 
 }  // namespace linattn::ops::attention

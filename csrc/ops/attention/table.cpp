@@ -13,6 +13,7 @@ Operator& get_operator() {
     .names = {"linear_attention", "linear_attention_with_state", "decode_step",
               "_forward", "_backward"},
     .make_call = make_call<C>,
+    .token_dim = 2,
     .arguments = {
       {.name = "query", .member = &C::query, .gradient = &C::grad_query, .autocast = kLower},
       {.name = "key", .member = &C::key, .gradient = &C::grad_key, .autocast = kLower},

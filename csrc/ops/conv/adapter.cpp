@@ -16,9 +16,9 @@ Problem make_problem(const ConvCall& call, Views& views) {
   problem.batch = call.x.size(0);
   const std::int64_t length = call.x.size(1);
   const std::int64_t rows = call.state_shape[0].expect_int();
-  problem.sequences = {view_offsets(call.cu_seqlens, length),
+  problem.sequences = {view_integers(call.cu_seqlens),
                        call.form == Form::kStep ? problem.batch : rows, length};
-  problem.pool = view_pool(call.slots, rows);
+  problem.pool = {view_integers(call.slots), rows};
   problem.mask = view_mask(call.key_padding_mask);
   problem.x = views.input(call.x.unsqueeze(1));
   problem.weight = input_planes(call.weight);

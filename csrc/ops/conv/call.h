@@ -29,7 +29,6 @@ struct ConvCall final : Call {
 
   void check() override;
   void allocate_results() override;
-  void check_indices() const override;
 };
 
 }  // namespace linattn::ops::conv

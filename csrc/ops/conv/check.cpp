@@ -1,7 +1,6 @@
 #include "ops/check.h"
 
 #include "ops/conv/call.h"
-#include "ops/views.h"
 
 namespace linattn::ops::conv {
 namespace {
@@ -49,11 +48,6 @@ void ConvCall::check() {
   check_dtype("grad_out", grad_out, x.scalar_type());
   check_shape("grad_out", grad_out, "[B, T, C]", sizes);
   check_state(*this, "grad_state", grad_final_state);
-}
-
-void ConvCall::check_indices() const {
-  view_offsets(cu_seqlens, x.size(1));
-  view_pool(slots, state_shape[0].expect_int());
 }
 
 }  // namespace linattn::ops::conv

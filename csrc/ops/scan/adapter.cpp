@@ -65,9 +65,9 @@ class Adapter {
     problem_.batch = call_.x.size(0);
     const std::int64_t length = call_.x.size(1);
     const std::int64_t rows = call_.state_shape[0].expect_int();
-    problem_.sequences = {view_offsets(call_.cu_seqlens, length),
+    problem_.sequences = {view_integers(call_.cu_seqlens),
                           call_.form == Form::kStep ? problem_.batch : rows, length};
-    problem_.pool = view_pool(call_.slots, rows);
+    problem_.pool = {view_integers(call_.slots), rows};
     problem_.mask = view_mask(call_.key_padding_mask);
     problem_.step_size = {call_.dt_softplus, call_.dt_min, call_.dt_max.value_or(StepSize{}.high)};
   }

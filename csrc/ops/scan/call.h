@@ -35,7 +35,6 @@ struct ScanCall final : Call {
 
   void check() override;
   void allocate_results() override;
-  void check_indices() const override;
 };
 
 }  // namespace linattn::ops::scan

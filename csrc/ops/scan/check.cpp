@@ -2,7 +2,6 @@
 
 #include "ops/scan/call.h"
 #include "ops/signature.h"
-#include "ops/views.h"
 
 namespace linattn::ops::scan {
 namespace {
@@ -91,11 +90,6 @@ void ScanCall::check() {
   check_operand("grad_final_state", grad_final_state, recurrence.state_layout, state_shape);
   if (grad_final_state.defined())
     check_operand("final_state", final_state, recurrence.state_layout, state_shape);
-}
-
-void ScanCall::check_indices() const {
-  view_offsets(cu_seqlens, x.size(1));
-  view_pool(slots, state_shape[0].expect_int());
 }
 
 }  // namespace linattn::ops::scan

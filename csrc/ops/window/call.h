@@ -56,7 +56,6 @@ struct WindowCall final : Call {
 
   void check() override;
   void allocate_results() override;
-  void check_indices() const override;
 };
 
 }  // namespace linattn::ops::window

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "ops/attention/call.h"
-#include "ops/views.h"
 #include "ops/window/call.h"
 #include "window/problem.h"
 
@@ -138,11 +137,6 @@ void WindowCall::check() {
   check_part(*this, "state.z", z, "[N, H, F]", checked.z());
   check_weights(*this);
   if (form == Form::kBackward) check_backward(*this);
-}
-
-void WindowCall::check_indices() const {
-  view_offsets(cu_seqlens, key.size(2));
-  view_pool(slots, checked.kv[0].expect_int());
 }
 
 }  // namespace linattn::ops::window

@@ -35,9 +35,9 @@ Histories::Histories(const Backend& backend, const WindowCall& call)
     : backend_(backend), call_(call) {
   const std::int64_t length = call.key.size(2);
   const std::int64_t rows = call.checked.kv[0].expect_int();
-  layout_.sequences = {view_offsets(call.cu_seqlens, length),
+  layout_.sequences = {view_integers(call.cu_seqlens),
                        call.form == Form::kStep ? call.key.size(0) : rows, length};
-  layout_.pool = view_pool(call.slots, rows);
+  layout_.pool = {view_integers(call.slots), rows};
   // Without a state to lay out, sizes beyond the length change nothing.
   const bool has_state = call.state_key.defined() || call.final_key.defined() ||
                          call.grad_final_key.defined() || call.grad_final_value.defined();

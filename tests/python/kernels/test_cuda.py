@@ -145,7 +145,8 @@ def test_a_graph_of_windowed_steps_follows_new_slots(gpu):
     for rows in ([2, -1], [1, 3]):  # 3 is outside the pool
         slots.copy_(torch.tensor(rows))
         graph.replay()
-        assert torch.equal(out, linattn.windowed_decode_step(*token, eager, slots=slots, **options))
+        expected = linattn.windowed_decode_step(*token, eager, slots=slots, **options)
+        torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
     assert all(map(torch.equal, pool, eager))
 
 
@@ -163,9 +164,18 @@ def test_a_graph_of_steps_follows_new_slots(gpu):
     for rows in ([2, -1], [1, 3]):  # 3 is outside the pool
         slots.copy_(torch.tensor(rows))
         graph.replay()
-        assert torch.equal(out, step(*eager))
-        assert not out[1].any()
+        torch.testing.assert_close(out, step(*eager), rtol=0, atol=0, equal_nan=True)
+        assert not out[1].any() if rows[1] < 0 else out[1].isnan().all()
     assert all(map(torch.equal, pool, eager))
+
+
+def test_a_wrong_float_mask_gives_nan_in_its_row(gpu):
+    layer = linattn.nn.MultiheadLinearAttention(8, 2, batch_first=True, device=gpu)
+    x, mask = torch.randn(2, 5, 8, device=gpu), torch.zeros(2, 5, device=gpu)
+    mask[0, 0], mask[1, 0] = -torch.inf, 1
+    out, _ = layer(x, x, x, key_padding_mask=mask)
+    assert torch.equal(out[0], layer(x, x, x, key_padding_mask=mask != 0)[0][0])
+    assert out[1].isnan().all()
 
 
 def test_nothing_waits_for_the_gpu(gpu):

@@ -1,7 +1,6 @@
-#include "ops/masks.h"
+#include "ops/value_checks.h"
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
@@ -22,8 +21,8 @@ at::Tensor padding_from_additive(const at::Tensor& mask) {
                    mask.scalar_type());
   at::Tensor ignored = hides(mask);
   if (!mask.is_meta()) {
-    at::_assert_async(ignored.logical_or(mask.eq(0)).all(),
-                      "linattn: a float key_padding_mask must hold only 0 and -inf");
+    TORCH_CHECK(ignored.logical_or(mask.eq(0)).all().item<bool>(),
+                "linattn: a float key_padding_mask must hold only 0 and -inf");
   }
   return ignored;
 }
@@ -39,7 +38,6 @@ at::Tensor check_mask_shape(const at::Tensor& mask, c10::SymInt queries, c10::Sy
   return at::zeros({}, mask.options().dtype(at::kBool));
 }
 
-// The one place in the library that waits for a GPU.
 at::Tensor check_mask_contents(const at::Tensor& mask, c10::SymInt queries, c10::SymInt keys) {
   at::Tensor result = check_mask_shape(mask, queries, keys);
   const at::Tensor later = at::ones({mask.size(-2), mask.size(-1)}, result.options()).triu(1);
@@ -49,16 +47,27 @@ at::Tensor check_mask_contents(const at::Tensor& mask, c10::SymInt queries, c10:
   return result;
 }
 
+void refuse_if(const at::Tensor& condition, c10::string_view message) {
+  if (condition.is_meta()) return;
+  TORCH_CHECK_VALUE(!condition.any().item<bool>(), message);
+}
+
 }  // namespace
 
-void define_mask_checks(torch::Library& library) {
+void define_value_checks(torch::Library& library) {
   constexpr auto kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
-  library.def("_padding_from_additive(Tensor mask) -> Tensor", {at::Tag::pt2_compliant_tag});
+  const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe};
+  library.def("_padding_from_additive(Tensor mask) -> Tensor", tags);
   library.impl("_padding_from_additive", kAnyDevice, &padding_from_additive);
-  library.def("_check_causal_mask(Tensor mask, SymInt queries, SymInt keys) -> Tensor",
-              {at::Tag::pt2_compliant_tag});
+  library.def("_check_causal_mask(Tensor mask, SymInt queries, SymInt keys) -> Tensor", tags);
   library.impl("_check_causal_mask", kAnyDevice, &check_mask_contents);
   library.impl("_check_causal_mask", c10::DispatchKey::Meta, &check_mask_shape);
+  // TorchScript drops an operator that returns nothing, unless its alias analysis is conservative.
+  library.def(torch::schema("_refuse_if(Tensor condition, str message) -> ()",
+                            c10::AliasAnalysisKind::CONSERVATIVE),
+              tags);
+  library.impl("_refuse_if", kAnyDevice, &refuse_if);
+  library.impl("_refuse_if", c10::DispatchKey::Meta, &refuse_if);
 }
 
 }  // namespace linattn::ops
