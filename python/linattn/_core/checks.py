@@ -76,7 +76,14 @@ def check_constants(**numbers: object) -> None:
 def as_floats(**numbers: object) -> list[Any]:
     """An operator cannot read a tensor for a float under ``torch.func`` or ``torch.compile``."""
     check_constants(**numbers)
-    return [float(x.detach()) if isinstance(x, Tensor) else x for x in numbers.values()]
+    return [_as_float(name, x) if isinstance(x, Tensor) else x for name, x in numbers.items()]
+
+
+def _as_float(name: str, x: Tensor) -> float:
+    number = float(x.detach())
+    if not torch.compiler.is_compiling() and is_tracing():  # the trace keeps this number
+        refuse_if(x != number, f"linattn: {name} is a constant, and was traced as {number}")
+    return number
 
 
 def has_values(x: Tensor) -> bool:

@@ -43,14 +43,14 @@ def update_rows(
     slots = slots.where(used, 0)
     uses = slots.new_zeros(pool.size(0) + 1).index_add(0, slots, used.to(slots.dtype))
     repeated = used & (uses[slots] > 1)
-    old = pool[slots] if pool.size(0) else pool.new_zeros(len(slots), *pool.shape[1:])
+    old = pool[slots] if pool.size(0) else pool.new_zeros(slots.size(0), *pool.shape[1:])
     out, new = run(old)
-    if len(slots) and pool.size(0):
+    if slots.size(0) and pool.size(0):
         # Leaving out the skipped sequences would wait for a GPU. So each repeats the write of the
         # first that is used, or, if none is, writes row 0 back as it was.
         new = new.to(pool.dtype).where(_per_row(used, new), old)
         new.masked_fill_(_per_row(repeated, new), torch.nan)
-        index = torch.arange(len(slots), device=slots.device)
+        index = torch.arange(slots.size(0), device=slots.device)
         source = index.where(used, used.byte().argmax())
         pool[slots[source]] = new.where(_per_row(source == index, new), new[source].detach())
     out = out.where(_per_row(used, out), 0)

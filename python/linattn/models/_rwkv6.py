@@ -67,7 +67,7 @@ def rwkv6(
         cu_seqlens=cu_seqlens,
         masked_queries_read=True,
     )
-    first_out = shifted.new_zeros(len(firsts), *shifted.shape[2:])
+    first_out = shifted.new_zeros(firsts.size(0), *shifted.shape[2:])
     if initial_state is not None:
         first_out = (scale * (widen(rows[firsts, :, :, None]) * initial_state).sum(2)).to(shifted)
     if cu_seqlens is not None:  # on a GPU wrong offsets give NaN, also for the first tokens

@@ -12,9 +12,10 @@ from onnxscript.version_converter import _version_converter
 from linattn._core.tables import Table, bind, name_of, read_tables
 from linattn._core.torch_private import functionalizing_mode
 from linattn.onnx._attention import attention
+from linattn.onnx._checks import defer_refusal, nan_if_refused
 from linattn.onnx._conv import convolution
 from linattn.onnx._scans import gated_scan, selective_scan
-from linattn.onnx._values import Value, float32, nan_if_sizes_differ, refuse
+from linattn.onnx._values import Value, float32, refuse
 
 _TRANSLATIONS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "linear_attention": attention,
@@ -38,14 +39,21 @@ def make_table() -> dict[Any, Callable[..., Any]]:
 
     _refuse_steps()
     ops = torch.ops.linattn
-    translations: dict[Any, Callable[..., Any]] = {
+    operators = {
+        form: _translation(table, form)
+        for table in read_tables("linattn")
+        for form in (table.plain, table.with_state)
+    }
+
+    def refuse_if(condition: Value, message: str) -> tuple[()]:
+        defer_refusal(condition, message, check=ops._refuse_if.default, operators=operators)
+        return ()
+
+    return operators | {
         ops._padding_from_additive.default: _padding_from_additive,
         ops._check_causal_mask.default: _check_causal_mask,
-        ops._refuse_if.default: _refuse_if,
+        ops._refuse_if.default: refuse_if,
     }
-    for table in read_tables("linattn"):
-        translations |= {x: _translation(table, x) for x in (table.plain, table.with_state)}
-    return translations
 
 
 def _translation(table: Table, form: Any) -> Callable[..., Any]:
@@ -62,9 +70,9 @@ def _translation(table: Table, form: Any) -> Callable[..., Any]:
         for argument, x in arguments.items():
             if isinstance(x, ir.Value) and x.dtype == ir.DataType.DOUBLE:
                 refuse(f"{name} in float64, the dtype of {argument}", "export in float32")
-        out, *state = _TRANSLATIONS[name](**arguments)
-        out = nan_if_sizes_differ(out, [x for x in values if isinstance(x, ir.Value)])
-        return out if form is table.plain else (out, *state)
+        tensors = [x for x in values if isinstance(x, ir.Value)]
+        results = nan_if_refused(_TRANSLATIONS[name](**arguments), tensors)
+        return results[0] if form is table.plain else tuple(results)
 
     return translate
 
@@ -99,7 +107,3 @@ def _padding_from_additive(mask: Value) -> Value:
 
 def _check_causal_mask(*_: Value) -> NoReturn:
     refuse("the check of attn_mask", "pass is_causal=True")
-
-
-def _refuse_if(condition: Value, message: str) -> NoReturn:
-    refuse("a check of an argument's values", f"it guards against this error: {message}")

@@ -5,7 +5,6 @@ its output and then its state. It computes in float32, as our kernels sum: the s
 would otherwise round gates and the normaliser to the tokens' dtype.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -28,27 +27,6 @@ def size(name: str, x: Value, dim: int) -> int:
     if not isinstance(x.shape[dim], int):
         refuse(f"a dynamic dimension {dim} of {name}", "only the batch and the length may vary")
     return x.shape[dim]
-
-
-def nan_if_sizes_differ(out: Value, arguments: Sequence[Value]) -> Value:
-    """``out``, or NaN if two dynamic sizes that were equal in the export differ when it runs.
-
-    The operator would refuse that call, but ONNX broadcasts a size of 1.
-    """
-    places: dict[str, list[tuple[Value, int]]] = {}
-    for x in dict.fromkeys(arguments):
-        for dim, symbol in enumerate(x.shape):
-            if not isinstance(symbol, int):
-                places.setdefault(str(symbol), []).append((x, dim))
-    pairs = [(first, other) for first, *others in places.values() for other in others]
-    if not pairs:
-        return out
-    expected, given = (
-        op.Concat(*(op.Shape(x, start=dim, end=dim + 1) for x, dim in side), axis=0)
-        for side in zip(*pairs, strict=True)
-    )
-    agree = op.Equal(op.ReduceMax(op.Abs(op.Sub(given, expected))), 0)
-    return op.Where(agree, out, op.CastLike(op.Constant(value_float=math.nan), out))
 
 
 def zeroed(x: Value | None, mask: Value | None, rank: int) -> Value:

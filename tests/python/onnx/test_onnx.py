@@ -225,6 +225,18 @@ def test_a_dynamic_size_of_1_is_not_broadcast(dtype):
         assert run(short)[0].isnan().all()
 
 
+def test_a_check_that_fails_makes_the_next_operators_results_nan():
+    def scan(x, g):
+        refuse_if(g > 0, "g must not be positive")
+        refuse_if(x.abs().max() > 9, "x must be small")
+        return models.gated_scan(x, g, output_final_state=True)
+
+    x, g = torch.randn(2, 3, 4), -torch.rand(2, 3, 4)
+    run = session(export(Call(scan), [x, g]))
+    assert_same(run(x, g), scan(x, g))
+    assert all(y.isnan().all() for y in run(x, -g) + run(x + 20, g))
+
+
 def refused_calls():
     x = torch.randn(1, 4, 4, 4)
     multihead = linattn.nn.MultiheadLinearAttention(4, 1).eval()

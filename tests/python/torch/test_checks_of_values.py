@@ -6,6 +6,7 @@ from programs import exported, saved_and_loaded
 from torch._subclasses import FakeTensorMode
 from torch.func import functionalize, grad
 
+import linattn
 from linattn._core.checks import may_be_any, refuse_if
 
 
@@ -64,3 +65,17 @@ def test_a_tensor_without_values_is_not_refused():
     assert Checked()(torch.ones(2, device="meta")).is_meta
     with FakeTensorMode():
         assert Checked()(torch.ones(2)).shape == ()
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, x, scale):
+        return linattn.linear_attention(x, x, x, normalize=False, scale=scale)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_refuses_another_scale_than_it_has_kept():
+    x, scale = torch.randn(1, 2, 5, 4), torch.tensor(0.3)
+    program = traced(Scaled(), (x, scale))
+    assert torch.equal(program(x + 1, scale), Scaled()(x + 1, scale))
+    with pytest.raises(RuntimeError, match=r"scale is a constant, and was traced as 0\.3"):
+        program(x, 2 * scale)

@@ -101,7 +101,7 @@ def _varlen_states(states: Tensor, sequences: Documents | None, cu_seqlens: Tens
     check_dims("cu_seqlens", cu_seqlens, "N + 1")
     check_indices("cu_seqlens", cu_seqlens, cu_seqlens.shape, states.device)
     offsets = cu_seqlens.new_zeros(1) if sequences is None else sequences.offsets
-    places = torch.searchsorted(offsets, cu_seqlens.contiguous()).clamp(max=len(offsets) - 1)
+    places = torch.searchsorted(offsets, cu_seqlens.contiguous()).clamp(max=offsets.size(0) - 1)
     spanned = places.diff()
     return refused_or_nan(
         pad(states, (0, 0, 0, 0, 0, 0, 1, 0))[places[1:] * spanned.clamp(0, 1)].contiguous(),
