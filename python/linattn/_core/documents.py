@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 
 class Documents(NamedTuple):
@@ -20,8 +19,8 @@ class Documents(NamedTuple):
     @classmethod
     def starting_at(cls, starts: Tensor) -> "Documents":
         """``starts`` is bool ``[B, T]``. Each row's first token starts a document in any case."""
-        firsts = pad(starts[:, 1:], (1, 0), value=True).flatten()
-        offsets = pad(firsts.nonzero()[:, 0], (0, 1), value=firsts.numel())
+        firsts = (starts | (torch.arange(starts.size(1), device=starts.device) == 0)).flatten()
+        offsets = torch.cat([firsts.nonzero()[:, 0], torch.ones_like(firsts).sum(0, keepdim=True)])
         return cls(firsts.cumsum(0).view(starts.shape) - 1, offsets)
 
     def positions(self, padding: Tensor | None) -> Tensor:

@@ -144,7 +144,10 @@ def test_without_softmax_layers_a_step_needs_no_mask():
 @pytest.mark.parametrize(
     ("name", "options"),
     [(name, {}) for name in (*KINDS, "mamba2", "rwkv")]
-    + [("qwen3_5_text", {"use_cache": False}), ("bamba", {"cache_implementation": "static"})],
+    + [("qwen3_5_text", {"use_cache": False}), ("bamba", {"cache_implementation": "static"})]
+    + [
+        (name, {"prefill_chunk_size": n}) for name in ("mamba2", "linearized llama") for n in (4, 7)
+    ],
 )
 def test_generating_after_padding_anywhere(name, options):
     (model, reference), batch = model_and_reference(name), Batch.of(*PADDED)
@@ -152,6 +155,13 @@ def test_generating_after_padding_anywhere(name, options):
     for row, (ids, is_token) in enumerate(zip(batch.ids, batch.is_token, strict=True)):
         expected = generated(reference, 3, input_ids=ids[is_token][None], use_cache=False)
         assert_within(logits[:, row], expected[:, 0], 2e-5)
+
+
+def test_drafts_after_padding_on_the_right():
+    (model, reference), ids = make_pair("qwen3_5_text"), tokens(1, 4).repeat(1, 3)
+    options = {"input_ids": ids, "attention_mask": (torch.arange(12) < 7)[None].long()}
+    logits = generated(model, 4, **options, prompt_lookup_num_tokens=2)
+    assert_within(logits, generated(reference, 4, input_ids=ids[:, :7]), 2e-5)
 
 
 @pytest.mark.parametrize("name", ["lara_mini", "recurrent_gemma", "linearized qwen2"])
@@ -173,6 +183,48 @@ def test_a_convolution_left_alone_refuses_padding_between_tokens():
 def test_learned_positions_with_an_offset(family, rows):
     model, batch = converted(family, is_decoder=True), Batch.of(*rows)
     assert_alone(model(batch.ids, attention_mask=batch.numbers).logits, batch, model)
+    assert_alone(model(batch.ids, **batch.marks("position_ids")).logits, batch, model)
+    ids = batch.ids[:1]
+    assert_within(generated(model, 1, input_ids=ids)[0], model(ids).logits[:, -1], 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_rotary_frequencies_that_follow_the_longest_row(kind):
+    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 2.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+        rope |= {"original_max_position_embeddings": 6}
+    limit = 12 if kind == "longrope" else 6
+    model = converted("llama", rope_parameters=rope, max_position_embeddings=limit)
+    for rows in (PACKED, ("111111000", "000001111"), ("011111111", "111111110")):
+        batch = Batch.of(*rows)
+        assert_alone(model(batch.ids, attention_mask=batch.numbers).logits, batch, model)
+    for rows in (("111111122",), ("111111111", "000011111")):
+        with pytest.raises(ValueError, match="of over 6 tokens need a call without shorter ones"):
+            model(Batch.of(*rows).ids, attention_mask=Batch.of(*rows).numbers)
+
+
+@pytest.mark.parametrize("form", ["numbers", "bool_4d"])
+def test_a_balancing_loss_takes_only_a_mask_of_0_and_1(form):
+    model, batch = make_pair("qwen3_5_moe_text")[0], Batch.of(*PACKED)
+    with pytest.raises(ValueError, match="the balancing loss multiplies by it"):
+        model(batch.ids, **batch.marks(form), output_router_logits=True)
+    assert model(batch.ids, **batch.marks("seq_idx"), output_router_logits=True).aux_loss > 0
+
+
+def test_a_users_backbone_that_takes_no_keywords():
+    class Backbone(transformers.Qwen3_5TextModel):
+        def forward(self, input_ids, attention_mask=None):
+            return super().forward(input_ids, attention_mask=attention_mask)
+
+    reference, ids = Backbone(make_model("qwen3_5_text").config), tokens(1, 4)
+    model = accelerate(copy.deepcopy(reference))
+    assert_within(
+        model(ids, torch.tensor([[0, 1, 1, 1]]))[0][:, 1:], reference(ids[:, 1:])[0], 1e-5
+    )
+    for mask in ([[1, 0, 1, 1]], [[1, 1, 2, 2]]):
+        with pytest.raises(ValueError, match=r"Backbone's forward takes no \*\*kwargs"):
+            model(ids, torch.tensor(mask))
 
 
 @pytest.mark.parametrize("name", ["mamba2", "jamba", "zamba", "minimax", "linearized llama 0"])

@@ -54,6 +54,17 @@ def test_a_graph_that_was_recorded_on_plain_rows(name, how):
         assert_within(logits[batch.is_token], batch.alone(reference), 2e-5)
 
 
+@pytest.mark.parametrize("name", ["mamba2", "linearized llama"])
+@torch.no_grad()
+def test_an_exported_program_takes_any_length(name):
+    (model, reference), plain = model_and_reference(name), Batch.of("1" * 5, "1" * 5)
+    shapes = [{1: torch.export.Dim("length", max=99)}] * 3
+    program = torch.export.export(Logits(model), (*plain, plain.positions), dynamic_shapes=shapes)
+    for batch in (Batch.of(*PACKED), Batch.of("01", "12")):
+        logits = program.module()(*batch, batch.positions)
+        assert_within(logits[batch.is_token], batch.alone(reference), 2e-5)
+
+
 @each_kind
 def test_gradients_of_each_padded_row_under_vmap(name):
     module, batch = Logits(model_and_reference(name)[0]), Batch.of(*PADDED)

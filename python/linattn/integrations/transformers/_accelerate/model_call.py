@@ -11,7 +11,14 @@ from torch import Tensor
 from linattn._core.checks import is_vmapped
 from linattn._pickles import pickled
 
-from .._calls.arguments import Arguments, by_name, model_tokens, replace_arguments
+from .._calls.arguments import (
+    Arguments,
+    by_name,
+    model_tokens,
+    no_keywords,
+    replace_arguments,
+    takes_keywords,
+)
 from .._calls.caches import find_cache, holds_tokens, records_past
 from .._calls.documents import MARKS
 from .._calls.history import EMPTY, read_history
@@ -51,6 +58,9 @@ def prepare_accelerated_model(
     is_mapped = layout.padding is not None and is_vmapped(layout.padding)
     if traits.has_attention and (layout.documents is not None or is_mapped):
         changes |= softmax_arguments(model, given | changes, layout.documents)
+    if not takes_keywords(model):  # its layers then read the mask themselves
+        changes = {name: x for name, x in changes.items() if name in model._linattn_parameters}
+        return replace_arguments(model._linattn_parameters, args, kwargs, changes)
     args, kwargs = replace_arguments(model._linattn_parameters, args, kwargs, changes)
     # A convolution left alone would refuse the marks, and offsets would overrule a padding mask.
     kept = {name: x for name, x in kwargs.items() if name not in _READ or name in changes}
@@ -61,4 +71,6 @@ def _obstacle(model: Any, given: dict[str, Any], is_padded: bool) -> str | None:
     """Why the model could not keep documents apart in this call."""
     if records_past(find_cache(given), model._linattn_layer_idx):
         return RECORDS
+    if not takes_keywords(model):
+        return no_keywords(model)
     return model._linattn_convolution_left or softmax_obstacle(model, given, is_padded)

@@ -14,7 +14,7 @@ from torch import Tensor
 from linattn._core.checks import has_values
 from linattn._core.documents import Documents
 
-from .._calls.arguments import model_tokens
+from .._calls.arguments import model_tokens, no_keywords, takes_keywords
 from .._calls.caches import find_cache, uses_cache
 from .._calls.traits import Traits
 from .._version import indexer_reads_documents
@@ -31,10 +31,13 @@ def softmax_kinds(model: Any) -> list[str]:
 
 def model_traits(model: Any) -> Traits:
     kinds, reads_padding = softmax_kinds(model), model._linattn_convolution_left
+    if kinds and not takes_keywords(model):
+        reads_padding = reads_padding or no_keywords(model)
     if _INDEXED in kinds and not indexer_reads_documents():
         reads_padding = reads_padding or "indexed attention needs transformers 5.26 for that"
     slides = [kind == "sliding_attention" or _all_slide(model) for kind in kinds]
     return Traits(
+        config=model.config,
         has_attention=bool(kinds),
         caches_keys=bool(kinds),
         window=model.config.sliding_window if any(slides) else None,

@@ -24,6 +24,15 @@ def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
     return dict(zip(module._linattn_parameters, args, strict=False)) | kwargs
 
 
+def takes_keywords(model: Any) -> bool:
+    """False for a user's own model whose ``forward`` has no ``**kwargs``."""
+    return getattr(model, "_linattn_takes_keywords", True)
+
+
+def no_keywords(model: Any) -> str:
+    return f"{type(model).__name__}'s forward takes no **kwargs"
+
+
 def model_tokens(given: dict[str, Any]) -> Any:
     """A model's input among its arguments: ids, ``[B, T]``, or embeddings, ``[B, T, E]``."""
     return given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]

@@ -76,7 +76,7 @@ def check_continues(
 ) -> None:
     """Refuse a call in which a mark puts a row's first token in a new document."""
     restarts = [marks["is_first"]] if "is_first" in marks else []
-    if "position_ids" in marks:
+    if "position_ids" in marks and not restarts:
         # Recurrent layers alone may have read several documents, so there only 0 is too low.
         lowest = past.count if traits.has_attention and past.count is not None else 1
         restarts.append(marks["position_ids"] < lowest)
@@ -88,7 +88,12 @@ def check_continues(
 
 
 def next_history(
-    history: History, past: Past, length: int, padding: Tensor | None, seq_idx: Tensor | None
+    history: History,
+    past: Past,
+    length: int,
+    padding: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> History:
     """The history after a call on ``length`` columns, without a flaw."""
     pads, is_exact = history.pads, history.is_exact
@@ -104,7 +109,7 @@ def next_history(
     elif seq_idx is not None:
         last = seq_idx[:, -1:].clone()
     total = history.length + length if isinstance(history.length, int) else None
-    return History(total, pads, last, is_exact)
+    return History(total, pads, last, history.shift if shift is None else shift, is_exact)
 
 
 def with_flaw(history: History, applies: Tensor, flaw: str) -> History:
@@ -112,7 +117,15 @@ def with_flaw(history: History, applies: Tensor, flaw: str) -> History:
     if not may_be_any(applies):
         return history
     is_flawed = None if has_values(applies) else applies.any()
-    return History(history.length, history.pads, history.seq_idx, history.is_exact, flaw, is_flawed)
+    return History(
+        history.length,
+        history.pads,
+        history.seq_idx,
+        history.shift,
+        history.is_exact,
+        flaw,
+        is_flawed,
+    )
 
 
 def _check_flaw(history: History, refusals: Refusals) -> None:

@@ -29,8 +29,10 @@ def read_marks(given: dict[str, Any], tokens: Tensor) -> dict[str, Tensor]:
         if name == "position_ids" and mark.dim() == 3:
             # Multimodal models stack positions in time, height and width, which repeat within an
             # image and are all 0 only at a start. In a stack of four, the text's own come first.
-            if mark.size(0) == 3:
+            # A stack of one is text after images, which may stand below its count.
+            if mark.size(0) < 4:
                 marks["is_first"] = _per_token(name, (mark == 0).all(0), tokens)
+            if mark.size(0) == 3:
                 continue
             mark = mark[0]
         if name in ("seq_idx", "position_ids"):

@@ -11,14 +11,12 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from linattn._core.checks import may_be_any
 from linattn._pickles import pickled
 
-from .arguments import Arguments, add_hook
-from .layout import LAYOUT, Layout
+from .arguments import Arguments, add_hook, by_name
+from .caches import find_cache
+from .layout import LAYOUT
+from .outputs import finish
 
 
 def add_entry(model: Any, hook: Callable[..., Arguments]) -> None:
@@ -27,13 +25,13 @@ def add_entry(model: Any, hook: Callable[..., Arguments]) -> None:
     if not hasattr(original, "_linattn_original"):
         become(model, _subclass(original))
     model._linattn_hook = hook
+    kinds = [x.kind for x in inspect.signature(model.forward).parameters.values()]
+    model._linattn_takes_keywords = inspect.Parameter.VAR_KEYWORD in kinds
     add_hook(model, hook)
 
 
 def entering(owner: Any, forward: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """The ``forward`` for a subclass of ``owner``, around the given one or else the inherited."""
-    kinds = [x.kind for x in inspect.signature(owner.forward).parameters.values()]
-    takes_keywords = inspect.Parameter.VAR_KEYWORD in kinds
 
     @functools.wraps(owner.forward)
     def enter(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,10 +39,10 @@ def entering(owner: Any, forward: Callable[..., Any] | None = None) -> Callable[
         if hook is not None:
             args, kwargs = hook(model, args, kwargs)
         layout = None if hook is None else kwargs.get(LAYOUT)
-        if layout and not takes_keywords and layout.documents is None:
-            del kwargs[LAYOUT]  # its layers then read the mask themselves
         output = (forward or owner.forward)(model, *args, **kwargs)
-        return output if layout is None else _finish(output, layout)
+        if layout is None:
+            return output
+        return finish(output, layout, find_cache(by_name(model, args, kwargs)))
 
     return enter
 
@@ -81,29 +79,3 @@ def empty_model(original: type) -> Any:
 @functools.cache
 def _subclass(original: type) -> type:
     return same_name_subclass(original, (original,), empty_model, forward=entering(original))
-
-
-def _finish(output: Any, layout: Layout) -> Any:
-    """The output with its first part, the hidden states, as the layout needs them."""
-    padding, is_refused = layout.padding, layout.is_refused
-    ends_in_padding = padding is not None and padding.size(1) > 1 and may_be_any(padding[:, -1])
-    if not (ends_in_padding or is_refused is not None):
-        return output
-    if not isinstance(output, tuple) and getattr(output, "last_hidden_state", None) is None:
-        return output  # a user's own model, which may return anything
-    hidden = output[0]
-    if padding is not None and ends_in_padding and hidden.shape[:2] == padding.shape:
-        hidden = _end_with_the_last_token(hidden, padding.to(hidden.device))
-    if is_refused is not None:
-        hidden = hidden.masked_fill(is_refused.to(hidden.device), torch.nan)
-    if isinstance(output, tuple):
-        return hidden, *output[1:]
-    output["last_hidden_state"] = hidden
-    return output
-
-
-def _end_with_the_last_token(hidden: Tensor, padding: Tensor) -> Tensor:
-    """``generate`` chooses each row's next token from the last column, even if that is padding."""
-    last = (~padding).cumsum(1).argmax(1)
-    rows = torch.arange(hidden.size(0), device=hidden.device)
-    return torch.cat([hidden[:, :-1], hidden[rows, last].unsqueeze(1)], 1)

@@ -1,7 +1,8 @@
 """What a cache has read. Each call notes on the cache the part that the cache does not show.
 
-The note is a plain dict in an attribute, so it is copied and pickled with the cache. The code that
-selects a cache's rows holds that dict too, and calls :func:`select_rows`.
+The note is a plain dict in an attribute, so it is copied and pickled with the cache. It holds the
+fields of ``History``, and the ``last_hidden`` of ``outputs``. The code that selects a cache's rows
+holds that dict too, and calls :func:`select_rows`.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,7 @@ class History(NamedTuple):
     length: Any  # tokens and padding: an int, a tensor whose value is hidden, or None if unknown
     pads: Tensor | None = None  # [B, 1]: how many of those are padding; None if none is
     seq_idx: Tensor | None = None  # [B, 1]: that of each row's last token; None counts as 0
+    shift: Tensor | None = None  # [B, 1]: what images have added to the positions of later text
     is_exact: bool = False  # pads is right: False after a crop, or a call that left no note
     flaw: str | None = None  # why no call may continue from the cache
     is_flawed: Tensor | None = None  # whether the flaw applies, if a trace hides that
@@ -40,22 +42,24 @@ def read_history(
     """
     note = getattr(_holder(cache), "_linattn_history", None)
     # A cache that 0.2.0 stored has only its flaw.
-    noted = History(**note) if note else History(None, flaw=getattr(cache, "_linattn_flaw", None))
+    noted = History(None, flaw=getattr(cache, "_linattn_flaw", None))
+    if note and "length" in note:
+        noted = History(*(note[name] for name in History._fields))
     length = noted.length if isinstance(cache, list | tuple) else _length(cache)
     if is_replayed:
         return without_tensors(noted, length)
-    pads, seq_idx, is_flawed = (
+    pads, seq_idx, shift, is_flawed = (
         None if x is None else x.to(tokens.device)
-        for x in (noted.pads, noted.seq_idx, noted.is_flawed)
+        for x in (noted.pads, noted.seq_idx, noted.shift, noted.is_flawed)
     )
     is_exact = noted.is_exact and isinstance(length, int) and length == noted.length
     # An assistant's cache records its past, and generate masks a padding id that it has drafted.
     is_exact = is_exact and not records
-    if any(x is not None and x.size(0) != tokens.size(0) for x in (pads, seq_idx)):
+    if any(x is not None and x.size(0) != tokens.size(0) for x in (pads, seq_idx, shift)):
         # The caller has selected rows in the cache's tensors.
         pads = None if pads is None else pads.max().expand(tokens.size(0), 1)
-        seq_idx, is_exact = None, False
-    return History(length, pads, seq_idx, is_exact, noted.flaw, is_flawed)
+        seq_idx, shift, is_exact = None, None, False
+    return History(length, pads, seq_idx, shift, is_exact, noted.flaw, is_flawed)
 
 
 def without_tensors(history: History, length: Any = None) -> History:
@@ -76,7 +80,7 @@ def note_of(cache: Any) -> Note:
 
 
 def select_rows(note: Note, select: Callable[[Tensor], Tensor]) -> None:
-    for name in ("pads", "seq_idx"):
+    for name in ("pads", "seq_idx", "shift", "last_hidden"):
         if note.get(name) is not None:
             note[name] = select(note[name])
 

@@ -14,8 +14,9 @@ from .caches import find_cache
 from .continuing import FILLED, check_continues, next_history, read_past, with_flaw
 from .documents import read_marks, refusal, starts_within
 from .history import History, without_tensors
+from .limits import check_gaps, check_rotation, check_router_loss
 from .masks import Keys, read_mask
-from .positions import follows_a_gap, is_automatic, overfills_window
+from .positions import Counting, next_shift, own_positions, without_counted
 from .refusals import Refusals
 from .traits import Traits
 
@@ -28,6 +29,7 @@ class Layout(NamedTuple):
     padding: Tensor | None  # [B, T], True = ignore
     documents: Documents | None  # None if each row is one
     history: History | None = None  # for the layers to note on the cache
+    continues: bool = False  # from a cache that holds tokens
     is_refused: Tensor | None = None  # in a CUDA graph, which cannot raise
 
 
@@ -45,31 +47,28 @@ def read_call(
     positions that count neither padding nor other documents. ``obstacle(is_padded)`` says why the
     model could not keep documents apart in this call, or returns None.
     """
-    mask, window = given.get("attention_mask"), traits.window if traits.only_slides else None
-    keys = read_mask(
-        mask, tokens, history.length if traits.has_attention else None, window, refusals
-    )
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    cached = history.length if traits.has_attention else None
+    keys = read_mask(mask, tokens, cached, traits.window if traits.only_slides else None, refusals)
     past = read_past(given, tokens, keys, traits, history, refusals)
     marks = read_marks(given, tokens)
     if keys is None and not marks and (history.is_empty or not traits.has_attention):
-        plain = Layout(None, None, next_history(history, past, tokens.size(1), None, None))
+        plain = Layout(None, None, next_history(history, past, tokens.size(1)))
         return plain, {} if traits.has_attention or mask is None else {"attention_mask": None}
 
     is_token = _own_tokens(keys, tokens)
     padding = ~is_token if keys is not None and may_be_any(~is_token) else None
     counts = None if past.count is None else past.count + is_token.cumsum(1) - is_token.long()
-    positions, automatic = given.get("position_ids"), None
-    may_count_others = keys is not None or len(marks) > 1
-    if positions is not None and may_count_others and counts is not None:
-        columns = _columns(history, tokens)
-        whole = keys if past.is_in_mask else None
-        automatic = is_automatic(positions.to(tokens.device), columns, is_token, whole, mask)
-        if "position_ids" in marks:
-            marks["position_ids"] = torch.where(automatic, counts, marks["position_ids"])
+    counting = None
+    if counts is not None and positions is not None:
+        positions = positions.to(tokens.device)
+        if keys is not None or len(marks) > 1 or positions.dim() == 3 or traits.first_position:
+            whole = keys if past.is_in_mask else None
+            counting = Counting.of_call(is_token, _cached_columns(history), whole, mask)
+            marks = without_counted(marks, positions, counts, counting)
+
     if not history.is_empty:
         check_continues(marks, is_token, past, traits, history, refusals)
-
-    after = next_history(history, past, tokens.size(1), padding, marks.get("seq_idx"))
     documents, starts = None, _find_starts(marks, is_token, keys)
     if starts is not None and may_be_any(starts):
         reason = FILLED if not history.is_empty else _obstacle(starts, marks, mask)
@@ -78,23 +77,31 @@ def read_call(
         elif not starts.is_meta:
             documents = Documents.starting_at(starts)
             counts = documents.positions(padding)
-            if traits.has_attention:
-                after = with_flaw(after, starts, "its attention layers hold packed documents")
     if keys is not None:
-        _check_gaps(keys, counts, traits, refusals)
-    if traits.reads_padding and padding is not None:
+        check_gaps(keys, counts, traits, refusals)
+        check_router_loss(traits.config, given, keys, refusals)
+
+    changes, shift = _mask_changes(given, is_token, padding, keys, traits, history), None
+    if traits.has_attention and counts is not None:
+        is_numbered = keys is not None and keys.starts is not None
+        counts = counts if padding is None else counts * is_token
+        positions = own_positions(
+            positions, counts, counting, history, traits.first_position, is_numbered
+        )
+        check_rotation(traits.config, positions, is_token, documents, refusals)
+        shift = next_shift(positions, counts, is_token, history) if positions.dim() == 3 else None
+        changes["position_ids"] = positions
+
+    after = next_history(history, past, tokens.size(1), padding, marks.get("seq_idx"), shift)
+    if traits.has_attention and documents is not None and starts is not None:
+        after = with_flaw(after, starts, "its attention layers hold packed documents")
+    elif traits.reads_padding and padding is not None:
         # A model drops the mask of a step, so there even padding on the left is read.
         was_read = is_token.any(1, keepdim=True) | past.has_tokens | (tokens.size(1) == 1)
         flaw = f"{traits.reads_padding}, and its state holds padding"
         after = with_flaw(after, padding[:, -1:] & was_read, flaw)
-
-    changes = _mask_changes(given, is_token, padding, keys, traits, history)
-    if traits.has_attention and counts is not None:
-        changes |= _position_changes(
-            positions, counts, automatic, is_token, traits, history, refusals
-        )
     after = without_tensors(after) if refusals.is_replayed else after
-    return Layout(padding, documents, after, refusals.gathered), changes
+    return Layout(padding, documents, after, not history.is_empty, refusals.gathered), changes
 
 
 def _own_tokens(keys: Keys | None, tokens: Tensor) -> Tensor:
@@ -104,10 +111,8 @@ def _own_tokens(keys: Keys | None, tokens: Tensor) -> Tensor:
     return keys.of_call(keys.is_token)
 
 
-def _columns(history: History, tokens: Tensor) -> Tensor:
-    """``[T]``: the positions that a model assumes, which count the cached padding too."""
-    past = 0 if history.length is None else history.length
-    return past + torch.arange(tokens.size(1), device=tokens.device)
+def _cached_columns(history: History) -> Any:
+    return 0 if history.length is None else history.length
 
 
 def _find_starts(marks: dict[str, Tensor], is_token: Tensor, keys: Keys | None) -> Tensor | None:
@@ -129,16 +134,6 @@ def _obstacle(starts: Tensor, marks: dict[str, Tensor], mask: Any) -> str | None
     if not has_values(starts) and not marks and len(mask.shape) == 2:
         return "a compiled or traced call needs position_ids, seq_idx or cu_seq_lens_q for that"
     return None
-
-
-def _check_gaps(keys: Keys, counts: Tensor | None, traits: Traits, refusals: Refusals) -> None:
-    """Refuse padding between tokens where a part of the model would count it."""
-    refused = "linattn: cannot skip padding between a row's tokens, since {}; pad on the left"
-    if traits.reads_padding:
-        refusals.check(follows_a_gap(keys), refused.format(traits.reads_padding))
-    if traits.window is not None and counts is not None:
-        reason = f"it takes up room in a sliding window of {traits.window}"
-        refusals.check(overfills_window(keys, counts, traits.window), refused.format(reason))
 
 
 def _mask_changes(
@@ -163,32 +158,10 @@ def _mask_changes(
         # With neither a mask nor a cache, transformers takes a jump in positions for a boundary.
         positions: Any = given.get("position_ids")
         is_bare = mask is None and positions is not None and find_cache(given) is None
-        return {"attention_mask": is_token} if is_bare and may_be_any(positions.diff() != 1) else {}
+        may_jump = is_bare and (not has_values(positions) or bool((positions.diff() != 1).any()))
+        return {"attention_mask": is_token} if may_jump else {}
     if not isinstance(history.length, int):
         return {"attention_mask": keys.is_token} if len(mask.shape) == 2 else {}
     width = history.length + is_token.size(1)
     known = keys.is_token[:, :width]
     return {"attention_mask": pad(known, (width - known.size(1), 0))}
-
-
-def _position_changes(
-    positions: Tensor | None,
-    counts: Tensor,
-    automatic: Tensor | None,
-    is_token: Tensor,
-    traits: Traits,
-    history: History,
-    refusals: Refusals,
-) -> dict[str, Any]:
-    if traits.first_position is None:
-        refusals.check(
-            is_token & (counts != _columns(history, is_token)),
-            "linattn: this model takes no position_ids, so it would count padding and other "
-            "documents; give it one document in each row, padded on the right",
-        )
-        return {}
-    if positions is None:
-        return {"position_ids": counts + traits.first_position}
-    if automatic is None:
-        return {}
-    return {"position_ids": torch.where(automatic, counts, positions.to(counts.device))}

@@ -35,7 +35,7 @@ class Keys(NamedTuple):
 def previous_token(is_token: Tensor) -> Tensor:
     """For each column of ``[B, K]``, the column of the last token before it, or -1."""
     columns = torch.arange(is_token.size(1), device=is_token.device)
-    return pad(torch.where(is_token, columns, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
+    return pad(torch.where(is_token, columns, -1).cummax(1).values, (1, 0), value=-1)[:, :-1]
 
 
 def read_mask(

@@ -78,11 +78,12 @@ def _traits(model: Any) -> Traits:
     kept = [n for n in range(config.num_hidden_layers) if str(n) not in config.linattn["layers"]]
     kinds = getattr(config, "layer_types", None)
     slides = any(kinds is None or kinds[n] == "sliding_attention" for n in kept)
-    first_position = 0 if "position_ids" in model._linattn_parameters else None
+    first_position = 0
     embeddings: Any = getattr(model, "embeddings", None)
     if hasattr(embeddings, "create_position_ids_from_input_ids"):
         first_position = embeddings.padding_idx + 1  # RoBERTa and its kin
     return Traits(
+        config=config,
         has_attention=True,
         caches_keys=bool(kept),
         first_position=first_position,
@@ -159,7 +160,7 @@ def _attend_packed(
     """The tokens and the output are ``[B, heads, T, D]``. The rows run laid end to end. The state
     is that of each row's last document."""
     out, states = hybrid(
-        *(x.transpose(0, 1).flatten(1, 2)[None] for x in tokens),
+        *(end_to_end(x.transpose(1, 2)).transpose(1, 2) for x in tokens),
         scale,
         key_padding_mask=None if padding is None else end_to_end(padding),
         cu_seqlens=documents.offsets.to(tokens[0].device),
