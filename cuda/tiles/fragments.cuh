@@ -75,6 +75,7 @@ struct alignas(16) Tf32s {
   LINATTN_DEVICE static Tf32s from(const Halves<DType::kFloat16>& halves) {
     return roughly(halves);
   }
+  LINATTN_DEVICE static Tf32s from(const Tf32s& same) { return same; }
 
   LINATTN_DEVICE float operator[](int e) const { return __uint_as_float(bits[e] & 0xffffe000); }
 };

@@ -1,6 +1,7 @@
 // Puts the emulated CUDA back end under the contract, and tests what only a launch can get wrong.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -118,6 +119,19 @@ TEST(Launch, TheOrderOfBlocksAndWarpsChangesNoBit) {
     Inputs inputs(of);
     EXPECT_TRUE(run(emulated("", {}), of, inputs) ==
                 run(emulated("", {.reverse = true}), of, inputs));
+  }
+}
+
+// Only one warp finds the small features, and all must take the path for them.
+TEST(Launch, ASmallFloat16FeatureReachesTheWholeBlock) {
+  for (const int size : {16, 72}) {
+    const Case of{.dtype = DType::kFloat16, .heads = 1, .length = 150, .key_dim = size};
+    Inputs inputs(of);
+    inputs.query.set_row(0, 0, 70, std::vector<double>(size, -20));
+    inputs.key.set_row(0, 0, 140, std::vector<double>(size, -20));
+    const Results results = run(emulated("", {}), of, inputs);
+    EXPECT_NE(results.out.row(0, 0, 70), std::vector<double>(of.value_dim));
+    EXPECT_TRUE(results == run(emulated("", {.reverse = true}), of, inputs));
   }
 }
 

@@ -43,6 +43,11 @@ T __shfl_xor_sync(unsigned lanes, T x, int lane_mask) {
   return __shfl_sync(lanes, x, static_cast<int>(linattn::emulator::thread->index) ^ lane_mask);
 }
 
+inline int __any_sync(unsigned lanes, int predicate) {
+  for (int step = 1; step < 32; step *= 2) predicate |= __shfl_xor_sync(lanes, predicate, step);
+  return predicate;
+}
+
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 

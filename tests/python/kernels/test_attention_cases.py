@@ -1,5 +1,7 @@
 """Inputs that are known to break linear-attention libraries."""
 
+from functools import partial
+
 import pytest
 import torch
 from contract import (
@@ -60,6 +62,41 @@ def test_z_survives_a_thousand_bfloat16_steps(device):
 def test_very_negative_queries_keep_their_features(device, dtype, is_causal):
     query, key, value = tokens((1, 2, 40, 16), device, dtype)
     check([torch.full_like(query, -20), key, value], is_causal=is_causal, eps=0.0)
+
+
+def with_small_features(which, size, device):
+    """float16 inputs whose elu features, or all that matter, are far below float16's range."""
+    query, key, value = tokens((1, 1, 150, size), device, F16)
+    odd = torch.arange(size, device=device) % 2
+    query_shift, key_shift = {
+        "queries": (-20, 0),
+        "keys": (0, -45),
+        "both": (-25, -25),
+        "around the limit": (-10, -10),
+        "crossed": (-30 * odd, -30 * (1 - odd)),  # a large feature only ever meets a small one
+    }[which]
+    return [query + query_shift, key + key_shift, value]
+
+
+@pytest.mark.parametrize("which", ["queries", "keys", "both", "around the limit", "crossed"])
+@pytest.mark.parametrize("size", [16, 72, 20])  # both widths of the fused kernels, and the staged
+@both_forms
+def test_float16_keeps_small_elu_features(device, which, size, is_causal):
+    mask = random_mask((1, 150), 0.2, device)
+    inputs = with_small_features(which, size, device)
+    check(inputs, is_causal=is_causal, eps=0.0, key_padding_mask=mask)
+
+
+@pytest.mark.parametrize("size", [16, 72])
+def test_a_small_elu_feature_changes_no_bit_before_it_or_under_a_mask(device, size):
+    query, key, value = tokens((1, 1, 100, size), device, F16)
+    attend = partial(linattn.linear_attention, is_causal=True)
+    mask = (torch.arange(100, device=device) == 7)[None]
+    expected = attend(query, key, value, key_padding_mask=mask)
+    key[:, :, 7], query[:, :, 90], key[:, :, 90, ::2] = -30, -20, -torch.inf
+    out = attend(query, key, value, key_padding_mask=mask)
+    assert torch.equal(out[:, :, :90], expected[:, :, :90])
+    check([query, key, value], is_causal=True, eps=0.0)
 
 
 @every_dtype

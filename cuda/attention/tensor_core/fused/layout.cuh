@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/centre.h"
-#include "cuda/attention/roles.cuh"
+#include "cuda/attention/tensor_core/fused/small_features.cuh"
 #include "cuda/tiles/global_tiles.cuh"
 
 namespace linattn::cuda::attention {
@@ -17,6 +17,7 @@ struct Variant {
   static constexpr Input kContent = kOperands.content;
   static constexpr Input kTarget = kOperands.target;
   static constexpr Sweep kSweep = direction_of(kRole);
+  static constexpr bool kMayHoldLogs = kDType == DType::kFloat16;  // see small_features.cuh
 
   // Chunks are as long as lets every role fit a consumer card's 99 KB.
   using Shape = ChunkShape<kWidth, 4096 / kWidth>;
@@ -57,6 +58,21 @@ struct Stage {
   alignas(8) float weights[V::Shape::kChunk];
   alignas(8) float biases[V::Shape::kChunk];
   bool ignored[V::Shape::kChunk];  // if the call has a mask
+  // In float16: whether each warp has left a feature's log in an operand.
+  alignas(8) bool logs_of_warp[V::Shape::kWarps];
+
+  // Every thread must call this, and a barrier must follow before holds_logs().
+  LINATTN_DEVICE void note_logs(bool has_logs) {
+    const bool any = __any_sync(~0U, has_logs ? 1 : 0) != 0;
+    if (lane() == 0) logs_of_warp[warp()] = any;
+  }
+
+  LINATTN_DEVICE bool holds_logs() const {
+    if (!V::kMayHoldLogs) return false;
+    std::uint64_t all = 0;
+    __builtin_memcpy(&all, logs_of_warp, sizeof logs_of_warp);
+    return all != 0;
+  }
 
   // Whether the mask hides this thread's vector of the input, or of its gradient.
   LINATTN_DEVICE bool ignores(const Problem& problem, Input input, int tile) const {

@@ -32,10 +32,15 @@ class Loader {
   // Waits for the older of the two chunks in flight, and makes operands of it in place.
   LINATTN_DEVICE void prepare(int size, Stage<V>& stage) {
     ptx::wait_for_copies<1>();
+    bool has_logs = false;
     with_feature_map(problem_.feature_map, [&]<FeatureMap kMap>() {
-      for_each_operand(stage, [](Input input, Operand& operand, Global&) {
+      for_each_operand(stage, [&](Input input, Operand& operand, Global&) {
         if (kMap == FeatureMap::kIdentity || !has_features(input)) return;
-        transform(operand, [](const Half& x) { return VectorFeatures<S, kMap>::of(x).y; });
+        if constexpr (V::kMayHoldLogs && kMap == FeatureMap::kElu) {
+          has_logs |= store_features_or_logs(operand);
+        } else {
+          transform(operand, [](const Half& x) { return VectorFeatures<S, kMap>::of(x).y; });
+        }
       });
     });
     for_each_operand(stage, [&](Input input, Operand& operand, Global&) {
@@ -43,6 +48,7 @@ class Loader {
     });
     if (size < S::kChunk || problem_.key_dim < S::kWidth || problem_.mask.data != nullptr)
       clear_absent(size, stage);
+    if (V::kMayHoldLogs) stage.note_logs(has_logs && keeps_logs(stage));
   }
 
  private:
@@ -76,6 +82,41 @@ class Loader {
           operand.vector(tile) = Half{};
       });
     });
+  }
+
+  // Applies "elu", but leaves the inputs that are too low for it. Returns whether there are any.
+  LINATTN_DEVICE static bool store_features_or_logs(Operand& operand) {
+    Half inputs[S::kTokenTiles];
+    float least = 0;
+    S::for_each_tile([&](int tile) { inputs[tile] = operand.vector(tile); });
+    S::for_each_tile([&](int tile) {
+      operand.vector(tile) = Half::from(VectorFeatures<S, FeatureMap::kElu>::of(inputs[tile]).y);
+#pragma unroll
+      for (int e = 0; e < kPerLane; ++e) least = std::fmin(least, inputs[tile][e]);
+    });
+    if (least >= kLeastInput) return false;
+    S::for_each_tile([&](int tile) {
+      const Half x = inputs[tile];
+      const Half y = operand.vector(tile);
+      operand.vector(tile) =
+          Half::from(Floats::of([&](int e) { return x[e] < kLeastInput ? x[e] : y[e]; }));
+    });
+    return true;
+  }
+
+  // Whether this thread's vectors still hold a log, which is a negative number. Those of ignored
+  // tokens have been cleared, and must not choose how the chunk is rounded.
+  LINATTN_DEVICE bool keeps_logs(Stage<V>& stage) {
+    std::uint32_t bits = 0;
+#pragma unroll 1
+    for (int tile = 0; tile < S::kTokenTiles; ++tile) {
+      for_each_operand(stage, [&](Input input, Operand& operand, Global&) {
+        if (!has_features(input)) return;
+        const Half held = operand.vector(tile);
+        bits |= held.pairs[0] | held.pairs[1] | held.pairs[2] | held.pairs[3];
+      });
+    }
+    return (bits & 0x80008000) != 0;
   }
 
   const Problem& problem_;

@@ -14,6 +14,9 @@ class RegisterState {
   using WideOperand = typename V::WideOperand;
   using ContentTiles = typename V::ContentTiles;
   static constexpr Role kRole = V::kRole;
+  // The cheapest operand that holds a chunk's features.
+  template <bool kLogs>
+  using Narrowest = std::conditional_t<kLogs, WideOperand, Half>;
 
  public:
   LINATTN_DEVICE explicit RegisterState(const Problem& problem) : problem_(problem) {}
@@ -63,44 +66,53 @@ class RegisterState {
   }
 
   // result^T = M^T readers^T; dk also takes dz. For the output's denominators it shares z.
+  template <bool kLogs>
   LINATTN_DEVICE void read(Stage<V>& stage, typename V::Accumulators& result) const {
     // dq always takes two terms: what centring leaves of the values' mean still cancels in it.
     using StateOperand = Terms<WideOperand, kRole == Role::kQueryGrad ? 2 : 1>;
     if (kRole == Role::kOutput && problem_.normalize) store_z();
     if (kRole == Role::kKeyGrad) S::for_each_tile([&](int i) { result[i] = z_tile(); });
-    for_each_column_tile([&](int c) {
+    for_each_column_tile<kLogs>([&](int c) {
       const auto state = StateOperand::from(tiles_[c]);
       S::for_each_tile([&](int i) {
-        add_product(result[i], state, WideOperand::from(stage.readers.tile(i, c, Side::kRight)));
+        const auto readers = expanded<kLogs, V::kReader>(stage.readers.tile(i, c, Side::kRight));
+        add_product(result[i], state, WideOperand::from(readers));
       });
     });
   }
 
   // M^T += (weights contents)^T selectors, and the same for z, except in dq's sweep.
+  template <bool kLogs>
   LINATTN_DEVICE void write(Stage<V>& stage, const ContentTiles& contents) {
     if constexpr (V::kSweep == Sweep::kReverse) {
-      write_with_weights(stage, contents);
+      write_with_weights<kLogs>(stage, contents);
     } else {
       if (kRole == Role::kOutput && problem_.normalize) {
-        S::for_each_tile(
-            [&](int j) { add_keys_to_z(stage.selectors.transposed_tile(j, warp(), Side::kLeft)); });
+        S::for_each_tile([&](int j) {
+          add_keys_to_z<kLogs>(stage.selectors.transposed_tile(j, warp(), Side::kLeft));
+        });
       }
-      add_writes(stage, contents);
+      Narrowest<kLogs> operands[S::kTokenTiles];
+      S::for_each_tile([&](int j) {
+        operands[j] = Narrowest<kLogs>::from(expanded<kLogs, V::kContent>(contents[j]));
+      });
+      add_writes<kLogs>(stage, operands);
     }
   }
 
   // In dq's sweep, whose contents are the keys: shares z as each token reads it, and adds the keys.
   // A token's z is a product too, of the keys with a triangle of ones.
-  template <bool kReads, bool kWrites>
+  template <bool kLogs, bool kReads, bool kWrites>
   LINATTN_DEVICE void advance_z(const ContentTiles& keys) {
     if (!problem_.normalize) return;
     const Floats triangle =
         Floats::of([](int e) { return column_of(e) <= row_of(e) ? 1.0F : 0.0F; });
     S::for_each_tile([&](int i) {
       Floats z = z_tile();
-      if (kReads && kWrites) add_product(z, keys[i], Half::from(triangle));
+      if (kReads && kWrites)
+        add_product(z, expanded<kLogs, Input::kKey>(keys[i]), Narrowest<kLogs>::from(triangle));
       if (kReads) shared().sweep.token_z.store_transposed(i, z);
-      if (kWrites) add_keys_to_z(keys[i]);
+      if (kWrites) add_keys_to_z<kLogs>(keys[i]);
     });
   }
 
@@ -129,9 +141,10 @@ class RegisterState {
 
   // Calls visit(c) for the state's tiles, but skips 64 columns that are all padding. The branch
   // also keeps the compiler from loading the operands of all tiles at once, which makes it spill.
-  template <class Visit>
+  // Logs take more registers, so with them each tile has such a branch.
+  template <bool kLogs, class Visit>
   LINATTN_DEVICE void for_each_column_tile(Visit visit) const {
-    constexpr int kGroup = 64 / kTile;
+    constexpr int kGroup = kLogs ? 1 : 64 / kTile;
 #pragma unroll
     for (int first = 0; first < S::kWarps; first += kGroup) {
       if (first > 0 && first * kTile >= width_of(problem_, V::kSelector)) break;
@@ -145,13 +158,15 @@ class RegisterState {
     return Floats::of([&](int e) { return z_[e]; });
   }
 
+  template <bool kLogs>
   LINATTN_DEVICE void write_with_weights(Stage<V>& stage, const ContentTiles& contents) {
     WideOperand weighted[S::kTokenTiles];
 #pragma unroll
     for (int j = 0; j < S::kTokenTiles; ++j) {
       const float* weights = stage.weights + j * kTile;
-      weighted[j] = WideOperand::from(
-          Floats::of([&](int e) { return contents[j][e] * weights[column_of(e)]; }));
+      const auto content = expanded<kLogs, V::kContent>(contents[j]);
+      weighted[j] =
+          WideOperand::from(Floats::of([&](int e) { return content[e] * weights[column_of(e)]; }));
     }
     if (kRole == Role::kKeyGrad && problem_.normalize) {
       z_.add_sums([&](int e) {
@@ -162,29 +177,31 @@ class RegisterState {
         return sum;
       });
     }
-    add_writes(stage, weighted);
+    add_writes<kLogs>(stage, weighted);
   }
 
   // The writes are summed from zero, then joined. Tensor cores cut each product off at the
   // precision of the sum that it enters, which in a large state would be a bias that grows with the
   // length.
-  template <class Operand>
+  template <bool kLogs, class Operand>
   LINATTN_DEVICE void add_writes(Stage<V>& stage, const Operand (&contents)[S::kTokenTiles]) {
-    for_each_column_tile([&](int c) {
+    for_each_column_tile<kLogs>([&](int c) {
       Floats sum = {};
 #pragma unroll
       for (int j = 0; j < S::kTokenTiles; ++j) {
         const Half selectors = stage.selectors.transposed_tile(j, c, Side::kRight);
-        add_product(sum, contents[j], Operand::from(selectors));
+        add_product(sum, contents[j], Operand::from(expanded<kLogs, V::kSelector>(selectors)));
       }
       tiles_[c] = Floats::of([&](int e) { return tiles_[c][e] + sum[e]; });
     });
   }
 
   // A sum over tokens is a product too, with ones.
+  template <bool kLogs>
   LINATTN_DEVICE void add_keys_to_z(const Half& keys) {
     Floats sums = {};
-    add_product(sums, keys, Half::from(Floats::of([](int) { return 1.0F; })));
+    const auto ones = Narrowest<kLogs>::from(Floats::of([](int) { return 1.0F; }));
+    add_product(sums, expanded<kLogs, Input::kKey>(keys), ones);
     z_.x[0] += sums[0];
     z_.x[1] += sums[2];
   }

@@ -31,10 +31,10 @@ class ResultWriter {
   }
 
   // Takes the sums, and all that store() needs of the stage. A barrier must come between the two.
-  template <bool kCausal>
+  template <bool kLogs, bool kCausal>
   LINATTN_DEVICE void take(int size, Stage<V>& stage, const typename V::Accumulators& sums) {
     size_ = size;
-    if (V::kSweep == Sweep::kForward && problem_.normalize) dot_readers(stage);
+    if (V::kSweep == Sweep::kForward && problem_.normalize) dot_readers<kLogs>(stage);
     if (V::kRole == Role::kOutput) weigh_outputs<kCausal>();
     S::for_each_tile(
         [&](int tile) { rows_[tile].ignored = stage.ignores(problem_, V::kTarget, tile); });
@@ -74,10 +74,13 @@ class ResultWriter {
     return Floats::of([&](int e) { return x[e] * factor; });
   }
 
+  template <bool kLogs>
   LINATTN_DEVICE void dot_readers(Stage<V>& stage) {
     const Floats other = S::vector_of(V::kRole == Role::kOutput ? shared().z : shared().centre);
-    S::for_each_tile(
-        [&](int tile) { rows_[tile].reader_dot = dot(Half(stage.readers.vector(tile)), other); });
+    S::for_each_tile([&](int tile) {
+      rows_[tile].reader_dot =
+          dot(expanded<kLogs, V::kReader>(Half(stage.readers.vector(tile))), other);
+    });
   }
 
   template <bool kCausal>

@@ -6,7 +6,7 @@
 namespace linattn::cuda::attention {
 
 // scores[i][j] = weight_j (reader_i . selector_j + bias_j), for j <= i.
-template <class V>
+template <bool kLogs, class V>
 LINATTN_DEVICE void score_tile(const Problem& problem, Stage<V>& stage, int index,
                                ScoreTiles<V>& to) {
   using S = typename V::Shape;
@@ -15,10 +15,14 @@ LINATTN_DEVICE void score_tile(const Problem& problem, Stage<V>& stage, int inde
   for (int row = 1; row < S::kTokenTiles; ++row) i += index >= pair_index(row, 0) ? 1 : 0;
   const int j = index - pair_index(i, 0);
   Floats dots = {};
+  const auto readers = [&](int c) { return stage.readers.tile(i, c, Side::kLeft); };
+  const auto selectors = [&](int c) { return stage.selectors.tile(j, c, Side::kRight); };
+  if constexpr (kLogs && has_features(V::kReader)) {
+#pragma unroll 1
+    for (int c = 0; c < S::kWarps; ++c) add_product_with_logs(dots, readers(c), selectors(c));
+  } else {
 #pragma unroll
-  for (int c = 0; c < S::kWarps; ++c) {
-    add_product(dots, stage.readers.tile(i, c, Side::kLeft),
-                stage.selectors.tile(j, c, Side::kRight));
+    for (int c = 0; c < S::kWarps; ++c) add_product(dots, readers(c), selectors(c));
   }
   const auto scores = V::WideOperand::from(Floats::of([&](int e) {
     const int writer = j * kTile + column_of(e);
@@ -36,25 +40,25 @@ LINATTN_DEVICE void score_tile(const Problem& problem, Stage<V>& stage, int inde
 }
 
 // The warps share out the tiles.
-template <class V>
+template <bool kLogs, class V>
 LINATTN_DEVICE void score_chunk(const Problem& problem, Stage<V>& stage, ScoreTiles<V>& to) {
 #pragma unroll
   for (int first = 0; first < ScoreTiles<V>::kCount; first += V::Shape::kWarps) {
     const bool all_warps = first + V::Shape::kWarps <= ScoreTiles<V>::kCount;
     const int index = first + reread::warp();
-    if (all_warps || index < ScoreTiles<V>::kCount) score_tile(problem, stage, index, to);
+    if (all_warps || index < ScoreTiles<V>::kCount) score_tile<kLogs>(problem, stage, index, to);
   }
 }
 
 // result^T += contents^T scores^T
-template <class V>
+template <bool kLogs, class V>
 LINATTN_DEVICE void read_chunk(const typename V::ContentTiles& contents,
                                const ScoreTiles<V>& scores, typename V::Accumulators& result) {
   using S = typename V::Shape;
   using Operand = typename V::WideOperand;
 #pragma unroll
   for (int j = 0; j < S::kTokenTiles; ++j) {
-    const Operand written = Operand::from(contents[j]);
+    const Operand written = Operand::from(expanded<kLogs, V::kContent>(contents[j]));
 #pragma unroll
     for (int i = j; i < S::kTokenTiles; ++i) {
       const Operand tile = scores.tiles[pair_index(i, j)][lane()];

@@ -73,23 +73,30 @@ class FusedSweep {
       if (kReads) results.store();
       if (size == 0) break;
 
-      // Score it, read the state and update it.
-      typename V::Accumulators sums = {};
-      typename V::ContentTiles contents = {};
-      if (kCausal) score_chunk(problem_, stage, memory.scores);
-      if (kReads) state_.read(stage, sums);
-      if (kWrites) stage.load_contents(contents);
-      if (kWrites) state_.write(stage, contents);
-      scalars.publish(next_stage);
-      if (kReads) results.load_targets(size);
-      __syncthreads();
+      const auto multiply = [&]<bool kLogs>() {
+        // Score the chunk, read the state and update it.
+        typename V::Accumulators sums = {};
+        typename V::ContentTiles contents = {};
+        if (kCausal) score_chunk<kLogs>(problem_, stage, memory.scores);
+        if (kReads) state_.template read<kLogs>(stage, sums);
+        if (kWrites) stage.load_contents(contents);
+        if (kWrites) state_.template write<kLogs>(stage, contents);
+        scalars.publish(next_stage);
+        if (kReads) results.load_targets(size);
+        __syncthreads();
 
-      // Read the chunk's own writes. From here on a thread reads only its own vectors of the
-      // stage's operands, so it may start their next copy without a barrier.
-      if (kCausal) read_chunk<V>(contents, memory.scores, sums);
-      if constexpr (V::kRole == Role::kQueryGrad)
-        state_.template advance_z<kReads, kWrites>(contents);
-      if (kReads) results.template take<kCausal>(size, stage, sums);
+        // Read the chunk's own writes. From here on a thread reads only its own vectors of the
+        // stage's operands, so it may start their next copy without a barrier.
+        if (kCausal) read_chunk<kLogs, V>(contents, memory.scores, sums);
+        if constexpr (V::kRole == Role::kQueryGrad)
+          state_.template advance_z<kLogs, kReads, kWrites>(contents);
+        if (kReads) results.template take<kLogs, kCausal>(size, stage, sums);
+      };
+      if (stage.holds_logs()) {
+        multiply.template operator()<V::kMayHoldLogs>();
+      } else {
+        multiply.template operator()<false>();
+      }
     }
     ptx::wait_for_copies<0>();
     __syncthreads();
