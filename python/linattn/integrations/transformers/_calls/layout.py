@@ -62,7 +62,7 @@ def read_call(
     counting = None
     if counts is not None and positions is not None:
         positions = positions.to(tokens.device)
-        if keys is not None or len(marks) > 1 or positions.dim() == 3 or traits.first_position:
+        if _may_be_counted(positions, counts, keys, marks, traits, history):
             whole = keys if past.is_in_mask else None
             counting = Counting.of_call(is_token, _cached_columns(history), whole, mask)
             marks = without_counted(marks, positions, counts, counting)
@@ -109,6 +109,24 @@ def _own_tokens(keys: Keys | None, tokens: Tensor) -> Tensor:
     if keys is None:
         return torch.ones(tokens.size(0), tokens.size(1), dtype=torch.bool, device=tokens.device)
     return keys.of_call(keys.is_token)
+
+
+def _may_be_counted(
+    positions: Tensor,
+    counts: Tensor,
+    keys: Keys | None,
+    marks: dict[str, Tensor],
+    traits: Traits,
+    history: History,
+) -> bool:
+    """False if the given positions can stand, which spares most decode steps a closer look."""
+    if traits.first_position != 0:
+        return True
+    if keys is None and len(marks) == 1 and positions.dim() < 3:
+        return False
+    if history.is_empty:
+        return True
+    return may_be_any(positions != (counts if history.shift is None else counts + history.shift))
 
 
 def _cached_columns(history: History) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linattn._core.checks import is_capturing, refuse_if
+from linattn._core.checks import is_capturing, may_be_any, refuse_if
 
 
 def may_be_replayed(tokens: Tensor, cache: Any) -> bool:
@@ -27,7 +27,8 @@ class Refusals:
     def check(self, condition: Tensor, message: str) -> None:
         """Refuse the call if any element of ``condition`` is True."""
         if not self.is_replayed:
-            refuse_if(condition, message)
+            if may_be_any(condition):  # which is quicker than the operator
+                refuse_if(condition, message)
         elif self.gathered is None:
             self.gathered = condition.any()
         else:
