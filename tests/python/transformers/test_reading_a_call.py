@@ -123,6 +123,16 @@ def test_a_mask_must_agree_with_the_cached_padding_of_its_row(name):
         assert_within(logits[:, 0], batch.alone(reference)[[4, 8, 11]], 1e-5)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_recurrent_layers_continue_the_last_document_in_any_form(form):
+    (model, reference), batch = make_pair("mamba2"), Batch.of("11223333", "01110111")
+    cache, logits = transformers.DynamicCache(config=model.config), []
+    for first, end in [(0, 6), (6, 7), (7, 8)]:
+        marks = batch.marks(form, first, end)
+        logits.append(model(batch.ids[:, first:end], cache=cache, **marks).logits)
+    assert_alone(torch.cat(logits, 1), batch, reference)
+
+
 def test_an_assistant_may_draft_the_padding_id():
     (assistant, model), ids = make_pair("qwen3_5_text"), tokens(1, 8)
     assistant.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=3)

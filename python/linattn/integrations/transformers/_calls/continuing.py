@@ -51,7 +51,9 @@ def read_past(
     if _covers_the_cache(mask if keys is None else keys.is_token, tokens, length) or is_windowed:
         shown = length if keys is None else keys.count_cached()
         if noted is not None and (keys is not None or (pads is not None and traits.has_attention)):
-            _check_agreement(shown, noted, keys, refusals)
+            # A 4-D mask also hides the documents before the last, which recurrent layers have left.
+            also = noted if traits.has_attention or history.shift is None else noted + history.shift
+            _check_agreement(shown, noted, also, keys, refusals)
         return Past(shown if noted is None and not is_windowed else noted, not is_windowed)
 
     needs_mask = traits.caches_keys and not isinstance(mask, dict)
@@ -154,7 +156,9 @@ def _covers_the_cache(mask: Any, tokens: Tensor, length: Any) -> bool:
     return isinstance(mask, Tensor) and bool(mask.size(-1) >= cached + tokens.size(1))
 
 
-def _check_agreement(shown: Any, noted: Any, keys: Keys | None, refusals: Refusals) -> None:
+def _check_agreement(
+    shown: Any, noted: Any, also: Any, keys: Keys | None, refusals: Refusals
+) -> None:
     """Compare the numbers of cached tokens that the mask shows and that the cache has read. Only
     rows with a new token count, since in a 4-D mask a padded query may see nothing."""
     has_query = True if keys is None else keys.of_call(keys.is_token).any(1, keepdim=True)
@@ -162,7 +166,7 @@ def _check_agreement(shown: Any, noted: Any, keys: Keys | None, refusals: Refusa
         refusals.check((shown == 0) & (noted > 0) & has_query, refusal(FILLED))
     if keys is None or not keys.is_windowed:
         refusals.check(
-            (shown != noted) & has_query,
+            (shown != noted) & (shown != also) & has_query,
             "linattn: attention_mask must mark the same cached tokens as padding as the calls "
             "that cached them, since a state can neither forget a token nor read it later",
         )

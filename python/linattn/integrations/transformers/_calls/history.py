@@ -20,7 +20,7 @@ class History(NamedTuple):
     length: Any  # tokens and padding: an int, a tensor whose value is hidden, or None if unknown
     pads: Tensor | None = None  # [B, 1]: how many of those are padding; None if none is
     seq_idx: Tensor | None = None  # [B, 1]: that of each row's last token; None counts as 0
-    shift: Tensor | None = None  # [B, 1]: what images have added to the positions of later text
+    shift: Tensor | None = None  # [B, 1]: the next position less the row's count of tokens
     is_exact: bool = False  # pads is right: False after a crop, or a call that left no note
     flaw: str | None = None  # why no call may continue from the cache
     is_flawed: Tensor | None = None  # whether the flaw applies, if a trace hides that

@@ -69,19 +69,22 @@ def read_call(
 
     if not history.is_empty:
         check_continues(marks, is_token, past, traits, history, refusals)
-    documents, starts = None, _find_starts(marks, is_token, keys)
+    documents, shift, starts = None, None, _find_starts(marks, is_token, keys)
     if starts is not None and may_be_any(starts):
         reason = FILLED if not history.is_empty else _obstacle(starts, marks, mask)
         if reason := reason or obstacle(padding is not None):
             refusals.check(starts, refusal(reason))
         elif not starts.is_meta:
             documents = Documents.starting_at(starts)
-            counts = documents.positions(padding)
+            in_row, counts = counts, documents.positions(padding)
+            shift = (
+                next_shift(counts[None], in_row, is_token, history) if in_row is not None else None
+            )
     if keys is not None:
         check_gaps(keys, counts, traits, refusals)
         check_router_loss(traits.config, given, keys, refusals)
 
-    changes, shift = _mask_changes(given, is_token, padding, keys, traits, history), None
+    changes = _mask_changes(given, is_token, padding, keys, traits, history)
     if traits.has_attention and counts is not None:
         is_numbered = keys is not None and keys.starts is not None
         counts = counts if padding is None else counts * is_token
@@ -89,7 +92,7 @@ def read_call(
             positions, counts, counting, history, traits.first_position, is_numbered
         )
         check_rotation(traits.config, positions, is_token, documents, refusals)
-        shift = next_shift(positions, counts, is_token, history) if positions.dim() == 3 else None
+        shift = next_shift(positions, counts, is_token, history) if positions.dim() == 3 else shift
         changes["position_ids"] = positions
 
     after = next_history(history, past, tokens.size(1), padding, marks.get("seq_idx"), shift)

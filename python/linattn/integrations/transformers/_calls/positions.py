@@ -88,9 +88,10 @@ def own_positions(
 
 
 def next_shift(positions: Tensor, counts: Tensor, is_token: Tensor, history: History) -> Tensor:
-    """``[B, 1]``: how far the text after a stack of positions stands from its count."""
-    last_position, last_count = (
-        torch.where(is_token, x, -1).amax(1, keepdim=True) for x in (positions[-3:].amax(0), counts)
-    )
+    """``[B, 1]``: how far the text after ``[axes, B, T]`` positions stands from ``counts``, the
+    numbers of earlier tokens in the row. After an image, it follows the largest position."""
+    last_count = torch.where(is_token, counts, -1).amax(1, keepdim=True)
+    is_last = is_token & (counts == last_count) if positions.size(0) == 1 else is_token
+    last_position = torch.where(is_last, positions[-3:].amax(0), -1).amax(1, keepdim=True)
     earlier = 0 if history.shift is None else history.shift
     return torch.where(last_count >= 0, last_position - last_count, earlier)
