@@ -7,7 +7,15 @@ from torch import Tensor
 
 from linattn._core.in_place import needs_gradient
 from linattn._core.kinds import check_integers, check_tensors
-from linattn._core.torch_private import is_fake, is_mapped, is_tracing, transform_layers
+from linattn._core.torch_private import (
+    assert_on_host,
+    is_exporting,
+    is_fake,
+    is_mapped,
+    is_tracing,
+    transform_layers,
+    transforms_are_active,
+)
 
 
 def check_layout(**tensors: Tensor) -> None:
@@ -119,6 +127,8 @@ def refuse_if(condition: Tensor, message: str) -> None:
             f"rule out this error: {message}"
         )
     _refuse_if(condition, message)
+    if is_exporting() and not transforms_are_active():
+        assert_on_host(condition.sum().item() == 0)  # AOTInductor only logs an operator's error
 
 
 def is_capturing(x: Tensor) -> bool:
@@ -128,21 +138,7 @@ def is_capturing(x: Tensor) -> bool:
     return x.is_cuda and not is_fake(x) and torch.cuda.is_current_stream_capturing()
 
 
-_library = torch.library.Library("linattn", "FRAGMENT")
-if not hasattr(torch.ops.linattn, "_refuse_if"):
-
-    def _raise_if(condition: Tensor, message: str) -> None:
-        if condition.any():
-            raise ValueError(message)
-
-    _library.define(
-        "_refuse_if(Tensor condition, str message) -> ()",
-        alias_analysis="CONSERVATIVE",
-        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
-    )
-    _library.impl("_refuse_if", _raise_if, "CompositeExplicitAutograd")
-    _library.impl("_refuse_if", lambda condition, message: None, "Meta")
-
+_library = torch.library.Library("linattn", "IMPL")
 _refuse_if = torch.ops.linattn._refuse_if.default
 torch.fx.node.has_side_effect(_refuse_if)  # or compilers would drop it, since it returns nothing
 torch.library.register_vmap(

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.checks import refuse_if
+from linattn._core.torch_private import is_exporting
 
 
 def are_out_of_order(offsets: Tensor, length: int) -> Tensor:
@@ -22,4 +23,4 @@ def refused_or_nan(x: Tensor, is_wrong: Tensor, message: str) -> Tensor:
 
 def _can_raise(x: Tensor) -> bool:
     """An ONNX graph cannot raise either."""
-    return x.is_cpu and not (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+    return x.is_cpu and not (is_exporting() and torch.onnx.is_in_onnx_export())

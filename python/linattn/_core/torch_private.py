@@ -62,6 +62,16 @@ def functionalizing_mode() -> Any:
     return torch._subclasses.functional_tensor.FunctionalTensorMode
 
 
+def assert_on_host(holds: Any) -> None:
+    """Make a graph that is being exported assert a symbolic bool when it runs."""
+    torch._check(holds)
+
+
+def is_exporting() -> bool:
+    """``torch.compiler.is_exporting``, which in torch 2.11 is True under ``torch.compile`` too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def is_fake(x: Tensor) -> bool:
     """Whether x claims a device but has no memory, as under ``FakeTensorMode``."""
     return isinstance(x, torch._subclasses.FakeTensor)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from programs import exported, saved_and_loaded
+from programs import exported, packaged, saved_and_loaded
 from torch._subclasses import FakeTensorMode
 from torch.func import functionalize, grad
 
@@ -38,6 +38,7 @@ MODES = {
     "compile": lambda f, x: (compiled(f), f),
     "inductor": lambda f, x: (compiled(f, "inductor"), f),
     "export": lambda f, x: (exported(f, (x,)).run_decompositions().module(), f),
+    "strict export": lambda f, x: (exported(f, (x,), strict=True).module(), f),
     "trace": lambda f, x: (traced(f, x), f),
     "functionalize": lambda f, x: (functionalize(f), f),
     "vmap": lambda f, x: (torch.vmap(f), by_rows(f)),
@@ -59,6 +60,20 @@ def test_a_refusal_and_a_branch_hold_for_other_values_than_the_example(mode, dev
         run(x)
     x[1, 1] = 5
     assert torch.equal(run(x), eager(x))
+
+
+@pytest.mark.extended
+def test_an_aot_inductor_package_raises(device, tmp_path, monkeypatch):
+    x = torch.ones(2, 3, device=device)
+    run = packaged(torch.export.export(Checked(), (x,)), tmp_path, monkeypatch)
+    assert torch.equal(run(x), Checked()(x))
+    with pytest.raises(RuntimeError):
+        run(-x)
+
+
+def test_a_check_does_not_break_a_compiled_graph():
+    torch.compiler.reset()
+    assert torch._dynamo.explain(Checked())(torch.ones(3)).graph_count == 1
 
 
 def test_a_tensor_without_values_is_not_refused():

@@ -6,10 +6,9 @@ import pickle
 import pytest
 import torch
 from contract import BF16, F32, assert_within, random_state, script, tokens
-from programs import exported, scripted
+from programs import exported, packaged, scripted
 from torch import Tensor
 from torch._dynamo.utils import counters
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch.utils.checkpoint import checkpoint
 
 import linattn
@@ -174,23 +173,10 @@ def test_export_with_a_dynamic_length(device):
 
 @pytest.mark.extended
 def test_aot_inductor(device, tmp_path, monkeypatch):
-    # torch 2.11 caches declarations by the id of a short-lived method. If the id is used again, the
-    # C++ lacks one. So those methods stay alive here.
-    declare, alive = CppWrapperCpu.codegen_int_array_var, []
-
-    def keep_and_declare(*given, **options):
-        alive.append(given)
-        return declare(*given, **options)
-
-    monkeypatch.setattr(CppWrapperCpu, "codegen_int_array_var", keep_and_declare)
     model = Model().to(device)
     program = torch.export.export(model, arguments(20, device), dynamic_shapes=DYNAMIC)
-    path = torch._inductor.aoti_compile_and_package(
-        program, package_path=str(tmp_path / "model.pt2")
-    )
-    assert_same(
-        torch._inductor.aoti_load_package(path), model, arguments(33, device), backward=False
-    )
+    package = packaged(program, tmp_path, monkeypatch)
+    assert_same(package, model, arguments(33, device), backward=False)
 
 
 @pytest.mark.parametrize("how", ["script", "compile", "export"])
