@@ -9,6 +9,8 @@ import onnxruntime
 import pytest
 import torch
 from contract import BOUNDS, F16, F32, F64, RULES, assert_within, gates, random_state, tokens
+from random_batches import Batch
+from tiny_models import make_pair
 from torch.utils._pytree import tree_leaves, tree_map
 
 import linattn
@@ -293,3 +295,12 @@ def test_opsets_26_and_27_need_no_conversion():
             assert [x.name for x in new.inputs] == [x.name for x in old.inputs]
             assert set(old.attributes) <= set(new.attributes)
             assert not any(x.required for x in new.attributes.values())
+
+
+@torch.no_grad()
+def test_an_accelerated_model_with_a_mask_of_integers():
+    (model, untouched), batch = make_pair("mamba2"), Batch.of("0011111", "1101100")
+    call = Call(lambda ids, mask: model(ids, attention_mask=mask, use_cache=False).logits, model)
+    run = session(export(call, (batch.ids, torch.ones_like(batch.ids))))
+    assert_within(run(*batch)[0][batch.is_token], batch.alone(untouched), 2e-5)
+    assert run(*Batch.of("1112222", "1111111"))[0].isnan().all()

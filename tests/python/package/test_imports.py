@@ -21,6 +21,7 @@ LAYERS = [
 ]
 OURS_OR_PYTHONS = {"_fields", "_make", "_replace", "_asdict", "_set_options"}
 OF_TRANSFORMERS = {"_attn_implementation", "_kernel_funcs", "_old_forward"}
+OF_TRANSFORMERS |= {"_supported_generation_modes"}
 
 
 def module_name(file):

@@ -34,8 +34,11 @@ class Keys(NamedTuple):
 
 def previous_token(is_token: Tensor) -> Tensor:
     """For each column of ``[B, K]``, the column of the last token before it, or -1."""
-    columns = torch.arange(is_token.size(1), device=is_token.device)
-    return pad(torch.where(is_token, columns, -1).cummax(1).values, (1, 0), value=-1)[:, :-1]
+    columns = torch.arange(is_token.size(1), device=is_token.device).expand_as(is_token)
+    numbers = is_token.cumsum(1)  # of the tokens, from 1; ONNX has no cummax to do this with
+    column_of = pad(columns, (1, 0)).scatter(1, numbers * is_token, columns)
+    before = numbers - is_token.long()
+    return torch.where(before > 0, column_of.gather(1, before), -1)
 
 
 def read_mask(
