@@ -3,7 +3,7 @@
 Each file of ``families`` has one family's recurrence, and says what that replaces: a function that
 the layer calls, through ``slots``, or else the layer's ``forward``, through ``subclasses``. Hooks
 on the model and its layers (``model_call`` and ``layer_call``) then hand each recurrence the
-padding and the documents, with the help of ``relay`` where a module drops keywords.
+layout that ``_calls`` has read, with the help of ``relay`` where a module drops keywords.
 """
 
 import logging

@@ -80,7 +80,8 @@ def note_of(cache: Any) -> Note:
 
 
 def select_rows(note: Note, select: Callable[[Tensor], Tensor]) -> None:
-    for name in ("pads", "seq_idx", "shift", "last_hidden"):
+    note.pop("last_hidden", None)  # needed only between the pieces of one prompt
+    for name in ("pads", "seq_idx", "shift"):
         if note.get(name) is not None:
             note[name] = select(note[name])
 

@@ -56,6 +56,7 @@ def read_call(
         plain = Layout(None, None, next_history(history, past, tokens.size(1)))
         return plain, {} if traits.has_attention or mask is None else {"attention_mask": None}
 
+    # Padding, and how many tokens of its row precede each token.
     is_token = _own_tokens(keys, tokens)
     padding = ~is_token if keys is not None and may_be_any(~is_token) else None
     counts = None if past.count is None else past.count + is_token.cumsum(1) - is_token.long()
@@ -67,6 +68,7 @@ def read_call(
             counting = Counting.of_call(is_token, _cached_columns(history), whole, mask)
             marks = without_counted(marks, positions, counts, counting)
 
+    # Documents, within which the tokens are counted anew.
     if not history.is_empty:
         check_continues(marks, is_token, past, traits, history, refusals)
     documents, shift, starts = None, None, _find_starts(marks, is_token, keys)
@@ -76,14 +78,13 @@ def read_call(
             refusals.check(starts, refusal(reason))
         elif not starts.is_meta:
             documents = Documents.starting_at(starts)
-            in_row, counts = counts, documents.positions(padding)
-            shift = (
-                next_shift(counts[None], in_row, is_token, history) if in_row is not None else None
-            )
+            counts = documents.positions(padding)
+            shift = next_shift(counts[None], is_token.cumsum(1) - 1, is_token, history)
     if keys is not None:
         check_gaps(keys, counts, traits, refusals)
         check_router_loss(traits.config, given, keys, refusals)
 
+    # The mask and the positions for the model.
     changes = _mask_changes(given, is_token, padding, keys, traits, history)
     if traits.has_attention and counts is not None:
         is_numbered = keys is not None and keys.starts is not None
@@ -95,6 +96,7 @@ def read_call(
         shift = next_shift(positions, counts, is_token, history) if positions.dim() == 3 else shift
         changes["position_ids"] = positions
 
+    # What the cache will have read.
     after = next_history(history, past, tokens.size(1), padding, marks.get("seq_idx"), shift)
     if traits.has_attention and documents is not None and starts is not None:
         after = with_flaw(after, starts, "its attention layers hold packed documents")

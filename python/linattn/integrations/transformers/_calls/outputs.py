@@ -54,9 +54,8 @@ def _carry_last_column(hidden: Tensor, layout: Layout, cache: Any) -> Tensor:
     if is_empty is None and hidden.size(1) == 1:  # a decode step must stay cheap
         return hidden
     note = note_of(cache)
-    earlier = note.get("last_hidden")
-    fits = earlier is not None and earlier.shape == hidden[:, -1].shape
-    if fits and is_empty is not None and earlier is not None and layout.continues:
+    earlier = note.get("last_hidden") if layout.continues else None
+    if is_empty is not None and earlier is not None and len(earlier) == len(hidden):
         hidden = torch.where(is_empty.view(-1, 1, 1), earlier.unsqueeze(1).to(hidden), hidden)
     note["last_hidden"] = hidden[:, -1].detach().clone()
     return hidden
