@@ -1,8 +1,8 @@
 """The names under which pickles find linattn's functions and classes.
 
-A public one is stored under its public module. A private one that a model
-holds is stored under this module, which therefore never moves. Unpickling skips ``__init__``, so
-the attributes of these classes are a stored format too.
+A public one is stored under its public module. A private one that a model holds is stored under
+this module, which therefore never moves. Unpickling skips ``__init__``, so the attributes of these
+classes are a stored format too.
 """
 
 import sys

@@ -52,8 +52,7 @@ class ShortConvolution(_Adaptable):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_counts(channels=channels)
-        check_counts(conv_size=conv_size)
+        check_counts(channels=channels, conv_size=conv_size)
         options: Any = {"groups": channels, "bias": bias, "device": device, "dtype": dtype}
         super().__init__(channels, channels, conv_size, padding=conv_size - 1, **options)
 

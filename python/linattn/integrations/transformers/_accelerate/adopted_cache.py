@@ -90,15 +90,15 @@ class _Operations:
         self.places = [x for x in layers if hasattr(x, "conv_states")]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        def select(x: Tensor) -> Tensor:
+            return x.index_select(0, beam_idx.to(x.device))
+
         for layer in self.layers:
             layer.reorder_cache(beam_idx)
         for place in self.places:
-            rollback.select_rows(place, beam_idx)
-        select_rows(self.note, lambda x: x.index_select(0, beam_idx.to(x.device)))
-        self.own_states[:] = (
-            x.index_select(0, beam_idx.to(x.device)) if isinstance(x, Tensor) else x
-            for x in self.own_states
-        )
+            rollback.select_rows(place, select)
+        select_rows(self.note, select)
+        self.own_states[:] = (select(x) if isinstance(x, Tensor) else x for x in self.own_states)
 
     def batch_select_indices(self, indices: Any) -> None:
         if (rows := self._rows()) is not None:

@@ -6,6 +6,7 @@ only the state before it and those before its last ``recurrent_states_to_keep`` 
 call leaves a gap. And a padded token has an entry there, but none in the convolution's state.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,12 +49,8 @@ def skip_padding(place: Any, count: int) -> None:
     place.conv_states[0] = inputs.take_along_dim(columns.unsqueeze(1), 2)
 
 
-def select_rows(place: Any, rows: Tensor) -> None:
+def select_rows(place: Any, select: Callable[[Tensor], Tensor]) -> None:
     """Reorder the history, as ``transformers`` reorders the latest states."""
-
-    def select(x: Tensor) -> Tensor:
-        return x.index_select(0, rows.to(x.device))
-
     if place.record_past:
         for states in place.recurrent_states_history.values():
             states[:] = map(select, states)

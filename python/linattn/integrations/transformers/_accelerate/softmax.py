@@ -22,6 +22,7 @@ from .._version import indexer_reads_documents
 _WITHOUT_SOFTMAX = ("linear_attention", "mlp", "moe")
 _MASKED = ("full_attention", "sliding_attention", "hybrid")  # a mask keeps their documents apart
 _INDEXED = "indexed_attention"  # selects its keys itself, within the documents of cu_seq_lens_q
+_OLD_INDEXER = "indexed attention needs transformers 5.26 for that"
 
 
 def softmax_kinds(model: Any) -> list[str]:
@@ -34,7 +35,7 @@ def model_traits(model: Any) -> Traits:
     if kinds and not takes_keywords(model):
         reads_padding = reads_padding or no_keywords(model)
     if _INDEXED in kinds and not indexer_reads_documents():
-        reads_padding = reads_padding or "indexed attention needs transformers 5.26 for that"
+        reads_padding = reads_padding or _OLD_INDEXER
     slides = [kind == "sliding_attention" or _all_slide(model) for kind in kinds]
     return Traits(
         config=model.config,
@@ -66,7 +67,7 @@ def softmax_obstacle(model: Any, given: dict[str, Any], is_padded: bool) -> str 
     is_static = cache is not None and cache.is_compileable
     if _INDEXED in kinds:
         if not indexer_reads_documents():
-            return "indexed attention needs transformers 5.26 for that"
+            return _OLD_INDEXER
         if is_padded or is_static or model_tokens(given).size(0) > 1:
             return "indexed attention needs a batch of one, with no padding and no static cache"
     elif "flash" in attention:

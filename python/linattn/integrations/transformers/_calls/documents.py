@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from linattn._core.checks import refuse_if
+from linattn._core.indices import are_out_of_order
+from linattn._core.kinds import check_tensors
 
 from .masks import previous_token
 
@@ -23,8 +25,7 @@ def read_marks(given: dict[str, Any], tokens: Tensor) -> dict[str, Tensor]:
     for name in (*MARKS, "position_ids"):
         if (mark := given.get(name)) is None:
             continue
-        if not isinstance(mark, Tensor):
-            raise TypeError(f"linattn: {name} must be a tensor, got {type(mark).__name__}")
+        check_tensors(**{name: mark})
         mark = mark.to(tokens.device)
         if name == "position_ids" and mark.dim() == 3:
             # Multimodal models stack positions in time, height and width, which repeat within an
@@ -69,9 +70,9 @@ def _numbered(name: str, offsets: Tensor, like: Tensor) -> Tensor:
     if offsets.dim() != 1 or offsets.size(0) < 2:
         raise ValueError(f"linattn: {name} must have shape [N + 1], got {list(offsets.shape)}")
     total = like.size(0) * like.size(1)
-    wrong_end = offsets[-1] > total if like.size(0) == 1 else offsets[-1] != total
+    is_wrong = (offsets[0] != 0) | are_out_of_order(offsets, total)
     refuse_if(
-        (offsets[0] != 0) | (offsets.diff() < 0).any() | wrong_end,
+        is_wrong if like.size(0) == 1 else is_wrong | (offsets[-1] != total),
         f"linattn: {name} must rise from 0 to the number of tokens in all rows together",
     )
     flat = torch.arange(total, device=like.device)

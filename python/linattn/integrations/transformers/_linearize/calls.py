@@ -21,7 +21,7 @@ from linattn._pickles import pickled
 from .._calls.arguments import Arguments, by_name, model_tokens, replace_arguments
 from .._calls.caches import find_cache, uses_cache
 from .._calls.history import EMPTY, read_history, write_history
-from .._calls.layout import LAYOUT, read_call
+from .._calls.layout import LAYOUT, Layout, read_call
 from .._calls.refusals import Refusals
 from .._calls.traits import Traits
 from . import cache as caches
@@ -57,6 +57,7 @@ def prepare_linearized_model(
     if cache is not None:
         caches.admit(cache)
         write_history(cache, layout.history)
+        layout = Layout(layout.padding, layout.documents, continues=layout.continues)  # noted
     return replace_arguments(model._linattn_parameters, args, kwargs, changes | {LAYOUT: layout})
 
 
