@@ -32,8 +32,8 @@ class Gating(NamedTuple):
 class Block(KeepsFloat32, ABC):
     """``_project``, ``conv1d`` with SiLU, the recurrence, ``norm`` and ``out_proj``.
 
-    The parameters have the names and shapes of the published checkpoints. In float16 the recurrence
-    runs in float32, since only the norm brings its output back into float16's range.
+    The parameters have the names and shapes of the published checkpoints. In float16 the norm is
+    given float32, since only it brings the recurrence's output back into float16's range.
     """
 
     _float32_names = ("A_log", "dt_bias", "D")
@@ -60,11 +60,8 @@ class Block(KeepsFloat32, ABC):
         options: Any = {"key_padding_mask": key_padding_mask, "cu_seqlens": cu_seqlens}
         ignored = ignored_tokens(x, **options)
         mixed, z, gates = self._project(zeroed(x, ignored))
-        (mixed,), precision = scan_precision(
-            self._convolution()(mixed, activation="silu", **options)
-        )
-        with precision:
-            out = self._recur(mixed, gates, None, False, **options)[0]
+        mixed = self._convolution()(mixed, activation="silu", **options)
+        out = self._recur_in_range(mixed, gates, None, False, **options)[0]
         return self._finish(out, z, ignored)
 
     def step(
@@ -86,9 +83,7 @@ class Block(KeepsFloat32, ABC):
         ignored = ignored_tokens(x, **options)
         mixed, z, gates = self._project(zeroed(x, ignored))
         mixed, conv = self._convolution().step(mixed, conv, activation="silu", **options)
-        (mixed,), precision = scan_precision(mixed)
-        with precision:
-            out, kv = self._recur(mixed, gates, kv, True, **options)
+        out, kv = self._recur_in_range(mixed, gates, kv, True, **options)
         assert kv is not None
         return self._finish(out, z, ignored), LayerState(conv, kv)
 
@@ -179,6 +174,19 @@ class Block(KeepsFloat32, ABC):
         self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
     ) -> Tensor:
         """The same for one token, in place."""
+
+    def _recur_in_range(
+        self,
+        mixed: Tensor,
+        gates: tuple[Tensor, ...],
+        kv: Tensor | None,
+        returns_state: bool,
+        **options: Any,
+    ) -> Result:
+        """``_recur``, with an output that does not overflow float16."""
+        (mixed,), precision = scan_precision(mixed)
+        with precision:
+            return self._recur(mixed, gates, kv, returns_state, **options)
 
     def _convolution(self) -> ShortConvolution | OtherConvolution:
         conv = self.conv1d

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.checks import check_counts
-from linattn._core.dtypes import widen
+from linattn._core.dtypes import autocast_dtype, widen
 from linattn._core.limits import MAX_FEATURES
 from linattn.models import gated_delta_rule, gated_delta_rule_step
 from linattn.models._attend import Result, gate_softplus
@@ -13,6 +13,8 @@ from linattn.nn._convolution import ShortConvolution
 from linattn.nn._norm import GatedRMSNorm
 from linattn.nn._options import stored_float
 from linattn.nn._parameters import wide_parameter
+
+_LARGEST_OUTPUT = 2**15  # half of float16's range
 
 
 class GatedDeltaNet(Block):
@@ -151,6 +153,38 @@ class GatedDeltaNet(Block):
             use_qk_l2norm_in_kernel=True,
             **options,
         )
+
+    def _recur_in_range(
+        self,
+        mixed: Tensor,
+        gates: tuple[Tensor, ...],
+        kv: Tensor | None,
+        returns_state: bool,
+        **options: Any,
+    ) -> Result:
+        """Without a state to start from, float16 keeps its tensor cores.
+
+        With unit keys and β below 1, a channel of the output is at most the norm of its values over
+        the tokens, divided by sqrt(K). The results are linear in the values. So those are divided
+        by the power of two that brings this bound into range, which is nearly always 1.
+        """
+        if kv is not None or autocast_dtype(mixed) != torch.float16:
+            return super()._recur_in_range(mixed, gates, kv, returns_state, **options)
+        q, k, v = self._split(mixed)
+        norm = torch.linalg.vector_norm(v.detach(), dim=1, keepdim=True, dtype=torch.float32)
+        excess = (norm * (self.head_dim**-0.5 / _LARGEST_OUTPUT)).nan_to_num(1, 1).clamp(min=1)
+        factor = 2 ** excess.log2().ceil()  # [B, 1, H, V]
+        out, state = gated_delta_rule(
+            q,
+            k,
+            v / factor.to(v.dtype),
+            gates[0],
+            gates[1],
+            output_final_state=returns_state,
+            use_qk_l2norm_in_kernel=True,
+            **options,
+        )
+        return out * factor, None if state is None else state * factor.transpose(1, 2)
 
     def _recur_step(
         self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any

@@ -9,6 +9,7 @@ from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
 from layers import BLOCKS, E
 from torch.nn.functional import softplus
 
+import linattn
 from linattn.nn import GatedDeltaNet, Mamba2
 
 
@@ -114,6 +115,30 @@ def test_float16_reads_a_state_beyond_its_range(device, name, how):
     assert_within(first, expected[:, :1], 2 * BOUNDS[F16])
     grads = with_gradients(layer, out, leaf, upstream.to(out))
     assert_within(grads[0], with_gradients(exact, expected, x, upstream)[0], 6 * BOUNDS[F16])
+
+
+def test_float16_delta_rule_scales_only_values_that_could_overflow(device, monkeypatch):
+    """Nearly parallel keys with opposite values build a state far larger than any value."""
+    layer, length = GatedDeltaNet(E, 1, head_dim=2, device=device, dtype=F16), 400
+    sign = 1 - 2 * (torch.arange(length) % 2.0)
+    ones = torch.ones(length)
+    mixed = torch.stack([0 * ones, ones, ones, sign / 8, 6e4 * sign, sign], 1)[None].half()
+    gates = (torch.zeros(1, length, 1), torch.ones(1, length, 1))
+    expected = layer._recur(mixed.double(), tuple(x.double() for x in gates), None, True)
+    assert expected[0][..., 0].abs().max() > 2e5
+
+    dtypes = []
+
+    def recording(q, k, v, *args, **options):
+        dtypes.append(v.dtype)
+        return linattn.models.gated_delta_rule(q, k, v, *args, **options)
+
+    monkeypatch.setattr(linattn.nn._gated_delta_net, "gated_delta_rule", recording)
+    actual = layer._recur_in_range(mixed.to(device), tuple(x.to(device) for x in gates), None, True)
+    assert dtypes == [F16]
+    for x, y in zip(actual, expected, strict=True):
+        for channel in (0, 1):
+            assert_within(x[..., channel], y[..., channel], 2 * BOUNDS[F16])
 
 
 @pytest.mark.parametrize("name", BLOCKS)
