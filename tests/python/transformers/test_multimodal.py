@@ -57,10 +57,11 @@ def test_generating_a_second_turn(models):
     assert_within(logits[0], untouched(**prompt(more)).logits[:, -1], 1e-5)
 
 
-def test_generating_after_padding_on_the_right(models):
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_generating_after_padding_on_the_right(models, use_cache):
     (model, untouched), prompt = models, Prompt()
     mask = (torch.arange(18) < 15)[None].long()
-    logits = generated(model, 3, **prompt(tokens(1, 3)), attention_mask=mask)
+    logits = generated(model, 3, **prompt(tokens(1, 3)), attention_mask=mask, use_cache=use_cache)
     assert_within(logits, generated(untouched, 3, **prompt()), 1e-5)
 
 

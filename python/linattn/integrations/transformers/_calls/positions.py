@@ -81,10 +81,20 @@ def own_positions(
     if given.dim() < 3:
         is_counted = ((given == counts) | ~counting.is_token).all(1, keepdim=True)
         return torch.where(counting.explains(given) | is_counted, own, given)
+    if history.is_empty and given.size(0) == 4:
+        given = _continued_after_padding(given, counts, counting)
     # A multimodal model shifts its text by what the images of its latest call, whichever
     # conversation that was, have saved in positions. The history has this conversation's shift.
     may_be_stale = is_numbered if history.is_empty else history.is_exact
     return torch.where(counting.explains(given[-3:], may_be_stale), own, given)
+
+
+def _continued_after_padding(stack: Tensor, counts: Tensor, counting: Counting) -> Tensor:
+    """Without a cache, ``generate`` passes the whole stack, in which its new tokens count from the
+    padding on the right. They must follow the prompt's largest position."""
+    is_new = counting.explains(stack[0]) & counting.is_token & (stack[0] < counts)
+    in_prompt = torch.where(counting.is_token & ~is_new, stack[1:].amax(0), -1)
+    return stack + is_new * in_prompt.amax(1, keepdim=True)
 
 
 def next_shift(positions: Tensor, counts: Tensor, is_token: Tensor, history: History) -> Tensor:
