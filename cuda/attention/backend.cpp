@@ -3,7 +3,7 @@
 
 #include "attention/passes.h"
 #include "cuda/attention/general/placement.h"
-#include "cuda/attention/tensor_core/staged/plan.h"
+#include "cuda/attention/staged/plan.h"
 #include "cuda/attention/work.h"
 
 namespace linattn::cuda::attention {

@@ -14,7 +14,7 @@ using namespace linattn::attention;
 
 inline constexpr int kRowAlignment = 16;
 
-// What attend() runs: tensor_core/fused, tensor_core/staged or general.
+// What attend() runs: fused, staged or general.
 enum class Kernels : std::uint8_t { kFused, kStaged, kGeneral };
 Kernels kernels_for(const Problem& problem);
 

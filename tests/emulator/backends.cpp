@@ -8,7 +8,7 @@
 #include "contract.h"
 #include "cuda/attention/backend.h"
 #include "cuda/attention/general/placement.h"
-#include "cuda/attention/tensor_core/staged/plan.h"
+#include "cuda/attention/staged/plan.h"
 #include "cuda/conv/backend.h"
 #include "cuda/indices/backend.h"
 #include "cuda/scan/backend.h"
