@@ -79,6 +79,37 @@ __device__ __forceinline__ float reciprocal(float x) {
   return y;
 }
 
+// 1 / sqrt(x), to 2 ulp; subnormal numbers are 0.
+__device__ __forceinline__ float reciprocal_sqrt(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// log2(x), to 2^-22, absolute between 0.5 and 2 and relative elsewhere; subnormal numbers are 0.
+__device__ __forceinline__ float log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Named barrier kId, which opens once kThreads threads, in whole warps, have waited or arrived at
+// it, from any line of the kernel. What they all wrote before is then visible to those that waited.
+// Barrier 0 belongs to __syncthreads().
+template <int kId, int kThreads>
+__device__ __forceinline__ void wait_at_barrier() {
+  static_assert(kId > 0 && kId < 16 && kThreads > 0 && kThreads % 32 == 0);
+  asm volatile("bar.sync %0, %1;" : : "n"(kId), "n"(kThreads) : "memory");
+}
+
+// Counts this warp at the barrier and goes on. The warp must not come to the barrier again before
+// it has opened.
+template <int kId, int kThreads>
+__device__ __forceinline__ void arrive_at_barrier() {
+  static_assert(kId > 0 && kId < 16 && kThreads > 32 && kThreads % 32 == 0);
+  asm volatile("bar.arrive %0, %1;" : : "n"(kId), "n"(kThreads) : "memory");
+}
+
 // d[16 x 8] += a[16 x 16] b[16 x 8], across a warp. In tf32 the inner size is 8.
 #define LINATTN_MMA(name, shape, type)                                                          \
   __device__ __forceinline__ void name(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, \
