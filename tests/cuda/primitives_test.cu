@@ -27,6 +27,8 @@ enum class Probe : std::uint8_t {
   kLoadTransposed,
   kTranspose,
   kShuffle,
+  kNeighbours,
+  kVotes,
   kScalars
 };
 
@@ -46,6 +48,17 @@ __global__ void probe_kernel(Probe probe, Registers* warp, const std::uint32_t* 
   if (probe == Probe::kLoadTransposed) ptx::load_matrices_transposed(r.a, row);
   if (probe == Probe::kTranspose) r.a[0] = ptx::transpose_matrix(r.a[0]);
   if (probe == Probe::kShuffle) r.shuffled = __shfl_sync(~0U, r.shuffled, r.source_lane);
+  if (probe == Probe::kNeighbours) {
+    r.a[0] = __shfl_up_sync(~0U, r.b[0], 3);
+    r.a[1] = __shfl_down_sync(~0U, r.b[0], 3);
+    r.a[2] = __shfl_up_sync(~0U, r.b[0], 3, 8);
+    r.a[3] = __shfl_down_sync(~0U, r.b[0], 3, 8);
+  }
+  if (probe == Probe::kVotes) {
+    r.a[0] = __ballot_sync(~0U, r.source_lane % 2);
+    r.a[1] = __any_sync(~0U, r.source_lane == 0) != 0;
+    r.a[2] = __all_sync(~0U, r.source_lane) != 0;
+  }
   if (probe == Probe::kScalars) {
     r.a[0] = ptx::pack_bf16(r.sums[0], r.sums[1]);
     r.a[1] = ptx::pack_f16(r.sums[0], r.sums[1]);
@@ -53,6 +66,28 @@ __global__ void probe_kernel(Probe probe, Registers* warp, const std::uint32_t* 
     r.a[3] = __float_as_uint(ptx::widen_f16(r.a[1] & 0xffff));
   }
   warp[lane()] = r;
+}
+
+const char* model_neighbours(Warp& warp) {
+  for (int lane = 0; lane < kWarp; ++lane) {
+    warp[lane].a[0] = warp[lane >= 3 ? lane - 3 : lane].b[0];
+    warp[lane].a[1] = warp[lane < 29 ? lane + 3 : lane].b[0];
+    warp[lane].a[2] = warp[lane % 8 >= 3 ? lane - 3 : lane].b[0];
+    warp[lane].a[3] = warp[lane % 8 < 5 ? lane + 3 : lane].b[0];
+  }
+  return nullptr;
+}
+
+const char* model_votes(Warp& warp) {
+  std::uint32_t odd = 0;
+  for (int lane = 0; lane < kWarp; ++lane) odd |= (warp[lane].source_lane & 1U) << lane;
+  const bool has_zero = std::ranges::count(warp, 0, &Registers::source_lane) > 0;
+  for (Registers& r : warp) {
+    r.a[0] = odd;
+    r.a[1] = has_zero;
+    r.a[2] = !has_zero;
+  }
+  return nullptr;
 }
 
 const char* model_scalars(Warp& warp) {
@@ -135,12 +170,16 @@ struct Approximations {
   float x[kCount];
   float exp2[kCount];
   float reciprocal[kCount];
+  float reciprocal_sqrt[kCount];
+  float log2[kCount];
 };
 
 __global__ void approximate_kernel(Approximations* all) {
   const int i = thread_index();
   all->exp2[i] = ptx::exp2(all->x[i]);
   all->reciprocal[i] = ptx::reciprocal(all->x[i]);
+  all->reciprocal_sqrt[i] = ptx::reciprocal_sqrt(all->x[i]);
+  all->log2[i] = ptx::log2(all->x[i]);
 }
 
 // A zero, an infinity or a NaN must be met exactly.
@@ -177,8 +216,48 @@ int count_approximation_failures() {
     // PTX's 2 ulp, and 1 because the host's exp2 need not be correctly rounded.
     failures += !is_within(x == 0 ? 0 : 3, all.exp2[i], emulator::model_exp2(x));
     failures += !is_within(1, all.reciprocal[i], emulator::model_reciprocal(x));
+    failures += !is_within(2, all.reciprocal_sqrt[i], emulator::model_reciprocal_sqrt(x));
+    const float log2 = emulator::model_log2(x);
+    failures += x > 0.5F && x < 2 ? !(std::abs(all.log2[i] - log2) <= 0x1.4p-22F)
+                                  : !is_within(5, all.log2[i], log2);
   }
-  return report("ex2, rcp", failures);
+  return report("ex2, rcp, rsqrt, lg2", failures);
+}
+
+struct Handed {
+  static constexpr int kRounds = 100;
+  int numbers[kRounds][kWarp];
+};
+
+// The first warp hands numbers to the second through one buffer, and each lane takes its mirror's.
+__global__ void hand_over_kernel(Handed* handed) {
+  constexpr int kFull = 1;
+  constexpr int kEmpty = 2;
+  auto* buffer = reinterpret_cast<int*>(ptx::shared_memory());
+  for (int round = 0; round < Handed::kRounds; ++round) {
+    if (warp() == 0) {
+      ptx::wait_at_barrier<kEmpty, 2 * kWarp>();
+      buffer[lane()] = round * kWarp + lane();
+      ptx::arrive_at_barrier<kFull, 2 * kWarp>();
+    } else {
+      ptx::arrive_at_barrier<kEmpty, 2 * kWarp>();
+      ptx::wait_at_barrier<kFull, 2 * kWarp>();
+      buffer[lane()] += 1;
+      __syncwarp();
+      handed->numbers[round][lane()] = buffer[kWarp - 1 - lane()];
+    }
+  }
+}
+
+int count_hand_over_failures() {
+  Handed handed{};
+  on_device(handed, [](Handed* device) {
+    launch(hand_over_kernel, {1, 2 * kWarp, sizeof(int) * kWarp}, nullptr, device);
+  });
+  int failures = 0;
+  for (int i = 0; i < Handed::kRounds * kWarp; ++i)
+    failures += handed.numbers[i / kWarp][i % kWarp] != (i ^ (kWarp - 1)) + 1;
+  return report("bar.sync, bar.arrive", failures);
 }
 
 }  // namespace
@@ -195,8 +274,11 @@ int main() try {
                              model_load_matrices_transposed);
   failures += count_failures("movmatrix", Probe::kTranspose, model_transpose_matrix);
   failures += count_failures("shfl", Probe::kShuffle, model_shuffle);
+  failures += count_failures("shfl.up, shfl.down", Probe::kNeighbours, model_neighbours);
+  failures += count_failures("vote", Probe::kVotes, model_votes);
   failures += count_failures("cvt", Probe::kScalars, model_scalars);
   failures += count_approximation_failures();
+  failures += count_hand_over_failures();
   return failures == 0 ? 0 : 1;
 } catch (const std::exception& error) {
   std::puts(error.what());

@@ -1,4 +1,4 @@
-add_library(linattn_emulator STATIC emulator.cpp fiber.cpp models.cpp ../cpp/half.cpp)
+add_library(linattn_emulator STATIC barriers.cpp emulator.cpp fiber.cpp models.cpp ../cpp/half.cpp)
 target_include_directories(linattn_emulator PUBLIC . PRIVATE ../cpp)
 target_link_libraries(linattn_emulator PUBLIC linattn_core)
 target_compile_options(linattn_emulator PRIVATE -O3 -fcf-protection=none)
@@ -22,7 +22,7 @@ function(linattn_emulated_kernels target)
 endfunction()
 
 linattn_emulated_kernels(emulated_plain)
-add_executable(emulator_plain_test backends.cpp faults_test.cpp)
+add_executable(emulator_plain_test backends.cpp barriers_test.cpp faults_test.cpp)
 target_link_libraries(emulator_plain_test PRIVATE emulated_plain linattn_contract)
 add_test(NAME emulator_plain COMMAND emulator_plain_test)
 
@@ -40,7 +40,7 @@ endif()
 set(sanitizers -fsanitize=address,alignment,bounds -fno-sanitize-recover=all)
 linattn_emulated_kernels(emulated_address -g1 ${sanitizers} ${LINATTN_ASAN_CALLS})
 target_link_options(emulated_address INTERFACE ${sanitizers})
-linattn_extended_test(emulator_address backends.cpp faults_test.cpp)
+linattn_extended_test(emulator_address backends.cpp barriers_test.cpp faults_test.cpp)
 target_link_libraries(emulator_address_test PRIVATE emulated_address linattn_contract)
 
 foreach(subject IN ITEMS panels primitives split_tiles tiles)
@@ -53,7 +53,7 @@ endforeach()
 # Races within a block. An inlined memcpy, memmove or memset would hide its accesses.
 linattn_emulated_kernels(emulated_thread -g1 -fsanitize=thread
   -fno-builtin-memcpy -fno-builtin-memmove -fno-builtin-memset)
-linattn_extended_test(emulator_thread backends.cpp faults_test.cpp)
+linattn_extended_test(emulator_thread backends.cpp barriers_test.cpp faults_test.cpp)
 target_link_libraries(emulator_thread_test PRIVATE emulated_thread linattn_contract)
 target_link_options(emulator_thread_test PRIVATE -fsanitize=thread)
 # After a plain fork, ThreadSanitizer reports races between fibers that have none.

@@ -18,15 +18,15 @@ std::span<std::byte> shared;
 
 namespace {
 
-constexpr int kMaxWarps = 32;
-constexpr int kExit = -1;
-
-// What a thread has stopped at: a warp-wide instruction, else a barrier's line or kExit.
+// What a thread has stopped at: a warp-wide instruction, else a barrier, else the kernel's end.
 struct Stop {
   Model model = nullptr;
-  int line = 0;
+  const Arrival* arrival = nullptr;
 
-  bool operator==(const Stop&) const = default;
+  bool operator==(const Stop& other) const {
+    if (arrival != nullptr && other.arrival != nullptr) return *arrival == *other.arrival;
+    return model == other.model && arrival == other.arrival;
+  }
 };
 
 void run_thread();
@@ -36,6 +36,7 @@ struct Lane : Thread {
   Fiber* next = nullptr;  // the next lane of the warp, or the scheduler
   Thread* next_thread = nullptr;
   bool runs_first = false;
+  unsigned warp_waits = 0;
 };
 
 struct EmulatedWarp {
@@ -46,10 +47,12 @@ struct EmulatedWarp {
 std::array<std::unique_ptr<EmulatedWarp>, kMaxWarps> warps;
 const std::function<void()>* running_kernel = nullptr;
 
-// Addresses for ThreadSanitizer. Barriers alternate, since a warp may reach the next one before
-// another has left this one.
-char block_start, block_end, barriers[2];
-int barrier_count = 0;
+Barriers barriers;  // of the running block
+
+// Addresses for ThreadSanitizer. The uses of a barrier take them in turn, since one thread may
+// reach the next use before another has left this one.
+constexpr int kTurns = 8;
+char block_start, block_end, at_barrier[kBarriers][kTurns], in_warp[kMaxWarps][kTurns];
 
 Stop warp_stop;  // of the running warp's first lane, which the others must reach as well
 
@@ -70,7 +73,7 @@ void run_thread() {
     (*running_kernel)();
     if (thread->copy_count != 0) fail("a thread ended with a cp.async in flight");
     release(&block_end);
-    stop_at({nullptr, kExit});
+    stop_at({});
   }
 }
 
@@ -88,26 +91,32 @@ void chain_lanes(EmulatedWarp& warp, unsigned first_thread, Fiber& scheduler) {
   }
 }
 
-// Returns the barrier or the exit that it reached.
-int run_warp(EmulatedWarp& warp, Fiber& scheduler) {
+// Returns the barrier that the warp reached, or null at the kernel's end.
+const Arrival* run_warp(EmulatedWarp& warp, Fiber& scheduler) {
   Lane& first = warp.lanes[in_order(0, kLanes)];
   for (;;) {
     thread = &first;
     scheduler.switch_to(first.fiber);
-    if (warp_stop.model == nullptr) return warp_stop.line;
+    if (warp_stop.model == nullptr) return warp_stop.arrival;
     if (const char* fault = warp_stop.model(warp.registers)) fail(fault);
   }
 }
 
 void run_block(unsigned warp_count, Fiber& scheduler) {
   release(&block_start);
-  for (int line = 0; line != kExit; ++barrier_count) {
-    line = run_warp(*warps[in_order(0, warp_count)], scheduler);
-    for (unsigned w = 1; w < warp_count; ++w) {
-      if (run_warp(*warps[in_order(w, warp_count)], scheduler) != line)
-        fail("warps diverged at a barrier");
+  barriers = {};
+  std::bitset<kMaxWarps> ended;
+  for (unsigned i = 0; i < warp_count;) {
+    const unsigned w = in_order(i++, warp_count);
+    if (ended[w] || barriers.holds(w)) continue;
+    if (const Arrival* arrival = run_warp(*warps[w], scheduler)) {
+      barriers.arrive(w, *arrival);
+      i = 0;
+    } else {
+      ended[w] = true;
     }
   }
+  barriers.check_empty();
   acquire(&block_end);
 }
 
@@ -138,14 +147,22 @@ void run_grid(unsigned blocks, unsigned threads, std::size_t shared_bytes,
   ::operator delete(shared.data(), kAlignment);
 }
 
-void wait_for_block(int line) {
-  char* barrier = &barriers[barrier_count % 2];
-  release(barrier);
-  stop_at({nullptr, line});
-  acquire(barrier);
+void reach_barrier(const Arrival& arrival) {
+  char* address = &at_barrier[arrival.id][barriers.openings(arrival.id) % kTurns];
+  release(address);
+  stop_at({.arrival = &arrival});
+  if (arrival.waits) acquire(address);
 }
 
-void execute_with_warp(Model model) { stop_at({model, 0}); }
+void wait_for_warp() {
+  Lane& self = *static_cast<Lane*>(thread);
+  char* address = &in_warp[self.index / kLanes][self.warp_waits++ % kTurns];
+  release(address);
+  execute_with_warp([](Warp&) -> const char* { return nullptr; });
+  acquire(address);
+}
+
+void execute_with_warp(Model model) { stop_at({.model = model}); }
 
 void fail(const char* fault) {
   std::fprintf(stderr, "CUDA emulator: %s, in block %u\n", fault, blockIdx.x);

@@ -1,7 +1,9 @@
 // Runs CUDA kernels on the host, a fiber for each thread and one block at a time.
 //
-// A warp runs alone from one barrier to the next, so that a missing barrier shows as a wrong result
-// in one of the two orders. Misuse ends the process with a message. This part is built without
+// From each barrier on, the first warp that is not waiting runs alone to its next one. So a missing
+// barrier shows as a wrong result in one of the two orders of warps.
+//
+// Misuse ends the process with a message. This part is built without
 // sanitizers; the kernels and the headers in include/, which touch their memory, are built with.
 #pragma once
 
@@ -11,6 +13,7 @@
 #include <limits>
 #include <span>
 
+#include "barriers.h"
 #include "models.h"
 
 namespace linattn::emulator {
@@ -56,8 +59,9 @@ extern std::span<std::byte> shared;  // starts as NaN
 void run_grid(unsigned blocks, unsigned threads, std::size_t shared_bytes,
               const std::function<void()>& kernel);
 
-// For the running thread. `line` tells barriers apart.
-void wait_for_block(int line);
+// For the running thread.
+void reach_barrier(const Arrival& arrival);
+void wait_for_warp();
 void execute_with_warp(Model model);
 [[noreturn]] void fail(const char* fault);
 

@@ -75,7 +75,7 @@ TEST(Faults, AnOverReadIsFatal) { EXPECT_DEATH(relays(Fault::kOverRead), "heap-b
 
 TEST(Faults, MisuseIsFatal) {
   EXPECT_DEATH(relays(Fault::kMisaligned), "misaligned");
-  EXPECT_DEATH(relays(Fault::kDivergentBarrier), "diverged at a barrier|data race");
+  EXPECT_DEATH(relays(Fault::kDivergentBarrier), "deadlock|data race");
   EXPECT_DEATH(relays(Fault::kDivergentLane), "a warp diverged");
   EXPECT_DEATH(relays(Fault::kBankConflict), "bank conflict");
 }

@@ -115,6 +115,8 @@ std::uint32_t narrow_f16(float x) {
   return sign | std::min(round_off(rebiased, 13), kInfinity);
 }
 
+float flushed(float x) { return std::isnormal(x) || std::isinf(x) ? x : 0 * x; }
+
 const std::array<float, 1 << 16> kFloat16s = [] {
   std::array<float, 1 << 16> all{};
   for (std::size_t bits = 0; bits < all.size(); ++bits) {
@@ -129,6 +131,13 @@ const char* model_shuffle(Warp& warp) {
   std::uint64_t before[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) before[lane] = warp[lane].shuffled;
   for (Registers& lane : warp) lane.shuffled = before[lane.source_lane & (kLanes - 1)];
+  return nullptr;
+}
+
+const char* model_ballot(Warp& warp) {
+  std::uint64_t votes = 0;
+  for (int lane = 0; lane < kLanes; ++lane) votes |= (warp[lane].shuffled & 1) << lane;
+  for (Registers& lane : warp) lane.shuffled = votes;
   return nullptr;
 }
 
@@ -173,9 +182,12 @@ std::uint32_t model_round_tf32(float x) {
 
 float model_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
-float model_reciprocal(float x) {
-  const auto flushed = [](float y) { return std::isnormal(y) || std::isinf(y) ? y : 0 * y; };
-  return flushed(1 / flushed(x));
+float model_reciprocal(float x) { return flushed(1 / flushed(x)); }
+
+float model_reciprocal_sqrt(float x) {
+  return static_cast<float>(1 / std::sqrt(double{flushed(x)}));
 }
+
+float model_log2(float x) { return std::log2(flushed(x)); }
 
 }  // namespace linattn::emulator

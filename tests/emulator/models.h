@@ -13,7 +13,7 @@ struct Registers {
   std::uint32_t a[4];  // mma's first operand; for ldmatrix the addressed row, and then the result
   std::uint32_t b[2];
   float sums[4];
-  std::uint64_t shuffled;
+  std::uint64_t shuffled;  // for a ballot the vote, and then the result
   int source_lane;
   std::uintptr_t address;
 };
@@ -24,6 +24,7 @@ using Warp = std::array<Registers, kLanes>;
 using Model = const char* (*)(Warp&);
 
 const char* model_shuffle(Warp& warp);
+const char* model_ballot(Warp& warp);
 const char* model_mma_bf16(Warp& warp);
 const char* model_mma_f16(Warp& warp);
 const char* model_mma_tf32(Warp& warp);
@@ -37,5 +38,7 @@ float model_widen_f16(std::uint16_t bits);
 std::uint32_t model_round_tf32(float x);
 float model_exp2(float x);
 float model_reciprocal(float x);
+float model_reciprocal_sqrt(float x);
+float model_log2(float x);
 
 }  // namespace linattn::emulator

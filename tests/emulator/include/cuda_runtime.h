@@ -24,15 +24,33 @@ using dim3 = linattn::emulator::Dimension;
 
 using linattn::emulator::blockDim, linattn::emulator::blockIdx, linattn::emulator::gridDim;
 
-inline void __syncthreads(int line = __builtin_LINE()) { linattn::emulator::wait_for_block(line); }
+inline void __syncthreads(int line = __builtin_LINE()) {
+  linattn::emulator::reach_barrier({0, blockDim.x / linattn::emulator::kLanes, true, line});
+}
+
+namespace linattn::emulator {
+
+inline void check_whole_warp(unsigned lanes) {
+  if (lanes != ~0U) fail("only instructions of a whole warp are emulated");
+}
+
+// The running thread's place in its group of `width` lanes.
+inline int lane_within(int width) { return static_cast<int>(thread->index) % width; }
+
+}  // namespace linattn::emulator
+
+inline void __syncwarp(unsigned lanes = ~0U) {
+  linattn::emulator::check_whole_warp(lanes);
+  linattn::emulator::wait_for_warp();
+}
 
 template <class T>
-T __shfl_sync(unsigned lanes, T x, int source_lane) {
+T __shfl_sync(unsigned lanes, T x, int source_lane, int width = 32) {
   namespace emulator = linattn::emulator;
-  if (lanes != ~0U) emulator::fail("only shuffles of a whole warp are emulated");
+  emulator::check_whole_warp(lanes);
   emulator::Registers& registers = *emulator::thread->registers;
   __builtin_memcpy(&registers.shuffled, &x, sizeof x);
-  registers.source_lane = source_lane;
+  registers.source_lane = (emulator::lane_within(32) & -width) | (source_lane & (width - 1));
   emulator::execute_with_warp(emulator::model_shuffle);
   __builtin_memcpy(&x, &registers.shuffled, sizeof x);
   return x;
@@ -43,10 +61,39 @@ T __shfl_xor_sync(unsigned lanes, T x, int lane_mask) {
   return __shfl_sync(lanes, x, static_cast<int>(linattn::emulator::thread->index) ^ lane_mask);
 }
 
-inline int __any_sync(unsigned lanes, int predicate) {
-  for (int step = 1; step < 32; step *= 2) predicate |= __shfl_xor_sync(lanes, predicate, step);
-  return predicate;
+template <class T>
+T __shfl_up_sync(unsigned lanes, T x, unsigned distance, int width = 32) {
+  const int own = linattn::emulator::lane_within(width);
+  const int source = own - static_cast<int>(distance);
+  return __shfl_sync(lanes, x, source >= 0 ? source : own, width);
 }
+
+template <class T>
+T __shfl_down_sync(unsigned lanes, T x, unsigned distance, int width = 32) {
+  const int own = linattn::emulator::lane_within(width);
+  const int source = own + static_cast<int>(distance);
+  return __shfl_sync(lanes, x, source < width ? source : own, width);
+}
+
+inline unsigned __ballot_sync(unsigned lanes, int predicate) {
+  namespace emulator = linattn::emulator;
+  emulator::check_whole_warp(lanes);
+  emulator::Registers& registers = *emulator::thread->registers;
+  registers.shuffled = predicate != 0;
+  emulator::execute_with_warp(emulator::model_ballot);
+  return static_cast<unsigned>(registers.shuffled);
+}
+
+inline int __any_sync(unsigned lanes, int predicate) {
+  return __ballot_sync(lanes, predicate) != 0;
+}
+inline int __all_sync(unsigned lanes, int predicate) {
+  return __ballot_sync(lanes, predicate) == lanes;
+}
+
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline int __clz(int bits) { return std::countl_zero(static_cast<unsigned>(bits)); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }

@@ -40,6 +40,22 @@ inline float exp2(float x) {
   return x == std::trunc(x) || std::isinf(rounded) ? rounded : std::nextafter(rounded, 0.0F);
 }
 inline float reciprocal(float x) { return emulator::model_reciprocal(x); }
+inline float reciprocal_sqrt(float x) { return emulator::model_reciprocal_sqrt(x); }
+inline float log2(float x) { return emulator::model_log2(x); }
+
+template <int kId, int kThreads, bool kWaits>
+void reach_barrier(int line) {
+  static_assert(kId > 0 && kId < emulator::kBarriers && kThreads % emulator::kLanes == 0);
+  emulator::reach_barrier({kId, kThreads / emulator::kLanes, kWaits, line});
+}
+template <int kId, int kThreads>
+void wait_at_barrier(int line = __builtin_LINE()) {
+  reach_barrier<kId, kThreads, true>(line);
+}
+template <int kId, int kThreads>
+void arrive_at_barrier(int line = __builtin_LINE()) {
+  reach_barrier<kId, kThreads, false>(line);
+}
 
 template <emulator::Model kModel>
 void mma(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
