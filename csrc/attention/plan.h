@@ -97,6 +97,11 @@ LINATTN_INLINE std::int64_t inner_spans(const Problem& problem) {
   return (problem.key_length - 1) / kSpan;
 }
 
+// The shares of D's gradient in a row of the batch: one for each span.
+LINATTN_INLINE std::int64_t span_shares(const Problem& problem) {
+  return inner_spans(problem) + (problem.offsets ? problem.sequences : 1);
+}
+
 // The channel of the decay that acts on element `e` of a workspace entry.
 LINATTN_INLINE int decay_channel(const Problem& problem, int e) {
   if (problem.log_decay.width == 1) return 0;

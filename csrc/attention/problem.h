@@ -2,6 +2,7 @@
 // already been checked.
 #pragma once
 
+#include "attention/state_space.h"
 #include "base/gates.h"
 #include "base/pool.h"
 #include "base/sequences.h"
@@ -31,6 +32,7 @@ struct Gradients {
   Rows key;
   Rows value;
   LowRank low_rank = {};
+  StateSpaceGrads state_space = {};
   StateRows initial;
 
   // These and all below are in the state dtype.
@@ -72,6 +74,7 @@ struct Problem {
   Gates log_decay;  // of width 1, or K for a decay per channel
   Gates beta;       // only rules/delta.h and its kernels look at it
   LowRank low_rank;
+  StateSpace state_space;  // in place of log_decay and beta
   StateRows initial;
   StateRows final;  // a decode step updates this one in place
 
@@ -98,7 +101,7 @@ struct Problem {
 
   // Otherwise an ignored token still reads the state.
   LINATTN_INLINE bool has_zero_output(std::int64_t row, std::int64_t token) const {
-    return low_rank && mask.ignores(row, token);
+    return (low_rank || state_space) && mask.ignores(row, token);
   }
 
   template <class T>

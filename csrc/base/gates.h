@@ -13,6 +13,19 @@ struct Gates {
   int width = 0;  // 0 if the call has none
 
   LINATTN_INLINE explicit operator bool() const { return width != 0; }
+
+  // One number of the row that starts at `row`.
+  template <class T>
+  LINATTN_INLINE T read(const std::byte* row, int channel = 0) const {
+    if (size_of(dtype) != 2) return reinterpret_cast<const T*>(row)[channel];
+    return widen_half(dtype, reinterpret_cast<const std::uint16_t*>(row)[channel]);
+  }
+
+  // A number that all tokens of a head share, or 0 if the call has none.
+  template <class T>
+  LINATTN_INLINE T of_head(int head, int channel = 0) const {
+    return rows ? read<T>(rows.at(0, head), channel) : 0;
+  }
 };
 
 // One head's gates. An ignored token's are 0, as are those that the call does not have.
@@ -27,9 +40,7 @@ class GateReader {
 
   LINATTN_INLINE T operator()(std::int64_t token, int channel = 0) const {
     if (first_ == nullptr || mask_.ignores(batch_, token)) return 0;
-    const std::byte* row = first_ + token * gates_.rows.row_stride;
-    if (size_of(gates_.dtype) != 2) return reinterpret_cast<const T*>(row)[channel];
-    return widen_half(gates_.dtype, reinterpret_cast<const std::uint16_t*>(row)[channel]);
+    return gates_.read<T>(first_ + token * gates_.rows.row_stride, channel);
   }
 
  private:

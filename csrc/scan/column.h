@@ -33,10 +33,6 @@
 
 namespace linattn::scan {
 
-// What stands for -inf where that would meet a 0 or itself. Twice this is still finite.
-template <class T>
-inline constexpr T kVeryLow = sizeof(T) == 4 ? T(-1e38) : T(-1e307);
-
 // The names that every recurrence uses.
 template <class Column>
 struct Algebra {
@@ -63,24 +59,12 @@ struct Algebra {
     return (x < 0 ? tail : all(1)) * Column::reciprocal(1 + tail);
   }
 
-  // max(x, 0) + log(1 + tail). The log is 2 atanh(r) for r = tail / (2 + tail) <= 1/3.
   LINATTN_COLUMN static Lanes softplus(Lanes x, Lanes tail) {
-    const Lanes r = tail * Column::reciprocal(2 + tail);
-    return at_least(x, 0) + r * atanh_series<1>(r * r);
+    return softplus_from<T>(x, tail * Column::reciprocal(2 + tail));
   }
 
   LINATTN_COLUMN static void add(const Column& column, Tile<T> tile, int plane, Lanes x) {
     column.set(tile, plane, column.get(tile, plane) + x);
-  }
-
- private:
-  template <int kOrder>
-  LINATTN_COLUMN static Lanes atanh_series(Lanes square) {
-    if constexpr (kOrder == (sizeof(T) == 4 ? 13 : 31)) {
-      return all(T(2) / kOrder);
-    } else {
-      return T(2) / kOrder + square * atanh_series<kOrder + 2>(square);
-    }
   }
 };
 

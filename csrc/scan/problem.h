@@ -12,6 +12,7 @@
 #include "base/planes.h"
 #include "base/pool.h"
 #include "base/sequences.h"
+#include "base/step_size.h"
 
 namespace linattn::scan {
 
@@ -40,13 +41,6 @@ struct Tokens {
     return rows.data + batch * rows.batch_stride + group * rows.head_stride +
            token * rows.row_stride;
   }
-};
-
-// How Mamba's dt + dt_bias becomes its step size.
-struct StepSize {
-  bool softplus = false;
-  double low = 0;
-  double high = kInfinity<double>;
 };
 
 // No two tasks add to the same memory. Each stores its share, in the state dtype, and the caller

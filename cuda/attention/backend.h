@@ -22,6 +22,9 @@ Kernels kernels_for(const Problem& problem);
 // matter.
 std::int64_t workspace_bytes(const Problem& problem);
 
+// How many shares of D's gradient a backward call stores for each head and row of the batch.
+std::int64_t skip_shares(const Problem& problem);
+
 // A forward or a backward call. `stream` is a cudaStream_t.
 void attend(const Problem& problem, std::byte* workspace, void* stream);
 

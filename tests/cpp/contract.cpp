@@ -70,7 +70,8 @@ class Contract : public testing::TestWithParam<Backend> {
                  << "dtype " << int(of.dtype) << ", feature map " << int(of.feature_map)
                  << ", causal " << of.causal << ", T " << of.length << ", K " << of.key_dim
                  << ", V " << of.value_dim << ", decay " << int(of.decay) << ", delta " << of.delta
-                 << ", low rank " << of.low_rank << (steps ? ", stepwise" : ""));
+                 << ", low rank " << of.low_rank << ", state space " << of.state_space << ", skip "
+                 << int(of.skip) << ", gated " << of.gated << (steps ? ", stepwise" : ""));
     Inputs inputs(of);
     const Results actual = (steps ? run_steps : run)(GetParam(), of, inputs);
     const Results expected = run_reference(of, inputs);
@@ -97,6 +98,10 @@ class Contract : public testing::TestWithParam<Backend> {
     expect_within("grad_beta", &Results::grad_beta);
     expect_within("grad_a", &Results::grad_a);
     expect_within("grad_b", &Results::grad_b);
+    expect_within("grad_dt", &Results::grad_dt);
+    expect_within("grad_rate", &Results::grad_rate);
+    expect_within("grad_skip", &Results::grad_skip);
+    expect_within("grad_gate", &Results::grad_gate);
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "attention/plan.h"
 #include "contract.h"
 #include "cpu/attention/backend.h"
 #include "cpu/conv/backend.h"
@@ -25,6 +26,7 @@ inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& 
       std::string(name),
       [&](const Problem& problem) { cpu::attention::attend(problem, kThreads, kernels); },
       [&](const Problem& problem) { cpu::attention::step(problem, kThreads, kernels); },
+      attention::span_shares,
       [&](const conv::Problem& problem) { cpu::conv::convolve(problem, kThreads, conv_kernels); },
       cpu::conv::share_count,
       [](const scan::Problem& problem) { return cpu::scan::plan_for(problem, kThreads.count); },

@@ -63,6 +63,8 @@ Vector phi_backward(FeatureMap map, const Vector& x, Vector grad) {
   return grad;
 }
 
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
 // One output head of one sequence.
 class Recurrence {
  public:
@@ -124,9 +126,26 @@ class Recurrence {
   Vector a(int t) const { return in_.a.row(batch_, head_, t); }
   Vector b(int t) const { return in_.b.row(batch_, head_, t); }
 
+  double rate() const { return in_.rate.get(head_); }
+
+  // Mamba-2's step size, and its slope.
+  std::pair<double, double> step(int t) const {
+    const StepSize rule = of_.step_size();
+    const double dt = in_.dt.row(batch_, head_, t)[0] + (of_.bare_dt ? 0 : in_.bias.get(head_));
+    const double size = rule.softplus ? std::log1p(std::exp(dt)) : dt;
+    const double limited = std::clamp(size, rule.low, rule.high);
+    const double slope = rule.softplus ? sigmoid(dt) : 1;
+    return {limited, limited == size ? slope : 0};
+  }
+
+  double skip(int v) const {
+    return of_.skip == Skip::kNone ? 0 : in_.skip.row(0, head_, 0)[v % of_.skip_width()];
+  }
+
   Matrix decayed(Matrix state, int t) const {
-    if (of_.decay == Decay::kNone) return state;
-    const Vector logs = in_.log_decay.row(batch_, value_head_, t);
+    if (of_.decay == Decay::kNone && !of_.state_space) return state;
+    const Vector logs = of_.state_space ? Vector{step(t).first * rate()}
+                                        : in_.log_decay.row(batch_, value_head_, t);
     for (int k = 0; k < of_.key_dim; ++k)
       state[k] = scaled(std::exp(logs[k % logs.size()]), state[k]);
     return state;
@@ -139,6 +158,7 @@ class Recurrence {
   }
 
   Vector written(const Matrix& state, int t) const {
+    if (of_.state_space) return scaled(step(t).first, value_and_one(t));
     return of_.delta ? scaled(beta(t), residual(state, t)) : value_and_one(t);
   }
 
@@ -164,6 +184,7 @@ class Recurrence {
       add_outer(grad, features, scaled(-1, value_grad));
     }
     results_.grad_key.set_row(batch_, head_, t, phi_backward(of_.feature_map, key(t), key_grad));
+    if (of_.state_space) return step_backward(state, grad, value_grad, t);
     results_.grad_value.set_row(batch_, head_, t, value_grad);
     if (of_.decay == Decay::kNone) return;
     Vector decay_grad(of_.decay_width());
@@ -178,9 +199,45 @@ class Recurrence {
     add_outer(grad, a(t), recalled_grad);
   }
 
+  // The rest of write_backward() for Mamba-2. read() has left the skip's part of dv.
+  void step_backward(const Matrix& state, Matrix& grad, const Vector& written_grad, int t) {
+    const auto [size, slope] = step(t);
+    double decay_grad = 0;
+    for (int k = 0; k < of_.key_dim; ++k) decay_grad += dot(grad[k], state[k]);
+    const double size_grad = dot(written_grad, value_and_one(t)) + decay_grad * rate();
+    results_.grad_dt.set_row(batch_, head_, t, {slope * size_grad});
+    results_.grad_rate.set_row(batch_, head_, t, {size * decay_grad});
+    Vector value_grad = results_.grad_value.row(batch_, head_, t);
+    add_scaled(value_grad, size, written_grad);
+    results_.grad_value.set_row(batch_, head_, t, value_grad);
+    grad = decayed(grad, t);
+  }
+
+  // Takes `out` through Mamba-2's skip and gate, and `upstream` back through them.
+  void skip_and_gate(Vector& out, Vector& upstream, int t) {
+    const Vector value = value_and_one(t);
+    const Vector gate = in_.gate.row(batch_, head_, t);
+    Vector gate_grad(of_.value_dim), value_grad(of_.value_dim);
+    for (int v = 0; v < of_.value_dim; ++v) {
+      out[v] += skip(v) * value[v];
+      if (of_.gated) {
+        const double open = sigmoid(gate[v]);
+        gate_grad[v] = upstream[v] * out[v] * (open + gate[v] * open * (1 - open));
+        out[v] *= gate[v] * open;
+        upstream[v] *= gate[v] * open;
+      }
+      value_grad[v] = upstream[v] * skip(v);
+    }
+    Vector skip_grad = results_.grad_skip.row(batch_, head_, 0);
+    for (std::size_t v = 0; v < skip_grad.size(); ++v) skip_grad[v] += upstream[v] * value[v];
+    results_.grad_skip.set_row(batch_, head_, 0, skip_grad);
+    results_.grad_gate.set_row(batch_, head_, t, gate_grad);
+    results_.grad_value.set_row(batch_, head_, t, value_grad);
+  }
+
   // The output and the query's gradient; adds to the state's gradient.
   void read(const Matrix& state, Matrix& grad, int t) {
-    if (of_.low_rank && ignored(t)) return;
+    if ((of_.low_rank || of_.state_space) && ignored(t)) return;
     const Vector query = in_.query.row(batch_, head_ / of_.query_sharing, t);
     const Vector features = phi(of_.feature_map, query);
     Vector out = times(features, state);
@@ -189,6 +246,7 @@ class Recurrence {
     Vector upstream = in_.grad_out.row(batch_, head_, t);
     for (double& e : out) e *= weight;
     for (double& e : upstream) e *= weight;
+    if (of_.state_space) skip_and_gate(out, upstream, t);
     upstream.push_back(of_.normalize ? -dot(upstream, out) : 0);
     add_outer(grad, features, upstream);
     results_.out.set_row(batch_, head_, t, out);
@@ -209,9 +267,9 @@ class Recurrence {
 
 Results run_reference(const Case& of, const Inputs& inputs) {
   Results results(of, DType::kFloat64);
-  for (Array* array :
-       {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
-        &results.grad_log_decay, &results.grad_beta, &results.grad_a, &results.grad_b}) {
+  for (Array* array : {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
+                       &results.grad_log_decay, &results.grad_beta, &results.grad_a,
+                       &results.grad_b, &results.grad_dt, &results.grad_rate, &results.grad_gate}) {
     for (std::size_t i = 0; i < array->size(); ++i) array->set(i, 0);
   }
   for (int sequence = 0; sequence < of.sequences(); ++sequence) {

@@ -28,6 +28,52 @@ Array low_rank_rows(const Case& of, DType dtype) {
   return {dtype, {of.batch, of.heads, of.length, of.low_rank ? of.key_dim : 0}};
 }
 
+Array gate_rows(const Case& of, DType dtype) {
+  return {dtype, {of.batch, of.heads, of.length, of.gated ? of.value_dim : 0}};
+}
+
+DType dt_dtype(const Case& of) { return of.narrow ? of.dtype : state_dtype(of.dtype); }
+
+Array per_head(const Case& of, int width) { return {dt_dtype(of), {1, of.heads, 1, width}}; }
+
+attention::StateSpace state_space_of(const Case& of, Inputs& inputs) {
+  const auto gates = [&](Array& array) {
+    return Gates{array.rows(of.heads), array.dtype(), array.shape()[3]};
+  };
+  const auto for_all_tokens = [&](Array& array) {
+    Gates shared = gates(array);
+    shared.rows.batch_stride = shared.rows.row_stride = 0;
+    return shared;
+  };
+  return {gates(inputs.dt), for_all_tokens(inputs.rate), for_all_tokens(inputs.bias),
+          of.step_size(),   for_all_tokens(inputs.skip), inputs.gate.rows(of.heads)};
+}
+
+void draw_state_space(const Case& of, Inputs& inputs, std::mt19937& random) {
+  const auto fill = [&](Array& array, auto distribution) {
+    for (std::size_t i = 0; i < array.size(); ++i) array.set(i, distribution(random));
+  };
+  fill(inputs.dt, of.bare_dt ? std::normal_distribution(0.1, 0.1) : std::normal_distribution());
+  fill(inputs.rate, std::uniform_real_distribution(-0.5, -0.02));
+  fill(inputs.bias, std::uniform_real_distribution(-3.0, -2.0));
+  fill(inputs.skip, std::normal_distribution());
+  fill(inputs.gate, std::normal_distribution(0.0, 2.0));
+}
+
+void fill_zeros(Array& array) {
+  for (std::size_t i = 0; i < array.size(); ++i) array.set(i, 0);
+}
+
+// The sum of the rows of each head of `shares`.
+void sum_rows(const Array& shares, Array& sums) {
+  const auto [batch, heads, rows, columns] = shares.shape();
+  fill_zeros(sums);
+  for (std::size_t i = 0; i < shares.size(); ++i) {
+    const std::size_t to = i / columns / rows * columns + i % columns;
+    sums.set(to, sums.get(to) + shares.get(i));
+  }
+}
+
 Array transposed(const Array& array) {
   const auto [batch, heads, rows, columns] = array.shape();
   Array result(array.dtype(), {batch, heads, columns, rows});
@@ -61,6 +107,7 @@ Problem describe(const Case& of, Inputs& inputs, Results& results) {
   problem.log_decay = {inputs.log_decay.rows(of.heads), state_dtype(of.dtype), of.decay_width()};
   problem.beta = {inputs.beta.rows(of.heads), state_dtype(of.dtype), of.delta ? 1 : 0};
   problem.low_rank = {inputs.a.rows(of.heads), inputs.b.rows(of.heads)};
+  if (of.state_space) problem.state_space = state_space_of(of, inputs);
   problem.final = {results.kv.rows(of.heads), results.z.rows(of.heads)};
   return problem;
 }
@@ -77,6 +124,11 @@ Inputs::Inputs(const Case& of)
       beta(state_dtype_rows(of, of.dtype, heads_of(value), of.delta ? 1 : 0)),
       a(low_rank_rows(of, of.dtype)),
       b(a),
+      dt(dt_dtype(of), {of.batch, of.heads, of.length, of.state_space ? 1 : 0}),
+      rate(per_head(of, of.state_space ? 1 : 0)),
+      bias(per_head(of, of.state_space && !of.bare_dt ? 1 : 0)),
+      skip(per_head(of, of.skip_width())),
+      gate(gate_rows(of, of.dtype)),
       grad_out(of.dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
       grad_kv(kv),
       grad_z(z),
@@ -97,12 +149,13 @@ Inputs::Inputs(const Case& of)
     b.set(i, -a.get(i) * uniform(random));
     if (of.key_dim == 1) b.set(i, b.get(i) / 2);
   }
+  draw_state_space(of, *this, random);
   const std::vector<double> nans(kMaxDim, NAN);
   for (int i = 0; of.masked && i < of.batch * of.length; ++i) {
     if (random() % 4 != 0) continue;
     mask[i] = 1;
-    for (Array* array : {&key, &value, &log_decay, &beta, &a, &b, &query, &grad_out}) {
-      if (!of.low_rank && (array == &query || array == &grad_out)) continue;
+    for (Array* array : {&key, &value, &log_decay, &beta, &a, &b, &dt, &gate, &query, &grad_out}) {
+      if (!of.low_rank && !of.state_space && (array == &query || array == &grad_out)) continue;
       for (int h = 0; h < heads_of(*array); ++h)
         array->set_row(i / of.length, h, i % of.length, nans);
     }
@@ -121,7 +174,13 @@ Results::Results(const Case& of, DType dtype)
       grad_log_decay(state_dtype_rows(of, dtype, of.heads, of.decay_width())),
       grad_beta(state_dtype_rows(of, dtype, of.heads, of.delta ? 1 : 0)),
       grad_a(low_rank_rows(of, dtype)),
-      grad_b(grad_a) {}
+      grad_b(grad_a),
+      grad_dt(state_dtype_rows(of, dtype, of.heads, of.state_space ? 1 : 0)),
+      grad_rate(grad_dt),
+      grad_gate(gate_rows(of, dtype)),
+      grad_skip(DType::kFloat64, {of.batch, of.heads, 1, of.skip_width() > 0 ? of.value_dim : 0}) {
+  fill_zeros(grad_skip);
+}
 
 Results run(const Backend& backend, const Case& of, Inputs& inputs) {
   Results results(of, of.dtype);
@@ -142,14 +201,23 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
                   .key = rows(results.grad_key),
                   .value = rows(results.grad_value),
                   .low_rank = {rows(results.grad_a), rows(results.grad_b)},
+                  .state_space = {.dt = rows(results.grad_dt),
+                                  .rate = rows(results.grad_rate),
+                                  .skip = {},
+                                  .gate = rows(results.grad_gate)},
                   .initial = {rows(results.grad_kv), rows(results.grad_z)},
                   .log_decay = rows(results.grad_log_decay),
                   .beta = rows(results.grad_beta)};
+  const auto shares = static_cast<int>(of.skip_width() > 0 ? backend.skip_shares(problem) : 0);
+  Array skip_shares(state_dtype(of.dtype), {of.batch, of.heads, shares, of.value_dim});
+  fill_zeros(skip_shares);
+  problem.grad.state_space.skip = rows(skip_shares);
   std::deque<Array> scratch;
   attention::for_each_scratch(problem, [&](Rows& to, int width) {
     to = rows(scratch.emplace_back(state_dtype_rows(of, of.dtype, of.heads, width)));
   });
   backend.attend(problem);
+  sum_rows(skip_shares, results.grad_skip);
   return results;
 }
 
@@ -169,7 +237,8 @@ Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, I
     backend.step(problem);
     for (Rows* rows :
          {&problem.query, &problem.key, &problem.value, &problem.out, &problem.log_decay.rows,
-          &problem.beta.rows, &problem.low_rank.a, &problem.low_rank.b}) {
+          &problem.beta.rows, &problem.low_rank.a, &problem.low_rank.b,
+          &problem.state_space.dt.rows, &problem.state_space.gate}) {
       rows->data += rows->row_stride;
     }
     if (of.masked) ++problem.mask.data;

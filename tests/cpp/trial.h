@@ -12,6 +12,8 @@ using attention::FeatureMap, attention::kL2NormEps, attention::kMaxDim, attentio
 
 enum class Decay : std::uint8_t { kNone, kPerToken, kPerChannel };
 
+enum class Skip : std::uint8_t { kNone, kPerHead, kPerChannel };
+
 struct Case {
   DType dtype = DType::kFloat32;
   int batch = 1;
@@ -35,17 +37,36 @@ struct Case {
   bool low_rank = false;      // with a decay per channel, and neither phi nor z
   bool values_first = false;  // in the state that steps update
 
+  // Mamba-2, through with_state_space(). The members after it count only then.
+  bool state_space = false;
+  Skip skip = Skip::kNone;
+  bool gated = false;    // whether the output has a gate
+  bool bare_dt = false;  // without bias, softplus and upper limit
+  bool narrow = false;   // whether dt, A, the bias and D have the tokens' dtype
+
   int decay_width() const {
     return decay == Decay::kPerChannel ? key_dim : static_cast<int>(decay);
   }
+  int skip_width() const { return skip == Skip::kPerChannel ? value_dim : static_cast<int>(skip); }
+  StepSize step_size() const { return bare_dt ? StepSize{} : StepSize{true, 0.02, 0.3}; }
   int queries() const { return query_length.value_or(length); }
   int sequences() const { return offsets.empty() ? batch : static_cast<int>(offsets.size()) - 1; }
 };
+
+inline Case with_state_space(Case of) {
+  of.state_space = true;
+  of.feature_map = FeatureMap::kIdentity;
+  of.normalize = false;
+  of.scale = 1;
+  of.value_sharing = 1;
+  return of;
+}
 
 struct Inputs {
   explicit Inputs(const Case& of);
 
   Array query, key, value, kv, z, log_decay, beta, a, b;
+  Array dt, rate, bias, skip, gate;
   Array grad_out, grad_kv, grad_z;
   std::vector<char> mask;
 };
@@ -58,6 +79,8 @@ struct Results {
   Array out, kv, z;
   Array grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
   Array grad_a, grad_b;
+  Array grad_dt, grad_rate, grad_gate;
+  Array grad_skip;  // [B, H, 1, V], the sum of the shares
 };
 
 // The forward and the backward call.

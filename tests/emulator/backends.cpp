@@ -30,6 +30,10 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     cuda::attention::step(problem, nullptr);
   };
+  const auto skip_shares = [=](const Problem& problem) {
+    emulator::settings = card;
+    return cuda::attention::skip_shares(problem);
+  };
   const auto convolve = [=](const conv::Problem& problem) {
     emulator::settings = card;
     cuda::conv::convolve(problem, nullptr);
@@ -54,8 +58,8 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     cuda::window::run(gather, nullptr);
   };
-  return {name,      attend,   step,        convolve,     share_count,
-          plan_scan, run_scan, window_pass, window_gather};
+  return {name,        attend,    step,     skip_shares, convolve,
+          share_count, plan_scan, run_scan, window_pass, window_gather};
 }
 
 // Gives attention its offsets as an operator does. Wrong ones would make blocks share tokens.

@@ -51,7 +51,7 @@ bool check_selective(ScanCall& call) {
   check_operand("C", call.C, "[B, T, groups, S]", call.B.sym_sizes());
   LINATTN_REQUIRE(holds(groups.sym_ge(1)) && holds((channels % groups).sym_eq(0)),
                   "B's groups must divide x's ", channels, " channels, got ", groups);
-  const double dt_max = call.dt_max.value_or(linattn::scan::StepSize{}.high);
+  const double dt_max = call.dt_max.value_or(StepSize{}.high);
   LINATTN_REQUIRE(call.dt_min <= dt_max, "dt's limits must be in order, got ", call.dt_min, " and ",
                   dt_max);
   call.state_shape.append({channels, planes});

@@ -104,11 +104,10 @@ struct Selective : Linear<Column> {
       Base::tails_of(column, delta, tails);
       column.each([&](int i) LINATTN_LAMBDA { delta[i] = Base::softplus(delta[i], tails[i]); });
     }
-    const auto low = static_cast<T>(column.problem().step_size.low);
-    const auto high = static_cast<T>(column.problem().step_size.high);
+    const StepSize step_size = column.problem().step_size;
     Lanes sum{};
     column.each([&](int i) LINATTN_LAMBDA {
-      delta[i] = column.kept(i) ? Base::at_most(Base::at_least(delta[i], low), high) : Lanes{};
+      delta[i] = column.kept(i) ? step_size.limited<T>(delta[i]) : Lanes{};
       sum += delta[i];
     });
     return sum;
@@ -213,8 +212,7 @@ struct Selective : Linear<Column> {
   LINATTN_COLUMN static Lanes store_dt_gradient(const Column& column, const Chunk& d_delta) {
     const StepSize& step_size = column.problem().step_size;
     const auto passed = [&](int i, Lanes unclamped) LINATTN_LAMBDA {
-      const auto clamps = unclamped < T(step_size.low) || unclamped > T(step_size.high);
-      return column.kept(i) ? (clamps ? Lanes{} : d_delta[i]) : Lanes{};
+      return column.kept(i) ? step_size.through_limits<T>(unclamped, d_delta[i]) : Lanes{};
     };
     Chunk dt, d_dt;
     column.load({kGate}, dt);

@@ -1,0 +1,106 @@
+// The operands of Mamba-2's state space, and its algebra for one token, on any back end.
+//
+// The query is C, the key is B and the value is x. The call is causal, with a scale of 1 and
+// neither a feature map nor a normaliser:
+//
+//   step = limited(softplus(dt + bias))          S <- exp(step rate) S + k (step v)^T
+//   y = S^T q + skip v                           out = y silu(gate)
+//
+// With dy = d(out) silu(gate), du = dS^T k, and dg the gradient of the log decay:
+//
+//   dv = step du + skip dy          d(dt) = slope (du . v + dg rate)
+//   d(skip) = sum of dy v           d(rate) = sum of dg step          d(gate) = d(out) y
+//   silu'(gate)
+//
+// Each row of an ignored token may hold NaN, and so may its d(out). All of its results are 0.
+#pragma once
+
+#include <cmath>
+
+#include "base/gates.h"
+#include "base/silu.h"
+#include "base/step_size.h"
+
+namespace linattn::attention {
+
+// rate, bias and skip are [1, H, 1, width]: their strides along the batch and the tokens are 0.
+struct StateSpace {
+  Gates dt;
+  Gates rate;  // A
+  Gates bias;  // optional
+  StepSize step_size;
+  Gates skip;  // D, optional; of width 1 or V
+  Rows gate;   // z, optional; like the output
+
+  LINATTN_INLINE explicit operator bool() const { return bool(dt); }
+
+  // D for one value channel, or 0 if the call has none.
+  template <class T>
+  LINATTN_INLINE T skip_of(int head, int channel) const {
+    return skip.of_head<T>(head, skip.width == 1 ? 0 : channel);
+  }
+};
+
+// Results of the backward pass, all but `gate` in the state dtype. The caller sums `dt` for the
+// bias's gradient, `rate` for A's and `skip` for D's.
+struct StateSpaceGrads {
+  Rows dt;    // [B, H, T, 1], dense along the tokens
+  Rows rate;  // likewise: each token's dg step
+  Rows skip;  // [B, H, shares, V] of zeros, if the call has D; the back end says how many shares
+  Rows gate;  // like the output, if the call has z
+};
+
+// exp(-|x|), from which sigmoid and softplus follow without overflow.
+template <class T>
+LINATTN_INLINE T tail_of(T x) {
+  if constexpr (sizeof(T) == 4) {
+    return expf(-magnitude(x));
+  } else {
+    return exp(-magnitude(x));
+  }
+}
+
+// A token's step size, and its slope with respect to dt. Lanes is T or a vector of T.
+template <class Lanes>
+struct TokenStep {
+  Lanes size{};
+  Lanes slope{};
+};
+
+// One head's rate and bias, and what they make of a token's dt. It does not look at the mask.
+template <class T>
+class HeadSteps {
+ public:
+  LINATTN_INLINE HeadSteps(const StateSpace& space, int head)
+      : rate(greater(space.rate.of_head<T>(head), kVeryLow<T>)),
+        bias(space.bias.of_head<T>(head)),
+        step_size_(space.step_size) {}
+
+  // `tail` is exp(-|dt + bias|). Only softplus needs it.
+  template <class Lanes>
+  LINATTN_INLINE TokenStep<Lanes> operator()(Lanes dt, Lanes tail) const {
+    Lanes size = dt + bias;
+    Lanes slope = 1 - Lanes{};
+    if (step_size_.softplus) {
+      slope = sigmoid_from(size, tail);
+      size = softplus_from<T>(size, tail / (2 + tail));
+    }
+    return {step_size_.limited<T>(size), step_size_.through_limits<T>(size, slope)};
+  }
+
+  LINATTN_INLINE TokenStep<T> operator()(T dt) const { return (*this)(dt, tail_of(dt + bias)); }
+
+  // The gradient of dt, given du . v and dg.
+  template <class Lanes>
+  LINATTN_INLINE Lanes dt_grad(TokenStep<Lanes> step, Lanes write_grad, Lanes decay_grad) const {
+    return step.slope * (write_grad + decay_grad * rate);
+  }
+
+  T rate;  // the log decay is the step size times this
+  T bias;
+
+ private:
+  const StepSize& step_size_;
+};
+
+}  // namespace linattn::attention
