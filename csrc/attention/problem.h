@@ -87,6 +87,10 @@ struct Problem {
   // each token's phi(q) . z in it.
   Rows denominators;
 
+  // [B, heads, 1, bytes], aligned to 16 bytes. If it is there, a forward pass on the gated CUDA
+  // kernels fills it, and the backward pass reads it and need not sweep forward again.
+  Rows saved;
+
   bool backward = false;
   Gradients grad;
 

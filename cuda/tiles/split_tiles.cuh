@@ -58,6 +58,14 @@ class alignas(16) StoredTile {
   }
   LINATTN_DEVICE void store(const Floats& tile) { store(Split<kCount>::from(tile)); }
 
+  // Each lane gives half of row lane % 16: the first 16 lanes the left halves.
+  LINATTN_DEVICE void store_half_rows(const Floats& half_row) {
+    const auto split = Split<kCount>::from(half_row);
+#pragma unroll
+    for (int term = 0; term < kCount; ++term)
+      reinterpret_cast<Halves<DType::kBFloat16>*>(quarters_[term])[lane()] = split.terms[term];
+  }
+
   // From shared memory.
   LINATTN_DEVICE Split<kCount> load(Side side) const { return load<false>(side); }
   LINATTN_DEVICE Split<kCount> load_transposed(Side side) const { return load<true>(side); }

@@ -1,0 +1,78 @@
+// What a block sweeps: some columns of one head's state, through pieces of sequences.
+#pragma once
+
+#include "cuda/attention/gated/variant.cuh"
+
+namespace linattn::cuda::attention::gated {
+
+// The part of one sequence that a block takes. It starts at the start of a span, unless it is a
+// summary's, and may be empty if the sequence is.
+struct Piece {
+  std::int64_t sequence;  // the row of the states
+  std::int64_t batch;     // the row of the tokens
+  Range whole;            // the sequence's tokens
+  Range tokens;
+
+  template <int kChunk>
+  LINATTN_DEVICE int chunks() const {
+    return static_cast<int>(ceil_div<std::int64_t>(tokens.size(), kChunk));
+  }
+
+  // The n-th chunk that the sweep meets. Those after the last are empty.
+  template <int kChunk, Sweep kSweep>
+  LINATTN_DEVICE Range chunk(int n) const {
+    const int index = kSweep == Sweep::kForward ? n : chunks<kChunk>() - 1 - n;
+    const std::int64_t begin = tokens.begin + std::int64_t{index} * kChunk;
+    return {begin, index < 0 ? begin : clamped(tokens.end, begin, begin + kChunk)};
+  }
+
+  // The span that holds a token.
+  template <int kSpan>
+  LINATTN_DEVICE Span span_of(std::int64_t token) const {
+    const std::int64_t begin = token - (token - whole.begin) % kSpan;
+    return {sequence, batch, whole, {begin, lesser(begin + kSpan, whole.end)}};
+  }
+
+  // Whether the sweep meets the sequence's first token here, and its last.
+  template <Sweep kSweep>
+  LINATTN_DEVICE bool opens() const {
+    return kSweep == Sweep::kForward ? tokens.begin == whole.begin : tokens.end == whole.end;
+  }
+  template <Sweep kSweep>
+  LINATTN_DEVICE bool closes() const {
+    return kSweep == Sweep::kForward ? tokens.end == whole.end : tokens.begin == whole.begin;
+  }
+};
+
+// The same in all threads of a block.
+struct Task {
+  int head;
+  int first_tile;        // of the columns. The block that has tile 0 stores what all would.
+  bool of_transition;    // the columns are P's, so all values are 0 and no query reads
+  bool has_queries;      // or else the sweep only moves the state on
+  std::int64_t summary;  // the one that the block fills, or whose row holds its carry
+  Cut begin;
+  Cut end;
+
+  template <class Visit>
+  LINATTN_DEVICE void for_each_piece(const Problem& problem, Visit visit) const {
+    const std::int64_t last = end.offset > 0 ? end.sequence : end.sequence - 1;
+    for (std::int64_t n = begin.sequence; n <= last; ++n) {
+      const Range whole = Segments::tokens_of(problem.key_sequences(), n);
+      const auto at = [&](const Cut& cut) { return lesser(whole.begin + cut.offset, whole.end); };
+      visit(Piece{n,
+                  problem.offsets ? 0 : n,
+                  whole,
+                  {n == begin.sequence ? at(begin) : whole.begin,
+                   n == end.sequence ? at(end) : whole.end}});
+    }
+  }
+
+  // Where the preparing warps leave the piece's total log decay for each channel, or null.
+  LINATTN_DEVICE float* total_log_decays(const SweepWork& work) const {
+    const bool stores = work.summarises && !erases(work.problem) && first_tile == 0;
+    return stores ? work.summaries.transitions.at<float>(0, head, summary) : nullptr;
+  }
+};
+
+}  // namespace linattn::cuda::attention::gated

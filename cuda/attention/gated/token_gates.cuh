@@ -1,0 +1,100 @@
+// The gates that are one number for a token: its log decay, and the beta of its write.
+#pragma once
+
+#include <cfloat>
+
+#include "cuda/attention/gated/variant.cuh"
+
+namespace linattn::cuda::attention::gated {
+
+// A gate whose load has started. Reading it later hides the latency.
+struct PendingGate {
+  std::uint32_t bits = 0;
+
+  // `first` is the head's gate for token 0.
+  LINATTN_DEVICE static PendingGate load(const Gates& gates, const std::byte* first,
+                                         std::int64_t token) {
+    const std::byte* at = first + token * gates.rows.row_stride;
+    if (gates.dtype == DType::kFloat32) return {*reinterpret_cast<const std::uint32_t*>(at)};
+    return {*reinterpret_cast<const std::uint16_t*>(at)};
+  }
+
+  LINATTN_DEVICE float read(const Gates& gates) const {
+    if (gates.dtype == DType::kFloat16) return unpack<DType::kFloat16>(bits, 0);
+    return __uint_as_float(gates.dtype == DType::kFloat32 ? bits : bits << 16);
+  }
+};
+
+struct TokenGates {
+  float log_decay = 0;  // 0 also under a decay per channel
+  float beta = 0;       // under the additive rule 1, or Mamba-2's step size
+
+  // The log decay to base 2. One that underflows counts as one that just does, so that -inf is an
+  // ordinary gate in sums and differences.
+  LINATTN_DEVICE float log2_decay() const { return greater(log_decay * kLog2E, -200.0F); }
+};
+
+// Reads one head's TokenGates in one row of the batch.
+class TokenGateReader {
+ public:
+  struct Pending {
+    PendingGate decay;  // or Mamba-2's dt
+    PendingGate beta;
+  };
+
+  LINATTN_DEVICE TokenGateReader(const Problem& problem, std::int64_t batch, int head)
+      : problem_(problem), steps_(problem.state_space, head) {
+    if (decays().width == 1) first_decay_ = decays().rows.at(batch, head);
+    if (problem.beta) first_beta_ = problem.beta.rows.at(batch, head);
+  }
+
+  LINATTN_DEVICE Pending load(std::int64_t token, bool exists) const {
+    Pending pending;
+    if (exists && first_decay_ != nullptr)
+      pending.decay = PendingGate::load(decays(), first_decay_, token);
+    if (exists && first_beta_ != nullptr)
+      pending.beta = PendingGate::load(problem_.beta, first_beta_, token);
+    return pending;
+  }
+
+  // Both gates are 0 for a token that is absent or ignored.
+  LINATTN_DEVICE TokenGates read(const Pending& pending, bool is_live) const {
+    TokenGates gates{pending.decay.read(decays()),
+                     first_beta_ != nullptr ? pending.beta.read(problem_.beta) : 1};
+    if (problem_.state_space) {
+      const float step = steps_(gates.log_decay).size;
+      gates = {step * steps_.rate, step};
+    }
+    return is_live ? gates : TokenGates{};
+  }
+
+ private:
+  LINATTN_DEVICE const Gates& decays() const {
+    return problem_.state_space ? problem_.state_space.dt : problem_.log_decay;
+  }
+
+  const Problem& problem_;
+  HeadSteps<float> steps_;
+  const std::byte* first_decay_ = nullptr;
+  const std::byte* first_beta_ = nullptr;
+};
+
+// A whole chunk's decay. A weak one meets the state thousands of times, and exp2 would be off in
+// the same direction each time.
+LINATTN_DEVICE float chunk_decay(float log2) {
+  const float log = log2 * (1 / kLog2E);
+  return magnitude(log) < 0x1p-8F ? 1 + log * (1 + log / 2) : ptx::exp2(log2);
+}
+
+// What "l2norm" multiplies a row by, given the sum of its squares. It is 0 if that has overflowed.
+LINATTN_DEVICE float inverse_norm(float squares) {
+  return ptx::reciprocal_sqrt(squares + static_cast<float>(kL2NormEps));
+}
+
+// Under "l2norm", a product of two rows can only overflow if a norm has, whose factor is then 0.
+// This makes such products 0. A NaN in an input still comes through in its factor.
+LINATTN_DEVICE Floats without_overflow(const Floats& products) {
+  return Floats::of([&](int e) { return magnitude(products[e]) <= FLT_MAX ? products[e] : 0; });
+}
+
+}  // namespace linattn::cuda::attention::gated
