@@ -79,7 +79,7 @@ class Contender(NamedTuple):
 
 @dataclass
 class Problem:
-    """linattn's function and its reference, on inputs of which the first is shaped like the output.
+    """linattn's function and its reference, on inputs of which one is shaped like the output.
 
     The reference is slow, so it gets only the part ``given`` of each input, in float64. Of that
     part of a result, ``kept`` returns what is compared, or None to leave the result out.
@@ -91,6 +91,7 @@ class Problem:
     given: Callable[[Tensor], Tensor] = whole
     kept: Callable[[Tensor], Tensor | None] = whole
     state_traffic: int | None = None  # of a step: the bytes moved, beyond its inputs and output
+    like_output: int = 0  # that input's index
     _expected: list[Tensor] = field(default_factory=list, init=False)
 
     @property
@@ -99,7 +100,7 @@ class Problem:
 
     @cached_property
     def upstream(self) -> Tensor:
-        return torch.randn_like(self.inputs[0])
+        return torch.randn_like(self.inputs[self.like_output])
 
     def call(self, pass_name: str, function: Function | None = None) -> Call:
         return as_call(pass_name, function or self.function, self.inputs, self.upstream)
@@ -133,7 +134,7 @@ class Problem:
 
     def least_traffic(self, pass_name: str) -> int:
         """The bytes that a pass moves if it reads each operand and writes each result once."""
-        inputs, output = total_bytes(self.inputs), self.inputs[0].nbytes
+        inputs, output = total_bytes(self.inputs), self.inputs[self.like_output].nbytes
         if pass_name == BACKWARD:  # the inputs twice and their gradients; the output and its own
             return 3 * inputs + 2 * output
         return inputs + output + (self.state_traffic or 0)

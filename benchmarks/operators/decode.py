@@ -23,6 +23,7 @@ CARD_CASES = [
     *(Case(rule, (64, 32, 1, 128)) for rule in (ELU, DELTA, KDA)),
     Case(DELTA, (4, 16, 1, 128)),
     *(Case(rule, (64, 32, 1, 128), pooled=True) for rule in (TOKEN, DELTA)),
+    *(Case(DELTA, (batch, 32, 1, 128), pooled=True, sharing=2) for batch in (1, 8, 256)),
 ]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ from operators._rules import (
     DELTA,
     ELU,
     KDA,
+    STRONG_DECAY,
     TOKEN,
     USUAL_SHAPE,
     Case,
@@ -39,13 +41,37 @@ from operators._rules import (
 from operators.attention import SHAPES
 from peers import onnx_runtime, transformers_loops
 
+
+class StateSpaceRule(Rule):
+    """Mamba-2. The query is C, the key is B and the value is x; then come dt, A, D and dt_bias."""
+
+    def draw(
+        self, shape: Shape, device: str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> list[Tensor]:
+        dt = torch.randn(shape[:3], device=device, dtype=dtype)
+        skip, bias = torch.randn(2, shape[1], device=device)
+        return [*super().draw(shape, device, dtype), dt, -torch.rand_like(bias), skip, bias - 4]
+
+    def attend(self, library: ModuleType, *inputs: Tensor, **packing: Tensor) -> Tensor:
+        (C, B, x, dt), (A, D, bias) = (t.transpose(1, 2) for t in inputs[:4]), inputs[4:]
+        ssd: Function = partial((linattn.models if library is linattn else library).ssd, **packing)
+        return ssd(x, dt, A, B, C, D=D, dt_bias=bias, dt_softplus=True).transpose(1, 2)
+
+
+SSD = StateSpaceRule("ssd", "identity")
 ELU_PER_TOKEN, ELU_PER_CHANNEL = replace(ELU, decay_dims=3), replace(ELU, decay_dims=4)
 LONG_HEAD = (1, 1, 65536, 128)
 CARD_CASES = [
     *(Case(rule, USUAL_SHAPE) for rule in (DELTA, KDA, TOKEN, CHANNEL)),
     *(with_weak_decay(rule) for rule in (DELTA, KDA, TOKEN, CHANNEL)),
+    Case(SSD, (4, 32, 8192, 128), sharing=32, value_dim=64),
+    Case(DELTA, (1, 32, 8192, 128), sharing=2),  # Qwen3.5's heads
     Case(DELTA, (1, 16, 32768, 128)),
-    with_weak_decay(DELTA, (1, 4, 8192, 128)),
+    with_weak_decay(DELTA, (1, 16, 32768, 128)),
+    with_weak_decay(DELTA, (1, 4, 65536, 128)),
+    Case(DELTA, (1, 16, 32768, 128), sequences=16),
+    Case(DELTA, USUAL_SHAPE, torch.float16),
+    Case(replace(KDA, decay=STRONG_DECAY), USUAL_SHAPE),
     Case(KDA, (1, 32, 4096, 64)),
 ]
 

@@ -24,9 +24,9 @@ class LowRankRule(Rule):
         low_rank = [x.to(dtype) for x in (-unit, unit * torch.rand_like(unit))]
         return super().draw(shape, device, dtype) + low_rank
 
-    def attend(self, library: ModuleType, *inputs: Tensor) -> Tensor:
+    def attend(self, library: ModuleType, *inputs: Tensor, **packing: Tensor) -> Tensor:
         function = (linattn.models if library is linattn else library).rwkv7
-        return function(*(x.transpose(1, 2) for x in inputs))[0].transpose(1, 2)
+        return function(*(x.transpose(1, 2) for x in inputs), **packing)[0].transpose(1, 2)
 
     def step(self, library: ModuleType, *inputs: Tensor, slots: Tensor | None = None) -> Tensor:
         r, k, v, w, a, b = (x.transpose(1, 2) for x in inputs[:6])
@@ -38,6 +38,7 @@ class LowRankRule(Rule):
 RWKV7 = LowRankRule("rwkv7", "identity", decay_dims=4)
 CARD_CASES = [
     Case(RWKV7, USUAL_SHAPE),
+    Case(RWKV7, (8, 32, 4096, 64)),
     with_weak_decay(RWKV7),
     Case(RWKV7, (64, 32, 1, 128)),
     Case(RWKV7, (1, 32, 4096, 64)),

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import elu
+from torch.nn.functional import elu, softplus
 
 from harness.bench import Bench
 from harness.card_rows import peer_cell
-from harness.problem import STEP, Check, Contender, Problem
+from harness.problem import STEP, Check, Contender, Function, Problem
 from harness.tables import Rows, milliseconds
 from peers.processes import Contenders, Worker, tune
 
@@ -26,6 +26,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {  # by rule: the functions' n
     "bare": ("linear_attn", {"normalize": False}),
     "elu": ("linear_attn", {"normalize": True}),
     "token": ("simple_gla", {}),
+    "ssd": ("simple_gla", {"scale": 1.0}),
     "channel": ("gla", {}),
     "delta": ("gated_delta_rule", {"use_qk_l2norm_in_kernel": True}),
     "kda": ("kda", {"use_qk_l2norm_in_kernel": True}),
@@ -40,6 +41,7 @@ class Entry(NamedTuple):
     rule: str
     passes: Sequence[str]
     draw: Callable[[], Problem]  # gives the same inputs in every process
+    offsets: list[int]  # of packed sequences, or empty
     last_outputs: list[Any]  # of the reference
     our_seconds: dict[str, float]  # by pass
     rank: int  # the lowest is tuned first
@@ -47,17 +49,33 @@ class Entry(NamedTuple):
     def modes(self) -> Sequence[str]:
         if STEP in self.passes:
             return ["fused_recurrent"]
-        return ["chunk", "fused_chunk"] if self.rule in ("bare", "elu", "token") else ["chunk"]
+        has_fused = FAMILIES[self.rule][0] in ("linear_attn", "simple_gla")
+        return ["chunk", "fused_chunk"] if has_fused else ["chunk"]
 
 
 def last_outputs(out: Tensor) -> Tensor:
     return out[-1:, -1:, -CHECKED_TOKENS:]
 
 
-def attend(rule: str, mode: str, *inputs: Tensor) -> Tensor:
+def packing(offsets: list[int], device: str | torch.device) -> dict[str, Tensor]:
+    """The keyword that packs a call, in either library."""
+    return {"cu_seqlens": torch.tensor(offsets, device=device)} if offsets else {}
+
+
+def state_space(attention: Function, *inputs: Tensor) -> Tensor:
+    """Mamba-2 from attention with a decay per token, which takes neither dt nor shared heads."""
+    C, B, x, dt, A, D, bias = inputs
+    step = softplus(dt.float() + bias[:, None])
+    sharing = x.size(1) // B.size(1)  # the copies get the memory order of the other tokens
+    q, k = (t.transpose(1, 2).repeat_interleave(sharing, 2).transpose(1, 2) for t in (C, B))
+    y = attention(q, k, x * step[..., None].to(x.dtype), step * A[:, None])
+    return torch.addcmul(y, x, D[:, None, None].to(x.dtype))
+
+
+def attend(rule: str, mode: str, *inputs: Tensor, **packed: Tensor) -> Tensor:
     import fla.ops
 
-    family, options = FAMILIES[rule]
+    family, options = FAMILIES[rule][0], FAMILIES[rule][1] | packed
     if mode == "fused_recurrent":
         inputs, (kv, z) = inputs[:-2], inputs[-2:]
         state = (kv, z[:, None]) if rule == "elu" else kv
@@ -75,10 +93,16 @@ def contenders(entry: Entry) -> Contenders:
     """Each pass in each mode. This runs in the case's own process."""
     os.environ["FLA_CACHE_RESULTS"] = "0"  # or a case would take the winners of another shape
     problem = entry.draw()
-    expected = torch.tensor(entry.last_outputs, device=problem.inputs[0].device)
+    device = problem.inputs[0].device
+    expected = torch.tensor(entry.last_outputs, device=device)
     check = Check(expected, BOUND, lambda results: [last_outputs(results[0])])
+
+    def function(mode: str) -> Function:
+        attention = partial(attend, entry.rule, mode, **packing(entry.offsets, device))
+        return partial(state_space, attention) if entry.rule == "ssd" else attention
+
     return {
-        (name, mode): Contender(problem.call(name, partial(attend, entry.rule, mode)), check)
+        (name, mode): Contender(problem.call(name, function(mode)), check)
         for name in entry.passes
         for mode in entry.modes()
     }

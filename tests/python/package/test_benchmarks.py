@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,17 @@ def test_the_gpus_check_sees_a_carry_that_is_lost_between_two_parts(module, lost
     assert verify(torch.clone) < 1e-2
     with pytest.raises(module("harness.problem").WrongResultError):
         verify(torch.zeros_like if lost == "state" else torch.detach)
+
+
+def test_what_surrounds_the_peers_attention_makes_it_mamba2(module):
+    gates, rules = module("operators.gates"), module("operators._rules")
+    problem = rules.Case(gates.SSD, (2, 4, 40, 16), torch.float32, sharing=2).draw("cpu")
+
+    def attention(q, k, v, g):
+        return 4 * rules.TOKEN.attend(linattn, q, k, v, g)  # which scales by 1 / sqrt(16)
+
+    composed = partial(module("peers.fla").state_space, attention)
+    assert problem.contender("forward", composed).verify("the peer") < 1e-5
 
 
 def test_a_missed_goal_gets_a_line(run, module, monkeypatch):
