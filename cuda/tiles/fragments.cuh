@@ -151,6 +151,17 @@ struct RowValues {
 
   LINATTN_DEVICE static RowValues all(float value) { return {{value, value}}; }
 
+  LINATTN_DEVICE RowValues operator*(const RowValues& other) const {
+    return {{x[0] * other.x[0], x[1] * other.x[1]}};
+  }
+
+  LINATTN_DEVICE static RowValues diagonal_of(const Floats& tile) {
+    const int holder = lane() / 4 * 4 + lane() / 8;
+    const bool is_odd = lane() / 4 % 2 != 0;
+    return {{__shfl_sync(~0U, is_odd ? tile[1] : tile[0], holder),
+             __shfl_sync(~0U, is_odd ? tile[7] : tile[6], holder)}};
+  }
+
   // Adds the sum of term(e) along each row.
   template <class Term>
   LINATTN_DEVICE void add_sums(Term term) {

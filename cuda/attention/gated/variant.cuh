@@ -43,4 +43,11 @@ struct SweepVariant : Base {
   }
 };
 
+// Rows::at() for what the kernels save, which no two heads share.
+template <class T = std::byte>
+LINATTN_DEVICE T* own_row(const Rows& rows, std::int64_t batch, int head, std::int64_t row) {
+  return reinterpret_cast<T*>(rows.data + batch * rows.batch_stride + head * rows.head_stride +
+                              row * rows.row_stride);
+}
+
 }  // namespace linattn::cuda::attention::gated

@@ -34,6 +34,11 @@ class alignas(16) TokenScalars {
   }
   LINATTN_DEVICE ColumnValues columns(int tile) const { return load_channels(x_ + tile * kTile); }
 
+  LINATTN_DEVICE RowValues rows(int tile) const {
+    const float* first = x_ + tile * kTile + channel_at(row_of(0));
+    return {{first[0], first[channel_at(8)]}};
+  }
+
   LINATTN_DEVICE void store(int tile, const RowValues& rows) {
     if (lane() % 4 < 2)
       (*this)[tile * kTile + row_of(2 * (lane() % 2))] = lane() % 2 == 0 ? rows.x[0] : rows.x[1];

@@ -1,0 +1,104 @@
+#include "cuda/attention/gated/plan.h"
+
+#include <numeric>
+
+namespace linattn::cuda::attention::gated {
+namespace {
+
+// Estimates times, in units of a block's time for one token. The host does not know the gates, so
+// it expects that nothing is forgotten, and takes all packed sequences to be equally long.
+class Estimate {
+  static constexpr double kSummaryShare = 0.7;  // of a token's time, without the queries
+  static constexpr double kLaunch = 150;
+  static constexpr double kChainStep = 30;
+
+ public:
+  Estimate(const Problem& problem, const Device& device)
+      : problem_(problem),
+        multiprocessors_(device.multiprocessors),
+        tokens_(problem.batch * problem.key_length),
+        state_blocks_(std::int64_t{problem.heads} * ceil_div(problem.value_dim, kBlockColumns)),
+        transition_blocks_(erases(problem) ? std::int64_t{problem.heads} *
+                                                 ceil_div(problem.key_dim, kBlockColumns)
+                                           : 0) {}
+
+  // The most segments that this many waves of blocks hold.
+  std::int64_t segments_in(int waves) const { return waves * multiprocessors_ / state_blocks_; }
+
+  // With a segment for each sequence. One packed sequence may well have half of all tokens.
+  double unsplit() const {
+    const double usual = waves(problem_.sequences * state_blocks_) * usual_length();
+    return problem_.offsets ? greater(usual, static_cast<double>(tokens_) / 2) : usual;
+  }
+
+  double split(const Segments& segments) const {
+    const auto stretch = static_cast<double>(segments.stretch_length);
+    const double sweep = waves(segments.count * state_blocks_) * stretch * segments.stretches;
+    if (segments.count == 1) return sweep;
+    // Cuts between the rows of a batch need no carry, and a sequence's first stretch no transition.
+    const bool cuts_at_rows = !problem_.offsets && segments.count % problem_.batch == 0;
+    const std::int64_t cuts = segments.count - (cuts_at_rows ? problem_.batch : 1);
+    const double length = lesser(stretch, usual_length());
+    const std::int64_t used = cuts * (usual_length() > stretch ? segments.stretches : 1);
+    const std::int64_t continuing = used - lesser(cuts, problem_.sequences);
+    const double summaries =
+        waves(used * state_blocks_ + continuing * transition_blocks_) * kSummaryShare * length;
+    return sweep + summaries + 2 * kLaunch + kChainStep * static_cast<double>(segments.summaries());
+  }
+
+ private:
+  double waves(std::int64_t blocks) const {
+    return static_cast<double>(ceil_div(blocks, multiprocessors_));
+  }
+  double usual_length() const {
+    return static_cast<double>(tokens_) / static_cast<double>(problem_.sequences);
+  }
+
+  const Problem& problem_;
+  const std::int64_t multiprocessors_;
+  const std::int64_t tokens_;
+  const std::int64_t state_blocks_;  // of all heads, for one segment
+  const std::int64_t transition_blocks_;
+};
+
+}  // namespace
+
+Segments plan_segments(const Problem& problem, const Device& device) {
+  constexpr int kMostWaves = 4;
+  const int span = format_of(problem).span();
+  Segments best{.count = problem.sequences, .span = span};
+  if (problem.normalize) return best;  // z has no carry
+
+  const Estimate estimate(problem, device);
+  const std::int64_t tokens = problem.batch * problem.key_length;
+  double least = estimate.unsplit();
+  const auto consider = [&](std::int64_t count) {
+    for (const int stretches : {1, 2, 4}) {
+      if (count == 0 || tokens < count * stretches * span) return;
+      const Segments segments{count, stretches, ceil_div(tokens, count * stretches), span};
+      // A finer plan takes more workspace, so it must be clearly faster.
+      if (const double time = estimate.split(segments); time < 0.97 * least) {
+        best = segments;
+        least = time;
+      }
+    }
+  };
+  // With very few heads, the chain makes a full wave of segments slower than half of one.
+  for (const int share : {8, 4, 2}) consider(estimate.segments_in(1) / share);
+  for (int waves = 1; waves <= kMostWaves; ++waves) consider(estimate.segments_in(waves));
+  return best;
+}
+
+int plan_summed_heads(const Problem& problem, const Device& device) {
+  const Format format = format_of(problem);
+  if (!format.is_raw()) return 1;
+  const int sharing = std::gcd(problem.query.sharing, problem.key.sharing);
+  const std::int64_t blocks =
+      problem.batch * Span::slots_in_row(problem, format.span()) * problem.heads;
+  int summed = sharing;
+  while (summed > 1 && (sharing % summed != 0 || blocks / summed < 2 * device.multiprocessors))
+    --summed;
+  return summed;
+}
+
+}  // namespace linattn::cuda::attention::gated

@@ -1,0 +1,231 @@
+// The sweep's Pipeline (sweep/handover.cuh) for raw operands.
+//
+// All eight warps meet at one barrier for each chunk. Between barrier n and barrier n + 1:
+//
+//   chunk n + 2   its q and k start on their way into the ring, and its gates into registers
+//   chunk n + 1   its gates are summed, into `gates`
+//   chunk n       is prepared, into `matrices`
+//   chunk n - 1   is swept
+//
+// So the ring has four slots and the other two have two. The chunks of successive pieces go on
+// round them, which lets a piece's first copies start while the last piece is still being swept.
+#pragma once
+
+#include "cuda/attention/gated/raw/preparation.cuh"
+#include "cuda/attention/gated/sweep/task.cuh"
+
+namespace linattn::cuda::attention::gated {
+
+template <class Base, int kKeyTiles, Sweep kSweep>
+struct RawPipeline {
+  // Four chunks of 32 tokens would not fit with wide heads.
+  using V = SweepVariant<Base, kKeyTiles, kKeyTiles <= 8 ? 2 : 1>;
+
+  struct Memory {
+    RawTokens<V> ring[4];
+    RawMatrices<V> matrices[2];
+    ChunkGates<V> gates[2];
+    InversionScratch scratch[V::kTiles];
+
+    LINATTN_DEVICE static Memory& get() { return *reinterpret_cast<Memory*>(ptx::shared_memory()); }
+  };
+
+  static constexpr int kSharedBytes = sizeof(Memory);
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  LINATTN_DEVICE static void meet() { ptx::wait_at_barrier<1, 2 * kSweepingWarps * kWarp>(); }
+
+  class Chunk {
+   public:
+    LINATTN_DEVICE explicit Chunk(unsigned turn)
+        : tokens_(Memory::get().ring[turn % 4]), matrices_(Memory::get().matrices[turn % 2]) {}
+
+    LINATTN_DEVICE const Matrices<V>& matrices() const { return matrices_; }
+    LINATTN_DEVICE void release_matrices() const {}
+    LINATTN_DEVICE RowValues decay(int /*c*/) const { return RowValues::all(decay_); }
+
+    template <Feature kFeature>
+    LINATTN_DEVICE auto tile(int c, int i) const {
+      return rows_of(kFeature).tile(i, c, Side::kRight);
+    }
+    template <Feature kFeature>
+    LINATTN_DEVICE auto transposed_tile(int c, int i) const {
+      return rows_of(kFeature).transposed_tile(i, c, Side::kRight);
+    }
+
+   private:
+    LINATTN_DEVICE auto& rows_of(Feature feature) const {
+      return feature == Feature::kQueries ? tokens_.queries : tokens_.keys;
+    }
+
+    RawTokens<V>& tokens_;
+    const RawMatrices<V>& matrices_;
+    const float decay_ = matrices_.decay;
+  };
+
+  class Receiver {
+   public:
+    LINATTN_DEVICE explicit Receiver(const SweepWork& /*work*/) {}
+
+    LINATTN_DEVICE void open(const Piece& /*piece*/) const { meet(); }
+    LINATTN_DEVICE Chunk next() {
+      meet();
+      return Chunk(turn_++);
+    }
+    LINATTN_DEVICE void close() const {}
+
+   private:
+    unsigned turn_ = 0;
+  };
+
+  class Preparer;
+};
+
+template <class Base, int kKeyTiles, Sweep kSweep>
+class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
+  static constexpr bool kForward = kSweep == Sweep::kForward;
+  static constexpr int kStep = kForward ? V::kChunk : -V::kChunk;
+  static constexpr int kGateWarp = 1;
+
+  // Each thread copies the same 16 bytes of every kRowsAtOnce-th row.
+  static constexpr int kVectors = 2 * kKeyTiles;
+  static constexpr int kRowsAtOnce = kSweepingWarps * kWarp / kVectors;
+
+ public:
+  LINATTN_DEVICE Preparer(const SweepWork& work, const Task& task)
+      : work_(work), problem_(work.problem), task_(task) {}
+
+  LINATTN_DEVICE void prepare(const Piece& piece) {
+    const int chunks = piece.chunks<V::kChunk>();
+    if (chunks == 0) return;
+    const TokenGateReader gates(problem_, piece.batch, task_.head);
+    const std::byte* const queries = first_vector(problem_.query, piece);
+    const std::byte* const keys = first_vector(problem_.key, piece);
+    const auto size = static_cast<int>(piece.tokens.size());
+    const auto exists = [&](int offset) {
+      return lane() < V::kChunk && offset >= 0 && lane() < size - offset;
+    };
+    const auto token = [&](int offset) { return piece.tokens.begin + offset + lane(); };
+    const auto ignores = [&](int offset) {
+      return !exists(offset) || problem_.mask.ignores(piece.batch, token(offset));
+    };
+
+    // Of chunk n + 2, in the piece.
+    int offset = kForward ? 0 : (chunks - 1) * V::kChunk;
+    bool is_ignored = ignores(offset);
+    std::uint32_t live[3] = {};  // the keys of chunks n, n + 1 and n + 2
+    TokenGateReader::Pending pending;
+    float total_log2 = 0;
+#pragma unroll 1
+    for (int n = -2;; ++n, offset += kStep) {
+      if (n >= 0) {
+        ptx::wait_for_copies<1>();
+        meet();
+      }
+      if (n == chunks) break;
+      live[0] = live[1];
+      live[1] = live[2];
+      live[2] = __ballot_sync(~0U, !is_ignored);
+      is_ignored = ignores(offset + kStep);
+      if (n + 2 < chunks) {
+        RawTokens<V>& slot = Memory::get().ring[(turn_ + n + 2) % 4];
+        fetch(slot.keys, keys, problem_.key, offset, live[2]);
+        if (task_.has_queries) {
+          fetch(slot.queries, queries, problem_.query, offset,
+                problem_.state_space ? live[2] : __ballot_sync(~0U, exists(offset)));
+        }
+      }
+      ptx::commit_copies();
+      if (role() == kGateWarp) {
+        if (n >= -1)
+          total_log2 += publish(gates.read(pending, (live[1] >> lane() & 1) != 0), turn_ + n + 1);
+        pending = gates.load(token(offset), exists(offset));
+      }
+      if (n >= 0) prepare_chunk(piece, offset - 2 * kStep, live[0], turn_ + n);
+    }
+    turn_ += chunks;
+    if (float* totals = task_.total_log_decays(work_); totals != nullptr && role() == kGateWarp) {
+      for (int k = lane(); k < key_tiles(problem_.key_dim) * kTile; k += kWarp)
+        totals[k] = total_log2 * (1 / kLog2E);
+    }
+  }
+
+ private:
+  LINATTN_DEVICE static int role() { return warp() - kSweepingWarps; }
+  LINATTN_DEVICE static int own_row() { return thread_index() / kVectors - kRowsAtOnce; }
+  LINATTN_DEVICE static int own_vector() { return thread_index() % kVectors; }
+
+  // A tensor of one row may have any stride. The absent rows after it are never read, but cp.async
+  // still needs aligned addresses for them.
+  LINATTN_DEVICE static std::int64_t stride_of(const Rows& rows) { return rows.row_stride & -16; }
+
+  LINATTN_DEVICE const std::byte* first_vector(const Rows& rows, const Piece& piece) const {
+    return rows.at(piece.batch, task_.head, piece.tokens.begin) + own_row() * stride_of(rows) +
+           own_vector() * 16;
+  }
+
+  // Starts to copy the rows of a chunk whose bit is set. The others, and K's padding, become zeros.
+  LINATTN_DEVICE void fetch(typename RawTokens<V>::Rows& to, const std::byte* first,
+                            const Rows& rows, int offset, std::uint32_t present) const {
+    present = own_vector() * kPerLane < problem_.key_dim ? present >> own_row() : 0;
+    const std::byte* from = first + offset * stride_of(rows);
+#pragma unroll
+    for (int row = 0; row < V::kChunk; row += kRowsAtOnce, from += kRowsAtOnce * stride_of(rows))
+      ptx::copy_async(&to.vector(own_row() + row, own_vector()), from, (present >> row & 1) != 0);
+  }
+
+  // Stores a chunk's gates, of which each lane has one token's. Returns their total log2 decay.
+  LINATTN_DEVICE static float publish(const TokenGates& own, unsigned turn) {
+    const float log2 = own.log2_decay();
+    const LaneSums sums = LaneSums::of(log2);
+    if (lane() < V::kChunk) {
+      ChunkGates<V>& to = Memory::get().gates[turn % 2];
+      to.log2_decays[lane()] = sums.before + log2;
+      to.betas[lane()] = own.beta;
+    }
+    return sums.total;
+  }
+
+  LINATTN_DEVICE void prepare_chunk(const Piece& piece, int offset, std::uint32_t live_keys,
+                                    unsigned turn) {
+    Memory& memory = Memory::get();
+    RawMatrices<V>& to = memory.matrices[turn % 2];
+    RawPreparation<V, kSweep> chunk(problem_, memory.ring[turn % 4], memory.gates[turn % 2], to);
+    if (role() < V::kTiles) {
+      std::uint8_t* const flag = role() == 0 ? remainder_flag(piece, offset) : nullptr;
+      if (!kForward && flag != nullptr) has_remainders_ = *flag == 1;
+      const Floats products = chunk.prepare_keys(role(), memory.scratch[role()]);
+      if (role() != 0) return;
+      chunk.prepare_writes();
+      // A span's first tile decides, since its checkpoint is saved before the rest is seen.
+      if (kForward && flag != nullptr && offset % V::kSpan == 0) {
+        has_remainders_ = are_collinear(products);
+        if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
+      }
+      if (lane() != 0) return;
+      to.live_keys = live_keys;
+      to.has_remainders = has_remainders_;
+    } else if (role() == 2) {
+      if constexpr (V::kErases && V::kTiles == 2) chunk.prepare_coupling();
+      if (task_.has_queries) chunk.template prepare_queries<0>();
+    } else if constexpr (V::kTiles == 2) {
+      if (task_.has_queries) chunk.template prepare_queries<1>();
+    }
+  }
+
+  // The entry of Saved::has_remainders for the chunk at this offset, or null if there are none.
+  LINATTN_DEVICE std::uint8_t* remainder_flag(const Piece& piece, int offset) const {
+    const Rows& flags = work_.forward.has_remainders;
+    if (!V::kRemainders || !flags) return nullptr;
+    const std::int64_t slot = piece.span_of<V::kSpan>(piece.tokens.begin + offset).slot(V::kSpan);
+    return gated::own_row<std::uint8_t>(flags, piece.batch, task_.head, slot);
+  }
+
+  const SweepWork& work_;
+  const Problem& problem_;
+  const Task& task_;
+  unsigned turn_ = 0;  // of the piece's first chunk
+  bool has_remainders_ = false;
+};
+
+}  // namespace linattn::cuda::attention::gated

@@ -1,0 +1,169 @@
+// What the preparing warps make of one chunk's raw q and k: the triangles and the scalars.
+//
+// Only the norms of rows occur, and they are the diagonals of products that the same warp forms. So
+// the four warps exchange nothing:
+//
+//   warp 0   the keys' scalars and the inverse for tile 0, and what belongs to the whole chunk
+//   warp 1   the same for tile 1; it also reads the gates ahead (pipeline.cuh)
+//   warp 2   the queries of tile 0, and L's tile below the diagonal
+//   warp 3   the queries of tile 1
+#pragma once
+
+#include "cuda/attention/gated/sweep/handover.cuh"
+#include "cuda/attention/gated/token_gates.cuh"
+#include "cuda/tiles/shared_tiles.cuh"
+
+namespace linattn::cuda::attention::gated {
+
+template <class V>
+struct RawTokens {
+  using Rows = HalfChunk<V::kDType, ChunkShape<V::kKeyTiles * kTile, V::kChunk>>;
+  Rows queries;
+  Rows keys;
+};
+
+template <class V>
+struct ChunkGates {
+  TokenScalars<V::kChunk> log2_decays;  // since the chunk's start, with the token's own gate
+  TokenScalars<V::kChunk> betas;
+};
+
+template <class V>
+struct RawMatrices : Matrices<V> {
+  float decay;  // of the whole chunk
+};
+
+template <class V, Sweep kSweep>
+class RawPreparation {
+  static constexpr bool kForward = kSweep == Sweep::kForward;
+  using Half = typename V::Half;
+
+ public:
+  LINATTN_DEVICE RawPreparation(const Problem& problem, RawTokens<V>& tokens, ChunkGates<V>& gates,
+                                RawMatrices<V>& to)
+      : problem_(problem),
+        tokens_(tokens),
+        gates_(gates),
+        to_(to),
+        has_norms_(problem.feature_map == FeatureMap::kL2Norm) {}
+
+  // The chunk's decay, and each token's until the chunk's end.
+  LINATTN_DEVICE void prepare_writes() {
+    const float total = gates_.log2_decays[V::kChunk - 1];
+    if (lane() == 0) to_.decay = chunk_decay(total);
+    if (lane() >= V::kChunk) return;
+    to_.key_writes[lane()] =
+        ptx::exp2(total - gates_.log2_decays[lane()]) * (kForward ? gates_.betas[lane()] : 1);
+  }
+
+  // The scalars of tile i's keys, and its inverse. Returns their products with each other.
+  LINATTN_DEVICE Floats prepare_keys(int i, InversionScratch& scratch) {
+    Floats products = {};
+    if (V::kErases || has_norms_) {
+      for_each_channel_tile([&](int c) {
+        const Half keys = tokens_.keys.tile(i, c, Side::kLeft);
+        add_product(products, keys, keys);
+      });
+    }
+    const RowValues norms = inverse_norms(products);
+    to_.value_scales.store(i, with_reverse_betas(i, norms));
+    if constexpr (V::kErases) {
+      const RowValues factors = with_reverse_betas(i, norms * norms);
+      to_.key_reads.store(i, RowValues::all(-1) * factors * since_start(i));
+      store_inverse(to_.triangles[kSolver][pair_index(i, i)], weigh(products, factors, i, i, 0),
+                    scratch);
+    }
+    return products;
+  }
+
+  // The tile of -L below the diagonal.
+  LINATTN_DEVICE void prepare_coupling() {
+    Floats products = {};
+    Floats own = {};
+    for_each_channel_tile([&](int c) {
+      const Half keys = tokens_.keys.tile(1, c, Side::kLeft);
+      add_product(products, keys, tokens_.keys.tile(0, c, Side::kRight));
+      add_product(own, keys, keys);
+    });
+    const RowValues norms = inverse_norms(own);
+    const RowValues factors = RowValues::all(-1) * with_reverse_betas(1, norms * norms);
+    to_.triangles[kSolver][pair_index(1, 0)].store(weigh(products, factors, 1, 0, 0));
+  }
+
+  // The scalars of tile kI's queries, and their rows of P.
+  template <int kI>
+  LINATTN_DEVICE void prepare_queries() {
+    Floats scores[kI + 1] = {};
+    Floats own = {};
+    const auto multiply = [&](bool with_own) {
+      for_each_channel_tile([&](int c) {
+        const Half queries = tokens_.queries.tile(kI, c, Side::kLeft);
+#pragma unroll
+        for (int j = 0; j <= kI; ++j)
+          add_product(scores[j], queries, tokens_.keys.tile(j, c, Side::kRight));
+        if (with_own) add_product(own, queries, queries);
+      });
+    };
+    V::kErases || has_norms_ ? multiply(true) : multiply(false);
+    const RowValues factors =
+        RowValues::all(static_cast<float>(problem_.scale)) * inverse_norms(own);
+    to_.query_reads.store(kI, factors * since_start(kI));
+#pragma unroll
+    for (int j = 0; j <= kI; ++j)
+      to_.triangles[kScores][pair_index(kI, j)].store(weigh(scores[j], factors, kI, j, 1));
+  }
+
+ private:
+  template <class Visit>
+  LINATTN_DEVICE static void for_each_channel_tile(Visit visit) {
+#pragma unroll
+    for (int c = 0; c < V::kKeyTiles; ++c) visit(c);
+  }
+
+  // Of the rows whose products with each other these are.
+  LINATTN_DEVICE RowValues inverse_norms(const Floats& products) const {
+    if (!has_norms_) return RowValues::all(1);
+    const RowValues squares = RowValues::diagonal_of(products);
+    return {{inverse_norm(squares.x[0]), inverse_norm(squares.x[1])}};
+  }
+
+  LINATTN_DEVICE RowValues with_reverse_betas(int i, const RowValues& factors) const {
+    return kForward ? factors : factors * gates_.betas.rows(i);
+  }
+
+  LINATTN_DEVICE RowValues since_start(int i) const {
+    const RowValues logs = gates_.log2_decays.rows(i);
+    return {{ptx::exp2(logs.x[0]), ptx::exp2(logs.x[1])}};
+  }
+
+  // The products of readers i and writers j, times the readers' factors, the decay between them,
+  // and going forward the writers' beta. It is 0 where the writer is `gap` or more tokens after the
+  // reader.
+  LINATTN_DEVICE Floats weigh(const Floats& products, const RowValues& factors, int i, int j,
+                              int gap) const {
+    const RowValues reader_logs = gates_.log2_decays.rows(i);
+    const ColumnValues writer_logs = gates_.log2_decays.columns(j);
+    Floats weighed = times(has_norms_ ? without_overflow(products) : products, factors);
+    if (kForward) weighed = times(weighed, gates_.betas.columns(j));
+    return Floats::of([&](int e) {
+      const float decayed = weighed[e] * ptx::exp2(reader_logs[e] - writer_logs[e]);
+      return i == j && column_of(e) >= row_of(e) + gap ? 0 : decayed;
+    });
+  }
+
+  const Problem& problem_;
+  RawTokens<V>& tokens_;
+  ChunkGates<V>& gates_;
+  RawMatrices<V>& to_;
+  const bool has_norms_;
+};
+
+// Whether a tile's keys are all but parallel, given K K^T. The sum of its squares, over the square
+// of its trace, is 1 just if they lie on one line.
+LINATTN_DEVICE bool are_collinear(const Floats& products) {
+  const RowValues squares = RowValues::diagonal_of(products);
+  const float trace = sum_lanes(squares.x[0] + squares.x[1]) / 4;
+  return sum_lanes(dot(products, products)) > 0.8F * trace * trace;
+}
+
+}  // namespace linattn::cuda::attention::gated

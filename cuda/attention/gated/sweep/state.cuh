@@ -1,0 +1,134 @@
+// A warp's 16 columns of S or dS in float32 registers, and the two products with them. The tiles
+// are transposed: their rows are values, and their columns are key channels.
+#pragma once
+
+#include "cuda/attention/gated/sweep/strip.cuh"
+
+namespace linattn::cuda::attention::gated {
+
+// Powers of two that bring each row of some tiles into float16's range, and back. Raw float16 keys
+// need a float16 partner. No output depends on a later token through these: a state is scaled by
+// what it holds, and the writes by those of their chunk, which only later chunks read.
+template <bool kIsNeeded>
+class RowRanges {
+ public:
+  template <int kCount>
+  LINATTN_DEVICE void include(const Floats (&tiles)[kCount]) {
+    if constexpr (kIsNeeded) {
+#pragma unroll
+      for (int n = 0; n < kCount * kPerLane; ++n) {
+        float& largest = largest_.x[n / 2 % 2];
+        largest = std::fmax(largest, std::fabs(tiles[n / kPerLane][n % kPerLane]));
+      }
+    }
+  }
+
+  // After the last include().
+  LINATTN_DEVICE void settle() {
+#pragma unroll
+    for (int half = 0; kIsNeeded && half < 2; ++half) {
+      constexpr std::uint32_t kOne = 1U << 23;  // in a float's exponent
+      const float largest = std::fmax(max_lanes<4>(largest_.x[half]), 0x1p-112F);
+      const std::uint32_t exponent = __float_as_uint(largest) & 255 * kOne;
+      into.x[half] = __uint_as_float((2 * 127 + 14) * kOne - exponent);
+      back.x[half] = __uint_as_float(exponent - 14 * kOne);
+    }
+  }
+
+  RowValues into = RowValues::all(1);
+  RowValues back = RowValues::all(1);
+
+ private:
+  RowValues largest_ = {};
+};
+
+// One side of a product with the state: the tokens that meet a feature, with kTerms bfloat16 terms
+// for the state that they read, or for what they write.
+template <Feature kOfFeature, int kOfTerms, class Tokens>
+struct Through {
+  static constexpr Feature kFeature = kOfFeature;
+  static constexpr int kTerms = kOfTerms;
+  Tokens& tokens;
+};
+
+template <Feature kFeature, int kTerms, class Tokens>
+LINATTN_DEVICE Through<kFeature, kTerms, Tokens> through(Tokens& tokens) {
+  return {tokens};
+}
+
+template <class V>
+class StateColumns {
+  static constexpr bool kInFloat16 = V::kRaw && V::kDType == DType::kFloat16;
+  using Term = Halves<kInFloat16 ? DType::kFloat16 : DType::kBFloat16>;
+
+ public:
+  LINATTN_DEVICE explicit StateColumns(int key_dim) : key_dim_(key_dim) {}
+
+  // Sets each strip to its feature times S.
+  template <class Chunk, class... Reads>
+  LINATTN_DEVICE void read(const Chunk& chunk, Reads... reads) const {
+    RowRanges<kInFloat16> ranges;
+    ranges.include(tiles);
+    ranges.settle();
+    ((reads.tokens = {}), ...);
+    for_each_key_tile([&](int c) {
+      const Floats state = times(tiles[c], ranges.into);
+      V::for_each_tile([&](int i) {
+        (add_product(reads.tokens[i], Terms<Term, Reads::kTerms>::from(state),
+                     chunk.template tile<Reads::kFeature>(c, i)),
+         ...);
+      });
+    });
+    ((reads.tokens = reads.tokens * ranges.back), ...);
+  }
+
+  // S = decay S + each feature^T times its strip. The writes are summed from zero, because tensor
+  // cores cut each product off at the precision of the sum that it enters.
+  template <class Chunk, class... Writes>
+  LINATTN_DEVICE void write(const Chunk& chunk, Writes... writes) {
+    RowRanges<kInFloat16> ranges;
+    (ranges.include(writes.tokens.tiles), ...);
+    ranges.settle();
+    add_writes(chunk, ranges.back, Operands<Writes>(writes.tokens * ranges.into)...);
+  }
+
+  // Calls visit(c) for the tiles of K padded to a multiple of 64.
+  template <class Visit>
+  LINATTN_DEVICE void for_each_key_tile(Visit visit) const {
+#pragma unroll
+    for (int c = 0; c < V::kKeyTiles; ++c) {
+      if (c == 12 && key_dim_ <= 12 * kTile) break;
+      visit(c);
+    }
+  }
+
+  Floats tiles[V::kKeyTiles] = {};
+
+ private:
+  template <class Write>
+  struct Operands {
+    LINATTN_DEVICE explicit Operands(const Strip<V::kTiles>& strip) {
+      V::for_each_tile([&](int i) { tiles[i] = Terms<Term, Write::kTerms>::from(strip[i]); });
+    }
+    Terms<Term, Write::kTerms> tiles[V::kTiles];
+  };
+
+  template <class Chunk, class... Writes>
+  LINATTN_DEVICE void add_writes(const Chunk& chunk, const RowValues& scale,
+                                 const Operands<Writes>&... operands) {
+    for_each_key_tile([&](int c) {
+      Floats sum = {};
+      V::for_each_tile([&](int i) {
+        (add_product(sum, operands.tiles[i],
+                     chunk.template transposed_tile<Writes::kFeature>(c, i)),
+         ...);
+      });
+      const auto decay = chunk.decay(c);
+      tiles[c] = Floats::of([&](int e) { return tiles[c][e] * decay[e] + sum[e] * scale[e]; });
+    });
+  }
+
+  const int key_dim_;
+};
+
+}  // namespace linattn::cuda::attention::gated

@@ -1,0 +1,127 @@
+// Where a warp's columns of the state come from and go to: the caller's states, the summaries and
+// carries of a split, and the checkpoints for the gradients.
+#pragma once
+
+#include "cuda/attention/gated/sweep/state.cuh"
+#include "cuda/attention/gated/sweep/task.cuh"
+
+namespace linattn::cuda::attention::gated {
+
+template <class V, Sweep kSweep>
+class StateIo {
+  static constexpr bool kForward = kSweep == Sweep::kForward;
+
+ public:
+  LINATTN_DEVICE StateIo(const SweepWork& work, const Task& task, const Piece& piece,
+                         StateColumns<V>& state)
+      : work_(work), problem_(work.problem), task_(task), piece_(piece), state_(state) {}
+
+  LINATTN_DEVICE void open() {
+    if (task_.of_transition) {
+      state_.for_each_key_tile([&](int c) {
+        state_.tiles[c] = Floats::of([&](int e) {
+          return c == tile() && reread::row_of(e) == reread::column_of(e) ? 1 : 0;
+        });
+      });
+    } else if (piece_.opens<kSweep>()) {
+      // Of the output heads that share a state, the first takes its gradient.
+      const Rows& given = kForward ? problem_.initial.kv : problem_.grad.final.kv;
+      if (kForward ? bool(given) : given.owned_by(task_.head))
+        for_each_element(given, [](float& own, const float& stored) { own = stored; });
+    } else if (!work_.summarises) {
+      const Floats* carry = summary_tiles(work_.summaries.states);
+      state_.for_each_key_tile([&](int c) { state_.tiles[c] = carry[c * kWarp]; });
+    }
+  }
+
+  LINATTN_DEVICE void close() {
+    if (work_.summarises) {
+      const Summaries& all = work_.summaries;
+      Floats* summary = summary_tiles(task_.of_transition ? all.transitions : all.states);
+      state_.for_each_key_tile([&](int c) { summary[c * kWarp] = state_.tiles[c]; });
+    } else if (piece_.closes<kSweep>()) {
+      const Rows& result = kForward ? problem_.final.kv : problem_.grad.initial.kv;
+      if (result.owned_by(task_.head))
+        for_each_element(result, [](float own, float& stored) { stored = own; });
+      if (!V::kRaw && !problem_.backward && problem_.centre) clear_centre();
+    }
+  }
+
+  // Saves the state that the sweep brings to the span of this token.
+  LINATTN_DEVICE void checkpoint(std::int64_t token, bool with_remainder) const {
+    const std::int64_t row = piece_.span_of<V::kSpan>(token).checkpoint(problem_, V::kSpan, kSweep);
+    if (row < 0) return;
+    save_terms<0, V::kStateTerms>(row);
+    if (V::kRemainders && with_remainder) save_terms<1, 2>(row);
+  }
+
+ private:
+  LINATTN_DEVICE int tile() const { return task_.first_tile + reread::warp(); }
+  LINATTN_DEVICE int first_state_tile() const { return tile() * key_tiles(problem_.key_dim); }
+
+  LINATTN_DEVICE Floats* summary_tiles(const Rows& rows) const {
+    return own_row<Floats>(rows, 0, task_.head, task_.summary) + first_state_tile() * kWarp +
+           reread::lane();
+  }
+
+  template <int kFirst, int kEnd>
+  LINATTN_DEVICE void save_terms(std::int64_t row) const {
+    const Saved& saved = kForward ? work_.forward : work_.reverse;
+    StoredTile<1>* to[kEnd];
+#pragma unroll
+    for (int n = kFirst; n < kEnd; ++n) {
+      to[n] = own_row<StoredTile<1>>(saved.states[n], piece_.batch, task_.head, row) +
+              first_state_tile();
+    }
+    state_.for_each_key_tile([&](int c) {
+      const auto split = Split<kEnd>::from(state_.tiles[c]);
+#pragma unroll
+      for (int n = kFirst; n < kEnd; ++n) to[n][c].store(Split<1>{{split.terms[n]}});
+    });
+  }
+
+  // Problem::centre must be written, but these kernels' backward pass does not centre the values.
+  // It keeps more digits instead; see Format::write_terms().
+  LINATTN_DEVICE void clear_centre() const {
+    const int value = tile() * kTile + reread::lane();
+    if (reread::lane() < kTile && value < problem_.value_dim)
+      problem_.centre.at<float>(piece_.sequence, task_.head)[value] = 0;
+  }
+
+  // Calls visit(register, element) for this lane's part of one of the caller's states. The lane's
+  // four keys of each tile take turns in the first one's registers. Unrolled, this loop's bounds
+  // and addresses would crowd the state out of the registers.
+  template <class Visit>
+  LINATTN_DEVICE void for_each_element(const Rows& rows, Visit visit) {
+    const int value = tile() * kTile + channel_at(reread::lane() / 4);
+    std::byte* const first = rows.at(piece_.sequence, task_.head) + value * sizeof(float);
+#pragma unroll 1
+    for (int n = 0; n < 4; ++n) {
+      const int column = reread::column_of(n % 2 + n / 2 * 4);
+      const int key = V::kRaw ? column : channel_at(column);
+      std::byte* address = first + key * rows.row_stride;
+#pragma unroll
+      for (int c = 0; c < V::kKeyTiles; ++c, address += kTile * rows.row_stride) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          float* x = state_.tiles[c].x + 2 * half;
+          float own = x[0];
+          if (c * kTile < problem_.key_dim - key && value + 2 * half < problem_.value_dim)
+            visit(own, reinterpret_cast<float*>(address)[2 * half]);
+          x[0] = x[1];
+          x[1] = x[4];
+          x[4] = x[5];
+          x[5] = own;
+        }
+      }
+    }
+  }
+
+  const SweepWork& work_;
+  const Problem& problem_;
+  const Task& task_;
+  const Piece& piece_;
+  StateColumns<V>& state_;
+};
+
+}  // namespace linattn::cuda::attention::gated

@@ -1,0 +1,172 @@
+// A sweeping warp's 16 channels of the tensors that have V in a row, as it moves through a piece.
+// They go straight between global memory and registers.
+#pragma once
+
+#include "base/silu.h"
+#include "cuda/attention/gated/sweep/strip.cuh"
+#include "cuda/attention/gated/sweep/task.cuh"
+
+namespace linattn::cuda::attention::gated {
+
+template <class V, Sweep kSweep>
+class TokenIo {
+  static constexpr bool kForward = kSweep == Sweep::kForward;
+  static constexpr int kStep = kForward ? V::kChunk : -V::kChunk;
+  using Tokens = Strip<V::kTiles>;
+  using Half = typename V::Half;
+  using Tensor = RowTiles<V::kDType, V::kTiles>;
+
+ public:
+  // The piece has tokens.
+  LINATTN_DEVICE TokenIo(const SweepWork& work, const Task& task, const Piece& piece)
+      : work_(work),
+        problem_(work.problem),
+        task_(task),
+        piece_(piece),
+        size_(static_cast<int>(piece.tokens.size())),
+        offset_(kForward ? 0 : (size_ - 1) / V::kChunk * V::kChunk),
+        given_(tensor_of(kForward ? problem_.value : problem_.grad.out)),
+        results_(tensor_of(work.results)) {
+    given_.load(rows_at(offset_), next_);
+    if (kForward && V::kRaw && !V::kErases) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int value = tile() * kTile + channel_at(row_of(2 * half));
+        skip_.x[half] =
+            problem_.state_space.skip_of<float>(task.head, lesser(value, problem_.value_dim - 1));
+      }
+    }
+  }
+
+  LINATTN_DEVICE bool has_chunk() const { return kForward ? offset_ < size_ : offset_ >= 0; }
+  LINATTN_DEVICE std::int64_t first_token() const { return piece_.tokens.begin + offset_; }
+  LINATTN_DEVICE void next_chunk() {
+    offset_ += kStep;
+    results_.advance(kStep);
+  }
+
+  // Whether this chunk is the first of its span that the sweep meets.
+  LINATTN_DEVICE bool opens_span() const {
+    const int end = offset_ + V::kChunk;
+    return kForward ? offset_ % V::kSpan == 0 : end % V::kSpan == 0 || end >= size_;
+  }
+
+  // Whether the gradients' kernel wants second terms that the format has only as remainders.
+  LINATTN_DEVICE bool has_remainders(const Matrices<V>& matrices) const {
+    if constexpr (!V::kRemainders) return false;
+    return V::kRaw ? matrices.has_remainders : bool(saved().states[1]);
+  }
+
+  // This chunk's V, or in reverse d(out). It starts to load the next chunk's.
+  LINATTN_DEVICE Tokens take(const Matrices<V>& matrices) {
+    if (kForward || zeroes_outputs()) zero_ignored(matrices, next_);
+    const Tokens tokens = Tokens::of([&](int i) { return times(transposed(next_[i])); });
+    given_.advance(kStep);
+    given_.load(rows_at(offset_ + kStep), next_);
+    return tokens;
+  }
+
+  // Stores the output, or in reverse dv, if the launch has it.
+  LINATTN_DEVICE void store(const Matrices<V>& matrices, const Tokens& tokens) const {
+    if (!work_.results) return;
+    Half rows[V::kTiles];
+    V::for_each_tile([&](int i) { rows[i] = transposed(Half::from(tokens[i])); });
+    if (!kForward || zeroes_outputs()) zero_ignored(matrices, rows);
+    results_.store(rows_at(offset_), rows);
+  }
+
+  // Saves r or du for the gradients' kernel, if the launch has room for it.
+  LINATTN_DEVICE void save(const Matrices<V>& matrices, const Tokens& tokens) const {
+    if (!saved().values[0]) return;
+    save_term<0>(tokens);
+    if (V::kSavedValueTerms == 2 || has_remainders(matrices)) save_term<1>(tokens);
+  }
+
+  // Mamba-2's (y + D x) silu(z). The sum is saved for the gradient of z.
+  LINATTN_DEVICE Tokens skipped_and_gated(const Matrices<V>& matrices, const Tokens& y,
+                                          const Tokens& x) const {
+    const Tokens sum = y + x * skip_;
+    if (!problem_.state_space.gate) return sum;
+    save(matrices, sum);
+    const Tokens z = load(problem_.state_space.gate);
+    return Tokens::of([&](int i) {
+      return Floats::of([&](int e) {
+        return sum[i][e] * z[i][e] * ptx::reciprocal(1 + ptx::exp2(-kLog2E * z[i][e]));
+      });
+    });
+  }
+
+  // Leaves each token's d(out) . numerator, over this warp's values, in Work::dots.
+  LINATTN_DEVICE void store_dots(const Tokens& numerators) const {
+    const Tokens grads = load(problem_.grad.out);
+    V::for_each_tile([&](int i) {
+      const auto dots = ColumnValues::sums([&](int e) { return numerators[i][e] * grads[i][e]; });
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const int token = i * kTile + column_of(n % 2 + n / 2 * 4);
+        if (lane() < 4 && token < size_ - offset_)
+          own_row<float>(work_.dots, piece_.batch, task_.head, first_token() + token)[tile()] =
+              dots.x[n];
+      }
+    });
+  }
+
+ private:
+  LINATTN_DEVICE int tile() const { return task_.first_tile + warp(); }
+  LINATTN_DEVICE const Saved& saved() const { return kForward ? work_.forward : work_.reverse; }
+
+  LINATTN_DEVICE bool zeroes_outputs() const {
+    return V::kKind == Kind::kDplr || (V::kRaw && !V::kErases && problem_.state_space);
+  }
+
+  // At this chunk. An absent tensor has no columns, and neither do the values of a transition.
+  LINATTN_DEVICE Tensor tensor_of(const Rows& rows) const {
+    const int width = rows && !task_.of_transition ? problem_.value_dim : 0;
+    return Tensor(rows, rows.at(piece_.batch, task_.head, first_token()), width,
+                  V::kRaw || width % 8 == 0)[tile()];
+  }
+
+  LINATTN_DEVICE LiveRows rows_at(int offset) const {
+    return LiveRows::first(offset < 0 ? 0 : clamped(size_ - offset, 0, V::kChunk));
+  }
+
+  LINATTN_DEVICE Tokens load(const Rows& from) const {
+    Half rows[V::kTiles];
+    tensor_of(from).load(rows_at(offset_), rows);
+    return Tokens::of([&](int i) { return times(transposed(rows[i])); });
+  }
+
+  LINATTN_DEVICE void zero_ignored(const Matrices<V>& matrices, Half (&rows)[V::kTiles]) const {
+    if (problem_.mask.data == nullptr) return;
+    const std::uint32_t live = matrices.live_keys >> lane() / 4;
+#pragma unroll
+    for (int n = 0; n < 4 * V::kTiles; ++n) {
+      if ((live >> (n / 4 * kTile + n % 2 * 8) & 1) == 0) rows[n / 4].pairs[n % 4] = 0;
+    }
+  }
+
+  template <int kTerm>
+  LINATTN_DEVICE void save_term(const Tokens& tokens) const {
+    const Rows& plane = saved().values[kTerm];
+    Halves<DType::kBFloat16> rows[V::kTiles];
+    V::for_each_tile(
+        [&](int i) { rows[i] = transposed(Split<kTerm + 1>::from(tokens[i]).terms[kTerm]); });
+    const int width = V::kRaw ? problem_.value_dim : round_up(problem_.value_dim, kTile);
+    RowTiles<DType::kBFloat16, V::kTiles>(
+        plane, own_row(plane, piece_.batch, task_.head, first_token()), width, true)[tile()]
+        .store(rows_at(offset_), rows);
+  }
+
+  const SweepWork& work_;
+  const Problem& problem_;
+  const Task& task_;
+  const Piece& piece_;
+  const int size_;
+  int offset_;  // of this chunk in the piece
+  Tensor given_;
+  Tensor results_;
+  Half next_[V::kTiles];
+  RowValues skip_ = {};
+};
+
+}  // namespace linattn::cuda::attention::gated
