@@ -162,6 +162,12 @@ struct RowValues {
              __shfl_sync(~0U, is_odd ? tile[7] : tile[6], holder)}};
   }
 
+  // Adds the sum of this lane's elements in each row.
+  LINATTN_DEVICE void add_shares(const Floats& tile) {
+#pragma unroll
+    for (int e = 0; e < kPerLane; ++e) x[e / 2 % 2] += tile[e];
+  }
+
   // Adds the sum of term(e) along each row.
   template <class Term>
   LINATTN_DEVICE void add_sums(Term term) {

@@ -87,6 +87,13 @@ class HalfChunk {
     return side == Side::kLeft ? loaded : swap_middle(loaded);
   }
 
+  LINATTN_DEVICE void store(int tokens, int channels, const Halves<kDType>& tile) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n)
+      vector(tokens * kTile + row_of(2 * n), 2 * channels + n / 2).pairs[lane() % 4] =
+          tile.pairs[n];
+  }
+
   // Rows are channels and columns are tokens.
   LINATTN_DEVICE Halves<kDType> transposed_tile(int tokens, int channels, Side side) {
     Halves<kDType> loaded;

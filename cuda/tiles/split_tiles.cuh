@@ -112,6 +112,12 @@ struct alignas(16) ColumnValues {
     for (int n = 0; n < 4; ++n) to[column_of(n % 2 + n / 2 * 4)] = x[n];
   }
 
+  // Adds the sum of this lane's elements in each column.
+  LINATTN_DEVICE void add_shares(const Floats& tile) {
+#pragma unroll
+    for (int e = 0; e < kPerLane; ++e) x[e % 2 + e / 4 * 2] += tile[e];
+  }
+
   // The sum of term(e) down each column.
   template <class Term>
   LINATTN_DEVICE static ColumnValues sums(Term term) {

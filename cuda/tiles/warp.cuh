@@ -34,7 +34,20 @@ LINATTN_DEVICE T sum_lanes(T x) {
   return x;
 }
 
-// The same for the largest.
+// Sums four numbers over each group of four lanes that are kStride apart. The group's n-th lane
+// gets the total of x[n].
+template <int kStride>
+LINATTN_DEVICE float scatter_sums(const float (&x)[4]) {
+  const auto trade = [](float first, float second, int step) {
+    const bool keeps_second = (lane() & step) != 0;
+    return (keeps_second ? second : first) +
+           __shfl_xor_sync(~0U, keeps_second ? first : second, step);
+  };
+  const float low = trade(x[0], x[1], kStride);
+  return trade(low, trade(x[2], x[3], kStride), 2 * kStride);
+}
+
+// Gives each group of kLanes neighbouring lanes its largest number.
 template <int kLanes, class T>
 LINATTN_DEVICE T max_lanes(T x) {
 #pragma unroll

@@ -1,0 +1,230 @@
+// A warp's part of dq and dk, summed over the block's heads, and its shares of each head's dg.
+#pragma once
+
+#include "cuda/attention/gated/raw/gradients/products.cuh"
+#include "cuda/attention/gated/token_gates.cuh"
+
+namespace linattn::cuda::attention::gated::raw {
+
+template <class V>
+class FeatureGrads {
+  using Memory = GradientMemory<V>;
+
+ public:
+  typename V::Tiles grads[2] = {};  // of q and of k
+
+  // Adds what a head's states give, and returns the terms of its gates' gradients in `memory`.
+  LINATTN_DEVICE void add_head(const ValueProducts<V>& products, const HeadGates& gates,
+                               float scale, bool has_decay_grads, bool is_first) {
+    Terms terms;
+#pragma unroll
+    for (int a = 0; a < 2; ++a) add_states(products, a, Readers(gates, scale, a), gates, terms);
+    if (V::kErases || is_first) start_pairs(has_decay_grads);
+#pragma unroll
+    for (int a = 0; a < 2; ++a) {
+      if (V::has_pairs(a)) add_pairs(products, a, Readers(gates, scale, a), gates, terms);
+    }
+    if (has_decay_grads) publish(terms, products.states);
+  }
+
+  // dq += dP K and dk += dP^T Q + dA K + dA^T K, by the whole block. The additive rule has the
+  // registers to sum dP over the heads first. The delta rule must do this for each head.
+  LINATTN_DEVICE void apply_pairs(Piece<V>& used) {
+    auto& triangles = used.triangles;
+    __syncthreads();
+#pragma unroll
+    for (int a = 0; a < 2; ++a) {
+      if (!V::has_pairs(a)) continue;
+#pragma unroll
+      for (int n = 0; n < V::kTriangles; ++n)
+        triangles[n][pair_index(V::token_tile(a), V::quarter())].store(pair_grads_[n][a]);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kSpanTiles; ++j) {
+      Operands queries;
+      Operands keys;
+      load_operands(0, j, queries);
+      load_operands(1, j, keys);
+#pragma unroll
+      for (int a = 0; a < 2; ++a) {
+        const int i = V::token_tile(a);
+        if (j <= i) {
+          const int index = pair_index(i, j);
+          multiply(grads[0][a], triangles[0][index].load(Side::kLeft), keys);
+          if constexpr (V::kErases)
+            multiply(grads[1][a], triangles[1][index].load(Side::kLeft), keys);
+        }
+        if (j >= i) {
+          const int index = pair_index(j, i);
+          multiply(grads[1][a], triangles[0][index].load_transposed(Side::kLeft), queries);
+          if constexpr (V::kErases)
+            multiply(grads[1][a], triangles[1][index].load_transposed(Side::kLeft), keys);
+        }
+      }
+    }
+  }
+
+ private:
+  using Operands = Split<V::kInputTerms>[V::kOwnTiles];
+
+  // This lane's shares of the sums in gates.cuh.
+  struct Terms {
+    RowValues reads[2] = {};
+    RowValues late_writes[2] = {};
+    ColumnValues writes = {};
+  };
+
+  // The numbers of one of the warp's tiles of tokens.
+  struct Readers {
+    RowValues high, low;
+    RowValues query;  // w
+    RowValues key;    // -beta n^2
+    RowValues write;  // beta, or beta n where r lacks the n
+
+    LINATTN_DEVICE Readers(const HeadGates& gates, float scale, int a) {
+      const auto of = [&](const float* all) {
+        return RowValues::load(all + V::token_tile(a) * kTile);
+      };
+      const RowValues betas = of(gates.betas);
+      const RowValues query_norms = of(Memory::get().norms[0]);
+      const RowValues key_norms = of(Memory::get().norms[1]);
+      high = of(gates.high);
+      low = of(gates.low);
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        query.x[n] = scale * query_norms.x[n];
+        key.x[n] = -betas.x[n] * key_norms.x[n] * key_norms.x[n];
+        write.x[n] = V::kErases ? betas.x[n] : betas.x[n] * key_norms.x[n];
+      }
+    }
+  };
+
+  LINATTN_DEVICE void add_states(const ValueProducts<V>& products, int a, const Readers& rows,
+                                 const HeadGates& gates, Terms& terms) {
+    RowValues query_reads;
+    RowValues key_reads;
+    RowValues key_writes;
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const float since_start = ptx::exp2(rows.high.x[n] + rows.low.x[n]);
+      query_reads.x[n] = rows.query.x[n] * since_start;
+      key_reads.x[n] = rows.key.x[n] * since_start;
+      key_writes.x[n] = rows.write.x[n] * ptx::exp2((gates.high[kSpan - 1] - rows.high.x[n]) +
+                                                    (gates.low[kSpan - 1] - rows.low.x[n]));
+    }
+    typename V::Half features[2][V::kOwnTiles];
+#pragma unroll
+    for (int n = 0; n < 2 * V::kOwnTiles; ++n) {
+      features[n % 2][n / 2] =
+          Memory::get().features[n % 2].tile(V::token_tile(a), V::channel_tile(n / 2), Side::kLeft);
+    }
+    const auto add = [&](int which, const RowValues& factors, const typename V::Tiles& tiles,
+                         RowValues& term) {
+      RowValues dots = {};
+#pragma unroll
+      for (int c = 0; c < V::kOwnTiles; ++c) {
+        grads[which][a][c] = plus(grads[which][a][c], times(factors, tiles[a][c]));
+        dots.add_shares(times(features[which][c], tiles[a][c]));
+      }
+      // The factor of a row whose norm has overflowed is 0, and its dot product may be infinite.
+#pragma unroll
+      for (int n = 0; n < 2; ++n) term.x[n] += factors.x[n] == 0 ? 0 : factors.x[n] * dots.x[n];
+    };
+    add(0, query_reads, products.queries, terms.reads[a]);
+    if constexpr (V::kErases) add(1, key_reads, products.readers, terms.reads[a]);
+    add(1, key_writes, products.writers, terms.late_writes[a]);
+  }
+
+  // Clears dP and dA, and finds Q K^T and K K^T.
+  LINATTN_DEVICE void start_pairs(bool has_decay_grads) {
+#pragma unroll
+    for (int n = 0; n < 2 * V::kTriangles; ++n)
+      pair_grads_[n / 2][n % 2] = dots_[n / 2][n % 2] = {};
+    if (!has_decay_grads || !V::has_pairs(1)) return;
+    auto& features = Memory::get().features;
+#pragma unroll
+    for (int c = 0; c < V::kSlabTiles; ++c) {
+      const auto writers = features[1].tile(V::quarter(), c, Side::kRight);
+#pragma unroll
+      for (int a = 0; a < 2; ++a) {
+        if (a == 0 && !V::has_pairs(a)) continue;
+#pragma unroll
+        for (int n = 0; n < V::kTriangles; ++n)
+          add_product(dots_[n][a], features[n].tile(V::token_tile(a), c, Side::kLeft), writers);
+      }
+    }
+    // A token's pair with itself does not decay, and would drown the others in dg.
+#pragma unroll
+    for (int n = 0; n < 2 * V::kTriangles; ++n) {
+      Floats& dots = dots_[n / 2][n % 2];
+      dots = without_overflow(lower(dots, n % 2, 0));
+    }
+  }
+
+  // Zeros where the writer is `gap` or more tokens after the reader.
+  LINATTN_DEVICE static Floats lower(const Floats& pairs, int a, int gap) {
+    const int limit = (V::token_tile(a) - V::quarter()) * kTile + gap + row_of(0) - column_of(0);
+    return Floats::of(
+        [&](int e) { return e % 2 + (e / 4 - e / 2 % 2) * 8 < limit ? pairs[e] : 0; });
+  }
+
+  LINATTN_DEVICE void add_pairs(const ValueProducts<V>& products, int a, const Readers& rows,
+                                const HeadGates& gates, Terms& terms) {
+    const auto of = [](const float* all) { return ColumnValues::load(all + V::quarter() * kTile); };
+    const ColumnValues high = of(gates.high);
+    const ColumnValues low = of(gates.low);
+    Floats weights = Floats::of(
+        [&](int e) { return ptx::exp2((rows.high[e] - high[e]) + (rows.low[e] - low[e])); });
+    weights = V::kErases ? times(of(gates.betas), weights)
+                         : times(of(gates.betas), of(Memory::get().norms[1]), weights);
+    const Floats scores = lower(times(products.pairs[0][a], rows.query, weights), a, 1);
+    pair_grads_[0][a] = V::kErases ? scores : plus(pair_grads_[0][a], scores);
+    Floats pairs = times(scores, dots_[0][a]);
+    if constexpr (V::kErases) {
+      pair_grads_[1][a] = lower(times(products.pairs[1][a], rows.key, weights), a, 0);
+      pairs = plus(pairs, times(pair_grads_[1][a], dots_[1][a]));
+    }
+    terms.reads[a].add_shares(pairs);
+    terms.writes.add_shares(pairs);
+  }
+
+  LINATTN_DEVICE static void publish(const Terms& terms, const Floats& states) {
+    GateShares& to = Memory::get().shares;
+    to.reads[V::quarter()][V::summed_row()] = V::sum_rows(terms.reads);
+    to.late_writes[V::quarter()][V::summed_row()] = V::sum_rows(terms.late_writes);
+    float writes = scatter_sums<4>(terms.writes.x);
+    writes += __shfl_xor_sync(~0U, writes, 16);
+    const int element = lane() / 4 % 2 + lane() / 8 * 4;
+    if (lane() < 16) to.writes[V::half()][V::quarter() * kTile + column_of(element)] = writes;
+    if (V::half() != 0) return;
+    const float diagonal = lane() / 4 % 2 == 0 ? states[0] + states[6] : states[1] + states[7];
+    const float trace = sum_lanes(lane() % 4 == lane() / 8 ? diagonal : 0);
+    if (lane() == 0) to.states[V::quarter()] = trace;
+  }
+
+  // The warp's channels of q or k, for one tile of tokens.
+  LINATTN_DEVICE static void load_operands(int which, int tokens, Operands& to) {
+#pragma unroll
+    for (int c = 0; c < V::kOwnTiles; ++c) {
+      const auto tile =
+          Memory::get().features[which].transposed_tile(tokens, V::channel_tile(c), Side::kRight);
+      if constexpr (V::kInputTerms == 1) {
+        to[c] = {{tile}};
+      } else {
+        to[c] = Split<2>::from(times(tile));
+      }
+    }
+  }
+
+  LINATTN_DEVICE static void multiply(Floats (&sums)[V::kOwnTiles],
+                                      const Split<V::kMatrixTerms>& pairs, const Operands& right) {
+#pragma unroll
+    for (int c = 0; c < V::kOwnTiles; ++c) add_product(sums[c], pairs, right[c]);
+  }
+
+  PairTiles<V> dots_ = {};        // Q K^T and K K^T below the diagonal, over the slab
+  PairTiles<V> pair_grads_ = {};  // dP and dA
+};
+
+}  // namespace linattn::cuda::attention::gated::raw

@@ -1,0 +1,169 @@
+// Streams d(out), r, du, S and dS through shared memory, piece by piece and head after head.
+//
+// Each product takes one operand from d(out), du or dS, and the other from r or S. Where those have
+// two terms, a piece comes in three rounds: with all first terms, with the second terms of the
+// former, and with the second terms of the latter.
+#pragma once
+
+#include "cuda/attention/gated/raw/gradients/memory.cuh"
+#include "cuda/tiles/ring.cuh"
+
+namespace linattn::cuda::attention::gated::raw {
+
+struct GradientWork {
+  Problem problem;
+  Rows streams[2 * kStreams - 1];  // by 2 stream + term
+  Rows has_remainders;
+  float scale;
+  int slots;   // of spans, in a row of the batch
+  int groups;  // of heads
+  int pieces;  // at least 2, so that a barrier falls within each head
+
+  explicit GradientWork(const Work& work)
+      : problem(work.problem),
+        has_remainders(work.forward.has_remainders),
+        scale(static_cast<float>(problem.scale)),
+        slots(static_cast<int>(Span::slots_in_row(problem, kSpan))),
+        groups(problem.heads / heads_in_group()),
+        pieces(greater(ceil_div(problem.value_dim, kPieceColumns), 2)) {
+    for (int term = 0; term < 2; ++term) {
+      // Both terms of a float16 come from the same bits.
+      const bool has_inputs = term == 0 || problem.dtype == DType::kFloat16;
+      streams[2 * kOutGrads + term] = has_inputs ? problem.grad.out : Rows{};
+      streams[2 * kResiduals + term] = erases(problem) ? work.forward.values[term] : problem.value;
+      streams[2 * kWriteGrads + term] = work.reverse.values[term];
+      streams[2 * kStates + term] = work.forward.states[term];
+      streams[2 * kStateGrads + term] = work.reverse.states[term];
+    }
+    streams[2 * kValueGrads] = problem.grad.value;
+  }
+
+  LINATTN_INLINE int heads_in_group() const { return problem.grad.key.sharing; }
+  LINATTN_INLINE bool has_write_grads() const { return bool(streams[2 * kWriteGrads]); }
+};
+
+struct Step {
+  int head;  // among the block's
+  int piece;
+  int round;
+
+  LINATTN_DEVICE int term_of(Stream stream) const {
+    return round == (stream == kResiduals || stream == kStates ? 2 : 1) ? 1 : 0;
+  }
+  LINATTN_DEVICE int own_column() const {
+    return piece * kPieceColumns + OwnToken::vector() * kPerLane;
+  }
+};
+
+// The whole block calls each member but locate().
+template <class V>
+class Feed {
+  using Memory = GradientMemory<V>;
+
+ public:
+  // By one warp: finds the streams' rows for one of the block's heads.
+  LINATTN_DEVICE static void locate(const GradientWork& work, const Span& span, int first_head,
+                                    int head) {
+    const int index = reread::lane();
+    if (index >= 2 * kStreams - 1) return;
+    std::int64_t row = span.tokens.begin;
+    if (index / 2 == kStates) row = span.checkpoint(work.problem, kSpan, Sweep::kForward);
+    if (index / 2 == kStateGrads) row = span.checkpoint(work.problem, kSpan, Sweep::kReverse);
+    const Rows& rows = work.streams[index];
+    // A tensor of one row may have any stride, but cp.async needs aligned addresses for all rows.
+    Memory::get().streams(head)[index] = {
+        rows && row >= 0 ? rows.at(span.batch, first_head + head, row) : nullptr,
+        rows.row_stride & -16};
+  }
+
+  // This thread's vector of a stream that has a row for each token.
+  LINATTN_DEVICE static std::byte* own_vector(const StreamRows& rows, const Step& step) {
+    return rows.first + OwnToken::row() * rows.stride + 2 * step.own_column();
+  }
+
+  // Starts to fetch the first piece. The first head must have been located.
+  LINATTN_DEVICE Feed(const GradientWork& work, const OwnToken& token, int slab)
+      : work_(work),
+        token_(token),
+        first_tile_(slab * V::kSlabTiles),
+        ring_(reinterpret_cast<std::byte*>(Memory::get().pieces)) {
+    ring_.prime(0, [&](std::byte* to) { fetch(to); });
+  }
+
+  // Waits for the next piece, and is a barrier even after the last.
+  LINATTN_DEVICE Piece<V>& next() {
+    present_ = coming_;
+    const std::byte* piece = ring_.next([&](std::byte* to) {
+      if (present_.head == work_.heads_in_group()) return;
+      advance(coming_);
+      if (coming_.head < work_.heads_in_group()) fetch(to);
+    });
+    return *reinterpret_cast<Piece<V>*>(const_cast<std::byte*>(piece));
+  }
+
+  LINATTN_DEVICE const Step& step() const { return present_; }
+  LINATTN_DEVICE bool ends_head() const { return coming_.head != present_.head; }
+  LINATTN_DEVICE bool is_last_round() const { return present_.round == rounds() - 1; }
+
+ private:
+  LINATTN_DEVICE int rounds() const {
+    if (!V::kRemainders) return V::kStateTerms == 2 ? 3 : 1;
+    return Memory::get().gates(present_.head).has_remainders ? 3 : 1;
+  }
+
+  // Remainders come after all pieces, so that a head's first piece does not wait for its flag.
+  LINATTN_DEVICE void advance(Step& step) const {
+    const auto wraps = [](int& counter, int count) {
+      counter = counter + 1 == count ? 0 : counter + 1;
+      return counter == 0;
+    };
+    if (V::kRemainders ? wraps(step.piece, work_.pieces) && wraps(step.round, rounds())
+                       : wraps(step.round, rounds()) && wraps(step.piece, work_.pieces))
+      ++step.head;
+  }
+
+  LINATTN_DEVICE void fetch(std::byte* slot) const {
+    auto& to = reinterpret_cast<Piece<V>*>(slot)->streams;
+    const StreamRows* all = Memory::get().streams(coming_.head);
+    const auto rows_of = [&](Stream stream) { return all[2 * stream + coming_.term_of(stream)]; };
+    const auto copy_rows = [&](Stream stream, bool counts) {
+      const StreamRows rows = rows_of(stream);
+      ptx::copy_async(&to.rows[stream].own_vector(), own_vector(rows, coming_),
+                      counts && coming_.own_column() < work_.problem.value_dim);
+    };
+    copy_rows(kOutGrads, token_.reads && (!V::kRemainders || coming_.term_of(kOutGrads) == 0));
+    copy_rows(kResiduals, token_.writes);
+    if (V::kErases || work_.has_write_grads()) copy_rows(kWriteGrads, token_.writes);
+    copy_states(to.states[0], rows_of(kStates).first);
+    copy_states(to.states[1], rows_of(kStateGrads).first);
+  }
+
+  // A warp copies whole tiles, and puts their rows in the order of the value channels.
+  LINATTN_DEVICE void copy_states(StoredTile<1> (&to)[kPieceTiles][V::kSlabTiles],
+                                  const std::byte* from) const {
+    const int channel = lane() % kTile;
+    const int place = channel / 4 * 2 + channel / 2 % 2 * 8 + channel % 2;  // undoes channel_at()
+    const int vector = lane() / kTile * kTile + place;
+    const int c = warp() % V::kSlabTiles;
+    const int all_key_tiles = key_tiles(work_.problem.key_dim);
+#pragma unroll
+    for (int n = 0; n < kPieceTiles * V::kSlabTiles; n += kGradientWarps) {
+      const int v = (n + warp() % kGradientWarps) / V::kSlabTiles;
+      const int value_tile = coming_.piece * kPieceTiles + v;
+      const unsigned tile = value_tile * all_key_tiles + first_tile_ + c;
+      ptx::copy_async(reinterpret_cast<std::byte*>(&to[v][c]) + 16 * lane(),
+                      from + 16 * (tile * kWarp + vector),
+                      from != nullptr && value_tile * kTile < work_.problem.value_dim &&
+                          first_tile_ + c < all_key_tiles);
+    }
+  }
+
+  const GradientWork& work_;
+  const OwnToken& token_;
+  int first_tile_;
+  Ring<sizeof(Piece<V>), 2> ring_;
+  Step present_ = {};
+  Step coming_ = {};
+};
+
+}  // namespace linattn::cuda::attention::gated::raw

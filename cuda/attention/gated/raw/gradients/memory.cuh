@@ -1,0 +1,184 @@
+// The shared memory of the gradients' kernel, and what each of its threads stands for.
+#pragma once
+
+#include "cuda/attention/gated/variant.cuh"
+#include "cuda/tiles/packs.cuh"
+#include "cuda/tiles/shared_tiles.cuh"
+
+namespace linattn::cuda::attention::gated::raw {
+
+inline constexpr int kSpan = 64;
+inline constexpr int kSpanTiles = kSpan / kTile;
+inline constexpr int kGradientWarps = 8;
+inline constexpr int kGradientThreads = kGradientWarps * kWarp;
+inline constexpr int kQuarters = 4;
+
+// A block takes kSlabTiles tiles of key channels at a time, which are called a slab.
+template <DType kDType, Kind kKind, int kTilesInSlab>
+struct GradientVariant : Variant<kDType, kKind, Operands::kRaw> {
+  static_assert(Variant<kDType, kKind, Operands::kRaw>::kSpan == kSpan);
+  static constexpr int kSlabTiles = kTilesInSlab;
+  static constexpr int kSlab = kSlabTiles * kTile;
+  static constexpr int kOwnTiles = kSlabTiles / kQuarters;
+  static constexpr int kTriangles = kKind == Kind::kDelta ? 2 : 1;
+
+  using Features = HalfChunk<kDType, ChunkShape<kSlab, kSpan>>;
+  using Tiles = Floats[2][kOwnTiles];  // a warp's part of the span's tokens by the slab's channels
+
+  // A warp has two tiles of tokens, an early and a late one, so that all warps have about as much
+  // of a triangle. It has a quarter of the slab's channels, and of the triangles' columns.
+  LINATTN_DEVICE static int half() { return warp() / kQuarters; }
+  LINATTN_DEVICE static int quarter() { return half() == 0 ? warp() : kGradientWarps - 1 - warp(); }
+  LINATTN_DEVICE static int token_tile(int a) { return a == 0 ? half() : kSpanTiles - 1 - half(); }
+  LINATTN_DEVICE static int channel_tile(int c) { return quarter() * kOwnTiles + c; }
+  LINATTN_DEVICE static bool has_pairs(int a) { return quarter() <= token_tile(a); }
+
+  // Gives each lane the sum along one of the warp's 32 rows, whose token is summed_row().
+  LINATTN_DEVICE static float sum_rows(const RowValues (&shares)[2]) {
+    return scatter_sums<1>({shares[0].x[0], shares[0].x[1], shares[1].x[0], shares[1].x[1]});
+  }
+  LINATTN_DEVICE static int summed_row() {
+    return token_tile(lane() / 2 % 2) * kTile + row_of(lane() % 2 * 2);
+  }
+};
+
+// For copies and for work on single elements, four neighbouring threads share a token.
+struct OwnToken {
+  bool exists;
+  bool writes;  // or else its key and value count as zeros
+  bool reads;   // or else its query and d(out) do
+
+  LINATTN_DEVICE static int row() { return thread_index() / 4; }
+  LINATTN_DEVICE static int vector() { return thread_index() % 4; }
+
+  LINATTN_DEVICE static OwnToken of(const Problem& problem, const Span& span) {
+    const std::int64_t token = span.tokens.begin + row();
+    if (token >= span.tokens.end) return {};
+    return {true, !problem.mask.ignores(span.batch, token),
+            !problem.has_zero_output(span.batch, token)};
+  }
+};
+
+// What a block streams through shared memory, and last dv, which it stores along the way.
+enum Stream : std::uint8_t {
+  kOutGrads,
+  kResiduals,
+  kWriteGrads,
+  kStates,
+  kStateGrads,
+  kValueGrads
+};
+inline constexpr int kStreams = kValueGrads + 1;
+
+inline constexpr int kPieceTiles = 2;
+inline constexpr int kPieceColumns = kPieceTiles * kTile;
+
+// A piece's columns of d(out), r or du. Vectors are permuted within a row against bank conflicts.
+class PieceRows {
+ public:
+  template <DType kDType = DType::kBFloat16>
+  LINATTN_DEVICE Halves<kDType>& own_vector() {
+    return *reinterpret_cast<Halves<kDType>*>(bytes_ + offset(OwnToken::row(), OwnToken::vector()));
+  }
+
+  // Rows are tokens and columns are channels.
+  LINATTN_DEVICE Split<1> tile(int tokens, int channels, Side side) const {
+    Halves<DType::kBFloat16> loaded;
+    ptx::load_matrices(loaded.pairs, quarter_row(tokens, channels, side == Side::kLeft));
+    return {{side == Side::kLeft ? loaded : swap_middle(loaded)}};
+  }
+
+  LINATTN_DEVICE Split<1> transposed_tile(int tokens, int channels, Side side) const {
+    Halves<DType::kBFloat16> loaded;
+    ptx::load_matrices_transposed(loaded.pairs,
+                                  quarter_row(tokens, channels, side == Side::kRight));
+    return {{side == Side::kLeft ? loaded : swap_middle(loaded)}};
+  }
+
+ private:
+  static constexpr int kRowBytes = 2 * kPieceColumns;
+
+  LINATTN_DEVICE const void* quarter_row(int tokens, int channels, bool down_first) const {
+    const int down = down_first ? lane() / 8 % 2 : lane() / 16;
+    const int across = down_first ? lane() / 16 : lane() / 8 % 2;
+    return bytes_ + tokens * kTile * kRowBytes +
+           (offset(down * 8 + lane() % 8, across) ^ channels * 32);
+  }
+  LINATTN_DEVICE static int offset(int row, int vector) {
+    return row * kRowBytes | (vector ^ row / 2 % 4) * 16;
+  }
+
+  alignas(16) std::byte bytes_[kSpan * kRowBytes];
+};
+
+// One bfloat16 term of each stream, for 32 value columns. Once all warps have used a head's last
+// piece, its memory passes other things between them.
+template <class V>
+union Piece {
+  struct {
+    PieceRows rows[kStates];
+    StoredTile<1> states[2][kPieceTiles][V::kSlabTiles];  // S^T and dS^T
+  } streams;
+  StoredTile<V::kMatrixTerms> triangles[V::kTriangles][pair_index(kSpanTiles, 0)];  // dP and dA
+  Pack<float> alongs[2][kSpan];  // each quarter's share of q . dq and of k . dk
+};
+
+// One head's gates. The sum of the log decays up to a token, to base 2, is high + low. The high
+// parts are multiples of 2^-8, so their differences are exact, and the low parts stay small.
+struct alignas(16) HeadGates {
+  float high[kSpan];
+  float low[kSpan];
+  float betas[kSpan];
+  float slopes[kSpan];              // of Mamba-2's step size
+  std::uint32_t decay_has_grad[2];  // a bit for each even token, and for each odd one
+  float rate;                       // Mamba-2's A
+  float skip;                       // and its D for channel 0
+  bool has_remainders;
+};
+
+// The warps' shares of one head's gradients of the gates; see gates.cuh.
+struct alignas(16) GateShares {
+  float reads[kQuarters][kSpan];
+  float late_writes[kQuarters][kSpan];
+  float writes[2][kSpan];
+  float betas[kSpan];
+  float states[kQuarters];
+};
+
+// The span's first row in one term of a stream, or null if that term is all zeros.
+struct alignas(16) StreamRows {
+  std::byte* first;
+  std::int64_t stride;
+};
+
+// The gates of this many heads are prepared at once, each by one warp.
+inline constexpr int kHeadsAtOnce = 4;
+
+template <class V>
+struct GradientMemory {
+  Piece<V> pieces[2];
+  typename V::Features features[2];  // the slab of q, and of k
+
+  // For q and for k. Without "l2norm" the first is 1 and the others are unused.
+  float norms[2][kSpan];         // 1 / |x|
+  float first_norms[2][kSpan];   // the same over the first of two slabs
+  float first_alongs[2][kSpan];  // x . dx over that slab
+
+  GateShares shares;
+  Span span;
+  int first_head;
+
+  LINATTN_DEVICE static GradientMemory& get() {
+    return *reinterpret_cast<GradientMemory*>(ptx::shared_memory());
+  }
+
+  // Of the block's n-th head. The gates of the head before the present ones are still in use, and
+  // the streams are needed a head earlier than the gates.
+  LINATTN_DEVICE HeadGates& gates(unsigned n) { return head_gates[n % (kHeadsAtOnce + 1)]; }
+  LINATTN_DEVICE StreamRows* streams(unsigned n) { return head_streams[n % (2 * kHeadsAtOnce)]; }
+
+  HeadGates head_gates[kHeadsAtOnce + 1];
+  StreamRows head_streams[2 * kHeadsAtOnce][2 * kStreams - 1];  // by 2 stream + term
+};
+
+}  // namespace linattn::cuda::attention::gated::raw
