@@ -141,8 +141,20 @@ struct Differentiable : torch::autograd::Function<Differentiable> {
   }
 };
 
+// The kernel refuses an undefined tensor later.
+bool saves_on_device_of(const at::Tensor& x) {
+  if (!x.defined()) return false;
+  static const std::optional<c10::OperatorHandle> kDevices =
+      c10::Dispatcher::singleton().findOp({std::string("linattn::") + kSavingDevices, ""});
+  const c10::DispatchKey key = c10::computeDispatchKey(at::kFloat, at::kStrided, x.device());
+  return kDevices && kDevices->hasKernelForDispatchKey(key);
+}
+
 void differentiate(Call& call) {
   const Table& table = call.signature->op->table;
+  // A caller of kForward may pass its private results on, so their shapes are the caller's choice.
+  if (call.form != Form::kForward)
+    call.saves = saves_on_device_of(call.signature->op->first_tensor(call));
   variable_list inputs;
   inputs.reserve(table.arguments.size());
   for_each_input(table, call, [&](const Argument& /*argument*/, const at::Tensor& tensor) {

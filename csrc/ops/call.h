@@ -27,6 +27,9 @@ struct Call {
   const Signature* signature = nullptr;
   Form form = Form::kPlain;
   bool returns_state = false;
+  // Whether kForward keeps checkpoints for kBackward, in an operator whose table lists this member.
+  // Autograd sets it by the device, which the kernels for fake tensors cannot see.
+  bool saves = false;
 
   virtual ~Call() = default;
 

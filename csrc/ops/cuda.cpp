@@ -11,6 +11,7 @@ namespace linattn::ops {
 namespace {
 
 const Library kCudaKernels("linattn", [](Library& library) {
+  library.save_on(c10::DispatchKey::CUDA);
   for (const Implementation<Cuda>& entry : operators<Cuda>()) {
     library.implement(*entry.op, c10::DispatchKey::CUDA, [entry](Call& call) {
       const c10::DeviceGuard guard(entry.op->first_tensor(call).device());

@@ -88,6 +88,7 @@ void Library::define_helpers() {
        {DispatchKey::CompositeImplicitAutograd, DispatchKey::FuncTorchDynamicLayerFrontMode})
     add_kernel(*library_, "_autocast", key, autocast_by_name);
   define_value_checks(*library_);
+  add_schema(*library_, std::string(kSavingDevices) + "() -> ()");
 }
 
 void Library::implement(const Operator& op, DispatchKey device, const Kernel& kernel) {
@@ -98,6 +99,10 @@ void Library::implement(const Operator& op, DispatchKey device, const Kernel& ke
       push_results(signature, *call, stack);
     });
   }
+}
+
+void Library::save_on(DispatchKey device) {
+  add_kernel(*library_, kSavingDevices, device, [](Stack& /*stack*/) {});
 }
 
 }  // namespace linattn::ops

@@ -33,6 +33,9 @@ class Library {
   // One device's kernel for all five forms.
   void implement(const Operator& op, c10::DispatchKey device, const Kernel& kernel);
 
+  // Lets autograd ask this device's forward kernels for checkpoints; see Call::saves.
+  void save_on(c10::DispatchKey device);
+
  private:
   const char* name_;
   std::unique_ptr<torch::Library> library_;

@@ -6,8 +6,10 @@ namespace linattn::ops {
 namespace {
 
 bool takes(Form form, const Argument& argument) {
-  if (form == Form::kForward || form == Form::kBackward)
-    return takes(Form::kPlain, argument) || takes(Form::kWithState, argument);
+  if (form == Form::kForward || form == Form::kBackward) {
+    return takes(Form::kPlain, argument) || takes(Form::kWithState, argument) ||
+           argument.only_in == std::vector{Form::kForward};
+  }
   if (argument.is_state) return form != Form::kPlain;
   return argument.only_in.empty() || std::ranges::count(argument.only_in, form) != 0;
 }

@@ -61,7 +61,7 @@ struct Argument {
   AnyMember member;
   const char* default_value = nullptr;  // as a schema writes it; a tensor's can only be "None"
   // The public forms that take it; by default all. In the others the member keeps its initial
-  // value. The private pair takes all that kPlain or kWithState does.
+  // value. The private pair takes all that kPlain or kWithState does; {kForward} is for it alone.
   std::vector<Form> only_in = {};
   // A part of the state, which kWithState may be given and kStep updates. kPlain takes none.
   bool is_state = false;

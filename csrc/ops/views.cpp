@@ -156,10 +156,10 @@ Rows Views::in_place(const at::Tensor& x) {
   return written(states_and_copies_.emplace_back(x, x.contiguous()).second);
 }
 
-Rows Views::gradient(const at::Tensor& total) {
-  if (!total.defined() || total.numel() == 0 || total.size(1) == heads_) return result(total);
+Rows Views::gradient(const at::Tensor& total, int summed) {
+  if (!has_elements(total) || total.size(1) == heads_ / summed) return result(total);
   std::vector<std::int64_t> sizes = total.sizes().vec();
-  sizes[1] = heads_;
+  sizes[1] = heads_ / summed;
   return result(totals_and_parts_.emplace_back(total, at::empty(sizes, total.options())).second);
 }
 
@@ -192,7 +192,7 @@ void Views::finish() {
     if (total.dim() == 1) {
       total.copy_(groups.sum({0, 2, 3, 4}));
     } else if (total.dtype() != parts.dtype()) {
-      total.copy_(groups.sum(2));
+      total.copy_(groups.size(2) == 1 ? parts : groups.sum(2));
     } else {
       at::sum_out(total, groups, 2);
     }

@@ -55,8 +55,9 @@ class Views {
   // A state that the kernel updates. It too is copied if its columns are not adjacent.
   Rows in_place(const at::Tensor& x);
 
-  // Kernels write a gradient for each output head, so that no two tasks add to the same memory.
-  Rows gradient(const at::Tensor& total);
+  // Kernels write a gradient for each output head, so that no two tasks add to the same memory, or
+  // for each `summed` neighbouring heads if one task takes them all.
+  Rows gradient(const at::Tensor& total, int summed = 1);
   // They write a gate's for each of the batch's tokens too, and in the state dtype.
   Rows gate_gradient(const at::Tensor& total, std::int64_t batch, std::int64_t length);
 

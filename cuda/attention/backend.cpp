@@ -83,14 +83,6 @@ bool is_empty(const Problem& problem) { return problem.sequences * problem.heads
 
 }  // namespace
 
-Kernels kernels_for(const Problem& problem) {
-  const int widest = greater(problem.key_dim, problem.value_dim);
-  if (problem.state_space) return Kernels::kGeneral;
-  if (size_of(problem.dtype) != 2 || widest > staged::kMaxWidth) return Kernels::kGeneral;
-  const bool fits = widest <= 128 && problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0;
-  return fits && !erases(problem) && !problem.log_decay ? Kernels::kFused : Kernels::kStaged;
-}
-
 std::int64_t workspace_bytes(const Problem& problem) {
   const Device device = current_device();
   if (kernels_for(problem) == Kernels::kStaged)
@@ -100,6 +92,8 @@ std::int64_t workspace_bytes(const Problem& problem) {
   return lay_out_scratch(copy, [](auto&&...) {}) + workspace_bytes(problem, plan) +
          (is_fused(problem) ? 0 : general_scratch_bytes(problem, plan, device));
 }
+
+int summed_heads(const Problem& /*problem*/) { return 1; }
 
 std::int64_t skip_shares(const Problem& problem) { return span_shares(problem); }
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "cuda/attention/gated/format.h"
 
 namespace linattn::cuda::attention {
 
@@ -16,11 +17,23 @@ inline constexpr int kRowAlignment = 16;
 
 // What attend() runs: fused, staged or general.
 enum class Kernels : std::uint8_t { kFused, kStaged, kGeneral };
-Kernels kernels_for(const Problem& problem);
+
+// It reads no length and asks no device, since the shapes of fake tensors depend on it too.
+inline Kernels kernels_for(const Problem& problem) {
+  const int widest = greater(problem.key_dim, problem.value_dim);
+  if (problem.state_space) return Kernels::kGeneral;
+  if (size_of(problem.dtype) != 2 || widest > gated::kMaxKeyDim) return Kernels::kGeneral;
+  const bool fits = widest <= 128 && problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0;
+  return fits && !erases(problem) && !problem.log_decay ? Kernels::kFused : Kernels::kStaged;
+}
 
 // What attend() needs for this problem, a backward pass's scratch included. Its contents do not
 // matter.
 std::int64_t workspace_bytes(const Problem& problem);
+
+// Over how many neighbouring heads a backward call sums the gradients of the query and the key. It
+// divides the sharing of both, and must be the sharing of their gradients.
+int summed_heads(const Problem& problem);
 
 // How many shares of D's gradient a backward call stores for each head and row of the batch.
 std::int64_t skip_shares(const Problem& problem);

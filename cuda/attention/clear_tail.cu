@@ -15,8 +15,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   tail.end += problem.key_sequences().offset(0);
   for (std::int64_t index = std::int64_t{blockIdx.x} * kWarps + warp();
        index < tail.size() * problem.heads; index += std::int64_t{gridDim.x} * kWarps) {
+    const auto head = static_cast<int>(index % problem.heads);
     for_each_token_result(problem, [&](const Rows& rows, int bytes) {
-      auto* row = rows.at<std::uint16_t>(0, static_cast<int>(index % problem.heads),
+      if (!rows.owned_by(head)) return;
+      auto* row = rows.at<std::uint16_t>(0, head,
                                          (tail.begin + index / problem.heads) % problem.key_length);
       for (int i = lane(); i < bytes / 2; i += kWarp) row[i] = 0;
     });

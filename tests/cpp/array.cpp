@@ -67,6 +67,20 @@ std::size_t Array::start(int batch, int head, int row) const {
   return ((std::size_t{1} * batch * shape_[1] + head) * shape_[2] + row) * shape_[3];
 }
 
+Array sum_heads(const Array& x, int heads) {
+  const auto [batch, given, rows, columns] = x.shape();
+  if (heads == given) return x;
+  Array sums(x.dtype(), {batch, heads, rows, columns});
+  const std::size_t matrix = std::size_t{1} * rows * columns;
+  const int group = given / heads;
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    double sum = 0;
+    for (int n = 0; n < group; ++n) sum += x.get((i / matrix * group + n) * matrix + i % matrix);
+    sums.set(i, sum);
+  }
+  return sums;
+}
+
 double bound_of(DType dtype) {
   if (dtype == DType::kFloat64) return 1e-10;
   if (dtype == DType::kFloat32) return 1e-5;

@@ -38,6 +38,9 @@ class Array {
   std::vector<std::byte> bytes_;
 };
 
+// Adds up neighbouring heads, so that `heads` remain.
+Array sum_heads(const Array& x, int heads);
+
 // A result is right if distance(actual, expected) <= bound_of(dtype) * norm_of(expected).
 double bound_of(DType dtype);
 double norm_of(const Array& x);

@@ -22,6 +22,11 @@ struct Backend {
   std::function<void(const scan::Problem&, const scan::Plan&)> run_scan;
   std::function<void(const window::Problem&, window::Pass)> window_pass;
   std::function<void(const window::Gather&)> window_gather;
+
+  // Null unless the back end does so. The bytes of attention's Problem::saved for each head, and
+  // the heads over which it sums the gradients of the query and the key.
+  std::function<std::int64_t(const attention::Problem&)> saved_bytes = nullptr;
+  std::function<int(const attention::Problem&)> summed_heads = nullptr;
 };
 
 }  // namespace linattn::test

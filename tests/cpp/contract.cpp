@@ -74,7 +74,9 @@ class Contract : public testing::TestWithParam<Backend> {
                  << int(of.skip) << ", gated " << of.gated << (steps ? ", stepwise" : ""));
     Inputs inputs(of);
     const Results actual = (steps ? run_steps : run)(GetParam(), of, inputs);
-    const Results expected = run_reference(of, inputs);
+    Results expected = run_reference(of, inputs);
+    for (const auto summed : {&Results::grad_query, &Results::grad_key})
+      expected.*summed = sum_heads(expected.*summed, (actual.*summed).shape()[1]);
     const double bound = bound_of(of.dtype);
     const auto expect_within = [&](const char* name, Array Results::* result) {
       EXPECT_LE(distance(actual.*result, expected.*result), bound * norm_of(expected.*result))

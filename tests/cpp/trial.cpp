@@ -190,11 +190,18 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
   Problem problem = describe(of, inputs, results);
   problem.initial = {rows(inputs.kv), rows(inputs.z)};
   problem.centre = rows(centre);
+  const auto saved_words =
+      static_cast<int>(backend.saved_bytes ? backend.saved_bytes(problem) / 4 : 0);
+  Array saved(DType::kFloat32, {of.batch, of.heads, 1, saved_words});
+  problem.saved = rows(saved);
   backend.attend(problem);
 
   problem.out = {};
   problem.final = {};
   problem.backward = true;
+  const int parts = of.heads / (backend.summed_heads ? backend.summed_heads(problem) : 1);
+  results.grad_query = Array(of.dtype, {of.batch, parts, of.queries(), of.key_dim});
+  results.grad_key = Array(of.dtype, {of.batch, parts, of.length, of.key_dim});
   problem.grad = {.out = rows(inputs.grad_out),
                   .final = {rows(inputs.grad_kv), rows(inputs.grad_z)},
                   .query = rows(results.grad_query),

@@ -71,7 +71,7 @@ struct Inputs {
   std::vector<char> mask;
 };
 
-// Gradients have one head per output head, as the kernels write them.
+// Gradients have one head per output head, unless the kernels sum those of the query and the key.
 struct Results {
   Results(const Case& of, DType dtype);
   bool operator==(const Results&) const = default;

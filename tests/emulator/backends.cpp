@@ -7,6 +7,7 @@
 
 #include "contract.h"
 #include "cuda/attention/backend.h"
+#include "cuda/attention/gated/saved.h"
 #include "cuda/attention/general/placement.h"
 #include "cuda/attention/staged/plan.h"
 #include "cuda/conv/backend.h"
@@ -19,6 +20,14 @@ namespace linattn::test {
 namespace {
 
 using emulator::Settings;
+
+std::int64_t saved_bytes(const Problem& problem) {
+  using namespace cuda::attention;
+  if (!gated::can_save(problem) || kernels_for(problem) != Kernels::kStaged) return 0;
+  return gated::saved_bytes<std::int64_t>(problem, std::max<std::int64_t>(problem.key_length, 1),
+                                          problem.offsets ? problem.sequences : 1,
+                                          bool(problem.initial.kv));
+}
 
 Backend emulated(const char* name, Settings card) {
   const auto attend = [=](const Problem& problem) {
@@ -58,8 +67,18 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     cuda::window::run(gather, nullptr);
   };
-  return {name,        attend,    step,     skip_shares, convolve,
-          share_count, plan_scan, run_scan, window_pass, window_gather};
+  const auto summed_heads = [=](const Problem& problem) {
+    emulator::settings = card;
+    return cuda::attention::summed_heads(problem);
+  };
+  return {name,      attend,   step,        skip_shares,   convolve,    share_count,
+          plan_scan, run_scan, window_pass, window_gather, saved_bytes, summed_heads};
+}
+
+// Its forward calls save nothing, so its backward calls sweep forward again.
+Backend recomputing(Backend backend) {
+  backend.saved_bytes = nullptr;
+  return backend;
 }
 
 // Gives attention its offsets as an operator does. Wrong ones would make blocks share tokens.
@@ -355,7 +374,8 @@ TEST(Launch, TheConvolutionOfAModelTakesPacks) {
 std::vector<Backend> backends() {
   constexpr Settings kSmall{
       .reverse = true, .multiprocessors = 1, .shared_bytes = 99 << 10, .compute_major = 8};
-  return {screening(emulated("h100", {})), screening(emulated("small_card_reversed", kSmall))};
+  return {screening(emulated("h100", {})),
+          screening(recomputing(emulated("small_card_reversed", kSmall)))};
 }
 
 }  // namespace linattn::test

@@ -9,6 +9,7 @@ namespace linattn::ops {
 namespace {
 
 const Library kEmulatedKernels("linattn", [](Library& library) {
+  library.save_on(c10::DispatchKey::CPU);
   for (const Implementation<Cuda>& entry : operators<Cuda>()) {
     library.implement(*entry.op, c10::DispatchKey::CPU, [run = entry.run](Call& call) {
       // Alternate calls take opposite orders, so a result that depends on the order cannot repeat.

@@ -54,21 +54,27 @@ void view_forward(const AttentionCall& call, Views& views, Problem& problem) {
   problem.initial = {views.input(call.kv), views.input(call.z)};
   problem.out = views.result(call.out);
   problem.final = {views.result(call.final_kv), views.result(call.final_z)};
-  problem.centre = views.result(call.centre);
+  (call.checked.has_checkpoints ? problem.saved : problem.centre) = views.result(call.saved);
 }
 
-void view_backward(const AttentionCall& call, Views& views, Problem& problem) {
+void view_backward(const Backend& backend, const AttentionCall& call, Views& views,
+                   Problem& problem) {
   const std::int64_t batch = problem.batch;
   const std::int64_t length = problem.query_length;
   problem.backward = true;
   problem.initial = {views.input(call.kv), views.input(call.z)};
-  problem.centre = views.input(call.centre);
+  if (call.checked.has_checkpoints) {
+    problem.saved = views.tokens(call.saved);
+  } else {
+    problem.centre = views.input(call.saved);
+  }
   auto& grad = problem.grad;
   grad.out = views.tokens(call.grad_out);
   grad.blends = views.input(call.blends);
   grad.final = {views.input(call.grad_final_kv), views.input(call.grad_final_z)};
-  grad.query = views.gradient(call.grad_query);
-  grad.key = views.gradient(call.grad_key);
+  const int summed = backend.summed_heads != nullptr ? backend.summed_heads(problem) : 1;
+  grad.query = views.gradient(call.grad_query, summed);
+  grad.key = views.gradient(call.grad_key, summed);
   grad.value = views.gradient(call.grad_value);
   grad.low_rank = {views.gradient(call.grad_low_rank_a), views.gradient(call.grad_low_rank_b)};
   grad.initial = {views.gradient(call.grad_kv), views.gradient(call.grad_z)};
@@ -102,7 +108,11 @@ void run_on(const Backend& backend, const Call& any_call) {
     view_step(call, views, problem);
     backend.step(problem);
   } else {
-    (call.form == Form::kBackward ? view_backward : view_forward)(call, views, problem);
+    if (call.form == Form::kBackward) {
+      view_backward(backend, call, views, problem);
+    } else {
+      view_forward(call, views, problem);
+    }
     std::byte* workspace = lend_memory(backend, views, problem);
     backend.attend(problem, workspace);
   }

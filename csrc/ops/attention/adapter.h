@@ -16,6 +16,8 @@ struct Backend {
   // What attend() needs from torch's allocator. May be null.
   std::int64_t (*workspace_bytes)(const Problem& problem) = nullptr;
   int row_alignment = 1;  // in bytes, of the tokens
+  // Over how many output heads attend() sums the query's and the key's gradient. Null means 1.
+  int (*summed_heads)(const Problem& problem) = nullptr;
 };
 
 void run_on(const Backend& backend, const Call& call);

@@ -21,7 +21,10 @@ struct Checked {
   std::array<c10::SymInt, 4> out;
   std::array<c10::SymInt, 4> kv;
   std::array<c10::SymInt, 3> z;
-  std::array<c10::SymInt, 3> centre;  // its last size is 0 when there is none
+  // AttentionCall::saved holds checkpoints as bytes, or else the centre. Without either, the last
+  // size of this shape is 0.
+  bool has_checkpoints = false;
+  std::array<c10::SymInt, 3> saved;
 };
 
 // The heads that kernels run on: the output's, or without any query only the state's.
@@ -39,7 +42,8 @@ struct AttentionCall : Call {
   at::Tensor key_padding_mask, cu_seqlens, log_decay, beta, slots;
   at::Tensor low_rank_a, low_rank_b;
 
-  at::Tensor out, final_kv, final_z, centre;
+  at::Tensor out, final_kv, final_z;
+  at::Tensor saved;  // what kForward leaves for kBackward
 
   at::Tensor grad_out, grad_final_kv, grad_final_z;
   bool wants_decay_grad = false;
@@ -54,6 +58,11 @@ struct AttentionCall : Call {
   void check() override;
   void allocate_results() override;
 };
+
+// If a call that `saves` gets the gated CUDA kernels, makes `checked.saved` the shape of their
+// checkpoints. It needs the call's operands, and the rest of `checked`.
+void plan_checkpoints(AttentionCall& call);
+at::ScalarType saved_dtype(const AttentionCall& call);
 
 // Pieces of every such table's check.
 FeatureMap parse_feature_map(const std::string& name);

@@ -75,8 +75,10 @@ void check_state(const AttentionCall& call, const char* kv_name, const at::Tenso
 void check_backward(const AttentionCall& call) {
   check_dtype("grad_out", call.grad_out, call.query.scalar_type());
   check_shape("grad_out", call.grad_out, "[B, heads, Tq, V]", call.checked.out);
-  check_dtype("centre", call.centre, state_dtype_for(call.query));
-  check_shape("centre", call.centre, "[N, heads, V]", call.checked.centre);
+  check_dtype("centre", call.saved, saved_dtype(call));
+  check_shape("centre", call.saved,
+              call.checked.has_checkpoints ? "[B, heads, bytes]" : "[N, heads, V]",
+              call.checked.saved);
   check_state(call, "grad_kv", call.grad_final_kv, "grad_z", call.grad_final_z);
 }
 
@@ -90,7 +92,7 @@ void derive_shapes(AttentionCall& call) {
   call.checked.out = {query[0], heads, query[2], value[3]};
   call.checked.kv = {sequences, value[1], query[3], value[3]};
   call.checked.z = {sequences, value[1], call.normalize ? query[3] : 0};
-  call.checked.centre = {sequences, heads, call.normalize ? value[3] * query[2].min(1) : 0};
+  call.checked.saved = {sequences, heads, call.normalize ? value[3] * query[2].min(1) : 0};
 }
 
 }  // namespace
@@ -148,6 +150,7 @@ void AttentionCall::check() {
   derive_shapes(*this);
   check_gates(*this);
   check_state(*this, "state.kv", kv, "state.z", z);
+  plan_checkpoints(*this);
   if (form == Form::kBackward) check_backward(*this);
 }
 

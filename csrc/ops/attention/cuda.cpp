@@ -9,7 +9,9 @@ void run(Call& call, const Cuda& device) {
     cuda::attention::attend(problem, workspace, device.stream);
   };
   const auto step = [&](const Problem& problem) { cuda::attention::step(problem, device.stream); };
-  run_on({attend, step, cuda::attention::workspace_bytes, cuda::attention::kRowAlignment}, call);
+  run_on({attend, step, cuda::attention::workspace_bytes, cuda::attention::kRowAlignment,
+          cuda::attention::summed_heads},
+         call);
 }
 
 }  // namespace linattn::ops::attention

@@ -1,3 +1,5 @@
+#include <ATen/ops/empty.h>
+
 #include "ops/attention/call.h"
 #include "ops/views.h"
 
@@ -10,7 +12,8 @@ void AttentionCall::allocate_results() {
       final_kv = empty_in_state_dtype(query, checked.kv);
       final_z = empty_in_state_dtype(query, checked.z);
     }
-    if (form == Form::kForward) centre = empty_in_state_dtype(query, checked.centre);
+    if (form == Form::kForward)
+      saved = at::empty_symint(checked.saved, query.options().dtype(saved_dtype(*this)));
     return;
   }
   grad_query = empty_in_order_of(query, query.sym_sizes());

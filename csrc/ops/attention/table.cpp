@@ -35,12 +35,13 @@ Operator& get_operator() {
       {.name = "beta", .member = &C::beta, .default_value = "None", .gradient = &C::grad_beta,
        .autocast = kLowerOrFloat32},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
+      {.name = "saves", .member = &C::saves, .default_value = "False", .only_in = {Form::kForward}},
     },
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::out, .gradient = &C::grad_out},
       {.name = "kv", .kind = kState, .member = &C::final_kv, .gradient = &C::grad_final_kv},
       {.name = "z", .kind = kState, .member = &C::final_z, .gradient = &C::grad_final_z},
-      {.name = "centre", .kind = kPrivate, .member = &C::centre, .saved = true},
+      {.name = "centre", .kind = kPrivate, .member = &C::saved, .saved = true},
     },
   });
   // clang-format on

@@ -51,6 +51,12 @@ def intercept_transforms(
         library.impl(op, intercept, key, with_keyset=True)
 
 
+def has_kernel(name: str, device: torch.device) -> bool:
+    """Whether the operator of this qualified name has a kernel of its own for the device."""
+    key = torch._C._dispatch_key_for_device(device.type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
 def name_for_export(named_tuple: type, name: str) -> None:
     """Let ``torch.export.save`` store a program that takes or returns this named tuple."""
     with suppress(AttributeError, TypeError):  # torch.export.save then refuses such a program

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from linattn._core.dtypes import autocast_by_rule
 from linattn._core.tables import Arguments, Table, bind, name_of, pick, read_tables
-from linattn._core.torch_private import active_transforms, intercept_transforms, schema
+from linattn._core.torch_private import active_transforms, has_kernel, intercept_transforms, schema
 
 
 def _refuse(what: str) -> NoReturn:
@@ -91,6 +91,8 @@ def _differentiate(table: Table, function: Any, op: Any, values: Sequence[Any]) 
         if isinstance(arguments[row.name], Tensor):
             arguments[row.name] = autocast_by_rule(arguments[row.name], row.autocast)
     arguments["returns_state"] = op is table.with_state
+    if "Grad" in active_transforms() and isinstance(values[0], Tensor):
+        arguments["saves"] = has_kernel("linattn::_saving_devices", values[0].device)
     results = function.apply(*pick(table.forward, arguments))[: len(schema(op).returns)]
     return results[0] if len(results) == 1 else results
 

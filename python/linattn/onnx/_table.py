@@ -65,6 +65,7 @@ def _translation(table: Table, form: Any) -> Callable[..., Any]:
         _check_opset()
         arguments = {row.name: row.initial_value for row in table.arguments} | bind(form, values)
         del arguments["slots"]  # which only a step has
+        arguments.pop("saves", None)  # and only the private pair
         if arguments.pop("cu_seqlens") is not None:
             refuse(f"cu_seqlens of {name}", "pad the sequences, and give a key_padding_mask")
         for argument, x in arguments.items():

@@ -23,7 +23,9 @@ import linattn
 
 OPS = torch.ops.linattn
 # A cast, a constant, and a way to raise an error.
-WITHOUT_KERNELS = ("linattn::_autocast", "linattn::_tables", "linattn::_refuse_if")
+WITHOUT_KERNELS = tuple(
+    f"linattn::_{x}" for x in ("autocast", "tables", "refuse_if", "saving_devices")
+)
 NAMES = sorted(
     name.removeprefix("linattn::")
     for name in torch._C._dispatch_get_all_op_names()
