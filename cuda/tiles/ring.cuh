@@ -35,15 +35,22 @@ class Ring {
   }
 
   // Waits for the next piece, which stays until the next call, and fetches the one kAhead after it.
-  // It is a barrier.
+  // It is a barrier. Before that, `convert` may change what this thread has copied into the slot.
+  template <class Fetch, class Convert>
+  LINATTN_DEVICE const std::byte* next(Fetch fetch, Convert convert) {
+    const int used = current_;
+    current_ = used == kAhead * kSlotBytes ? 0 : used + kSlotBytes;
+    ptx::wait_for_copies<kAhead - 1>();
+    convert(memory_ + current_);
+    __syncthreads();
+    fetch(memory_ + used);
+    ptx::commit_copies();
+    return memory_ + current_;
+  }
+
   template <class Fetch>
   LINATTN_DEVICE const std::byte* next(Fetch fetch) {
-    ptx::wait_for_copies<kAhead - 1>();
-    __syncthreads();
-    fetch(memory_ + current_);
-    ptx::commit_copies();
-    current_ = current_ == kAhead * kSlotBytes ? 0 : current_ + kSlotBytes;
-    return memory_ + current_;
+    return next(fetch, [](std::byte* /*slot*/) {});
   }
 
  private:

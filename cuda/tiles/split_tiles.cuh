@@ -58,6 +58,19 @@ class alignas(16) StoredTile {
   }
   LINATTN_DEVICE void store(const Floats& tile) { store(Split<kCount>::from(tile)); }
 
+  // Moves column j to column channel_at(j); see row_tiles.cuh.
+  LINATTN_DEVICE void store_in_channel_order(const Split<kCount>& tile) {
+    struct alignas(8) Four {
+      std::uint32_t low, high;
+    };
+#pragma unroll
+    for (int n = 0; n < 2 * kCount; ++n) {
+      const std::uint32_t* pairs = tile.terms[n / 2].pairs + n % 2;
+      auto* quarter = reinterpret_cast<Four*>(quarters_[n / 2][n % 2 + (lane() & 2)]);
+      quarter[lane() / 4 * 2 + lane() % 2] = {pairs[0], pairs[2]};
+    }
+  }
+
   // Each lane gives half of row lane % 16: the first 16 lanes the left halves.
   LINATTN_DEVICE void store_half_rows(const Floats& half_row) {
     const auto split = Split<kCount>::from(half_row);
@@ -178,17 +191,17 @@ LINATTN_DEVICE void shift_rows(Floats (&tiles)[kTiles], float edge) {
 }
 
 // The sums over the lanes before this one, after it, and of all. With a kStride of 4 they run down
-// the rows of a tile.
+// the rows of a tile, and with 4 kLanes along them.
 struct LaneSums {
   float before = 0;
   float after = 0;
   float total = 0;
 
-  template <int kStride = 1>
+  template <int kStride = 1, int kLanes = kWarp>
   LINATTN_DEVICE static LaneSums of(float x) {
     LaneSums sums{0, 0, x};
 #pragma unroll
-    for (int step = kStride; step < kWarp; step *= 2) {
+    for (int step = kStride; step < kLanes; step *= 2) {
       const float other = __shfl_xor_sync(~0U, sums.total, step);
       if ((lane() & step) != 0) {
         sums.before += other;

@@ -86,7 +86,7 @@ struct Format {
   }
 
   // The tokens between two checkpoints of the state.
-  LINATTN_INLINE constexpr int span() const { return is_raw() ? 64 : 32; }
+  LINATTN_INLINE constexpr int span() const { return kind == Kind::kDplr ? 32 : 64; }
 };
 
 // K is padded with zeros to a multiple of 64 channels, and V to one of 16.

@@ -48,8 +48,8 @@ struct Span {
 // All are [B, heads, rows, ...], and the arrays have an entry for each bfloat16 term.
 struct Saved {
   // S before each span, or dS after it. A row is a StoredTile<1>[value tiles][key tiles] of the
-  // state's transpose: a tile's row i is value channel_at(i) of its 16. Its column j is key channel
-  // j with raw operands, and channel_at(j) with computed ones.
+  // state's transpose: a tile's row i is value channel_at(i) of its 16, and its column j is key
+  // channel j.
   Rows states[3];
   // z or dz beside them, for a quotient: the padded key channels, in float32.
   Rows z;

@@ -76,7 +76,10 @@ class StateIo {
     state_.for_each_key_tile([&](int c) {
       const auto split = Split<kEnd>::from(state_.tiles[c]);
 #pragma unroll
-      for (int n = kFirst; n < kEnd; ++n) to[n][c].store(Split<1>{{split.terms[n]}});
+      for (int n = kFirst; n < kEnd; ++n) {
+        if (V::kRaw) to[n][c].store(Split<1>{{split.terms[n]}});
+        if (!V::kRaw) to[n][c].store_in_channel_order(Split<1>{{split.terms[n]}});
+      }
     });
   }
 
