@@ -110,6 +110,16 @@ __device__ __forceinline__ void arrive_at_barrier() {
   asm volatile("bar.arrive %0, %1;" : : "n"(kId), "n"(kThreads) : "memory");
 }
 
+// The same two for barrier kFirst + n, where n is the same in the whole warp.
+template <int kFirst, int kThreads>
+__device__ __forceinline__ void wait_at_nth_barrier(int n) {
+  asm volatile("bar.sync %0, %1;" : : "r"(kFirst + n), "n"(kThreads) : "memory");
+}
+template <int kFirst, int kThreads>
+__device__ __forceinline__ void arrive_at_nth_barrier(int n) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(kFirst + n), "n"(kThreads) : "memory");
+}
+
 // d[16 x 8] += a[16 x 16] b[16 x 8], across a warp. In tf32 the inner size is 8.
 #define LINATTN_MMA(name, shape, type)                                                          \
   __device__ __forceinline__ void name(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, \

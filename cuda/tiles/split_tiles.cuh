@@ -31,6 +31,27 @@ LINATTN_DEVICE void add_product(Floats& sum, const Split<kLeft>& a, const Split<
   }
 }
 
+// Split<kCount>::from(x), in the registers' order for one side of a product. Tensor cores subtract
+// each term from the rest, which takes two instructions in place of sixteen. An infinity or a NaN
+// spreads to the rest of its row, and on the right side to the row eight away.
+template <int kCount, Side kSide>
+LINATTN_DEVICE Split<kCount> split_by_product(const Floats& x) {
+  const std::uint32_t diagonal = pack<DType::kBFloat16>(row_of(0) == column_of(0) ? -1 : 0,
+                                                        row_of(1) == column_of(1) ? -1 : 0);
+  const Halves<DType::kBFloat16> minus_identity{{diagonal, 0, 0, diagonal}};
+  constexpr bool kSwaps = kSide == Side::kRight;
+  Floats rest =
+      Floats::of([&](int e) { return x[kSwaps ? e % 2 + e / 4 * 2 + e / 2 % 2 * 4 : e]; });
+  Split<kCount> split;
+#pragma unroll
+  for (int term = 0; term < kCount; ++term) {
+    const auto rounded = Halves<DType::kBFloat16>::from(rest);
+    if (term + 1 < kCount) add_product(rest, rounded, minus_identity);
+    split.terms[term] = kSwaps ? swap_middle(rounded) : rounded;
+  }
+  return split;
+}
+
 template <DType kDType>
 LINATTN_DEVICE Halves<kDType> transposed(const Halves<kDType>& tile) {
   return {{ptx::transpose_matrix(tile.pairs[0]), ptx::transpose_matrix(tile.pairs[2]),
@@ -77,6 +98,22 @@ class alignas(16) StoredTile {
 #pragma unroll
     for (int term = 0; term < kCount; ++term)
       reinterpret_cast<Halves<DType::kBFloat16>*>(quarters_[term])[lane()] = split.terms[term];
+  }
+
+  // Each lane gives four neighbouring columns, from `column` on, of `row` and the row after it.
+  LINATTN_DEVICE void store_blocks(int row, int column, const Split<kCount>& blocks) {
+    struct alignas(8) Four {
+      std::uint32_t low, high;
+    };
+#pragma unroll
+    for (int term = 0; term < kCount; ++term) {
+      std::uint32_t* first =
+          quarters_[term][row / 8 + column / 8 * 2] + row % 8 * 4 + column % 8 / 2;
+      const std::uint32_t* pairs = blocks.terms[term].pairs;
+#pragma unroll
+      for (int n = 0; n < 2; ++n)
+        *reinterpret_cast<Four*>(first + 4 * n) = {pairs[n], pairs[n + 2]};
+    }
   }
 
   // From shared memory.

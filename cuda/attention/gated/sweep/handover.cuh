@@ -91,17 +91,10 @@ struct alignas(16) InversionScratch {
   float rows[kTile][kTile + 4];
 };
 
-// Stores (I + lower)^-1, where `lower` is zero on and above its diagonal. Each lane finds one row,
-// by substitution in float32: a series in `lower` would cancel badly when keys repeat. The warp
-// must pass a barrier before it uses the scratch again.
-LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const Floats& lower,
-                                  InversionScratch& scratch) {
-  struct alignas(8) Pair {
-    float first, second;
-  };
-#pragma unroll
-  for (int e = 0; e < kPerLane; e += 2)
-    *reinterpret_cast<Pair*>(&scratch.rows[row_of(e)][column_of(e)]) = {lower[e], lower[e + 1]};
+// Stores (I + L)^-1, where the warp has left L below the scratch's diagonal. Each lane finds one
+// row, by substitution in float32: a series in L would cancel badly when keys repeat. The warp must
+// pass a barrier before it uses the scratch again.
+LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const InversionScratch& scratch) {
   __syncwarp();
   float row[kTile];
 #pragma unroll
@@ -117,6 +110,18 @@ LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const Floats& lower,
   }
   to.store_half_rows(
       Floats::of([&](int e) { return lane() < kTile ? row[e] : row[kPerLane + e]; }));
+}
+
+// The same for a tile in registers.
+LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const Floats& lower,
+                                  InversionScratch& scratch) {
+  struct alignas(8) Pair {
+    float first, second;
+  };
+#pragma unroll
+  for (int e = 0; e < kPerLane; e += 2)
+    *reinterpret_cast<Pair*>(&scratch.rows[row_of(e)][column_of(e)]) = {lower[e], lower[e + 1]};
+  store_inverse(to, scratch);
 }
 
 }  // namespace linattn::cuda::attention::gated

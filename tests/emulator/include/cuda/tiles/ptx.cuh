@@ -44,9 +44,9 @@ inline float reciprocal_sqrt(float x) { return emulator::model_reciprocal_sqrt(x
 inline float log2(float x) { return emulator::model_log2(x); }
 
 template <int kId, int kThreads, bool kWaits>
-void reach_barrier(int line) {
+void reach_barrier(int line, int n = 0) {
   static_assert(kId > 0 && kId < emulator::kBarriers && kThreads % emulator::kLanes == 0);
-  emulator::reach_barrier({kId, kThreads / emulator::kLanes, kWaits, line});
+  emulator::reach_barrier({kId + n, kThreads / emulator::kLanes, kWaits, line});
 }
 template <int kId, int kThreads>
 void wait_at_barrier(int line = __builtin_LINE()) {
@@ -55,6 +55,14 @@ void wait_at_barrier(int line = __builtin_LINE()) {
 template <int kId, int kThreads>
 void arrive_at_barrier(int line = __builtin_LINE()) {
   reach_barrier<kId, kThreads, false>(line);
+}
+template <int kFirst, int kThreads>
+void wait_at_nth_barrier(int n, int line = __builtin_LINE()) {
+  reach_barrier<kFirst, kThreads, true>(line, n);
+}
+template <int kFirst, int kThreads>
+void arrive_at_nth_barrier(int n, int line = __builtin_LINE()) {
+  reach_barrier<kFirst, kThreads, false>(line, n);
 }
 
 template <emulator::Model kModel>

@@ -1,0 +1,270 @@
+// The sweep's Pipeline (sweep/handover.cuh) for computed operands.
+//
+// A chunk has 16 tokens. Each preparing warp owns a slot in shared memory and takes every fourth
+// chunk, so it sums over all channels without help. It fills its slot, hands it over, and waits to
+// get it back. Where four slots do not fit, teams of two or four warps share a slot and divide the
+// channels. A team's first warp, its leader, then adds their sums and completes the chunk.
+#pragma once
+
+#include "cuda/attention/gated/computed/matrices.cuh"
+#include "cuda/attention/gated/computed/normalizer.cuh"
+
+namespace linattn::cuda::attention::gated {
+
+template <class V, int kTeam>
+struct ComputedMemory {
+  static constexpr int kSlots = kSweepingWarps / kTeam;
+  static constexpr int kChannels = V::kKeyTiles * kTile;
+
+  // What a rule has no use for takes the room of one element.
+  Slot<V> slots[kSlots];
+  ChunkSums<V> shares[kTeam > 1 ? kSlots * (kTeam - 1) * kWarp : 1];
+  InversionScratch scratch[V::kErases ? kSlots : 1];
+  alignas(16) float z[V::kErases ? 1 : kChannels];
+  float total_log2_decays[V::kErases ? 1 : kSlots * kChannels];
+
+  LINATTN_DEVICE static ComputedMemory& get() {
+    return *reinterpret_cast<ComputedMemory*>(ptx::shared_memory());
+  }
+};
+
+template <class Base, int kKeyTiles, Sweep kSweep>
+struct ComputedPipeline {
+  using V = SweepVariant<Base, kKeyTiles, 1>;
+
+  static constexpr int kTeam = sizeof(ComputedMemory<V, 1>) <= kMostSharedBytes   ? 1
+                               : sizeof(ComputedMemory<V, 2>) <= kMostSharedBytes ? 2
+                                                                                  : 4;
+  using Memory = ComputedMemory<V, kTeam>;
+  static constexpr int kSlots = Memory::kSlots;
+  static constexpr int kSharedBytes = sizeof(Memory);
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  // A barrier for each slot, at which this many warps meet.
+  template <int kIndex, int kWarps>
+  struct SlotBarrier {
+    static constexpr int kFirst = 2 + kIndex * kSlots;
+    LINATTN_DEVICE static void wait(int slot) {
+      ptx::wait_at_nth_barrier<kFirst, kWarps * kWarp>(slot);
+    }
+    LINATTN_DEVICE static void arrive(int slot) {
+      ptx::arrive_at_nth_barrier<kFirst, kWarps * kWarp>(slot);
+    }
+  };
+  using Filled = SlotBarrier<0, 1 + kSweepingWarps>;     // from the leader to the sweeping warps
+  using Swept = SlotBarrier<1, kSweepingWarps + kTeam>;  // from those to the team
+  using HasZ = SlotBarrier<2, 2>;                        // from the last chunk's leader
+  using HasShares = SlotBarrier<3, kTeam>;               // from the team to its leader
+
+  class Chunk {
+   public:
+    LINATTN_DEVICE explicit Chunk(int slot) : slot_(Memory::get().slots[slot]) {}
+
+    LINATTN_DEVICE const Matrices<V>& matrices() const { return slot_.matrices; }
+    LINATTN_DEVICE void release_matrices() const {}
+    LINATTN_DEVICE ColumnValues decay(int c) const {
+      return load_channels(slot_.decays + c * kTile);
+    }
+
+    template <Feature kFeature>
+    LINATTN_DEVICE auto tile(int c, int /*i*/) const {
+      return slot_.template tile<kFeature>(c).load(Side::kRight);
+    }
+    template <Feature kFeature>
+    LINATTN_DEVICE auto transposed_tile(int c, int /*i*/) const {
+      return slot_.template tile<kFeature>(c).load_transposed(Side::kRight);
+    }
+
+   private:
+    Slot<V>& slot_;
+  };
+
+  class Receiver {
+   public:
+    LINATTN_DEVICE explicit Receiver(const SweepWork& /*work*/) {}
+
+    LINATTN_DEVICE void open(const Piece& /*piece*/) { holds_slot_ = false; }
+    LINATTN_DEVICE Chunk next() {
+      if (holds_slot_) close();
+      holds_slot_ = true;
+      Filled::wait(slot_);
+      return Chunk(slot_);
+    }
+    LINATTN_DEVICE void close() {
+      Swept::arrive(slot_);
+      slot_ = (slot_ + 1) & (kSlots - 1);
+    }
+
+   private:
+    int slot_ = 0;  // the chunks of successive pieces go on round the slots
+    bool holds_slot_ = false;
+  };
+
+  class Preparer;
+};
+
+template <class Base, int kKeyTiles, Sweep kSweep>
+class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
+  static constexpr bool kForward = kSweep == Sweep::kForward;
+  static constexpr int kStep = kForward ? kSlots * kTile : -kSlots * kTile;
+  static constexpr int kGroups = kKeyTiles / 2 / kTeam;  // of one warp
+  using Z = Normalizer<V, kSweep>;
+
+ public:
+  LINATTN_DEVICE Preparer(const SweepWork& work, const Task& task)
+      : work_(work), problem_(work.problem), task_(task) {}
+
+  LINATTN_DEVICE void prepare(const Piece& piece) {
+    if (normalizes()) {
+      normalizer(piece).open();
+      meet();
+    }
+    if (totals() != nullptr) clear_totals();
+    const int chunks = piece.chunks<kTile>();
+    const int first = (slot() - first_slot_) & (kSlots - 1);
+    if (first < chunks) prepare_own_chunks(piece, first, chunks);
+    first_slot_ = (first_slot_ + chunks) & (kSlots - 1);
+    if (normalizes()) {
+      meet();
+      normalizer(piece).close();
+    }
+    if (totals() != nullptr) store_totals();
+  }
+
+ private:
+  LINATTN_DEVICE static int slot() { return warp() % kSweepingWarps / kTeam; }
+  LINATTN_DEVICE static int member() { return warp() % kTeam; }
+  LINATTN_DEVICE static void meet() { ptx::wait_at_barrier<1, kSweepingWarps * kWarp>(); }
+
+  LINATTN_DEVICE bool normalizes() const { return Z::kIsPossible && problem_.normalize; }
+  LINATTN_DEVICE Z normalizer(const Piece& piece) const {
+    return {work_, task_, piece, Memory::get().z};
+  }
+
+  // Prepares the sweep's chunks first, first + kSlots, and so on.
+  LINATTN_DEVICE void prepare_own_chunks(const Piece& piece, int first, int chunks) const {
+    const auto size = static_cast<int>(piece.tokens.size());
+    int offset = (kForward ? first : chunks - 1 - first) * kTile;
+    const TokenGateReader token_gates(problem_, piece.batch, task_.head);
+    PairLoader<V> loader(problem_, piece.batch, task_.head, piece.tokens.begin + offset);
+#pragma unroll 1
+    for (int n = first; n < chunks; n += kSlots, offset += kStep, loader.advance(kStep)) {
+      // The first loads are under way while the sweeping warps still have the slot.
+      const std::int64_t token = piece.tokens.begin + offset + lane() % kTile;
+      const bool exists = lane() % kTile < size - offset;
+      const bool is_live = exists && problem_.key && !problem_.mask.ignores(piece.batch, token);
+      const auto pending = token_gates.load(token, is_live);
+      const std::uint32_t live_keys = __ballot_sync(~0U, is_live) & 0xffff;
+      const bool asks = task_.has_queries && (V::kKind == Kind::kDplr ? is_live : exists);
+      loader.select(__ballot_sync(~0U, asks), live_keys);
+      loader.load(member() * kGroups);
+      if (n != first) Swept::wait(slot());
+
+      const TokenGates gates = token_gates.read(pending, is_live);
+      ChunkSums<V> sums = add_channels(loader, TokenValues{gates.log_decay * kLog2E}.rows());
+      if (!gather(sums)) continue;
+      complete(sums, gates.beta, live_keys);
+      if constexpr (Z::kIsPossible) {
+        if (normalizes()) normalize(piece, n, chunks);
+      }
+      Filled::arrive(slot());
+    }
+    Swept::wait(slot());
+  }
+
+  // Stores the operands of this warp's channels, and returns the sums over them.
+  LINATTN_DEVICE ChunkSums<V> add_channels(PairLoader<V>& loader,
+                                           const RowValues& token_log2s) const {
+    Slot<V>& to = Memory::get().slots[slot()];
+    PairProducts<V> products;
+    Squares squares;
+#pragma unroll 1
+    for (int n = 0; n < kGroups; ++n) {
+      const int group = member() * kGroups + n;
+      ChannelTile tiles[2];
+      loader.take(token_log2s, tiles, squares);
+      if (n + 1 < kGroups) loader.load(group + 1);
+      products.add(tiles[0], group, 0, to);
+      products.add(tiles[1], group, 1, to);
+    }
+    return products.totals(squares);
+  }
+
+  // Gives the leader its team's sums, and returns whether this warp is the leader.
+  LINATTN_DEVICE static bool gather(ChunkSums<V>& sums) {
+    if constexpr (kTeam == 1) {
+      __syncwarp();
+    } else {
+      ChunkSums<V>* shares = Memory::get().shares + slot() * (kTeam - 1) * kWarp + lane();
+      if (member() != 0) {
+        shares[(member() - 1) * kWarp] = sums;
+        HasShares::arrive(slot());
+        return false;
+      }
+      HasShares::wait(slot());
+#pragma unroll 1
+      for (int other = 0; other < kTeam - 1; ++other) sums += shares[other * kWarp];
+    }
+    return true;
+  }
+
+  LINATTN_DEVICE void complete(const ChunkSums<V>& sums, float beta,
+                               std::uint32_t live_keys) const {
+    Memory& memory = Memory::get();
+    Slot<V>& to = memory.slots[slot()];
+#pragma unroll
+    for (int first = 0; first < Memory::kChannels; first += kWarp) {
+      const float log2 = to.decays[first + lane()];
+      to.decays[first + lane()] = chunk_decay(log2);
+      if (totals() != nullptr) own_totals()[first + lane()] += log2;
+    }
+    if (lane() == 0) to.matrices.live_keys = live_keys;
+    MatrixWriter<V, kSweep>(problem_, to.matrices, memory.scratch + (V::kErases ? slot() : 0))
+        .store(sums, beta);
+  }
+
+  // z passes from leader to leader, in the order of the chunks.
+  LINATTN_DEVICE void normalize(const Piece& piece, int n, int chunks) const {
+    Slot<V>& own = Memory::get().slots[slot()];
+    const Z z = normalizer(piece);
+    const Range tokens = piece.chunk<kTile, kSweep>(n);
+    __syncwarp();
+    const Split<3> writes = z.prepare(own, tokens);
+    if (kSlots > 1 && n > 0) HasZ::wait(slot());
+    const RowValues reads = z.sweep(own, tokens, writes);
+    if (kSlots > 1 && n + 1 < chunks) HasZ::arrive((slot() + 1) % kSlots);
+    if (kForward) z.weigh(own, tokens, reads);
+  }
+
+  // A summary's total log decays. Each leader sums those of its own chunks.
+  LINATTN_DEVICE float* totals() const {
+    return V::kKind == Kind::kAdditive ? task_.total_log_decays(work_) : nullptr;
+  }
+  LINATTN_DEVICE static float* own_totals() {
+    return Memory::get().total_log2_decays + slot() * Memory::kChannels;
+  }
+
+  LINATTN_DEVICE static void clear_totals() {
+    for (int k = lane(); member() == 0 && k < Memory::kChannels; k += kWarp) own_totals()[k] = 0;
+  }
+
+  LINATTN_DEVICE void store_totals() const {
+    constexpr int kThreads = kSweepingWarps * kWarp;
+    meet();
+    for (int k = thread_index() % kThreads; k < key_tiles(problem_.key_dim) * kTile;
+         k += kThreads) {
+      float sum = 0;
+      for (int n = 0; n < kSlots; ++n)
+        sum += Memory::get().total_log2_decays[n * Memory::kChannels + k];
+      totals()[k] = sum * (1 / kLog2E);
+    }
+    meet();
+  }
+
+  const SweepWork& work_;
+  const Problem& problem_;
+  const Task& task_;
+  int first_slot_ = 0;  // of the next piece
+};
+
+}  // namespace linattn::cuda::attention::gated
