@@ -1,7 +1,6 @@
 #include "cuda/attention/gated/passes.h"
 
 #include "cuda/attention/gated/launchers.h"
-#include "cuda/attention/gated/plan.h"
 
 namespace linattn::cuda::attention::gated {
 namespace {
@@ -32,11 +31,12 @@ class Workspace {
 // One forward or backward call that is swept causally.
 class CausalCall {
  public:
-  CausalCall(const Problem& problem, const Device& device, Workspace& workspace)
+  CausalCall(const Problem& problem, const Device& device, const Segments& segments,
+             Workspace& workspace)
       : device_(device),
         format_(format_of(problem)),
         work_{.problem = problem},
-        segments_(plan_segments(problem, device)) {
+        segments_(segments) {
     if (segments_.have_carries()) take_summaries(workspace);
     const bool has_tokens = problem.key_length > 0;
     if (has_tokens && (problem.saved || problem.backward))
@@ -142,13 +142,13 @@ Problem queries_half(Problem problem, const StateRows& state, const StateRows& s
 // Calls visit(call) for the causal calls that make up this one, in order. Returns the bytes of
 // `memory` that they need.
 template <class Visit>
-std::int64_t for_each_call(const Problem& problem, const Device& device, std::byte* memory,
-                           Visit visit) {
+std::int64_t for_each_call(const Problem& problem, const Device& device, const Planner& plan,
+                           std::byte* memory, Visit visit) {
   Workspace workspace(memory);
   std::int64_t bytes = 0;
   const auto take_turn = [&](const Problem& part) {
     Workspace rest = workspace;  // each call reuses that of the last
-    CausalCall call(part, device, rest);
+    CausalCall call(part, device, plan(part, device), rest);
     bytes = greater(bytes, rest.bytes());
     visit(call);
   };
@@ -175,14 +175,14 @@ std::int64_t for_each_call(const Problem& problem, const Device& device, std::by
 
 }  // namespace
 
-std::int64_t workspace_bytes(const Problem& problem, const Device& device) {
+std::int64_t workspace_bytes(const Problem& problem, const Device& device, const Planner& plan) {
   std::byte unused{};
-  return for_each_call(problem, device, &unused, [](const CausalCall& /*call*/) {});
+  return for_each_call(problem, device, plan, &unused, [](const CausalCall& /*call*/) {});
 }
 
-void attend(const Problem& problem, const Device& device, std::byte* workspace,
-            cudaStream_t stream) {
-  for_each_call(problem, device, workspace, [&](CausalCall& call) { call.run(stream); });
+void attend(const Problem& problem, const Device& device, std::byte* workspace, cudaStream_t stream,
+            const Planner& plan) {
+  for_each_call(problem, device, plan, workspace, [&](CausalCall& call) { call.run(stream); });
 }
 
 }  // namespace linattn::cuda::attention::gated
