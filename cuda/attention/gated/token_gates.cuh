@@ -92,9 +92,11 @@ LINATTN_DEVICE float inverse_norm(float squares) {
 }
 
 // Under "l2norm", a product of two rows can only overflow if a norm has, whose factor is then 0.
-// This makes such products 0. A NaN in an input still comes through in its factor.
+// Such a product counts as 0. A NaN in an input still comes through in its factor.
+LINATTN_DEVICE bool has_overflowed(float product) { return !(std::fabs(product) <= FLT_MAX); }
+
 LINATTN_DEVICE Floats without_overflow(const Floats& products) {
-  return Floats::of([&](int e) { return magnitude(products[e]) <= FLT_MAX ? products[e] : 0; });
+  return Floats::of([&](int e) { return has_overflowed(products[e]) ? 0 : products[e]; });
 }
 
 }  // namespace linattn::cuda::attention::gated

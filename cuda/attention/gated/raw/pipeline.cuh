@@ -85,7 +85,7 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   static constexpr bool kForward = kSweep == Sweep::kForward;
   static constexpr int kStep = kForward ? V::kChunk : -V::kChunk;
-  static constexpr int kGateWarp = 1;
+  static constexpr int kGateWarp = 2;
 
   // Each thread copies the same 16 bytes of every kRowsAtOnce-th row.
   static constexpr int kVectors = 2 * kKeyTiles;
@@ -152,7 +152,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
 
  private:
   LINATTN_DEVICE static int role() { return warp() - kSweepingWarps; }
-  LINATTN_DEVICE static int own_row() { return thread_index() / kVectors - kRowsAtOnce; }
+  LINATTN_DEVICE static int first_row() { return thread_index() / kVectors % kRowsAtOnce; }
   LINATTN_DEVICE static int own_vector() { return thread_index() % kVectors; }
 
   // A tensor of one row may have any stride. The absent rows after it are never read, but cp.async
@@ -160,18 +160,18 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   LINATTN_DEVICE static std::int64_t stride_of(const Rows& rows) { return rows.row_stride & -16; }
 
   LINATTN_DEVICE const std::byte* first_vector(const Rows& rows, const Piece& piece) const {
-    return rows.at(piece.batch, task_.head, piece.tokens.begin) + own_row() * stride_of(rows) +
+    return rows.at(piece.batch, task_.head, piece.tokens.begin) + first_row() * stride_of(rows) +
            own_vector() * 16;
   }
 
   // Starts to copy the rows of a chunk whose bit is set. The others, and K's padding, become zeros.
   LINATTN_DEVICE void fetch(typename RawTokens<V>::Rows& to, const std::byte* first,
                             const Rows& rows, int offset, std::uint32_t present) const {
-    present = own_vector() * kPerLane < problem_.key_dim ? present >> own_row() : 0;
+    present = own_vector() * kPerLane < problem_.key_dim ? present >> first_row() : 0;
     const std::byte* from = first + offset * stride_of(rows);
 #pragma unroll
     for (int row = 0; row < V::kChunk; row += kRowsAtOnce, from += kRowsAtOnce * stride_of(rows))
-      ptx::copy_async(&to.vector(own_row() + row, own_vector()), from, (present >> row & 1) != 0);
+      ptx::copy_async(&to.vector(first_row() + row, own_vector()), from, (present >> row & 1) != 0);
   }
 
   // Stores a chunk's gates, of which each lane has one token's. Returns their total log2 decay.
@@ -206,7 +206,6 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
       to.live_keys = live_keys;
       to.has_remainders = has_remainders_;
     } else if (role() == 2) {
-      if constexpr (V::kErases && V::kTiles == 2) chunk.prepare_coupling();
       if (task_.has_queries) chunk.template prepare_queries<0>();
     } else if constexpr (V::kTiles == 2) {
       if (task_.has_queries) chunk.template prepare_queries<1>();
@@ -218,7 +217,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     const Rows& flags = work_.forward.has_remainders;
     if (!V::kRemainders || !flags) return nullptr;
     const std::int64_t slot = piece.span_of<V::kSpan>(piece.tokens.begin + offset).slot(V::kSpan);
-    return gated::own_row<std::uint8_t>(flags, piece.batch, task_.head, slot);
+    return own_row<std::uint8_t>(flags, piece.batch, task_.head, slot);
   }
 
   const SweepWork& work_;

@@ -3,9 +3,9 @@
 // Only the norms of rows occur, and they are the diagonals of products that the same warp forms. So
 // the four warps exchange nothing:
 //
-//   warp 0   the keys' scalars and the inverse for tile 0, and what belongs to the whole chunk
-//   warp 1   the same for tile 1; it also reads the gates ahead (pipeline.cuh)
-//   warp 2   the queries of tile 0, and L's tile below the diagonal
+//   warp 0   the keys of tile 0: their scalars and their rows of L; and the whole chunk's scalars
+//   warp 1   the keys of tile 1
+//   warp 2   the queries of tile 0: their scalars and their rows of P; and the gates (pipeline.cuh)
 //   warp 3   the queries of tile 1
 #pragma once
 
@@ -56,38 +56,30 @@ class RawPreparation {
         ptx::exp2(total - gates_.log2_decays[lane()]) * (kForward ? gates_.betas[lane()] : 1);
   }
 
-  // The scalars of tile i's keys, and its inverse. Returns their products with each other.
+  // The scalars of tile i's keys, and their rows of kSolver. Returns their products with each other.
   LINATTN_DEVICE Floats prepare_keys(int i, InversionScratch& scratch) {
-    Floats products = {};
-    if (V::kErases || has_norms_) {
+    Floats own = {};
+    Floats earlier = {};
+    const auto multiply = [&](bool with_earlier) {
       for_each_channel_tile([&](int c) {
         const Half keys = tokens_.keys.tile(i, c, Side::kLeft);
-        add_product(products, keys, keys);
+        add_product(own, keys, keys);
+        if (with_earlier) add_product(earlier, keys, tokens_.keys.tile(0, c, Side::kRight));
       });
-    }
-    const RowValues norms = inverse_norms(products);
+    };
+    const bool has_earlier = V::kErases && V::kTiles == 2 && i == 1;
+    if (V::kErases || has_norms_) has_earlier ? multiply(true) : multiply(false);
+    const RowValues norms = inverse_norms(own);
     to_.value_scales.store(i, with_reverse_betas(i, norms));
     if constexpr (V::kErases) {
       const RowValues factors = with_reverse_betas(i, norms * norms);
-      to_.key_reads.store(i, RowValues::all(-1) * factors * since_start(i));
-      store_inverse(to_.triangles[kSolver][pair_index(i, i)], weigh(products, factors, i, i, 0),
-                    scratch);
+      const RowValues negated = RowValues::all(-1) * factors;
+      auto& solver = to_.triangles[kSolver];
+      to_.key_reads.store(i, negated * since_start(i));
+      if (has_earlier) solver[pair_index(V::kTiles - 1, 0)].store(weigh(earlier, negated, 1, 0, 0));
+      store_inverse(solver[pair_index(i, i)], weigh(own, factors, i, i, 0), scratch);
     }
-    return products;
-  }
-
-  // The tile of -L below the diagonal.
-  LINATTN_DEVICE void prepare_coupling() {
-    Floats products = {};
-    Floats own = {};
-    for_each_channel_tile([&](int c) {
-      const Half keys = tokens_.keys.tile(1, c, Side::kLeft);
-      add_product(products, keys, tokens_.keys.tile(0, c, Side::kRight));
-      add_product(own, keys, keys);
-    });
-    const RowValues norms = inverse_norms(own);
-    const RowValues factors = RowValues::all(-1) * with_reverse_betas(1, norms * norms);
-    to_.triangles[kSolver][pair_index(1, 0)].store(weigh(products, factors, 1, 0, 0));
+    return own;
   }
 
   // The scalars of tile kI's queries, and their rows of P.
@@ -143,11 +135,12 @@ class RawPreparation {
                               int gap) const {
     const RowValues reader_logs = gates_.log2_decays.rows(i);
     const ColumnValues writer_logs = gates_.log2_decays.columns(j);
-    Floats weighed = times(has_norms_ ? without_overflow(products) : products, factors);
+    Floats weighed = times(products, factors);
     if (kForward) weighed = times(weighed, gates_.betas.columns(j));
     return Floats::of([&](int e) {
       const float decayed = weighed[e] * ptx::exp2(reader_logs[e] - writer_logs[e]);
-      return i == j && column_of(e) >= row_of(e) + gap ? 0 : decayed;
+      const bool is_later = i == j && column_of(e) >= row_of(e) + gap;
+      return is_later | (has_norms_ & has_overflowed(products[e])) ? 0 : decayed;
     });
   }
 

@@ -23,16 +23,24 @@ class Assignment {
     const bool wants_reads = work.results || work.dots || problem.state_space.gate;
     task.has_queries =
         problem.query && (kForward ? wants_reads && !work.summarises : !task.of_transition);
-    const std::int64_t index = blockIdx.x / parts / heads;
+    const auto index = static_cast<int>(blockIdx.x / parts / heads);
     return work.summarises ? take_stretch(work, index, task) : take_segment(work, index, task);
   }
 
  private:
-  // The cut that the sweep reaches after this many stretches.
-  LINATTN_DEVICE static Cut cut_after(const SweepWork& work, std::int64_t stretches) {
+  // The cuts that the sweep reaches after these numbers of stretches. Lanes find them side by side.
+  template <class... Stretches>
+  LINATTN_DEVICE static void find_cuts(const SweepWork& work, Cut (&cuts)[sizeof...(Stretches)],
+                                       Stretches... stretches) {
+    std::int64_t own = 0;
+    int n = 0;
+    ((own = lane() == n++ ? stretches : own), ...);
     const Segments& all = work.segments;
-    return all.cut(work.problem.key_sequences(),
-                   kForward ? stretches : all.count * all.stretches - stretches);
+    const Cut cut =
+        all.cut(work.problem.key_sequences(), kForward ? own : all.count * all.stretches - own);
+#pragma unroll
+    for (n = 0; n < int{sizeof...(Stretches)}; ++n)
+      cuts[n] = {__shfl_sync(~0U, cut.sequence, n), __shfl_sync(~0U, cut.offset, n)};
   }
 
   // A segment that lacks its carry belongs to the one before it.
@@ -47,16 +55,20 @@ class Assignment {
     std::int64_t next = segment + 1;
     while (lacks_carry(next)) ++next;
     task.summary = segment * all.stretches - 1;
-    (kForward ? task.begin : task.end) = cut_after(work, segment * all.stretches);
-    (kForward ? task.end : task.begin) = cut_after(work, next * all.stretches);
+    Cut cuts[2];
+    find_cuts(work, cuts, segment * all.stretches, next * all.stretches);
+    task.begin = cuts[kForward ? 0 : 1];
+    task.end = cuts[kForward ? 1 : 0];
     return true;
   }
 
   // Takes the stretch's part of the sequence that crosses the next cut between segments.
-  LINATTN_DEVICE static bool take_stretch(const SweepWork& work, std::int64_t stretch, Task& task) {
+  LINATTN_DEVICE static bool take_stretch(const SweepWork& work, int stretch, Task& task) {
     const Problem& problem = work.problem;
     const int per_segment = work.segments.stretches;
-    const Cut target = cut_after(work, (stretch / per_segment + 1) * per_segment);
+    Cut cuts[3];
+    find_cuts(work, cuts, stretch, stretch + 1, (stretch / per_segment + 1) * per_segment);
+    const Cut target = cuts[2];
     Link link = Link::kUnused;
     if (target.offset > 0) {
       const Range whole = Segments::tokens_of(problem.key_sequences(), target.sequence);
@@ -65,8 +77,8 @@ class Assignment {
       const auto distance = [&](const Cut& cut) {
         return cut.sequence == target.sequence ? magnitude(cut.offset - target.offset) : all;
       };
-      const std::int64_t near = distance(cut_after(work, stretch + 1));
-      std::int64_t far = distance(cut_after(work, stretch));
+      const std::int64_t near = distance(cuts[1]);
+      std::int64_t far = distance(cuts[0]);
       const std::int64_t horizon = Horizon<kSweep>(problem, problem.offsets ? 0 : target.sequence,
                                                    task.head, whole.begin + target.offset)
                                        .within(near < far ? far : 0);

@@ -35,8 +35,11 @@ LINATTN_DEVICE void sweep_piece(const SweepWork& work, const Task& task, const P
       auto chunk = receiver.next();
       if (saves && io.opens_span())
         state_io.checkpoint(io.first_token(), io.has_remainders(chunk.matrices()));
-      ChunkSweep<V, kSweep, decltype(chunk)>(work.problem, state, io, chunk, task.has_queries)
-          .run();
+      if (task.has_queries) {
+        ChunkSweep<V, kSweep, true, decltype(chunk)>(work.problem, state, io, chunk).run();
+      } else {
+        ChunkSweep<V, kSweep, false, decltype(chunk)>(work.problem, state, io, chunk).run();
+      }
     }
     receiver.close();
   }

@@ -8,7 +8,8 @@
 
 namespace linattn::cuda::attention::gated {
 
-template <class V, Sweep kSweep, class Chunk>
+// Without kHasQueries it only moves the state on.
+template <class V, Sweep kSweep, bool kHasQueries, class Chunk>
 class ChunkSweep {
   using enum Feature;
   using Tokens = Strip<V::kTiles>;
@@ -25,13 +26,12 @@ class ChunkSweep {
 
  public:
   LINATTN_DEVICE ChunkSweep(const Problem& problem, StateColumns<V>& state, TokenIo<V, kSweep>& io,
-                            Chunk& chunk, bool has_queries)
+                            Chunk& chunk)
       : problem_(problem),
         state_(state),
         io_(io),
         chunk_(chunk),
-        m_(chunk.matrices()),
-        has_queries_(has_queries) {}
+        m_(chunk.matrices()) {}
 
   LINATTN_DEVICE void run() {
     constexpr bool kForward = kSweep == Sweep::kForward;
@@ -48,7 +48,7 @@ class ChunkSweep {
   LINATTN_DEVICE void additive_forward() {
     const Tokens v = io_.take(m_);
     const Tokens r = v * m_.value_scales;
-    if (has_queries_) {
+    if (kHasQueries) {
       Tokens qs;
       state_.read(chunk_, through<kQueries, kQueryReads>(qs));
       Tokens out = plus<kScores, V::kValueTerms>(qs * m_.query_reads, r);
@@ -56,7 +56,7 @@ class ChunkSweep {
       V::kKind == Kind::kQuotient ? io_.store_dots(out) : io_.store(m_, weighted(out));
     }
     const Tokens written = r * m_.key_writes;
-    chunk_.release_matrices();
+    move_on();
     state_.write(chunk_, through<kWriters, kWrites>(written));
   }
 
@@ -65,16 +65,15 @@ class ChunkSweep {
     state_.read(chunk_, through<kWriters, kKeyReads>(du));
     du = du * m_.key_writes;
     Tokens asked = {};
-    if (has_queries_) {
+    if (kHasQueries) {
       const Tokens upstream = weighted(io_.take(m_));
       du = plus<kScores, kUpstream>(du, upstream);
       asked = upstream * m_.query_reads;
     }
-    if (V::kRaw) io_.save(m_, du);
-    io_.store(m_, du * m_.value_scales);
-    chunk_.release_matrices();
+    V::kRaw && problem_.state_space ? io_.save(m_, du) : io_.store(m_, du * m_.value_scales);
+    move_on();
     // Without queries that is a keys' half of a non-causal call, in which nothing decays.
-    if (has_queries_) state_.write(chunk_, through<kQueries, kWrites>(asked));
+    if (kHasQueries) state_.write(chunk_, through<kQueries, kWrites>(asked));
   }
 
   LINATTN_DEVICE void delta_forward() {
@@ -84,9 +83,9 @@ class ChunkSweep {
     const Tokens r =
         solve<kSweep>(m_.triangles[kSolver], io_.take(m_) * m_.value_scales + ks * m_.key_reads);
     io_.save(m_, r);
-    if (has_queries_) io_.store(m_, weighted(plus<kScores, 2>(qs * m_.query_reads, r)));
+    if (kHasQueries) io_.store(m_, weighted(plus<kScores, 2>(qs * m_.query_reads, r)));
     const Tokens written = r * m_.key_writes;
-    chunk_.release_matrices();
+    move_on();
     state_.write(chunk_, through<kWriters, kWrites>(written));
   }
 
@@ -95,16 +94,16 @@ class ChunkSweep {
     state_.read(chunk_, through<kWriters, kKeyReads>(d));
     d = d * m_.key_writes;
     Tokens asked = {};
-    if (has_queries_) {
+    if (kHasQueries) {
       const Tokens upstream = weighted(io_.take(m_));
       d = plus<kScores, kUpstream>(d, upstream);
       asked = upstream * m_.query_reads;
     }
     const Tokens du = solve<kSweep>(m_.triangles[kSolver], d);
     io_.save(m_, du);
-    if (!V::kRaw) io_.store(m_, du * m_.value_scales);
+    if (!V::kRaw && kHasQueries) io_.store(m_, du * m_.value_scales);
     const Tokens erased = du * m_.key_reads;
-    chunk_.release_matrices();
+    move_on();
     write_for_reverse<kWrites>(erased, asked);
   }
 
@@ -119,9 +118,9 @@ class ChunkSweep {
     const Tokens v = io_.take(m_);
     const Tokens u = solve<kSweep>(m_.triangles[kSolver], plus<kValueReads, V::kInputTerms>(as, v));
     io_.save(m_, u);
-    if (has_queries_)
+    if (kHasQueries)
       io_.store(m_, plus<kSecondScores, 2>(plus<kScores, V::kInputTerms>(qs, v), u));
-    chunk_.release_matrices();
+    move_on();
     state_.write(chunk_, through<kWriters, V::kInputTerms>(v), through<kSecondWriters, 2>(u));
   }
 
@@ -132,27 +131,33 @@ class ChunkSweep {
     Tokens dv;
     state_.read(chunk_, through<kSecondWriters, 2>(d), through<kWriters, 2>(dv));
     const Tokens upstream = io_.take(m_);
-    if (has_queries_) {
+    if (kHasQueries) {
       d = plus<kSecondScores, V::kInputTerms>(d, upstream);
       dv = plus<kScores, V::kInputTerms>(dv, upstream);
     }
     const Tokens du = solve<kSweep>(m_.triangles[kSolver], d);
     io_.save(m_, du);
-    io_.store(m_, plus<kValueReads, 2>(dv, du));
-    chunk_.release_matrices();
+    if (kHasQueries) io_.store(m_, plus<kValueReads, 2>(dv, du));
+    move_on();
     write_for_reverse<V::kInputTerms>(du, upstream);
+  }
+
+  // Comes between the last use of this chunk's tokens and matrices, and the state's update.
+  LINATTN_DEVICE void move_on() {
+    chunk_.release_matrices();
+    io_.prefetch();
   }
 
   LINATTN_DEVICE void read_for_forward(Tokens& by_readers, Tokens& by_queries) const {
     const auto readers = through<kReaders, kKeyReads>(by_readers);
-    if (!has_queries_) return state_.read(chunk_, readers);
+    if (!kHasQueries) return state_.read(chunk_, readers);
     state_.read(chunk_, readers, through<kQueries, kQueryReads>(by_queries));
   }
 
   template <int kQueryTerms>
   LINATTN_DEVICE void write_for_reverse(const Tokens& by_readers, const Tokens& by_queries) {
     const auto readers = through<kReaders, kWrites>(by_readers);
-    if (!has_queries_) return state_.write(chunk_, readers);
+    if (!kHasQueries) return state_.write(chunk_, readers);
     state_.write(chunk_, readers, through<kQueries, kQueryTerms>(by_queries));
   }
 
@@ -169,7 +174,6 @@ class ChunkSweep {
   TokenIo<V, kSweep>& io_;
   Chunk& chunk_;
   const Matrices<V>& m_;
-  const bool has_queries_;
 };
 
 }  // namespace linattn::cuda::attention::gated

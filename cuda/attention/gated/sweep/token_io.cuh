@@ -12,6 +12,7 @@ template <class V, Sweep kSweep>
 class TokenIo {
   static constexpr bool kForward = kSweep == Sweep::kForward;
   static constexpr int kStep = kForward ? V::kChunk : -V::kChunk;
+  static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || (V::kRaw && !V::kErases);
   using Tokens = Strip<V::kTiles>;
   using Half = typename V::Half;
   using Tensor = RowTiles<V::kDType, V::kTiles>;
@@ -57,21 +58,24 @@ class TokenIo {
     return V::kRaw ? matrices.has_remainders : bool(saved().states[1]);
   }
 
-  // This chunk's V, or in reverse d(out). It starts to load the next chunk's.
+  // This chunk's V, or in reverse d(out).
   LINATTN_DEVICE Tokens take(const Matrices<V>& matrices) {
-    if (kForward || zeroes_outputs()) zero_ignored(matrices, next_);
-    const Tokens tokens = Tokens::of([&](int i) { return times(transposed(next_[i])); });
+    if (kForward || kMayZeroOutputs) keep(kForward ? matrices.live_keys : outputs(matrices), next_);
+    return Tokens::of([&](int i) { return times(transposed(next_[i])); });
+  }
+
+  // Starts to load the next chunk's. A load from shared memory that is issued soon after would
+  // often wait for it, since a warp tracks all of its loads with six counters.
+  LINATTN_DEVICE void prefetch() {
     given_.advance(kStep);
     given_.load(rows_at(offset_ + kStep), next_);
-    return tokens;
   }
 
   // Stores the output, or in reverse dv, if the launch has it.
   LINATTN_DEVICE void store(const Matrices<V>& matrices, const Tokens& tokens) const {
-    if (!work_.results) return;
     Half rows[V::kTiles];
     V::for_each_tile([&](int i) { rows[i] = transposed(Half::from(tokens[i])); });
-    if (!kForward || zeroes_outputs()) zero_ignored(matrices, rows);
+    if (!kForward || kMayZeroOutputs) keep(kForward ? outputs(matrices) : matrices.live_keys, rows);
     results_.store(rows_at(offset_), rows);
   }
 
@@ -115,8 +119,9 @@ class TokenIo {
   LINATTN_DEVICE int tile() const { return task_.first_tile + warp(); }
   LINATTN_DEVICE const Saved& saved() const { return kForward ? work_.forward : work_.reverse; }
 
-  LINATTN_DEVICE bool zeroes_outputs() const {
-    return V::kKind == Kind::kDplr || (V::kRaw && !V::kErases && problem_.state_space);
+  // A bit for each token that has an output; see Problem::has_zero_output().
+  LINATTN_DEVICE std::uint32_t outputs(const Matrices<V>& matrices) const {
+    return V::kKind == Kind::kDplr || problem_.state_space ? matrices.live_keys : ~0U;
   }
 
   // At this chunk. An absent tensor has no columns, and neither do the values of a transition.
@@ -136,9 +141,9 @@ class TokenIo {
     return Tokens::of([&](int i) { return times(transposed(rows[i])); });
   }
 
-  LINATTN_DEVICE void zero_ignored(const Matrices<V>& matrices, Half (&rows)[V::kTiles]) const {
-    if (problem_.mask.data == nullptr) return;
-    const std::uint32_t live = matrices.live_keys >> lane() / 4;
+  // Zeroes the tokens whose bit is not set.
+  LINATTN_DEVICE static void keep(std::uint32_t tokens, Half (&rows)[V::kTiles]) {
+    const std::uint32_t live = tokens >> lane() / 4;
 #pragma unroll
     for (int n = 0; n < 4 * V::kTiles; ++n) {
       if ((live >> (n / 4 * kTile + n % 2 * 8) & 1) == 0) rows[n / 4].pairs[n % 4] = 0;
