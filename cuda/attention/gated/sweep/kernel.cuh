@@ -28,19 +28,16 @@ LINATTN_DEVICE void sweep_piece(const SweepWork& work, const Task& task, const P
   StateIo<V, kSweep> state_io(work, task, piece, state);
   state_io.open();
   if (piece.tokens.size() > 0) {
-    const bool saves = bool((kSweep == Sweep::kForward ? work.forward : work.reverse).states[0]);
     TokenIo<V, kSweep> io(work, task, piece);
-    receiver.open(piece);
-    for (; io.has_chunk(); io.next_chunk()) {
-      auto chunk = receiver.next();
-      if (saves && io.opens_span())
-        state_io.checkpoint(io.first_token(), io.has_remainders(chunk.matrices()));
-      if (task.has_queries) {
-        ChunkSweep<V, kSweep, true, decltype(chunk)>(work.problem, state, io, chunk).run();
-      } else {
-        ChunkSweep<V, kSweep, false, decltype(chunk)>(work.problem, state, io, chunk).run();
+    const auto sweep_chunks = [&]<bool kHasQueries>(std::bool_constant<kHasQueries>) {
+      for (; io.has_chunk(); io.next_chunk()) {
+        auto chunk = receiver.next();
+        ChunkSweep<V, kSweep, kHasQueries, decltype(chunk)>(work.problem, state, state_io, io, chunk)
+            .run();
       }
-    }
+    };
+    receiver.open(piece);
+    task.has_queries ? sweep_chunks(std::true_type{}) : sweep_chunks(std::false_type{});
     receiver.close();
   }
   state_io.close();

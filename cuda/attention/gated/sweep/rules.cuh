@@ -3,7 +3,7 @@
 // functions.
 #pragma once
 
-#include "cuda/attention/gated/sweep/state.cuh"
+#include "cuda/attention/gated/sweep/state_io.cuh"
 #include "cuda/attention/gated/sweep/token_io.cuh"
 
 namespace linattn::cuda::attention::gated {
@@ -25,10 +25,11 @@ class ChunkSweep {
   static constexpr int kUpstream = V::kRaw ? V::kInputTerms : V::kValueTerms;
 
  public:
-  LINATTN_DEVICE ChunkSweep(const Problem& problem, StateColumns<V>& state, TokenIo<V, kSweep>& io,
-                            Chunk& chunk)
+  LINATTN_DEVICE ChunkSweep(const Problem& problem, StateColumns<V>& state,
+                            const StateIo<V, kSweep>& state_io, TokenIo<V, kSweep>& io, Chunk& chunk)
       : problem_(problem),
         state_(state),
+        state_io_(state_io),
         io_(io),
         chunk_(chunk),
         m_(chunk.matrices()) {}
@@ -48,13 +49,15 @@ class ChunkSweep {
   LINATTN_DEVICE void additive_forward() {
     const Tokens v = io_.take(m_);
     const Tokens r = v * m_.value_scales;
+    Tokens out = {};
     if (kHasQueries) {
-      Tokens qs;
-      state_.read(chunk_, through<kQueries, kQueryReads>(qs));
-      Tokens out = plus<kScores, V::kValueTerms>(qs * m_.query_reads, r);
-      if (V::kRaw && problem_.state_space) out = io_.skipped_and_gated(m_, out, v);
-      V::kKind == Kind::kQuotient ? io_.store_dots(out) : io_.store(m_, weighted(out));
+      state_.read(chunk_, through<kQueries, kQueryReads>(out));
+      out = plus<kScores, V::kValueTerms>(out * m_.query_reads, r);
+      if (V::kRaw) out = out + v * io_.skip();
     }
+    save(out);
+    if (V::kRaw && kHasQueries && problem_.state_space.gate) out = io_.gated(out);
+    if (kHasQueries) V::kKind == Kind::kQuotient ? io_.store_dots(out) : io_.store(m_, weighted(out));
     const Tokens written = r * m_.key_writes;
     move_on();
     state_.write(chunk_, through<kWriters, kWrites>(written));
@@ -70,7 +73,8 @@ class ChunkSweep {
       du = plus<kScores, kUpstream>(du, upstream);
       asked = upstream * m_.query_reads;
     }
-    V::kRaw && problem_.state_space ? io_.save(m_, du) : io_.store(m_, du * m_.value_scales);
+    if (!V::kRaw || !problem_.state_space) io_.store(m_, du * m_.value_scales);
+    save(du);
     move_on();
     // Without queries that is a keys' half of a non-causal call, in which nothing decays.
     if (kHasQueries) state_.write(chunk_, through<kQueries, kWrites>(asked));
@@ -82,7 +86,7 @@ class ChunkSweep {
     read_for_forward(ks, qs);
     const Tokens r =
         solve<kSweep>(m_.triangles[kSolver], io_.take(m_) * m_.value_scales + ks * m_.key_reads);
-    io_.save(m_, r);
+    save(r);
     if (kHasQueries) io_.store(m_, weighted(plus<kScores, 2>(qs * m_.query_reads, r)));
     const Tokens written = r * m_.key_writes;
     move_on();
@@ -100,7 +104,7 @@ class ChunkSweep {
       asked = upstream * m_.query_reads;
     }
     const Tokens du = solve<kSweep>(m_.triangles[kSolver], d);
-    io_.save(m_, du);
+    save(du);
     if (!V::kRaw && kHasQueries) io_.store(m_, du * m_.value_scales);
     const Tokens erased = du * m_.key_reads;
     move_on();
@@ -117,7 +121,7 @@ class ChunkSweep {
     read_for_forward(as, qs);
     const Tokens v = io_.take(m_);
     const Tokens u = solve<kSweep>(m_.triangles[kSolver], plus<kValueReads, V::kInputTerms>(as, v));
-    io_.save(m_, u);
+    save(u);
     if (kHasQueries)
       io_.store(m_, plus<kSecondScores, 2>(plus<kScores, V::kInputTerms>(qs, v), u));
     move_on();
@@ -136,10 +140,18 @@ class ChunkSweep {
       dv = plus<kScores, V::kInputTerms>(dv, upstream);
     }
     const Tokens du = solve<kSweep>(m_.triangles[kSolver], d);
-    io_.save(m_, du);
+    save(du);
     if (kHasQueries) io_.store(m_, plus<kValueReads, 2>(dv, du));
     move_on();
     write_for_reverse<V::kInputTerms>(du, upstream);
+  }
+
+  // Saves what the gradients' kernel needs, if the launch has room for it: these tokens, which are
+  // Saved::values, and at the start of a span the state.
+  LINATTN_DEVICE void save(const Tokens& tokens) const {
+    if (!io_.saves()) return;
+    io_.save(m_, tokens);
+    if (io_.opens_span()) state_io_.checkpoint(io_.first_token(), io_.has_remainders(m_));
   }
 
   // Comes between the last use of this chunk's tokens and matrices, and the state's update.
@@ -171,6 +183,7 @@ class ChunkSweep {
 
   const Problem& problem_;
   StateColumns<V>& state_;
+  const StateIo<V, kSweep>& state_io_;
   TokenIo<V, kSweep>& io_;
   Chunk& chunk_;
   const Matrices<V>& m_;

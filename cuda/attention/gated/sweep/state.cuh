@@ -61,6 +61,10 @@ class StateColumns {
   static constexpr bool kInFloat16 = V::kRaw && V::kDType == DType::kFloat16;
   using Term = Halves<kInFloat16 ? DType::kFloat16 : DType::kBFloat16>;
 
+  // Tensor cores cut each product off at the precision of the sum that it enters, and over a long
+  // memory that adds up. So writes are summed apart, unless the rule corrects such errors.
+  static constexpr bool kSumsFromZero = !V::kErases || kInFloat16;
+
  public:
   LINATTN_DEVICE explicit StateColumns(int key_dim) : key_dim_(key_dim) {}
 
@@ -82,8 +86,7 @@ class StateColumns {
     ((reads.tokens = reads.tokens * ranges.back), ...);
   }
 
-  // S = decay S + each feature^T times its strip. The writes are summed from zero, because tensor
-  // cores cut each product off at the precision of the sum that it enters.
+  // S = decay S + each feature^T times its strip.
   template <class Chunk, class... Writes>
   LINATTN_DEVICE void write(const Chunk& chunk, Writes... writes) {
     RowRanges<kInFloat16> ranges;
@@ -117,14 +120,14 @@ class StateColumns {
   LINATTN_DEVICE void add_writes(const Chunk& chunk, const RowValues& scale,
                                  const Operands<Writes>&... operands) {
     for_each_key_tile([&](int c) {
-      Floats sum = {};
+      const auto decay = chunk.decay(c);
+      Floats sum = kSumsFromZero ? Floats{} : times(tiles[c], decay);
       V::for_each_tile([&](int i) {
         (add_product(sum, operands.tiles[i],
                      chunk.template transposed_tile<Writes::kFeature>(c, i)),
          ...);
       });
-      const auto decay = chunk.decay(c);
-      tiles[c] = Floats::of([&](int e) { return tiles[c][e] * decay[e] + sum[e] * scale[e]; });
+      tiles[c] = kSumsFromZero ? plus(times(tiles[c], decay), times(sum, scale)) : sum;
     });
   }
 

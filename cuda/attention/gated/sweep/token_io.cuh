@@ -79,23 +79,24 @@ class TokenIo {
     results_.store(rows_at(offset_), rows);
   }
 
-  // Saves r or du for the gradients' kernel, if the launch has room for it.
+  LINATTN_DEVICE bool saves() const { return bool(saved().states[0]); }
+
+  // Stores Saved::values, if the call has them.
   LINATTN_DEVICE void save(const Matrices<V>& matrices, const Tokens& tokens) const {
-    if (!saved().values[0]) return;
+    if (!V::kErases && !(V::kRaw && saved().values[0])) return;
     save_term<0>(tokens);
     if (V::kSavedValueTerms == 2 || has_remainders(matrices)) save_term<1>(tokens);
   }
 
-  // Mamba-2's (y + D x) silu(z). The sum is saved for the gradient of z.
-  LINATTN_DEVICE Tokens skipped_and_gated(const Matrices<V>& matrices, const Tokens& y,
-                                          const Tokens& x) const {
-    const Tokens sum = y + x * skip_;
-    if (!problem_.state_space.gate) return sum;
-    save(matrices, sum);
+  // Mamba-2's D, or 0.
+  LINATTN_DEVICE RowValues skip() const { return skip_; }
+
+  // Mamba-2's y silu(z).
+  LINATTN_DEVICE Tokens gated(const Tokens& y) const {
     const Tokens z = load(problem_.state_space.gate);
     return Tokens::of([&](int i) {
       return Floats::of([&](int e) {
-        return sum[i][e] * z[i][e] * ptx::reciprocal(1 + ptx::exp2(-kLog2E * z[i][e]));
+        return y[i][e] * z[i][e] * ptx::reciprocal(1 + ptx::exp2(-kLog2E * z[i][e]));
       });
     });
   }
