@@ -17,6 +17,10 @@ LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
 LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
 LINATTN_DEVICE int warp_count() { return thread_count() / kWarp; }
 
+// warp(), in a form that the compiler knows to be the same in all lanes. Branches on it are
+// cheaper.
+LINATTN_DEVICE int uniform_warp() { return __shfl_sync(~0U, warp(), 0); }
+
 // The compiler works out whatever derives from those numbers once, ahead of a main loop, and holds
 // it in registers. Code that runs rarely takes these instead, so that the loop does not spill.
 namespace reread {

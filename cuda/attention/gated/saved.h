@@ -39,9 +39,14 @@ struct Span {
   LINATTN_INLINE std::int64_t checkpoint(const Problem& problem, int span, Sweep sweep) const {
     const bool forward = sweep == Sweep::kForward;
     const std::int64_t boundary = forward ? tokens.begin : tokens.end;
-    if (boundary != (forward ? whole.begin : whole.end)) return boundary / span - 1;
+    if (boundary != (forward ? whole.begin : whole.end)) return boundary_row(boundary, span);
     const StateRows& given = forward ? problem.initial : problem.grad.final;
     return given.kv || given.z ? (problem.key_length - 1) / span + sequence - batch : -1;
+  }
+
+  // No two boundaries between spans share a row, since each has a whole span before it.
+  LINATTN_INLINE static std::int64_t boundary_row(std::int64_t token, int span) {
+    return token / span - 1;
   }
 };
 
@@ -95,8 +100,8 @@ void for_each_part(const SavedTerms& terms, int span, int key_dim, int value_dim
 inline SavedTerms saved_terms(const Problem& problem, Sweep sweep) {
   const Format format = format_of(problem);
   const bool forward = sweep == Sweep::kForward;
-  const bool remainders =
-      format.has_remainders() && problem.log_decay && !problem.decays_per_channel();
+  const bool remainders = format.has_remainders() &&
+                          (format.is_raw() || (problem.log_decay && !problem.decays_per_channel()));
   const StateSpace& space = problem.state_space;
   const bool has_values = format.erases() || (forward ? bool(space.gate) : bool(space));
   const int values = remainders ? 2 : format.saved_value_terms();

@@ -84,7 +84,7 @@ struct RawPipeline {
 template <class Base, int kKeyTiles, Sweep kSweep>
 class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   static constexpr bool kForward = kSweep == Sweep::kForward;
-  static constexpr int kStep = kForward ? V::kChunk : -V::kChunk;
+  using Cursor = ChunkCursor<V, kSweep>;
   static constexpr int kGateWarp = 2;
 
   // Each thread copies the same 16 bytes of every kRowsAtOnce-th row.
@@ -101,57 +101,54 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     const TokenGateReader gates(problem_, piece.batch, task_.head);
     const std::byte* const queries = first_vector(problem_.query, piece);
     const std::byte* const keys = first_vector(problem_.key, piece);
-    const auto size = static_cast<int>(piece.tokens.size());
-    const auto exists = [&](int offset) {
-      return lane() < V::kChunk && offset >= 0 && lane() < size - offset;
-    };
-    const auto token = [&](int offset) { return piece.tokens.begin + offset + lane(); };
-    const auto ignores = [&](int offset) {
-      return !exists(offset) || problem_.mask.ignores(piece.batch, token(offset));
+    std::uint8_t* const flags = remainder_flags(piece);
+    const auto token = [&](Cursor chunk) { return piece.tokens.begin + chunk.offset + lane(); };
+    const auto ignores = [&](Cursor chunk) {
+      return lane() >= chunk.tokens() || problem_.mask.ignores(piece.batch, token(chunk));
     };
 
-    // Of chunk n + 2, in the piece.
-    int offset = kForward ? 0 : (chunks - 1) * V::kChunk;
-    bool is_ignored = ignores(offset);
+    Cursor ahead = Cursor::first_of(piece);  // chunk n + 2
+    bool is_ignored = ignores(ahead);
     std::uint32_t live[3] = {};  // the keys of chunks n, n + 1 and n + 2
     TokenGateReader::Pending pending;
     float total_log2 = 0;
 #pragma unroll 1
-    for (int n = -2;; ++n, offset += kStep) {
-      if (n >= 0) {
-        ptx::wait_for_copies<1>();
-        meet();
-      }
-      if (n == chunks) break;
+    for (int n = -2; n < chunks; ++n, ahead = ahead.next()) {
+      if (n >= 0) wait_and_meet();
       live[0] = live[1];
       live[1] = live[2];
       live[2] = __ballot_sync(~0U, !is_ignored);
-      is_ignored = ignores(offset + kStep);
+      is_ignored = ignores(ahead.next());
+      const std::uint32_t live_queries =
+          problem_.state_space ? live[2] : __ballot_sync(~0U, lane() < ahead.tokens());
       if (n + 2 < chunks) {
         RawTokens<V>& slot = Memory::get().ring[(turn_ + n + 2) % 4];
-        fetch(slot.keys, keys, problem_.key, offset, live[2]);
-        if (task_.has_queries) {
-          fetch(slot.queries, queries, problem_.query, offset,
-                problem_.state_space ? live[2] : __ballot_sync(~0U, exists(offset)));
-        }
+        fetch(slot.keys, keys, problem_.key, ahead.offset, live[2]);
+        if (has_queries_) fetch(slot.queries, queries, problem_.query, ahead.offset, live_queries);
       }
       ptx::commit_copies();
-      if (role() == kGateWarp) {
+      if (role_ == kGateWarp) {
         if (n >= -1)
           total_log2 += publish(gates.read(pending, (live[1] >> lane() & 1) != 0), turn_ + n + 1);
-        pending = gates.load(token(offset), exists(offset));
+        pending = gates.load(token(ahead), lane() < ahead.tokens());
       }
-      if (n >= 0) prepare_chunk(piece, offset - 2 * kStep, live[0], turn_ + n);
+      if (n >= 0) prepare_chunk(flags, ahead.next(-2).offset, live[0], turn_ + n);
     }
+    wait_and_meet();
     turn_ += chunks;
-    if (float* totals = task_.total_log_decays(work_); totals != nullptr && role() == kGateWarp) {
+    if (float* totals = task_.total_log_decays(work_); totals != nullptr && role_ == kGateWarp) {
       for (int k = lane(); k < key_tiles(problem_.key_dim) * kTile; k += kWarp)
         totals[k] = total_log2 * (1 / kLog2E);
     }
   }
 
  private:
-  LINATTN_DEVICE static int role() { return warp() - kSweepingWarps; }
+  // Waits for the copies of all chunks but the last that has started.
+  LINATTN_DEVICE static void wait_and_meet() {
+    ptx::wait_for_copies<1>();
+    meet();
+  }
+
   LINATTN_DEVICE static int first_row() { return thread_index() / kVectors % kRowsAtOnce; }
   LINATTN_DEVICE static int own_vector() { return thread_index() % kVectors; }
 
@@ -186,16 +183,17 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     return sums.total;
   }
 
-  LINATTN_DEVICE void prepare_chunk(const Piece& piece, int offset, std::uint32_t live_keys,
+  LINATTN_DEVICE void prepare_chunk(std::uint8_t* flags, unsigned offset, std::uint32_t live_keys,
                                     unsigned turn) {
     Memory& memory = Memory::get();
     RawMatrices<V>& to = memory.matrices[turn % 2];
     RawPreparation<V, kSweep> chunk(problem_, memory.ring[turn % 4], memory.gates[turn % 2], to);
-    if (role() < V::kTiles) {
-      std::uint8_t* const flag = role() == 0 ? remainder_flag(piece, offset) : nullptr;
+    if (role_ < V::kTiles) {
+      std::uint8_t* const flag =
+          role_ == 0 && flags != nullptr ? flags + offset / V::kSpan : nullptr;
       if (!kForward && flag != nullptr) has_remainders_ = *flag == 1;
-      const Floats products = chunk.prepare_keys(role(), memory.scratch[role()]);
-      if (role() != 0) return;
+      const Floats products = chunk.prepare_keys(role_, memory.scratch[role_]);
+      if (role_ != 0) return;
       chunk.prepare_writes();
       // A span's first tile decides, since its checkpoint is saved before the rest is seen.
       if (kForward && flag != nullptr && offset % V::kSpan == 0) {
@@ -205,24 +203,26 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
       if (lane() != 0) return;
       to.live_keys = live_keys;
       to.has_remainders = has_remainders_;
-    } else if (role() == 2) {
-      if (task_.has_queries) chunk.template prepare_queries<0>();
+    } else if (role_ == 2) {
+      if (has_queries_) chunk.template prepare_queries<0>();
     } else if constexpr (V::kTiles == 2) {
-      if (task_.has_queries) chunk.template prepare_queries<1>();
+      if (has_queries_) chunk.template prepare_queries<1>();
     }
   }
 
-  // The entry of Saved::has_remainders for the chunk at this offset, or null if there are none.
-  LINATTN_DEVICE std::uint8_t* remainder_flag(const Piece& piece, int offset) const {
+  // Saved::has_remainders from the piece's first span on, or null if the launch has none.
+  LINATTN_DEVICE std::uint8_t* remainder_flags(const Piece& piece) const {
     const Rows& flags = work_.forward.has_remainders;
     if (!V::kRemainders || !flags) return nullptr;
-    const std::int64_t slot = piece.span_of<V::kSpan>(piece.tokens.begin + offset).slot(V::kSpan);
+    const std::int64_t slot = piece.span_of<V::kSpan>(piece.tokens.begin).slot(V::kSpan);
     return own_row<std::uint8_t>(flags, piece.batch, task_.head, slot);
   }
 
   const SweepWork& work_;
   const Problem& problem_;
   const Task& task_;
+  const int role_ = uniform_warp() - kSweepingWarps;
+  const bool has_queries_ = task_.has_queries;
   unsigned turn_ = 0;  // of the piece's first chunk
   bool has_remainders_ = false;
 };

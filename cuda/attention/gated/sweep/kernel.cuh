@@ -21,26 +21,34 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 using PipelineFor = std::conditional_t<Base::kRaw, RawPipeline<Base, kKeyTiles, kSweep>,
                                        ComputedPipeline<Base, kKeyTiles, kSweep>>;
 
+// The piece has tokens.
 template <class V, Sweep kSweep, class Receiver>
-LINATTN_DEVICE void sweep_piece(const SweepWork& work, const Task& task, const Piece& piece,
+LINATTN_DEVICE void sweep_tokens(const SweepWork& work, const Task& task, const Piece& piece,
+                                 Receiver& receiver, StateColumns<V>& state) {
+  TokenIo<V, kSweep> io(work, task, piece);
+  const Saver<V, kSweep> saver(work, task.head, task.first_tile + warp(), piece);
+  const auto sweep_chunks = [&]<bool kHasQueries>(std::bool_constant<kHasQueries>) {
+    do {
+      auto chunk = receiver.next();
+      ChunkSweep<V, kSweep, kHasQueries, decltype(chunk)>(work.problem, state, saver, io, chunk)
+          .run();
+      io.next_chunk();
+    } while (io.chunk().tokens() > 0);
+  };
+  receiver.open(piece);
+  task.has_queries ? sweep_chunks(std::true_type{}) : sweep_chunks(std::false_type{});
+  receiver.close();
+}
+
+template <class V, Sweep kSweep, class Receiver>
+LINATTN_DEVICE void sweep_piece(const SweepWork& work, const Task& task, std::int64_t sequence,
                                 Receiver& receiver) {
   StateColumns<V> state(work.problem.key_dim);
-  StateIo<V, kSweep> state_io(work, task, piece, state);
-  state_io.open();
-  if (piece.tokens.size() > 0) {
-    TokenIo<V, kSweep> io(work, task, piece);
-    const auto sweep_chunks = [&]<bool kHasQueries>(std::bool_constant<kHasQueries>) {
-      for (; io.has_chunk(); io.next_chunk()) {
-        auto chunk = receiver.next();
-        ChunkSweep<V, kSweep, kHasQueries, decltype(chunk)>(work.problem, state, state_io, io, chunk)
-            .run();
-      }
-    };
-    receiver.open(piece);
-    task.has_queries ? sweep_chunks(std::true_type{}) : sweep_chunks(std::false_type{});
-    receiver.close();
-  }
-  state_io.close();
+  const Piece piece = task.piece(work.problem, sequence);
+  StateIo<V, kSweep>(work, task, piece, state).open();
+  if (piece.tokens.size() > 0) sweep_tokens<V, kSweep>(work, task, piece, receiver, state);
+  // The piece is found anew, to spare the loop's registers.
+  StateIo<V, kSweep>(work, task, task.piece(work.problem, sequence), state).close();
 }
 
 // A warp without columns only keeps the barriers going.
@@ -52,32 +60,43 @@ LINATTN_DEVICE void skip_piece(const Piece& piece, Receiver& receiver) {
   receiver.close();
 }
 
+// In shared memory, the Task follows the pipeline's.
+template <class Pipeline>
+inline constexpr int kTaskPlace = round_up<int>(Pipeline::kSharedBytes, alignof(Task));
+
 template <class Pipeline, Sweep kSweep>
 __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiprocessor)
     sweep_kernel(const __grid_constant__ SweepWork work) {
   using V = typename Pipeline::V;
   const Problem& problem = work.problem;
-  Task task;
-  if (!Assignment<kSweep>::find(work, task)) return;
-  if (warp() >= kSweepingWarps) {
+  auto& task = *reinterpret_cast<Task*>(ptx::shared_memory() + kTaskPlace<Pipeline>);
+  Task found;
+  if (!Assignment<kSweep>::find(work, found)) return;
+  if (thread_index() == 0) task = found;
+  __syncthreads();
+
+  if (uniform_warp() >= kSweepingWarps) {
     typename Pipeline::Preparer preparer(work, task);
-    task.for_each_piece(problem, [&](const Piece& piece) { preparer.prepare(piece); });
+    for (std::int64_t n = task.begin.sequence; n <= task.last_sequence(); ++n)
+      preparer.prepare(task.piece(problem, n));
     return;
   }
   typename Pipeline::Receiver receiver(work);
   const int tiles =
       task.of_transition ? key_tiles(problem.key_dim) : value_tiles(problem.value_dim);
-  task.for_each_piece(problem, [&](const Piece& piece) {
-    if (task.first_tile + warp() >= tiles) return skip_piece<V>(piece, receiver);
-    sweep_piece<V, kSweep>(work, task, piece, receiver);
-  });
+  const bool has_columns = task.first_tile + uniform_warp() < tiles;
+  for (std::int64_t n = task.begin.sequence; n <= task.last_sequence(); ++n) {
+    has_columns ? sweep_piece<V, kSweep>(work, task, n, receiver)
+                : skip_piece<V>(task.piece(problem, n), receiver);
+  }
 }
 
 template <class Pipeline, Sweep kSweep>
 void launch_pipeline(const SweepWork& work, cudaStream_t stream) {
-  static_assert(Pipeline::kSharedBytes <= kMostSharedBytes);
-  launch(sweep_kernel<Pipeline, kSweep>, {work.blocks(), kSweepThreads, Pipeline::kSharedBytes},
-         stream, work);
+  constexpr int kSharedBytes = kTaskPlace<Pipeline> + sizeof(Task);
+  static_assert(kSharedBytes <= kMostSharedBytes);
+  launch(sweep_kernel<Pipeline, kSweep>, {work.blocks(), kSweepThreads, kSharedBytes}, stream,
+         work);
 }
 
 template <DType kDType, Kind kKind, Operands kOperands, int kKeyTiles>

@@ -3,7 +3,7 @@
 // functions.
 #pragma once
 
-#include "cuda/attention/gated/sweep/state_io.cuh"
+#include "cuda/attention/gated/sweep/saver.cuh"
 #include "cuda/attention/gated/sweep/token_io.cuh"
 
 namespace linattn::cuda::attention::gated {
@@ -26,10 +26,10 @@ class ChunkSweep {
 
  public:
   LINATTN_DEVICE ChunkSweep(const Problem& problem, StateColumns<V>& state,
-                            const StateIo<V, kSweep>& state_io, TokenIo<V, kSweep>& io, Chunk& chunk)
+                            const Saver<V, kSweep>& saver, TokenIo<V, kSweep>& io, Chunk& chunk)
       : problem_(problem),
         state_(state),
-        state_io_(state_io),
+        saver_(saver),
         io_(io),
         chunk_(chunk),
         m_(chunk.matrices()) {}
@@ -57,7 +57,8 @@ class ChunkSweep {
     }
     save(out);
     if (V::kRaw && kHasQueries && problem_.state_space.gate) out = io_.gated(out);
-    if (kHasQueries) V::kKind == Kind::kQuotient ? io_.store_dots(out) : io_.store(m_, weighted(out));
+    if (kHasQueries)
+      V::kKind == Kind::kQuotient ? io_.store_dots(out) : io_.store(m_, weighted(out));
     const Tokens written = r * m_.key_writes;
     move_on();
     state_.write(chunk_, through<kWriters, kWrites>(written));
@@ -122,8 +123,7 @@ class ChunkSweep {
     const Tokens v = io_.take(m_);
     const Tokens u = solve<kSweep>(m_.triangles[kSolver], plus<kValueReads, V::kInputTerms>(as, v));
     save(u);
-    if (kHasQueries)
-      io_.store(m_, plus<kSecondScores, 2>(plus<kScores, V::kInputTerms>(qs, v), u));
+    if (kHasQueries) io_.store(m_, plus<kSecondScores, 2>(plus<kScores, V::kInputTerms>(qs, v), u));
     move_on();
     state_.write(chunk_, through<kWriters, V::kInputTerms>(v), through<kSecondWriters, 2>(u));
   }
@@ -146,12 +146,8 @@ class ChunkSweep {
     write_for_reverse<V::kInputTerms>(du, upstream);
   }
 
-  // Saves what the gradients' kernel needs, if the launch has room for it: these tokens, which are
-  // Saved::values, and at the start of a span the state.
   LINATTN_DEVICE void save(const Tokens& tokens) const {
-    if (!io_.saves()) return;
-    io_.save(m_, tokens);
-    if (io_.opens_span()) state_io_.checkpoint(io_.first_token(), io_.has_remainders(m_));
+    saver_.save(io_.chunk(), m_, tokens, state_);
   }
 
   // Comes between the last use of this chunk's tokens and matrices, and the state's update.
@@ -183,7 +179,7 @@ class ChunkSweep {
 
   const Problem& problem_;
   StateColumns<V>& state_;
-  const StateIo<V, kSweep>& state_io_;
+  const Saver<V, kSweep>& saver_;
   TokenIo<V, kSweep>& io_;
   Chunk& chunk_;
   const Matrices<V>& m_;

@@ -1,5 +1,5 @@
-// Where a warp's columns of the state come from and go to: the caller's states, the summaries and
-// carries of a split, and the checkpoints for the gradients.
+// Where a warp's columns of the state come from at the start of a piece, and go to at its end: the
+// caller's states, or the summaries and carries of a split.
 #pragma once
 
 #include "cuda/attention/gated/sweep/state.cuh"
@@ -47,14 +47,6 @@ class StateIo {
     }
   }
 
-  // Saves the state that the sweep brings to the span of this token.
-  LINATTN_DEVICE void checkpoint(std::int64_t token, bool with_remainder) const {
-    const std::int64_t row = piece_.span_of<V::kSpan>(token).checkpoint(problem_, V::kSpan, kSweep);
-    if (row < 0) return;
-    save_terms<0, V::kStateTerms>(row);
-    if (V::kRemainders && with_remainder) save_terms<1, 2>(row);
-  }
-
  private:
   LINATTN_DEVICE int tile() const { return task_.first_tile + reread::warp(); }
   LINATTN_DEVICE int first_state_tile() const { return tile() * key_tiles(problem_.key_dim); }
@@ -62,25 +54,6 @@ class StateIo {
   LINATTN_DEVICE Floats* summary_tiles(const Rows& rows) const {
     return own_row<Floats>(rows, 0, task_.head, task_.summary) + first_state_tile() * kWarp +
            reread::lane();
-  }
-
-  template <int kFirst, int kEnd>
-  LINATTN_DEVICE void save_terms(std::int64_t row) const {
-    const Saved& saved = kForward ? work_.forward : work_.reverse;
-    StoredTile<1>* to[kEnd];
-#pragma unroll
-    for (int n = kFirst; n < kEnd; ++n) {
-      to[n] = own_row<StoredTile<1>>(saved.states[n], piece_.batch, task_.head, row) +
-              first_state_tile();
-    }
-    state_.for_each_key_tile([&](int c) {
-      const auto split = Split<kEnd>::from(state_.tiles[c]);
-#pragma unroll
-      for (int n = kFirst; n < kEnd; ++n) {
-        if (V::kRaw) to[n][c].store(Split<1>{{split.terms[n]}});
-        if (!V::kRaw) to[n][c].store_in_channel_order(Split<1>{{split.terms[n]}});
-      }
-    });
   }
 
   // Problem::centre must be written, but these kernels' backward pass does not centre the values.

@@ -44,7 +44,32 @@ struct Piece {
   }
 };
 
-// The same in all threads of a block.
+// A sweep's place in a piece.
+template <class V, Sweep kSweep>
+struct ChunkCursor {
+  static constexpr bool kForward = kSweep == Sweep::kForward;
+  static constexpr int kStep = kForward ? V::kChunk : -V::kChunk;
+
+  int size;    // of the piece
+  int offset;  // of the chunk's first token in it
+
+  // The piece has tokens.
+  LINATTN_DEVICE static ChunkCursor first_of(const Piece& piece) {
+    const auto size = static_cast<int>(piece.tokens.size());
+    return {size, kForward ? 0 : (size - 1) / V::kChunk * V::kChunk};
+  }
+
+  LINATTN_DEVICE ChunkCursor next(int count = 1) const { return {size, offset + count * kStep}; }
+  LINATTN_DEVICE bool is_first() const { return kForward ? offset == 0 : offset - kStep >= size; }
+
+  // It is 0 beyond the piece.
+  LINATTN_DEVICE int tokens() const {
+    return offset < 0 ? 0 : clamped(size - offset, 0, V::kChunk);
+  }
+  LINATTN_DEVICE LiveRows rows() const { return LiveRows::first(tokens()); }
+};
+
+// The same in all threads of a block. It lies in shared memory, to spare the loops' registers.
 struct Task {
   int head;
   int first_tile;        // of the columns. The block that has tile 0 stores what all would.
@@ -54,18 +79,17 @@ struct Task {
   Cut begin;
   Cut end;
 
-  template <class Visit>
-  LINATTN_DEVICE void for_each_piece(const Problem& problem, Visit visit) const {
-    const std::int64_t last = end.offset > 0 ? end.sequence : end.sequence - 1;
-    for (std::int64_t n = begin.sequence; n <= last; ++n) {
-      const Range whole = Segments::tokens_of(problem.key_sequences(), n);
-      const auto at = [&](const Cut& cut) { return lesser(whole.begin + cut.offset, whole.end); };
-      visit(Piece{n,
-                  problem.offsets ? 0 : n,
-                  whole,
-                  {n == begin.sequence ? at(begin) : whole.begin,
-                   n == end.sequence ? at(end) : whole.end}});
-    }
+  // The task has a piece of each sequence from begin.sequence up to this one.
+  LINATTN_DEVICE std::int64_t last_sequence() const {
+    return end.offset > 0 ? end.sequence : end.sequence - 1;
+  }
+
+  LINATTN_DEVICE Piece piece(const Problem& problem, std::int64_t n) const {
+    const Range whole = Segments::tokens_of(problem.key_sequences(), n);
+    const auto at = [&](const Cut& cut) { return lesser(whole.begin + cut.offset, whole.end); };
+    const Range tokens{n == begin.sequence ? at(begin) : whole.begin,
+                       n == end.sequence ? at(end) : whole.end};
+    return {n, problem.offsets ? 0 : n, whole, tokens};
   }
 
   // Where the preparing warps leave the piece's total log decay for each channel, or null.

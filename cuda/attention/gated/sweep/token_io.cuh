@@ -2,7 +2,6 @@
 // They go straight between global memory and registers.
 #pragma once
 
-#include "base/silu.h"
 #include "cuda/attention/gated/sweep/strip.cuh"
 #include "cuda/attention/gated/sweep/task.cuh"
 
@@ -11,9 +10,9 @@ namespace linattn::cuda::attention::gated {
 template <class V, Sweep kSweep>
 class TokenIo {
   static constexpr bool kForward = kSweep == Sweep::kForward;
-  static constexpr int kStep = kForward ? V::kChunk : -V::kChunk;
   static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || (V::kRaw && !V::kErases);
   using Tokens = Strip<V::kTiles>;
+  using Cursor = ChunkCursor<V, kSweep>;
   using Half = typename V::Half;
   using Tensor = RowTiles<V::kDType, V::kTiles>;
 
@@ -23,12 +22,12 @@ class TokenIo {
       : work_(work),
         problem_(work.problem),
         task_(task),
-        piece_(piece),
-        size_(static_cast<int>(piece.tokens.size())),
-        offset_(kForward ? 0 : (size_ - 1) / V::kChunk * V::kChunk),
+        batch_(piece.batch),
+        first_token_(piece.tokens.begin),
+        chunk_(Cursor::first_of(piece)),
         given_(tensor_of(kForward ? problem_.value : problem_.grad.out)),
         results_(tensor_of(work.results)) {
-    given_.load(rows_at(offset_), next_);
+    given_.load(chunk_.rows(), next_);
     if (kForward && V::kRaw && !V::kErases) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -39,23 +38,10 @@ class TokenIo {
     }
   }
 
-  LINATTN_DEVICE bool has_chunk() const { return kForward ? offset_ < size_ : offset_ >= 0; }
-  LINATTN_DEVICE std::int64_t first_token() const { return piece_.tokens.begin + offset_; }
+  LINATTN_DEVICE const Cursor& chunk() const { return chunk_; }
   LINATTN_DEVICE void next_chunk() {
-    offset_ += kStep;
-    results_.advance(kStep);
-  }
-
-  // Whether this chunk is the first of its span that the sweep meets.
-  LINATTN_DEVICE bool opens_span() const {
-    const int end = offset_ + V::kChunk;
-    return kForward ? offset_ % V::kSpan == 0 : end % V::kSpan == 0 || end >= size_;
-  }
-
-  // Whether the gradients' kernel wants second terms that the format has only as remainders.
-  LINATTN_DEVICE bool has_remainders(const Matrices<V>& matrices) const {
-    if constexpr (!V::kRemainders) return false;
-    return V::kRaw ? matrices.has_remainders : bool(saved().states[1]);
+    chunk_ = chunk_.next();
+    results_.advance(Cursor::kStep);
   }
 
   // This chunk's V, or in reverse d(out).
@@ -67,8 +53,8 @@ class TokenIo {
   // Starts to load the next chunk's. A load from shared memory that is issued soon after would
   // often wait for it, since a warp tracks all of its loads with six counters.
   LINATTN_DEVICE void prefetch() {
-    given_.advance(kStep);
-    given_.load(rows_at(offset_ + kStep), next_);
+    given_.advance(Cursor::kStep);
+    given_.load(chunk_.next().rows(), next_);
   }
 
   // Stores the output, or in reverse dv, if the launch has it.
@@ -76,16 +62,7 @@ class TokenIo {
     Half rows[V::kTiles];
     V::for_each_tile([&](int i) { rows[i] = transposed(Half::from(tokens[i])); });
     if (!kForward || kMayZeroOutputs) keep(kForward ? outputs(matrices) : matrices.live_keys, rows);
-    results_.store(rows_at(offset_), rows);
-  }
-
-  LINATTN_DEVICE bool saves() const { return bool(saved().states[0]); }
-
-  // Stores Saved::values, if the call has them.
-  LINATTN_DEVICE void save(const Matrices<V>& matrices, const Tokens& tokens) const {
-    if (!V::kErases && !(V::kRaw && saved().values[0])) return;
-    save_term<0>(tokens);
-    if (V::kSavedValueTerms == 2 || has_remainders(matrices)) save_term<1>(tokens);
+    results_.store(chunk_.rows(), rows);
   }
 
   // Mamba-2's D, or 0.
@@ -109,16 +86,15 @@ class TokenIo {
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         const int token = i * kTile + column_of(n % 2 + n / 2 * 4);
-        if (lane() < 4 && token < size_ - offset_)
-          own_row<float>(work_.dots, piece_.batch, task_.head, first_token() + token)[tile()] =
-              dots.x[n];
+        if (lane() < 4 && token < chunk_.tokens())
+          own_row<float>(work_.dots, batch_, task_.head, first_token() + token)[tile()] = dots.x[n];
       }
     });
   }
 
  private:
   LINATTN_DEVICE int tile() const { return task_.first_tile + warp(); }
-  LINATTN_DEVICE const Saved& saved() const { return kForward ? work_.forward : work_.reverse; }
+  LINATTN_DEVICE std::int64_t first_token() const { return first_token_ + chunk_.offset; }
 
   // A bit for each token that has an output; see Problem::has_zero_output().
   LINATTN_DEVICE std::uint32_t outputs(const Matrices<V>& matrices) const {
@@ -128,17 +104,13 @@ class TokenIo {
   // At this chunk. An absent tensor has no columns, and neither do the values of a transition.
   LINATTN_DEVICE Tensor tensor_of(const Rows& rows) const {
     const int width = rows && !task_.of_transition ? problem_.value_dim : 0;
-    return Tensor(rows, rows.at(piece_.batch, task_.head, first_token()), width,
+    return Tensor(rows, rows.at(batch_, task_.head, first_token()), width,
                   V::kRaw || width % 8 == 0)[tile()];
-  }
-
-  LINATTN_DEVICE LiveRows rows_at(int offset) const {
-    return LiveRows::first(offset < 0 ? 0 : clamped(size_ - offset, 0, V::kChunk));
   }
 
   LINATTN_DEVICE Tokens load(const Rows& from) const {
     Half rows[V::kTiles];
-    tensor_of(from).load(rows_at(offset_), rows);
+    tensor_of(from).load(chunk_.rows(), rows);
     return Tokens::of([&](int i) { return times(transposed(rows[i])); });
   }
 
@@ -151,24 +123,12 @@ class TokenIo {
     }
   }
 
-  template <int kTerm>
-  LINATTN_DEVICE void save_term(const Tokens& tokens) const {
-    const Rows& plane = saved().values[kTerm];
-    Halves<DType::kBFloat16> rows[V::kTiles];
-    V::for_each_tile(
-        [&](int i) { rows[i] = transposed(Split<kTerm + 1>::from(tokens[i]).terms[kTerm]); });
-    const int width = V::kRaw ? problem_.value_dim : round_up(problem_.value_dim, kTile);
-    RowTiles<DType::kBFloat16, V::kTiles>(
-        plane, own_row(plane, piece_.batch, task_.head, first_token()), width, true)[tile()]
-        .store(rows_at(offset_), rows);
-  }
-
   const SweepWork& work_;
   const Problem& problem_;
   const Task& task_;
-  const Piece& piece_;
-  const int size_;
-  int offset_;  // of this chunk in the piece
+  const std::int64_t batch_;
+  const std::int64_t first_token_;  // of the piece
+  Cursor chunk_;
   Tensor given_;
   Tensor results_;
   Half next_[V::kTiles];
