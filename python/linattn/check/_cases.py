@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from linattn.check import _operators as operators
 from linattn.check._measure import Case
-from linattn.check._operators import Operator, Tensors, map_state
+from linattn.check._operators import Operator, Tensors
 
 
 def packed(operator: Operator) -> Operator:
@@ -35,41 +35,13 @@ def packed(operator: Operator) -> Operator:
     return operator._replace(call=call)
 
 
-def in_parts(operator: Operator) -> Operator:
-    """Have the kernels cut a long call of one head into parts along its tokens.
-
-    The CPU does that if it has several threads. A GPU does it if the call's workspace would exceed
-    both the inputs and 1 MB for each multiprocessor, so there the head follows many heads of zeros.
-    """
-
-    def call(state: Any, tokens: Tensors, weights: Tensors) -> tuple[Tensor, Any]:
-        like = next(iter(operator.tokens.values()))
-        extra = idle_token_heads(next(iter(tokens.values())).device) // like.size(1)
-
-        def widen(x: Tensor, axis: int) -> Tensor:
-            return pad(x, (0, 0) * (x.dim() - axis - 1) + (extra, 0))
-
-        tokens = {name: x if name in operator.shared else widen(x, 2) for name, x in tokens.items()}
-        out, state = operator.call(map_state(lambda x: widen(x, 1), state), tokens, weights)
-        return out[:, :, extra:], map_state(lambda x: x[:, extra:].clone(), state)
-
-    return operator._replace(call=call)
-
-
-def idle_token_heads(device: torch.device) -> int:
-    """Enough tokens times heads for several parts, at 400 bytes of workspace or more for each."""
-    if device.type != "cuda":
-        return 0
-    return 6000 * torch.cuda.get_device_properties(device).multi_processor_count
-
-
 # The comments name the CUDA kernels. Both devices also split a call with few heads and many tokens.
 CASES = [
     # fused
     Case(operators.linear_attention, bfloat16, 128, length=1100, heads=1, batch=1),
     Case(operators.linear_attention, float16, 64, variant=packed),
     Case(operators.non_causal_attention, bfloat16, 64, length=600),
-    # staged
+    # gated
     Case(operators.attention_with_token_decay, bfloat16, 64),
     Case(operators.attention_with_channel_decay, bfloat16, 64, batch=1),
     Case(operators.retention, bfloat16, 256, length=150, batch=1),
@@ -79,7 +51,7 @@ CASES = [
     Case(operators.rwkv6, bfloat16, 64),
     Case(operators.gated_delta_rule, bfloat16, 128, variant=packed),
     Case(operators.gated_delta_rule, float16, 128, batch=1),
-    Case(operators.gated_delta_rule, bfloat16, 128, 2100, heads=1, batch=1, variant=in_parts),
+    Case(operators.gated_delta_rule, bfloat16, 128, 2100, heads=1, batch=1),
     Case(operators.kda, bfloat16, 128, batch=1),
     Case(operators.rwkv7, bfloat16, 64),
     Case(operators.rwkv7, float16, 64, variant=packed),

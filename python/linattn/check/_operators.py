@@ -70,7 +70,6 @@ class Operator(NamedTuple):
     step: Callable[..., Tensor] | None  # None if there is no state
     reference: Call
     decay: str | None = None  # the input whose gradient has a decay's bound
-    shared: tuple[str, ...] = ()  # the tokens of which one head can serve all
     step_rounds: bool = False  # whether a step rounds what it writes to the tokens' dtype
     state_tensors: Callable[[Any], list[Tensor]] = _floating_parts  # by which states compare
 
@@ -158,7 +157,6 @@ def attention(draw: Draw, log_decay: Tensor | None = None, **options: Any) -> Op
         _heads_first(linattn.decode_step, **options),
         _heads_first(reference.linear_attention_with_state, **options),
         decay="log_decay",
-        shared=("query", "key"),
     )
 
 
@@ -207,7 +205,7 @@ def retention(draw: Draw) -> Operator:
 def gla(draw: Draw) -> Operator:
     tokens = {"q": draw.tokens(), "k": draw.tokens(), "v": draw.tokens()}
     tokens["g"] = draw.decays(draw.heads, draw.size)
-    return Operator(tokens, {}, *_named_model("gla"), _fla_reference, decay="g", shared=("q", "k"))
+    return Operator(tokens, {}, *_named_model("gla"), _fla_reference, decay="g")
 
 
 def _delta_rule(name: str, draw: Draw, g: Tensor) -> Operator:
@@ -217,7 +215,7 @@ def _delta_rule(name: str, draw: Draw, g: Tensor) -> Operator:
     q, k = draw.tokens(1, draw.size), draw.tokens(1, draw.size)
     tokens = {"q": q, "k": k, "v": draw.tokens(), "g": g, "beta": beta}
     call, step = _named_model(name, use_qk_l2norm_in_kernel=True)
-    return Operator(tokens, {}, call, step, _fla_reference, decay="g", shared=("q", "k"))
+    return Operator(tokens, {}, call, step, _fla_reference, decay="g")
 
 
 def gated_delta_rule(draw: Draw) -> Operator:

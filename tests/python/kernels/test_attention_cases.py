@@ -79,7 +79,7 @@ def with_small_features(which, size, device):
 
 
 @pytest.mark.parametrize("which", ["queries", "keys", "both", "around the limit", "crossed"])
-@pytest.mark.parametrize("size", [16, 72, 20])  # both widths of the fused kernels, and the staged
+@pytest.mark.parametrize("size", [16, 72, 20])  # both widths of the fused kernels, and the gated
 @both_forms
 def test_float16_keeps_small_elu_features(device, which, size, is_causal):
     mask = random_mask((1, 150), 0.2, device)

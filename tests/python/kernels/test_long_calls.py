@@ -1,7 +1,7 @@
-"""The states that a long gated call carries from each of its parts to the next.
+"""The states that a long gated call carries from each of its segments to the next.
 
-A GPU runs these calls in slabs, and the CPU in segments. The decays are so weak that the first
-token still counts at the last, so any carry that is lost, forward or backward, breaks the bounds.
+The decays are so weak that the first token still counts at the last, so any carry that is lost,
+forward or backward, breaks the bounds.
 """
 
 import pytest
@@ -9,7 +9,6 @@ import torch
 from contract import BF16, F16
 
 from linattn.check import _operators as operators
-from linattn.check._cases import in_parts
 from linattn.check._measure import Case, measure
 
 
@@ -19,7 +18,7 @@ def decay_per_token(draw):
 
 
 CASES = [
-    Case(operator, dtype, size, length=1100, heads=1, batch=1, variant=in_parts)
+    Case(operator, dtype, size, length=1100, heads=1, batch=1)
     for operator, dtype, size in [
         (decay_per_token, BF16, 128),
         (operators.attention_with_token_decay, BF16, 64),
@@ -35,7 +34,7 @@ CASES = [
 
 @pytest.mark.beyond_emulation
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_carries_between_the_parts_of_a_long_call(device, threads, case):
+def test_carries_between_the_segments_of_a_long_call(device, threads, case):
     threads(4)
     phases = measure(case, torch.device(device))
     assert [(x.name, error) for x in phases for error in x.errors if not error.passes] == []

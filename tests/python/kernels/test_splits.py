@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from contract import BOUNDS, F32, F64, assert_within, gates, short, thread_counts, tokens
+from contract import (
+    BF16,
+    BOUNDS,
+    F32,
+    F64,
+    assert_within,
+    gates,
+    random_state,
+    short,
+    single_and_half,
+    thread_counts,
+    tokens,
+)
 from descriptions import ATTENTION, GATED_SCAN, RWKV7, SELECTIVE_SCAN
 from descriptions.arguments import attention_call, for_reference, without
 from descriptions.attention import check
@@ -36,7 +48,7 @@ def expanding(case, device, dtype):
 
 
 @thread_counts(4, 1, 6)
-@pytest.mark.parametrize("dtype", [F32, F64], ids=short)
+@pytest.mark.parametrize("dtype", [F32, F64, BF16], ids=short)
 @pytest.mark.parametrize(
     "case",
     [
@@ -63,18 +75,19 @@ def test_transitions_that_expand_leave_a_state_of_zero(device, threads, count, d
 
 
 @thread_counts(6, 1)
-def test_a_state_that_expanding_keys_agree_with_stays(device, threads, count):
+@single_and_half
+def test_a_state_that_expanding_keys_agree_with_stays(device, threads, count, dtype):
     """Each key already reads its value, so it writes nothing. From a state of 0 it would."""
-    query = torch.randn(1, 1, LENGTH, SIZE, device=device)
+    query = torch.randn(1, 1, LENGTH, SIZE, device=device).to(dtype)
     held = torch.randint(-4, 5, (1, 1, SIZE, SIZE), device=device).float()
     key = 2 * torch.eye(SIZE, device=device).repeat(LENGTH // SIZE, 1).expand_as(query)
     state = ATTENTION.library.State(held, held[..., 0, :0])
     options = {"feature_map": "identity", "normalize": False, "scale": 1.0}
-    inputs = attention_call((query, key, key @ held), state, **options)
+    inputs = attention_call((query, key.to(dtype), (key @ held).to(dtype)), state, **options)
     threads(count)
     out, final = ATTENTION.call(inputs | {"beta": torch.full_like(query[..., 0], 16.1)})
     assert torch.equal(final.kv, held)
-    assert_within(out, query.double() @ held.double(), BOUNDS[F32])
+    assert_within(out, query.double() @ held.double(), BOUNDS[dtype])
 
 
 @thread_counts(5, 1)
@@ -86,11 +99,33 @@ def test_a_large_state_outlasts_a_decay_that_underflows(device, threads, count):
     threads(count)
     assert_within(GATED_SCAN.call(inputs)[1], torch.full((1, 3), 1e30 * torch.e**-96), 1e-5)
 
-    inputs = ATTENTION.draw(device, (1, LENGTH), heads=1, key_dim=SIZE, rule="token")
+
+@thread_counts(5, 1)
+@single_and_half
+def test_so_does_a_large_state_of_attention(device, threads, count, dtype):
+    inputs = ATTENTION.draw(device, (1, LENGTH), dtype, heads=1, key_dim=SIZE, rule="token")
+    if dtype == BF16:  # a GPU splits no normalised call with a decay in half precision
+        state = inputs["state"]
+        inputs |= {"normalize": False, "state": state._replace(z=state.z[..., :0])}
     inputs["value"].zero_(), inputs["log_decay"].zero_(), inputs["state"].kv.fill_(1e30)
     inputs["log_decay"][..., 800:896] = -1
+    threads(count)
     final = ATTENTION.call(inputs)[1].kv
-    assert_within(final, torch.full_like(final, 1e30 * torch.e**-96), 1e-5)
+    assert_within(final, torch.full_like(final, 1e30 * torch.e**-96), BOUNDS[dtype])
+
+
+@thread_counts(4)
+@pytest.mark.parametrize("strength", [1e-3, 2.0], ids=["lasting", "forgetting"])
+@pytest.mark.parametrize("offsets", [None, [0, 256, 256, 2030]], ids=["dense", "packed"])
+def test_a_long_head_in_half_precision(device, threads, count, strength, offsets):
+    """Long enough for a GPU's own plan to split it. tests/emulator cuts the other rules."""
+    inputs = tokens((1, 1, 2048 if offsets else 1100, 16), device, BF16)
+    options = gates("delta+token", inputs, strength=strength)
+    options["beta"] *= 0.02  # or the writes alone would erase the first segment before the last
+    if offsets:
+        options["cu_seqlens"] = torch.tensor(offsets, device=device)
+    threads(count)
+    check(inputs, random_state(*inputs[1:], rows=3 if offsets else 1, normalize=False), **options)
 
 
 @thread_counts(6, 1, 2)
