@@ -8,36 +8,53 @@
 #include "half.h"
 
 namespace linattn::test {
+
+void expect_within_bounds(const Case& of, const Inputs& inputs, const Results& actual, bool steps) {
+  SCOPED_TRACE(testing::Message() << "dtype " << int(of.dtype) << ", feature map "
+                                  << int(of.feature_map) << ", causal " << of.causal << ", T "
+                                  << of.length << ", K " << of.key_dim << ", V " << of.value_dim
+                                  << ", decay " << int(of.decay) << ", delta " << of.delta
+                                  << ", low rank " << of.low_rank << ", state space "
+                                  << of.state_space << ", skip " << int(of.skip) << ", gated "
+                                  << of.gated << (steps ? ", stepwise" : ""));
+  Results expected = run_reference(of, inputs);
+  for (const auto summed : {&Results::grad_query, &Results::grad_key})
+    expected.*summed = sum_heads(expected.*summed, (actual.*summed).shape()[1]);
+  const double bound = bound_of(of.dtype);
+  const auto expect_within = [&](const char* name, Array Results::* result) {
+    EXPECT_LE(distance(actual.*result, expected.*result), bound * norm_of(expected.*result))
+        << name;
+  };
+  expect_within("out", &Results::out);
+  expect_within("kv", &Results::kv);
+  expect_within("z", &Results::z);
+  if (steps) return;
+  if (of.normalize && of.key_dim == 1) {  // the query cancels out of the quotient
+    EXPECT_LE(distance(actual.grad_query, expected.grad_query),
+              bound * norm_of(expected.grad_value));
+  } else {
+    expect_within("grad_query", &Results::grad_query);
+  }
+  expect_within("grad_key", &Results::grad_key);
+  expect_within("grad_value", &Results::grad_value);
+  expect_within("grad_kv", &Results::grad_kv);
+  expect_within("grad_z", &Results::grad_z);
+  expect_within("grad_log_decay", &Results::grad_log_decay);
+  expect_within("grad_beta", &Results::grad_beta);
+  expect_within("grad_a", &Results::grad_a);
+  expect_within("grad_b", &Results::grad_b);
+  expect_within("grad_dt", &Results::grad_dt);
+  expect_within("grad_rate", &Results::grad_rate);
+  expect_within("grad_skip", &Results::grad_skip);
+  expect_within("grad_gate", &Results::grad_gate);
+}
+
 namespace {
 
 using enum DType;
 using enum FeatureMap;
 
 constexpr std::array kDTypes{kFloat32, kFloat64, kBFloat16, kFloat16};
-
-Case with_low_rank(Case of) {
-  of.low_rank = true;
-  of.decay = Decay::kPerChannel;
-  of.feature_map = kIdentity;
-  of.normalize = false;
-  of.query_sharing = of.key_sharing = of.value_sharing = 1;
-  return of;
-}
-
-// The case under each update rule but the plain one.
-std::vector<Case> with_gates(Case of) {
-  std::vector<Case> cases{with_low_rank(of)};
-  for (const bool delta : {false, true}) {
-    for (const Decay decay : {Decay::kNone, Decay::kPerToken, Decay::kPerChannel}) {
-      of.decay = decay;
-      of.delta = delta;
-      if (delta) of.feature_map = kL2Norm;
-      if (delta) of.normalize = false;
-      if (delta || decay != Decay::kNone) cases.push_back(of);
-    }
-  }
-  return cases;
-}
 
 class Contract : public testing::TestWithParam<Backend> {
  protected:
@@ -66,44 +83,8 @@ class Contract : public testing::TestWithParam<Backend> {
 
  private:
   static void compare(const Case& of, bool steps) {
-    SCOPED_TRACE(testing::Message()
-                 << "dtype " << int(of.dtype) << ", feature map " << int(of.feature_map)
-                 << ", causal " << of.causal << ", T " << of.length << ", K " << of.key_dim
-                 << ", V " << of.value_dim << ", decay " << int(of.decay) << ", delta " << of.delta
-                 << ", low rank " << of.low_rank << ", state space " << of.state_space << ", skip "
-                 << int(of.skip) << ", gated " << of.gated << (steps ? ", stepwise" : ""));
     Inputs inputs(of);
-    const Results actual = (steps ? run_steps : run)(GetParam(), of, inputs);
-    Results expected = run_reference(of, inputs);
-    for (const auto summed : {&Results::grad_query, &Results::grad_key})
-      expected.*summed = sum_heads(expected.*summed, (actual.*summed).shape()[1]);
-    const double bound = bound_of(of.dtype);
-    const auto expect_within = [&](const char* name, Array Results::* result) {
-      EXPECT_LE(distance(actual.*result, expected.*result), bound * norm_of(expected.*result))
-          << name;
-    };
-    expect_within("out", &Results::out);
-    expect_within("kv", &Results::kv);
-    expect_within("z", &Results::z);
-    if (steps) return;
-    if (of.normalize && of.key_dim == 1) {  // the query cancels out of the quotient
-      EXPECT_LE(distance(actual.grad_query, expected.grad_query),
-                bound * norm_of(expected.grad_value));
-    } else {
-      expect_within("grad_query", &Results::grad_query);
-    }
-    expect_within("grad_key", &Results::grad_key);
-    expect_within("grad_value", &Results::grad_value);
-    expect_within("grad_kv", &Results::grad_kv);
-    expect_within("grad_z", &Results::grad_z);
-    expect_within("grad_log_decay", &Results::grad_log_decay);
-    expect_within("grad_beta", &Results::grad_beta);
-    expect_within("grad_a", &Results::grad_a);
-    expect_within("grad_b", &Results::grad_b);
-    expect_within("grad_dt", &Results::grad_dt);
-    expect_within("grad_rate", &Results::grad_rate);
-    expect_within("grad_skip", &Results::grad_skip);
-    expect_within("grad_gate", &Results::grad_gate);
+    expect_within_bounds(of, inputs, (steps ? run_steps : run)(GetParam(), of, inputs), steps);
   }
 };
 

@@ -62,6 +62,30 @@ inline Case with_state_space(Case of) {
   return of;
 }
 
+inline Case with_low_rank(Case of) {
+  of.low_rank = true;
+  of.decay = Decay::kPerChannel;
+  of.feature_map = FeatureMap::kIdentity;
+  of.normalize = false;
+  of.query_sharing = of.key_sharing = of.value_sharing = 1;
+  return of;
+}
+
+// The case under each update rule but the plain one.
+inline std::vector<Case> with_gates(Case of) {
+  std::vector<Case> cases{with_low_rank(of)};
+  for (const bool delta : {false, true}) {
+    for (const Decay decay : {Decay::kNone, Decay::kPerToken, Decay::kPerChannel}) {
+      of.decay = decay;
+      of.delta = delta;
+      if (delta) of.feature_map = FeatureMap::kL2Norm;
+      if (delta) of.normalize = false;
+      if (delta || decay != Decay::kNone) cases.push_back(of);
+    }
+  }
+  return cases;
+}
+
 struct Inputs {
   explicit Inputs(const Case& of);
 

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "contract.h"
 #include "cuda/attention/backend.h"
 #include "cuda/attention/gated/saved.h"
 #include "cuda/attention/general/placement.h"
@@ -14,7 +13,7 @@
 #include "cuda/indices/backend.h"
 #include "cuda/scan/backend.h"
 #include "cuda/window/backend.h"
-#include "emulator.h"
+#include "emulated.h"
 
 namespace linattn::test {
 namespace {
@@ -27,58 +26,6 @@ std::int64_t saved_bytes(const Problem& problem) {
   return gated::saved_bytes<std::int64_t>(problem, std::max<std::int64_t>(problem.key_length, 1),
                                           problem.offsets ? problem.sequences : 1,
                                           bool(problem.initial.kv));
-}
-
-Backend emulated(const char* name, Settings card) {
-  const auto attend = [=](const Problem& problem) {
-    emulator::settings = card;
-    std::vector<std::byte> workspace(cuda::attention::workspace_bytes(problem), std::byte{0xff});
-    cuda::attention::attend(problem, workspace.data(), nullptr);
-  };
-  const auto step = [=](const Problem& problem) {
-    emulator::settings = card;
-    cuda::attention::step(problem, nullptr);
-  };
-  const auto skip_shares = [=](const Problem& problem) {
-    emulator::settings = card;
-    return cuda::attention::skip_shares(problem);
-  };
-  const auto convolve = [=](const conv::Problem& problem) {
-    emulator::settings = card;
-    cuda::conv::convolve(problem, nullptr);
-  };
-  const auto share_count = [=](const conv::Problem& problem) {
-    emulator::settings = card;
-    return cuda::conv::share_count(problem);
-  };
-  const auto plan_scan = [=](const scan::Problem& problem) {
-    emulator::settings = card;
-    return cuda::scan::plan_for(problem);
-  };
-  const auto run_scan = [=](const scan::Problem& problem, const scan::Plan& plan) {
-    emulator::settings = card;
-    cuda::scan::run(problem, plan, nullptr);
-  };
-  const auto window_pass = [=](const window::Problem& problem, window::Pass pass) {
-    emulator::settings = card;
-    cuda::window::run(problem, pass, nullptr);
-  };
-  const auto window_gather = [=](const window::Gather& gather) {
-    emulator::settings = card;
-    cuda::window::run(gather, nullptr);
-  };
-  const auto summed_heads = [=](const Problem& problem) {
-    emulator::settings = card;
-    return cuda::attention::summed_heads(problem);
-  };
-  return {name,      attend,   step,        skip_shares,   convolve,    share_count,
-          plan_scan, run_scan, window_pass, window_gather, saved_bytes, summed_heads};
-}
-
-// Its forward calls save nothing, so its backward calls sweep forward again.
-Backend recomputing(Backend backend) {
-  backend.saved_bytes = nullptr;
-  return backend;
 }
 
 // Gives attention its offsets as an operator does. Wrong ones would make blocks share tokens.
@@ -370,6 +317,57 @@ TEST(Launch, TheConvolutionOfAModelTakesPacks) {
 }
 
 }  // namespace
+
+Backend emulated(const char* name, Settings card) {
+  const auto attend = [=](const Problem& problem) {
+    emulator::settings = card;
+    std::vector<std::byte> workspace(cuda::attention::workspace_bytes(problem), std::byte{0xff});
+    cuda::attention::attend(problem, workspace.data(), nullptr);
+  };
+  const auto step = [=](const Problem& problem) {
+    emulator::settings = card;
+    cuda::attention::step(problem, nullptr);
+  };
+  const auto skip_shares = [=](const Problem& problem) {
+    emulator::settings = card;
+    return cuda::attention::skip_shares(problem);
+  };
+  const auto convolve = [=](const conv::Problem& problem) {
+    emulator::settings = card;
+    cuda::conv::convolve(problem, nullptr);
+  };
+  const auto share_count = [=](const conv::Problem& problem) {
+    emulator::settings = card;
+    return cuda::conv::share_count(problem);
+  };
+  const auto plan_scan = [=](const scan::Problem& problem) {
+    emulator::settings = card;
+    return cuda::scan::plan_for(problem);
+  };
+  const auto run_scan = [=](const scan::Problem& problem, const scan::Plan& plan) {
+    emulator::settings = card;
+    cuda::scan::run(problem, plan, nullptr);
+  };
+  const auto window_pass = [=](const window::Problem& problem, window::Pass pass) {
+    emulator::settings = card;
+    cuda::window::run(problem, pass, nullptr);
+  };
+  const auto window_gather = [=](const window::Gather& gather) {
+    emulator::settings = card;
+    cuda::window::run(gather, nullptr);
+  };
+  const auto summed_heads = [=](const Problem& problem) {
+    emulator::settings = card;
+    return cuda::attention::summed_heads(problem);
+  };
+  return {name,      attend,   step,        skip_shares,   convolve,    share_count,
+          plan_scan, run_scan, window_pass, window_gather, saved_bytes, summed_heads};
+}
+
+Backend recomputing(Backend backend) {
+  backend.saved_bytes = nullptr;
+  return backend;
+}
 
 std::vector<Backend> backends() {
   constexpr Settings kSmall{
