@@ -85,7 +85,7 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   static constexpr bool kForward = kSweep == Sweep::kForward;
   using Cursor = ChunkCursor<V, kSweep>;
-  static constexpr int kGateWarp = 2;
+  static constexpr int kGateWarp = V::kErases ? 2 : 1;
 
   // Each thread copies the same 16 bytes of every kRowsAtOnce-th row.
   static constexpr int kVectors = 2 * kKeyTiles;
@@ -188,26 +188,27 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     Memory& memory = Memory::get();
     RawMatrices<V>& to = memory.matrices[turn % 2];
     RawPreparation<V, kSweep> chunk(problem_, memory.ring[turn % 4], memory.gates[turn % 2], to);
-    if (role_ < V::kTiles) {
-      std::uint8_t* const flag =
-          role_ == 0 && flags != nullptr ? flags + offset / V::kSpan : nullptr;
-      if (!kForward && flag != nullptr) has_remainders_ = *flag == 1;
-      const Floats products = chunk.prepare_keys(role_, memory.scratch[role_]);
-      if (role_ != 0) return;
-      chunk.prepare_writes();
-      // A span's first tile decides, since its checkpoint is saved before the rest is seen.
-      if (kForward && flag != nullptr && offset % V::kSpan == 0) {
-        has_remainders_ = are_collinear(products);
-        if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
+    if constexpr (V::kErases) {
+      if (role_ < V::kTiles) {
+        std::uint8_t* const flag =
+            role_ == 0 && flags != nullptr ? flags + offset / V::kSpan : nullptr;
+        if (!kForward && flag != nullptr) has_remainders_ = *flag == 1;
+        const Floats products = chunk.prepare_keys(role_, memory.scratch[role_]);
+        // A span's first tile decides, since its checkpoint is saved before the rest is seen.
+        if (kForward && flag != nullptr && offset % V::kSpan == 0) {
+          has_remainders_ = are_collinear(products);
+          if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
+        }
       }
-      if (lane() != 0) return;
-      to.live_keys = live_keys;
-      to.has_remainders = has_remainders_;
-    } else if (role_ == 2) {
-      if (has_queries_) chunk.template prepare_queries<0>();
-    } else if constexpr (V::kTiles == 2) {
-      if (has_queries_) chunk.template prepare_queries<1>();
+      if (has_queries_ && role_ == 2) chunk.template prepare_scores<1>(0, 0);
+      if (has_queries_ && role_ == 3 && V::kTiles == 2)
+        chunk.template prepare_scores<V::kTiles>(V::kTiles - 1, 0);
+    } else {
+      if (role_ < V::kTiles) chunk.prepare_keys(role_, memory.scratch[role_]);
+      if (has_queries_ && (role_ == 0 || (role_ >= 2 && V::kTiles == 2)))
+        chunk.template prepare_scores<1>(role_ / 2, role_ % 2);
     }
+    if (role_ == (V::kErases ? 0 : 1)) chunk.prepare_writes(live_keys, has_remainders_);
   }
 
   // Saved::has_remainders from the piece's first span on, or null if the launch has none.

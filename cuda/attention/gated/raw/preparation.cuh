@@ -3,10 +3,13 @@
 // Only the norms of rows occur, and they are the diagonals of products that the same warp forms. So
 // the four warps exchange nothing:
 //
-//   warp 0   the keys of tile 0: their scalars and their rows of L; and the whole chunk's scalars
-//   warp 1   the keys of tile 1
-//   warp 2   the queries of tile 0: their scalars and their rows of P; and the gates (pipeline.cuh)
-//   warp 3   the queries of tile 1
+//            delta rule                        additive rule
+//   warp 0   keys 0, and the chunk's decay     keys 0, and P(0, 0)
+//   warp 1   keys 1                            keys 1, the chunk's decay, and the gates
+//   warp 2   P(0, 0), and the gates            P(1, 0)
+//   warp 3   P(1, 0) and P(1, 1)               P(1, 1)
+//
+// The numbers are tiles of tokens. The gates are those of the next chunk; see pipeline.cuh.
 #pragma once
 
 #include "cuda/attention/gated/sweep/handover.cuh"
@@ -47,16 +50,22 @@ class RawPreparation {
         to_(to),
         has_norms_(problem.feature_map == FeatureMap::kL2Norm) {}
 
-  // The chunk's decay, and each token's until the chunk's end.
-  LINATTN_DEVICE void prepare_writes() {
+  // What belongs to the whole chunk, and each token's decay until its end.
+  LINATTN_DEVICE void prepare_writes(std::uint32_t live_keys, bool has_remainders) {
     const float total = gates_.log2_decays[V::kChunk - 1];
-    if (lane() == 0) to_.decay = chunk_decay(total);
+    const float decay = chunk_decay(total);
+    if (lane() == 0) {
+      to_.decay = decay;
+      to_.live_keys = live_keys;
+      to_.has_remainders = has_remainders;
+    }
     if (lane() >= V::kChunk) return;
     to_.key_writes[lane()] =
         ptx::exp2(total - gates_.log2_decays[lane()]) * (kForward ? gates_.betas[lane()] : 1);
   }
 
-  // The scalars of tile i's keys, and their rows of kSolver. Returns their products with each other.
+  // The scalars of tile i's keys, and their rows of kSolver. Returns their products with each
+  // other.
   LINATTN_DEVICE Floats prepare_keys(int i, InversionScratch& scratch) {
     Floats own = {};
     Floats earlier = {};
@@ -82,27 +91,29 @@ class RawPreparation {
     return own;
   }
 
-  // The scalars of tile kI's queries, and their rows of P.
-  template <int kI>
-  LINATTN_DEVICE void prepare_queries() {
-    Floats scores[kI + 1] = {};
+  // kCount tiles of P from (i, first) on, and with the diagonal's the scalars of tile i's queries.
+  template <int kCount>
+  LINATTN_DEVICE void prepare_scores(int i, int first) {
+    Floats scores[kCount] = {};
     Floats own = {};
     const auto multiply = [&](bool with_own) {
       for_each_channel_tile([&](int c) {
-        const Half queries = tokens_.queries.tile(kI, c, Side::kLeft);
+        const Half queries = tokens_.queries.tile(i, c, Side::kLeft);
 #pragma unroll
-        for (int j = 0; j <= kI; ++j)
-          add_product(scores[j], queries, tokens_.keys.tile(j, c, Side::kRight));
+        for (int n = 0; n < kCount; ++n)
+          add_product(scores[n], queries, tokens_.keys.tile(first + n, c, Side::kRight));
         if (with_own) add_product(own, queries, queries);
       });
     };
     V::kErases || has_norms_ ? multiply(true) : multiply(false);
     const RowValues factors =
         RowValues::all(static_cast<float>(problem_.scale)) * inverse_norms(own);
-    to_.query_reads.store(kI, factors * since_start(kI));
+    if (first + kCount > i) to_.query_reads.store(i, factors * since_start(i));
 #pragma unroll
-    for (int j = 0; j <= kI; ++j)
-      to_.triangles[kScores][pair_index(kI, j)].store(weigh(scores[j], factors, kI, j, 1));
+    for (int n = 0; n < kCount; ++n) {
+      to_.triangles[kScores][pair_index(i, first + n)].store(
+          weigh(scores[n], factors, i, first + n, 1));
+    }
   }
 
  private:
@@ -139,7 +150,7 @@ class RawPreparation {
     if (kForward) weighed = times(weighed, gates_.betas.columns(j));
     return Floats::of([&](int e) {
       const float decayed = weighed[e] * ptx::exp2(reader_logs[e] - writer_logs[e]);
-      const bool is_later = i == j && column_of(e) >= row_of(e) + gap;
+      const bool is_later = column_of(e) - row_of(e) >= (i - j) * kTile + gap;
       return is_later | (has_norms_ & has_overflowed(products[e])) ? 0 : decayed;
     });
   }
