@@ -135,6 +135,14 @@ struct Terms {
     }
     return split;
   }
+
+  template <int kFewer>
+  LINATTN_DEVICE Terms<Operand, kFewer> leading() const {
+    Terms<Operand, kFewer> first;
+#pragma unroll
+    for (int term = 0; term < kFewer; ++term) first.terms[term] = terms[term];
+    return first;
+  }
 };
 
 template <class Operand, int kCount>

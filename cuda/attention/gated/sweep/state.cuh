@@ -2,6 +2,8 @@
 // are transposed: their rows are values, and their columns are key channels.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/attention/gated/sweep/strip.cuh"
 
 namespace linattn::cuda::attention::gated {
@@ -56,6 +58,9 @@ LINATTN_DEVICE Through<kFeature, kTerms, Tokens> through(Tokens& tokens) {
   return {tokens};
 }
 
+template <int... kCounts>
+inline constexpr int kMost = std::max({kCounts...});
+
 template <class V>
 class StateColumns {
   static constexpr bool kInFloat16 = V::kRaw && V::kDType == DType::kFloat16;
@@ -76,9 +81,9 @@ class StateColumns {
     ranges.settle();
     ((reads.tokens = {}), ...);
     for_each_key_tile([&](int c) {
-      const Floats state = times(tiles[c], ranges.into);
+      const auto state = split<kMost<Reads::kTerms...>>(times(tiles[c], ranges.into));
       V::for_each_tile([&](int i) {
-        (add_product(reads.tokens[i], Terms<Term, Reads::kTerms>::from(state),
+        (add_product(reads.tokens[i], state.template leading<Reads::kTerms>(),
                      chunk.template tile<Reads::kFeature>(c, i)),
          ...);
       });
@@ -95,12 +100,13 @@ class StateColumns {
     add_writes(chunk, ranges.back, Operands<Writes>(writes.tokens * ranges.into)...);
   }
 
-  // Calls visit(c) for the tiles of K padded to a multiple of 64.
+  // Calls visit(c) for the tiles of K padded to a multiple of 64. Without these branches in a wide
+  // head, the compiler loads too many operands at once, and spills registers.
   template <class Visit>
   LINATTN_DEVICE void for_each_key_tile(Visit visit) const {
 #pragma unroll
     for (int c = 0; c < V::kKeyTiles; ++c) {
-      if (c == 12 && key_dim_ <= 12 * kTile) break;
+      if (V::kKeyTiles > 8 && c >= 8 && c % 4 == 0 && key_dim_ <= c * kTile) break;
       visit(c);
     }
   }
@@ -108,6 +114,15 @@ class StateColumns {
   Floats tiles[V::kKeyTiles] = {};
 
  private:
+  template <int kTerms>
+  LINATTN_DEVICE static Terms<Term, kTerms> split(const Floats& x) {
+    if constexpr (kInFloat16) {
+      return Terms<Term, kTerms>::from(x);
+    } else {
+      return split_by_product<kTerms, Side::kLeft>(x);
+    }
+  }
+
   template <class Write>
   struct Operands {
     LINATTN_DEVICE explicit Operands(const Strip<V::kTiles>& strip) {
