@@ -88,10 +88,12 @@ class HalfChunk {
   }
 
   LINATTN_DEVICE void store(int tokens, int channels, const Halves<kDType>& tile) {
+    const int first = (offset(row_of(0), 0) + lane() % 4 * 4) ^ channels % 4 * 2 * kVectorBytes;
 #pragma unroll
-    for (int n = 0; n < 4; ++n)
-      vector(tokens * kTile + row_of(2 * n), 2 * channels + n / 2).pairs[lane() % 4] =
-          tile.pairs[n];
+    for (int n = 0; n < 4; ++n) {
+      std::byte* to = at(tokens, channels / 4, first ^ n / 2 * kVectorBytes);
+      *reinterpret_cast<std::uint32_t*>(to + n % 2 * 8 * kRowBytes) = tile.pairs[n];
+    }
   }
 
   // Rows are channels and columns are tokens.

@@ -64,6 +64,8 @@ struct Saved {
   // A byte for each slot, which is 1 if the span has remainders. Both sweeps share the forward
   // one's. If it is absent, all spans have every term that is there.
   Rows has_remainders;
+  // For each token 1 / |q| and 1 / |k| in float32: in reverse, with raw operands under "l2norm".
+  Rows norms;
 };
 
 // What a Saved holds.
@@ -73,6 +75,7 @@ struct SavedTerms {
   int first_values = 0;  // 1 if the first term lies in dv's place
   bool has_z = false;
   bool has_flags = false;
+  bool has_norms = false;
 };
 
 // Calls visit(part, rows, bytes in a row) for each part of one head's Saved. `part` maps a Saved to
@@ -94,6 +97,8 @@ void for_each_part(const SavedTerms& terms, int span, int key_dim, int value_dim
     const Int slots = (sequences + length / span + 127) / 128 * 128;
     visit([](Saved& of) -> Rows& { return of.has_remainders; }, slots, 1);
   }
+  if (terms.has_norms)
+    visit([](Saved& of) -> Rows& { return of.norms; }, (length + 15) / 16 * 16, 8);
 }
 
 // What a sweep of this call saves. Like format_of(), it reads no length.
@@ -110,7 +115,8 @@ inline SavedTerms saved_terms(const Problem& problem, Sweep sweep) {
           .values = has_values ? values : 0,
           .first_values = has_values && fits_dv ? 1 : 0,
           .has_z = format.kind == Kind::kQuotient,
-          .has_flags = remainders && format.is_raw() && forward};
+          .has_flags = remainders && format.is_raw() && forward,
+          .has_norms = !forward && format.is_raw() && problem.feature_map == FeatureMap::kL2Norm};
 }
 
 // Whether a forward call can fill Problem::saved. The others' backward passes sweep forward again.

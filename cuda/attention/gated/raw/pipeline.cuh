@@ -102,6 +102,10 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     const std::byte* const queries = first_vector(problem_.query, piece);
     const std::byte* const keys = first_vector(problem_.key, piece);
     std::uint8_t* const flags = remainder_flags(piece);
+    if (!kForward && work_.reverse.norms && task_.first_tile == 0) {
+      norms_ = {own_row<float>(work_.reverse.norms, piece.batch, task_.head, piece.tokens.begin),
+                static_cast<int>(piece.tokens.size())};
+    }
     const auto token = [&](Cursor chunk) { return piece.tokens.begin + chunk.offset + lane(); };
     const auto ignores = [&](Cursor chunk) {
       return lane() >= chunk.tokens() || problem_.mask.ignores(piece.batch, token(chunk));
@@ -187,7 +191,8 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
                                     unsigned turn) {
     Memory& memory = Memory::get();
     RawMatrices<V>& to = memory.matrices[turn % 2];
-    RawPreparation<V, kSweep> chunk(problem_, memory.ring[turn % 4], memory.gates[turn % 2], to);
+    RawPreparation<V, kSweep> chunk(problem_, memory.ring[turn % 4], memory.gates[turn % 2], to,
+                                    norms_.from(static_cast<int>(offset)));
     if constexpr (V::kErases) {
       if (role_ < V::kTiles) {
         std::uint8_t* const flag =
@@ -226,6 +231,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   const bool has_queries_ = task_.has_queries;
   unsigned turn_ = 0;  // of the piece's first chunk
   bool has_remainders_ = false;
+  NormRows norms_;
 };
 
 }  // namespace linattn::cuda::attention::gated

@@ -36,6 +36,21 @@ struct RawMatrices : Matrices<V> {
   float decay;  // of the whole chunk
 };
 
+// Some tokens' rows of Saved::norms. There are none unless this block saves them.
+struct NormRows {
+  float* first = nullptr;
+  int tokens = 0;
+
+  LINATTN_DEVICE NormRows from(int offset) const { return {first + 2 * offset, tokens - offset}; }
+
+  // `which` is 0 for queries and 1 for keys.
+  LINATTN_DEVICE void store(int which, int tile, const RowValues& norms) const {
+    const int row = tile * kTile + row_of(2 * (lane() % 2));
+    const float norm = lane() % 2 == 0 ? norms.x[0] : norms.x[1];
+    if (lane() % 4 < 2 && row < tokens) first[2 * row + which] = norm;
+  }
+};
+
 template <class V, Sweep kSweep>
 class RawPreparation {
   static constexpr bool kForward = kSweep == Sweep::kForward;
@@ -43,11 +58,12 @@ class RawPreparation {
 
  public:
   LINATTN_DEVICE RawPreparation(const Problem& problem, RawTokens<V>& tokens, ChunkGates<V>& gates,
-                                RawMatrices<V>& to)
+                                RawMatrices<V>& to, const NormRows& saved_norms)
       : problem_(problem),
         tokens_(tokens),
         gates_(gates),
         to_(to),
+        saved_norms_(saved_norms),
         has_norms_(problem.feature_map == FeatureMap::kL2Norm) {}
 
   // What belongs to the whole chunk, and each token's decay until its end.
@@ -79,6 +95,7 @@ class RawPreparation {
     const bool has_earlier = V::kErases && V::kTiles == 2 && i == 1;
     if (V::kErases || has_norms_) has_earlier ? multiply(true) : multiply(false);
     const RowValues norms = inverse_norms(own);
+    if (!kForward) saved_norms_.store(1, i, norms);
     to_.value_scales.store(i, with_reverse_betas(i, norms));
     if constexpr (V::kErases) {
       const RowValues factors = with_reverse_betas(i, norms * norms);
@@ -106,8 +123,9 @@ class RawPreparation {
       });
     };
     V::kErases || has_norms_ ? multiply(true) : multiply(false);
-    const RowValues factors =
-        RowValues::all(static_cast<float>(problem_.scale)) * inverse_norms(own);
+    const RowValues norms = inverse_norms(own);
+    const RowValues factors = RowValues::all(static_cast<float>(problem_.scale)) * norms;
+    if (!kForward && first + kCount > i) saved_norms_.store(0, i, norms);
     if (first + kCount > i) to_.query_reads.store(i, factors * since_start(i));
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
@@ -159,6 +177,7 @@ class RawPreparation {
   RawTokens<V>& tokens_;
   ChunkGates<V>& gates_;
   RawMatrices<V>& to_;
+  const NormRows saved_norms_;
   const bool has_norms_;
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/attention/gated/raw/gradients/products.cuh"
-#include "cuda/attention/gated/token_gates.cuh"
 
 namespace linattn::cuda::attention::gated::raw {
 
@@ -13,56 +12,35 @@ class FeatureGrads {
  public:
   typename V::Tiles grads[2] = {};  // of q and of k
 
-  // Adds what a head's states give, and returns the terms of its gates' gradients in `memory`.
+  // Adds what a head's states give, finds its dP and dA, and publishes its GateShares.
   LINATTN_DEVICE void add_head(const ValueProducts<V>& products, const HeadGates& gates,
                                float scale, bool has_decay_grads, bool is_first) {
     Terms terms;
 #pragma unroll
     for (int a = 0; a < 2; ++a) add_states(products, a, Readers(gates, scale, a), gates, terms);
-    if (V::kErases || is_first) start_pairs(has_decay_grads);
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
+      if (V::kErases || is_first) start_pairs(a, has_decay_grads);
       if (V::has_pairs(a)) add_pairs(products, a, Readers(gates, scale, a), gates, terms);
     }
     if (has_decay_grads) publish(terms, products.states);
   }
 
-  // dq += dP K and dk += dP^T Q + dA K + dA^T K, by the whole block. The additive rule has the
-  // registers to sum dP over the heads first. The delta rule must do this for each head.
-  LINATTN_DEVICE void apply_pairs(Piece<V>& used) {
-    auto& triangles = used.triangles;
-    __syncthreads();
+  // The additive rule has the registers to sum dP over the heads first. The delta rule must call
+  // these two for each head, with a barrier between them.
+  LINATTN_DEVICE void store_pairs(Piece<V>& to) const {
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
       if (!V::has_pairs(a)) continue;
 #pragma unroll
       for (int n = 0; n < V::kTriangles; ++n)
-        triangles[n][pair_index(V::token_tile(a), V::quarter())].store(pair_grads_[n][a]);
+        to.triangles[n][pair_index(V::token_tile(a), V::quarter())].store(pair_grads_[n][a]);
     }
-    __syncthreads();
-#pragma unroll
-    for (int j = 0; j < kSpanTiles; ++j) {
-      Operands queries;
-      Operands keys;
-      load_operands(0, j, queries);
-      load_operands(1, j, keys);
-#pragma unroll
-      for (int a = 0; a < 2; ++a) {
-        const int i = V::token_tile(a);
-        if (j <= i) {
-          const int index = pair_index(i, j);
-          multiply(grads[0][a], triangles[0][index].load(Side::kLeft), keys);
-          if constexpr (V::kErases)
-            multiply(grads[1][a], triangles[1][index].load(Side::kLeft), keys);
-        }
-        if (j >= i) {
-          const int index = pair_index(j, i);
-          multiply(grads[1][a], triangles[0][index].load_transposed(Side::kLeft), queries);
-          if constexpr (V::kErases)
-            multiply(grads[1][a], triangles[1][index].load_transposed(Side::kLeft), keys);
-        }
-      }
-    }
+  }
+
+  // dq += dP K, and dk += dP^T Q + dA K + dA^T K
+  LINATTN_DEVICE void apply_pairs(const Piece<V>& from) {
+    V::half() == 0 ? apply_pairs<0>(from) : apply_pairs<1>(from);
   }
 
  private:
@@ -87,8 +65,8 @@ class FeatureGrads {
         return RowValues::load(all + V::token_tile(a) * kTile);
       };
       const RowValues betas = of(gates.betas);
-      const RowValues query_norms = of(Memory::get().norms[0]);
-      const RowValues key_norms = of(Memory::get().norms[1]);
+      const RowValues query_norms = of(Memory::get().factors[0]);
+      const RowValues key_norms = of(Memory::get().factors[1]);
       high = of(gates.high);
       low = of(gates.low);
 #pragma unroll
@@ -99,6 +77,34 @@ class FeatureGrads {
       }
     }
   };
+
+  template <int kHalf>
+  LINATTN_DEVICE void apply_pairs(const Piece<V>& from) {
+    const auto& triangles = from.triangles;
+#pragma unroll
+    for (int j = 0; j < kSpanTiles; ++j) {
+      Operands queries;
+      Operands keys;
+      if (j >= kHalf) load_operands(0, j, queries);
+      if (V::kErases || j < kSpanTiles - kHalf) load_operands(1, j, keys);
+#pragma unroll
+      for (int a = 0; a < 2; ++a) {
+        const int i = a == 0 ? kHalf : kSpanTiles - 1 - kHalf;
+        if (j <= i) {
+          const int index = pair_index(i, j);
+          multiply(grads[0][a], triangles[0][index].load(Side::kLeft), keys);
+          if constexpr (V::kErases)
+            multiply(grads[1][a], triangles[1][index].load(Side::kLeft), keys);
+        }
+        if (j >= i) {
+          const int index = pair_index(j, i);
+          multiply(grads[1][a], triangles[0][index].load_transposed(Side::kLeft), queries);
+          if constexpr (V::kErases)
+            multiply(grads[1][a], triangles[1][index].load_transposed(Side::kLeft), keys);
+        }
+      }
+    }
+  }
 
   LINATTN_DEVICE void add_states(const ValueProducts<V>& products, int a, const Readers& rows,
                                  const HeadGates& gates, Terms& terms) {
@@ -127,46 +133,38 @@ class FeatureGrads {
         grads[which][a][c] = plus(grads[which][a][c], times(factors, tiles[a][c]));
         dots.add_shares(times(features[which][c], tiles[a][c]));
       }
-      // The factor of a row whose norm has overflowed is 0, and its dot product may be infinite.
 #pragma unroll
-      for (int n = 0; n < 2; ++n) term.x[n] += factors.x[n] == 0 ? 0 : factors.x[n] * dots.x[n];
+      for (int n = 0; n < 2; ++n) term.x[n] += factors.x[n] * dots.x[n];
     };
     add(0, query_reads, products.queries, terms.reads[a]);
     if constexpr (V::kErases) add(1, key_reads, products.readers, terms.reads[a]);
     add(1, key_writes, products.writers, terms.late_writes[a]);
   }
 
-  // Clears dP and dA, and finds Q K^T and K K^T.
-  LINATTN_DEVICE void start_pairs(bool has_decay_grads) {
+  // Clears a tile of dP and dA, and finds that of Q K^T and K K^T.
+  LINATTN_DEVICE void start_pairs(int a, bool has_decay_grads) {
 #pragma unroll
-    for (int n = 0; n < 2 * V::kTriangles; ++n)
-      pair_grads_[n / 2][n % 2] = dots_[n / 2][n % 2] = {};
-    if (!has_decay_grads || !V::has_pairs(1)) return;
+    for (int n = 0; n < V::kTriangles; ++n) pair_grads_[n][a] = dots_[n][a] = {};
+    if (!has_decay_grads || !V::has_pairs(a)) return;
     auto& features = Memory::get().features;
 #pragma unroll
     for (int c = 0; c < V::kSlabTiles; ++c) {
       const auto writers = features[1].tile(V::quarter(), c, Side::kRight);
 #pragma unroll
-      for (int a = 0; a < 2; ++a) {
-        if (a == 0 && !V::has_pairs(a)) continue;
-#pragma unroll
-        for (int n = 0; n < V::kTriangles; ++n)
-          add_product(dots_[n][a], features[n].tile(V::token_tile(a), c, Side::kLeft), writers);
-      }
+      for (int n = 0; n < V::kTriangles; ++n)
+        add_product(dots_[n][a], features[n].tile(V::token_tile(a), c, Side::kLeft), writers);
     }
     // A token's pair with itself does not decay, and would drown the others in dg.
-#pragma unroll
-    for (int n = 0; n < 2 * V::kTriangles; ++n) {
-      Floats& dots = dots_[n / 2][n % 2];
-      dots = without_overflow(lower(dots, n % 2, 0));
-    }
+    dots_[0][a] = lower(dots_[0][a], a, 0);
   }
 
-  // Zeros where the writer is `gap` or more tokens after the reader.
+  // Zeros where the writer is `gap` or more tokens after the reader. `gap` is 0 or 1.
   LINATTN_DEVICE static Floats lower(const Floats& pairs, int a, int gap) {
-    const int limit = (V::token_tile(a) - V::quarter()) * kTile + gap + row_of(0) - column_of(0);
-    return Floats::of(
-        [&](int e) { return e % 2 + (e / 4 - e / 2 % 2) * 8 < limit ? pairs[e] : 0; });
+    const bool is_whole = V::token_tile(a) != V::quarter();
+    return Floats::of([&](int e) {
+      const bool is_below = e / 2 == 1 || (e / 2 != 2 && column_of(e % 2) < row_of(0) + gap);
+      return is_whole || is_below ? pairs[e] : 0;
+    });
   }
 
   LINATTN_DEVICE void add_pairs(const ValueProducts<V>& products, int a, const Readers& rows,
@@ -177,7 +175,7 @@ class FeatureGrads {
     Floats weights = Floats::of(
         [&](int e) { return ptx::exp2((rows.high[e] - high[e]) + (rows.low[e] - low[e])); });
     weights = V::kErases ? times(of(gates.betas), weights)
-                         : times(of(gates.betas), of(Memory::get().norms[1]), weights);
+                         : times(of(gates.betas), of(Memory::get().factors[1]), weights);
     const Floats scores = lower(times(products.pairs[0][a], rows.query, weights), a, 1);
     pair_grads_[0][a] = V::kErases ? scores : plus(pair_grads_[0][a], scores);
     Floats pairs = times(scores, dots_[0][a]);
@@ -197,10 +195,9 @@ class FeatureGrads {
     writes += __shfl_xor_sync(~0U, writes, 16);
     const int element = lane() / 4 % 2 + lane() / 8 * 4;
     if (lane() < 16) to.writes[V::half()][V::quarter() * kTile + column_of(element)] = writes;
-    if (V::half() != 0) return;
     const float diagonal = lane() / 4 % 2 == 0 ? states[0] + states[6] : states[1] + states[7];
     const float trace = sum_lanes(lane() % 4 == lane() / 8 ? diagonal : 0);
-    if (lane() == 0) to.states[V::quarter()] = trace;
+    if (lane() == 0) to.states[warp()] = V::half() < V::kOwnTiles ? trace : 0;
   }
 
   // The warp's channels of q or k, for one tile of tokens.
@@ -218,7 +215,7 @@ class FeatureGrads {
   }
 
   LINATTN_DEVICE static void multiply(Floats (&sums)[V::kOwnTiles],
-                                      const Split<V::kMatrixTerms>& pairs, const Operands& right) {
+                                      const Split<V::kInputTerms>& pairs, const Operands& right) {
 #pragma unroll
     for (int c = 0; c < V::kOwnTiles; ++c) add_product(sums[c], pairs, right[c]);
   }

@@ -5,60 +5,80 @@
 // gradient, and is corrected once the second slab is known.
 #pragma once
 
-#include "cuda/attention/gated/raw/gradients/memory.cuh"
+#include "cuda/attention/gated/raw/gradients/feed.cuh"
 #include "cuda/attention/gated/token_gates.cuh"
 
 namespace linattn::cuda::attention::gated::raw {
+
+// One row's factor on its way from memory, in each thread of the block's first half.
+template <class V>
+class PendingFactor {
+ public:
+  LINATTN_DEVICE PendingFactor(const GradientWork& work, const Span& span, int head) {
+    const Problem& problem = work.problem;
+    const std::int64_t token = span.tokens.begin + row();
+    if (which() >= 2 || token >= span.tokens.end) return;
+    factor_ = work.norms ? own_row<float>(work.norms, span.batch, head, token)[which()] : 1;
+    is_ignored_ = which() == 0 ? problem.has_zero_output(span.batch, token)
+                               : problem.mask.ignores(span.batch, token);
+  }
+
+  LINATTN_DEVICE void publish() const {
+    if (which() >= 2) return;
+    auto& memory = GradientMemory<V>::get();
+    const float factor = is_ignored_ ? 0 : factor_;
+    memory.factors[which()][row()] = factor;
+    const bool is_any_void = __any_sync(~0U, factor == 0) != 0;
+    if (lane() == 0) memory.has_void_rows[warp()] = is_any_void;
+  }
+
+ private:
+  LINATTN_DEVICE static int which() { return thread_index() / kSpan; }
+  LINATTN_DEVICE static int row() { return thread_index() % kSpan; }
+
+  float factor_ = 0;
+  bool is_ignored_ = false;
+};
 
 // The whole block calls each member. `which` is 0 for q and 1 for k.
 template <class V>
 class FeatureRows {
   using Memory = GradientMemory<V>;
   using Half = typename V::Half;
-  static constexpr int kVectors = V::kSlab / kPerLane / 4;  // of a slab, for each thread
+
+  // A thread has the same vector of every kRowsAtOnce-th row.
+  static constexpr int kVectors = V::kSlab / kPerLane;
+  static constexpr int kRowsAtOnce = kGradientThreads / kVectors;
 
  public:
-  LINATTN_DEVICE FeatureRows(const Problem& problem, const OwnToken& token, int slab)
-      : problem_(problem), token_(token), slab_(slab) {}
+  LINATTN_DEVICE FeatureRows(const Problem& problem, int slab) : problem_(problem), slab_(slab) {}
 
-  // Starts the copies, and for the first slab finds the norms meanwhile.
   LINATTN_DEVICE void fetch() const {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const Half* row = token_row(inputs(which));
-      for_each_vector(slab_, counts(which), [&](int, int index, int in_row, bool exists) {
-        ptx::copy_async(&own_vector(which, index), row + in_row, exists);
+      for_each_vector(inputs(which), slab_, [&](int row, const Half* from, bool exists) {
+        ptx::copy_async(&own_vector(which, row), from, exists);
       });
     }
   }
 
-  LINATTN_DEVICE void find_norms() const {
-    Memory& memory = Memory::get();
-    float squares[2] = {};
+  // Replaces the rows whose factor is 0, which may hold anything, with zeros.
+  LINATTN_DEVICE static void clear_void_rows() {
+    const Memory& memory = Memory::get();
+    const bool* any = memory.has_void_rows;
+    if ((any[0] | any[1] | any[2] | any[3]) == 0) return;
 #pragma unroll 1
-    for (int slab = 0; is_normalised() && slab * V::kSlab < problem_.key_dim; ++slab) {
-      Half vectors[2][kVectors];
-      load(inputs(0), slab, counts(0), vectors[0]);
-      load(inputs(1), slab, counts(1), vectors[1]);
-#pragma unroll
-      for (int which = 0; which < 2; ++which) {
-        float share = 0;
-#pragma unroll
-        for (const Half& vector : vectors[which]) share += dot(vector, vector);
-        squares[which] += sum_lanes<4>(share);
-        if (slab == 0 && OwnToken::vector() == 0)
-          memory.first_norms[which][OwnToken::row()] = inverse_norm(squares[which]);
-      }
+    for (int row = first_row(); row < kSpan; row += kRowsAtOnce) {
+      if (memory.factors[0][row] == 0) own_vector(0, row) = {};
+      if (memory.factors[1][row] == 0) own_vector(1, row) = {};
     }
-    if (OwnToken::vector() != 0) return;
-#pragma unroll
-    for (int which = 0; which < 2; ++which)
-      memory.norms[which][OwnToken::row()] = is_normalised() ? inverse_norm(squares[which]) : 1;
+    __syncthreads();
   }
 
-  // No warp may still be using the pieces, or another warp's tiles of q and k.
-  LINATTN_DEVICE void store_grads(typename V::Tiles (&grads)[2], bool is_last_slab) const {
-    if (is_normalised()) project(grads, is_last_slab);
+  LINATTN_DEVICE void store_grads(typename V::Tiles (&grads)[2], Piece<V>& scratch,
+                                  bool is_last_slab) const {
+    const bool is_normalised = problem_.feature_map == FeatureMap::kL2Norm;
+    is_normalised ? project(grads, scratch, is_last_slab) : __syncthreads();
     for_each_tile([&](int which, int a, int c) {
       Memory::get().features[which].store(V::token_tile(a), V::channel_tile(c),
                                           Half::from(grads[which][a][c]));
@@ -66,19 +86,17 @@ class FeatureRows {
     __syncthreads();
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      Half* row = token_row(results(which));
-      for_each_vector(slab_, token_.exists, [&](int, int index, int in_row, bool exists) {
-        if (exists) row[in_row] = own_vector(which, index);
+      for_each_vector(results(which), slab_, [&](int row, Half* to, bool exists) {
+        const Half vector = own_vector(which, row);
+        if (exists) *to = vector;
       });
     }
-    if (!is_normalised() || slab_ == 0) return;
+    if (!is_normalised || slab_ == 0) return;
 #pragma unroll 1
-    for (int which = 0; which < 2; ++which) correct_first_slab(which);
+    for (int which = 0; which < 2; ++which) correct_first_slab(which, scratch);
   }
 
  private:
-  LINATTN_DEVICE bool is_normalised() const { return problem_.feature_map == FeatureMap::kL2Norm; }
-  LINATTN_DEVICE bool counts(int which) const { return which == 0 ? token_.reads : token_.writes; }
   LINATTN_DEVICE const Rows& inputs(int which) const {
     return which == 0 ? problem_.query : problem_.key;
   }
@@ -86,35 +104,24 @@ class FeatureRows {
     return which == 0 ? problem_.grad.query : problem_.grad.key;
   }
 
-  // The span's first row stands in for those that it lacks.
-  LINATTN_DEVICE Half* token_row(const Rows& rows) const {
-    const Memory& memory = Memory::get();
-    const int row = token_.exists ? reread::thread_index() / 4 : 0;
-    return rows.at<Half>(memory.span.batch, memory.first_head, memory.span.tokens.begin + row);
+  LINATTN_DEVICE static int first_row() { return reread::thread_index() / kVectors % kRowsAtOnce; }
+  LINATTN_DEVICE static Half& own_vector(int which, int row) {
+    return Memory::get().features[which].vector(row, thread_index() % kVectors);
   }
 
-  LINATTN_DEVICE static Half& own_vector(int which, int index) {
-    return Memory::get().features[which].vector(reread::thread_index() / 4, index);
-  }
-
-  // Calls visit(n, index in the slab, index in the row, whether it exists) on this thread's
-  // vectors. Odd rows go in another order, against bank conflicts.
+  // Calls visit(row, address, whether it exists) on this thread's vectors of a slab.
   template <class Visit>
-  LINATTN_DEVICE void for_each_vector(int slab, bool has_row, Visit visit) const {
-    const int first = reread::thread_index() % 8;
+  LINATTN_DEVICE void for_each_vector(const Rows& rows, int slab, Visit visit) const {
+    const Memory& memory = Memory::get();
+    const int first = first_row();
+    const int column = slab * V::kSlab + thread_index() % kVectors * kPerLane;
+    const int size = column < problem_.key_dim ? static_cast<int>(memory.span.tokens.size()) : 0;
+    const std::int64_t stride = aligned_stride(rows);
+    std::byte* address = rows.at(memory.span.batch, memory.first_head, memory.span.tokens.begin) +
+                         first * stride + 2 * column;
 #pragma unroll
-    for (int n = 0; n < kVectors; ++n) {
-      const int index = (first ^ n % 2 * 4) + n / 2 * 8;
-      const int in_row = slab * V::kSlab / kPerLane + index;
-      visit(n, index, in_row, has_row && in_row * kPerLane < problem_.key_dim);
-    }
-  }
-
-  LINATTN_DEVICE void load(const Rows& rows, int slab, bool has_row, Half (&to)[kVectors]) const {
-    const Half* row = token_row(rows);
-    for_each_vector(slab, has_row, [&](int n, int, int in_row, bool exists) {
-      to[n] = exists ? row[in_row] : Half{};
-    });
+    for (int row = 0; row < kSpan; row += kRowsAtOnce, address += kRowsAtOnce * stride)
+      visit(first + row, reinterpret_cast<Half*>(address), first + row < size);
   }
 
   template <class Visit>
@@ -124,61 +131,84 @@ class FeatureRows {
       visit(n / V::kOwnTiles / 2, n / V::kOwnTiles % 2, n % V::kOwnTiles);
   }
 
-  // The multiple of x that a row's gradient loses, once project() has summed x . dx over the slab.
-  LINATTN_DEVICE float part_along(int which, int row, bool is_last_slab) const {
+  // The multiple of x that a row's gradient loses, given the last slab's dot products.
+  LINATTN_DEVICE float part_along(int which, int row, const Piece<V>& scratch) const {
     const Memory& memory = Memory::get();
-    float along = Pack<float>{memory.pieces[0].alongs[which][row]}.sum();
-    if (slab_ != 0) along += memory.first_alongs[which][row];
-    const float norm = (is_last_slab ? memory.norms : memory.first_norms)[which][row];
-    return along * norm * norm;
+    float along = Pack<float>{scratch.dots[which][0][row]}.sum();
+    if (slab_ != 0) along += memory.first_dots[which][0][row];
+    return along * memory.factors[which][row] * memory.factors[which][row];
+  }
+  LINATTN_DEVICE static float part_along_first(float along, float squares) {
+    return along * inverse_norm(squares) * inverse_norm(squares);
   }
 
-  LINATTN_DEVICE void project(typename V::Tiles (&grads)[2], bool is_last_slab) const {
+  LINATTN_DEVICE void project(typename V::Tiles (&grads)[2], Piece<V>& scratch,
+                              bool is_last_slab) const {
     Memory& memory = Memory::get();
-    auto& alongs = memory.pieces[0].alongs;
     Half features[2][2][V::kOwnTiles];
-    RowValues shares[2][2] = {};
     for_each_tile([&](int which, int a, int c) {
       features[which][a][c] =
           memory.features[which].tile(V::token_tile(a), V::channel_tile(c), Side::kLeft);
-      shares[which][a].add_shares(times(features[which][a][c], grads[which][a][c]));
     });
+    const int row = V::summed_row();
+    const auto publish_dots = [&](int n, const auto& others) {
+      RowValues shares[2][2] = {};
+      for_each_tile([&](int which, int a, int c) {
+        shares[which][a].add_shares(times(features[which][a][c], others[which][a][c]));
+      });
 #pragma unroll
-    for (int which = 0; which < 2; ++which)
-      alongs[which][V::summed_row()].elements[V::quarter()] = V::sum_rows(shares[which]);
+      for (int which = 0; which < 2; ++which)
+        scratch.dots[which][n][row].elements[V::quarter()] = V::sum_rows(shares[which]);
+    };
+    publish_dots(0, grads);
+    if (!is_last_slab) publish_dots(1, features);
     __syncthreads();
+
     RowValues parts[2][2];
 #pragma unroll
-    for (int n = 0; n < 8; ++n) {
-      const int row = V::token_tile(n / 2 % 2) * kTile + row_of(n % 2 * 2);
-      parts[n / 4][n / 2 % 2].x[n % 2] = part_along(n / 4, row, is_last_slab);
+    for (int which = 0; which < 2; ++which) {
+      float part = part_along(which, row, scratch);
+      if (!is_last_slab) {
+        const float dots[2] = {scratch.dots[which][0][row].sum(),
+                               scratch.dots[which][1][row].sum()};
+        part = part_along_first(dots[0], dots[1]);
+        if (V::quarter() == 0) {
+          memory.first_dots[which][0][row] = dots[0];
+          memory.first_dots[which][1][row] = dots[1];
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < 4; ++n) parts[which][n / 2].x[n % 2] = __shfl_sync(~0U, part, n, 4);
     }
     for_each_tile([&](int which, int a, int c) {
       grads[which][a][c] = minus(grads[which][a][c], times(features[which][a][c], parts[which][a]));
     });
-    if (const int n = thread_index(); !is_last_slab && n < 2 * kSpan)
-      memory.first_alongs[n / kSpan][n % kSpan] = alongs[n / kSpan][n % kSpan].sum();
   }
 
   // A thread reads back what it has stored.
-  LINATTN_DEVICE void correct_first_slab(int which) const {
+  LINATTN_DEVICE void correct_first_slab(int which, const Piece<V>& scratch) const {
     const Memory& memory = Memory::get();
-    const int token = reread::thread_index() / 4;
-    const float norm = memory.first_norms[which][token];
-    const RowValues excess = RowValues::all(memory.first_alongs[which][token] * norm * norm -
-                                            part_along(which, token, true));
-    Half features[kVectors];
-    Half grads[kVectors];
-    load(inputs(which), 0, counts(which), features);
-    load(results(which), 0, counts(which), grads);
-    Half* row = token_row(results(which));
-    for_each_vector(0, counts(which), [&](int n, int, int in_row, bool exists) {
-      if (exists) row[in_row] = Half::from(plus(times(grads[n]), times(features[n], excess)));
+    Half features[kSpan / kRowsAtOnce];
+    Half grads[kSpan / kRowsAtOnce];
+    const auto load = [&](const Rows& rows, Half* to) {
+      for_each_vector(rows, 0, [&](int row, const Half* from, bool /*exists*/) {
+        *to++ = memory.factors[which][row] != 0 ? *from : Half{};
+      });
+    };
+    load(inputs(which), features);
+    load(results(which), grads);
+    int n = 0;
+    for_each_vector(results(which), 0, [&](int row, Half* to, bool exists) {
+      const auto& dots = memory.first_dots[which];
+      const float excess =
+          part_along_first(dots[0][row], dots[1][row]) - part_along(which, row, scratch);
+      const Floats corrected = plus(times(grads[n]), times(features[n], RowValues::all(excess)));
+      if (exists) *to = Half::from(corrected);
+      ++n;
     });
   }
 
   const Problem& problem_;
-  const OwnToken& token_;
   int slab_;
 };
 

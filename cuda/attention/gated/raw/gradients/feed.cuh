@@ -6,7 +6,6 @@
 #pragma once
 
 #include "cuda/attention/gated/raw/gradients/memory.cuh"
-#include "cuda/tiles/ring.cuh"
 
 namespace linattn::cuda::attention::gated::raw {
 
@@ -14,18 +13,22 @@ struct GradientWork {
   Problem problem;
   Rows streams[2 * kStreams - 1];  // by 2 stream + term
   Rows has_remainders;
+  Rows norms;
   float scale;
   int slots;   // of spans, in a row of the batch
   int groups;  // of heads
   int pieces;  // at least 2, so that a barrier falls within each head
+  int key_tiles;
 
   explicit GradientWork(const Work& work)
       : problem(work.problem),
         has_remainders(work.forward.has_remainders),
+        norms(work.reverse.norms),
         scale(static_cast<float>(problem.scale)),
         slots(static_cast<int>(Span::slots_in_row(problem, kSpan))),
-        groups(problem.heads / heads_in_group()),
-        pieces(greater(ceil_div(problem.value_dim, kPieceColumns), 2)) {
+        groups(problem.heads / problem.grad.key.sharing),
+        pieces(greater(ceil_div(problem.value_dim, kPieceColumns), 2)),
+        key_tiles(gated::key_tiles(problem.key_dim)) {
     for (int term = 0; term < 2; ++term) {
       // Both terms of a float16 come from the same bits.
       const bool has_inputs = term == 0 || problem.dtype == DType::kFloat16;
@@ -38,15 +41,25 @@ struct GradientWork {
     streams[2 * kValueGrads] = problem.grad.value;
   }
 
-  LINATTN_INLINE int heads_in_group() const { return problem.grad.key.sharing; }
+  template <class V>
+  LINATTN_INLINE int heads_in_group() const {
+    return V::kSums ? problem.grad.key.sharing : 1;
+  }
   LINATTN_INLINE bool has_write_grads() const { return bool(streams[2 * kWriteGrads]); }
 };
+
+// A tensor of one row may have any stride, but cp.async needs aligned addresses for all rows.
+LINATTN_DEVICE std::int64_t aligned_stride(const Rows& rows) { return rows.row_stride & -16; }
 
 struct Step {
   int head;  // among the block's
   int piece;
   int round;
 
+  template <class V>
+  LINATTN_DEVICE int own_head() const {
+    return V::kSums ? head : 0;
+  }
   LINATTN_DEVICE int term_of(Stream stream) const {
     return round == (stream == kResiduals || stream == kStates ? 2 : 1) ? 1 : 0;
   }
@@ -70,10 +83,9 @@ class Feed {
     if (index / 2 == kStates) row = span.checkpoint(work.problem, kSpan, Sweep::kForward);
     if (index / 2 == kStateGrads) row = span.checkpoint(work.problem, kSpan, Sweep::kReverse);
     const Rows& rows = work.streams[index];
-    // A tensor of one row may have any stride, but cp.async needs aligned addresses for all rows.
     Memory::get().streams(head)[index] = {
         rows && row >= 0 ? rows.at(span.batch, first_head + head, row) : nullptr,
-        rows.row_stride & -16};
+        aligned_stride(rows)};
   }
 
   // This thread's vector of a stream that has a row for each token.
@@ -83,23 +95,23 @@ class Feed {
 
   // Starts to fetch the first piece. The first head must have been located.
   LINATTN_DEVICE Feed(const GradientWork& work, const OwnToken& token, int slab)
-      : work_(work),
-        token_(token),
-        first_tile_(slab * V::kSlabTiles),
-        ring_(reinterpret_cast<std::byte*>(Memory::get().pieces)) {
-    ring_.prime(0, [&](std::byte* to) { fetch(to); });
+      : work_(work), token_(token), first_tile_(slab * V::kSlabTiles) {
+    fetch();
   }
 
-  // Waits for the next piece, and is a barrier even after the last.
-  LINATTN_DEVICE Piece<V>& next() {
+  // Waits for the next piece, and starts to fetch the one after it. It is a barrier.
+  LINATTN_DEVICE void next() {
     present_ = coming_;
-    const std::byte* piece = ring_.next([&](std::byte* to) {
-      if (present_.head == work_.heads_in_group()) return;
-      advance(coming_);
-      if (coming_.head < work_.heads_in_group()) fetch(to);
-    });
-    return *reinterpret_cast<Piece<V>*>(const_cast<std::byte*>(piece));
+    turn_ ^= 1;
+    ptx::wait_for_copies<0>();
+    __syncthreads();
+    advance(coming_);
+    if (coming_.head < work_.heads_in_group<V>()) fetch();
   }
+
+  LINATTN_DEVICE Piece<V>& piece() const { return Memory::get().pieces[turn_]; }
+  // Where the next piece goes, if there is one.
+  LINATTN_DEVICE Piece<V>& spare() const { return Memory::get().pieces[turn_ ^ 1]; }
 
   LINATTN_DEVICE const Step& step() const { return present_; }
   LINATTN_DEVICE bool ends_head() const { return coming_.head != present_.head; }
@@ -108,7 +120,7 @@ class Feed {
  private:
   LINATTN_DEVICE int rounds() const {
     if (!V::kRemainders) return V::kStateTerms == 2 ? 3 : 1;
-    return Memory::get().gates(present_.head).has_remainders ? 3 : 1;
+    return Memory::get().gates(present_.own_head<V>()).has_remainders ? 3 : 1;
   }
 
   // Remainders come after all pieces, so that a head's first piece does not wait for its flag.
@@ -122,9 +134,9 @@ class Feed {
       ++step.head;
   }
 
-  LINATTN_DEVICE void fetch(std::byte* slot) const {
-    auto& to = reinterpret_cast<Piece<V>*>(slot)->streams;
-    const StreamRows* all = Memory::get().streams(coming_.head);
+  LINATTN_DEVICE void fetch() const {
+    auto& to = spare().streams;
+    const StreamRows* all = Memory::get().streams(coming_.own_head<V>());
     const auto rows_of = [&](Stream stream) { return all[2 * stream + coming_.term_of(stream)]; };
     const auto copy_rows = [&](Stream stream, bool counts) {
       const StreamRows rows = rows_of(stream);
@@ -136,6 +148,7 @@ class Feed {
     if (V::kErases || work_.has_write_grads()) copy_rows(kWriteGrads, token_.writes);
     copy_states(to.states[0], rows_of(kStates).first);
     copy_states(to.states[1], rows_of(kStateGrads).first);
+    ptx::commit_copies();
   }
 
   // A warp copies whole tiles, and puts their rows in the order of the value channels.
@@ -145,23 +158,22 @@ class Feed {
     const int place = channel / 4 * 2 + channel / 2 % 2 * 8 + channel % 2;  // undoes channel_at()
     const int vector = lane() / kTile * kTile + place;
     const int c = warp() % V::kSlabTiles;
-    const int all_key_tiles = key_tiles(work_.problem.key_dim);
 #pragma unroll
     for (int n = 0; n < kPieceTiles * V::kSlabTiles; n += kGradientWarps) {
       const int v = (n + warp() % kGradientWarps) / V::kSlabTiles;
       const int value_tile = coming_.piece * kPieceTiles + v;
-      const unsigned tile = value_tile * all_key_tiles + first_tile_ + c;
+      const unsigned tile = value_tile * work_.key_tiles + first_tile_ + c;
       ptx::copy_async(reinterpret_cast<std::byte*>(&to[v][c]) + 16 * lane(),
                       from + 16 * (tile * kWarp + vector),
                       from != nullptr && value_tile * kTile < work_.problem.value_dim &&
-                          first_tile_ + c < all_key_tiles);
+                          first_tile_ + c < work_.key_tiles);
     }
   }
 
   const GradientWork& work_;
   const OwnToken& token_;
   int first_tile_;
-  Ring<sizeof(Piece<V>), 2> ring_;
+  int turn_ = 1;
   Step present_ = {};
   Step coming_ = {};
 };

@@ -17,45 +17,57 @@
 
 namespace linattn::cuda::attention::gated::raw {
 
-template <class V>
-LINATTN_DEVICE void prepare_gates(const GradientWork& work, int index) {
-  constexpr float kRounder = 0x1.8p15F;  // adding it rounds to a multiple of 2^-8
-  const Problem& problem = work.problem;
-  auto& memory = GradientMemory<V>::get();
-  const Span& span = memory.span;
-  const int head = memory.first_head + index;
-  const int first_row = 2 * reread::lane();
+// A head's gates on their way from memory.
+struct PendingGates {
+  TokenGateReader::Pending tokens[2];
+  std::uint8_t is_ignored[2];
+  std::uint8_t has_remainders;
+};
 
-  const TokenGateReader reader(problem, span.batch, head);
-  TokenGateReader::Pending pending[2];
-  bool is_live[2];
+template <class V>
+LINATTN_DEVICE PendingGates load_gates(const GradientWork& work, const Span& span, int head) {
+  const TokenGateReader reader(work.problem, span.batch, head);
+  PendingGates pending = {};
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
-    const std::int64_t token = span.tokens.begin + first_row + n;
-    pending[n] = reader.load(token, token < span.tokens.end);
-    is_live[n] = token < span.tokens.end && !problem.mask.ignores(span.batch, token);
+    const std::int64_t token = span.tokens.begin + 2 * reread::lane() + n;
+    pending.tokens[n] = reader.load(token, token < span.tokens.end);
+    pending.is_ignored[n] =
+        token >= span.tokens.end || work.problem.mask.ignores(span.batch, token);
   }
+  if (V::kRemainders && work.has_remainders) {
+    pending.has_remainders =
+        *own_row<std::uint8_t>(work.has_remainders, span.batch, head, span.slot(kSpan));
+  }
+  return pending;
+}
+
+// Fills the HeadGates of the block's head with this index.
+template <class V>
+LINATTN_DEVICE void publish_gates(const Problem& problem, int index, const PendingGates& pending) {
+  constexpr float kRounder = 0x1.8p15F;  // adding it rounds to a multiple of 2^-8
+  auto& memory = GradientMemory<V>::get();
+  const int head = memory.first_head + index;
+  const int first_row = 2 * reread::lane();
+  const TokenGateReader reader(problem, memory.span.batch, head);
   const HeadSteps<float> steps(problem.state_space, head);
   const float skip = V::kErases ? 0 : problem.state_space.skip_of<float>(head, 0);
-  const bool has_remainders =
-      V::kRemainders && work.has_remainders &&
-      *own_row<std::uint8_t>(work.has_remainders, span.batch, head, span.slot(kSpan)) == 1;
 
   HeadGates& to = memory.gates(index);
   float high[2];
   float low[2];
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
-    const TokenGates gates = reader.read(pending[n], is_live[n]);
+    const bool is_live = pending.is_ignored[n] == 0;
+    const TokenGates gates = reader.read(pending.tokens[n], is_live);
     high[n] = (gates.log2_decay() + kRounder) - kRounder;
     low[n] = gates.log2_decay() - high[n];
     to.betas[first_row + n] = gates.beta;
-    const unsigned has_grad =
-        __ballot_sync(~0U, is_live[n] && !(gates.log_decay < kLowestLog<float>));
+    const unsigned has_grad = __ballot_sync(~0U, is_live && !(gates.log_decay < kLowestLog<float>));
     if (first_row == 0) to.decay_has_grad[n] = has_grad;
     if (!V::kErases && problem.state_space) {
-      const float dt = pending[n].decay.read(problem.state_space.dt);
-      to.slopes[first_row + n] = is_live[n] ? steps(dt).slope : 0;
+      const float dt = pending.tokens[n].decay.read(problem.state_space.dt);
+      to.slopes[first_row + n] = is_live ? steps(dt).slope : 0;
     }
   }
   const auto store_sums = [&](float* sums, const float (&own)[2]) {
@@ -68,7 +80,7 @@ LINATTN_DEVICE void prepare_gates(const GradientWork& work, int index) {
   if (first_row != 0) return;
   to.rate = steps.rate;
   to.skip = skip;
-  to.has_remainders = has_remainders;
+  to.has_remainders = pending.has_remainders == 1;
 }
 
 LINATTN_DEVICE bool wants_decay_grads(const Problem& problem) {
@@ -96,8 +108,10 @@ LINATTN_DEVICE void store_gate_grads(const Problem& problem, int index, int slab
                  (shares.writes[0][row] + shares.writes[1][row]);
       late_writes[n] = total([&](int quarter) { return shares.late_writes[quarter][row]; });
     }
-    const float across = ptx::exp2(gates.high[kSpan - 1] + gates.low[kSpan - 1]) *
-                         total([&](int quarter) { return shares.states[quarter]; });
+    const float across =
+        ptx::exp2(gates.high[kSpan - 1] + gates.low[kSpan - 1]) * total([&](int quarter) {
+          return shares.states[quarter] + shares.states[kQuarters + quarter];
+        });
     const float both = across + LaneSums::of(reads[0] + reads[1]).after + reads[1] +
                        LaneSums::of(late_writes[0] + late_writes[1]).before;
     const auto has_grad = [&](int n) {

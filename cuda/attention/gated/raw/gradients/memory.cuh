@@ -13,11 +13,13 @@ inline constexpr int kGradientWarps = 8;
 inline constexpr int kGradientThreads = kGradientWarps * kWarp;
 inline constexpr int kQuarters = 4;
 
-// A block takes kSlabTiles tiles of key channels at a time, which are called a slab.
-template <DType kDType, Kind kKind, int kTilesInSlab>
+// A block takes kTilesInSlab tiles of key channels at a time, which are called a slab. Unless it
+// kSumsHeads, it needs no registers for dq and dk while it streams the values.
+template <DType kDType, Kind kKind, int kTilesInSlab, bool kSumsHeads>
 struct GradientVariant : Variant<kDType, kKind, Operands::kRaw> {
   static_assert(Variant<kDType, kKind, Operands::kRaw>::kSpan == kSpan);
   static constexpr int kSlabTiles = kTilesInSlab;
+  static constexpr bool kSums = kSumsHeads;
   static constexpr int kSlab = kSlabTiles * kTile;
   static constexpr int kOwnTiles = kSlabTiles / kQuarters;
   static constexpr int kTriangles = kKind == Kind::kDelta ? 2 : 1;
@@ -27,10 +29,13 @@ struct GradientVariant : Variant<kDType, kKind, Operands::kRaw> {
 
   // A warp has two tiles of tokens, an early and a late one, so that all warps have about as much
   // of a triangle. It has a quarter of the slab's channels, and of the triangles' columns.
-  LINATTN_DEVICE static int half() { return warp() / kQuarters; }
-  LINATTN_DEVICE static int quarter() { return half() == 0 ? warp() : kGradientWarps - 1 - warp(); }
+  LINATTN_DEVICE static int half() { return warp() / kQuarters % 2; }
+  LINATTN_DEVICE static int quarter() { return (warp() ^ half() * 3) % kQuarters; }
   LINATTN_DEVICE static int token_tile(int a) { return a == 0 ? half() : kSpanTiles - 1 - half(); }
-  LINATTN_DEVICE static int channel_tile(int c) { return quarter() * kOwnTiles + c; }
+  // The two warps of a quarter take its tiles in opposite orders.
+  LINATTN_DEVICE static int channel_tile(int c) {
+    return quarter() * kOwnTiles + (c ^ half()) % kOwnTiles;
+  }
   LINATTN_DEVICE static bool has_pairs(int a) { return quarter() <= token_tile(a); }
 
   // Gives each lane the sum along one of the warp's 32 rows, whose token is summed_row().
@@ -119,8 +124,8 @@ union Piece {
     PieceRows rows[kStates];
     StoredTile<1> states[2][kPieceTiles][V::kSlabTiles];  // S^T and dS^T
   } streams;
-  StoredTile<V::kMatrixTerms> triangles[V::kTriangles][pair_index(kSpanTiles, 0)];  // dP and dA
-  Pack<float> alongs[2][kSpan];  // each quarter's share of q . dq and of k . dk
+  StoredTile<V::kInputTerms> triangles[V::kTriangles][pair_index(kSpanTiles, 0)];  // dP and dA
+  Pack<float> dots[2][2][kSpan];  // for q and k, each quarter's share of x . dx and of x . x
 };
 
 // One head's gates. The sum of the log decays up to a token, to base 2, is high + low. The high
@@ -142,7 +147,7 @@ struct alignas(16) GateShares {
   float late_writes[kQuarters][kSpan];
   float writes[2][kSpan];
   float betas[kSpan];
-  float states[kQuarters];
+  float states[kGradientWarps];
 };
 
 // The span's first row in one term of a stream, or null if that term is all zeros.
@@ -159,10 +164,11 @@ struct GradientMemory {
   Piece<V> pieces[2];
   typename V::Features features[2];  // the slab of q, and of k
 
-  // For q and for k. Without "l2norm" the first is 1 and the others are unused.
-  float norms[2][kSpan];         // 1 / |x|
-  float first_norms[2][kSpan];   // the same over the first of two slabs
-  float first_alongs[2][kSpan];  // x . dx over that slab
+  // For q and for k. A row's factor is 1 / |x| under "l2norm", else 1, and 0 if the row is void:
+  // absent, ignored, or so large that its norm has overflowed.
+  float factors[2][kSpan];
+  float first_dots[2][2][kSpan];  // x . dx and x . x over the first of two slabs
+  alignas(4) bool has_void_rows[4];
 
   GateShares shares;
   Span span;

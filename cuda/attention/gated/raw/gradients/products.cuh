@@ -15,7 +15,7 @@ struct ValueProducts {
   typename V::Tiles readers = {};  // du S^T
   typename V::Tiles writers = {};  // r dS^T
   PairTiles<V> pairs = {};         // d(out) r^T and du r^T
-  Floats states = {};              // its trace is <S, dS>, in the warps of half 0
+  Floats states = {};  // its trace is <S, dS> over the first of the warp's channel tiles
 
   LINATTN_DEVICE void add(const Piece<V>& piece) {
 #pragma unroll
@@ -50,10 +50,7 @@ struct ValueProducts {
 
     Split<1> state_grad[V::kOwnTiles];
     load(1, state_grad);
-    if (V::half() == 0) {
-#pragma unroll
-      for (int c = 0; c < V::kOwnTiles; ++c) add_product(states, state_grad[c], state[c]);
-    }
+    add_product(states, state_grad[0], state[0]);
 #pragma unroll
     for (int a = 0; a < 2; ++a) multiply(writers, a, kResiduals, state_grad);
   }

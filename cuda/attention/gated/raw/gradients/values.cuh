@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/gated/raw/gradients/feed.cuh"
+#include "cuda/attention/gated/raw/gradients/products.cuh"
 
 namespace linattn::cuda::attention::gated::raw {
 
@@ -14,8 +15,8 @@ class ValueGrads {
   // Takes a piece as it has come from memory, and leaves it in bfloat16 terms. Only the last slab
   // has these gradients, since dv may overwrite du.
   LINATTN_DEVICE void add(const GradientWork& work, const OwnToken& token, const Feed<V>& feed,
-                          Piece<V>& piece, bool is_last_slab) {
-    PieceRows* rows = piece.streams.rows;
+                          bool is_last_slab) {
+    PieceRows* rows = feed.piece().streams.rows;
     const bool counts = is_last_slab && (V::kErases || work.has_write_grads());
     if (counts && feed.is_last_round()) store_value_grads(work.problem, token, feed.step(), rows);
     if constexpr (V::kInputTerms == 2) {
@@ -23,15 +24,24 @@ class ValueGrads {
       if (!V::kErases) take_term(rows[kResiduals], feed.step().term_of(kResiduals));
       __syncthreads();
     }
-    if (!counts) return;
+    if (V::kErases || !counts) return;
     beta_grad_ += dot(Term{rows[kWriteGrads].own_vector()}, Term{rows[kResiduals].own_vector()});
-    if (!V::kErases && work.problem.grad.state_space.skip)
-      store_skip_grads(work.problem, feed.step(), rows);
+    if (work.problem.grad.state_space.skip) store_skip_grads(work.problem, feed.step(), rows);
   }
 
-  LINATTN_DEVICE void publish() const {
-    const float total = sum_lanes<4>(beta_grad_);
-    if (OwnToken::vector() == 0) Memory::get().shares.betas[OwnToken::row()] = total;
+  // Under the delta rule, du . r is the diagonal of du r^T.
+  LINATTN_DEVICE void publish(const ValueProducts<V>& products) const {
+    float* to = Memory::get().shares.betas;
+    if constexpr (V::kErases) {
+#pragma unroll
+      for (int a = 0; a < 2; ++a) {
+        if (V::token_tile(a) == V::quarter())
+          RowValues::diagonal_of(products.pairs[1][a]).store(to + V::quarter() * kTile);
+      }
+    } else {
+      const float total = sum_lanes<4>(beta_grad_);
+      if (OwnToken::vector() == 0) to[OwnToken::row()] = total;
+    }
   }
 
  private:
@@ -47,14 +57,14 @@ class ValueGrads {
     if (!token.exists || step.own_column() >= problem.value_dim) return;
     Memory& memory = Memory::get();
     const auto own = [&](int stream) {
-      return Feed<V>::own_vector(memory.streams(step.head)[stream], step);
+      return Feed<V>::own_vector(memory.streams(step.own_head<V>())[stream], step);
     };
-    const HeadGates& gates = memory.gates(step.head);
+    const HeadGates& gates = memory.gates(step.own_head<V>());
     Floats grads = times(Term{rows[kWriteGrads].own_vector()});
     if (V::kSavedValueTerms == 2 && token.writes)
       grads = plus(grads, times(Term{*reinterpret_cast<const Term*>(own(2 * kWriteGrads + 1))}));
-    grads = times(grads,
-                  RowValues::all(gates.betas[OwnToken::row()] * memory.norms[1][OwnToken::row()]));
+    grads = times(
+        grads, RowValues::all(gates.betas[OwnToken::row()] * memory.factors[1][OwnToken::row()]));
     if (const StateSpace& space = problem.state_space; !V::kErases && space.skip) {
       Floats skips = times(RowValues::all(gates.skip));
       if (space.skip.width != 1) {
