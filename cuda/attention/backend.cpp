@@ -2,14 +2,17 @@
 #include "cuda/attention/backend.h"
 
 #include "attention/passes.h"
+#include "cuda/attention/gated/passes.h"
+#include "cuda/attention/gated/plan.h"
 #include "cuda/attention/general/placement.h"
-#include "cuda/attention/staged/plan.h"
 #include "cuda/attention/work.h"
 
 namespace linattn::cuda::attention {
 namespace {
 
 bool is_fused(const Problem& problem) { return kernels_for(problem) == Kernels::kFused; }
+
+bool is_gated(const Problem& problem) { return kernels_for(problem) == Kernels::kGated; }
 
 bool fits_narrow_tiles(const Problem& problem) {
   return problem.key_dim <= 64 && problem.value_dim <= 64;
@@ -85,23 +88,27 @@ bool is_empty(const Problem& problem) { return problem.sequences * problem.heads
 
 std::int64_t workspace_bytes(const Problem& problem) {
   const Device device = current_device();
-  if (kernels_for(problem) == Kernels::kStaged)
-    return is_empty(problem) ? 0 : staged::Plan(problem, device).workspace_bytes();
+  if (is_gated(problem)) return is_empty(problem) ? 0 : gated::workspace_bytes(problem, device);
   const Plan plan = plan_for(problem, device);
   Problem copy = problem;
   return lay_out_scratch(copy, [](auto&&...) {}) + workspace_bytes(problem, plan) +
          (is_fused(problem) ? 0 : general_scratch_bytes(problem, plan, device));
 }
 
-int summed_heads(const Problem& /*problem*/) { return 1; }
+int summed_heads(const Problem& problem) {
+  return is_gated(problem) ? gated::plan_summed_heads(problem, current_device()) : 1;
+}
 
-std::int64_t skip_shares(const Problem& problem) { return span_shares(problem); }
+std::int64_t skip_shares(const Problem& problem) {
+  if (!is_gated(problem)) return span_shares(problem);
+  return gated::Span::slots_in_row(problem, gated::format_of(problem).span());
+}
 
 void attend(const Problem& given, std::byte* workspace, void* stream) {
   const Device device = current_device();
   auto* const queue = static_cast<cudaStream_t>(stream);
-  if (kernels_for(given) == Kernels::kStaged) {
-    if (!is_empty(given)) staged::attend(given, device, workspace, queue);
+  if (is_gated(given)) {
+    if (!is_empty(given)) gated::attend(given, device, workspace, queue);
     if (given.offsets) launch_clear_tail(given, device, queue);
     return;
   }

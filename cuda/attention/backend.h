@@ -15,16 +15,16 @@ using namespace linattn::attention;
 
 inline constexpr int kRowAlignment = 16;
 
-// What attend() runs: fused, staged or general.
-enum class Kernels : std::uint8_t { kFused, kStaged, kGeneral };
+// What attend() runs: fused, gated or general.
+enum class Kernels : std::uint8_t { kFused, kGated, kGeneral };
 
 // It reads no length and asks no device, since the shapes of fake tensors depend on it too.
 inline Kernels kernels_for(const Problem& problem) {
-  const int widest = greater(problem.key_dim, problem.value_dim);
-  if (problem.state_space) return Kernels::kGeneral;
-  if (size_of(problem.dtype) != 2 || widest > gated::kMaxKeyDim) return Kernels::kGeneral;
-  const bool fits = widest <= 128 && problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0;
-  return fits && !erases(problem) && !problem.log_decay ? Kernels::kFused : Kernels::kStaged;
+  if (size_of(problem.dtype) != 2 || problem.key_dim > gated::kMaxKeyDim) return Kernels::kGeneral;
+  const bool is_aligned = problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0;
+  if (problem.state_space) return is_aligned ? Kernels::kGated : Kernels::kGeneral;
+  const bool fits = is_aligned && greater(problem.key_dim, problem.value_dim) <= 128;
+  return fits && !decays(problem) ? Kernels::kFused : Kernels::kGated;
 }
 
 // What attend() needs for this problem, a backward pass's scratch included. Its contents do not

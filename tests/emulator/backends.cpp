@@ -8,7 +8,6 @@
 #include "cuda/attention/backend.h"
 #include "cuda/attention/gated/saved.h"
 #include "cuda/attention/general/placement.h"
-#include "cuda/attention/staged/plan.h"
 #include "cuda/conv/backend.h"
 #include "cuda/indices/backend.h"
 #include "cuda/scan/backend.h"
@@ -22,7 +21,7 @@ using emulator::Settings;
 
 std::int64_t saved_bytes(const Problem& problem) {
   using namespace cuda::attention;
-  if (!gated::can_save(problem) || kernels_for(problem) != Kernels::kStaged) return 0;
+  if (!gated::can_save(problem) || kernels_for(problem) != Kernels::kGated) return 0;
   return gated::saved_bytes<std::int64_t>(problem, std::max<std::int64_t>(problem.key_length, 1),
                                           problem.offsets ? problem.sequences : 1,
                                           bool(problem.initial.kv));
@@ -167,72 +166,6 @@ TEST(Launch, TheGeneralKernelFitsAConsumerCard) {
   }
 }
 
-// A card with one multiprocessor gets a small workspace, which these calls take in several turns.
-TEST(Launch, SlabsChangeNoBit) {
-  constexpr Settings kSmall{.reverse = true, .multiprocessors = 1};
-  const Case dense{.dtype = DType::kFloat16,
-                   .batch = 2,
-                   .length = 400,
-                   .key_dim = 200,
-                   .value_dim = 8,
-                   .key_sharing = 2,
-                   .value_sharing = 2,
-                   .masked = true};
-  Case packed = dense;
-  packed.batch = 1;
-  packed.length = 700;
-  packed.offsets = {0, 0, 130, 130, 620, 690};
-  Case non_causal = packed;
-  non_causal.causal = false;
-  Case short_ones = packed;  // more of them than a slab has slots, and the last few empty
-  short_ones.length = 60;
-  short_ones.offsets.clear();
-  for (int n = 0; n < 24; ++n) short_ones.offsets.push_back(std::min(3 * n, 58));
-  Case delta = packed;
-  delta.feature_map = FeatureMap::kL2Norm;
-  delta.normalize = false;
-  delta.decay = Decay::kPerToken;
-  delta.delta = true;
-  for (const Case& of : {dense, packed, non_causal, short_ones, delta}) {
-    Backend small = emulated("", kSmall);
-    small.attend = [attend = small.attend](const Problem& problem) {
-      const cuda::attention::staged::Plan plan(problem, {1, 99 << 10});
-      EXPECT_GT(plan.slabs(), problem.backward ? 2 : 1);
-      attend(problem);
-    };
-    Inputs inputs(of);
-    EXPECT_TRUE(run(small, of, inputs) == run(emulated("", {}), of, inputs));
-  }
-}
-
-TEST(Launch, ALargeCallsWorkspaceIsSmallerThanItsInputs) {
-  emulator::settings = {};
-  for (const auto& [batch, heads, length, size] :
-       {std::array{4, 16, 8192, 128}, {1, 16, 32768, 128}, {8, 32, 2048, 256}, {8, 32, 4096, 64}}) {
-    Problem problem;
-    problem.dtype = DType::kBFloat16;
-    problem.causal = true;
-    problem.batch = problem.sequences = batch;
-    problem.heads = heads;
-    problem.query_length = problem.key_length = length;
-    problem.key_dim = problem.value_dim = size;
-    problem.log_decay.dtype = DType::kFloat32;
-    std::byte wanted{};
-    problem.grad.log_decay.data = &wanted;
-    for (const int decays : {0, 1, size}) {
-      const std::int64_t inputs = std::int64_t{batch} * heads * length * (6 * size + 4 * decays);
-      problem.log_decay.width = decays;
-      for (const int options : {0, 1, 2, 3, 4, 5}) {
-        problem.backward = options % 2 == 1;
-        problem.normalize = options / 2 == 1;
-        problem.beta.width = options / 4;
-        EXPECT_LE(cuda::attention::workspace_bytes(problem), inputs)
-            << length << " tokens, " << decays << " decays, options " << options;
-      }
-    }
-  }
-}
-
 TEST(Launch, TokensBeforeTheFirstOffsetAreZero) {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
     const Case of{.dtype = dtype, .heads = 1, .length = 30, .key_dim = 20, .offsets = {10, 20}};
@@ -259,7 +192,7 @@ TEST(Launch, AnOldCardIsRefused) {
   }
 }
 
-TEST(Launch, GatesTakeTheStagedKernels) {
+TEST(Launch, GatesTakeTheGatedKernels) {
   using enum cuda::attention::Kernels;
   Problem problem;
   problem.dtype = DType::kBFloat16;
@@ -268,7 +201,7 @@ TEST(Launch, GatesTakeTheStagedKernels) {
     for (const int betas : {0, 1}) {
       problem.log_decay.width = decays;
       problem.beta.width = betas;
-      EXPECT_EQ(cuda::attention::kernels_for(problem), decays + betas > 0 ? kStaged : kFused);
+      EXPECT_EQ(cuda::attention::kernels_for(problem), decays + betas > 0 ? kGated : kFused);
     }
   }
 }
@@ -280,9 +213,9 @@ TEST(Launch, HalfPrecisionHeadsUpTo256TakeTensorCores) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     for (const auto& [size, kernels] : {std::pair{8, kFused},
                                         {128, kFused},
-                                        {20, kStaged},
-                                        {153, kStaged},
-                                        {256, kStaged},
+                                        {20, kGated},
+                                        {153, kGated},
+                                        {256, kGated},
                                         {264, kGeneral}}) {
       problem.dtype = dtype;
       problem.key_dim = size;

@@ -23,6 +23,9 @@ struct DeltaRule {
 
   static constexpr std::array kBackwardPasses{Pass::kResiduals, Pass::kKeyGrad, Pass::kQueryGrad};
 
+  LINATTN_INLINE static const Gates& betas(const Problem& problem) { return problem.beta; }
+  LINATTN_INLINE static const Rows& beta_grads(const Problem& problem) { return problem.grad.beta; }
+
   template <class T>
   LINATTN_INLINE static GateReader<T> beta_of(const Problem& problem, std::int64_t batch,
                                               int head) {

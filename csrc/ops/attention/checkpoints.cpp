@@ -35,7 +35,7 @@ void plan_checkpoints(AttentionCall& call) {
   const backend::Problem problem = options_of(call);
   Checked& checked = call.checked;
   checked.has_checkpoints = backend::gated::can_save(problem) &&
-                            backend::kernels_for(problem) == backend::Kernels::kStaged;
+                            backend::kernels_for(problem) == backend::Kernels::kGated;
   if (!checked.has_checkpoints) return;
   const auto& [batch, heads, length, width] = checked.out;
   const c10::SymInt sequences = call.cu_seqlens.defined() ? checked.kv[0] : 1;

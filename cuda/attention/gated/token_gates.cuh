@@ -1,4 +1,4 @@
-// The gates that are one number for a token: its log decay, and the beta of its write.
+// The gates that are one number for a token: its log decay, and the weight of its write.
 #pragma once
 
 #include <cfloat>
@@ -27,7 +27,7 @@ struct PendingGate {
 
 struct TokenGates {
   float log_decay = 0;  // 0 also under a decay per channel
-  float beta = 0;       // under the additive rule 1, or Mamba-2's step size
+  float weight = 0;     // of the write: beta, or under the additive rule 1, or Mamba-2's step size
 
   // The log decay to base 2. One that underflows counts as one that just does, so that -inf is an
   // ordinary gate in sums and differences.
@@ -39,13 +39,13 @@ class TokenGateReader {
  public:
   struct Pending {
     PendingGate decay;  // or Mamba-2's dt
-    PendingGate beta;
+    PendingGate weight;
   };
 
   LINATTN_DEVICE TokenGateReader(const Problem& problem, std::int64_t batch, int head)
       : problem_(problem), steps_(problem.state_space, head) {
     if (decays().width == 1) first_decay_ = decays().rows.at(batch, head);
-    if (problem.beta) first_beta_ = problem.beta.rows.at(batch, head);
+    if (betas()) first_beta_ = betas().rows.at(batch, head);
   }
 
   LINATTN_DEVICE Pending load(std::int64_t token, bool exists) const {
@@ -53,14 +53,14 @@ class TokenGateReader {
     if (exists && first_decay_ != nullptr)
       pending.decay = PendingGate::load(decays(), first_decay_, token);
     if (exists && first_beta_ != nullptr)
-      pending.beta = PendingGate::load(problem_.beta, first_beta_, token);
+      pending.weight = PendingGate::load(betas(), first_beta_, token);
     return pending;
   }
 
   // Both gates are 0 for a token that is absent or ignored.
   LINATTN_DEVICE TokenGates read(const Pending& pending, bool is_live) const {
     TokenGates gates{pending.decay.read(decays()),
-                     first_beta_ != nullptr ? pending.beta.read(problem_.beta) : 1};
+                     first_beta_ != nullptr ? pending.weight.read(betas()) : 1};
     if (problem_.state_space) {
       const float step = steps_(gates.log_decay).size;
       gates = {step * steps_.rate, step};
@@ -69,6 +69,7 @@ class TokenGateReader {
   }
 
  private:
+  LINATTN_DEVICE const Gates& betas() const { return DeltaRule::betas(problem_); }
   LINATTN_DEVICE const Gates& decays() const {
     return problem_.state_space ? problem_.state_space.dt : problem_.log_decay;
   }

@@ -115,11 +115,11 @@ class SpanGradients {
     const TokenGates gates = reader.read(pending, has_key);
     const float query_norm = is_l2norm() ? memory_.norms[kQuery][token] : 1;
     const float key_norm = is_l2norm() ? memory_.norms[kKey][token] : 1;
-    const float write = R::kDelta ? gates.beta : gates.beta * key_norm;
+    const float write = R::kDelta ? gates.weight : gates.weight * key_norm;
     const bool is_last = (memory_.live[0] | memory_.live[1]) >> token <= 1;
     memory_.token_gates[token] = gates.log_decay;
     memory_.scalars[0][token] = weight * query_norm;
-    if (R::kDelta) memory_.scalars[1][token] = -gates.beta * key_norm * key_norm;
+    if (R::kDelta) memory_.scalars[1][token] = -gates.weight * key_norm * key_norm;
     if (R::kDplr) memory_.scalars[1][token] = token + 1 < R::kSpan ? 1 : 0;
 #pragma unroll
     for (int n = 0; n < R::kWriters; ++n) {

@@ -163,7 +163,7 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
       const TokenGates gates = token_gates.read(pending, is_live);
       ChunkSums<V> sums = add_channels(loader, TokenValues{gates.log_decay * kLog2E}.rows());
       if (!gather(sums)) continue;
-      complete(sums, gates.beta, live_keys);
+      complete(sums, gates.weight, live_keys);
       if constexpr (Z::kIsPossible) {
         if (normalizes()) normalize(piece, n, chunks);
       }

@@ -182,7 +182,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     if (lane() < V::kChunk) {
       ChunkGates<V>& to = Memory::get().gates[turn % 2];
       to.log2_decays[lane()] = sums.before + log2;
-      to.betas[lane()] = own.beta;
+      to.betas[lane()] = own.weight;
     }
     return sums.total;
   }

@@ -60,7 +60,7 @@ class Horizon {
         const bool is_live =
             exists && !problem_.mask.ignores(batch_, token_at(distance + n * kWarp));
         const TokenGates gates = gates_.read(pending[n], is_live);
-        const bool contracts = !problem_.beta || (gates.beta >= 0 && gates.beta <= 2);
+        const bool contracts = !erases(problem_) || (gates.weight >= 0 && gates.weight <= 2);
         sum += contracts ? gates.log2_decay() : kInfinity<float>;
       }
       sum = sum_lanes(sum);

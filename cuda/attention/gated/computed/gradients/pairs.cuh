@@ -74,8 +74,9 @@ class Pairs {
       if (reader < R::kOwnReaders) {
         memory.own_pairs[reader][writer][token] =
             own * memory.scalars[reader][token] * memory.scalars[R::kReaders + writer][token];
-      } else if (token < memory.tokens && problem.grad.beta) {
-        *problem.grad.beta.at<float>(memory.batch, memory.head, memory.first_token + token) = own;
+      } else if (token < memory.tokens && DeltaRule::beta_grads(problem)) {
+        *DeltaRule::beta_grads(problem).at<float>(memory.batch, memory.head,
+                                                  memory.first_token + token) = own;
       }
     }
   }

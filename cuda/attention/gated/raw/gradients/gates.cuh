@@ -62,7 +62,7 @@ LINATTN_DEVICE void publish_gates(const Problem& problem, int index, const Pendi
     const TokenGates gates = reader.read(pending.tokens[n], is_live);
     high[n] = (gates.log2_decay() + kRounder) - kRounder;
     low[n] = gates.log2_decay() - high[n];
-    to.betas[first_row + n] = gates.beta;
+    to.betas[first_row + n] = gates.weight;
     const unsigned has_grad = __ballot_sync(~0U, is_live && !(gates.log_decay < kLowestLog<float>));
     if (first_row == 0) to.decay_has_grad[n] = has_grad;
     if (!V::kErases && problem.state_space) {
@@ -135,7 +135,7 @@ LINATTN_DEVICE void store_gate_grads(const Problem& problem, int index, int slab
   const auto beta_grad = [&](int n) { return is_last ? shares.betas[first_row + n] : 0; };
   add_to(problem.grad.log_decay, slab == 0, [&](int n) { return decay_grads[n]; });
   if constexpr (V::kErases) {
-    add_to(problem.grad.beta, true, beta_grad);
+    add_to(DeltaRule::beta_grads(problem), true, beta_grad);
   } else {
     add_to(problem.grad.state_space.rate, slab == 0,
            [&](int n) { return decay_grads[n] * gates.betas[first_row + n]; });
