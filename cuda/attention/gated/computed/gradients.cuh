@@ -14,24 +14,22 @@ namespace gradients {
 template <class R>
 class SpanGradients {
  public:
-  using Pieces = Feed<R, kMostSharedBytes>;
-
   LINATTN_DEVICE SpanGradients(const Work& work, const Tensors& tensors, const Span& span, int head)
-      : work_(work), problem_(work.problem), memory_(Memory<R>::get()) {
-    if (warp() == 0) locate_tensors(tensors, span, head);
+      : work_(work), problem_(work.problem), tensors_(tensors), memory_(Memory<R>::get()) {
+    if (warp() == 0) find_origins(span, head);
     if (warp() == 1) find_live_tokens(span, head);
     __syncthreads();
   }
 
   LINATTN_DEVICE void run() {
-    Pieces feed(work_);
+    Feed<R> feed(problem_, tensors_);
     find_scalars();
 #pragma unroll 1
     for (int round = 0; round < feed.rounds(); ++round) run_round(round, feed);
     if constexpr (!R::kDplr) {
       if (!is_l2norm()) return;
       __syncthreads();
-      L2Norm<R>(problem_.key_dim).project();
+      with_l2norm([](auto&& norm) { norm.project(); });
     }
   }
 
@@ -40,20 +38,23 @@ class SpanGradients {
     return !R::kDplr && problem_.feature_map == FeatureMap::kL2Norm;
   }
 
-  LINATTN_DEVICE void run_round(int round, Pieces& feed) {
-    const RoundInputs<R> inputs(problem_, round);
+  template <class Visit>
+  LINATTN_DEVICE void with_l2norm(Visit visit) const {
+    with_alignment(tensors_.inputs_aligned,
+                   [&]<bool kAligned> { visit(L2Norm<R, kAligned>(tensors_, problem_.key_dim)); });
+  }
+
+  LINATTN_DEVICE void run_round(int round, Feed<R>& feed) {
+    const RoundInputs<R> inputs(problem_, tensors_, round);
     inputs.fetch();
     ChannelGrads<R> grads(problem_.feature_map);
     if constexpr (R::kQuotient) grads.start_with_z(z_of(0, round), z_of(1, round));
     Pairs<R> pairs;
-#pragma unroll 1
-    for (int n = feed.pieces_in_round(); n > 0; --n) {
-      const Piece<R>& piece = feed.next();
+    feed.for_each_piece([&](const Piece<R>& piece) {
       grads.read_states(piece);
       if (round == 0) pairs.add(piece);
-    }
+    });
     if (round == 0) pairs.publish(problem_);
-    feed.wait_for_earlier_copies();
     inputs.widen_gates();
     __syncthreads();
     grads.finish();
@@ -61,15 +62,17 @@ class SpanGradients {
     inputs.store_grads();
   }
 
-  LINATTN_DEVICE void locate_tensors(const Tensors& tensors, const Span& span, int head) const {
+  LINATTN_DEVICE void find_origins(const Span& span, int head) const {
     const int n = lane();
     if (n >= Tensors::kCount) return;
-    const Sweep sweep = n < Tensors::state(1, 0) ? Sweep::kForward : Sweep::kReverse;
-    const std::int64_t row =
-        n < Tensors::kStates ? span.tokens.begin : span.checkpoint(problem_, R::kSpan, sweep);
-    const Rows rows = tensors.rows[n];
-    memory_.tensors[n] = SpanRows::at(rows.at(span.batch, head, greater<std::int64_t>(row, 0)),
-                                      rows.row_stride, row < 0 ? 0 : tensors.row_bytes[n]);
+    const int which = n < Tensors::state(1, 0) ? 0 : 1;
+    const std::int64_t checkpoint =
+        span.checkpoint(problem_, R::kSpan, which == 0 ? Sweep::kForward : Sweep::kReverse);
+    if (n == Tensors::state(which, 0)) memory_.has_checkpoint[which] = checkpoint >= 0;
+    const std::int64_t row = n < Tensors::kStates ? span.tokens.begin : checkpoint;
+    const Rows& rows = tensors_.rows[n];
+    memory_.origins[n] = span.batch * rows.batch_stride + head / rows.sharing * rows.head_stride +
+                         row * rows.row_stride;
   }
 
   LINATTN_DEVICE void find_live_tokens(const Span& span, int head) const {
@@ -108,7 +111,7 @@ class SpanGradients {
       if (thread_index() < R::kSpan) memory_.biases[token] = weights.bias;
     }
     if constexpr (!R::kDplr) {
-      if (is_l2norm()) L2Norm<R>(problem_.key_dim).find_factors();
+      if (is_l2norm()) with_l2norm([](auto&& norm) { norm.find_factors(); });
       __syncthreads();
     }
     if (thread_index() >= R::kSpan) return;
@@ -130,20 +133,20 @@ class SpanGradients {
 
   // This warp's channels of z (0) or dz (1).
   LINATTN_DEVICE RowValues z_of(int which, int round) const {
-    const SpanRows& z = memory_.tensors[Tensors::state(which, 3)];
-    if (!z.exists()) return {};
-    return RowValues::load(reinterpret_cast<const float*>(
-        z.address(0, 4 * (round * kRoundChannels + warp() * kTile))));
+    if (!memory_.has_checkpoint[which]) return {};
+    const RowPlace z = memory_.place(tensors_, Tensors::state(which, 3), 0, 0, true);
+    return RowValues::load(z.at<float>(0) + round * kRoundChannels + warp() * kTile);
   }
 
   const Work& work_;
   const Problem& problem_;
+  const Tensors& tensors_;
   Memory<R>& memory_;
 };
 
 // Heads are neighbours, as they often are in memory.
 template <class R>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, R::kBlocks)
     computed_gradients_kernel(const __grid_constant__ Work work,
                               const __grid_constant__ Tensors tensors, unsigned slots) {
   const auto heads = static_cast<unsigned>(work.problem.heads);
@@ -162,8 +165,8 @@ void launch_computed_gradients(const Work& work, cudaStream_t stream) {
   const Problem& problem = work.problem;
   const std::int64_t slots = Span::slots_in_row(problem, R::kSpan);
   launch(computed_gradients_kernel<R>,
-         {problem.batch * slots * problem.heads, kThreads, SpanGradients<R>::Pieces::kBytes},
-         stream, work, Tensors::of<R>(work), static_cast<unsigned>(slots));
+         {problem.batch * slots * problem.heads, kThreads, Feed<R>::kBytes}, stream, work,
+         Tensors::of<R>(work), static_cast<unsigned>(slots));
 }
 
 }  // namespace linattn::cuda::attention::gated

@@ -77,8 +77,8 @@ class ChannelGrads {
     ByRole rounded;
 
     LINATTN_DEVICE void set(int role, const Floats& x) {
-      if (role == 0) query = Split<R::kInputTerms>::from(x);
-      if (role > 0) others[role - 1] = Split<R::kValueTerms>::from(x);
+      if (role == 0) query = split_by_product<R::kInputTerms, Side::kLeft>(x);
+      if (role > 0) others[role - 1] = split_by_product<R::kValueTerms, Side::kLeft>(x);
       rounded[role] = role == 0 ? as_rounded<R::kInputTerms>(x) : as_rounded<R::kValueTerms>(x);
     }
 

@@ -68,93 +68,121 @@ struct Piece {
 };
 
 // Every product takes one operand from the forward sweep (S, V, r) and one from the reverse sweep
-// (dS, d(out), du). So if the states have remainders, each tile of values comes three times: with
-// the first terms of both, and then with the second terms of each in turn.
-template <class R, int kBlockBytes>
+// (dS, d(out), du). So if the states have remainders, a round passes over the values three times:
+// with the first terms of both, and then with the second terms of each in turn.
+template <class R>
 class Feed {
-  using Slots = Ring<sizeof(Piece<R>), (kBlockBytes - sizeof(Memory<R>)) / sizeof(Piece<R>)>;
+  using Slots = Ring<sizeof(Piece<R>), (R::kSharedBytes - sizeof(Memory<R>)) / sizeof(Piece<R>)>;
   static_assert(Slots::kAhead > 0);
 
  public:
   static constexpr int kBytes = sizeof(Memory<R>) + Slots::kBytes;
 
-  LINATTN_DEVICE explicit Feed(const Work& work)
-      : work_(work), ring_(ptx::shared_memory() + sizeof(Memory<R>)) {
+  LINATTN_DEVICE Feed(const Problem& problem, const Tensors& tensors)
+      : problem_(problem), tensors_(tensors), ring_(ptx::shared_memory() + sizeof(Memory<R>)) {
 #pragma unroll 1
     for (int n = 0; n < Slots::kAhead; ++n) ring_.prime(n, [&](std::byte* slot) { fetch(slot); });
   }
 
-  LINATTN_DEVICE int rounds() const { return key_tiles(work_.problem.key_dim) / kWarps; }
-  LINATTN_DEVICE int pieces_in_round() const { return tiles() * passes(); }
+  LINATTN_DEVICE int rounds() const { return key_tiles(problem_.key_dim) / kWarps; }
 
-  // It is a barrier, and ends the life of the piece before it.
-  LINATTN_DEVICE const Piece<R>& next() {
-    return *reinterpret_cast<const Piece<R>*>(ring_.next(
-        [&](std::byte* slot) { fetch(slot); }, [](std::byte* slot) { split_given_values(slot); }));
-  }
-
-  // After a round's last piece: waits for the copies that this thread started before its first.
-  LINATTN_DEVICE void wait_for_earlier_copies() const {
-    if (pieces_in_round() <= Slots::kAhead) ptx::wait_for_copies<0>();
+  // Calls visit(piece) on those of the next round, each after a barrier. It also waits for the
+  // copies that this thread has started before.
+  template <class Visit>
+  LINATTN_DEVICE void for_each_piece(Visit visit) {
+    sources_ = {};  // so that they take no registers between the rounds
+#pragma unroll 1
+    for (int n = tiles() * passes(); n > 0; --n) {
+      const std::byte* piece = ring_.next([&](std::byte* slot) { fetch(slot); },
+                                          [](std::byte* slot) { split_given_values(slot); });
+      visit(*reinterpret_cast<const Piece<R>*>(piece));
+    }
+    if (tiles() * passes() <= Slots::kAhead) ptx::wait_for_copies<0>();
   }
 
  private:
-  LINATTN_DEVICE int tiles() const { return value_tiles(work_.problem.value_dim); }
-  LINATTN_DEVICE int passes() const { return R::kRemainders && work_.forward.states[1] ? 3 : 1; }
+  using Vector = Halves<DType::kBFloat16>;
+
+  // This thread's places in a pass's first tile.
+  struct Sources {
+    RowPlace values[R::kRoles][2];
+    RowPlace states[2][R::kStateTerms];
+    bool are_found = false;
+  };
+
+  LINATTN_DEVICE int tiles() const { return value_tiles(problem_.value_dim); }
+  LINATTN_DEVICE int passes() const {
+    return R::kRemainders && tensors_.rows[Tensors::state(0, 1)] ? 3 : 1;
+  }
   LINATTN_DEVICE static bool has_vector() {
     return 2 * R::kSpan >= kThreads || thread_index() < 2 * R::kSpan;
+  }
+  // float16 comes as one term, and is split on arrival.
+  LINATTN_DEVICE static constexpr int stored_terms(int role) {
+    return R::is_saved(role) ? R::kSavedValueTerms : 1;
   }
 
   // Every second round runs backwards, and so starts with what the L2 cache has seen last.
   LINATTN_DEVICE void fetch(std::byte* slot) {
     if (round_ == rounds()) return;
+    if (!sources_.are_found) find_sources();
     auto& piece = *reinterpret_cast<Piece<R>*>(slot);
     const int tile = round_ % 2 == 0 ? tile_ : tiles() - 1 - tile_;
-    if (has_vector()) for_each_index<0, R::kRoles>([&]<int kRole> { fetch<kRole>(piece, tile); });
-    fetch_states(piece, tile);
-    if (R::kRemainders && ++pass_ < passes()) return;
-    pass_ = 0;
+    if (has_vector())
+      with_alignment(tensors_.values_aligned,
+                     [&]<bool kAligned> { fetch_values<kAligned>(piece, tile); });
+#pragma unroll
+    for (int n = 0; n < 2 * R::kStateTerms; ++n) {
+      auto* to = reinterpret_cast<Vector*>(piece.states[n % 2][n / 2]);
+      sources_.states[n % 2][n / 2].template fetch<true>(tile * rounds() * kThreads * 16,
+                                                         to[thread_index()]);
+    }
     if (++tile_ < tiles()) return;
     tile_ = 0;
+    sources_.are_found = false;
+    if (R::kRemainders && ++pass_ < passes()) return;
+    pass_ = 0;
     ++round_;
   }
 
-  template <int kRole>
-  LINATTN_DEVICE void fetch(Piece<R>& piece, int tile) const {
-    constexpr bool kIsSaved = R::is_saved(kRole);
-    const auto& memory = Memory<R>::get();
-    const int row = thread_index() / 2;
-    const int token = R::source(R::input_of(kRole), row / kTile * kTile + channel_at(row % kTile));
-    const bool is_live = memory.is_live(R::input_of(kRole), token);
-    const SpanRows* terms = memory.tensors + Tensors::kValues + 2 * kRole;
+  template <bool kAligned>
+  LINATTN_DEVICE void fetch_values(Piece<R>& piece, int tile) const {
 #pragma unroll
-    for (int term = 0; term < (kIsSaved ? R::kSavedValueTerms : 1); ++term) {
-      if (term >= Piece<R>::terms_for_states(kRole) && round_ > 0) break;
-      terms[term == 0 ? first_term(R::reads(kRole)) : term].template fetch<kIsSaved>(
-          piece.planes[Piece<R>::first_plane(kRole) + term].own_vector(), token,
-          tile * 32 + thread_index() % 2 * 16, is_live && (term == 0 || passes() == 1));
+    for (int term = 0; term < 2; ++term) {
+      if (term >= R::kStateTerms && round_ > 0) break;
+      for_each_index<0, R::kRoles>([&]<int kRole> {
+        if (term >= stored_terms(kRole)) return;
+        sources_.values[kRole][term].template fetch<kAligned || R::is_saved(kRole)>(
+            tile * 32, piece.planes[Piece<R>::first_plane(kRole) + term].own_vector());
+      });
     }
   }
 
-  // The copy puts each tile's rows in the order of the values.
-  LINATTN_DEVICE void fetch_states(Piece<R>& piece, int tile) const {
+  // The copy of a state's tile puts its rows in the order of the values.
+  LINATTN_DEVICE void find_sources() {
+    const auto& memory = Memory<R>::get();
+    const auto first_term = [&](bool of_reverse) {
+      return R::kRemainders && pass_ == (of_reverse ? 2 : 1) ? 1 : 0;
+    };
+    const int row = thread_index() / 2 % R::kSpan;
+#pragma unroll
+    for (int n = 0; n < 2 * R::kRoles; ++n) {
+      const int role = n / 2;
+      const int input = R::input_of(role);
+      const int token = R::source(input, row / kTile * kTile + channel_at(row % kTile));
+      sources_.values[role][n % 2] = memory.place(
+          tensors_, Tensors::values(role, n % 2 == 0 ? first_term(R::reads(role)) : 1), token,
+          thread_index() % 2 * 16, memory.is_live(input, token) && (n % 2 == 0 || passes() == 1));
+    }
     const int value = lane() % kTile;
-    const int row = value / 4 * 2 + value / 2 % 2 * 8 + value % 2;
-    const int place =
-        (tile * rounds() + round_) * kWarps * 512 + (thread_index() - value + row) * 16;
+    const int vector = thread_index() - value + value / 4 * 2 + value / 2 % 2 * 8 + value % 2;
 #pragma unroll
     for (int n = 0; n < 2 * R::kStateTerms; ++n) {
-      const int which = n / R::kStateTerms;
-      const int term = n % R::kStateTerms;
-      const SpanRows& from =
-          Memory<R>::get().tensors[Tensors::state(which, term + first_term(which == 1))];
-      ptx::copy_async(reinterpret_cast<std::byte*>(piece.states[which][term]) + thread_index() * 16,
-                      from.address(0, place), from.exists());
+      sources_.states[n % 2][n / 2] =
+          memory.place(tensors_, Tensors::state(n % 2, n / 2 + first_term(n % 2 == 1)), 0,
+                       (round_ * kThreads + vector) * 16, memory.has_checkpoint[n % 2]);
     }
-  }
-
-  LINATTN_DEVICE int first_term(bool of_reverse) const {
-    return R::kRemainders && pass_ == (of_reverse ? 2 : 1) ? 1 : 0;
+    sources_.are_found = true;
   }
 
   // Turns this thread's vectors of float16 into two terms.
@@ -171,8 +199,10 @@ class Feed {
     }
   }
 
-  const Work& work_;
+  const Problem& problem_;
+  const Tensors& tensors_;
   Slots ring_;
+  Sources sources_;
   // Of the next piece to fetch.
   int round_ = 0;
   int tile_ = 0;

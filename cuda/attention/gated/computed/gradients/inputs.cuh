@@ -12,30 +12,34 @@ class RoundInputs {
   using GateVector = typename GateChunk<R::kSpan>::Vector;
 
  public:
-  LINATTN_DEVICE RoundInputs(const Problem& problem, int round)
-      : problem_(problem), memory_(Memory<R>::get()), first_channel_(round * kRoundChannels) {}
+  LINATTN_DEVICE RoundInputs(const Problem& problem, const Tensors& tensors, int round)
+      : problem_(problem),
+        tensors_(tensors),
+        memory_(Memory<R>::get()),
+        first_channel_(round * kRoundChannels) {}
 
   LINATTN_DEVICE void fetch() const {
     __syncwarp();  // the round before has stored these rows
-#pragma unroll 1
-    for (int input = 0; input < R::kInputs; ++input) {
-      const SpanRows rows = memory_.tensors[Tensors::kInputs + input];
-      for_each_row([&](int row, int token) {
-        token = R::source(input, token);
-        rows.fetch(memory_.inputs[input].vector(row, index()), token, place(2),
-                   memory_.is_live(input, token));
-      });
-    }
+    const std::uint64_t live[2] = {memory_.live[0], memory_.live[1]};
+    const auto from = [&](int tensor, int input, int token, int element_bytes) {
+      return place(tensor, token, element_bytes, (live[lesser(input, 1)] >> token & 1) != 0);
+    };
+    for_each_row(tensors_.inputs_aligned, [&]<bool kAligned>(int row, int token) {
+      RowPlace places[R::kInputs];
+#pragma unroll
+      for (int n = 0; n < R::kInputs; ++n)
+        places[n] = from(Tensors::kInputs + n, n, R::source(n, token), 2);
+#pragma unroll
+      for (int n = 0; n < R::kInputs; ++n)
+        places[n].template fetch<kAligned>(0, memory_.inputs[n].vector(row, index()));
+    });
     if (!problem_.decays_per_channel()) return;
-    const SpanRows rows = memory_.tensors[Tensors::kGates];
-#pragma unroll 1
-    for (int part = 0; part < (has_narrow_gates() ? 1 : 2); ++part) {
-      for_each_row([&](int row, int token) {
-        rows.fetch(memory_.gates.vector(row, has_narrow_gates() ? 2 * index() : index() + 8 * part),
-                   token, place(has_narrow_gates() ? 2 : 4) + 128 * part,
-                   memory_.is_live(kKey, token));
-      });
-    }
+    const bool is_narrow = has_narrow_gates();
+    for_each_row(tensors_.gates_aligned, [&]<bool kAligned>(int row, int token) {
+      const RowPlace gates = from(Tensors::kGates, kKey, token, is_narrow ? 2 : 4);
+      gates.fetch<kAligned>(0, memory_.gates.vector(row, is_narrow ? 2 * index() : index()));
+      if (!is_narrow) gates.fetch<kAligned>(128, memory_.gates.vector(row, index() + 8));
+    });
   }
 
   // Once this thread's copies have arrived: gives every channel a gate in float32.
@@ -53,31 +57,31 @@ class RoundInputs {
     });
   }
 
+  // The gradients of an ignored token are zeros.
   LINATTN_DEVICE void store_grads() const {
-#pragma unroll 1
-    for (int input = 0; input < R::kInputs; ++input) {
-      const SpanRows rows = memory_.tensors[Tensors::kInputGrads + input];
-      for_each_row([&](int row, int token) {
-        store(rows, input, R::source(input, token), place(2),
-              memory_.inputs[input].vector(row, index()));
-      });
-    }
+    for_each_row(tensors_.inputs_aligned, [&]<bool kAligned>(int row, int token) {
+#pragma unroll
+      for (int n = 0; n < R::kInputs; ++n) {
+        const int own = R::source(n, token);
+        place(Tensors::kInputGrads + n, own, 2, own < memory_.tokens)
+            .template store<kAligned>(0, kept(n, own, memory_.inputs[n].vector(row, index())));
+      }
+    });
     if (!problem_.grad.log_decay) return;
-    const SpanRows rows = memory_.tensors[Tensors::kGateGrads];
-    if (!problem_.decays_per_channel()) return add_token_gate_grads(rows);
-#pragma unroll 1
-    for (int part = 0; part < 2; ++part) {
-      for_each_row([&](int row, int token) {
-        store(rows, kKey, token, place(4) + 128 * part,
-              memory_.gates.vector(row, index() + 8 * part));
-      });
-    }
+    if (!problem_.decays_per_channel()) return add_token_gate_grads();
+    for_each_row(tensors_.gates_aligned, [&]<bool kAligned>(int row, int token) {
+      const RowPlace to = place(Tensors::kGateGrads, token, 4, token < memory_.tokens);
+#pragma unroll
+      for (int n = 0; n < 2; ++n)
+        to.store<kAligned>(128 * n, kept(kKey, token, memory_.gates.vector(row, index() + 8 * n)));
+    });
   }
 
  private:
   LINATTN_DEVICE static int index() { return thread_index() % 8; }
-  LINATTN_DEVICE int place(int element_bytes) const {
-    return first_channel_ * element_bytes + index() * 16;
+  LINATTN_DEVICE RowPlace place(int tensor, int token, int element_bytes, bool is_present) const {
+    return memory_.place(tensors_, tensor, token, first_channel_ * element_bytes + index() * 16,
+                         is_present);
   }
   LINATTN_DEVICE bool has_narrow_gates() const {
     return problem_.log_decay.dtype != DType::kFloat32;
@@ -92,15 +96,28 @@ class RoundInputs {
       visit(first + row, first + channel_at(row));
   }
 
+  // The same, as visit<kAligned>(). Rows that are not aligned take a loop, which keeps the code
+  // short.
+  template <class Visit>
+  LINATTN_DEVICE static void for_each_row(bool is_aligned, Visit visit) {
+    const int row = thread_index() / 8;
+    if (is_aligned)
+      return for_each_row([&](int own, int token) { visit.template operator()<true>(own, token); });
+#pragma unroll 1
+    for (int first = 0; first < R::kSpan; first += kTile)
+      visit.template operator()<false>(first + row, first + channel_at(row));
+  }
+
   template <class Vector>
-  LINATTN_DEVICE void store(const SpanRows& rows, int input, int token, int place,
-                            const Vector& vector) const {
-    if (token < memory_.tokens)
-      rows.store(token, place, memory_.is_live(input, token) ? vector : Vector{});
+  LINATTN_DEVICE Vector kept(int input, int token, Vector vector) const {
+    const bool is_live = memory_.is_live(input, token);
+#pragma unroll
+    for (auto& pair : vector.pairs) pair = is_live ? pair : 0;
+    return vector;
   }
 
   // The gradient of a decay per token is the sum over the channels, and so over the rounds.
-  LINATTN_DEVICE void add_token_gate_grads(const SpanRows& rows) const {
+  LINATTN_DEVICE void add_token_gate_grads() const {
     for_each_row([&](int row, int token) {
       float sum = 0;
 #pragma unroll
@@ -111,12 +128,14 @@ class RoundInputs {
       }
       sum = sum_lanes<8>(sum);
       if (index() != 0 || token >= memory_.tokens) return;
-      float& total = *reinterpret_cast<float*>(rows.address(token, 0));
+      float& total =
+          *memory_.place(tensors_, Tensors::kGateGrads, token, 0, true).template at<float>(0);
       total = (first_channel_ == 0 ? 0 : total) + (memory_.is_live(kKey, token) ? sum : 0);
     });
   }
 
   const Problem& problem_;
+  const Tensors& tensors_;
   Memory<R>& memory_;
   int first_channel_;
 };

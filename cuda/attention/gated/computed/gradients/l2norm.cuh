@@ -6,87 +6,94 @@
 
 namespace linattn::cuda::attention::gated::gradients {
 
-// A row takes 8, 16 or 32 lanes, and a thread has several rows in flight.
-template <class R>
+// A warp takes a tile of tokens, and four lanes a row. Tensor cores find the rows' dot products.
+template <class R, bool kAligned>
 class L2Norm {
   using Half = typename R::Half;
-  static constexpr int kRows = 8;
+  static_assert(R::kTiles == kWarps);
+
+  // A lane has this many vectors of each row in flight. It has two rows of q and two of k.
+  static constexpr int kVectors = !kAligned ? 1 : R::kBlocks == 3 ? 2 : 4;
+  static constexpr int kRows = 4;
+  using Batch = Half[kRows][kVectors];
 
  public:
-  LINATTN_DEVICE explicit L2Norm(int key_dim)
-      : memory_(Memory<R>::get()),
-        log2_lanes_(key_dim <= 64    ? 3
-                    : key_dim <= 128 ? 4
-                                     : 5) {}
+  LINATTN_DEVICE L2Norm(const Tensors& tensors, int key_dim)
+      : tensors_(tensors), memory_(Memory<R>::get()), batches_(ceil_div(key_dim, 32 * kVectors)) {}
 
-  LINATTN_DEVICE void find_factors() const {
-    for_each_batch([&](int input, int first) {
-      Half rows[kRows];
-      load(Tensors::kInputs, input, first, rows);
-      float squares[kRows];
-      find_dots(rows, rows, squares);
+  LINATTN_DEVICE void find_factors() {
+#pragma unroll 1
+    for (int batch = 0; batch < batches_; ++batch) {
+      Batch inputs;
+      load(Tensors::kInputs, batch, inputs);
+      add_dots(inputs, inputs);
+    }
 #pragma unroll
-      for (int n = 0; n < kRows; ++n) {
-        if (place() == 0) memory_.norms[input][first + n] = inverse_norm(squares[n]);
-      }
-    });
+    for (int row = 0; row < kRows; ++row) {
+      const float norm = inverse_norm(dot_of(row));
+      if (lane() % 4 == 0) memory_.norms[input(row)][token(row)] = norm;
+    }
   }
 
-  // Takes the part along each input out of its gradient, which the block has stored.
-  LINATTN_DEVICE void project() const {
-    for_each_batch([&](int input, int first) {
-      Half rows[kRows];
-      Half grads[kRows];
-      load(Tensors::kInputs, input, first, rows);
-      load(Tensors::kInputGrads, input, first, grads);
-      float along[kRows];
-      find_dots(rows, grads, along);
-      const SpanRows to = memory_.tensors[Tensors::kInputGrads + input];
+  // Takes the part along each input out of its gradient, which the block has stored. The last batch
+  // completes the dot products, so only the others are loaded twice.
+  LINATTN_DEVICE void project() {
+#pragma unroll 1
+    for (int n = 0; n < 2 * batches_ - 1; ++n) {
+      const int batch = n < batches_ ? n : n - batches_;
+      Batch inputs;
+      Batch grads;
+      load(Tensors::kInputs, batch, inputs);
+      load(Tensors::kInputGrads, batch, grads);
+      if (n < batches_) add_dots(inputs, grads);
+      if (n < batches_ - 1) continue;
 #pragma unroll
-      for (int n = 0; n < kRows; ++n) {
-        if (!is_live(input, first + n)) continue;
-        const float norm = memory_.norms[input][first + n];
-        const Floats part = times(rows[n], RowValues::all(along[n] * norm * norm));
-        to.store(first + n, place(), Half::from(minus(times(grads[n]), part)));
+      for (int row = 0; row < kRows; ++row) {
+        const float norm = memory_.norms[input(row)][token(row)];
+        const auto along = RowValues::all(dot_of(row) * norm * norm);
+        const RowPlace to = place(Tensors::kInputGrads, row, batch);
+#pragma unroll
+        for (int v = 0; v < kVectors; ++v)
+          to.store<kAligned>(64 * v,
+                             Half::from(minus(times(grads[row][v]), times(inputs[row][v], along))));
       }
-    });
+    }
   }
 
  private:
-  LINATTN_DEVICE int place() const { return (thread_index() & ((1 << log2_lanes_) - 1)) * 16; }
-  LINATTN_DEVICE bool is_live(int input, int token) const { return memory_.is_live(input, token); }
+  LINATTN_DEVICE static constexpr int input(int row) { return row / 2; }
+  LINATTN_DEVICE static int token(int row) { return warp() * kTile + row_of(2 * row); }
 
-  // Calls visit(input, first token) on each of this thread's batches of rows.
-  template <class Visit>
-  LINATTN_DEVICE void for_each_batch(Visit visit) const {
-    static_assert(2 * R::kSpan % (kThreads / 8 * kRows) == 0);
-#pragma unroll 1
-    for (int n = thread_index(); n < 2 * R::kSpan / kRows << log2_lanes_; n += kThreads) {
-      const int row = (n >> log2_lanes_) * kRows;
-      visit(row / R::kSpan, row % R::kSpan);
+  LINATTN_DEVICE RowPlace place(int first_tensor, int row, int batch) const {
+    return memory_.place(tensors_, first_tensor + input(row), token(row),
+                         (batch * kVectors * 4 + lane() % 4) * 16,
+                         memory_.is_live(input(row), token(row)));
+  }
+
+  LINATTN_DEVICE void load(int first_tensor, int batch, Batch& to) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const RowPlace from = place(first_tensor, row, batch);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) to[row][v] = from.load<kAligned, Half>(64 * v);
     }
   }
 
-  LINATTN_DEVICE void load(int tensors, int input, int first, Half (&to)[kRows]) const {
-    const SpanRows rows = memory_.tensors[tensors + input];
+  // As a tile, a vector has half of its token's channels in each of the lane's two rows.
+  LINATTN_DEVICE void add_dots(const Batch& a, const Batch& b) {
 #pragma unroll
-    for (int n = 0; n < kRows; ++n)
-      to[n] = rows.load<Half>(first + n, place(), is_live(input, first + n));
+    for (int n = 0; n < kRows * kVectors; ++n)
+      add_product(products_[n % kRows], a[n % kRows][n / kRows], b[n % kRows][n / kRows]);
+  }
+  LINATTN_DEVICE float dot_of(int row) const {
+    const RowValues halves = RowValues::diagonal_of(products_[row]);
+    return halves.x[0] + halves.x[1];
   }
 
-  LINATTN_DEVICE void find_dots(const Half (&a)[kRows], const Half (&b)[kRows],
-                                float (&dots)[kRows]) const {
-#pragma unroll
-    for (int n = 0; n < kRows; ++n) dots[n] = dot(a[n], b[n]);
-#pragma unroll 1
-    for (int step = 1; step < 1 << log2_lanes_; step *= 2) {
-#pragma unroll
-      for (float& sum : dots) sum += __shfl_xor_sync(~0U, sum, step);
-    }
-  }
-
+  const Tensors& tensors_;
   Memory<R>& memory_;
-  int log2_lanes_;
+  int batches_;
+  Floats products_[kRows] = {};
 };
 
 }  // namespace linattn::cuda::attention::gated::gradients

@@ -70,7 +70,7 @@ class Levels {
       const Floats& writer = features[n < R::kWriters ? R::kReaders + n : n];
       decayed[n] =
           Floats::of([&](int e) { return (reads ? features[n][e] : writer[e]) * factors[e]; });
-      operands[n] = Operand::from(decayed[n]);
+      operands[n] = split_by_product<R::kValueTerms, Side::kLeft>(decayed[n]);
     }
 #pragma unroll
     for (int n = 0; n < R::kReaders; ++n) {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/attention/gated/computed/gradients/roles.cuh"
-#include "cuda/attention/gated/computed/gradients/span_rows.cuh"
+#include "cuda/attention/gated/computed/gradients/tensors.cuh"
 
 namespace linattn::cuda::attention::gated::gradients {
 
@@ -69,7 +69,8 @@ struct alignas(128) Memory {
   float token_gates[kSpan];
   alignas(16) float biases[R::kQuotient ? kSpan : 4];
 
-  SpanRows tensors[Tensors::kCount];
+  std::int64_t origins[Tensors::kCount];  // in bytes: the span's first row, or its checkpoint
+  bool has_checkpoint[2];                 // of S and of dS
   std::uint64_t live[2];  // a bit for each token: whether its query counts, and its key
   std::int64_t batch;
   std::int64_t first_token;
@@ -80,6 +81,14 @@ struct alignas(128) Memory {
 
   LINATTN_DEVICE bool is_live(int input, int token) const {
     return (live[input == kQuery ? 0 : 1] >> token & 1) != 0;
+  }
+
+  // The place that many bytes into a token's row of tensor n. An absent row has no bytes.
+  LINATTN_DEVICE RowPlace place(const Tensors& tensors, int n, int token, int offset,
+                                bool is_present) const {
+    const Rows& rows = tensors.rows[n];
+    return {rows.data + (origins[n] + offset) + token * rows.row_stride,
+            is_present ? tensors.row_bytes[n] - offset : 0};
   }
 };
 

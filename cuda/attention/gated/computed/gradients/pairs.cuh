@@ -26,6 +26,7 @@ class Pairs {
   LINATTN_DEVICE void publish(const Problem& problem) const {
     auto& memory = Memory<R>::get();
     for_each_own_tile([&](int n, int i, int j) {
+      if (index(n) >= R::kPairs) return;
 #pragma unroll
       for (int both = 0; both < R::kReaders * R::kWriters; ++both) {
         const int reader = both / R::kWriters;
@@ -41,24 +42,24 @@ class Pairs {
             return channel_at(column_of(e)) < channel_at(row_of(e)) ? tile[e] : 0;
           });
         }
-        memory.pairs[reader][writer][pair_index(i, j)].store(tile);
+        memory.pairs[reader][writer][index(n)].store(tile);
       }
     });
   }
 
  private:
-  // Calls visit(n, readers, writers) on this warp's tiles.
+  // Calls visit(n, readers, writers) on this warp's tiles. A warp that has one tile fewer than the
+  // others repeats the last of all, which spares it a branch.
   template <class Visit>
   LINATTN_DEVICE static void for_each_own_tile(Visit visit) {
 #pragma unroll
     for (int n = 0; n < kPerWarp; ++n) {
-      const int index = warp() + n * kWarps;
-      int i = 0;
-#pragma unroll
-      for (int later = 1; later < R::kTiles; ++later) i += index >= pair_index(later, 0) ? 1 : 0;
-      if (index < R::kPairs) visit(n, i, index - pair_index(i, 0));
+      const int digit = 4 * lesser(index(n), R::kPairs - 1);
+      visit(n, static_cast<int>(0x3333222110 >> digit & 3),
+            static_cast<int>(0x3210210100 >> digit & 3));
     }
   }
+  LINATTN_DEVICE static int index(int n) { return warp() + n * kWarps; }
 
   // By the lanes whose rows and columns are of the same quad. A token's du . r is beta's gradient.
   LINATTN_DEVICE static void publish_quads(const Problem& problem, int reader, int writer, int i,

@@ -1,4 +1,4 @@
-// The roles in which a token's features meet the state, and the tensors that each one needs.
+// The roles in which a token's features meet the state.
 //
 // Every rule's gradients are those of readers x and writers y, each with a row of values. A feature
 // includes its token's scalars; w is a query's factor times the scale, and n is a key's factor:
@@ -11,8 +11,6 @@
 // RWKV-7's a reads the state that the query before it reads, so it takes that token's place. A
 // span's first a reads nothing but S, and takes the last place, which is free.
 #pragma once
-
-#include <initializer_list>
 
 #include "cuda/attention/gated/variant.cuh"
 #include "cuda/tiles/shared_tiles.cuh"
@@ -52,6 +50,10 @@ struct Roles : Variant<kHalfType, kRuleKind, Operands::kComputed> {
   // The readers that see their own token's write, which the delta rule's keys do not.
   static constexpr int kOwnReaders = kDplr ? 2 : 1;
 
+  // The simplest rule leaves enough registers for a third block on each multiprocessor of an H100.
+  static constexpr int kBlocks = Base::kWriteTerms == 1 ? 3 : 2;
+  static constexpr int kSharedBytes = kBlocks == 3 ? 75 << 10 : kMostSharedBytes;
+
   LINATTN_INLINE static constexpr bool reads(int role) { return role < kReaders; }
 
   LINATTN_INLINE static constexpr int input_of(int role) {
@@ -70,56 +72,6 @@ struct Roles : Variant<kHalfType, kRuleKind, Operands::kComputed> {
   // The token whose row of an input stands in `token`'s place.
   LINATTN_INLINE static constexpr int source(int input, int token) {
     return input == kA ? (token + 1) % Base::kSpan : token;
-  }
-};
-
-// What a block reads and writes, as a table of which each lane of a warp can take one entry.
-struct Tensors {
-  static constexpr int kInputs = 0;      // by Input
-  static constexpr int kInputGrads = 4;  // likewise
-  static constexpr int kGates = 8;       // under a decay per channel
-  static constexpr int kGateGrads = 9;
-  static constexpr int kValues = 10;  // two terms for each role
-  static constexpr int kStates = 18;  // three terms of S and then z, and the same of dS
-  static constexpr int kCount = 26;
-
-  LINATTN_INLINE static constexpr int state(int which, int term) {
-    return kStates + 4 * which + term;
-  }
-
-  Rows rows[kCount];
-  int row_bytes[kCount] = {};
-
-  template <class R>
-  static Tensors of(const Work& work) {
-    const Problem& problem = work.problem;
-    const Gradients& grad = problem.grad;
-    Tensors all;
-    const auto add = [&](int first, int bytes, std::initializer_list<Rows> some) {
-      for (const Rows& rows : some) {
-        if (rows) all.rows[first] = rows, all.row_bytes[first] = bytes;
-        ++first;
-      }
-    };
-    const int channels = problem.key_dim;
-    const auto& [a, b] = problem.low_rank;
-    add(kInputs, 2 * channels, {problem.query, problem.key, a, b});
-    add(kInputGrads, 2 * channels, {grad.query, grad.key, grad.low_rank.a, grad.low_rank.b});
-    add(kGates, size_of(problem.log_decay.dtype) * channels, {problem.log_decay.rows});
-    add(kGateGrads, 4 * channels, {grad.log_decay});
-    for (int role = 0; role < R::kRoles; ++role) {
-      const auto& saved = (R::reads(role) ? work.reverse : work.forward).values;
-      if (R::is_saved(role)) {
-        add(kValues + 2 * role, 32 * value_tiles(problem.value_dim), {saved[0], saved[1]});
-      } else {
-        add(kValues + 2 * role, 2 * problem.value_dim, {role == 0 ? grad.out : problem.value});
-      }
-    }
-    for (int which = 0; which < 2; ++which) {
-      const Saved& saved = which == 0 ? work.forward : work.reverse;
-      add(state(which, 0), 16, {saved.states[0], saved.states[1], saved.states[2], saved.z});
-    }
-    return all;
   }
 };
 
