@@ -24,6 +24,7 @@ class SpanGradients {
   LINATTN_DEVICE void run() {
     Feed<R> feed(problem_, tensors_);
     find_scalars();
+    if (R::kRemainders && is_l2norm() && !memory_.has_similar_keys()) feed.round_values();
 #pragma unroll 1
     for (int round = 0; round < feed.rounds(); ++round) run_round(round, feed);
     if constexpr (!R::kDplr) {
@@ -50,9 +51,9 @@ class SpanGradients {
     ChannelGrads<R> grads(problem_.feature_map);
     if constexpr (R::kQuotient) grads.start_with_z(z_of(0, round), z_of(1, round));
     Pairs<R> pairs;
-    feed.for_each_piece([&](const Piece<R>& piece) {
-      grads.read_states(piece);
-      if (round == 0) pairs.add(piece);
+    feed.for_each_piece([&]<bool kRounded>(const Piece<R>& piece) {
+      grads.template read_states<kRounded>(piece);
+      if (round == 0) pairs.template add<kRounded>(piece);
     });
     if (round == 0) pairs.publish(problem_);
     inputs.widen_gates();

@@ -39,15 +39,15 @@ class ChannelGrads {
     state_products_ = times(z, z_grad);
   }
 
+  template <bool kRounded>
   LINATTN_DEVICE void read_states(const Piece<R>& piece) {
     const Split<R::kStateTerms> states[2] = {piece.state(0), piece.state(1)};
     add_product(state_products_, states[0], states[1]);
     for_each_index<0, R::kRoles>([&]<int kRole> {
-      constexpr int kTerms = Piece<R>::terms_for_states(kRole);
 #pragma unroll
       for (int i = 0; i < R::kTiles; ++i) {
         add_product(sums_[i][kRole], states[R::reads(kRole) ? 0 : 1],
-                    piece.template values<kRole, kTerms>(i, Side::kRight));
+                    piece.template values<kRole, kRounded>(i, Side::kRight));
       }
     });
   }
@@ -161,7 +161,8 @@ class ChannelGrads {
     }
   }
 
-  // The sums of this tile are the last of sums_, and those of the earlier tiles move up behind it.
+  // The sums of this tile are the last of sums_, and those of the tile before it then take their
+  // place.
   LINATTN_DEVICE void finish_tile(int tile) {
     auto& gates = Memory<R>::get().gates;
     const TileDecay decay(gates.load(tile));
@@ -195,8 +196,9 @@ class ChannelGrads {
     gates.store(tile, gate_grads);
     store_input_grads(tile, mapped);
 #pragma unroll
-    for (int n = R::kRoles * kLast - 1; n >= 0; --n)
-      sums_[n / R::kRoles + 1][n % R::kRoles] = sums_[n / R::kRoles][n % R::kRoles];
+    for (int n = 0; n < kLast * R::kRoles; ++n) {
+      if (n / R::kRoles == tile - 1) grads[n % R::kRoles] = sums_[n / R::kRoles][n % R::kRoles];
+    }
   }
 
   LINATTN_DEVICE void add_own_tile(int tile, const Operands& operands, const RowValues& inverse) {
@@ -212,13 +214,13 @@ class ChannelGrads {
   LINATTN_DEVICE void read_earlier_tiles(int tile, const Operands& operands,
                                          const RowValues& whole) {
 #pragma unroll
-    for (int distance = 1; distance < R::kTiles; ++distance) {
-      if (distance > tile) break;
+    for (int j = 0; j < kLast; ++j) {
+      if (j >= tile) break;
 #pragma unroll
       for (int role = R::kReaders; role < R::kRoles; ++role) {
-        Floats& sum = sums_[kLast - distance][role];
+        Floats& sum = sums_[j][role];
         sum = times(sum, whole);
-        operands.add_readers(sum, role, tile, tile - distance);
+        operands.add_readers(sum, role, tile, j);
       }
     }
   }

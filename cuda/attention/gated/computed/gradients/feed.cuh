@@ -40,16 +40,13 @@ struct Piece {
     return planes;
   }
 
-  // A product with a state needs no more terms than the state has. Only the pairs need all.
-  LINATTN_INLINE static constexpr int terms_for_states(int role) {
-    return lesser(R::terms_of_values(role), R::kStateTerms);
-  }
-
   ValuePlane<R::kSpan> planes[first_plane(R::kRoles)];
   StoredTile<1> states[2][R::kStateTerms][kWarps];
 
-  template <int kRole, int kTerms = R::terms_of_values(kRole)>
-  LINATTN_DEVICE Split<kTerms> values(int tile, Side side) const {
+  // With kRounded, r and du have one term.
+  template <int kRole, bool kRounded>
+  LINATTN_DEVICE auto values(int tile, Side side) const {
+    constexpr int kTerms = kRounded ? 1 : R::terms_of_values(kRole);
     Split<kTerms> split;
 #pragma unroll
     for (int term = 0; term < kTerms; ++term)
@@ -79,15 +76,21 @@ class Feed {
   static constexpr int kBytes = sizeof(Memory<R>) + Slots::kBytes;
 
   LINATTN_DEVICE Feed(const Problem& problem, const Tensors& tensors)
-      : problem_(problem), tensors_(tensors), ring_(ptx::shared_memory() + sizeof(Memory<R>)) {
+      : problem_(problem),
+        tensors_(tensors),
+        ring_(ptx::shared_memory() + sizeof(Memory<R>)),
+        is_rounded_(passes() > 1) {
 #pragma unroll 1
     for (int n = 0; n < Slots::kAhead; ++n) ring_.prime(n, [&](std::byte* slot) { fetch(slot); });
   }
 
   LINATTN_DEVICE int rounds() const { return key_tiles(problem_.key_dim) / kWarps; }
 
-  // Calls visit(piece) on those of the next round, each after a barrier. It also waits for the
-  // copies that this thread has started before.
+  // Leaves out the second terms of r and du from here on.
+  LINATTN_DEVICE void round_values() { is_rounded_ = true; }
+
+  // Calls visit.operator()<kRounded>(piece) on those of the next round, each after a barrier. It
+  // also waits for the copies that this thread has started before.
   template <class Visit>
   LINATTN_DEVICE void for_each_piece(Visit visit) {
     sources_ = {};  // so that they take no registers between the rounds
@@ -95,7 +98,11 @@ class Feed {
     for (int n = tiles() * passes(); n > 0; --n) {
       const std::byte* piece = ring_.next([&](std::byte* slot) { fetch(slot); },
                                           [](std::byte* slot) { split_given_values(slot); });
-      visit(*reinterpret_cast<const Piece<R>*>(piece));
+      if (R::kRemainders && is_rounded_) {
+        visit.template operator()<R::kRemainders>(*reinterpret_cast<const Piece<R>*>(piece));
+      } else {
+        visit.template operator()<false>(*reinterpret_cast<const Piece<R>*>(piece));
+      }
     }
     if (tiles() * passes() <= Slots::kAhead) ptx::wait_for_copies<0>();
   }
@@ -149,7 +156,7 @@ class Feed {
   LINATTN_DEVICE void fetch_values(Piece<R>& piece, int tile) const {
 #pragma unroll
     for (int term = 0; term < 2; ++term) {
-      if (term >= R::kStateTerms && round_ > 0) break;
+      if (term == 1 && is_rounded_) break;
       for_each_index<0, R::kRoles>([&]<int kRole> {
         if (term >= stored_terms(kRole)) return;
         sources_.values[kRole][term].template fetch<kAligned || R::is_saved(kRole)>(
@@ -170,9 +177,9 @@ class Feed {
       const int role = n / 2;
       const int input = R::input_of(role);
       const int token = R::source(input, row / kTile * kTile + channel_at(row % kTile));
-      sources_.values[role][n % 2] = memory.place(
-          tensors_, Tensors::values(role, n % 2 == 0 ? first_term(R::reads(role)) : 1), token,
-          thread_index() % 2 * 16, memory.is_live(input, token) && (n % 2 == 0 || passes() == 1));
+      sources_.values[role][n % 2] =
+          memory.place(tensors_, Tensors::values(role, n % 2 == 0 ? first_term(R::reads(role)) : 1),
+                       token, thread_index() % 2 * 16, memory.is_live(input, token));
     }
     const int value = lane() % kTile;
     const int vector = thread_index() - value + value / 4 * 2 + value / 2 % 2 * 8 + value % 2;
@@ -203,6 +210,7 @@ class Feed {
   const Tensors& tensors_;
   Slots ring_;
   Sources sources_;
+  bool is_rounded_;
   // Of the next piece to fetch.
   int round_ = 0;
   int tile_ = 0;

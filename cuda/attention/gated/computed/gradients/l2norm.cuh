@@ -15,6 +15,10 @@ class L2Norm {
   // A lane has this many vectors of each row in flight. It has two rows of q and two of k.
   static constexpr int kVectors = !kAligned ? 1 : R::kBlocks == 3 ? 2 : 4;
   static constexpr int kRows = 4;
+  // A mean squared cosine. With r and du in one term, p keys that take turns at beta = 2 cost the
+  // gradients about 2e-2 / sqrt(p), and this catches those up to p = 5.
+  static constexpr float kSimilarKeys = 0.1F;
+
   using Batch = Half[kRows][kVectors];
 
  public:
@@ -28,10 +32,16 @@ class L2Norm {
       load(Tensors::kInputs, batch, inputs);
       add_dots(inputs, inputs);
     }
+    float likeness = 0;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float norm = inverse_norm(dot_of(row));
       if (lane() % 4 == 0) memory_.norms[input(row)][token(row)] = norm;
+      if (R::kRemainders && input(row) == kKey) likeness += squared_cosines(row, norm);
+    }
+    if constexpr (R::kRemainders) {
+      const float mean = sum_lanes(likeness) / (2 * 8 * 7);
+      if (lane() == 0) memory_.similar_keys[warp()] = mean > kSimilarKeys;
     }
   }
 
@@ -88,6 +98,18 @@ class L2Norm {
   LINATTN_DEVICE float dot_of(int row) const {
     const RowValues halves = RowValues::diagonal_of(products_[row]);
     return halves.x[0] + halves.x[1];
+  }
+
+  // This lane's share of those between the eight different tokens that the warp has in one row.
+  LINATTN_DEVICE float squared_cosines(int row, float norm) const {
+    float sum = 0;
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const float cosine = (products_[row][e] + products_[row][6 + e]) * norm *
+                           __shfl_sync(~0U, norm, 4 * column_of(e));
+      sum += column_of(e) == row_of(e) ? 0 : cosine * cosine;
+    }
+    return sum;
   }
 
   const Tensors& tensors_;

@@ -71,6 +71,7 @@ struct alignas(128) Memory {
 
   std::int64_t origins[Tensors::kCount];  // in bytes: the span's first row, or its checkpoint
   bool has_checkpoint[2];                 // of S and of dS
+  bool similar_keys[kWarps];              // in each tile of tokens
   std::uint64_t live[2];  // a bit for each token: whether its query counts, and its key
   std::int64_t batch;
   std::int64_t first_token;
@@ -81,6 +82,11 @@ struct alignas(128) Memory {
 
   LINATTN_DEVICE bool is_live(int input, int token) const {
     return (live[input == kQuery ? 0 : 1] >> token & 1) != 0;
+  }
+
+  // Then the delta rule's writes may all but cancel, and r and du need their second terms.
+  LINATTN_DEVICE bool has_similar_keys() const {
+    return similar_keys[0] || similar_keys[1] || similar_keys[2] || similar_keys[3];
   }
 
   // The place that many bytes into a token's row of tensor n. An absent row has no bytes.

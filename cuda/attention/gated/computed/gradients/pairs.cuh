@@ -11,13 +11,15 @@ class Pairs {
   static constexpr int kPerWarp = ceil_div(R::kPairs, kWarps);
 
  public:
+  template <bool kRounded>
   LINATTN_DEVICE void add(const Piece<R>& piece) {
     for_each_own_tile([&](int n, int i, int j) {
       for_each_index<0, R::kWriters>([&]<int kWriter> {
-        const auto written = piece.template values<R::kReaders + kWriter>(j, Side::kRight);
+        const auto written =
+            piece.template values<R::kReaders + kWriter, kRounded>(j, Side::kRight);
         for_each_index<0, R::kReaders>([&]<int kReader> {
-          add_product(sums_[n][kReader][kWriter], piece.template values<kReader>(i, Side::kLeft),
-                      written);
+          add_product(sums_[n][kReader][kWriter],
+                      piece.template values<kReader, kRounded>(i, Side::kLeft), written);
         });
       });
     });
@@ -75,9 +77,9 @@ class Pairs {
       if (reader < R::kOwnReaders) {
         memory.own_pairs[reader][writer][token] =
             own * memory.scalars[reader][token] * memory.scalars[R::kReaders + writer][token];
-      } else if (token < memory.tokens && DeltaRule::beta_grads(problem)) {
-        *DeltaRule::beta_grads(problem).at<float>(memory.batch, memory.head,
-                                                  memory.first_token + token) = own;
+      } else if (const Rows& grads = DeltaRule::beta_grads(problem);
+                 token < memory.tokens && grads) {
+        own_row<float>(grads, memory.batch, memory.head, memory.first_token)[token] = own;
       }
     }
   }
