@@ -21,8 +21,11 @@ function(linattn_emulated_kernels target)
     <algorithm> <array> <cmath> <functional> <map> <span> <stdexcept> <string>)
 endfunction()
 
+set(kernel_tests backends.cpp cuts_test.cpp)
+set(fault_tests barriers_test.cpp faults_test.cpp)
+
 linattn_emulated_kernels(emulated_plain)
-add_executable(emulator_plain_test backends.cpp barriers_test.cpp faults_test.cpp)
+add_executable(emulator_plain_test ${kernel_tests} ${fault_tests} costs_test.cpp)
 target_link_libraries(emulator_plain_test PRIVATE emulated_plain linattn_contract)
 add_test(NAME emulator_plain COMMAND emulator_plain_test)
 
@@ -40,7 +43,7 @@ endif()
 set(sanitizers -fsanitize=address,alignment,bounds -fno-sanitize-recover=all)
 linattn_emulated_kernels(emulated_address -g1 ${sanitizers} ${LINATTN_ASAN_CALLS})
 target_link_options(emulated_address INTERFACE ${sanitizers})
-linattn_extended_test(emulator_address backends.cpp barriers_test.cpp faults_test.cpp)
+linattn_extended_test(emulator_address ${kernel_tests} ${fault_tests})
 target_link_libraries(emulator_address_test PRIVATE emulated_address linattn_contract)
 
 foreach(subject IN ITEMS panels primitives split_tiles tiles)
@@ -53,7 +56,7 @@ endforeach()
 # Races within a block. An inlined memcpy, memmove or memset would hide its accesses.
 linattn_emulated_kernels(emulated_thread -g1 -fsanitize=thread
   -fno-builtin-memcpy -fno-builtin-memmove -fno-builtin-memset)
-linattn_extended_test(emulator_thread backends.cpp barriers_test.cpp faults_test.cpp)
+linattn_extended_test(emulator_thread ${kernel_tests} ${fault_tests})
 target_link_libraries(emulator_thread_test PRIVATE emulated_thread linattn_contract)
 target_link_options(emulator_thread_test PRIVATE -fsanitize=thread)
 # After a plain fork, ThreadSanitizer reports races between fibers that have none.
@@ -65,5 +68,5 @@ add_library(block_races OBJECT EXCLUDE_FROM_ALL block_races.cpp)
 target_link_libraries(block_races PRIVATE linattn_emulator)
 target_compile_options(block_races PRIVATE -O3)
 target_link_options(block_races INTERFACE -no-pie LINKER:--wrap=memcpy,--wrap=memmove,--wrap=memset)
-linattn_extended_test(emulator_block_races backends.cpp block_races_test.cpp)
+linattn_extended_test(emulator_block_races ${kernel_tests} block_races_test.cpp)
 target_link_libraries(emulator_block_races_test PRIVATE block_races emulated_thread linattn_contract)

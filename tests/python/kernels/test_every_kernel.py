@@ -25,27 +25,28 @@ def cases(names, *dtypes_and_sizes, length=100):
     ]
 
 
-# The sweeps have an instance for each 64 channels of a head.
-BF16_WIDTHS = [(BF16, size) for size in (64, 128, 153, 256)]
-F16_WIDTHS = [(F16, size) for size in (20, 72, 192, 250)]
+# The gated sweeps have an instance for each dtype and for 64, 128 and 256 channels.
+GATED_WIDTHS = [(BF16, 64), (BF16, 128), (BF16, 256), (F16, 24), (F16, 72), (F16, 200)]
 TENSOR_CORE_WIDTHS = [(BF16, 48), (BF16, 128), (F16, 64), (F16, 72)]
 SPLIT = 300  # two sequences of this length are split into segments
 
 CASES = [
     # fused
     *cases("linear_attention", *TENSOR_CORE_WIDTHS, length=SPLIT),
-    # staged
-    *cases("retention attention_with_token_decay", *BF16_WIDTHS, *F16_WIDTHS),
-    *cases("gated_delta_rule rwkv7", *BF16_WIDTHS, *F16_WIDTHS),
-    *cases("gla kda", *BF16_WIDTHS, (F16, 40)),
-    *cases("attention_with_channel_decay", (BF16, 72), (F16, 40)),
-    # With this many heads, all four warps of a sweep's block have columns.
-    Case(operators.gated_delta_rule, BF16, 128, length=40, heads=34, batch=1),
+    # gated, on raw operands
+    *cases("retention gated_delta_rule", *GATED_WIDTHS),
+    *cases("ssd", (BF16, 64), (F16, 64)),
+    # gated, on computed operands. A normalised forward pass takes the additive rule's sweep.
+    *cases("gla kda rwkv7 attention_with_token_decay", *GATED_WIDTHS),
+    *cases("gated_delta_rule attention_with_channel_decay", (BF16, 153), (F16, 20)),
+    # gated and split, with both forms of a transition
+    Case(operators.gated_delta_rule, BF16, 128, length=1100, heads=1, batch=1),
+    Case(operators.gla, BF16, 32, length=1100, heads=1, batch=1),
     # general, with its arrays in shared memory and in the workspace
     *cases("attention_with_channel_decay", (F32, 20), (F64, 5), length=SPLIT),
     *cases("linear_attention", (F32, 200), (F16, 264), length=30),
     *cases("kda rwkv7", (F32, 24), (F32, 200), (F64, 5), length=30),
-    # non-causal: fused, staged and general
+    # non-causal: fused, gated and general
     Case(operators.non_causal_attention, BF16, 64, length=70, batch=1),
     Case(operators.non_causal_attention, BF16, 153, length=70, batch=1),
     Case(operators.non_causal_attention, F32, 20, length=70, batch=1),
