@@ -134,6 +134,16 @@ LINATTN_MMA(mma_f16, "m16n8k16", "f16")
 LINATTN_MMA(mma_tf32, "m16n8k8", "tf32")
 #undef LINATTN_MMA
 
+// mma_bf16 with only the first eight inner indices, in half the time.
+__device__ __forceinline__ void mma_bf16_k8(float* d, std::uint32_t a0, std::uint32_t a1,
+                                            std::uint32_t b0) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a0), "r"(a1), "r"(b0));
+}
+
 // Four 8 x 8 matrices of 16-bit numbers. Lane 8 m + r gives the address of row r of matrix m.
 #define LINATTN_LDMATRIX(name, modifier)                                                        \
   __device__ __forceinline__ void name(std::uint32_t (&to)[4], const void* row) {               \

@@ -31,23 +31,32 @@ LINATTN_DEVICE void add_product(Floats& sum, const Split<kLeft>& a, const Split<
   }
 }
 
-// Split<kCount>::from(x), in the registers' order for one side of a product. Tensor cores subtract
-// each term from the rest, which takes two instructions in place of sixteen. An infinity or a NaN
-// spreads to the rest of its row, and on the right side to the row eight away.
+// Split<kCount>::from(x), with its registers in the order for one side of a product. Tensor cores
+// subtract each term from the rest, which takes two instructions in place of sixteen. An infinity
+// or a NaN spreads along its row.
 template <int kCount, Side kSide>
-LINATTN_DEVICE Split<kCount> split_by_product(const Floats& x) {
-  const std::uint32_t diagonal = pack<DType::kBFloat16>(row_of(0) == column_of(0) ? -1 : 0,
-                                                        row_of(1) == column_of(1) ? -1 : 0);
-  const Halves<DType::kBFloat16> minus_identity{{diagonal, 0, 0, diagonal}};
-  constexpr bool kSwaps = kSide == Side::kRight;
-  Floats rest =
-      Floats::of([&](int e) { return x[kSwaps ? e % 2 + e / 4 * 2 + e / 2 % 2 * 4 : e]; });
+LINATTN_DEVICE Split<kCount> split_by_product(Floats rest) {
+  const std::uint32_t minus_identity = pack<DType::kBFloat16>(row_of(0) == column_of(0) ? -1 : 0,
+                                                              row_of(1) == column_of(1) ? -1 : 0);
   Split<kCount> split;
 #pragma unroll
   for (int term = 0; term < kCount; ++term) {
-    const auto rounded = Halves<DType::kBFloat16>::from(rest);
-    if (term + 1 < kCount) add_product(rest, rounded, minus_identity);
-    split.terms[term] = kSwaps ? swap_middle(rounded) : rounded;
+    split.terms[term] = Halves<DType::kBFloat16>::from(rest);
+    const std::uint32_t* pairs = split.terms[term].pairs;
+#pragma unroll
+    for (int n = 0; n < 2 && term + 1 < kCount; ++n) {
+      // Two registers that are neighbours on this side.
+      const int first = kSide == Side::kLeft ? 2 * n : n;
+      const int second = kSide == Side::kLeft ? first + 1 : first + 2;
+      float* low = rest.x + 2 * first;
+      float* high = rest.x + 2 * second;
+      float four[4] = {low[0], low[1], high[0], high[1]};
+      ptx::mma_bf16_k8(four, pairs[first], pairs[second], minus_identity);
+      low[0] = four[0];
+      low[1] = four[1];
+      high[0] = four[2];
+      high[1] = four[3];
+    }
   }
   return split;
 }

@@ -21,6 +21,7 @@ using emulator::Warp;
 
 enum class Probe : std::uint8_t {
   kMmaBf16,
+  kMmaBf16K8,
   kMmaF16,
   kMmaTf32,
   kLoad,
@@ -42,6 +43,7 @@ __global__ void probe_kernel(Probe probe, Registers* warp, const std::uint32_t* 
   ptx::wait_for_copies<1>();
   __syncthreads();
   if (probe == Probe::kMmaBf16) ptx::mma_bf16(r.sums, r.a, r.b[0], r.b[1]);
+  if (probe == Probe::kMmaBf16K8) ptx::mma_bf16_k8(r.sums, r.a[0], r.a[1], r.b[0]);
   if (probe == Probe::kMmaF16) ptx::mma_f16(r.sums, r.a, r.b[0], r.b[1]);
   if (probe == Probe::kMmaTf32) ptx::mma_tf32(r.sums, r.a, r.b[0], r.b[1]);
   if (probe == Probe::kLoad) ptx::load_matrices(r.a, row);
@@ -130,6 +132,7 @@ Memory random_operands(Probe probe, std::mt19937& random) {
       r.b[i / 2] = operand();
       r.sums[i] = number();
     }
+    if (probe == Probe::kMmaBf16K8) r.b[1] = 0;
     if (probe == Probe::kScalars)
       r.sums[0] = std::ldexp(r.sums[0], lane * 3 / 2 - 28);  // past float16 on both sides
     r.shuffled = random();
@@ -236,9 +239,9 @@ __global__ void hand_over_kernel(Handed* handed) {
   auto* buffer = reinterpret_cast<int*>(ptx::shared_memory());
   for (int round = 0; round < Handed::kRounds; ++round) {
     if (warp() == 0) {
-      ptx::wait_at_barrier<kEmpty, 2 * kWarp>();
+      ptx::wait_at_nth_barrier<1, 2 * kWarp>(kEmpty - 1);
       buffer[lane()] = round * kWarp + lane();
-      ptx::arrive_at_barrier<kFull, 2 * kWarp>();
+      ptx::arrive_at_nth_barrier<1, 2 * kWarp>(kFull - 1);
     } else {
       ptx::arrive_at_barrier<kEmpty, 2 * kWarp>();
       ptx::wait_at_barrier<kFull, 2 * kWarp>();
@@ -267,6 +270,7 @@ int main() try {
   using namespace linattn::cuda;
   using namespace linattn::emulator;
   int failures = count_failures("mma.sync bf16", Probe::kMmaBf16, model_mma_bf16);
+  failures += count_failures("mma.sync bf16, k8", Probe::kMmaBf16K8, model_mma_bf16);
   failures += count_failures("mma.sync f16", Probe::kMmaF16, model_mma_f16);
   failures += count_failures("mma.sync tf32", Probe::kMmaTf32, model_mma_tf32);
   failures += count_failures("cp.async, ldmatrix", Probe::kLoad, model_load_matrices);

@@ -6,26 +6,6 @@
 
 namespace linattn::cuda::attention::gated {
 
-// A number for each of a chunk's tokens. Each lane has that of token lane % 16.
-struct TokenValues {
-  float own;
-
-  LINATTN_DEVICE static TokenValues of_pairs(const RowValues& rows) {
-    const float sent = lane() % 2 == 0 ? rows.x[0] : rows.x[1];
-    return {__shfl_sync(~0U, sent, lane() % kTile / 2 * 4 + lane() % 2)};
-  }
-
-  // For the rows and the columns of TriangleSums::total().
-  LINATTN_DEVICE RowValues rows() const { return {{of(pair_token()), of(pair_token() + 1)}}; }
-  LINATTN_DEVICE ColumnValues columns() const {
-    const int first = lane() % 4 * 4;
-    return {{of(first), of(first + 1), of(first + 2), of(first + 3)}};
-  }
-
- private:
-  LINATTN_DEVICE float of(int token) const { return __shfl_sync(~0U, own, token); }
-};
-
 template <class V, Sweep kSweep>
 class MatrixWriter {
   static constexpr bool kForward = kSweep == Sweep::kForward;
@@ -46,30 +26,42 @@ class MatrixWriter {
       float w = 1;
       float n = 1;
       if (problem_.feature_map == FeatureMap::kL2Norm) {
-        w = inverse_norm(TokenValues::of_pairs(sums.squares.queries).own);
-        n = inverse_norm(TokenValues::of_pairs(sums.squares.keys).own);
+        w = inverse_norm(by_token(sums.squares.queries));
+        n = inverse_norm(by_token(sums.squares.keys));
 #pragma unroll
         for (Floats& triangle : triangles) triangle = without_overflow(triangle);
       }
       const float read = kForward ? n * n : beta * n * n;
-      if (lane() < kTile) {
-        to_.query_reads[lane()] = w;
-        to_.key_reads[lane()] = -read;
-        to_.key_writes[lane()] = kForward ? beta : 1;
-        to_.value_scales[lane()] = kForward ? n : beta * n;
-        to_.weights[lane()] = static_cast<float>(problem_.scale);
+      if (lane_ < kTile) {
+        to_.query_reads[lane_] = w;
+        to_.key_reads[lane_] = -read;
+        to_.key_writes[lane_] = kForward ? beta : 1;
+        to_.value_scales[lane_] = kForward ? n : beta * n;
+        to_.weights[lane_] = static_cast<float>(problem_.scale);
       }
       const ColumnValues betas =
-          kForward && V::kErases ? TokenValues{beta}.columns() : ColumnValues{{1, 1, 1, 1}};
-      store(kScores, times(triangles[kScores], TokenValues{w}.rows(), betas));
+          kForward && V::kErases ? by_columns(beta) : ColumnValues{{1, 1, 1, 1}};
+      store(kScores, times(triangles[kScores], by_pair(w, lane_), betas));
       if constexpr (V::kErases)
-        store_solver(times(triangles[kSolver], TokenValues{read}.rows(), betas));
+        store_solver(times(triangles[kSolver], by_pair(read, lane_), betas));
     }
   }
 
  private:
+  // Moves numbers from the rows of a tile to the lanes, where lane % 16 is the token.
+  LINATTN_DEVICE float by_token(const RowValues& rows) const {
+    const float sent = lane_ % 2 == 0 ? rows.x[0] : rows.x[1];
+    return __shfl_sync(~0U, sent, lane_ % kTile / 2 * 4 + lane_ % 2);
+  }
+
+  // And from the lanes to the columns of TriangleSums::total().
+  LINATTN_DEVICE ColumnValues by_columns(float own) const {
+    const auto of = [&](int n) { return __shfl_sync(~0U, own, lane_ % 4 * 4 + n); };
+    return {{of(0), of(1), of(2), of(3)}};
+  }
+
   LINATTN_DEVICE void store(Triangle which, const Floats& triangle) const {
-    to_.triangles[which][0].store_blocks(pair_token(), lane() % 4 * 4,
+    to_.triangles[which][0].store_blocks(pair_token(lane_), lane_ % 4 * 4,
                                          Split<V::kMatrixTerms>::from(triangle));
   }
 
@@ -77,15 +69,16 @@ class MatrixWriter {
 #pragma unroll
     for (int token = 0; token < 2; ++token) {
       const float* x = lower.x + 2 * token;
-      reinterpret_cast<ColumnValues*>(scratch_->rows[pair_token() + token])[lane() % 4] = {
+      reinterpret_cast<ColumnValues*>(scratch_->rows[pair_token(lane_) + token])[lane_ % 4] = {
           {x[0], x[1], x[4], x[5]}};
     }
-    store_inverse(to_.triangles[kSolver][0], *scratch_);
+    store_inverse(to_.triangles[kSolver][0], *scratch_, lane_);
   }
 
   const Problem& problem_;
   Matrices<V>& to_;
   InversionScratch* scratch_;
+  const int lane_ = reread::lane();
 };
 
 }  // namespace linattn::cuda::attention::gated

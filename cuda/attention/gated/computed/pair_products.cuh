@@ -8,6 +8,7 @@
 // is an ordinary gate.
 #pragma once
 
+#include "cuda/attention/gated/computed/features.cuh"
 #include "cuda/attention/gated/computed/slot.cuh"
 
 namespace linattn::cuda::attention::gated {
@@ -36,13 +37,14 @@ class TriangleSums {
     } else {
       Floats all = levels_[0];
       add_product(all, readers, writers);
-      levels_[0] = Floats::of([&](int e) { return is_of(level, e) ? all[e] : levels_[0][e]; });
+      levels_[0] =
+          Floats::of([&](int e) { return is_of(level, e, lane()) ? all[e] : levels_[0][e]; });
     }
   }
 
   // The triangle, with zeros above it. A lane has its pair's rows, and as columns the four tokens
   // from 4 (lane % 4) on.
-  LINATTN_DEVICE Floats total() const {
+  LINATTN_DEVICE Floats total(int lane) const {
     const float across = sum_lanes<4>(across_);
     const RowValues diagonal =
         kHasDiagonal ? RowValues{{sum_lanes<4>(diagonal_.x[0]), sum_lanes<4>(diagonal_.x[1])}}
@@ -52,25 +54,31 @@ class TriangleSums {
       const int writer = e % 2;
       const int from = e / 4 + 2 * reader + 4 * writer;
       const float within = writer == reader ? diagonal[e] : writer < reader ? across : 0;
-      float sum = row_of(0) == column_of(from % 2) ? within : 0;
+      float sum = lane / 4 == lane % 4 * 2 + from % 2 ? within : 0;
 #pragma unroll
       for (int level = 0; level < kLevels; ++level)
-        sum = is_of(level, from) ? levels_[kKeepsLevelsApart ? level : 0][from] : sum;
+        sum = is_of(level, from, lane) ? levels_[kKeepsLevelsApart ? level : 0][from] : sum;
       return sum;
     });
   }
 
  private:
   // Whether element e of a product belongs to this level. The others mean nothing.
-  LINATTN_DEVICE static bool is_of(int level, int e) {
-    const int reading_pair = row_of(0);
-    const int writing_pair = column_of(e % 2);
+  LINATTN_DEVICE static bool is_of(int level, int e, int lane) {
+    const int reading_pair = lane / 4;
+    const int writing_pair = lane % 4 * 2 + e % 2;
     return (reading_pair ^ writing_pair) >> level == 1 && reading_pair > writing_pair;
   }
 
   Floats levels_[kKeepsLevelsApart ? kLevels : 1] = {};
   RowValues diagonal_ = {};  // this lane's shares
   float across_ = 0;
+};
+
+// The sums of squares along each token's row.
+struct Squares {
+  RowValues queries = {};
+  RowValues keys = {};
 };
 
 // A chunk's triangles without their scalars, as TriangleSums::total() gives them, and its squares.
@@ -96,6 +104,7 @@ class PairProducts {
   using enum Feature;
   static constexpr bool kDplr = V::kKind == Kind::kDplr;
 
+ public:
   // Readers are decayed since the start of their block, and writers until its end.
   struct Operands {
     Floats queries;
@@ -105,37 +114,49 @@ class PairProducts {
     ColumnValues log2_decays;  // of the block
   };
 
- public:
-  // Takes tile n of a group: adds its products if they are wanted, and stores its operands.
-  template <bool kWantsProducts = true>
-  LINATTN_DEVICE void add(const ChannelTile& tile, int group, int n, Slot<V>& to) {
+  LINATTN_DEVICE void add_squares(const ChannelTile& tile) {
+#pragma unroll
+    for (int e = 0; e < kPerLane; ++e) {
+      squares_.queries.x[e / 2 % 2] += tile.queries[e] * tile.queries[e];
+      squares_.keys.x[e / 2 % 2] += tile.keys[e] * tile.keys[e];
+    }
+  }
+
+  // Adds the products over a tile of channels, and returns its operands for the whole chunk.
+  LINATTN_DEVICE Operands add(const ChannelTile& tile) {
     Operands x = of_pair(tile);
-    if (kWantsProducts) add_within_pair(tile, x);
+    ColumnValues neighbours[kLevels];
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level)
+      neighbours[level] = join_logs(level, x.log2_decays);
+    add_within_pair(tile, x);
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
-      if (kWantsProducts) add_level(level, x);
-      join_blocks(level, x);
+      add_level(level, x);
+      join_blocks(level, neighbours[level], x);
     }
-    to.template store<kQueries>(group, n, x.queries);
-    to.template store<kWriters>(group, n, x.writers);
-    if constexpr (V::kErases) to.template store<kReaders>(group, n, x.readers);
-    if constexpr (kDplr) to.template store<kSecondWriters>(group, n, x.second_writers);
+    return x;
+  }
+
+  // As tile n of a group.
+  LINATTN_DEVICE void store(const Operands& x, Slot<V>& to, int group, int n) const {
+    to.template store<kQueries>(group, n, right<V::kInputTerms>(x.queries));
+    to.template store<kWriters>(group, n, right<V::kValueTerms>(x.writers));
+    if constexpr (V::kErases) to.template store<kReaders>(group, n, right<2>(x.readers));
+    if constexpr (kDplr) to.template store<kSecondWriters>(group, n, right<2>(x.second_writers));
     to.store_decays(group, n, x.log2_decays);
   }
 
-  // `shares` are this lane's.
-  LINATTN_DEVICE ChunkSums<V> totals(const Squares& shares) const {
+  LINATTN_DEVICE ChunkSums<V> totals() const {
+    const int lane = reread::lane();
     ChunkSums<V> sums;
-    sums.triangles[kScores] = scores_.total();
-    if constexpr (V::kErases) sums.triangles[kSolver] = overlaps_.total();
+    sums.triangles[kScores] = scores_.total(lane);
+    if constexpr (V::kErases) sums.triangles[kSolver] = overlaps_.total(lane);
     if constexpr (kDplr) {
-      sums.triangles[kSecondScores] = second_scores_.total();
-      sums.triangles[kValueReads] = value_reads_.total();
+      sums.triangles[kSecondScores] = second_scores_.total(lane);
+      sums.triangles[kValueReads] = value_reads_.total(lane);
     } else {
-      sums.squares.queries.add_sums(
-          [&](int e) { return e % 2 + e / 4 == 0 ? shares.queries[e] : -0.0F; });
-      sums.squares.keys.add_sums(
-          [&](int e) { return e % 2 + e / 4 == 0 ? shares.keys[e] : -0.0F; });
+      sums.squares = {row_totals(squares_.queries), row_totals(squares_.keys)};
     }
     return sums;
   }
@@ -161,24 +182,37 @@ class PairProducts {
     return x;
   }
 
-  // Doubles the blocks.
-  LINATTN_DEVICE static void join_blocks(int level, Operands& x) {
-    const int distance = 4 << level;
-    const bool is_later = (lane() & distance) != 0;
-    ColumnValues before;
-    ColumnValues after;
+  // Adds the log decays of the block across this level's cut, and returns its decays.
+  LINATTN_DEVICE static ColumnValues join_logs(int level, ColumnValues& log2s) {
+    ColumnValues decays;
 #pragma unroll
     for (int column = 0; column < 4; ++column) {
-      const float other = __shfl_xor_sync(~0U, x.log2_decays.x[column], distance);
-      x.log2_decays.x[column] += other;
-      const float decay = ptx::exp2(other);
-      before.x[column] = is_later ? decay : 1;
-      after.x[column] = is_later ? 1 : decay;
+      const float other = __shfl_xor_sync(~0U, log2s.x[column], 4 << level);
+      log2s.x[column] += other;
+      decays.x[column] = ptx::exp2(other);
     }
-    x.queries = times(x.queries, before);
-    x.readers = times(x.readers, before);
-    x.writers = times(x.writers, after);
-    x.second_writers = times(x.second_writers, after);
+    return decays;
+  }
+
+  // Doubles the blocks, given the decays of the block across the cut.
+  LINATTN_DEVICE static void join_blocks(int level, const ColumnValues& decays, Operands& x) {
+    const bool is_later = (lane() & 4 << level) != 0;
+#pragma unroll
+    for (int e = 0; e < kPerLane; ++e) {
+      x.queries.x[e] = is_later ? x.queries[e] * decays[e] : x.queries[e];
+      x.readers.x[e] = is_later ? x.readers[e] * decays[e] : x.readers[e];
+      x.writers.x[e] = is_later ? x.writers[e] : x.writers[e] * decays[e];
+      x.second_writers.x[e] = is_later ? x.second_writers[e] : x.second_writers[e] * decays[e];
+    }
+  }
+
+  template <int kTerms>
+  LINATTN_DEVICE static Split<kTerms> left(const Floats& x) {
+    return split_by_product<kTerms, Side::kLeft>(x);
+  }
+  template <int kTerms>
+  LINATTN_DEVICE static Split<kTerms> right(const Floats& x) {
+    return split_by_product<kTerms, Side::kRight>(x);
   }
 
   LINATTN_DEVICE void add_within_pair(const ChannelTile& tile, const Operands& x) {
@@ -193,13 +227,13 @@ class PairProducts {
   }
 
   LINATTN_DEVICE void add_level(int level, const Operands& x) {
-    const auto queries = split_by_product<V::kInputTerms, Side::kLeft>(x.queries);
-    const auto writers = split_by_product<V::kValueTerms, Side::kRight>(x.writers);
+    const auto queries = left<V::kInputTerms>(x.queries);
+    const auto writers = right<V::kValueTerms>(x.writers);
     scores_.add_level(level, queries, for_queries(writers));
     if constexpr (V::kErases) {
-      const auto readers = split_by_product<V::kValueTerms, Side::kLeft>(x.readers);
+      const auto readers = left<V::kValueTerms>(x.readers);
       if constexpr (kDplr) {
-        const auto second = split_by_product<V::kValueTerms, Side::kRight>(x.second_writers);
+        const auto second = right<V::kValueTerms>(x.second_writers);
         second_scores_.add_level(level, queries, for_queries(second));
         overlaps_.add_level(level, readers, second);
         value_reads_.add_level(level, readers, writers);
@@ -216,6 +250,8 @@ class PairProducts {
     for (int term = 0; term < V::kInputTerms; ++term) first.terms[term] = writers.terms[term];
     return first;
   }
+
+  Squares squares_;  // this lane's shares
 
   // RWKV-7's four triangles have no registers for each level.
   TriangleSums<true, !kDplr> scores_;

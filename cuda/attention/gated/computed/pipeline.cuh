@@ -6,6 +6,7 @@
 // channels. A team's first warp, its leader, then adds their sums and completes the chunk.
 #pragma once
 
+#include "cuda/attention/gated/computed/feed.cuh"
 #include "cuda/attention/gated/computed/matrices.cuh"
 #include "cuda/attention/gated/computed/normalizer.cuh"
 
@@ -32,9 +33,10 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 struct ComputedPipeline {
   using V = SweepVariant<Base, kKeyTiles, 1>;
 
-  static constexpr int kTeam = sizeof(ComputedMemory<V, 1>) <= kMostSharedBytes   ? 1
-                               : sizeof(ComputedMemory<V, 2>) <= kMostSharedBytes ? 2
-                                                                                  : 4;
+  static constexpr int kRoom = kMostSharedBytes - sizeof(Task);
+  static constexpr int kTeam = sizeof(ComputedMemory<V, 1>) <= kRoom   ? 1
+                               : sizeof(ComputedMemory<V, 2>) <= kRoom ? 2
+                                                                       : 4;
   using Memory = ComputedMemory<V, kTeam>;
   static constexpr int kSlots = Memory::kSlots;
   static constexpr int kSharedBytes = sizeof(Memory);
@@ -106,8 +108,8 @@ struct ComputedPipeline {
 template <class Base, int kKeyTiles, Sweep kSweep>
 class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
   static constexpr bool kForward = kSweep == Sweep::kForward;
-  static constexpr int kStep = kForward ? kSlots * kTile : -kSlots * kTile;
   static constexpr int kGroups = kKeyTiles / 2 / kTeam;  // of one warp
+  using Cursor = ChunkCursor<V, kSweep>;
   using Z = Normalizer<V, kSweep>;
 
  public:
@@ -119,7 +121,7 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
       normalizer(piece).open();
       meet();
     }
-    if (totals() != nullptr) clear_totals();
+    if (has_totals_) clear_totals();
     const int chunks = piece.chunks<kTile>();
     const int first = (slot() - first_slot_) & (kSlots - 1);
     if (first < chunks) prepare_own_chunks(piece, first, chunks);
@@ -128,12 +130,12 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
       meet();
       normalizer(piece).close();
     }
-    if (totals() != nullptr) store_totals();
+    if (has_totals_) store_totals();
   }
 
  private:
-  LINATTN_DEVICE static int slot() { return warp() % kSweepingWarps / kTeam; }
-  LINATTN_DEVICE static int member() { return warp() % kTeam; }
+  LINATTN_DEVICE int slot() const { return role_ / kTeam; }
+  LINATTN_DEVICE int member() const { return role_ % kTeam; }
   LINATTN_DEVICE static void meet() { ptx::wait_at_barrier<1, kSweepingWarps * kWarp>(); }
 
   LINATTN_DEVICE bool normalizes() const { return Z::kIsPossible && problem_.normalize; }
@@ -143,27 +145,32 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
 
   // Prepares the sweep's chunks first, first + kSlots, and so on.
   LINATTN_DEVICE void prepare_own_chunks(const Piece& piece, int first, int chunks) const {
-    const auto size = static_cast<int>(piece.tokens.size());
-    int offset = (kForward ? first : chunks - 1 - first) * kTile;
-    const TokenGateReader token_gates(problem_, piece.batch, task_.head);
-    PairLoader<V> loader(problem_, piece.batch, task_.head, piece.tokens.begin + offset);
+    Slot<V>& to = Memory::get().slots[slot()];
+    ChunkFeed<V, kSweep, kSlots, kGroups> feed(problem_, task_, piece, first, member() * kGroups);
 #pragma unroll 1
-    for (int n = first; n < chunks; n += kSlots, offset += kStep, loader.advance(kStep)) {
-      // The first loads are under way while the sweeping warps still have the slot.
-      const std::int64_t token = piece.tokens.begin + offset + lane() % kTile;
-      const bool exists = lane() % kTile < size - offset;
-      const bool is_live = exists && problem_.key && !problem_.mask.ignores(piece.batch, token);
-      const auto pending = token_gates.load(token, is_live);
-      const std::uint32_t live_keys = __ballot_sync(~0U, is_live) & 0xffff;
-      const bool asks = task_.has_queries && (V::kKind == Kind::kDplr ? is_live : exists);
-      loader.select(__ballot_sync(~0U, asks), live_keys);
-      loader.load(member() * kGroups);
-      if (n != first) Swept::wait(slot());
-
-      const TokenGates gates = token_gates.read(pending, is_live);
-      ChunkSums<V> sums = add_channels(loader, TokenValues{gates.log_decay * kLog2E}.rows());
+    for (int n = first; n < chunks; n += kSlots) {
+      const ChunkGatesOfLane gates = feed.gates();
+      const RowValues token_log2s = by_pair(gates.own.log_decay * kLog2E, reread::lane());
+      PairProducts<V> products;
+#pragma unroll 1
+      for (int own = 0; own < kGroups; ++own) {
+        const int group = member() * kGroups + own;
+        ChannelTile tiles[2];
+        feed.take(own, token_log2s, tiles);
+        if (V::kKind == Kind::kDelta ||
+            (!V::kErases && problem_.feature_map == FeatureMap::kL2Norm)) {
+          products.add_squares(tiles[0]);
+          products.add_squares(tiles[1]);
+        }
+        const auto x0 = products.add(tiles[0]);
+        const auto x1 = products.add(tiles[1]);
+        if (own == 0 && n != first) Swept::wait(slot());
+        products.store(x0, to, group, 0);
+        products.store(x1, to, group, 1);
+      }
+      ChunkSums<V> sums = products.totals();
       if (!gather(sums)) continue;
-      complete(sums, gates.weight, live_keys);
+      complete(sums, gates.own.weight, gates.live_keys);
       if constexpr (Z::kIsPossible) {
         if (normalizes()) normalize(piece, n, chunks);
       }
@@ -172,26 +179,8 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
     Swept::wait(slot());
   }
 
-  // Stores the operands of this warp's channels, and returns the sums over them.
-  LINATTN_DEVICE ChunkSums<V> add_channels(PairLoader<V>& loader,
-                                           const RowValues& token_log2s) const {
-    Slot<V>& to = Memory::get().slots[slot()];
-    PairProducts<V> products;
-    Squares squares;
-#pragma unroll 1
-    for (int n = 0; n < kGroups; ++n) {
-      const int group = member() * kGroups + n;
-      ChannelTile tiles[2];
-      loader.take(token_log2s, tiles, squares);
-      if (n + 1 < kGroups) loader.load(group + 1);
-      products.add(tiles[0], group, 0, to);
-      products.add(tiles[1], group, 1, to);
-    }
-    return products.totals(squares);
-  }
-
   // Gives the leader its team's sums, and returns whether this warp is the leader.
-  LINATTN_DEVICE static bool gather(ChunkSums<V>& sums) {
+  LINATTN_DEVICE bool gather(ChunkSums<V>& sums) const {
     if constexpr (kTeam == 1) {
       __syncwarp();
     } else {
@@ -212,13 +201,18 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
                                std::uint32_t live_keys) const {
     Memory& memory = Memory::get();
     Slot<V>& to = memory.slots[slot()];
+    constexpr int kEach = Memory::kChannels / kWarp;
+    const int lane = reread::lane();
+    float log2s[kEach];
 #pragma unroll
-    for (int first = 0; first < Memory::kChannels; first += kWarp) {
-      const float log2 = to.decays[first + lane()];
-      to.decays[first + lane()] = chunk_decay(log2);
-      if (totals() != nullptr) own_totals()[first + lane()] += log2;
+    for (int n = 0; n < kEach; ++n) log2s[n] = to.decays[n * kWarp + lane];
+    if (has_totals_) {
+#pragma unroll
+      for (int n = 0; n < kEach; ++n) own_totals()[n * kWarp + lane] += log2s[n];
     }
-    if (lane() == 0) to.matrices.live_keys = live_keys;
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) to.decays[n * kWarp + lane] = chunk_decay(log2s[n]);
+    if (lane == 0) to.matrices.live_keys = live_keys;
     MatrixWriter<V, kSweep>(problem_, to.matrices, memory.scratch + (V::kErases ? slot() : 0))
         .store(sums, beta);
   }
@@ -240,11 +234,11 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
   LINATTN_DEVICE float* totals() const {
     return V::kKind == Kind::kAdditive ? task_.total_log_decays(work_) : nullptr;
   }
-  LINATTN_DEVICE static float* own_totals() {
+  LINATTN_DEVICE float* own_totals() const {
     return Memory::get().total_log2_decays + slot() * Memory::kChannels;
   }
 
-  LINATTN_DEVICE static void clear_totals() {
+  LINATTN_DEVICE void clear_totals() const {
     for (int k = lane(); member() == 0 && k < Memory::kChannels; k += kWarp) own_totals()[k] = 0;
   }
 
@@ -264,6 +258,8 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
   const SweepWork& work_;
   const Problem& problem_;
   const Task& task_;
+  const unsigned role_ = uniform_warp() - kSweepingWarps;
+  const bool has_totals_ = totals() != nullptr;
   int first_slot_ = 0;  // of the next piece
 };
 

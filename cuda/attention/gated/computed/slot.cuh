@@ -28,10 +28,9 @@ class Slot {
   // Stores tile n of a group in the layout of token_pairs.cuh. It becomes the left or the right
   // half of both of the group's stored tiles.
   template <Feature kFeature>
-  LINATTN_DEVICE void store(int group, int n, const Floats& x) {
+  LINATTN_DEVICE void store(int group, int n, const Split<kTermsOf<V, kFeature>>& x) {
     tile<kFeature>(2 * group + group_channel() / kTile)
-        .store_blocks(pair_token(), 8 * n + group_channel() % kTile / 2,
-                      split_by_product<kTermsOf<V, kFeature>, Side::kRight>(x));
+        .store_blocks(pair_token(), 8 * n + group_channel() % kTile / 2, x);
   }
 
   // Stores that tile's part of `decays`.

@@ -13,8 +13,14 @@ namespace linattn::cuda::attention::gated {
 inline constexpr int kGroup = 2 * kTile;
 
 // The first token of this lane's pair, and its first channel in a group.
-LINATTN_DEVICE int pair_token() { return lane() / 4 * 2; }
+LINATTN_DEVICE int pair_token(int of_lane = lane()) { return of_lane / 4 * 2; }
 LINATTN_DEVICE int group_channel() { return lane() % 4 * 8; }
+
+// The numbers of this lane's pair of tokens, if each lane has that of token lane % 16.
+LINATTN_DEVICE RowValues by_pair(float own, int of_lane) {
+  const int first = pair_token(of_lane);
+  return {{__shfl_sync(~0U, own, first), __shfl_sync(~0U, own, first + 1)}};
+}
 
 // The element of a tile that holds one of the pair's tokens and one of this lane's four columns.
 LINATTN_DEVICE constexpr int element_at(int token, int column) {
@@ -30,80 +36,98 @@ struct ChannelTile {
   Floats log2_decays;
 };
 
-// The sums of squares along each token's row, or this lane's share of them.
-struct Squares {
-  RowValues queries = {};
-  RowValues keys = {};
-};
-
-// Loads one head's tokens, a group of channels at a time, well before they are used.
+// Loads one head's tokens, group after group, well before they are used.
 template <class V>
 class PairLoader {
   static constexpr bool kDplr = V::kKind == Kind::kDplr;
+  using Vector = typename V::Half;  // 16 bytes
 
-  // Eight channels of both tokens.
-  template <int kWords>
-  struct alignas(16) Words {
-    std::uint32_t x[2][kWords];
-  };
-  using Inputs = Words<4>;
+  // A lane loads a vector of each for each token. Gates in float32 fill two.
+  enum Part : std::uint8_t { kGates, kMoreGates, kQueries, kKeys, kA, kB };
+  enum Need : std::uint8_t { kNeedsMap = 1, kNeedsWidening = 2 };
+  static constexpr int kParts = kDplr ? 6 : 4;
 
  public:
-  // At the chunk that starts with `token`.
+  // At a group of the chunk that starts with `token`.
   LINATTN_DEVICE PairLoader(const Problem& problem, std::int64_t batch, int head,
-                            std::int64_t token)
-      : problem_(problem) {
+                            std::int64_t token, int group)
+      : problem_(problem), channel_(group * kGroup) {
     std::int64_t bits = problem.key_dim * 2;
-    for_each_tensor([&](int n, const Rows& rows, int size) {
-      rows_[n] = rows.at(batch, head, token + pair_token()) + group_channel() * size;
-      if (n != kGates || has_gates())
-        bits |= reinterpret_cast<std::intptr_t>(rows.at(batch, head)) | rows.row_stride;
+    for_each_tensor([&](int part, const Rows& rows, int size) {
+      const std::byte* first = rows.at(batch, head);
+      rows_[part] =
+          first + (token + pair_token()) * rows.row_stride + (channel_ + group_channel()) * size;
+      if (part != kGates || has_gates())
+        bits |= reinterpret_cast<std::intptr_t>(first) | rows.row_stride;
     });
-    is_aligned_ = bits % 16 == 0;
+    const bool has_curve = has_map(FeatureMap::kElu) || has_map(FeatureMap::kRelu);
+    needs_ = __shfl_sync(
+        ~0U, (has_curve ? kNeedsMap : 0) | (has_gates() && gate_size() == 2 ? kNeedsWidening : 0),
+        0);
+    whole_channels_ = bits % sizeof(Vector) == 0 ? problem.key_dim : 0;
   }
 
-  LINATTN_DEVICE void advance(int tokens) {
-    for_each_tensor([&](int n, const Rows& rows, int) { rows_[n] += tokens * rows.row_stride; });
+  LINATTN_DEVICE void move(int tokens, int groups) {
+    channel_ += groups * kGroup;
+    for_each_tensor([&](int part, const Rows& rows, int size) {
+      rows_[part] += tokens * rows.row_stride + groups * kGroup * size;
+    });
   }
 
-  // Each has a bit for each of the chunk's tokens, which is set if its row is to be loaded.
-  LINATTN_DEVICE void select(std::uint32_t queries, std::uint32_t keys) {
-    live_queries_ = queries >> pair_token();
-    live_keys_ = keys >> pair_token();
+  // Whether plan() must be called for this group, although the chunk is the same.
+  LINATTN_DEVICE bool is_irregular() const { return channel_ + kGroup > whole_channels_; }
+
+  // Decides what to load. Bit n of `live` is for token n's key, and bit 16 + n for its query.
+  LINATTN_DEVICE void plan(std::uint32_t live) {
+    if (live != ~0U || is_irregular()) clear();
+    live >>= pair_token(reread::lane());
+    const std::uint32_t keys = live & 3;
+    const std::uint32_t queries = live >> kTile & 3;
+    const std::uint32_t gates = !has_gates() ? 0 : gate_size() == 2 ? keys : keys * 5;
+    wanted_ = gates | queries << 2 * kQueries | keys << 2 * kKeys;
+    if (whole_channels_ == 0) load_elements();
+    if (channel_ + group_channel() >= whole_channels_) wanted_ = 0;
   }
 
-  LINATTN_DEVICE void load(int group) { is_aligned_ ? load<true>(group) : load<false>(group); }
+  // Starts to load the group, and moves on to the next.
+  LINATTN_DEVICE void load() {
+    for_each_vector([&](Vector& to, const std::byte* from, bool is_wanted, int, int before) {
+      if (is_wanted) to = *reinterpret_cast<const Vector*>(from + before);
+    });
+    move(0, 1);
+  }
 
   // The group that was loaded last. `token_log2s` are the pair's decays per token.
-  LINATTN_DEVICE void take(const RowValues& token_log2s, ChannelTile (&to)[2], Squares& squares) {
-    if (has_gates() && gate_size() == 2) widen_gates();
+  LINATTN_DEVICE void take(const RowValues& token_log2s, ChannelTile (&to)[2]) {
+    if ((needs_ & kNeedsWidening) != 0) widen_gates();
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      to[n].queries = tile_of(inputs_[kQueries], n);
-      to[n].keys = tile_of(inputs_[kKeys], n);
+      to[n].queries = tile_of(kQueries, n);
+      to[n].keys = tile_of(kKeys, n);
       if constexpr (kDplr) {
         to[n].queries = times(to[n].queries, RowValues::all(static_cast<float>(problem_.scale)));
-        to[n].a = tile_of(inputs_[kA], n);
-        to[n].b = tile_of(inputs_[kB], n);
+        to[n].a = tile_of(kA, n);
+        to[n].b = tile_of(kB, n);
       }
       to[n].log2_decays = Floats::of([&](int e) {
-        const float log = __uint_as_float(gates_.x[e / 2 % 2][2 * n + e % 2 + e / 4 * 4]);
-        return log * kLog2E + token_log2s[e];
+        const Vector& gates = vectors_[kGates + e / 4][e / 2 % 2];
+        return __uint_as_float(gates.pairs[2 * n + e % 2]) * kLog2E + token_log2s[e];
       });
     }
-    if (!kDplr) apply_feature_map(to, squares);
+    if (!kDplr && (needs_ & kNeedsMap) != 0)
+      has_map(FeatureMap::kElu) ? apply<FeatureMap::kElu>(to) : apply<FeatureMap::kRelu>(to);
   }
 
  private:
-  enum Tensor : std::uint8_t { kGates, kQueries, kKeys, kA, kB };
-  static constexpr int kTensors = kDplr ? 5 : 3;
-
+  LINATTN_DEVICE bool has_map(FeatureMap map) const {
+    return !kDplr && problem_.feature_map == map;
+  }
   LINATTN_DEVICE bool has_gates() const { return problem_.log_decay.width > 1; }
   LINATTN_DEVICE int gate_size() const {
     return problem_.log_decay.dtype == DType::kFloat32 ? 4 : 2;
   }
 
-  // Calls visit(index, rows, bytes in an element).
+  // Calls visit(part, rows, bytes in an element).
   template <class Visit>
   LINATTN_DEVICE void for_each_tensor(Visit visit) const {
     visit(kGates, problem_.log_decay.rows, gate_size());
@@ -115,88 +139,80 @@ class PairLoader {
     }
   }
 
-  template <bool kAligned>
-  LINATTN_DEVICE void load(int group) {
-    // "elu" makes 0 of -inf.
-    const float nothing = !kDplr && problem_.feature_map == FeatureMap::kElu ? -INFINITY : 0;
-    const int channels = problem_.key_dim - group * kGroup - group_channel();
-    for_each_tensor([&](int n, const Rows& rows, int size) {
+  // Calls visit(vector, address, is_live, bytes in an element, bytes of the lane's before it).
+  template <class Visit>
+  LINATTN_DEVICE void for_each_vector(Visit visit) {
+    const auto wants = [&](int part, int token) {
+      return (wanted_ >> (2 * lesser<int>(part, kKeys) + token) & 1) != 0;
+    };
+    for_each_tensor([&](int part, const Rows& rows, int size) {
 #pragma unroll
       for (int token = 0; token < 2; ++token) {
-        const std::byte* from = rows_[n] + group * kGroup * size + token * rows.row_stride;
-        const bool is_live = ((n == kQueries ? live_queries_ : live_keys_) >> token & 1) != 0;
-        const int bytes = is_live && (n != kGates || has_gates()) ? lesser(channels, 8) * size : 0;
-        if (n == kGates) {
-          load_vector<kAligned>(gates_.x[token], from, bytes, 0);
-          load_vector<kAligned>(gates_.x[token] + 4, from + 16, bytes - 16, 0);
-        } else {
-          load_vector<kAligned>(inputs_[n].x[token], from, bytes,
-                                pack<V::kDType>(nothing, nothing));
-        }
+        const std::byte* from = rows_[part] + token * rows.row_stride;
+        visit(vectors_[part][token], from, wants(part, token), size, 0);
+        if (part == kGates)
+          visit(vectors_[kMoreGates][token], from, wants(kMoreGates, token), 4, 16);
       }
     });
   }
 
-  // Loads 16 bytes, of which those from `bytes` on are not there and become `filling`.
-  template <bool kAligned>
-  LINATTN_DEVICE static void load_vector(std::uint32_t* to, const std::byte* from, int bytes,
-                                         std::uint32_t filling) {
-    typename V::Half vector{{filling, filling, filling, filling}};
-    if (kAligned) {
-      if (bytes > 0) vector = *reinterpret_cast<const typename V::Half*>(from);
-    } else {
-      // The halves move through the registers, so that the loop stays rolled.
-#pragma unroll 1
-      for (int byte = 0; byte < 16; byte += 4) {
-        const auto* halves = reinterpret_cast<const std::uint16_t*>(from + byte);
-        const std::uint32_t low = byte < bytes ? halves[0] : filling >> 16;
-        const std::uint32_t high = byte + 2 < bytes ? halves[1] : filling >> 16;
-        vector = {{vector.pairs[1], vector.pairs[2], vector.pairs[3], low | high << 16}};
-      }
-    }
+  // Fills the vectors with what the feature map makes 0 of.
+  LINATTN_DEVICE void clear() {
+    const float nothing = has_map(FeatureMap::kElu) ? -INFINITY : 0;
 #pragma unroll
-    for (int n = 0; n < 4; ++n) to[n] = vector.pairs[n];
+    for (int part = 0; part < kParts; ++part) {
+      const std::uint32_t pair = part < kQueries ? 0 : pack<V::kDType>(nothing, nothing);
+      vectors_[part][0] = vectors_[part][1] = {{pair, pair, pair, pair}};
+    }
+  }
+
+  // A vector's words take turns in its first register, so that the loop stays rolled.
+  LINATTN_DEVICE void load_elements() {
+    const int channels = problem_.key_dim - channel_ - group_channel();
+#pragma unroll 1
+    for (int byte = 0; byte < 16; byte += 4) {
+      for_each_vector([&](Vector& to, const std::byte* from, bool is_live, int size, int before) {
+        const auto* halves = reinterpret_cast<const std::uint16_t*>(from + before + byte);
+        const int bytes = is_live ? channels * size - before - byte : 0;
+        const std::uint32_t low = bytes > 0 ? halves[0] : to.pairs[0] & 0xffff;
+        const std::uint32_t high = bytes > 2 ? halves[1] : to.pairs[0] >> 16;
+        to = {{to.pairs[1], to.pairs[2], to.pairs[3], low | high << 16}};
+      });
+    }
   }
 
   LINATTN_DEVICE void widen_gates() {
 #pragma unroll
-    for (auto& row : gates_.x) {
+    for (int token = 0; token < 2; ++token) {
+      const Vector halves = vectors_[kGates][token];
 #pragma unroll
-      for (int n = 7; n >= 0; --n) row[n] = __float_as_uint(unpack<V::kDType>(row[n / 2], n % 2));
+      for (int n = 0; n < kPerLane; ++n)
+        vectors_[kGates + n / 4][token].pairs[n % 4] = __float_as_uint(halves[n]);
     }
   }
 
-  LINATTN_DEVICE static Floats tile_of(const Inputs& inputs, int n) {
-    const auto& x = inputs.x;
-    return times(typename V::Half{{x[0][n], x[1][n], x[0][n + 2], x[1][n + 2]}});
+  LINATTN_DEVICE Floats tile_of(Part part, int n) const {
+    const std::uint32_t* first = vectors_[part][0].pairs;
+    const std::uint32_t* second = vectors_[part][1].pairs;
+    return times(typename V::Half{{first[n], second[n], first[n + 2], second[n + 2]}});
   }
 
-  LINATTN_DEVICE void apply_feature_map(ChannelTile (&tiles)[2], Squares& squares) const {
-    const auto apply = [&](FeatureMap known) {
+  template <FeatureMap kMap>
+  LINATTN_DEVICE static void apply(ChannelTile (&tiles)[2]) {
 #pragma unroll
-      for (ChannelTile& tile : tiles) {
-#pragma unroll
-        for (int e = 0; e < kPerLane; ++e) {
-          const float query = tile.queries.x[e] = feature<true>(known, tile.queries[e], 1.0F);
-          const float key = tile.keys.x[e] = feature<true>(known, tile.keys[e], 1.0F);
-          if (known != FeatureMap::kL2Norm) continue;
-          squares.queries.x[e / 2 % 2] += query * query;
-          squares.keys.x[e / 2 % 2] += key * key;
-        }
-      }
-    };
-    if (problem_.feature_map == FeatureMap::kL2Norm) return apply(FeatureMap::kL2Norm);
-    if (problem_.feature_map == FeatureMap::kElu) return apply(FeatureMap::kElu);
-    if (problem_.feature_map == FeatureMap::kRelu) apply(FeatureMap::kRelu);
+    for (ChannelTile& tile : tiles) {
+      tile.queries = Floats::of([&](int e) { return feature<true>(kMap, tile.queries[e], 1.0F); });
+      tile.keys = Floats::of([&](int e) { return feature<true>(kMap, tile.keys[e], 1.0F); });
+    }
   }
 
   const Problem& problem_;
-  const std::byte* rows_[kTensors];
-  bool is_aligned_;
-  std::uint32_t live_queries_ = 0;  // from the pair's first token on
-  std::uint32_t live_keys_ = 0;
-  Words<8> gates_;
-  Inputs inputs_[kTensors];  // without the gates
+  const std::byte* rows_[kParts];  // this lane's place in the pair's first token
+  int channel_;                    // the group's first
+  int needs_;
+  int whole_channels_;        // that can be loaded as vectors
+  std::uint32_t wanted_ = 0;  // two bits for each part up to the keys
+  Vector vectors_[kParts][2] = {};
 };
 
 }  // namespace linattn::cuda::attention::gated

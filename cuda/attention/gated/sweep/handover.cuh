@@ -94,11 +94,12 @@ struct alignas(16) InversionScratch {
 // Stores (I + L)^-1, where the warp has left L below the scratch's diagonal. Each lane finds one
 // row, by substitution in float32: a series in L would cancel badly when keys repeat. The warp must
 // pass a barrier before it uses the scratch again.
-LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const InversionScratch& scratch) {
+LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const InversionScratch& scratch,
+                                  int own_lane = lane()) {
   __syncwarp();
   float row[kTile];
 #pragma unroll
-  for (int j = 0; j < kTile; ++j) row[j] = j == lane() % kTile ? 1 : 0;
+  for (int j = 0; j < kTile; ++j) row[j] = j == own_lane % kTile ? 1 : 0;
 #pragma unroll
   for (int i = kTile - 1; i > 0; --i) {
 #pragma unroll
@@ -109,7 +110,7 @@ LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const InversionScratch& scr
     }
   }
   to.store_half_rows(
-      Floats::of([&](int e) { return lane() < kTile ? row[e] : row[kPerLane + e]; }));
+      Floats::of([&](int e) { return own_lane < kTile ? row[e] : row[kPerLane + e]; }));
 }
 
 // The same for a tile in registers.

@@ -11,6 +11,8 @@ template <class V, Sweep kSweep>
 class TokenIo {
   static constexpr bool kForward = kSweep == Sweep::kForward;
   static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || (V::kRaw && !V::kErases);
+  // The chunks by which loads run ahead. One short chunk is over before a load has arrived.
+  static constexpr int kAhead = V::kTiles == 1 && V::kKeyTiles <= 8 ? 2 : 1;
   using Tokens = Strip<V::kTiles>;
   using Cursor = ChunkCursor<V, kSweep>;
   using Half = typename V::Half;
@@ -28,6 +30,7 @@ class TokenIo {
         given_(tensor_of(kForward ? problem_.value : problem_.grad.out)),
         results_(tensor_of(work.results)) {
     given_.load(chunk_.rows(), next_);
+    if (kAhead == 2) load_ahead(chunk_.next());
     if (kForward && V::kRaw && !V::kErases) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -53,8 +56,8 @@ class TokenIo {
   // Starts to load the next chunk's. A load from shared memory that is issued soon after would
   // often wait for it, since a warp tracks all of its loads with six counters.
   LINATTN_DEVICE void prefetch() {
-    given_.advance(Cursor::kStep);
-    given_.load(chunk_.next().rows(), next_);
+    if (kAhead == 2) next_[0] = later_[0];
+    load_ahead(chunk_.next(kAhead));
   }
 
   // Stores the output, or in reverse dv, if the launch has it.
@@ -96,6 +99,11 @@ class TokenIo {
   LINATTN_DEVICE int tile() const { return task_.first_tile + warp(); }
   LINATTN_DEVICE std::int64_t first_token() const { return first_token_ + chunk_.offset; }
 
+  LINATTN_DEVICE void load_ahead(const Cursor& chunk) {
+    given_.advance(Cursor::kStep);
+    given_.load(chunk.rows(), kAhead == 2 ? later_ : next_);
+  }
+
   // A bit for each token that has an output; see Problem::has_zero_output().
   LINATTN_DEVICE std::uint32_t outputs(const Matrices<V>& matrices) const {
     return V::kKind == Kind::kDplr || problem_.state_space ? matrices.live_keys : ~0U;
@@ -132,6 +140,7 @@ class TokenIo {
   Tensor given_;
   Tensor results_;
   Half next_[V::kTiles];
+  Half later_[V::kTiles];
   RowValues skip_ = {};
 };
 

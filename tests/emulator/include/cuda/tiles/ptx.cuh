@@ -78,6 +78,9 @@ void mma(float* d, const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t 
 inline constexpr auto mma_bf16 = mma<emulator::model_mma_bf16>;
 inline constexpr auto mma_f16 = mma<emulator::model_mma_f16>;
 inline constexpr auto mma_tf32 = mma<emulator::model_mma_tf32>;
+inline void mma_bf16_k8(float* d, std::uint32_t a0, std::uint32_t a1, std::uint32_t b0) {
+  mma_bf16(d, {a0, a1, 0, 0}, b0, 0);
+}
 
 template <emulator::Model kModel>
 void ldmatrix(std::uint32_t (&to)[4], const void* row) {
