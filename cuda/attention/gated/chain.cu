@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kOwnTiles = kMaxKeyDim / kTile / kWarps;
+constexpr int kAtOnce = 8;  // tiles of a transition that a warp loads
 
 // No entry of a transition that keeps or shrinks every state is above 1.
 constexpr float kLargestEntry = 4;
@@ -26,21 +27,22 @@ class Chain {
         head_(static_cast<int>(blockIdx.x) / value_tiles(work.problem.value_dim)) {}
 
   LINATTN_DEVICE void run() {
-    const Summaries& all = work_.summaries;
-    for (std::int64_t n = 0; n < work_.segments.summaries(); ++n) {
-      const Link link = *own_row<Link>(all.links, 0, head_, n);
-      if (link == Link::kUnused || link == Link::kStarts) {
+    const std::int64_t count = work_.segments.summaries();
+    Loads next = load(0);
+    for (std::int64_t n = 0; n < count; ++n) {
+      const Loads own = next;
+      next = load(lesser(n + 1, count - 1));
+      if (own.link == Link::kUnused || own.link == Link::kStarts) {
         expands_ = false;
-        for_each_own([](Floats& state, int /*c*/) { state = {}; });
+        for_each_own([&](int i, int /*c*/) { state_[i] = {}; });
       } else {
-        erases(work_.problem) ? multiply(n) : decay(n);
+        erases(work_.problem) ? multiply(n, own) : decay(n);
       }
       const bool ends_segment = (n + 1) % work_.segments.stretches == 0;
-      if (link != Link::kUnused) {
-        for_each_own([&](Floats& state, int c) {
-          Floats& summary = tile(all.states, n, value_tile_, c);
-          state = plus(state, summary);
-          if (ends_segment) summary = state;
+      if (own.link != Link::kUnused) {
+        for_each_own([&](int i, int c) {
+          state_[i] = plus(state_[i], own.states[i]);
+          if (ends_segment) tile(work_.summaries.states, n, value_tile_, c) = state_[i];
         });
       }
       if (ends_segment && value_tile_ == 0) store_verdict(n);
@@ -48,15 +50,41 @@ class Chain {
   }
 
  private:
+  // What a step loads one step ahead. Beside an unused link, the rest may be anything.
+  struct Loads {
+    Link link;
+    Floats states[kOwnTiles];
+    Floats transitions[kAtOnce];  // the first that the warp needs
+  };
+
+  LINATTN_DEVICE Loads load(std::int64_t n) const {
+    Loads loads{*own_row<Link>(work_.summaries.links, 0, head_, n), {}, {}};
+    for_each_own(
+        [&](int i, int c) { loads.states[i] = tile(work_.summaries.states, n, value_tile_, c); });
+    if (erases(work_.problem)) load_transitions(n, 0, warp(), loads.transitions);
+    return loads;
+  }
+
+  // The tiles of P^T from row `first` on in column c, or zeros beyond its edges.
+  LINATTN_DEVICE void load_transitions(std::int64_t n, int first, int c,
+                                       Floats (&to)[kAtOnce]) const {
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) {
+      const bool exists = first + k < tiles_ && c < tiles_;
+      to[k] = exists ? tile(work_.summaries.transitions, n, first + k, c) : Floats{};
+    }
+  }
+
   LINATTN_DEVICE static Memory& memory() {
     return *reinterpret_cast<Memory*>(ptx::shared_memory());
   }
 
+  // Calls visit(index in state_, tile of key channels).
   template <class Visit>
-  LINATTN_DEVICE void for_each_own(Visit visit) {
+  LINATTN_DEVICE void for_each_own(Visit visit) const {
 #pragma unroll
     for (int n = 0; n < kOwnTiles; ++n) {
-      if (const int c = warp() + n * kWarps; c < tiles_) visit(own_[n], c);
+      if (const int c = warp() + n * kWarps; c < tiles_) visit(n, c);
     }
   }
 
@@ -67,32 +95,29 @@ class Chain {
   // The total decay is applied in two halves; see half_log_decay().
   LINATTN_DEVICE void decay(std::int64_t n) {
     const float* logs = own_row<float>(work_.summaries.transitions, 0, head_, n);
-    for_each_own([&](Floats& state, int c) {
+    for_each_own([&](int i, int c) {
       ColumnValues half = load_channels(logs + c * kTile);
 #pragma unroll
       for (float& x : half.x) x = decay_of(half_log_decay<float>(x));
-      state = times(times(state, half), half);
+      state_[i] = times(times(state_[i], half), half);
     });
   }
 
-  LINATTN_DEVICE void multiply(std::int64_t n) {
+  LINATTN_DEVICE void multiply(std::int64_t n, Loads loads) {
     StoredTile<2>* before = memory().states[turn_++ % 2];
-    for_each_own([&](const Floats& state, int c) { before[c].store(state); });
+    for_each_own([&](int i, int c) { before[c].store(state_[i]); });
     __syncthreads();
-    for_each_own([&](Floats& state, int c) {
-      state = {};
-      for (int first = 0; first < tiles_; first += 4) {
-        Floats transition[4];
+    for_each_own([&](int i, int c) {
+      state_[i] = {};
+      for (int first = 0; first < tiles_; first += kAtOnce) {
+        if (i > 0 || first > 0) load_transitions(n, first, c, loads.transitions);
 #pragma unroll
-        for (int k = 0; k < 4; ++k)
-          transition[k] = tile(work_.summaries.transitions, n, first + k, c);
+        for (int k = 0; k < kAtOnce; ++k) {
+          const Floats& transition = loads.transitions[k];
 #pragma unroll
-        for (int k = 0; k < 4; ++k) {
-#pragma unroll
-          for (const float entry : transition[k].x)
-            expands_ |= !(magnitude(entry) <= kLargestEntry);
-          add_product(state, before[first + k].load(Side::kLeft),
-                      transposed(Split<2>::from(transition[k])));
+          for (const float entry : transition.x) expands_ |= !(std::fabs(entry) <= kLargestEntry);
+          add_product(state_[i], before[lesser(first + k, tiles_ - 1)].load(Side::kLeft),
+                      transposed(Split<2>::from(transition)));
         }
       }
     });
@@ -114,7 +139,7 @@ class Chain {
   const int head_;
   unsigned turn_ = 0;
   bool expands_ = false;  // in this lane's entries, since the state last started afresh
-  Floats own_[kOwnTiles] = {};
+  Floats state_[kOwnTiles] = {};
 };
 
 __global__ void __launch_bounds__(kWarps* kWarp)

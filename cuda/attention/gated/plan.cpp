@@ -10,7 +10,7 @@ namespace {
 class Estimate {
   static constexpr double kSummaryShare = 0.7;  // of a token's time, without the queries
   static constexpr double kLaunch = 150;
-  static constexpr double kChainStep = 30;
+  static constexpr double kChainStep = 40;
 
  public:
   Estimate(const Problem& problem, const Device& device)
@@ -73,7 +73,7 @@ Segments plan_segments(const Problem& problem, const Device& device) {
   const std::int64_t tokens = problem.batch * problem.key_length;
   double least = estimate.unsplit();
   const auto consider = [&](std::int64_t count) {
-    for (const int stretches : {1, 2, 4}) {
+    for (const int stretches : {1, 2}) {
       if (count == 0 || tokens < count * stretches * span) return;
       const Segments segments{count, stretches, ceil_div(tokens, count * stretches), span};
       // A finer plan takes more workspace, so it must be clearly faster.

@@ -11,11 +11,11 @@ namespace linattn::cuda::attention::gated {
 // and values, together with their results and gradients: a non-causal call is one of each.
 struct Work {
   Problem problem;
-  Saved forward;
-  Saved reverse;
+  Saved forward = {};
+  Saved reverse = {};
   // For a quotient, [B, heads, T, value tiles + 1] in float32, which the forward sweep fills: the
   // products of d(out) with each tile of S^T phi(q), and last phi(q) . z.
-  Rows dots;
+  Rows dots = {};
 };
 
 // A block has four warps that sweep 16 columns of the state each, and four that prepare.

@@ -85,7 +85,7 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   static constexpr bool kForward = kSweep == Sweep::kForward;
   using Cursor = ChunkCursor<V, kSweep>;
-  static constexpr int kGateWarp = V::kErases ? 2 : 1;
+  static constexpr int kGateWarp = V::kErases ? 3 : 1;
 
   // Each thread copies the same 16 bytes of every kRowsAtOnce-th row.
   static constexpr int kVectors = 2 * kKeyTiles;
@@ -204,6 +204,10 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
           has_remainders_ = are_collinear(products);
           if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
         }
+        if (role_ == 0 && lane() == 0) to.has_remainders = has_remainders_;
+      }
+      if constexpr (V::kTiles == 2) {
+        if (role_ == 2) chunk.prepare_coupling();
       }
       if (has_queries_ && role_ == 2) chunk.template prepare_scores<1>(0, 0);
       if (has_queries_ && role_ == 3 && V::kTiles == 2)
@@ -213,7 +217,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
       if (has_queries_ && (role_ == 0 || (role_ >= 2 && V::kTiles == 2)))
         chunk.template prepare_scores<1>(role_ / 2, role_ % 2);
     }
-    if (role_ == (V::kErases ? 0 : 1)) chunk.prepare_writes(live_keys, has_remainders_);
+    if (role_ == 1) chunk.prepare_writes(live_keys);
   }
 
   // Saved::has_remainders from the piece's first span on, or null if the launch has none.

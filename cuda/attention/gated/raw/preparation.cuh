@@ -4,10 +4,10 @@
 // the four warps exchange nothing:
 //
 //            delta rule                        additive rule
-//   warp 0   keys 0, and the chunk's decay     keys 0, and P(0, 0)
-//   warp 1   keys 1                            keys 1, the chunk's decay, and the gates
-//   warp 2   P(0, 0), and the gates            P(1, 0)
-//   warp 3   P(1, 0) and P(1, 1)               P(1, 1)
+//   warp 0   keys 0                            keys 0, and P(0, 0)
+//   warp 1   keys 1, and the chunk's decay     the same, and the gates
+//   warp 2   L(1, 0) and P(0, 0)               P(1, 0)
+//   warp 3   P(1, 0), P(1, 1), and the gates   P(1, 1)
 //
 // The numbers are tiles of tokens. The gates are those of the next chunk; see pipeline.cuh.
 #pragma once
@@ -67,45 +67,52 @@ class RawPreparation {
         has_norms_(problem.feature_map == FeatureMap::kL2Norm) {}
 
   // What belongs to the whole chunk, and each token's decay until its end.
-  LINATTN_DEVICE void prepare_writes(std::uint32_t live_keys, bool has_remainders) {
+  LINATTN_DEVICE void prepare_writes(std::uint32_t live_keys) {
     const float total = gates_.log2_decays[V::kChunk - 1];
     const float decay = chunk_decay(total);
     if (lane() == 0) {
       to_.decay = decay;
       to_.live_keys = live_keys;
-      to_.has_remainders = has_remainders;
     }
     if (lane() >= V::kChunk) return;
     to_.key_writes[lane()] =
         ptx::exp2(total - gates_.log2_decays[lane()]) * (kForward ? gates_.betas[lane()] : 1);
   }
 
-  // The scalars of tile i's keys, and their rows of kSolver. Returns their products with each
-  // other.
+  // The scalars of tile i's keys, and the inverse of that tile of I + L. Returns the keys' products
+  // with each other.
   LINATTN_DEVICE Floats prepare_keys(int i, InversionScratch& scratch) {
     Floats own = {};
-    Floats earlier = {};
-    const auto multiply = [&](bool with_earlier) {
+    if (V::kErases || has_norms_) {
       for_each_channel_tile([&](int c) {
         const Half keys = tokens_.keys.tile(i, c, Side::kLeft);
         add_product(own, keys, keys);
-        if (with_earlier) add_product(earlier, keys, tokens_.keys.tile(0, c, Side::kRight));
       });
-    };
-    const bool has_earlier = V::kErases && V::kTiles == 2 && i == 1;
-    if (V::kErases || has_norms_) has_earlier ? multiply(true) : multiply(false);
+    }
     const RowValues norms = inverse_norms(own);
     if (!kForward) saved_norms_.store(1, i, norms);
     to_.value_scales.store(i, with_reverse_betas(i, norms));
     if constexpr (V::kErases) {
       const RowValues factors = with_reverse_betas(i, norms * norms);
-      const RowValues negated = RowValues::all(-1) * factors;
-      auto& solver = to_.triangles[kSolver];
-      to_.key_reads.store(i, negated * since_start(i));
-      if (has_earlier) solver[pair_index(V::kTiles - 1, 0)].store(weigh(earlier, negated, 1, 0, 0));
-      store_inverse(solver[pair_index(i, i)], weigh(own, factors, i, i, 0), scratch);
+      to_.key_reads.store(i, RowValues::all(-1) * factors * since_start(i));
+      store_inverse(to_.triangles[kSolver][pair_index(i, i)], weigh(own, factors, i, i, 0),
+                    scratch);
     }
     return own;
+  }
+
+  // The tile of -L below the diagonal.
+  LINATTN_DEVICE void prepare_coupling() {
+    Floats products = {};
+    Floats own = {};
+    for_each_channel_tile([&](int c) {
+      const Half keys = tokens_.keys.tile(1, c, Side::kLeft);
+      add_product(products, keys, tokens_.keys.tile(0, c, Side::kRight));
+      add_product(own, keys, keys);
+    });
+    const RowValues norms = inverse_norms(own);
+    const RowValues factors = RowValues::all(-1) * with_reverse_betas(1, norms * norms);
+    to_.triangles[kSolver][pair_index(1, 0)].store(weigh(products, factors, 1, 0, 0));
   }
 
   // kCount tiles of P from (i, first) on, and with the diagonal's the scalars of tile i's queries.

@@ -6,7 +6,7 @@
 
 namespace linattn::cuda::attention::gated {
 
-template <Sweep kSweep>
+template <Sweep kSweep, bool kSavesOnlyWithQueries>
 class Assignment {
   static constexpr bool kForward = kSweep == Sweep::kForward;
 
@@ -20,7 +20,7 @@ class Assignment {
     task.head = static_cast<int>(blockIdx.x / parts % heads);
     task.of_transition = part >= work.state_blocks();
     task.first_tile = (task.of_transition ? part - work.state_blocks() : part) * kSweepingWarps;
-    const bool wants_reads = work.results || work.dots || problem.state_space.gate;
+    const bool wants_reads = work.results || work.dots || kSavesOnlyWithQueries;
     task.has_queries =
         problem.query && (kForward ? wants_reads && !work.summarises : !task.of_transition);
     const auto index = static_cast<int>(blockIdx.x / parts / heads);

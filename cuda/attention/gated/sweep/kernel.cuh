@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiproces
   const Problem& problem = work.problem;
   auto& task = *reinterpret_cast<Task*>(ptx::shared_memory() + kTaskPlace<Pipeline>);
   Task found;
-  if (!Assignment<kSweep>::find(work, found)) return;
+  if (!Assignment<kSweep, V::kRaw>::find(work, found)) return;
   if (thread_index() == 0) task = found;
   __syncthreads();
 

@@ -146,8 +146,10 @@ class ChunkSweep {
     write_for_reverse<V::kInputTerms>(du, upstream);
   }
 
+  // Raw operands always sweep with their queries when they save, which keeps a branch out of the
+  // summaries' loop.
   LINATTN_DEVICE void save(const Tokens& tokens) const {
-    saver_.save(io_.chunk(), m_, tokens, state_);
+    if (kHasQueries || !V::kRaw) saver_.save(io_.chunk(), m_, tokens, state_);
   }
 
   // Comes between the last use of this chunk's tokens and matrices, and the state's update.
