@@ -279,6 +279,7 @@ class ChannelGrads {
             [&](int e) { return input_grad(map, mapped[n][e], grads[n][e], 1.0F, 0.0F); });
       }
     });
+    __syncwarp();  // all lanes have loaded the inputs
 #pragma unroll
     for (int n = 0; n < R::kInputs; ++n)
       memory.inputs[n].store(tile, warp(), transposed(R::Half::from(grads[n])));
