@@ -50,6 +50,14 @@ struct Span {
   }
 };
 
+// The numbers that a sweep has worked out for a token. The first two are its TokenGates.
+struct alignas(16) SavedToken {
+  float log_decay;
+  float weight;
+  // Under "l2norm" 1 / |q| and 1 / |k|, for Mamba-2 the step size's slope and A, and else both 1.
+  float factors[2];
+};
+
 // All are [B, heads, rows, ...], and the arrays have an entry for each bfloat16 term.
 struct Saved {
   // S before each span, or dS after it. A row is a StoredTile<1>[value tiles][key tiles] of the
@@ -64,8 +72,8 @@ struct Saved {
   // A byte for each slot, which is 1 if the span has remainders. Both sweeps share the forward
   // one's. If it is absent, all spans have every term that is there.
   Rows has_remainders;
-  // For each token 1 / |q| and 1 / |k| in float32: in reverse, with raw operands under "l2norm".
-  Rows norms;
+  // A SavedToken for each token: in reverse, with raw operands.
+  Rows tokens;
 };
 
 // What a Saved holds.
@@ -75,7 +83,7 @@ struct SavedTerms {
   int first_values = 0;  // 1 if the first term lies in dv's place
   bool has_z = false;
   bool has_flags = false;
-  bool has_norms = false;
+  bool has_tokens = false;
 };
 
 // Calls visit(part, rows, bytes in a row) for each part of one head's Saved. `part` maps a Saved to
@@ -97,8 +105,10 @@ void for_each_part(const SavedTerms& terms, int span, int key_dim, int value_dim
     const Int slots = (sequences + length / span + 127) / 128 * 128;
     visit([](Saved& of) -> Rows& { return of.has_remainders; }, slots, 1);
   }
-  if (terms.has_norms)
-    visit([](Saved& of) -> Rows& { return of.norms; }, (length + 15) / 16 * 16, 8);
+  if (terms.has_tokens) {
+    visit([](Saved& of) -> Rows& { return of.tokens; }, (length + 7) / 8 * 8,
+          int{sizeof(SavedToken)});
+  }
 }
 
 // What a sweep of this call saves. Like format_of(), it reads no length.
@@ -116,7 +126,7 @@ inline SavedTerms saved_terms(const Problem& problem, Sweep sweep) {
           .first_values = has_values && fits_dv ? 1 : 0,
           .has_z = format.kind == Kind::kQuotient,
           .has_flags = remainders && format.is_raw() && forward,
-          .has_norms = !forward && format.is_raw() && problem.feature_map == FeatureMap::kL2Norm};
+          .has_tokens = format.is_raw() && !forward};
 }
 
 // Whether a forward call can fill Problem::saved. The others' backward passes sweep forward again.

@@ -28,6 +28,7 @@ struct PendingGate {
 struct TokenGates {
   float log_decay = 0;  // 0 also under a decay per channel
   float weight = 0;     // of the write: beta, or under the additive rule 1, or Mamba-2's step size
+  float slope = 0;      // of that step size, with respect to dt
 
   // The log decay to base 2. One that underflows counts as one that just does, so that -inf is an
   // ordinary gate in sums and differences.
@@ -62,11 +63,14 @@ class TokenGateReader {
     TokenGates gates{pending.decay.read(decays()),
                      first_beta_ != nullptr ? pending.weight.read(betas()) : 1};
     if (problem_.state_space) {
-      const float step = steps_(gates.log_decay).size;
-      gates = {step * steps_.rate, step};
+      const TokenStep<float> step = steps_(gates.log_decay);
+      gates = {step.size * steps_.rate, step.size, step.slope};
     }
     return is_live ? gates : TokenGates{};
   }
+
+  // Mamba-2's A.
+  LINATTN_DEVICE float rate() const { return steps_.rate; }
 
  private:
   LINATTN_DEVICE const Gates& betas() const { return DeltaRule::betas(problem_); }

@@ -18,9 +18,6 @@
 namespace linattn::cuda::attention::gated {
 namespace raw {
 
-// It has no pairs, and the last warp has as few as any other.
-inline constexpr int kGateWarp = kQuarters;
-
 // Sums over a slab's heads, and stores the results. The first head's gates must be ready.
 template <class V>
 class SlabGradients {
@@ -28,19 +25,21 @@ class SlabGradients {
 
  public:
   // Starts the first copies.
-  LINATTN_DEVICE SlabGradients(const GradientWork& work, const OwnToken& token, int slab)
-      : work_(work), token_(token), slab_(slab), feed_(work, token, slab) {
+  LINATTN_DEVICE SlabGradients(const GradientWork& work, int slab)
+      : work_(work), slab_(slab), feed_(work, slab) {
     FeatureRows<V>(work.problem, slab).fetch();
     ptx::commit_copies();
   }
 
   LINATTN_DEVICE void run() {
-    locate_heads(0);
     feed_.next();
 #pragma unroll 1
     for (int head = 0;; ++head) {
       const bool is_last = head + 1 == work_.heads_in_group<V>();
+      if (const Memory& memory = Memory::get(); !is_last && reread::warp() == kGateWarp)
+        fetch_gates<V>(work_, Span{memory.span}, memory.first_head + head + 1);
       add_head(head);
+      if (!is_last) look_ahead(head);
       Piece<V>& pairs = is_last ? feed_.spare() : feed_.piece();
       const bool applies_pairs = V::kErases || is_last;
       if (applies_pairs) {
@@ -48,12 +47,12 @@ class SlabGradients {
         sums_.store_pairs(pairs);
         __syncthreads();
       } else {
-        start_head(head + 1);
+        feed_.next();
       }
-      if (warp() == kGateWarp) store_gate_grads<V>(work_.problem, head, slab_, is_last_slab());
+      if (reread::warp() == kGateWarp) store_gate_grads<V>(work_, head, slab_, is_last_slab());
       if (applies_pairs) sums_.apply_pairs(pairs);
       if (is_last) break;
-      if (applies_pairs) start_head(head + 1);
+      if (applies_pairs) feed_.next();
     }
     FeatureRows<V>(work_.problem, slab_).store_grads(sums_.grads, feed_.piece(), is_last_slab());
   }
@@ -63,49 +62,53 @@ class SlabGradients {
     return V::kSlabTiles < 8 || (slab_ + 1) * V::kSlab >= work_.problem.key_dim;
   }
 
-  // Locates the streams of some heads after this one.
-  LINATTN_DEVICE void locate_heads(int head) const {
+  LINATTN_DEVICE void look_ahead(int head) const {
     const Memory& memory = Memory::get();
-    const int own = head + 1 + reread::warp();
-    if (reread::warp() < kHeadsAtOnce && own < work_.heads_in_group<V>())
-      Feed<V>::locate(work_, memory.span, memory.first_head, own);
-  }
-
-  // Waits for the first piece of a head other than the first.
-  LINATTN_DEVICE void start_head(int head) {
-    if (head % kHeadsAtOnce == 0) {
-      const Memory& memory = Memory::get();
-      locate_heads(head);
-      if (const int own = head + reread::warp() - kGateWarp;
-          own >= head && own < work_.heads_in_group<V>()) {
-        publish_gates<V>(work_.problem, own,
-                         load_gates<V>(work_, memory.span, memory.first_head + own));
-      }
+    const int own = reread::warp();
+    if (own == kGateWarp) {
+      const Span span = memory.span;
+      const int next = memory.first_head + head + 1;
+      publish_gates<V>(head + 1, HeadOptions::load<V>(work_, span, next));
     }
-    feed_.next();
+    if (own == kLocatingWarp) Feed<V>::locate(work_, memory.span, memory.first_head, head + 2);
   }
 
   LINATTN_DEVICE void add_head(int head) {
-    ValueGrads<V> values;
+    ValueGrads<V> values(work_, head, is_last_slab());
     ValueProducts<V> products;
 #pragma unroll 1
     for (;; feed_.next()) {
-      values.add(work_, token_, feed_, is_last_slab());
+      values.add(feed_);
       products.add(feed_.piece());
       if (feed_.ends_head()) break;
     }
     values.publish(products);
-    if (head == 0) FeatureRows<V>::clear_void_rows();
-    sums_.add_head(products, Memory::get().gates(head), work_.scale,
-                   wants_decay_grads(work_.problem), head == 0);
+    if (head == 0) FeatureRows<V>(work_.problem, slab_).clear_void_rows();
+    sums_.add_head(products, Memory::get().gates(head), work_.scale, bool(work_.gate_grads[0]),
+                   head == 0);
   }
 
   const GradientWork& work_;
-  const OwnToken& token_;
   const int slab_;
   Feed<V> feed_;
   FeatureGrads<V> sums_;
 };
+
+// By the block's last two warps, with a thread for each token.
+template <class V>
+LINATTN_DEVICE void publish_span(const Problem& problem, const Span& span, int first_head) {
+  auto& memory = GradientMemory<V>::get();
+  const int row = reread::thread_index() - (kGradientThreads - kSpan);
+  if (row < 0) return;
+  const std::int64_t token = span.tokens.begin + row;
+  const bool exists = token < span.tokens.end;
+  memory.presences[row] = {exists && !problem.has_zero_output(span.batch, token),
+                           exists && !problem.mask.ignores(span.batch, token)};
+  if (row != 0) return;
+  memory.span = span;
+  memory.first_head = first_head;
+  memory.tokens = static_cast<int>(span.tokens.size());
+}
 
 template <class V>
 __global__ void __launch_bounds__(kGradientThreads, V::kSums || V::kSlabTiles == 8 ? 1 : 2)
@@ -120,22 +123,26 @@ __global__ void __launch_bounds__(kGradientThreads, V::kSums || V::kSlabTiles ==
     const Span span = Span::in_slot(problem, kSpan, slot / work.slots, slot % work.slots);
     if (span.tokens.size() <= 0) return;
 
-    const OwnToken token = OwnToken::of(problem, span);
-    const PendingFactor<V> factor(work, span, first_head);
-    const int gates_head = warp() - kGateWarp;
-    const bool has_gates = gates_head >= 0 && gates_head < work.heads_in_group<V>();
-    PendingGates gates = {};
-    if (has_gates) gates = load_gates<V>(work, span, first_head + gates_head);
-    if (warp() == kGradientWarps - 1) Feed<V>::locate(work, span, first_head, 0);
-    if (thread_index() == 0) {
-      memory.span = span;
-      memory.first_head = first_head;
+    const int own = reread::warp();
+    HeadOptions options;
+    if (own == kGateWarp) {
+      fetch_gates<V>(work, span, first_head);
+      options = HeadOptions::load<V>(work, span, first_head);
+    } else if (own < 2) {
+      Feed<V>::locate(work, span, first_head, own);
+    } else if (own == 2) {
+      FeatureRows<V>::locate(work, span, first_head);
+    } else {
+      publish_span<V>(problem, span, first_head);
     }
     __syncthreads();
 
-    SlabGradients<V> gradients(work, token, slab);
-    factor.publish();
-    if (has_gates) publish_gates<V>(problem, gates_head, gates);
+    SlabGradients<V> gradients(work, slab);
+    if (own == kGateWarp) {
+      ptx::wait_for_copies<2>();
+      publish_factors<V>(problem);
+      publish_gates<V>(0, options);
+    }
     gradients.run();
     if (V::kSlabTiles < 8 || (slab + 1) * V::kSlab >= problem.key_dim) return;
     __syncthreads();

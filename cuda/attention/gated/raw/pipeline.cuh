@@ -102,9 +102,10 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     const std::byte* const queries = first_vector(problem_.query, piece);
     const std::byte* const keys = first_vector(problem_.key, piece);
     std::uint8_t* const flags = remainder_flags(piece);
-    if (!kForward && work_.reverse.norms && task_.first_tile == 0) {
-      norms_ = {own_row<float>(work_.reverse.norms, piece.batch, task_.head, piece.tokens.begin),
-                static_cast<int>(piece.tokens.size())};
+    if (!kForward && work_.reverse.tokens && task_.first_tile == 0) {
+      saved_ = {
+          own_row<SavedToken>(work_.reverse.tokens, piece.batch, task_.head, piece.tokens.begin),
+          static_cast<int>(piece.tokens.size())};
     }
     const auto token = [&](Cursor chunk) { return piece.tokens.begin + chunk.offset + lane(); };
     const auto ignores = [&](Cursor chunk) {
@@ -132,8 +133,11 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
       }
       ptx::commit_copies();
       if (role_ == kGateWarp) {
-        if (n >= -1)
-          total_log2 += publish(gates.read(pending, (live[1] >> lane() & 1) != 0), turn_ + n + 1);
+        if (n >= -1) {
+          const TokenGates own = gates.read(pending, (live[1] >> lane() & 1) != 0);
+          total_log2 += publish(own, turn_ + n + 1);
+          if (!kForward && n + 1 < chunks) save(own, gates.rate(), ahead.next(-1).offset);
+        }
         pending = gates.load(token(ahead), lane() < ahead.tokens());
       }
       if (n >= 0) prepare_chunk(flags, ahead.next(-2).offset, live[0], turn_ + n);
@@ -187,12 +191,19 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     return sums.total;
   }
 
+  LINATTN_DEVICE void save(const TokenGates& own, float rate, unsigned offset) const {
+    const bool has_steps = !V::kErases && problem_.state_space;
+    saved_.from(static_cast<int>(offset))
+        .store_gates({own.log_decay, own.weight, {has_steps ? own.slope : 1, has_steps ? rate : 1}},
+                     V::kChunk);
+  }
+
   LINATTN_DEVICE void prepare_chunk(std::uint8_t* flags, unsigned offset, std::uint32_t live_keys,
                                     unsigned turn) {
     Memory& memory = Memory::get();
     RawMatrices<V>& to = memory.matrices[turn % 2];
     RawPreparation<V, kSweep> chunk(problem_, memory.ring[turn % 4], memory.gates[turn % 2], to,
-                                    norms_.from(static_cast<int>(offset)));
+                                    saved_.from(static_cast<int>(offset)));
     if constexpr (V::kErases) {
       if (role_ < V::kTiles) {
         std::uint8_t* const flag =
@@ -235,7 +246,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   const bool has_queries_ = task_.has_queries;
   unsigned turn_ = 0;  // of the piece's first chunk
   bool has_remainders_ = false;
-  NormRows norms_;
+  SavedTokens saved_;
 };
 
 }  // namespace linattn::cuda::attention::gated

@@ -36,18 +36,23 @@ struct RawMatrices : Matrices<V> {
   float decay;  // of the whole chunk
 };
 
-// Some tokens' rows of Saved::norms. There are none unless this block saves them.
-struct NormRows {
-  float* first = nullptr;
+// Some tokens' rows of Saved::tokens. There are none unless this block saves them.
+struct SavedTokens {
+  SavedToken* first = nullptr;
   int tokens = 0;
 
-  LINATTN_DEVICE NormRows from(int offset) const { return {first + 2 * offset, tokens - offset}; }
+  LINATTN_DEVICE SavedTokens from(int offset) const { return {first + offset, tokens - offset}; }
+
+  // Each lane has one token's. A later store_norms() replaces the factors.
+  LINATTN_DEVICE void store_gates(const SavedToken& own, int chunk) const {
+    if (lane() < lesser(tokens, chunk)) first[lane()] = own;
+  }
 
   // `which` is 0 for queries and 1 for keys.
-  LINATTN_DEVICE void store(int which, int tile, const RowValues& norms) const {
+  LINATTN_DEVICE void store_norms(int which, int tile, const RowValues& norms) const {
     const int row = tile * kTile + row_of(2 * (lane() % 2));
     const float norm = lane() % 2 == 0 ? norms.x[0] : norms.x[1];
-    if (lane() % 4 < 2 && row < tokens) first[2 * row + which] = norm;
+    if (lane() % 4 < 2 && row < tokens) first[row].factors[which] = norm;
   }
 };
 
@@ -58,12 +63,12 @@ class RawPreparation {
 
  public:
   LINATTN_DEVICE RawPreparation(const Problem& problem, RawTokens<V>& tokens, ChunkGates<V>& gates,
-                                RawMatrices<V>& to, const NormRows& saved_norms)
+                                RawMatrices<V>& to, const SavedTokens& saved)
       : problem_(problem),
         tokens_(tokens),
         gates_(gates),
         to_(to),
-        saved_norms_(saved_norms),
+        saved_(saved),
         has_norms_(problem.feature_map == FeatureMap::kL2Norm) {}
 
   // What belongs to the whole chunk, and each token's decay until its end.
@@ -90,7 +95,7 @@ class RawPreparation {
       });
     }
     const RowValues norms = inverse_norms(own);
-    if (!kForward) saved_norms_.store(1, i, norms);
+    if (!kForward && has_norms_) saved_.store_norms(1, i, norms);
     to_.value_scales.store(i, with_reverse_betas(i, norms));
     if constexpr (V::kErases) {
       const RowValues factors = with_reverse_betas(i, norms * norms);
@@ -132,7 +137,7 @@ class RawPreparation {
     V::kErases || has_norms_ ? multiply(true) : multiply(false);
     const RowValues norms = inverse_norms(own);
     const RowValues factors = RowValues::all(static_cast<float>(problem_.scale)) * norms;
-    if (!kForward && first + kCount > i) saved_norms_.store(0, i, norms);
+    if (!kForward && has_norms_ && first + kCount > i) saved_.store_norms(0, i, norms);
     if (first + kCount > i) to_.query_reads.store(i, factors * since_start(i));
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
@@ -184,7 +189,7 @@ class RawPreparation {
   RawTokens<V>& tokens_;
   ChunkGates<V>& gates_;
   RawMatrices<V>& to_;
-  const NormRows saved_norms_;
+  const SavedTokens saved_;
   const bool has_norms_;
 };
 

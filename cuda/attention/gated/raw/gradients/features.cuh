@@ -10,36 +10,6 @@
 
 namespace linattn::cuda::attention::gated::raw {
 
-// One row's factor on its way from memory, in each thread of the block's first half.
-template <class V>
-class PendingFactor {
- public:
-  LINATTN_DEVICE PendingFactor(const GradientWork& work, const Span& span, int head) {
-    const Problem& problem = work.problem;
-    const std::int64_t token = span.tokens.begin + row();
-    if (which() >= 2 || token >= span.tokens.end) return;
-    factor_ = work.norms ? own_row<float>(work.norms, span.batch, head, token)[which()] : 1;
-    is_ignored_ = which() == 0 ? problem.has_zero_output(span.batch, token)
-                               : problem.mask.ignores(span.batch, token);
-  }
-
-  LINATTN_DEVICE void publish() const {
-    if (which() >= 2) return;
-    auto& memory = GradientMemory<V>::get();
-    const float factor = is_ignored_ ? 0 : factor_;
-    memory.factors[which()][row()] = factor;
-    const bool is_any_void = __any_sync(~0U, factor == 0) != 0;
-    if (lane() == 0) memory.has_void_rows[warp()] = is_any_void;
-  }
-
- private:
-  LINATTN_DEVICE static int which() { return thread_index() / kSpan; }
-  LINATTN_DEVICE static int row() { return thread_index() % kSpan; }
-
-  float factor_ = 0;
-  bool is_ignored_ = false;
-};
-
 // The whole block calls each member. `which` is 0 for q and 1 for k.
 template <class V>
 class FeatureRows {
@@ -49,24 +19,34 @@ class FeatureRows {
   // A thread has the same vector of every kRowsAtOnce-th row.
   static constexpr int kVectors = V::kSlab / kPerLane;
   static constexpr int kRowsAtOnce = kGradientThreads / kVectors;
+  static constexpr int kOwnRows = kSpan / kRowsAtOnce;
 
  public:
   LINATTN_DEVICE FeatureRows(const Problem& problem, int slab) : problem_(problem), slab_(slab) {}
 
+  // By one warp.
+  LINATTN_DEVICE static void locate(const GradientWork& work, const Span& span, int head) {
+    const int index = reread::lane();
+    if (index >= 4) return;
+    const Rows rows = work.features[index];
+    Memory::get().feature_rows[index] = {rows.at(span.batch, head, span.tokens.begin),
+                                         aligned_stride(rows)};
+  }
+
   LINATTN_DEVICE void fetch() const {
+    const StreamRows rows[2] = {inputs(0), inputs(1)};
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      for_each_vector(inputs(which), slab_, [&](int row, const Half* from, bool exists) {
+      for_each_vector(rows[which], slab_, [&](int row, const Half* from, bool exists) {
         ptx::copy_async(&own_vector(which, row), from, exists);
       });
     }
   }
 
   // Replaces the rows whose factor is 0, which may hold anything, with zeros.
-  LINATTN_DEVICE static void clear_void_rows() {
+  LINATTN_DEVICE void clear_void_rows() const {
     const Memory& memory = Memory::get();
-    const bool* any = memory.has_void_rows;
-    if ((any[0] | any[1] | any[2] | any[3]) == 0) return;
+    if (!memory.has_void_rows) return;
 #pragma unroll 1
     for (int row = first_row(); row < kSpan; row += kRowsAtOnce) {
       if (memory.factors[0][row] == 0) own_vector(0, row) = {};
@@ -80,15 +60,22 @@ class FeatureRows {
     const bool is_normalised = problem_.feature_map == FeatureMap::kL2Norm;
     is_normalised ? project(grads, scratch, is_last_slab) : __syncthreads();
     for_each_tile([&](int which, int a, int c) {
-      Memory::get().features[which].store(V::token_tile(a), V::channel_tile(c),
+      Memory::get().features[which].store(part_.token_tile(a), part_.channel_tile(c),
                                           Half::from(grads[which][a][c]));
     });
     __syncthreads();
+    const StreamRows rows[2] = {results(0), results(1)};
+    Half vectors[2][kOwnRows];
+#pragma unroll
+    for (int n = 0; n < 2 * kOwnRows; ++n)
+      vectors[n / kOwnRows][n % kOwnRows] =
+          own_vector(n / kOwnRows, first_row() + n % kOwnRows * kRowsAtOnce);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      for_each_vector(results(which), slab_, [&](int row, Half* to, bool exists) {
-        const Half vector = own_vector(which, row);
-        if (exists) *to = vector;
+      const Half* vector = vectors[which];
+      for_each_vector(rows[which], slab_, [&](int /*row*/, Half* to, bool exists) {
+        if (exists) *to = *vector;
+        ++vector;
       });
     }
     if (!is_normalised || slab_ == 0) return;
@@ -97,30 +84,26 @@ class FeatureRows {
   }
 
  private:
-  LINATTN_DEVICE const Rows& inputs(int which) const {
-    return which == 0 ? problem_.query : problem_.key;
-  }
-  LINATTN_DEVICE const Rows& results(int which) const {
-    return which == 0 ? problem_.grad.query : problem_.grad.key;
-  }
+  LINATTN_DEVICE static StreamRows inputs(int which) { return Memory::get().feature_rows[which]; }
+  LINATTN_DEVICE static StreamRows results(int which) { return inputs(2 + which); }
 
-  LINATTN_DEVICE static int first_row() { return reread::thread_index() / kVectors % kRowsAtOnce; }
-  LINATTN_DEVICE static Half& own_vector(int which, int row) {
-    return Memory::get().features[which].vector(row, thread_index() % kVectors);
+  LINATTN_DEVICE int first_row() const { return thread_ / kVectors % kRowsAtOnce; }
+
+  // `row` is one of this thread's, so its vectors are permuted like those of the first.
+  LINATTN_DEVICE Half& own_vector(int which, int row) const {
+    Half* first = &Memory::get().features[which].vector(first_row(), thread_ % kVectors);
+    return first[(row - first_row()) * kVectors];
   }
 
   // Calls visit(row, address, whether it exists) on this thread's vectors of a slab.
   template <class Visit>
-  LINATTN_DEVICE void for_each_vector(const Rows& rows, int slab, Visit visit) const {
-    const Memory& memory = Memory::get();
+  LINATTN_DEVICE void for_each_vector(const StreamRows& rows, int slab, Visit visit) const {
+    const int column = slab * V::kSlab + thread_ % kVectors * kPerLane;
     const int first = first_row();
-    const int column = slab * V::kSlab + thread_index() % kVectors * kPerLane;
-    const int size = column < problem_.key_dim ? static_cast<int>(memory.span.tokens.size()) : 0;
-    const std::int64_t stride = aligned_stride(rows);
-    std::byte* address = rows.at(memory.span.batch, memory.first_head, memory.span.tokens.begin) +
-                         first * stride + 2 * column;
+    const int size = column < problem_.key_dim ? tokens_ : 0;
+    std::byte* address = rows.first + first * rows.stride + 2 * column;
 #pragma unroll
-    for (int row = 0; row < kSpan; row += kRowsAtOnce, address += kRowsAtOnce * stride)
+    for (int row = 0; row < kSpan; row += kRowsAtOnce, address += kRowsAtOnce * rows.stride)
       visit(first + row, reinterpret_cast<Half*>(address), first + row < size);
   }
 
@@ -148,17 +131,17 @@ class FeatureRows {
     Half features[2][2][V::kOwnTiles];
     for_each_tile([&](int which, int a, int c) {
       features[which][a][c] =
-          memory.features[which].tile(V::token_tile(a), V::channel_tile(c), Side::kLeft);
+          memory.features[which].tile(part_.token_tile(a), part_.channel_tile(c), Side::kLeft);
     });
-    const int row = V::summed_row();
+    const int row = part_.summed_row();
     const auto publish_dots = [&](int n, const auto& others) {
       RowValues shares[2][2] = {};
       for_each_tile([&](int which, int a, int c) {
         shares[which][a].add_shares(times(features[which][a][c], others[which][a][c]));
       });
-#pragma unroll
-      for (int which = 0; which < 2; ++which)
-        scratch.dots[which][n][row].elements[V::quarter()] = V::sum_rows(shares[which]);
+      const float sums[2] = {part_.sum_rows(shares[0]), part_.sum_rows(shares[1])};
+      scratch.dots[0][n][row].elements[part_.quarter] = sums[0];
+      scratch.dots[1][n][row].elements[part_.quarter] = sums[1];
     };
     publish_dots(0, grads);
     if (!is_last_slab) publish_dots(1, features);
@@ -172,7 +155,7 @@ class FeatureRows {
         const float dots[2] = {scratch.dots[which][0][row].sum(),
                                scratch.dots[which][1][row].sum()};
         part = part_along_first(dots[0], dots[1]);
-        if (V::quarter() == 0) {
+        if (part_.quarter == 0) {
           memory.first_dots[which][0][row] = dots[0];
           memory.first_dots[which][1][row] = dots[1];
         }
@@ -188,9 +171,9 @@ class FeatureRows {
   // A thread reads back what it has stored.
   LINATTN_DEVICE void correct_first_slab(int which, const Piece<V>& scratch) const {
     const Memory& memory = Memory::get();
-    Half features[kSpan / kRowsAtOnce];
-    Half grads[kSpan / kRowsAtOnce];
-    const auto load = [&](const Rows& rows, Half* to) {
+    Half features[kOwnRows];
+    Half grads[kOwnRows];
+    const auto load = [&](const StreamRows& rows, Half* to) {
       for_each_vector(rows, 0, [&](int row, const Half* from, bool /*exists*/) {
         *to++ = memory.factors[which][row] != 0 ? *from : Half{};
       });
@@ -209,7 +192,10 @@ class FeatureRows {
   }
 
   const Problem& problem_;
-  int slab_;
+  const int slab_;
+  const WarpPart<V> part_;
+  const int thread_ = reread::thread_index();
+  const int tokens_ = Memory::get().tokens;
 };
 
 }  // namespace linattn::cuda::attention::gated::raw

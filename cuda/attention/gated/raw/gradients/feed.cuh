@@ -11,9 +11,11 @@ namespace linattn::cuda::attention::gated::raw {
 
 struct GradientWork {
   Problem problem;
-  Rows streams[2 * kStreams - 1];  // by 2 stream + term
+  Rows streams[2 * kStreams];  // by 2 stream + term
+  Rows features[4];            // q, k, dq and dk
+  Rows gate_grads[2];          // of the log decay and of beta, or Mamba-2's of A and of dt
   Rows has_remainders;
-  Rows norms;
+  Rows tokens;
   float scale;
   int slots;   // of spans, in a row of the batch
   int groups;  // of heads
@@ -22,8 +24,12 @@ struct GradientWork {
 
   explicit GradientWork(const Work& work)
       : problem(work.problem),
+        features{problem.query, problem.key, problem.grad.query, problem.grad.key},
+        gate_grads{
+            problem.state_space ? problem.grad.state_space.rate : problem.grad.log_decay,
+            problem.state_space ? problem.grad.state_space.dt : DeltaRule::beta_grads(problem)},
         has_remainders(work.forward.has_remainders),
-        norms(work.reverse.norms),
+        tokens(work.reverse.tokens),
         scale(static_cast<float>(problem.scale)),
         slots(static_cast<int>(Span::slots_in_row(problem, kSpan))),
         groups(problem.heads / problem.grad.key.sharing),
@@ -38,7 +44,6 @@ struct GradientWork {
       streams[2 * kStates + term] = work.forward.states[term];
       streams[2 * kStateGrads + term] = work.reverse.states[term];
     }
-    streams[2 * kValueGrads] = problem.grad.value;
   }
 
   template <class V>
@@ -56,15 +61,11 @@ struct Step {
   int piece;
   int round;
 
-  template <class V>
-  LINATTN_DEVICE int own_head() const {
-    return V::kSums ? head : 0;
-  }
   LINATTN_DEVICE int term_of(Stream stream) const {
     return round == (stream == kResiduals || stream == kStates ? 2 : 1) ? 1 : 0;
   }
-  LINATTN_DEVICE int own_column() const {
-    return piece * kPieceColumns + OwnToken::vector() * kPerLane;
+  LINATTN_DEVICE int own_column(const OwnToken& own) const {
+    return piece * kPieceColumns + own.vector() * kPerLane;
   }
 };
 
@@ -78,24 +79,26 @@ class Feed {
   LINATTN_DEVICE static void locate(const GradientWork& work, const Span& span, int first_head,
                                     int head) {
     const int index = reread::lane();
-    if (index >= 2 * kStreams - 1) return;
-    std::int64_t row = span.tokens.begin;
-    if (index / 2 == kStates) row = span.checkpoint(work.problem, kSpan, Sweep::kForward);
-    if (index / 2 == kStateGrads) row = span.checkpoint(work.problem, kSpan, Sweep::kReverse);
-    const Rows& rows = work.streams[index];
-    Memory::get().streams(head)[index] = {
-        rows && row >= 0 ? rows.at(span.batch, first_head + head, row) : nullptr,
-        aligned_stride(rows)};
+    if (index >= 2 * kStreams || head >= work.heads_in_group<V>()) return;
+    const std::int64_t state = span.checkpoint(work.problem, kSpan, Sweep::kForward);
+    const std::int64_t state_grad = span.checkpoint(work.problem, kSpan, Sweep::kReverse);
+    const std::int64_t row = index / 2 == kStates       ? state
+                             : index / 2 == kStateGrads ? state_grad
+                                                        : span.tokens.begin;
+    const Rows rows = work.streams[index];
+    std::byte* const first = rows.at(span.batch, first_head + head, row);
+    Memory::get().streams(head)[index] = {rows && row >= 0 ? first : nullptr, aligned_stride(rows)};
   }
 
   // This thread's vector of a stream that has a row for each token.
-  LINATTN_DEVICE static std::byte* own_vector(const StreamRows& rows, const Step& step) {
-    return rows.first + OwnToken::row() * rows.stride + 2 * step.own_column();
+  LINATTN_DEVICE static std::byte* own_vector(const StreamRows& rows, const Step& step,
+                                              const OwnToken& own) {
+    return rows.first + own.row() * rows.stride + 2U * step.own_column(own);
   }
 
   // Starts to fetch the first piece. The first head must have been located.
-  LINATTN_DEVICE Feed(const GradientWork& work, const OwnToken& token, int slab)
-      : work_(work), token_(token), first_tile_(slab * V::kSlabTiles) {
+  LINATTN_DEVICE Feed(const GradientWork& work, int slab)
+      : work_(work), first_tile_(slab * V::kSlabTiles) {
     fetch();
   }
 
@@ -105,6 +108,7 @@ class Feed {
     turn_ ^= 1;
     ptx::wait_for_copies<0>();
     __syncthreads();
+    if (V::kRemainders) rounds_ = Memory::get().gates(present_.head).has_remainders ? 3 : 1;
     advance(coming_);
     if (coming_.head < work_.heads_in_group<V>()) fetch();
   }
@@ -115,39 +119,45 @@ class Feed {
 
   LINATTN_DEVICE const Step& step() const { return present_; }
   LINATTN_DEVICE bool ends_head() const { return coming_.head != present_.head; }
-  LINATTN_DEVICE bool is_last_round() const { return present_.round == rounds() - 1; }
+  LINATTN_DEVICE bool is_last_round() const { return present_.round == rounds_ - 1; }
 
  private:
-  LINATTN_DEVICE int rounds() const {
-    if (!V::kRemainders) return V::kStateTerms == 2 ? 3 : 1;
-    return Memory::get().gates(present_.own_head<V>()).has_remainders ? 3 : 1;
-  }
-
   // Remainders come after all pieces, so that a head's first piece does not wait for its flag.
   LINATTN_DEVICE void advance(Step& step) const {
     const auto wraps = [](int& counter, int count) {
       counter = counter + 1 == count ? 0 : counter + 1;
       return counter == 0;
     };
-    if (V::kRemainders ? wraps(step.piece, work_.pieces) && wraps(step.round, rounds())
-                       : wraps(step.round, rounds()) && wraps(step.piece, work_.pieces))
+    if constexpr (V::kRemainders) {
+      const bool ends_round = wraps(step.piece, work_.pieces);
+      const bool ends_head = ends_round && is_last_round();
+      step.round = ends_head ? 0 : step.round + (ends_round ? 1 : 0);
+      step.head += ends_head ? 1 : 0;
+    } else if (wraps(step.round, rounds_) && wraps(step.piece, work_.pieces)) {
       ++step.head;
+    }
   }
 
+  // All addresses come first, since each read of shared memory would hold up the copies after it.
   LINATTN_DEVICE void fetch() const {
+    const StreamRows* all = Memory::get().streams(coming_.head);
+    const OwnToken own;
+    const Presence presence = Memory::get().presences[own.row()];
+    StreamRows from[kStreams];
+#pragma unroll
+    for (int n = 0; n < kStreams; ++n)
+      from[n] = all[2 * n + coming_.term_of(static_cast<Stream>(n))];
+
     auto& to = spare().streams;
-    const StreamRows* all = Memory::get().streams(coming_.own_head<V>());
-    const auto rows_of = [&](Stream stream) { return all[2 * stream + coming_.term_of(stream)]; };
     const auto copy_rows = [&](Stream stream, bool counts) {
-      const StreamRows rows = rows_of(stream);
-      ptx::copy_async(&to.rows[stream].own_vector(), own_vector(rows, coming_),
-                      counts && coming_.own_column() < work_.problem.value_dim);
+      ptx::copy_async(&to.rows[stream].own_vector(own), own_vector(from[stream], coming_, own),
+                      counts && coming_.own_column(own) < work_.problem.value_dim);
     };
-    copy_rows(kOutGrads, token_.reads && (!V::kRemainders || coming_.term_of(kOutGrads) == 0));
-    copy_rows(kResiduals, token_.writes);
-    if (V::kErases || work_.has_write_grads()) copy_rows(kWriteGrads, token_.writes);
-    copy_states(to.states[0], rows_of(kStates).first);
-    copy_states(to.states[1], rows_of(kStateGrads).first);
+    copy_rows(kOutGrads, presence.reads && (!V::kRemainders || coming_.term_of(kOutGrads) == 0));
+    copy_rows(kResiduals, presence.writes);
+    if (V::kErases || work_.has_write_grads()) copy_rows(kWriteGrads, presence.writes);
+    copy_states(to.states[0], from[kStates].first);
+    copy_states(to.states[1], from[kStateGrads].first);
     ptx::commit_copies();
   }
 
@@ -156,24 +166,23 @@ class Feed {
                                   const std::byte* from) const {
     const int channel = lane() % kTile;
     const int place = channel / 4 * 2 + channel / 2 % 2 * 8 + channel % 2;  // undoes channel_at()
-    const int vector = lane() / kTile * kTile + place;
     const int c = warp() % V::kSlabTiles;
+    const unsigned vector = (first_tile_ + c) * kWarp + lane() / kTile * kTile + place;
+    const int columns = first_tile_ + c < work_.key_tiles ? work_.problem.value_dim : 0;
 #pragma unroll
     for (int n = 0; n < kPieceTiles * V::kSlabTiles; n += kGradientWarps) {
       const int v = (n + warp() % kGradientWarps) / V::kSlabTiles;
       const int value_tile = coming_.piece * kPieceTiles + v;
-      const unsigned tile = value_tile * work_.key_tiles + first_tile_ + c;
       ptx::copy_async(reinterpret_cast<std::byte*>(&to[v][c]) + 16 * lane(),
-                      from + 16 * (tile * kWarp + vector),
-                      from != nullptr && value_tile * kTile < work_.problem.value_dim &&
-                          first_tile_ + c < work_.key_tiles);
+                      from + std::size_t{16} * (value_tile * work_.key_tiles * kWarp + vector),
+                      from != nullptr && value_tile * kTile < columns);
     }
   }
 
   const GradientWork& work_;
-  const OwnToken& token_;
   int first_tile_;
   int turn_ = 1;
+  int rounds_ = V::kStateTerms == 2 ? 3 : 1;
   Step present_ = {};
   Step coming_ = {};
 };

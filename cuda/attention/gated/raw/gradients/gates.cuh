@@ -17,131 +17,143 @@
 
 namespace linattn::cuda::attention::gated::raw {
 
-// A head's gates on their way from memory.
-struct PendingGates {
-  TokenGateReader::Pending tokens[2];
-  std::uint8_t is_ignored[2];
-  std::uint8_t has_remainders;
-};
-
+// Starts to copy the SavedTokens of one of the block's heads. Absent tokens become zeros.
 template <class V>
-LINATTN_DEVICE PendingGates load_gates(const GradientWork& work, const Span& span, int head) {
-  const TokenGateReader reader(work.problem, span.batch, head);
-  PendingGates pending = {};
+LINATTN_DEVICE void fetch_gates(const GradientWork& work, const Span& span, int head) {
+  const int first_row = 2 * reread::lane();
+  const auto* from = own_row<SavedToken>(work.tokens, span.batch, head, span.tokens.begin);
 #pragma unroll
-  for (int n = 0; n < 2; ++n) {
-    const std::int64_t token = span.tokens.begin + 2 * reread::lane() + n;
-    pending.tokens[n] = reader.load(token, token < span.tokens.end);
-    pending.is_ignored[n] =
-        token >= span.tokens.end || work.problem.mask.ignores(span.batch, token);
+  for (int row = first_row; row < first_row + 2; ++row) {
+    ptx::copy_async(&GradientMemory<V>::get().saved_tokens[row], from + row,
+                    row < span.tokens.size());
   }
-  if (V::kRemainders && work.has_remainders) {
-    pending.has_remainders =
-        *own_row<std::uint8_t>(work.has_remainders, span.batch, head, span.slot(kSpan));
-  }
-  return pending;
+  ptx::commit_copies();
 }
 
-// Fills the HeadGates of the block's head with this index.
+// What else a head has. Its loads start here.
+struct HeadOptions {
+  float skip = 0;
+  std::uint8_t has_remainders = 0;
+
+  template <class V>
+  LINATTN_DEVICE static HeadOptions load(const GradientWork& work, const Span& span, int head) {
+    HeadOptions options;
+    if (const Gates& skip = work.problem.state_space.skip; !V::kErases && skip)
+      options.skip = skip.read<float>(own_row(skip.rows, 0, head, 0));
+    if (V::kRemainders) {
+      options.has_remainders =
+          *own_row<std::uint8_t>(work.has_remainders, span.batch, head, span.slot(kSpan));
+    }
+    return options;
+  }
+};
+
+// The factors of q's and k's rows, from the first head's SavedTokens, which must have arrived.
 template <class V>
-LINATTN_DEVICE void publish_gates(const Problem& problem, int index, const PendingGates& pending) {
+LINATTN_DEVICE void publish_factors(const Problem& problem) {
+  auto& memory = GradientMemory<V>::get();
+  const int first_row = 2 * reread::lane();
+  const SavedToken tokens[2] = {memory.saved_tokens[first_row], memory.saved_tokens[first_row + 1]};
+  const Presence presences[2] = {memory.presences[first_row], memory.presences[first_row + 1]};
+  bool is_any_void = false;
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const bool is_present = n < 2 ? presences[n % 2].reads : presences[n % 2].writes;
+    const float factor = !is_present ? 0 : problem.state_space ? 1 : tokens[n % 2].factors[n / 2];
+    memory.factors[n / 2][first_row + n % 2] = factor;
+    is_any_void |= factor == 0;
+  }
+  is_any_void = __any_sync(~0U, is_any_void) != 0;
+  if (first_row == 0) memory.has_void_rows = is_any_void;
+}
+
+// Fills the HeadGates of the block's head with this index, whose SavedTokens must have arrived.
+template <class V>
+LINATTN_DEVICE void publish_gates(int index, const HeadOptions& options) {
   constexpr float kRounder = 0x1.8p15F;  // adding it rounds to a multiple of 2^-8
   auto& memory = GradientMemory<V>::get();
-  const int head = memory.first_head + index;
   const int first_row = 2 * reread::lane();
-  const TokenGateReader reader(problem, memory.span.batch, head);
-  const HeadSteps<float> steps(problem.state_space, head);
-  const float skip = V::kErases ? 0 : problem.state_space.skip_of<float>(head, 0);
-
-  HeadGates& to = memory.gates(index);
+  SavedToken tokens[2];
+  std::uint32_t have_grads[2];
   float high[2];
   float low[2];
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
-    const bool is_live = pending.is_ignored[n] == 0;
-    const TokenGates gates = reader.read(pending.tokens[n], is_live);
-    high[n] = (gates.log2_decay() + kRounder) - kRounder;
-    low[n] = gates.log2_decay() - high[n];
-    to.betas[first_row + n] = gates.weight;
-    const unsigned has_grad = __ballot_sync(~0U, is_live && !(gates.log_decay < kLowestLog<float>));
-    if (first_row == 0) to.decay_has_grad[n] = has_grad;
-    if (!V::kErases && problem.state_space) {
-      const float dt = pending.tokens[n].decay.read(problem.state_space.dt);
-      to.slopes[first_row + n] = is_live ? steps(dt).slope : 0;
-    }
+    tokens[n] = memory.saved_tokens[first_row + n];
+    const bool underflows = tokens[n].log_decay < kLowestLog<float>;
+    have_grads[n] = __ballot_sync(~0U, memory.presences[first_row + n].writes && !underflows);
+    const float log2 = TokenGates{tokens[n].log_decay}.log2_decay();
+    high[n] = (log2 + kRounder) - kRounder;
+    low[n] = log2 - high[n];
   }
-  const auto store_sums = [&](float* sums, const float (&own)[2]) {
-    const float first = LaneSums::of(own[0] + own[1]).before + own[0];
-    sums[first_row] = first;
-    sums[first_row + 1] = first + own[1];
-  };
-  store_sums(to.high, high);
-  store_sums(to.low, low);
-  if (first_row != 0) return;
-  to.rate = steps.rate;
-  to.skip = skip;
-  to.has_remainders = pending.has_remainders == 1;
-}
+  float high_sum = LaneSums::of(high[0] + high[1]).before;
+  float low_sum = LaneSums::of(low[0] + low[1]).before;
 
-LINATTN_DEVICE bool wants_decay_grads(const Problem& problem) {
-  return problem.grad.log_decay || problem.state_space;
+  HeadGates& to = memory.gates(index);
+#pragma unroll
+  for (int n = 0; n < 2; ++n) {
+    to.high[first_row + n] = high_sum += high[n];
+    to.low[first_row + n] = low_sum += low[n];
+    to.betas[first_row + n] = tokens[n].weight;
+    to.slopes[first_row + n] = tokens[n].factors[0];
+  }
+  if (first_row != 0) return;
+  to.decay_has_grad[0] = have_grads[0];
+  to.decay_has_grad[1] = have_grads[1];
+  to.rate = tokens[0].factors[1];
+  to.skip = options.skip;
+  to.has_remainders = options.has_remainders == 1;
 }
 
 // Sums the warps' GateShares. The results are sums over the slabs too, and only the last slab has a
 // share of du . r.
 template <class V>
-LINATTN_DEVICE void store_gate_grads(const Problem& problem, int index, int slab, bool is_last) {
+LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int slab, bool is_last) {
   auto& memory = GradientMemory<V>::get();
   const HeadGates& gates = memory.gates(index);
   const GateShares& shares = memory.shares;
   const int first_row = 2 * reread::lane();
 
-  float decay_grads[2] = {};
-  if (wants_decay_grads(problem)) {
-    const auto total = [](auto share) { return (share(0) + share(1)) + (share(2) + share(3)); };
-    float reads[2];
-    float late_writes[2];
+  // Unless the decay's gradient is wanted, its shares hold anything, and nothing below stores it.
+  const auto total = [](auto share) { return (share(0) + share(1)) + (share(2) + share(3)); };
+  float reads[2];
+  float late_writes[2];
 #pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      const int row = first_row + n;
-      reads[n] = total([&](int quarter) { return shares.reads[quarter][row]; }) -
-                 (shares.writes[0][row] + shares.writes[1][row]);
-      late_writes[n] = total([&](int quarter) { return shares.late_writes[quarter][row]; });
-    }
-    const float across =
-        ptx::exp2(gates.high[kSpan - 1] + gates.low[kSpan - 1]) * total([&](int quarter) {
-          return shares.states[quarter] + shares.states[kQuarters + quarter];
-        });
-    const float both = across + LaneSums::of(reads[0] + reads[1]).after + reads[1] +
-                       LaneSums::of(late_writes[0] + late_writes[1]).before;
-    const auto has_grad = [&](int n) {
-      return (gates.decay_has_grad[n] >> first_row / 2 & 1) != 0;
-    };
-    decay_grads[0] = has_grad(0) ? both + reads[0] : 0;
-    decay_grads[1] = has_grad(1) ? both + late_writes[0] : 0;
+  for (int n = 0; n < 2; ++n) {
+    const int row = first_row + n;
+    reads[n] = total([&](int quarter) { return shares.reads[quarter][row]; }) -
+               (shares.writes[0][row] + shares.writes[1][row]);
+    late_writes[n] = total([&](int quarter) { return shares.late_writes[quarter][row]; });
+  }
+  const float states = total(
+      [&](int quarter) { return shares.states[quarter] + shares.states[kQuarters + quarter]; });
+  const float both = ptx::exp2(gates.high[kSpan - 1] + gates.low[kSpan - 1]) * states +
+                     LaneSums::of(reads[0] + reads[1]).after + reads[1] +
+                     LaneSums::of(late_writes[0] + late_writes[1]).before;
+
+  // Of the log decay and of beta, or for Mamba-2 of A and of dt.
+  const bool is_state_space = !V::kErases && work.problem.state_space;
+  float grads[2][2];
+#pragma unroll
+  for (int n = 0; n < 2; ++n) {
+    const int row = first_row + n;
+    const bool has_grad = (gates.decay_has_grad[n] >> first_row / 2 & 1) != 0;
+    const float decay = has_grad ? both + (n == 0 ? reads[0] : late_writes[0]) : 0;
+    const float beta = is_last ? shares.betas[row] : 0;
+    grads[0][n] = is_state_space ? decay * gates.betas[row] : decay;
+    grads[1][n] = is_state_space ? gates.slopes[row] * (beta + decay * gates.rate) : beta;
   }
 
-  const Span& span = memory.span;
-  const auto add_to = [&](const Rows& rows, bool starts, auto grad) {
-    if (!rows) return;
-    std::byte* first =
-        own_row(rows, span.batch, memory.first_head + index, span.tokens.begin + first_row);
+  const Span span = memory.span;
+  const int head = memory.first_head + index;
 #pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      auto* to = reinterpret_cast<float*>(first + n * rows.row_stride);
-      if (first_row + n < span.tokens.size()) *to = starts ? grad(n) : *to + grad(n);
-    }
-  };
-  const auto beta_grad = [&](int n) { return is_last ? shares.betas[first_row + n] : 0; };
-  add_to(problem.grad.log_decay, slab == 0, [&](int n) { return decay_grads[n]; });
-  if constexpr (V::kErases) {
-    add_to(DeltaRule::beta_grads(problem), true, beta_grad);
-  } else {
-    add_to(problem.grad.state_space.rate, slab == 0,
-           [&](int n) { return decay_grads[n] * gates.betas[first_row + n]; });
-    add_to(problem.grad.state_space.dt, slab == 0, [&](int n) {
-      return gates.slopes[first_row + n] * (beta_grad(n) + decay_grads[n] * gates.rate);
-    });
+  for (int n = 0; n < 4; ++n) {
+    const Rows& rows = work.gate_grads[n / 2];
+    const std::int64_t token = span.tokens.begin + first_row + n % 2;
+    float* to = own_row<float>(rows, span.batch, head, token);
+    const bool exists = rows && token < span.tokens.end;
+    const float earlier = exists && slab != 0 ? *to : 0;
+    if (exists) *to = earlier + grads[n / 2][n % 2];
   }
 }
 

@@ -26,54 +26,53 @@ struct GradientVariant : Variant<kDType, kKind, Operands::kRaw> {
 
   using Features = HalfChunk<kDType, ChunkShape<kSlab, kSpan>>;
   using Tiles = Floats[2][kOwnTiles];  // a warp's part of the span's tokens by the slab's channels
+};
 
-  // A warp has two tiles of tokens, an early and a late one, so that all warps have about as much
-  // of a triangle. It has a quarter of the slab's channels, and of the triangles' columns.
-  LINATTN_DEVICE static int half() { return warp() / kQuarters % 2; }
-  LINATTN_DEVICE static int quarter() { return (warp() ^ half() * 3) % kQuarters; }
-  LINATTN_DEVICE static int token_tile(int a) { return a == 0 ? half() : kSpanTiles - 1 - half(); }
-  // The two warps of a quarter take its tiles in opposite orders.
-  LINATTN_DEVICE static int channel_tile(int c) {
-    return quarter() * kOwnTiles + (c ^ half()) % kOwnTiles;
-  }
-  LINATTN_DEVICE static bool has_pairs(int a) { return quarter() <= token_tile(a); }
+// A warp has two tiles of tokens, and a quarter of the slab's channels. Of the triangles it has the
+// tiles in those rows and in that quarter of the columns. Each stage makes its own WarpPart, so
+// that no addresses are kept in registers from one stage to the next.
+template <class V>
+struct WarpPart {
+  int index = reread::warp() % kGradientWarps;
+  int half = index / kQuarters;
+  int quarter = (index ^ half * 3) % kQuarters;  // evens out the pairs among the four schedulers
+
+  LINATTN_DEVICE int token_tile(int a) const { return half + 2 * a; }
+  LINATTN_DEVICE int channel_tile(int c) const { return quarter * V::kOwnTiles + c; }
+  LINATTN_DEVICE bool has_pairs(int a) const { return quarter <= token_tile(a); }
 
   // Gives each lane the sum along one of the warp's 32 rows, whose token is summed_row().
   LINATTN_DEVICE static float sum_rows(const RowValues (&shares)[2]) {
     return scatter_sums<1>({shares[0].x[0], shares[0].x[1], shares[1].x[0], shares[1].x[1]});
   }
-  LINATTN_DEVICE static int summed_row() {
-    return token_tile(lane() / 2 % 2) * kTile + row_of(lane() % 2 * 2);
+  LINATTN_DEVICE int summed_row() const {
+    const int own = reread::lane();
+    return token_tile(own / 2 % 2) * kTile + own % 2 * 8 + own / 4;
   }
 };
+
+// Work for single warps goes to those with the fewest pairs. The first has none.
+inline constexpr int kGateWarp = 3;
+inline constexpr int kLocatingWarp = 4;
+inline constexpr int kFirstSkipWarp = 1;
 
 // For copies and for work on single elements, four neighbouring threads share a token.
 struct OwnToken {
-  bool exists;
-  bool writes;  // or else its key and value count as zeros
-  bool reads;   // or else its query and d(out) do
+  int thread = reread::thread_index();
 
-  LINATTN_DEVICE static int row() { return thread_index() / 4; }
-  LINATTN_DEVICE static int vector() { return thread_index() % 4; }
-
-  LINATTN_DEVICE static OwnToken of(const Problem& problem, const Span& span) {
-    const std::int64_t token = span.tokens.begin + row();
-    if (token >= span.tokens.end) return {};
-    return {true, !problem.mask.ignores(span.batch, token),
-            !problem.has_zero_output(span.batch, token)};
-  }
+  LINATTN_DEVICE int row() const { return thread / 4; }
+  LINATTN_DEVICE int vector() const { return thread % 4; }
 };
 
-// What a block streams through shared memory, and last dv, which it stores along the way.
-enum Stream : std::uint8_t {
-  kOutGrads,
-  kResiduals,
-  kWriteGrads,
-  kStates,
-  kStateGrads,
-  kValueGrads
+// Which of a token's rows count. The others are taken to be zeros.
+struct alignas(2) Presence {
+  bool reads;   // its query and d(out)
+  bool writes;  // its key and value
 };
-inline constexpr int kStreams = kValueGrads + 1;
+
+// What a block streams through shared memory.
+enum Stream : std::uint8_t { kOutGrads, kResiduals, kWriteGrads, kStates, kStateGrads };
+inline constexpr int kStreams = kStateGrads + 1;
 
 inline constexpr int kPieceTiles = 2;
 inline constexpr int kPieceColumns = kPieceTiles * kTile;
@@ -82,8 +81,8 @@ inline constexpr int kPieceColumns = kPieceTiles * kTile;
 class PieceRows {
  public:
   template <DType kDType = DType::kBFloat16>
-  LINATTN_DEVICE Halves<kDType>& own_vector() {
-    return *reinterpret_cast<Halves<kDType>*>(bytes_ + offset(OwnToken::row(), OwnToken::vector()));
+  LINATTN_DEVICE Halves<kDType>& own_vector(const OwnToken& own) {
+    return *reinterpret_cast<Halves<kDType>*>(bytes_ + offset(own.row(), own.vector()));
   }
 
   // Rows are tokens and columns are channels.
@@ -156,9 +155,6 @@ struct alignas(16) StreamRows {
   std::int64_t stride;
 };
 
-// The gates of this many heads are prepared at once, each by one warp.
-inline constexpr int kHeadsAtOnce = 4;
-
 template <class V>
 struct GradientMemory {
   Piece<V> pieces[2];
@@ -168,23 +164,27 @@ struct GradientMemory {
   // absent, ignored, or so large that its norm has overflowed.
   float factors[2][kSpan];
   float first_dots[2][2][kSpan];  // x . dx and x . x over the first of two slabs
-  alignas(4) bool has_void_rows[4];
+  bool has_void_rows;
 
+  Presence presences[kSpan];
+  SavedToken saved_tokens[kSpan];  // of the next head to be prepared
   GateShares shares;
   Span span;
   int first_head;
+  int tokens;
 
   LINATTN_DEVICE static GradientMemory& get() {
     return *reinterpret_cast<GradientMemory*>(ptx::shared_memory());
   }
 
-  // Of the block's n-th head. The gates of the head before the present ones are still in use, and
-  // the streams are needed a head earlier than the gates.
-  LINATTN_DEVICE HeadGates& gates(unsigned n) { return head_gates[n % (kHeadsAtOnce + 1)]; }
-  LINATTN_DEVICE StreamRows* streams(unsigned n) { return head_streams[n % (2 * kHeadsAtOnce)]; }
+  // Of the block's n-th head. While one head is summed, the next one's gates are prepared, and the
+  // streams of the one after that are located.
+  LINATTN_DEVICE HeadGates& gates(unsigned n) { return head_gates[V::kSums ? n % 2 : 0]; }
+  LINATTN_DEVICE StreamRows* streams(unsigned n) { return head_streams[V::kSums ? n % 4 : 0]; }
 
-  HeadGates head_gates[kHeadsAtOnce + 1];
-  StreamRows head_streams[2 * kHeadsAtOnce][2 * kStreams - 1];  // by 2 stream + term
+  HeadGates head_gates[2];
+  StreamRows head_streams[4][2 * kStreams];  // by 2 stream + term
+  StreamRows feature_rows[4];                // of q, k, dq and dk
 };
 
 }  // namespace linattn::cuda::attention::gated::raw

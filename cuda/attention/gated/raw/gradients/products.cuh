@@ -11,11 +11,12 @@ using PairTiles = Floats[V::kTriangles][2];
 
 template <class V>
 struct ValueProducts {
+  const WarpPart<V> part;
   typename V::Tiles queries = {};  // d(out) S^T
   typename V::Tiles readers = {};  // du S^T
   typename V::Tiles writers = {};  // r dS^T
   PairTiles<V> pairs = {};         // d(out) r^T and du r^T
-  Floats states = {};  // its trace is <S, dS> over the first of the warp's channel tiles
+  Floats states = {};              // its trace is <S, dS>, over one of the quarter's channel tiles
 
   LINATTN_DEVICE void add(const Piece<V>& piece) {
 #pragma unroll
@@ -28,11 +29,11 @@ struct ValueProducts {
     const auto load = [&](int which, Split<1>(&to)[V::kOwnTiles]) {
 #pragma unroll
       for (int c = 0; c < V::kOwnTiles; ++c)
-        to[c] = stored[which][v][V::channel_tile(c)].load_transposed(Side::kRight);
+        to[c] = stored[which][v][part.channel_tile(c)].load_transposed(Side::kRight);
     };
     const auto multiply = [&](typename V::Tiles& sums, int a, Stream stream,
                               const Split<1>(&state)[V::kOwnTiles]) {
-      const Split<1> tile = rows[stream].tile(V::token_tile(a), v, Side::kLeft);
+      const Split<1> tile = rows[stream].tile(part.token_tile(a), v, Side::kLeft);
 #pragma unroll
       for (int c = 0; c < V::kOwnTiles; ++c) add_product(sums[a][c], tile, state[c]);
       return tile;
@@ -40,7 +41,7 @@ struct ValueProducts {
 
     Split<1> state[V::kOwnTiles];
     load(0, state);
-    const Split<1> written = rows[kResiduals].tile(V::quarter(), v, Side::kRight);
+    const Split<1> written = rows[kResiduals].tile(part.quarter, v, Side::kRight);
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
       add_product(pairs[0][a], multiply(queries, a, kOutGrads, state), written);
@@ -50,7 +51,10 @@ struct ValueProducts {
 
     Split<1> state_grad[V::kOwnTiles];
     load(1, state_grad);
-    add_product(states, state_grad[0], state[0]);
+    const auto own = [&](const Split<1>(&tiles)[V::kOwnTiles]) {
+      return part.half == 0 ? Split<1>{tiles[0]} : Split<1>{tiles[V::kOwnTiles - 1]};
+    };
+    add_product(states, own(state_grad), own(state));
 #pragma unroll
     for (int a = 0; a < 2; ++a) multiply(writers, a, kResiduals, state_grad);
   }
