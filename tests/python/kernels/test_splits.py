@@ -37,11 +37,12 @@ def expanding(case, device, dtype):
         return RWKV7, inputs | {"b": -30 * inputs["a"]}, "v"
     query, key, value = tokens((1, 1, LENGTH, SIZE), device, dtype)
     ones = torch.ones_like(key[..., 0])
+    growth = 1 if dtype == BF16 else 3  # which must not overflow within one chunk
     options = {
         "long keys": {"beta": ones, "key": 8 * normalize(key, dim=3)},
         "large beta": {"beta": 60 * ones, "feature_map": "l2norm", "log_decay": -0.01 * ones},
-        "growth": {"log_decay": 3 * ones},
-        "growth by channel": {"log_decay": 3 * torch.ones_like(key)},
+        "growth": {"log_decay": growth * ones},
+        "growth by channel": {"log_decay": growth * torch.ones_like(key)},
     }[case]
     common = {"is_causal": True, "feature_map": "identity", "normalize": False}
     return ATTENTION, attention_call((query, key, value), **common) | options, "value"
