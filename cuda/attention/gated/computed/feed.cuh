@@ -38,9 +38,14 @@ class ChunkFeed {
     return {reader_.read(pending_, (live_ >> lane() % kTile & 1) != 0), live_ & 0xffff};
   }
 
-  // The chunk's n-th group. `token_log2s` are the pair's decays per token.
-  LINATTN_DEVICE void take(int n, const RowValues& token_log2s, ChannelTile (&to)[2]) {
-    loader_.take(token_log2s, to);
+  // This warp's tiles of the chunk, from `first` on. `token_log2s` are the pair's decays per token.
+  template <int kCount>
+  LINATTN_DEVICE void take(int first, const RowValues& token_log2s, ChannelTile (&to)[kCount]) {
+    loader_.take(first % 2, token_log2s, to);
+  }
+
+  // Starts to load the group after the n-th, whose tiles have been taken.
+  LINATTN_DEVICE void load_after(int n) {
     if (n == kGroups - 1 || loader_.is_irregular()) {
       if (n == kGroups - 1) {
         chunk_ = chunk_.next(kStride);

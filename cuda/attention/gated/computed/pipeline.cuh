@@ -60,7 +60,7 @@ struct ComputedPipeline {
 
   class Chunk {
    public:
-    LINATTN_DEVICE explicit Chunk(int slot) : slot_(Memory::get().slots[slot]) {}
+    LINATTN_DEVICE explicit Chunk(Slot<V>& slot) : slot_(slot) {}
 
     LINATTN_DEVICE const Matrices<V>& matrices() const { return slot_.matrices; }
     LINATTN_DEVICE void release_matrices() const {}
@@ -89,16 +89,20 @@ struct ComputedPipeline {
     LINATTN_DEVICE Chunk next() {
       if (holds_slot_) close();
       holds_slot_ = true;
-      Filled::wait(slot_);
-      return Chunk(slot_);
+      Filled::wait(index_);
+      return Chunk(*slot_);
     }
     LINATTN_DEVICE void close() {
-      Swept::arrive(slot_);
-      slot_ = (slot_ + 1) & (kSlots - 1);
+      Swept::arrive(index_);
+      const int step = index_ == kSlots - 1 ? 1 - kSlots : 1;
+      index_ += step;
+      slot_ += step;
     }
 
    private:
-    int slot_ = 0;  // the chunks of successive pieces go on round the slots
+    // The chunks of successive pieces go on round the slots.
+    int index_ = 0;
+    Slot<V>* slot_ = Memory::get().slots;
     bool holds_slot_ = false;
   };
 
@@ -109,7 +113,7 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
   static constexpr bool kForward = kSweep == Sweep::kForward;
   static constexpr int kGroups = kKeyTiles / 2 / kTeam;  // of one warp
-  using Cursor = ChunkCursor<V, kSweep>;
+  static constexpr int kAtOnce = V::kErases ? 1 : 2;
   using Z = Normalizer<V, kSweep>;
 
  public:
@@ -153,20 +157,24 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
       const RowValues token_log2s = by_pair(gates.own.log_decay * kLog2E, reread::lane());
       PairProducts<V> products;
 #pragma unroll 1
-      for (int own = 0; own < kGroups; ++own) {
-        const int group = member() * kGroups + own;
-        ChannelTile tiles[2];
+      for (unsigned own = 0; own < 2 * kGroups; own += kAtOnce) {
+        ChannelTile tiles[kAtOnce];
         feed.take(own, token_log2s, tiles);
+        const bool ends_group = kAtOnce == 2 || own % 2 == 1;
+        if (ends_group && !PairLoader<V>::kLoadsLate) feed.load_after(own / 2);
+        typename PairProducts<V>::Operands operands[kAtOnce];
         if (V::kKind == Kind::kDelta ||
             (!V::kErases && problem_.feature_map == FeatureMap::kL2Norm)) {
-          products.add_squares(tiles[0]);
-          products.add_squares(tiles[1]);
+#pragma unroll
+          for (const ChannelTile& tile : tiles) products.add_squares(tile);
         }
-        const auto x0 = products.add(tiles[0]);
-        const auto x1 = products.add(tiles[1]);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) operands[i] = products.add(tiles[i]);
+        if (ends_group && PairLoader<V>::kLoadsLate) feed.load_after(own / 2);
         if (own == 0 && n != first) Swept::wait(slot());
-        products.store(x0, to, group, 0);
-        products.store(x1, to, group, 1);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          products.store(operands[i], to, member() * kGroups + own / 2, own % 2 + i);
       }
       ChunkSums<V> sums = products.totals();
       if (!gather(sums)) continue;

@@ -48,6 +48,9 @@ class PairLoader {
   static constexpr int kParts = kDplr ? 6 : 4;
 
  public:
+  // RWKV-7 has no registers for a group while it forms products, so it loads between them.
+  static constexpr bool kLoadsLate = kDplr;
+
   // At a group of the chunk that starts with `token`.
   LINATTN_DEVICE PairLoader(const Problem& problem, std::int64_t batch, int head,
                             std::int64_t token, int group)
@@ -55,8 +58,7 @@ class PairLoader {
     std::int64_t bits = problem.key_dim * 2;
     for_each_tensor([&](int part, const Rows& rows, int size) {
       const std::byte* first = rows.at(batch, head);
-      rows_[part] =
-          first + (token + pair_token()) * rows.row_stride + (channel_ + group_channel()) * size;
+      rows_[part] = first + (token + pair_token()) * rows.row_stride + group_channel() * size;
       if (part != kGates || has_gates())
         bits |= reinterpret_cast<std::intptr_t>(first) | rows.row_stride;
     });
@@ -69,13 +71,14 @@ class PairLoader {
 
   LINATTN_DEVICE void move(int tokens, int groups) {
     channel_ += groups * kGroup;
-    for_each_tensor([&](int part, const Rows& rows, int size) {
-      rows_[part] += tokens * rows.row_stride + groups * kGroup * size;
-    });
+    for_each_tensor(
+        [&](int part, const Rows& rows, int) { rows_[part] += tokens * rows.row_stride; });
   }
 
   // Whether plan() must be called for this group, although the chunk is the same.
-  LINATTN_DEVICE bool is_irregular() const { return channel_ + kGroup > whole_channels_; }
+  LINATTN_DEVICE bool is_irregular() const {
+    return kLoadsLate || channel_ + kGroup > whole_channels_;
+  }
 
   // Decides what to load. Bit n of `live` is for token n's key, and bit 16 + n for its query.
   LINATTN_DEVICE void plan(std::uint32_t live) {
@@ -94,24 +97,27 @@ class PairLoader {
     for_each_vector([&](Vector& to, const std::byte* from, bool is_wanted, int, int before) {
       if (is_wanted) to = *reinterpret_cast<const Vector*>(from + before);
     });
-    move(0, 1);
+    channel_ += kGroup;
   }
 
-  // The group that was loaded last. `token_log2s` are the pair's decays per token.
-  LINATTN_DEVICE void take(const RowValues& token_log2s, ChannelTile (&to)[2]) {
-    if ((needs_ & kNeedsWidening) != 0) widen_gates();
+  // The group that was loaded last, from its tile `first` on. `token_log2s` are the pair's decays
+  // per token.
+  template <int kCount>
+  LINATTN_DEVICE void take(int first, const RowValues& token_log2s, ChannelTile (&to)[kCount]) {
+    if (first == 0 && (needs_ & kNeedsWidening) != 0) widen_gates();
 #pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      to[n].queries = tile_of(kQueries, n);
-      to[n].keys = tile_of(kKeys, n);
+    for (int n = 0; n < kCount; ++n) {
+      const bool is_second = first + n == 1;
+      to[n].queries = tile_of(kQueries, is_second);
+      to[n].keys = tile_of(kKeys, is_second);
       if constexpr (kDplr) {
         to[n].queries = times(to[n].queries, RowValues::all(static_cast<float>(problem_.scale)));
-        to[n].a = tile_of(kA, n);
-        to[n].b = tile_of(kB, n);
+        to[n].a = tile_of(kA, is_second);
+        to[n].b = tile_of(kB, is_second);
       }
       to[n].log2_decays = Floats::of([&](int e) {
-        const Vector& gates = vectors_[kGates + e / 4][e / 2 % 2];
-        return __uint_as_float(gates.pairs[2 * n + e % 2]) * kLog2E + token_log2s[e];
+        const std::uint32_t* logs = vectors_[kGates + e / 4][e / 2 % 2].pairs + e % 2;
+        return __uint_as_float(is_second ? logs[2] : logs[0]) * kLog2E + token_log2s[e];
       });
     }
     if (!kDplr && (needs_ & kNeedsMap) != 0)
@@ -148,7 +154,8 @@ class PairLoader {
     for_each_tensor([&](int part, const Rows& rows, int size) {
 #pragma unroll
       for (int token = 0; token < 2; ++token) {
-        const std::byte* from = rows_[part] + token * rows.row_stride;
+        const std::byte* from =
+            rows_[part] + static_cast<unsigned>(channel_ * size) + token * rows.row_stride;
         visit(vectors_[part][token], from, wants(part, token), size, 0);
         if (part == kGates)
           visit(vectors_[kMoreGates][token], from, wants(kMoreGates, token), 4, 16);
@@ -191,14 +198,18 @@ class PairLoader {
     }
   }
 
-  LINATTN_DEVICE Floats tile_of(Part part, int n) const {
-    const std::uint32_t* first = vectors_[part][0].pairs;
-    const std::uint32_t* second = vectors_[part][1].pairs;
-    return times(typename V::Half{{first[n], second[n], first[n + 2], second[n + 2]}});
+  LINATTN_DEVICE Floats tile_of(Part part, bool is_second) const {
+    typename V::Half tile;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const std::uint32_t* pairs = vectors_[part][n % 2].pairs + n / 2 * 2;
+      tile.pairs[n] = is_second ? pairs[1] : pairs[0];
+    }
+    return times(tile);
   }
 
-  template <FeatureMap kMap>
-  LINATTN_DEVICE static void apply(ChannelTile (&tiles)[2]) {
+  template <FeatureMap kMap, int kCount>
+  LINATTN_DEVICE static void apply(ChannelTile (&tiles)[kCount]) {
 #pragma unroll
     for (ChannelTile& tile : tiles) {
       tile.queries = Floats::of([&](int e) { return feature<true>(kMap, tile.queries[e], 1.0F); });

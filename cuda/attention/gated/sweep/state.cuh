@@ -51,6 +51,7 @@ struct Through {
   static constexpr Feature kFeature = kOfFeature;
   static constexpr int kTerms = kOfTerms;
   Tokens& tokens;
+  std::remove_const_t<Tokens> odd_sums = {};  // see StateColumns::kTwoSums
 };
 
 template <Feature kFeature, int kTerms, class Tokens>
@@ -70,6 +71,10 @@ class StateColumns {
   // memory that adds up. So writes are summed apart, unless the rule corrects such errors.
   static constexpr bool kSumsFromZero = !V::kErases || kInFloat16;
 
+  // With one tile of tokens, each product of a read would wait for the one before. So the odd tiles
+  // of channels are summed apart, where there are registers for that.
+  static constexpr bool kTwoSums = V::kTiles == 1 && V::kKeyTiles <= 8;
+
  public:
   LINATTN_DEVICE explicit StateColumns(int key_dim) : key_dim_(key_dim) {}
 
@@ -83,11 +88,13 @@ class StateColumns {
     for_each_key_tile([&](int c) {
       const auto state = split<kMost<Reads::kTerms...>>(times(tiles[c], ranges.into));
       V::for_each_tile([&](int i) {
-        (add_product(reads.tokens[i], state.template leading<Reads::kTerms>(),
+        (add_product((kTwoSums && c % 2 == 1 ? reads.odd_sums : reads.tokens)[i],
+                     state.template leading<Reads::kTerms>(),
                      chunk.template tile<Reads::kFeature>(c, i)),
          ...);
       });
     });
+    if (kTwoSums) ((reads.tokens = reads.tokens + reads.odd_sums), ...);
     ((reads.tokens = reads.tokens * ranges.back), ...);
   }
 
