@@ -24,7 +24,7 @@ struct Segments {
   std::int64_t count = 0;
   int stretches = 1;                // in each segment
   std::int64_t stretch_length = 0;  // 0 if each sequence is a segment
-  int span = 1;
+  int span = 1;                     // a power of two
 
   LINATTN_INLINE bool have_carries() const { return stretch_length != 0 && count > 1; }
 
@@ -48,7 +48,7 @@ struct Segments {
     if (sequence >= sequences.count) return end;
     const std::int64_t begin =
         sequences.offsets ? sequences.offset(sequence) : sequence * sequences.length;
-    return {sequence, greater<std::int64_t>(token - begin, 0) / span * span};
+    return {sequence, greater<std::int64_t>(token - begin, 0) & -span};
   }
 
  private:

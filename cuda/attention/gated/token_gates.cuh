@@ -25,6 +25,11 @@ struct PendingGate {
   }
 };
 
+struct PendingGates {
+  PendingGate decay;  // or Mamba-2's dt
+  PendingGate weight;
+};
+
 struct TokenGates {
   float log_decay = 0;  // 0 also under a decay per channel
   float weight = 0;     // of the write: beta, or under the additive rule 1, or Mamba-2's step size
@@ -36,21 +41,17 @@ struct TokenGates {
 };
 
 // Reads one head's TokenGates in one row of the batch.
+template <bool kTakesStateSpace>
 class TokenGateReader {
  public:
-  struct Pending {
-    PendingGate decay;  // or Mamba-2's dt
-    PendingGate weight;
-  };
-
   LINATTN_DEVICE TokenGateReader(const Problem& problem, std::int64_t batch, int head)
       : problem_(problem), steps_(problem.state_space, head) {
     if (decays().width == 1) first_decay_ = decays().rows.at(batch, head);
     if (betas()) first_beta_ = betas().rows.at(batch, head);
   }
 
-  LINATTN_DEVICE Pending load(std::int64_t token, bool exists) const {
-    Pending pending;
+  LINATTN_DEVICE PendingGates load(std::int64_t token, bool exists) const {
+    PendingGates pending;
     if (exists && first_decay_ != nullptr)
       pending.decay = PendingGate::load(decays(), first_decay_, token);
     if (exists && first_beta_ != nullptr)
@@ -59,10 +60,10 @@ class TokenGateReader {
   }
 
   // Both gates are 0 for a token that is absent or ignored.
-  LINATTN_DEVICE TokenGates read(const Pending& pending, bool is_live) const {
+  LINATTN_DEVICE TokenGates read(const PendingGates& pending, bool is_live) const {
     TokenGates gates{pending.decay.read(decays()),
                      first_beta_ != nullptr ? pending.weight.read(betas()) : 1};
-    if (problem_.state_space) {
+    if (is_state_space()) {
       const TokenStep<float> step = steps_(gates.log_decay);
       gates = {step.size * steps_.rate, step.size, step.slope};
     }
@@ -73,9 +74,10 @@ class TokenGateReader {
   LINATTN_DEVICE float rate() const { return steps_.rate; }
 
  private:
+  LINATTN_DEVICE bool is_state_space() const { return kTakesStateSpace && problem_.state_space; }
   LINATTN_DEVICE const Gates& betas() const { return DeltaRule::betas(problem_); }
   LINATTN_DEVICE const Gates& decays() const {
-    return problem_.state_space ? problem_.state_space.dt : problem_.log_decay;
+    return is_state_space() ? problem_.state_space.dt : problem_.log_decay;
   }
 
   const Problem& problem_;

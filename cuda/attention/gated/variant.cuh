@@ -13,6 +13,7 @@ struct Variant {
   static constexpr Kind kKind = kRuleKind;
   static constexpr bool kRaw = kFormat.is_raw();
   static constexpr bool kErases = kFormat.erases();
+  static constexpr bool kTakesStateSpace = kRaw && !kErases;
   static constexpr bool kRemainders = kFormat.has_remainders();
   static constexpr int kSpan = kFormat.span();
   static constexpr int kInputTerms = kFormat.input_terms();

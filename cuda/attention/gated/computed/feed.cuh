@@ -81,11 +81,11 @@ class ChunkFeed {
   const Piece& piece_;
   const bool has_queries_;
   Cursor chunk_;  // that is being loaded
-  const TokenGateReader reader_;
+  const TokenGateReader<false> reader_;
   PairLoader<V> loader_;
   bool is_ignored_;         // this lane's token of the next chunk to be opened
   std::uint32_t live_ = 0;  // see PairLoader::plan()
-  TokenGateReader::Pending pending_;
+  PendingGates pending_;
 };
 
 }  // namespace linattn::cuda::attention::gated

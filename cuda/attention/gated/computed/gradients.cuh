@@ -101,7 +101,7 @@ class SpanGradients {
     const int token = thread_index() % R::kSpan;
     const bool has_query = memory_.is_live(kQuery, token);
     const bool has_key = memory_.is_live(kKey, token);
-    const TokenGateReader reader(problem_, memory_.batch, memory_.head);
+    const TokenGateReader<false> reader(problem_, memory_.batch, memory_.head);
     const auto pending = reader.load(memory_.first_token + token, has_key);
     float weight = has_query ? static_cast<float>(problem_.scale) : 0;
     if constexpr (R::kQuotient) {

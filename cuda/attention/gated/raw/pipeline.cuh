@@ -98,7 +98,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   LINATTN_DEVICE void prepare(const Piece& piece) {
     const int chunks = piece.chunks<V::kChunk>();
     if (chunks == 0) return;
-    const TokenGateReader gates(problem_, piece.batch, task_.head);
+    const TokenGateReader<V::kTakesStateSpace> gates(problem_, piece.batch, task_.head);
     const std::byte* const queries = first_vector(problem_.query, piece);
     const std::byte* const keys = first_vector(problem_.key, piece);
     std::uint8_t* const flags = remainder_flags(piece);
@@ -115,7 +115,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     Cursor ahead = Cursor::first_of(piece);  // chunk n + 2
     bool is_ignored = ignores(ahead);
     std::uint32_t live[3] = {};  // the keys of chunks n, n + 1 and n + 2
-    TokenGateReader::Pending pending;
+    PendingGates pending;
     float total_log2 = 0;
 #pragma unroll 1
     for (int n = -2; n < chunks; ++n, ahead = ahead.next()) {

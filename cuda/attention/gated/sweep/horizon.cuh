@@ -10,7 +10,7 @@
 
 namespace linattn::cuda::attention::gated {
 
-template <Sweep kSweep>
+template <class V, Sweep kSweep>
 class Horizon {
   static constexpr float kForgotten = -105 * kLog2E;
   static constexpr int kWarps = 2 * kSweepingWarps;
@@ -27,8 +27,8 @@ class Horizon {
   // or kNone if earlier ones do too. The whole block calls it, and it uses the shared memory.
   LINATTN_DEVICE std::int64_t within(std::int64_t reach) const {
     const bool has_decay = problem_.log_decay || problem_.state_space;
-    if (!has_decay || problem_.decays_per_channel()) return kNone;
-    if (erases(problem_) && problem_.feature_map != FeatureMap::kL2Norm) return kNone;
+    if (V::kKind == Kind::kDplr || !has_decay || problem_.decays_per_channel()) return kNone;
+    if (V::kErases && problem_.feature_map != FeatureMap::kL2Norm) return kNone;
     float total = 0;
     for (std::int64_t first = 0; first + kGroup <= reach; first += kWarp * kGroup) {
       const LaneSums sums = LaneSums::of(sum_groups(first, reach));
@@ -50,7 +50,7 @@ class Horizon {
     for (int group = warp(); group < kWarp; group += kWarps) {
       const std::int64_t distance = first + group * kGroup + lane();
       const bool exists = first + (group + 1) * kGroup <= reach;
-      TokenGateReader::Pending pending[kLoads];
+      PendingGates pending[kLoads];
 #pragma unroll
       for (int n = 0; n < kLoads; ++n)
         pending[n] = gates_.load(token_at(distance + n * kWarp), exists);
@@ -60,7 +60,7 @@ class Horizon {
         const bool is_live =
             exists && !problem_.mask.ignores(batch_, token_at(distance + n * kWarp));
         const TokenGates gates = gates_.read(pending[n], is_live);
-        const bool contracts = !erases(problem_) || (gates.weight >= 0 && gates.weight <= 2);
+        const bool contracts = !V::kErases || (gates.weight >= 0 && gates.weight <= 2);
         sum += contracts ? gates.log2_decay() : kInfinity<float>;
       }
       sum = sum_lanes(sum);
@@ -77,7 +77,7 @@ class Horizon {
   }
 
   const Problem& problem_;
-  const TokenGateReader gates_;
+  const TokenGateReader<V::kTakesStateSpace> gates_;
   const std::int64_t batch_;
   const std::int64_t cut_;
 };

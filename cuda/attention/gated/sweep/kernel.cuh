@@ -36,7 +36,10 @@ LINATTN_DEVICE void sweep_tokens(const SweepWork& work, const Task& task, const 
     } while (io.chunk().tokens() > 0);
   };
   receiver.open(piece);
-  task.has_queries ? sweep_chunks(std::true_type{}) : sweep_chunks(std::false_type{});
+  // In reverse, only a transition or the keys' half of a non-causal call has no queries.
+  constexpr bool kAlwaysHasQueries = kSweep == Sweep::kReverse && V::kRaw && !V::kErases;
+  kAlwaysHasQueries || task.has_queries ? sweep_chunks(std::true_type{})
+                                        : sweep_chunks(std::false_type{});
   receiver.close();
 }
 
@@ -56,6 +59,7 @@ template <class V, class Receiver>
 LINATTN_DEVICE void skip_piece(const Piece& piece, Receiver& receiver) {
   if (piece.tokens.size() == 0) return;
   receiver.open(piece);
+#pragma unroll 1
   for (int n = piece.chunks<V::kChunk>(); n > 0; --n) receiver.next().release_matrices();
   receiver.close();
 }
@@ -71,7 +75,7 @@ __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiproces
   const Problem& problem = work.problem;
   auto& task = *reinterpret_cast<Task*>(ptx::shared_memory() + kTaskPlace<Pipeline>);
   Task found;
-  if (!Assignment<kSweep, V::kRaw>::find(work, found)) return;
+  if (!Assignment<V, kSweep>(work, found).find()) return;
   if (thread_index() == 0) task = found;
   __syncthreads();
 
@@ -82,8 +86,8 @@ __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiproces
     return;
   }
   typename Pipeline::Receiver receiver(work);
-  const int tiles =
-      task.of_transition ? key_tiles(problem.key_dim) : value_tiles(problem.value_dim);
+  const int tiles = V::kErases && task.of_transition ? key_tiles(problem.key_dim)
+                                                     : value_tiles(problem.value_dim);
   const bool has_columns = task.first_tile + uniform_warp() < tiles;
   for (std::int64_t n = task.begin.sequence; n <= task.last_sequence(); ++n) {
     has_columns ? sweep_piece<V, kSweep>(work, task, n, receiver)

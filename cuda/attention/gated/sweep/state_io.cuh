@@ -17,12 +17,11 @@ class StateIo {
       : work_(work), problem_(work.problem), task_(task), piece_(piece), state_(state) {}
 
   LINATTN_DEVICE void open() {
-    if (task_.of_transition) {
-      state_.for_each_key_tile([&](int c) {
-        state_.tiles[c] = Floats::of([&](int e) {
-          return c == tile() && reread::row_of(e) == reread::column_of(e) ? 1 : 0;
-        });
-      });
+    if (V::kErases && task_.of_transition) {
+      const Floats identity =
+          Floats::of([](int e) { return reread::row_of(e) == reread::column_of(e) ? 1.0F : 0.0F; });
+      const int own = tile();
+      state_.for_each_key_tile([&](int c) { state_.tiles[c] = c == own ? identity : Floats{}; });
     } else if (piece_.opens<kSweep>()) {
       // Of the output heads that share a state, the first takes its gradient.
       const Rows& given = kForward ? problem_.initial.kv : problem_.grad.final.kv;

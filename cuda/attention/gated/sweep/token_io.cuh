@@ -10,7 +10,7 @@ namespace linattn::cuda::attention::gated {
 template <class V, Sweep kSweep>
 class TokenIo {
   static constexpr bool kForward = kSweep == Sweep::kForward;
-  static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || (V::kRaw && !V::kErases);
+  static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || V::kTakesStateSpace;
   // The chunks by which loads run ahead. One short chunk is over before a load has arrived.
   static constexpr int kAhead = V::kTiles == 1 && V::kKeyTiles <= 8 ? 2 : 1;
   using Tokens = Strip<V::kTiles>;
@@ -31,7 +31,7 @@ class TokenIo {
         results_(tensor_of(work.results)) {
     given_.load(chunk_.rows(), next_);
     if (kAhead == 2) load_ahead(chunk_.next());
-    if (kForward && V::kRaw && !V::kErases) {
+    if (kForward && V::kTakesStateSpace) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int value = tile() * kTile + channel_at(row_of(2 * half));
