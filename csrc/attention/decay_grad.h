@@ -41,8 +41,10 @@ LINATTN_INLINE std::int64_t span_count(const Task& task) {
 }
 
 // Turns one channel's terms into gradients, through a span.
-template <class T>
+template <class T, class Rule>
 class DecayGradSum {
+  using Decays = typename Rule::template Decays<T>;
+
  public:
   static constexpr int kTokens = 16;  // that are loaded before any is stored
 
@@ -60,22 +62,24 @@ class DecayGradSum {
   LINATTN_INLINE DecayGradSum(const Problem& problem, const Task& task)
       : problem_(problem),
         batch_(task.batch),
-        log_decay_(problem.log_decay_of<T>(task.batch, task.head)),
+        decays_(problem, task.batch, task.head),
         first_(problem.grad.log_decay.at(task.batch, task.head)) {}
 
   // Takes up to kTokens. `grad` is the first one's gradient, and becomes that of the next.
   LINATTN_INLINE void advance(Range tokens, int channel, T& grad) const {
     T terms[kTokens] = {};
-    bool resets[kTokens] = {};
+    typename Decays::Gate gates[kTokens] = {};
     for (int i = 0; i < kTokens; ++i) {
       if (i >= tokens.size()) continue;
       terms[i] = at(tokens.begin + i, channel);
-      resets[i] = log_decay_(tokens.begin + i, channel) < kLowestLog<T>;
+      gates[i] = decays_.for_grad(tokens.begin + i, channel);
     }
     for (int i = 0; i < kTokens; ++i) {
       if (i >= tokens.size()) continue;
-      if (resets[i]) grad = 0;
-      at(tokens.begin + i, channel) = problem_.mask.ignores(batch_, tokens.begin + i) ? 0 : grad;
+      const std::int64_t token = tokens.begin + i;
+      if (gates[i].log < kLowestLog<T>) grad = 0;
+      decays_.store_grad(token, gates[i], problem_.mask.ignores(batch_, token) ? 0 : grad,
+                         at(token, channel));
       grad += terms[i];
     }
   }
@@ -87,7 +91,7 @@ class DecayGradSum {
 
   const Problem& problem_;
   std::int64_t batch_;
-  GateReader<T> log_decay_;
+  Decays decays_;
   std::byte* first_;
 };
 

@@ -24,10 +24,6 @@ LINATTN_INLINE void for_each_token_result(const Problem& problem, Visit visit) {
     visit(rows, width * size_of(state_dtype(problem.dtype)));
   };
   if (grad.log_decay) visit_gates(grad.log_decay, problem.log_decay.width);
-  if (problem.state_space) {
-    visit_gates(grad.state_space.dt, 1);
-    visit_gates(grad.state_space.rate, 1);
-  }
   with_rule(problem, [&](auto rule) { rule.for_each_gate_grad(problem, visit_gates); });
 }
 

@@ -4,6 +4,7 @@
 #include "attention/rules/additive.h"
 #include "attention/rules/delta.h"
 #include "attention/rules/dplr.h"
+#include "attention/rules/state_space.h"
 
 namespace linattn::attention {
 
@@ -15,7 +16,14 @@ template <class Visit>
 LINATTN_INLINE auto with_rule(const Problem& problem, Visit visit) {
   if (DeltaRule::is_chosen(problem)) return visit(DeltaRule{});
   if (DplrRule::is_chosen(problem)) return visit(DplrRule{});
+  if (StateSpaceRule::is_chosen(problem)) return visit(StateSpaceRule{});
   return visit(AdditiveRule{});
+}
+
+// Calls visit(Rule{}) for the rule whose Decays read this call's.
+template <class Visit>
+void with_decays(const Problem& problem, Visit visit) {
+  StateSpaceRule::is_chosen(problem) ? visit(StateSpaceRule{}) : visit(AdditiveRule{});
 }
 
 LINATTN_INLINE bool erases(const Problem& problem) {

@@ -11,6 +11,7 @@ struct Span {
   Range tokens;
   std::int64_t index;       // of its centre in the workspace
   std::int64_t checkpoint;  // the entry for the state before it; Route::kNone if there is none
+  std::int64_t share;       // among the span_shares() of its row of the batch
 };
 
 // With decay every span has kSpan tokens. Without, the state's mean settles as it grows, so spans
@@ -30,7 +31,9 @@ LINATTN_INLINE Span span_around(const Problem& problem, const Plan& plan, const 
   const std::int64_t index =
       opens ? problem.batch * inner + task.sequence : task.batch * inner + tokens.begin / kSpan - 1;
   const bool has_checkpoint = problem.grad.log_decay && (!opens || problem.initial.kv);
-  return {tokens, index, has_checkpoint ? plan.sums + index : Route::kNone};
+  const std::int64_t share =
+      opens ? inner + task.sequence - task.batch : index - task.batch * inner;
+  return {tokens, index, has_checkpoint ? plan.sums + index : Route::kNone, share};
 }
 
 // Whether a route of the pass for dq or dk, or of its sums, has anything to do between spans.

@@ -60,6 +60,11 @@ LINATTN_INLINE T tail_of(T x) {
   }
 }
 
+template <class T>
+LINATTN_INLINE T sigmoid(T x) {
+  return sigmoid_from(x, tail_of(x));
+}
+
 // A token's step size, and its slope with respect to dt. Lanes is T or a vector of T.
 template <class Lanes>
 struct TokenStep {

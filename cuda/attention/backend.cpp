@@ -40,7 +40,7 @@ void for_each_launch(const Problem& problem, Pass pass, Launch launch) {
   if (pass == Pass::kSumQueries) {
     launch(kKeyGrad, kKeyGrad);
   } else if (pass == Pass::kQueryGrad) {
-    launch(kQueryGrad, kQueryGrad);
+    launch(kQueryGrad, problem.grad.state_space.gate ? kOutput : kQueryGrad);
     if (erases(problem) && !problem.low_rank) launch(kErasureGrad, kErasureGrad);
   } else if (pass != Pass::kKeyGrad) {
     launch(kOutput, kOutput);
@@ -89,10 +89,10 @@ bool is_empty(const Problem& problem) { return problem.sequences * problem.heads
 std::int64_t workspace_bytes(const Problem& problem) {
   const Device device = current_device();
   if (is_gated(problem)) return is_empty(problem) ? 0 : gated::workspace_bytes(problem, device);
-  const Plan plan = plan_for(problem, device);
-  Problem copy = problem;
-  return lay_out_scratch(copy, [](auto&&...) {}) + workspace_bytes(problem, plan) +
-         (is_fused(problem) ? 0 : general_scratch_bytes(problem, plan, device));
+  Problem swept = StateSpaceRule::for_passes(problem);
+  const Plan plan = plan_for(swept, device);
+  return lay_out_scratch(swept, [](auto&&...) {}) + workspace_bytes(swept, plan) +
+         (is_fused(swept) ? 0 : general_scratch_bytes(swept, plan, device));
 }
 
 int summed_heads(const Problem& problem) {
@@ -112,7 +112,7 @@ void attend(const Problem& given, std::byte* workspace, void* stream) {
     if (given.offsets) launch_clear_tail(given, device, queue);
     return;
   }
-  Problem problem = given;
+  Problem problem = StateSpaceRule::for_passes(given);
   workspace += lay_out_scratch(problem, [&](Rows& rows, std::int64_t offset, std::int64_t row) {
     const std::int64_t head = problem.query_length * row;
     rows = {workspace + offset, problem.heads * head, head, row};

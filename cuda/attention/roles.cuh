@@ -23,12 +23,13 @@
 
 #include "attention/decay_grad.h"
 #include "attention/normalizer.h"
+#include "attention/rules/additive.h"
 #include "cuda/attention/work.h"
 #include "cuda/tiles/token_chunk.cuh"
 
 namespace linattn::cuda::attention {
 
-enum class Input : std::uint8_t { kQuery, kKey, kValue, kGradOut, kErased };
+enum class Input : std::uint8_t { kQuery, kKey, kValue, kGradOut, kErased, kGate };
 
 struct Operands {
   Input reader;
@@ -71,7 +72,7 @@ LINATTN_INLINE int width_of(const Problem& problem, Input input) {
   return has_features(input) ? problem.key_dim : problem.value_dim;
 }
 
-// Input::kErased is its rule's to load.
+// Input::kErased and Input::kGate are their rules' to load.
 LINATTN_DEVICE const Rows& rows_of(const Problem& problem, Input input) {
   if (has_features(input)) return input == Input::kQuery ? problem.query : problem.key;
   return input == Input::kValue ? problem.value : problem.grad.out;
@@ -89,10 +90,10 @@ LINATTN_INLINE constexpr bool takes_spans(Role role) {
 }
 
 // The sum of one channel's log decays, by a whole warp.
-template <class T>
+template <class T, class Rule = AdditiveRule>
 LINATTN_DEVICE double total_log_decay(const Problem& problem, const Task& task, Range tokens,
                                       int channel) {
-  const auto log_decay = problem.log_decay_of<T>(task.batch, task.head);
+  const typename Rule::template Decays<T> log_decay(problem, task.batch, task.head);
   double total = 0;
 #pragma unroll 4
   for (std::int64_t token = tokens.begin + lane(); token < tokens.end; token += kWarp)

@@ -35,6 +35,7 @@ struct Layout {
 template <class T, class Rule, class Layout>
 class Step {
   static constexpr bool kWritesTwice = Rule::kWrites == 2;
+  static constexpr bool kIsStateSpace = std::is_same_v<Rule, StateSpaceRule>;
   static constexpr int kSecondSize = kWritesTwice ? kMaxDim : 1;
 
  public:
@@ -81,13 +82,15 @@ class Step {
       return load_element<T>(problem_.dtype, rows.at(batch_, head_), c);
     };
     const auto log_decay = problem_.log_decay_of<T>(batch_, head_);
+    typename StateSpaceRule::Decays<T>::Gate step;
+    if constexpr (kIsStateSpace) step = StateSpaceRule::Decays<T>(problem_, batch_, head_).gate(0);
     const int width = round_up(greater(problem_.key_dim, problem_.value_dim), kRowGroup);
     for (int c = thread_index(); c < width; c += thread_count()) {
       const int k = lesser(c, problem_.key_dim - 1);
       const T query = read(problem_.query, k);
       const T key = read(problem_.key, k);
       const T value = read(problem_.value, lesser(c, problem_.value_dim - 1));
-      const T gate = log_decay(0, problem_.log_decay.width > 1 ? k : 0);
+      const T gate = kIsStateSpace ? step.log : log_decay(0, problem_.log_decay.width > 1 ? k : 0);
       shared_.query[c] = c == k ? feature(problem_.feature_map, query, T(1)) : 0;
       shared_.key[c] = c == k ? feature(problem_.feature_map, key, T(1)) : 0;
       shared_.value[c] = value;
@@ -98,6 +101,7 @@ class Step {
       shared_.decays[c] = decay_factor(gate);
     }
     __syncthreads();
+    if constexpr (kIsStateSpace) key_factor_ = step.step.size;
     if (problem_.feature_map != FeatureMap::kL2Norm) return;
     query_factor_ = l2_factor(sum_of_squares(shared_.query));
     key_factor_ = l2_factor(sum_of_squares(shared_.key));
@@ -246,8 +250,17 @@ class Step {
     if (first + column == 0) save_denominator(problem_, batch_, head_, 0, query_dot_z);
     const T weight =
         problem_.normalize ? output_weight<T>(problem_, query_dot_z) : T(problem_.scale);
-    store_element(problem_.dtype, problem_.out.at(batch_, head_), first + column,
-                  band_total(column) * weight);
+    T out = band_total(column) * weight;
+    if constexpr (kIsStateSpace) out = skip_and_gate(out, first + column);
+    store_element(problem_.dtype, problem_.out.at(batch_, head_), first + column, out);
+  }
+
+  LINATTN_DEVICE T skip_and_gate(T y, int v) const {
+    const StateSpace& space = problem_.state_space;
+    if (space.skip) y += space.skip_of<T>(head_, v) * shared_.value[v];
+    if (!space.gate) return y;
+    const T gate = load_element<T>(problem_.dtype, space.gate.at(batch_, head_), v);
+    return y * (gate * sigmoid(gate));
   }
 
   const Problem& problem_;

@@ -319,6 +319,63 @@ TEST_P(Contract, ErasingRulesOnOneLongHead) {
   }
 }
 
+TEST_P(Contract, StateSpace) {
+  for (const DType dtype : kDTypes) {
+    const bool is_half = size_of(dtype) == 2;
+    for (const Skip skip : {Skip::kNone, Skip::kPerHead, Skip::kPerChannel}) {
+      Case of = with_state_space(
+          {.dtype = dtype,
+           .batch = 2,
+           .length = 37,
+           .key_dim = 24,
+           .value_dim = 8,
+           .query_sharing = 2,
+           .key_sharing = 2,
+           .masked = skip != Skip::kPerHead,
+           .values_first = is_half,
+           .skip = skip,
+           .gated = (skip == Skip::kPerHead) == (dtype == kFloat16 || dtype == kFloat64),
+           .bare_dt = skip == Skip::kNone,
+           .narrow = dtype == kBFloat16});
+      check(of);
+      of.length = 3;
+      check_steps(of);
+    }
+  }
+}
+
+TEST_P(Contract, StateSpaceOnOddAndWideHeads) {
+  for (const auto& [key_dim, value_dim] : {std::pair{1, 3}, {35, 131}, {128, 64}, {264, 8}}) {
+    Case of = with_state_space({.dtype = key_dim < 128 ? kFloat32 : kFloat16,
+                                .heads = 1,
+                                .length = 19,
+                                .key_dim = key_dim,
+                                .value_dim = value_dim,
+                                .skip = Skip::kPerChannel,
+                                .gated = true});
+    check(of);
+    of.length = 2;
+    check(of);
+    check_steps(of);
+  }
+}
+
+TEST_P(Contract, StateSpaceOnOneLongHead) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    Case of = with_state_space({.dtype = dtype,
+                                .heads = 1,
+                                .length = 800,
+                                .key_dim = 8,
+                                .value_dim = 8,
+                                .masked = true,
+                                .skip = Skip::kPerHead,
+                                .gated = true});
+    check(of);
+    of.offsets = {0, 3, 3, 600, 790};
+    check(of);
+  }
+}
+
 TEST_P(Contract, RepeatsToTheBit) {
   const Case plain{.dtype = kBFloat16, .heads = 1, .length = 600, .key_dim = 32, .value_dim = 32};
   Case gated = with_gates(plain).back();

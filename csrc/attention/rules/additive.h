@@ -1,5 +1,5 @@
 // The additive rule: S <- exp(g) S + phi(k) v^T. It serves every call that asks for no other.
-// Its members are what every rule must state.
+// Its members are what every rule must state, but for Decays, which only Mamba-2's replaces.
 #pragma once
 
 #include <array>
@@ -14,6 +14,9 @@ struct AdditiveRule {
   // by a matrix, where otherwise it only decays it.
   static constexpr bool kErases = false;
 
+  // Whether its calls may have a normaliser.
+  static constexpr bool kNormalizes = true;
+
   // Of a token. With two, the second is Problem::low_rank's, and the rule brings sweeps of its own
   // to each back end. One that erases with a single write also has write().
   static constexpr int kWrites = 1;
@@ -21,6 +24,25 @@ struct AdditiveRule {
   // Whether the kernels take their path with decay. A call without log_decay has a decay of 1
   // there.
   LINATTN_INLINE static bool decays(const Problem& problem) { return bool(problem.log_decay); }
+
+  // One head's log decays, for the passes that run along them alone. In decay_grad.h, for_grad()
+  // loads what a token's gradient depends on, and store_grad() takes that gradient.
+  template <class T>
+  struct Decays : GateReader<T> {
+    struct Gate {
+      T log = 0;
+    };
+
+    LINATTN_INLINE Decays(const Problem& problem, std::int64_t batch, int head)
+        : GateReader<T>(problem.log_decay_of<T>(batch, head)) {}
+
+    LINATTN_INLINE Gate for_grad(std::int64_t token, int channel) const {
+      return {(*this)(token, channel)};
+    }
+    LINATTN_INLINE void store_grad(std::int64_t /*token*/, Gate /*gate*/, T grad, T& to) const {
+      to = grad;
+    }
+  };
 
   static constexpr std::array kBackwardPasses{Pass::kQueryGrad, Pass::kKeyGrad};
 

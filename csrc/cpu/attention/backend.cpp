@@ -97,7 +97,8 @@ void run_shared_heads(const Problem& problem, const Threads& threads, const Kern
 
 }  // namespace
 
-void attend(const Problem& problem, const Threads& threads, const Kernels& kernels) {
+void attend(const Problem& given, const Threads& threads, const Kernels& kernels) {
+  const Problem problem = StateSpaceRule::for_passes(given);
   if (is_short(problem)) {
     run_steps(problem, problem.sequences, true, threads, kernels);
     if (problem.offsets) clear_tail(problem);

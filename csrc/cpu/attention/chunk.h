@@ -15,7 +15,7 @@ struct Features : TokenRows<T> {
   T factors[kChunk] = {};  // see read_features
 };
 
-// Whether the key padding mask applies to a tensor.
+// Whether the key padding mask applies to a tensor. In a state space it applies to both sides.
 enum class Side : std::uint8_t { kQuery, kKey };
 
 // Rows past the end of the sequence, and ignored ones, are loaded as zeros without being read.
@@ -31,6 +31,8 @@ class Chunk {
 
   int size() const { return size_; }
   std::int64_t first_token() const { return first_; }
+  const Task& task() const { return task_; }
+  bool has_key(int i) const { return i < size_ && !ignored(Side::kKey, i); }
 
   // The same tokens, in tensors of another dtype.
   Chunk as(DType dtype) const {
@@ -121,7 +123,8 @@ class Chunk {
 
  private:
   bool ignored(Side side, int i) const {
-    return side == Side::kKey && problem_.mask.ignores(task_.batch, first_ + i);
+    return (side == Side::kKey || problem_.state_space) &&
+           problem_.mask.ignores(task_.batch, first_ + i);
   }
 
   template <class Read>

@@ -28,10 +28,15 @@ class Decay {
         carried_(problem.key_dim),
         logs_(problem.log_decay.width) {}
 
-  void load_chunk(const Chunk<T>& chunk, const Chunk<T>& next, Lookahead& ahead) {
+  // to_logs(gates) turns a decay per token from what is stored into its logs, in place.
+  template <class ToLogs>
+  void load_chunk(const Chunk<T>& chunk, const Chunk<T>& next, Lookahead& ahead, ToLogs to_logs) {
     const Gates& gates = problem_.log_decay;
     if (!per_channel_) {
-      load_per_token(chunk);
+      T logs[kChunk];
+      chunk.load_gates(gates, logs);
+      to_logs(logs);
+      set_per_token(logs);
       return next.prefetch(gates, ahead);
     }
     load_channels<1>([&](TokenRows<T>& logs) {
@@ -161,9 +166,7 @@ class Decay {
     store(total_[1] + c, factor.low);
   }
 
-  void load_per_token(const Chunk<T>& chunk) {
-    T logs[kChunk];
-    chunk.load_gates(problem_.log_decay, logs);
+  void set_per_token(T (&logs)[kChunk]) {
     Vec<T> total{};
     for (int i = 0; i < kChunk; i += kLanes<T>) total += load(logs + i);
     set_total(0, splat(sum_lanes<T>(total)));

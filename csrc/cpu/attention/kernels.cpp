@@ -7,9 +7,22 @@
 #include "cpu/attention/query_grad.h"
 #include "cpu/attention/route_runner.h"
 #include "cpu/attention/rules/delta.h"
+#include "cpu/attention/rules/state_space.h"
 #include "cpu/attention/step.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
+
+template <class T>
+std::unique_ptr<ChunkRule<T>> make_chunk_rule(const Problem& problem, const Plan& plan,
+                                              Lookahead& ahead) {
+  return with_rule(problem, [&]<class Rule>(Rule) -> std::unique_ptr<ChunkRule<T>> {
+    return std::make_unique<ChunkRuleFor<T, Rule>>(problem, plan, ahead);
+  });
+}
+template std::unique_ptr<ChunkRule<float>> make_chunk_rule(const Problem&, const Plan&, Lookahead&);
+template std::unique_ptr<ChunkRule<double>> make_chunk_rule(const Problem&, const Plan&,
+                                                            Lookahead&);
+
 namespace {
 
 template <class T>
@@ -31,8 +44,10 @@ void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) 
     for (std::int64_t i = 0; take(queue, i);)
       scan<T>(problem, plan, sweep_of(pass), locate(problem, plan, i));
   } else if (pass == Pass::kDecayGrad) {
-    for (std::int64_t i = 0; take(queue, i);)
-      sum_decay_grads<T>(problem, plan, locate(problem, plan, i));
+    with_decays(problem, [&]<class Rule>(Rule) {
+      for (std::int64_t i = 0; take(queue, i);)
+        sum_decay_grads<T, Rule>(problem, plan, locate(problem, plan, i));
+    });
   } else {
     with_rule(problem, [&]<class Rule>(Rule) {
       if constexpr (Rule::kWrites == 1) {

@@ -49,7 +49,7 @@ class KeyGrad : public QuerySweep<T> {
 
  private:
   WriteGrads<T> write_grads() {
-    return {keys_, value_columns_, key_grads_, value_grads_, decay_.get()};
+    return {keys_, value_columns_, out_grads_, key_grads_, value_grads_, decay_.get()};
   }
 
   void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {

@@ -50,6 +50,7 @@ class QueryGrad : public KeySweep<T> {
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.grad.out, problem_.value_dim, ahead_);
     next.prefetch(problem_.grad.query, problem_.key_dim, ahead_);
+    rule_->prepare_out_grads(chunk, next, out_grads_);
     out_grad_columns_.transpose_from(out_grads_);
   }
 
@@ -68,7 +69,7 @@ class QueryGrad : public KeySweep<T> {
     for (int i = 0; i < kChunk; ++i) diagonal_grads[i] = weights_[i].diagonal_grad(scores_(i, i));
     add_rows<T>(query_grads_, diagonal_grads, keys_, query_grads_.columns);
     chunk.store_feature_grads(queries_, query_grads_, Side::kQuery, problem_.grad.query);
-    rule_->finish_key_grads(chunk, next, this->writes(), transposed_kv_);
+    rule_->read_for_grads(chunk, next, queries_, this->writes(), transposed_kv_);
 
     const TokenRows<T>& carried = decay_->carry(keys_);
     write(values_, carried, transposed_kv_, ahead_, decay_->total().transposed());

@@ -3,6 +3,7 @@
 
 #include "attention/centre.h"
 #include "attention/decay_grad.h"
+#include "attention/rules.h"
 #include "cpu/attention/kernels.h"
 #include "cpu/tiles/exp.h"
 
@@ -13,12 +14,14 @@ using namespace cpu::LINATTN_ISA;
 // totals[k] = the sum of channel k's log decays, for as many channels as there are.
 template <class T>
 void total_log_decays(const Problem& problem, const Task& task, Range tokens, double* totals) {
-  const auto log_decay = problem.log_decay_of<T>(task.batch, task.head);
   const int width = problem.log_decay.width;
   for (int k = 0; k < width; ++k) totals[k] = 0;
-  for (std::int64_t token = tokens.begin; width != 0 && token < tokens.end; ++token) {
-    for (int k = 0; k < width; ++k) totals[k] += log_decay(token, k);
-  }
+  with_decays(problem, [&]<class Rule>(Rule) {
+    const typename Rule::template Decays<T> log_decay(problem, task.batch, task.head);
+    for (std::int64_t token = tokens.begin; width != 0 && token < tokens.end; ++token) {
+      for (int k = 0; k < width; ++k) totals[k] += log_decay(token, k);
+    }
+  });
 }
 
 // Stores the total log decay of the tokens that a route has summed.
@@ -92,10 +95,10 @@ void sum_channel_grads(const Problem& problem, const Task& task, Range tokens, T
   }
 }
 
-template <class T>
+template <class T, class Rule>
 void sum_decay_grads(const Problem& problem, const Plan& plan, const Task& task) {
   if (!task) return;
-  using Sum = DecayGradSum<T>;
+  using Sum = DecayGradSum<T, Rule>;
   const Sum sum(problem, task);
   const int width = problem.log_decay.width;
   T grads[kMaxDim] = {};

@@ -3,6 +3,7 @@
 
 #include "attention/normalizer.h"
 #include "attention/rules.h"
+#include "cpu/attention/rules/state_space.h"
 #include "cpu/attention/token_sweep.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
@@ -67,8 +68,8 @@ class Step {
 
   void attend(const Rows& kv, bool writes) {
     load_token(writes);
-    const bool decays = writes && problem_.log_decay;
-    if (decays) load_decay();
+    const bool decays = writes && (problem_.log_decay || problem_.state_space);
+    if (decays) problem_.state_space ? take_step() : load_decay();
     const TokenSweep<T> sweep(problem_, kv.at(row_, head_), problem_.final.kv.at(row_, head_),
                               token_);
     with_rule(problem_, [&]<class Rule>(Rule) {
@@ -87,6 +88,7 @@ class Step {
     } else {
       sweep.template run<0>(token_.query);
     }
+    if (problem_.state_space) skip_and_gate();
     with_storage<T>(problem_.dtype, [&]<class Stored>() {
       write_row<T>(row_in<Stored>(problem_.out), problem_.value_dim,
                    [&](int c) { return load(token_.out + c) * weight; });
@@ -115,12 +117,41 @@ class Step {
       read_row(row_in<Stored>(gates.rows), gates.width, token_.low,
                [](Vec<T> x, int) { return x; });
     });
+    set_decay(gates.width);
+  }
+
+  // Turns the `width` log decays in token_.low into a factor for each key channel.
+  void set_decay(int width) {
     const auto shared = decay_factor<T>(splat(token_.low[0]));
     for (int c = 0; c < problem_.key_dim; c += kLanes<T>) {
-      const auto factor = gates.width == 1 ? shared : decay_factor<T>(load(token_.low + c));
+      const auto factor = width == 1 ? shared : decay_factor<T>(load(token_.low + c));
       store(token_.high + c, factor.high);
       store(token_.low + c, factor.low);
     }
+  }
+
+  // Mamba-2's step size makes the decay, and weighs the key.
+  void take_step() {
+    const auto gate = StateSpaceRule::Decays<T>(problem_, batch_, head_).gate(time_);
+    read_row(token_.key, problem_.key_dim, token_.key,
+             [&](Vec<T> x, int) { return x * gate.step.size; });
+    token_.low[0] = gate.log;
+    set_decay(1);
+  }
+
+  void skip_and_gate() {
+    const StateSpace& space = problem_.state_space;
+    if (space.skip) {
+      alignas(kVectorBytes) T skip[kMaxDim];
+      load_skip(problem_, head_, skip);
+      read_row(token_.value, problem_.value_dim, token_.out,
+               [&](Vec<T> x, int c) { return load(token_.out + c) + x * load(skip + c); });
+    }
+    if (!space.gate) return;
+    with_storage<T>(problem_.dtype, [&]<class Stored>() {
+      read_row(row_in<Stored>(space.gate), problem_.value_dim, token_.out,
+               [&](Vec<T> x, int c) { return load(token_.out + c) * (x * sigmoids_of<T>(x)); });
+    });
   }
 
   // Turns v into write(v, S^T phi(k)), which takes a pass over the state of its own.

@@ -21,9 +21,7 @@ class SweepBase {
   SweepBase(const Problem& problem, const Plan& plan)
       : problem_(problem), plan_(plan), state_(problem), centre_(problem) {
     if (decays(problem)) decay_ = std::make_unique<Decay<T, kSweep>>(problem, plan);
-    with_rule(problem, [&]<class Rule>(Rule) {
-      rule_ = std::make_unique<ChunkRuleFor<T, Rule>>(problem, ahead_);
-    });
+    rule_ = make_chunk_rule<T>(problem, plan, ahead_);
   }
 
   // A pass that works on a copy of state_ takes that copy here, and puts it back.
@@ -32,6 +30,12 @@ class SweepBase {
   // Before a route's first chunk, and after its last.
   void open(const Route& /*route*/) {}
   void close() {}
+
+  void load_decay(const Chunk<T>& chunk, const Chunk<T>& next) {
+    if (!decay_) return;
+    decay_->load_chunk(chunk, next, ahead_,
+                       [&](auto& gates) { rule_->to_log_decays(chunk, gates); });
+  }
 
   // Scores rows of key channels, and transposes the readers for read_and_write().
   void score_features(const TokenRows<T>& writers, const TokenRows<T>& readers, Sees sees,
@@ -94,7 +98,7 @@ class KeySweep : public SweepBase<T, Sweep::kForward> {
   void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {
     chunk.load_features(problem_.key, Side::kKey, keys_);
     next.prefetch(problem_.key, problem_.key_dim, ahead_);
-    if (decay_) decay_->load_chunk(chunk, next, ahead_);
+    this->load_decay(chunk, next);
   }
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
@@ -123,7 +127,7 @@ class QuerySweep : public SweepBase<T, Sweep::kReverse> {
       : Base(problem, plan), queries_(problem.key_dim), out_grads_(problem.value_dim) {}
 
  protected:
-  using Base::problem_, Base::ahead_, Base::decay_;
+  using Base::problem_, Base::ahead_, Base::decay_, Base::rule_;
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
     T weights[kChunk];
@@ -139,7 +143,8 @@ class QuerySweep : public SweepBase<T, Sweep::kReverse> {
     chunk.load_values(problem_.grad.out, Side::kQuery, out_grads_, nullptr, weights);
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.grad.out, problem_.value_dim, ahead_);
-    if (decay_) decay_->load_chunk(chunk, next, ahead_);
+    rule_->prepare_out_grads(chunk, next, out_grads_);
+    this->load_decay(chunk, next);
   }
 
   Features<T> queries_;

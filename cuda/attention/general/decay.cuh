@@ -52,10 +52,15 @@ class GeneralDecay {
       load_channels({logs.rows.at(job_.task.batch, job_.task.head, tokens.token(row)),
                      row < tokens.size() && !ignored ? logs.width : 0, logs.dtype});
     } else if (per_token() && reread::warp() == 0) {
-      fill_table(decay_of(fetched));
-      const T log_total = sum_lanes(fetched);
-      if (reread::lane() == 0) set_total(0, log_total);
+      set_per_token(fetched);
     }
+  }
+
+  // By one warp, whose lane n brings the log of gate n.
+  LINATTN_DEVICE void set_per_token(T log) const {
+    fill_table(decay_of(log));
+    const T log_total = sum_lanes(log);
+    if (reread::lane() == 0) set_total(0, log_total);
   }
 
   // Each team loads its `row` of logs, and then a thread to a channel sums them and turns them into

@@ -1,5 +1,6 @@
 // The passes that run along log_decay alone.
 #include "attention/decay_grad.h"
+#include "attention/rules.h"
 #include "cuda/attention/roles.cuh"
 
 namespace linattn::cuda::attention {
@@ -8,22 +9,22 @@ namespace {
 constexpr int kThreads = 128;
 
 // The total over the tokens of each segment's sum. A warp takes a channel.
-template <class T>
+template <class T, class Rule>
 __global__ void __launch_bounds__(kThreads, 1) sum_decay_kernel(const __grid_constant__ Work work) {
   const Problem& problem = work.problem;
   const Route route = route_of(problem, work.plan, work.pass, blockIdx.x);
   if (!route.task) return;
   for (int k = warp(); k < problem.log_decay.width; k += warp_count()) {
-    const double total = total_log_decay<T>(problem, route.task, route.written, k);
+    const double total = total_log_decay<T, Rule>(problem, route.task, route.written, k);
     if (lane() == 0) work.plan.decays.at<T>(route.target, route.task.head)[k] = T(total);
   }
 }
 
 // A thread takes one channel of one span.
-template <class T>
+template <class T, class Rule>
 __global__ void __launch_bounds__(kThreads, 1)
     decay_grad_kernel(const __grid_constant__ Work work) {
-  using Sum = DecayGradSum<T>;
+  using Sum = DecayGradSum<T, Rule>;
   const Problem& problem = work.problem;
   const Task task = locate(problem, work.plan, blockIdx.x);
   if (!task) return;
@@ -42,14 +43,19 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void launch_sum_decay(const Work& work, cudaStream_t stream) {
-  launch(work.problem.dtype == DType::kFloat64 ? sum_decay_kernel<double> : sum_decay_kernel<float>,
-         {work.jobs(), kThreads}, stream, work);
+  with_decays(work.problem, [&]<class Rule>(Rule) {
+    launch(work.problem.dtype == DType::kFloat64 ? sum_decay_kernel<double, Rule>
+                                                 : sum_decay_kernel<float, Rule>,
+           {work.jobs(), kThreads}, stream, work);
+  });
 }
 
 void launch_decay_grad(const Work& work, cudaStream_t stream) {
-  launch(
-      work.problem.dtype == DType::kFloat64 ? decay_grad_kernel<double> : decay_grad_kernel<float>,
-      {work.jobs(), kThreads}, stream, work);
+  with_decays(work.problem, [&]<class Rule>(Rule) {
+    launch(work.problem.dtype == DType::kFloat64 ? decay_grad_kernel<double, Rule>
+                                                 : decay_grad_kernel<float, Rule>,
+           {work.jobs(), kThreads}, stream, work);
+  });
 }
 
 }  // namespace linattn::cuda::attention

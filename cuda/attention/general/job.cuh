@@ -87,7 +87,7 @@ struct GeneralJob {
         role(played),
         sweep(sweep_of(work.pass)),
         operands(operands_of(role)),
-        normalizes(!Rule::kErases && problem.normalize),
+        normalizes(Rule::kNormalizes && problem.normalize),
         token_rows(Rule::kWrites),
         inner(packs_of(operands.selector)),
         outer(packs_of(operands.content)),

@@ -14,7 +14,8 @@ struct Loads {
   bool selectors = false;
   bool contents = false;
   bool targets = false;
-  bool weighted = true;  // or else the tokens' weights are 1
+  bool weighted = true;    // or else the tokens' weights are 1
+  bool masks_all = false;  // or else the mask applies to keys and values only
 };
 
 template <class T>
@@ -72,7 +73,8 @@ class GeneralLoader {
                            Fetched& fetched) const {
     const RowTeam team = RowTeam::mine();
     const auto is_zero = [&](Input input) {
-      return team.row >= tokens.size() || (fetched.ignored && is_masked(input));
+      return team.row >= tokens.size() ||
+             (fetched.ignored && (loads.masks_all || is_masked(input)));
     };
     load_rows(loads, TeamRows{*this, tokens}, fetched);
     for_each_panel(loads, [&](int n, Input input, Panel<T> panel) {
@@ -125,7 +127,7 @@ class GeneralLoader {
     int width;
     DType dtype;
   };
-  static constexpr int kInputs = static_cast<int>(Input::kErased) + 1;
+  static constexpr int kInputs = static_cast<int>(Input::kGate) + 1;
   static_assert(2 * kInputs * sizeof(Source) <= kSourceTableBytes);
 
   LINATTN_DEVICE Source& source(Input input, int row) const {

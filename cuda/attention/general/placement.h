@@ -10,7 +10,7 @@
 namespace linattn::cuda::attention {
 
 inline constexpr int kGeneralChunk = kPanelRows;
-inline constexpr int kSourceTableBytes = 320;  // see loader.cuh
+inline constexpr int kSourceTableBytes = 384;  // see loader.cuh
 
 // Where each array of job.cuh starts, in bytes. What shared memory cannot hold has a negative
 // offset, from the end of the block's global memory. Only the first line of arrays can go there.

@@ -2,6 +2,8 @@
 // rule's, which writes the values as they are; every other rule overrides what it does differently.
 #pragma once
 
+#include <memory>
+
 #include "cpu/attention/decay.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
@@ -19,6 +21,7 @@ template <class T>
 struct WriteGrads {
   const Features<T>& keys;
   const TokenColumns<T>& value_columns;  // as they were written
+  const TokenRows<T>& out_grads;
   TokenRows<T>& key_grads;
   TokenRows<T>& value_grads;
   Decay<T, Sweep::kReverse>* decay;
@@ -27,14 +30,24 @@ struct WriteGrads {
 template <class T>
 class ChunkRule {
  public:
-  ChunkRule(const Problem& problem, Lookahead& ahead) : problem_(problem), ahead_(ahead) {}
+  ChunkRule(const Problem& problem, const Plan& plan, Lookahead& ahead)
+      : problem_(problem), plan_(plan), ahead_(ahead) {}
   virtual ~ChunkRule() = default;
+
+  // With a decay per token, in every pass: turns the gates as they are stored into log decays.
+  virtual void to_log_decays(const Chunk<T>& /*chunk*/, T (& /*gates*/)[kChunk]) {}
 
   // Forward in time, before the chunk reads S: turns v into the values that it writes.
   virtual void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
                               const Writes<T>& /*writes*/, const Matrix<T>& /*kv*/) {}
 
-  // In Pass::kResiduals, after that: stores what load_written_values() needs.
+  // Before the outputs are stored, and once their gradients are loaded.
+  virtual void finish_outputs(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
+                              TokenRows<T>& /*out*/) {}
+  virtual void prepare_out_grads(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
+                                 TokenRows<T>& /*out_grads*/) {}
+
+  // In Pass::kResiduals, after prepare_writes(): stores what load_written_values() needs.
   virtual void save_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/) {}
 
   // In the gradient passes: the values that the chunk wrote, less the centre.
@@ -56,12 +69,14 @@ class ChunkRule {
     chunk.store_feature_grads(grads.keys, grads.key_grads, Side::kKey, problem_.grad.key);
   }
 
-  // In the queries' pass, before the chunk writes: the part of dk that depends on S.
-  virtual void finish_key_grads(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
-                                const Writes<T>& /*writes*/, const Matrix<T>& /*transposed_kv*/) {}
+  // In the queries' pass, before the chunk writes: the other gradients that depend on S.
+  virtual void read_for_grads(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
+                              const Features<T>& /*queries*/, const Writes<T>& /*writes*/,
+                              const Matrix<T>& /*transposed_kv*/) {}
 
  protected:
   const Problem& problem_;
+  const Plan& plan_;
   Lookahead& ahead_;
 };
 
@@ -71,5 +86,10 @@ class ChunkRuleFor final : public ChunkRule<T> {
  public:
   using ChunkRule<T>::ChunkRule;
 };
+
+// The one for a call. kernels.cpp defines it, since only that file sees every specialisation.
+template <class T>
+std::unique_ptr<ChunkRule<T>> make_chunk_rule(const Problem& problem, const Plan& plan,
+                                              Lookahead& ahead);
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

@@ -10,8 +10,8 @@ namespace linattn::cpu::attention::LINATTN_ISA {
 template <class T>
 class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
  public:
-  ChunkRuleFor(const Problem& problem, Lookahead& ahead)
-      : ChunkRule<T>(problem, ahead),
+  ChunkRuleFor(const Problem& problem, const Plan& plan, Lookahead& ahead)
+      : ChunkRule<T>(problem, plan, ahead),
         residuals_(problem.value_dim),
         erased_(problem.value_dim),
         key_columns_(problem.key_dim),
@@ -69,8 +69,8 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
   }
 
   // The key has read the state for its residual, which adds S (-dv) to dk.
-  void finish_key_grads(const Chunk<T>& chunk, const Chunk<T>& next, const Writes<T>& writes,
-                        const Matrix<T>& transposed_kv) override {
+  void read_for_grads(const Chunk<T>& chunk, const Chunk<T>& next, const Features<T>& /*queries*/,
+                      const Writes<T>& writes, const Matrix<T>& transposed_kv) override {
     const Gradients& results = problem_.grad;
     T signs[kChunk];
     for (T& sign : signs) sign = -1;

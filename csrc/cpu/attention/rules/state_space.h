@@ -1,0 +1,181 @@
+// Mamba-2's rule within a chunk; attention/state_space.h has its equations.
+#pragma once
+
+#include "attention/rules/state_space.h"
+#include "cpu/attention/rules/additive.h"
+
+namespace linattn::cpu::attention::LINATTN_ISA {
+
+// One head's D, for each value channel.
+template <class T>
+void load_skip(const Problem& problem, int head, T* to) {
+  const Gates& skip = problem.state_space.skip;
+  if (skip.width <= 1) {
+    const Vec<T> shared = splat(skip.of_head<T>(head));
+    for (int c = 0; c < problem.value_dim; c += kLanes<T>) store(to + c, shared);
+    return;
+  }
+  with_storage<T>(skip.dtype, [&]<class Stored>() {
+    read_row(skip.rows.at<Stored>(0, head), skip.width, to, [](Vec<T> x, int) { return x; });
+  });
+}
+
+template <class T>
+LINATTN_INLINE Vec<T> tails_of(Vec<T> x) {
+  Vec<T> tails[1] = {x < 0 ? x : -x};
+  exp_nonpositive<T>(tails);
+  return tails[0];
+}
+
+template <class T>
+LINATTN_INLINE Vec<T> sigmoids_of(Vec<T> x) {
+  return sigmoid_from(x, tails_of<T>(x));
+}
+
+template <class T>
+class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
+ public:
+  ChunkRuleFor(const Problem& problem, const Plan& plan, Lookahead& ahead)
+      : ChunkRule<T>(problem, plan, ahead),
+        space_(problem.state_space),
+        skip_(1, problem.value_dim),
+        zeros_(1, problem.value_dim),
+        values_(problem.value_dim),
+        gates_(problem.value_dim),
+        sigmoids_(problem.value_dim),
+        out_grads_(problem.value_dim),
+        outputs_(problem.value_dim),
+        query_columns_(problem.key_dim),
+        output_columns_(problem.value_dim) {}
+
+  void to_log_decays(const Chunk<T>& chunk, T (&gates)[kChunk]) override {
+    const int head = chunk.task().head;
+    if (head != skip_head_) load_skip(problem_, skip_head_ = head, skip_[0]);
+    const HeadSteps<T> head_steps(space_, head);
+    for (int i = 0; i < kChunk; i += kLanes<T>) {
+      const Vec<T> dt = load(gates + i);
+      const Vec<T> size = head_steps(dt, tails_of<T>(dt + head_steps.bias)).size;
+      store(steps_ + i, size);
+      store(gates + i, size * head_steps.rate);
+    }
+    for (int i = 0; i < kChunk; ++i) {
+      if (!chunk.has_key(i)) steps_[i] = gates[i] = 0;
+    }
+  }
+
+  void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/, const Writes<T>& writes,
+                      const Matrix<T>& /*kv*/) override {
+    each_vector([&](int i, int c) LINATTN_LAMBDA {
+      const Vec<T> value = load(writes.values[i] + c);
+      store(values_[i] + c, value);
+      store(writes.values[i] + c, value * steps_[i]);
+    });
+  }
+
+  void finish_outputs(const Chunk<T>& chunk, const Chunk<T>& next, TokenRows<T>& out) override {
+    add_skip(out);
+    apply_gate(chunk, next, out);
+  }
+
+  void prepare_out_grads(const Chunk<T>& chunk, const Chunk<T>& next,
+                         TokenRows<T>& out_grads) override {
+    apply_gate(chunk, next, out_grads);
+  }
+
+  void load_written_values(const Chunk<T>& chunk, const Chunk<T>& next, const T* /*centre*/,
+                           TokenRows<T>& to) override {
+    ChunkRule<T>::load_written_values(chunk, next, nullptr, values_);
+    each_vector([&](int i, int c)
+                    LINATTN_LAMBDA { store(to[i] + c, load(values_[i] + c) * steps_[i]); });
+  }
+
+  // Stores du . v, turns du into dv, and adds to the span's share of d(skip).
+  void differentiate_writes(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {
+    const StateSpaceGrads& results = problem_.grad.state_space;
+    T write_grads[kChunk];
+    dot_rows<T>(grads.value_grads, values_, values_.columns, write_grads);
+    std::memcpy(chunk.template row_of<T>(results.dt, 0), write_grads, chunk.size() * sizeof(T));
+    each_vector([&](int i, int c) LINATTN_LAMBDA {
+      T* grad = grads.value_grads[i] + c;
+      store(grad, load(grad) * steps_[i] + load(grads.out_grads[i] + c) * load(skip_[0] + c));
+    });
+    if (!results.skip) return;
+    const Task& task = chunk.task();
+    const Span span = span_around(problem_, plan_, task, chunk.first_token());
+    T* share = results.skip.at<T>(task.batch, task.head, span.share);
+    T* sums = outputs_[0];
+    read_row(share, problem_.value_dim, sums, [&](Vec<T> so_far, int c) LINATTN_LAMBDA {
+      Vec<T> sum{};
+      for (int i = 0; i < kChunk; ++i) sum += load(grads.out_grads[i] + c) * load(values_[i] + c);
+      return so_far + sum;
+    });
+    std::memcpy(share, sums, problem_.value_dim * sizeof(T));
+  }
+
+  // Forms y again, for d(gate). prepare_out_grads() has loaded the chunk's gates.
+  void read_for_grads(const Chunk<T>& chunk, const Chunk<T>& next, const Features<T>& queries,
+                      const Writes<T>& writes, const Matrix<T>& transposed_kv) override {
+    const Rows& results = problem_.grad.state_space.gate;
+    if (!results) return;
+    next.prefetch(results, problem_.value_dim, ahead_);
+    writes.decay->score(writes.keys, queries, query_columns_, scores_);
+    read_keys(query_columns_, transposed_kv, zeros_[0], scores_, writes.values, Sees::kEarlier,
+              output_columns_, ahead_);
+    outputs_.transpose_from(output_columns_);
+    add_skip(outputs_);
+    chunk.load_values(problem_.grad.out, Side::kQuery, out_grads_);
+    each_vector([&](int i, int c) LINATTN_LAMBDA {
+      const Vec<T> slope = silu_slope(load(gates_[i] + c), load(sigmoids_[i] + c));
+      store(outputs_[i] + c, load(outputs_[i] + c) * (load(out_grads_[i] + c) * slope));
+    });
+    chunk.store_values(outputs_, Side::kQuery, results);
+  }
+
+ private:
+  using ChunkRule<T>::problem_, ChunkRule<T>::plan_, ChunkRule<T>::ahead_;
+
+  // Calls visit(row, column) for each vector of a chunk of values.
+  template <class Visit>
+  LINATTN_INLINE void each_vector(Visit visit) const {
+    const int columns = values_.columns;
+    for (int i = 0; i < kChunk; ++i) {
+      for (int c = 0; c < columns; c += kLanes<T>) visit(i, c);
+    }
+  }
+
+  void add_skip(View<T> out) const {
+    if (!space_.skip) return;
+    each_vector([&](int i, int c) LINATTN_LAMBDA {
+      store(out[i] + c, load(out[i] + c) + load(values_[i] + c) * load(skip_[0] + c));
+    });
+  }
+
+  // Multiplies the rows by silu(gate).
+  void apply_gate(const Chunk<T>& chunk, const Chunk<T>& next, View<T> rows) {
+    if (!space_.gate) return;
+    chunk.load_values(space_.gate, Side::kQuery, gates_);
+    next.prefetch(space_.gate, problem_.value_dim, ahead_);
+    each_vector([&](int i, int c) LINATTN_LAMBDA {
+      const Vec<T> gate = load(gates_[i] + c);
+      const Vec<T> open = sigmoids_of<T>(gate);
+      store(sigmoids_[i] + c, open);
+      store(rows[i] + c, load(rows[i] + c) * (gate * open));
+    });
+  }
+
+  const StateSpace& space_;
+  T steps_[kChunk] = {};
+  int skip_head_ = -1;  // whose D is in skip_
+  Matrix<T> skip_;
+  Matrix<T> zeros_;
+  TokenRows<T> values_;  // before the step size weighs them
+  TokenRows<T> gates_;
+  TokenRows<T> sigmoids_;   // of the gates
+  TokenRows<T> out_grads_;  // before the gate weighs them
+  TokenRows<T> outputs_;
+  TokenColumns<T> query_columns_;
+  TokenColumns<T> output_columns_;
+  TokenRows<T> scores_{kChunk};
+};
+
+}  // namespace linattn::cpu::attention::LINATTN_ISA
