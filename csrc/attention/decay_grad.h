@@ -46,7 +46,7 @@ class DecayGradSum {
   using Decays = typename Rule::template Decays<T>;
 
  public:
-  static constexpr int kTokens = 16;  // that are loaded before any is stored
+  static constexpr int kTokens = Decays::kGradTokens;  // that are loaded before any is stored
 
   // The gradient of the span's first gate.
   LINATTN_INLINE static T first_grad(const Problem& problem, const Plan& plan, const Task& task,

@@ -50,6 +50,14 @@ struct StateSpaceGrads {
   Rows gate;  // like the output, if the call has z
 };
 
+// The gradients that those come to, each in the shape and the dtype of its operand.
+struct StateSpaceTotals {
+  Gates dt;
+  Gates rate;
+  Gates bias;
+  Gates skip;
+};
+
 // exp(-|x|), from which sigmoid and softplus follow without overflow.
 template <class T>
 LINATTN_INLINE T tail_of(T x) {

@@ -151,6 +151,12 @@ Rows Views::result(const at::Tensor& x) const {
   return written(x);
 }
 
+Gates Views::gate_result(const at::Tensor& x) const {
+  if (!x.defined()) return {};
+  const at::Tensor rows = gate_rows(x);
+  return {result(rows), kernel_dtype("a gate", x), static_cast<int>(rows.size(3))};
+}
+
 Rows Views::in_place(const at::Tensor& x) {
   if (has_adjacent_columns(x)) return written(x);
   return written(states_and_copies_.emplace_back(x, x.contiguous()).second);

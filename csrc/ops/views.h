@@ -52,6 +52,8 @@ class Views {
 
   // A fresh tensor that the kernel fills.
   Rows result(const at::Tensor& x) const;
+  // The same in one of the shapes of gates().
+  Gates gate_result(const at::Tensor& x) const;
   // A state that the kernel updates. It too is copied if its columns are not adjacent.
   Rows in_place(const at::Tensor& x);
 

@@ -41,6 +41,9 @@ std::int64_t skip_shares(const Problem& problem);
 // A forward or a backward call. `stream` is a cudaStream_t.
 void attend(const Problem& problem, std::byte* workspace, void* stream);
 
+// After a backward call with a state space, whose shares must be dense within a head.
+void finish_state_space(const Problem& problem, const StateSpaceTotals& totals, void* stream);
+
 // One token, in place on `problem.final`.
 void step(const Problem& problem, void* stream);
 

@@ -35,7 +35,6 @@ struct Layout {
 template <class T, class Rule, class Layout>
 class Step {
   static constexpr bool kWritesTwice = Rule::kWrites == 2;
-  static constexpr bool kIsStateSpace = std::is_same_v<Rule, StateSpaceRule>;
   static constexpr int kSecondSize = kWritesTwice ? kMaxDim : 1;
 
  public:
@@ -77,20 +76,23 @@ class Step {
   }
 
  private:
+  LINATTN_DEVICE bool has_state_space() const { return !Rule::kErases && problem_.state_space; }
+
   LINATTN_DEVICE void load_token() {
     const auto read = [&](const Rows& rows, int c) {
       return load_element<T>(problem_.dtype, rows.at(batch_, head_), c);
     };
     const auto log_decay = problem_.log_decay_of<T>(batch_, head_);
     typename StateSpaceRule::Decays<T>::Gate step;
-    if constexpr (kIsStateSpace) step = StateSpaceRule::Decays<T>(problem_, batch_, head_).gate(0);
+    if (has_state_space()) step = StateSpaceRule::Decays<T>(problem_, batch_, head_).gate(0);
     const int width = round_up(greater(problem_.key_dim, problem_.value_dim), kRowGroup);
     for (int c = thread_index(); c < width; c += thread_count()) {
       const int k = lesser(c, problem_.key_dim - 1);
       const T query = read(problem_.query, k);
       const T key = read(problem_.key, k);
       const T value = read(problem_.value, lesser(c, problem_.value_dim - 1));
-      const T gate = kIsStateSpace ? step.log : log_decay(0, problem_.log_decay.width > 1 ? k : 0);
+      const T gate =
+          has_state_space() ? step.log : log_decay(0, problem_.log_decay.width > 1 ? k : 0);
       shared_.query[c] = c == k ? feature(problem_.feature_map, query, T(1)) : 0;
       shared_.key[c] = c == k ? feature(problem_.feature_map, key, T(1)) : 0;
       shared_.value[c] = value;
@@ -101,7 +103,7 @@ class Step {
       shared_.decays[c] = decay_factor(gate);
     }
     __syncthreads();
-    if constexpr (kIsStateSpace) key_factor_ = step.step.size;
+    if (has_state_space()) key_factor_ = step.step.size;
     if (problem_.feature_map != FeatureMap::kL2Norm) return;
     query_factor_ = l2_factor(sum_of_squares(shared_.query));
     key_factor_ = l2_factor(sum_of_squares(shared_.key));
@@ -251,7 +253,7 @@ class Step {
     const T weight =
         problem_.normalize ? output_weight<T>(problem_, query_dot_z) : T(problem_.scale);
     T out = band_total(column) * weight;
-    if constexpr (kIsStateSpace) out = skip_and_gate(out, first + column);
+    if (has_state_space()) out = skip_and_gate(out, first + column);
     store_element(problem_.dtype, problem_.out.at(batch_, head_), first + column, out);
   }
 
@@ -308,7 +310,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 template <class T, class Layout>
 void launch_in(const Problem& problem, cudaStream_t stream) {
   const std::int64_t states = problem.batch * (problem.heads / problem.value.sharing);
-  with_rule(problem, [&]<class Rule>(Rule) {
+  with_rule(problem, [&]<class Chosen>(Chosen) {
+    using Rule = std::conditional_t<Chosen::kErases, Chosen, AdditiveRule>;  // also for Mamba-2
     constexpr std::size_t kShared = sizeof(typename Step<T, Rule, Layout>::Shared);
     launch(step_kernel<T, Rule, Layout>,
            {states * blocks_per_state(problem), kWarps * kWarp, kShared}, stream, problem);

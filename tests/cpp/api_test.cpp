@@ -99,6 +99,22 @@ TEST(Rwkv7, ContinuesByAStep) {
       c10::ValueError);
 }
 
+TEST(Ssd, ContinuesByAStep) {
+  const at::Tensor x = at::rand({2, 9, 4, 3}, at::kDouble);
+  const at::Tensor dt = at::rand({2, 9, 4}, at::kDouble);
+  const at::Tensor rate = -at::rand({4}, at::kDouble);
+  const at::Tensor b = at::rand({2, 9, 2, 5}, at::kDouble);
+  const auto first = [](const at::Tensor& t) { return t.narrow(1, 0, 8); };
+  const auto last = [](const at::Tensor& t) { return t.narrow(1, 8, 1); };
+  const SsdOptions options{.D = rate, .dt_limit = {0.2, 0.7}};
+  const at::Tensor whole = ssd(x, dt.clamp(0.2, 0.7), rate, b, b) + rate.unsqueeze(1) * x;
+  const auto [out, state] =
+      ssd_with_state(first(x), first(dt), rate, first(b), first(b), {}, options);
+  EXPECT_TRUE(out.allclose(first(whole)));
+  EXPECT_TRUE(
+      ssd_step(last(x), last(dt), rate, last(b), last(b), state, options).allclose(last(whole)));
+}
+
 TEST(Scans, TheSelectiveOneIsTheGatedOneWithOnePlane) {
   const at::Tensor x = at::rand({2, 9, 5}, at::kDouble).requires_grad_();
   const at::Tensor dt = at::rand({2, 9, 5}, at::kDouble);

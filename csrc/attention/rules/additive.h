@@ -14,8 +14,8 @@ struct AdditiveRule {
   // by a matrix, where otherwise it only decays it.
   static constexpr bool kErases = false;
 
-  // Whether its calls may have a normaliser.
-  static constexpr bool kNormalizes = true;
+  // Whether its calls have only a decay per token, and neither a feature map nor a normaliser.
+  static constexpr bool kIsBare = false;
 
   // Of a token. With two, the second is Problem::low_rank's, and the rule brings sweeps of its own
   // to each back end. One that erases with a single write also has write().
@@ -29,6 +29,8 @@ struct AdditiveRule {
   // loads what a token's gradient depends on, and store_grad() takes that gradient.
   template <class T>
   struct Decays : GateReader<T> {
+    static constexpr int kGradTokens = 16;  // whose gates a GPU's thread can hold
+
     struct Gate {
       T log = 0;
     };

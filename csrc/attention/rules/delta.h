@@ -17,7 +17,7 @@ struct DeltaRule {
   LINATTN_INLINE static bool is_chosen(const Problem& problem) { return bool(problem.beta); }
 
   static constexpr bool kErases = true;
-  static constexpr bool kNormalizes = false;
+  static constexpr bool kIsBare = false;
   static constexpr int kWrites = 1;
 
   LINATTN_INLINE static bool decays(const Problem& /*problem*/) { return true; }

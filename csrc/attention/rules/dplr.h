@@ -28,7 +28,7 @@ struct DplrRule {
   LINATTN_INLINE static bool is_chosen(const Problem& problem) { return bool(problem.low_rank); }
 
   static constexpr bool kErases = true;
-  static constexpr bool kNormalizes = false;
+  static constexpr bool kIsBare = false;
   static constexpr int kWrites = 2;
 
   LINATTN_INLINE static bool decays(const Problem& /*problem*/) { return true; }

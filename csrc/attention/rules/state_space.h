@@ -12,7 +12,7 @@ namespace linattn::attention {
 struct StateSpaceRule : AdditiveRule {
   LINATTN_INLINE static bool is_chosen(const Problem& problem) { return bool(problem.state_space); }
 
-  static constexpr bool kNormalizes = false;
+  static constexpr bool kIsBare = true;
 
   LINATTN_INLINE static bool decays(const Problem& /*problem*/) { return true; }
 
@@ -28,6 +28,8 @@ struct StateSpaceRule : AdditiveRule {
   template <class T>
   class Decays {
    public:
+    static constexpr int kGradTokens = 4;
+
     struct Gate {
       T log = 0;
       TokenStep<T> step;

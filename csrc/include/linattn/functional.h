@@ -1,13 +1,15 @@
-// Linear attention's three calls, and RWKV-7's. They are those of the Python package, and go
-// through the same operators, autograd included. docs/interface.md and docs/gates.md describe the
-// arguments.
+// Linear attention's three calls, and those of RWKV-7 and Mamba-2. They are those of the Python
+// package, and go through the same operators, autograd included. docs/interface.md and
+// docs/gates.md describe the arguments.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
+#include <limits>
 #include <optional>
 #include <string>
 #include <tuple>
+#include <utility>
 
 #include "linattn/export.h"
 
@@ -67,5 +69,29 @@ LINATTN_API std::tuple<at::Tensor, at::Tensor> rwkv7_with_state(
 LINATTN_API at::Tensor rwkv7_step(const at::Tensor& r, const at::Tensor& k, const at::Tensor& v,
                                   const at::Tensor& w, const at::Tensor& a, const at::Tensor& b,
                                   const at::Tensor& state, const Rwkv7Options& options = {});
+
+struct SsdOptions {
+  at::Tensor D = {};
+  at::Tensor z = {};
+  at::Tensor dt_bias = {};
+  bool dt_softplus = false;
+  std::pair<double, double> dt_limit = {0, std::numeric_limits<double>::infinity()};
+  at::Tensor key_padding_mask = {};
+  at::Tensor cu_seqlens = {};  // not for the step
+  at::Tensor slots = {};       // only for the step
+};
+
+// x, z and the output are [batch, T, H, V], and B and C are [batch, T, groups, K], all in one
+// dtype. dt is [batch, T, H], A and dt_bias are [H], and D is [H] or [H, V]. A state is [N, H, V,
+// K].
+LINATTN_API at::Tensor ssd(const at::Tensor& x, const at::Tensor& dt, const at::Tensor& A,
+                           const at::Tensor& B, const at::Tensor& C,
+                           const SsdOptions& options = {});
+LINATTN_API std::tuple<at::Tensor, at::Tensor> ssd_with_state(
+    const at::Tensor& x, const at::Tensor& dt, const at::Tensor& A, const at::Tensor& B,
+    const at::Tensor& C, const at::Tensor& state = {}, const SsdOptions& options = {});
+LINATTN_API at::Tensor ssd_step(const at::Tensor& x, const at::Tensor& dt, const at::Tensor& A,
+                                const at::Tensor& B, const at::Tensor& C, const at::Tensor& state,
+                                const SsdOptions& options = {});
 
 }  // namespace linattn

@@ -1,5 +1,7 @@
 #include "ops/attention/adapter.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -39,6 +41,9 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   problem.log_decay = views.gates(call.log_decay);
   problem.beta = views.gates(call.beta);
   problem.low_rank = {views.tokens(call.low_rank_a), views.tokens(call.low_rank_b)};
+  const StateSpaceTensors& space = call.state_space;
+  problem.state_space = {views.gates(space.dt), views.gates(space.rate), views.gates(space.bias),
+                         call.step_size,        views.gates(space.skip), views.tokens(space.gate)};
   problem.denominators = views.result(call.denominators);
 }
 
@@ -82,6 +87,43 @@ void view_backward(const Backend& backend, const AttentionCall& call, Views& vie
   grad.beta = views.gate_gradient(call.grad_beta, batch, length);
 }
 
+// What the kernels store for the gradients of Mamba-2's dt, A, bias and D.
+class StateSpaceShares {
+ public:
+  StateSpaceShares(const Backend& backend, const AttentionCall& call, const Views& views,
+                   Problem& problem)
+      : totals_(call.grad_state_space),
+        dt_(empty_in_state_dtype(call.query,
+                                 {problem.batch, problem.heads, problem.key_length, 1})),
+        rate_(empty_like_given(dt_)) {
+    if (totals_.skip.defined()) {
+      skip_ =
+          at::zeros({problem.batch, problem.heads, backend.skip_shares(problem), problem.value_dim},
+                    dt_.options());
+    }
+    problem.grad.state_space = {views.result(dt_), views.result(rate_), views.result(skip_),
+                                views.result(totals_.gate)};
+  }
+
+  void sum(const Backend& backend, const Views& views, const Problem& problem) const {
+    if (backend.finish_state_space) {
+      return backend.finish_state_space(
+          problem, {views.gate_result(totals_.dt), views.gate_result(totals_.rate),
+                    views.gate_result(totals_.bias), views.gate_result(totals_.skip)});
+    }
+    totals_.dt.copy_(dt_.squeeze(3));
+    totals_.rate.copy_(rate_.sum({0, 2, 3}));
+    if (totals_.bias.defined()) totals_.bias.copy_(dt_.sum({0, 2, 3}));
+    if (!skip_.defined()) return;
+    totals_.skip.copy_(totals_.skip.dim() == 1 ? skip_.sum({0, 2, 3})
+                                               : skip_.sum(at::IntArrayRef{0, 2}, true));
+  }
+
+ private:
+  const StateSpaceTensors& totals_;
+  at::Tensor dt_, rate_, skip_;
+};
+
 // A back end with a workspace keeps its scratch there.
 std::byte* lend_memory(const Backend& backend, Views& views, Problem& problem) {
   if (backend.workspace_bytes != nullptr) return views.workspace(backend.workspace_bytes(problem));
@@ -113,8 +155,11 @@ void run_on(const Backend& backend, const Call& any_call) {
     } else {
       view_forward(call, views, problem);
     }
+    std::optional<StateSpaceShares> shares;
+    if (problem.backward && problem.state_space) shares.emplace(backend, call, views, problem);
     std::byte* workspace = lend_memory(backend, views, problem);
     backend.attend(problem, workspace);
+    if (shares) shares->sum(backend, views, problem);
   }
   views.finish();
 }

@@ -3,12 +3,12 @@
 
 #include <functional>
 
-#include "attention/problem.h"
+#include "attention/plan.h"
 #include "ops/call.h"
 
 namespace linattn::ops::attention {
 
-using linattn::attention::Problem;
+using linattn::attention::Problem, linattn::attention::StateSpaceTotals;
 
 struct Backend {
   std::function<void(const Problem& problem, std::byte* workspace)> attend;
@@ -18,6 +18,10 @@ struct Backend {
   int row_alignment = 1;  // in bytes, of the tokens
   // Over how many output heads attend() sums the query's and the key's gradient. Null means 1.
   int (*summed_heads)(const Problem& problem) = nullptr;
+  std::int64_t (*skip_shares)(const Problem& problem) = linattn::attention::span_shares;
+  // Sums a state space's shares after attend(). If this is null, torch does.
+  std::function<void(const Problem& problem, const StateSpaceTotals& totals)> finish_state_space =
+      {};
 };
 
 void run_on(const Backend& backend, const Call& call);

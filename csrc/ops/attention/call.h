@@ -30,6 +30,12 @@ struct Checked {
 // The heads that kernels run on: the output's, or without any query only the state's.
 int count_kernel_heads(const at::Tensor& query, const at::Tensor& value);
 
+// Mamba-2's operands, or their gradients; see attention/state_space.h. dt is [B, H, T], rate and
+// bias are [H], and skip is [H] or [1, H, 1, V].
+struct StateSpaceTensors {
+  at::Tensor dt, rate, bias, skip, gate;
+};
+
 // Tensors that the call does not have are undefined.
 // A table with other names or layouts derives from it, and sets these members to views.
 struct AttentionCall : Call {
@@ -41,6 +47,8 @@ struct AttentionCall : Call {
   std::optional<double> scale;
   at::Tensor key_padding_mask, cu_seqlens, log_decay, beta, slots;
   at::Tensor low_rank_a, low_rank_b;
+  StateSpaceTensors state_space;
+  StepSize step_size;
 
   at::Tensor out, final_kv, final_z;
   at::Tensor saved;  // what kForward leaves for kBackward
@@ -49,6 +57,7 @@ struct AttentionCall : Call {
   bool wants_decay_grad = false;
   at::Tensor grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
   at::Tensor grad_low_rank_a, grad_low_rank_b;
+  StateSpaceTensors grad_state_space;
 
   // For an operator that runs this one as a part of itself; see Problem.
   at::Tensor denominators, blends;

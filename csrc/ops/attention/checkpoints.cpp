@@ -24,6 +24,9 @@ linattn::attention::Problem options_of(const AttentionCall& call) {
   problem.value_dim = width_of(call.value);
   problem.log_decay.width = width_of(call.log_decay);
   problem.beta.width = width_of(call.beta);
+  problem.state_space.dt.width = width_of(call.state_space.dt);
+  static std::byte never_read;
+  if (call.state_space.gate.defined()) problem.state_space.gate.data = &never_read;
   return problem;
 }
 

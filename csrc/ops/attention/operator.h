@@ -8,6 +8,7 @@ namespace linattn::ops::attention {
 
 Operator& get_operator();
 Operator& rwkv7_operator();
+Operator& ssd_operator();
 
 void run(Call& call, const Cpu& device);
 void run(Call& call, const Cuda& device);

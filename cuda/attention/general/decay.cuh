@@ -23,10 +23,10 @@ class GeneralDecay {
       : job_(job),
         log_decay_(job.problem.template log_decay_of<T>(job.task.batch, job.task.head)) {}
 
-  LINATTN_DEVICE explicit operator bool() const { return bool(job_.problem.log_decay); }
-  LINATTN_DEVICE bool per_token() const { return job_.problem.log_decay && !per_channel(); }
+  LINATTN_DEVICE explicit operator bool() const { return job_.is_bare || job_.problem.log_decay; }
+  LINATTN_DEVICE bool per_token() const { return *this && !per_channel(); }
   LINATTN_DEVICE bool per_channel() const {
-    return job_.token_rows > 1 || job_.problem.log_decay.width > 1;
+    return !job_.is_bare && (job_.token_rows > 1 || job_.problem.log_decay.width > 1);
   }
 
   // Key channels are the columns of either the selectors or the contents.

@@ -87,7 +87,8 @@ struct GeneralJob {
         role(played),
         sweep(sweep_of(work.pass)),
         operands(operands_of(role)),
-        normalizes(Rule::kNormalizes && problem.normalize),
+        is_bare(Rule::kIsBare),
+        normalizes(!Rule::kErases && !is_bare && problem.normalize),
         token_rows(Rule::kWrites),
         inner(packs_of(operands.selector)),
         outer(packs_of(operands.content)),
@@ -119,6 +120,7 @@ struct GeneralJob {
   const Role role;
   const Sweep sweep;
   const Operands operands;
+  const bool is_bare;
   const bool normalizes;
   const int token_rows;  // a token has a row of the panels for each of its writes
   const int inner;       // packs in a row of readers or selectors

@@ -156,7 +156,8 @@ class GeneralLoader {
   // Treats the team's row as `input`, and returns its l2_factor or 1.
   LINATTN_DEVICE T prepare(RowTeam team, Input input, bool is_zero, Panel<T> panel) const {
     const int packs = job_.packs_of(input);
-    const FeatureMap map = has_features(input) ? job_.problem.feature_map : FeatureMap::kIdentity;
+    const FeatureMap map =
+        has_features(input) && !job_.is_bare ? job_.problem.feature_map : FeatureMap::kIdentity;
     const T factor = map == FeatureMap::kL2Norm ? l2_factor(team.dot(panel, panel, packs)) : 1;
     const auto apply = [&](FeatureMap known) {
       team.update(panel, packs, [&](Pack<T> x, int /*p*/) {

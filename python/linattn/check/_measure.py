@@ -156,7 +156,7 @@ def _measure_steps(
         seconds = _clock(device) - start
 
     dtype = actual.out.dtype
-    state_bound = BOUNDS[dtype if operator.step_rounds else state_parts(state)[0].dtype]
+    state_bound = BOUNDS[state_parts(state)[0].dtype]
     errors = [
         Error("out", _error(torch.cat(outs, 1), expected_out), BOUNDS[dtype]),
         Error("state", _state_error(operator, state, expected_state), state_bound),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, silu, softplus
+from torch.nn.functional import normalize
 
 import linattn
 from linattn import models, reference
@@ -70,7 +70,6 @@ class Operator(NamedTuple):
     step: Callable[..., Tensor] | None  # None if there is no state
     reference: Call
     decay: str | None = None  # the input whose gradient has a decay's bound
-    step_rounds: bool = False  # whether a step rounds what it writes to the tokens' dtype
     state_tensors: Callable[[Any], list[Tensor]] = _floating_parts  # by which states compare
 
 
@@ -251,18 +250,11 @@ def rwkv7(draw: Draw) -> Operator:
 
 def ssd(draw: Draw) -> Operator:
     """Mamba-2's sizes: a state of 128 for each number of a head, and one group."""
-
-    def plain(state: Any, tokens: Tensors, weights: Tensors) -> tuple[Tensor, Tensor]:
-        (x, dt, B, C, z), (A, D) = tokens.values(), weights.values()
-        dt, state = softplus(dt), None if state is None else state.mT
-        y, state = _gated_reference(state, {"q": C, "k": B, "v": x * dt[..., None], "g": dt * A}, 1)
-        return (y + D[:, None] * x) * silu(z), state.mT
-
     tokens = {"x": draw.tokens(), "dt": draw.tokens(draw.heads)}
     tokens |= {"B": draw.tokens(1, 128), "C": draw.tokens(1, 128), "z": draw.tokens()}
     weights = {"A": -0.02 * draw.uniform(draw.heads), "D": draw.uniform(draw.heads)}
     call, step = _mamba_call(models.ssd), _mamba_step(models.ssd_step)
-    return Operator(tokens, weights, call, step, plain, decay="A", step_rounds=True)
+    return Operator(tokens, weights, call, step, _mamba_call(reference.ssd), decay="A")
 
 
 def selective_scan(draw: Draw) -> Operator:

@@ -1,5 +1,5 @@
 """Causal linear attention without a normaliser, on ``[B, T, heads, ...]`` tensors of any floating
-dtypes. All named recurrences but RWKV-7 and the diagonal scans come down to it."""
+dtypes. All named recurrences but RWKV-7, Mamba-2 and the diagonal scans come down to it."""
 
 from typing import Any
 

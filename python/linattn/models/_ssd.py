@@ -1,7 +1,7 @@
-"""Mamba-2's scan. It is linear attention with query C, key B, value dt·x and log decay dt·A, whose
-state is the transpose of h."""
+"""Mamba-2's scan. The operator does the work, once the arguments are in the forms that it takes."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +9,12 @@ from torch.nn.functional import silu
 
 from linattn._core.checks import check_floating, check_layout, check_operand, check_state
 from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype, without_autocast
-from linattn._core.in_place import may_reuse_temporaries
-from linattn._core.kinds import dt_limits
-from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed, zeroed_in_backward
-from linattn._core.torch_private import transforms_are_active
-from linattn.models._attend import attend, attend_step, gate_softplus
+from linattn._core.kinds import check_tensors, dt_limits, with_kind_errors
+from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
+
+_ssd = with_kind_errors(torch.ops.linattn.ssd.default)
+_ssd_with_state = with_kind_errors(torch.ops.linattn.ssd_with_state.default)
+_ssd_step = with_kind_errors(torch.ops.linattn.ssd_step.default)
 
 
 def ssd(
@@ -59,25 +60,26 @@ def ssd(
     _check(x, dt, A, B, C, D, z, dt_bias, is_step=False)
     if initial_states is not None:
         check_state("initial_states", initial_states)
-    ignored = ignored_tokens(x, key_padding_mask, cu_seqlens)
-    if ignored is not None:  # 0·NaN would reach the gradients of A, D and dt_bias
-        x, dt = zeroed(x, ignored), zeroed(dt, ignored)
-        z = None if z is None else zeroed(z.expand(x.shape), ignored)
-    q, k, v, g = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
-    with without_autocast(x):
-        y, state = attend(
-            q,
-            k,
-            v,
-            g,
-            None if initial_states is None else initial_states.mT,
-            return_final_states,
-            scale=1.0,
-            key_padding_mask=key_padding_mask,
-            cu_seqlens=cu_seqlens,
-        )
-    y = zeroed_in_backward(_skip_and_gate(y, x, D, z, v), ignored)
-    return y if state is None else (y, state.mT)
+    skips_after = _varies_by_token(D)
+    (*writers, C), weights = _operands(x, dt, A, B, C, D, z, dt_bias, skips_after)
+    options = (*weights, bool(dt_softplus), *dt_limits(dt_limit), key_padding_mask, cu_seqlens)
+    start = None if initial_states is None else cast(initial_states, state_dtype(C.dtype))
+
+    def read(C: Tensor) -> tuple[Tensor, Any]:
+        with without_autocast(x):
+            if start is None and not return_final_states:
+                return _ssd(*writers, C, *options), None
+            return _ssd_with_state(*writers, C, start, *options)
+
+    if 0 < x.size(2) < C.size(2) and C.size(2) % x.size(2) == 0:  # several read each head's state
+        outs, states = zip(*map(read, C.unflatten(2, (x.size(2), -1)).unbind(3)), strict=True)
+        y, state = torch.stack(outs, 3).flatten(2, 3), states[0]
+    else:
+        y, state = read(C)
+    if skips_after:
+        y = _skip_and_gate(y, x, D, z, ignored_tokens(x, key_padding_mask, cu_seqlens))
+    y = cast(y, _result_dtype(x, D, z))
+    return (y, state) if return_final_states else y
 
 
 def ssd_step(
@@ -99,20 +101,21 @@ def ssd_step(
     """:func:`ssd` for T = 1. It updates ``state``, ``[N, H, V, K]``, in place."""
     _check(x, dt, A, B, C, D, z, dt_bias, is_step=True)
     check_state("state", state)
-    q, k, v, g = _operands(x, dt, A, B, C, dt_bias, dt_softplus, dt_limit)
+    skips_after = _varies_by_token(D)
+    operands, weights = _operands(x, dt, A, B, C, D, z, dt_bias, skips_after)
+    options = (*weights, bool(dt_softplus), *dt_limits(dt_limit), key_padding_mask, slots)
     with without_autocast(x):
-        y = attend_step(
-            q,
-            k,
-            v,
-            g,
-            state.mT,
-            scale=1.0,
-            key_padding_mask=key_padding_mask,
-            slots=slots,
-            masked_queries_read=True,
-        )
-    return zeroed(_skip_and_gate(y, x, D, z, v), skipped_tokens(key_padding_mask, slots))
+        y = _ssd_step(*operands, state, *options)
+    if skips_after:
+        y = _skip_and_gate(y, x, D, z, skipped_tokens(key_padding_mask, slots))
+    return cast(y, _result_dtype(x, D, z))
+
+
+def _result_dtype(x: Tensor, D: Tensor | None, z: Tensor | None) -> torch.dtype:
+    dtype = autocast_dtype(x)
+    if D is not None and x.dtype != dtype:
+        dtype = torch.promote_types(dtype, x.dtype)
+    return dtype if z is None or z.dtype == dtype else torch.promote_types(dtype, z.dtype)
 
 
 def _operands(
@@ -121,48 +124,49 @@ def _operands(
     A: Tensor,
     B: Tensor,
     C: Tensor,
-    dt_bias: Tensor | None,
-    dt_softplus: bool,
-    dt_limit: tuple[float, float],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Query, key, value and log decay, for a call with autocast off."""
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | float | None,
+    skips_after: bool,
+) -> tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]:
+    """x, dt, A, B and C as the operator takes them, and then D, z and dt_bias."""
     dtype = common_dtype(x, B, C)
-    if dtype == torch.float16:  # too little range for dt·x, and for y before z scales it
-        dtype = torch.float32
-    dt = cast(dt, state_dtype(dtype))
-    if dt_bias is not None:
-        dt = dt + dt_bias
-    if dt_softplus:
-        dt = gate_softplus(dt)
-    low, high = dt_limits(dt_limit)
-    if not dt_softplus or low > 0 or high is not None:
-        dt = dt.clamp(low, high)
-    return cast(C, dtype), cast(B, dtype), cast(x * dt.unsqueeze(3), dtype), dt * A
+    if dtype == torch.float16:  # which has too little range for wider inputs, or for y before z
+        tokens = (x, B, C) if z is None else (x, B, C, z)
+        if skips_after or any(y.dtype != dtype for y in tokens):
+            dtype = torch.float32
+    if skips_after:
+        D = z = None
+    heads = x.shape[2:3]
+    if not (dt_bias is None or (isinstance(dt_bias, Tensor) and dt_bias.shape == heads)):
+        dt, dt_bias = cast(dt, state_dtype(dtype)) + dt_bias, None
+    if D is not None and D.shape != heads:
+        D = D.to(x.device).expand(heads) if D.dim() < 2 else D.flatten(0, -2).expand(x.shape[2:])
+    if z is not None:
+        z = cast(z if z.shape == x.shape else z.to(x.device).expand(x.shape), dtype)
+    x, B, C = cast(x, dtype), cast(B, dtype), cast(C, dtype)
+    operands = (x, _beside(dt, dtype), _beside(A, dtype), B, C)
+    return operands, (_beside(D, dtype), z, _beside(dt_bias, dtype))
+
+
+def _beside(x: Any, dtype: torch.dtype) -> Any:
+    """A gate, a weight or None, in a dtype that the operator takes beside tokens of ``dtype``."""
+    return x if x is None or x.dtype == dtype else cast(x, state_dtype(dtype))
+
+
+def _varies_by_token(D: Tensor | None) -> bool:
+    """The operator takes no such D, which then follows it, and so does z."""
+    return D is not None and D.dim() > 2 and any(size != 1 for size in D.shape[:-2])
 
 
 def _skip_and_gate(
-    y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None, value: Tensor
+    y: Tensor, x: Tensor, D: Any, z: Tensor | None, ignored: Tensor | None
 ) -> Tensor:
-    """``(y + D·x)·silu(z)``. Without gradients it may overwrite y and the operator's ``value``."""
-    dtype = autocast_dtype(x)
-    is_eager = not (torch.compiler.is_compiling() or transforms_are_active())
-    reuses_memory = may_reuse_temporaries()
-    if D is not None:
-        # With one group, y has its heads first. The sum takes x's order, which saves the layer a
-        # copy of it.
-        D = cast(D.unsqueeze(1) if D.dim() == 1 else D, y.dtype)
-        if reuses_memory and x.dtype in (y.dtype, torch.float16):
-            y = torch.addcmul(y, x, D, out=value)
-        elif is_eager and x.dtype == y.dtype != torch.bfloat16:  # which would round D·x
-            y = (x * D).add_(y)
-        else:
-            y = y.addcmul(x, D)
-        dtype = dtype if dtype == x.dtype else torch.promote_types(dtype, x.dtype)
+    """``(y + D·x)·silu(z)``."""
+    y = y + D * zeroed(x, ignored).to(state_dtype(y.dtype))
     if z is not None:
-        gate = silu(cast(z, torch.promote_types(y.dtype, z.dtype)))
-        y = y.mul_(gate) if reuses_memory and gate.dtype == y.dtype else y * gate
-        dtype = torch.promote_types(dtype, z.dtype)
-    return cast(y, dtype)
+        y = y * silu(zeroed(z.to(y).expand(x.shape), ignored))
+    return zeroed(y, ignored)
 
 
 def _check(
@@ -179,16 +183,13 @@ def _check(
 ) -> None:
     check_layout(x=x, B=B, C=C)
     check_floating(x=x, B=B, C=C)
-    check_operand("dt", dt, x, is_step=is_step)
-    check_operand("A", A, x, is_step=is_step)
+    check_tensors(dt=dt, A=A)
     shape = tuple(x.shape)
     if dt.shape != shape[:3] or A.shape != shape[2:3]:
         raise ValueError(
             f"linattn: dt and A must have shapes {list(shape[:3])} and {[shape[2]]}, "
             f"got {list(dt.shape)} and {list(A.shape)}"
         )
-    if is_step and C.size(2) > shape[2]:
-        raise ValueError(f"linattn: C's groups must divide x's {shape[2]} heads, got {C.size(2)}")
     if dt_bias is not None and not isinstance(dt_bias, (int, float)):
         check_operand("dt_bias", dt_bias, x, is_step=is_step)
         _check_broadcasts("dt_bias", dt_bias, shape[:3])

@@ -14,7 +14,7 @@ from linattn._core.torch_private import functionalizing_mode
 from linattn.onnx._attention import attention
 from linattn.onnx._checks import defer_refusal, nan_if_refused
 from linattn.onnx._conv import convolution
-from linattn.onnx._scans import gated_scan, selective_scan
+from linattn.onnx._scans import gated_scan, selective_scan, ssd
 from linattn.onnx._values import Value, float32, refuse
 
 _TRANSLATIONS: dict[str, Callable[..., tuple[Value, ...]]] = {
@@ -22,6 +22,7 @@ _TRANSLATIONS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "causal_conv1d": convolution,
     "gated_scan": gated_scan,
     "selective_scan": selective_scan,
+    "ssd": ssd,
 }
 _REASONS = {
     "rwkv7": "its LinearAttention reads and erases along the key alone",

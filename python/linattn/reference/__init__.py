@@ -9,6 +9,7 @@ from linattn.reference._convolution import causal_conv1d, causal_conv1d_with_sta
 from linattn.reference._norm import gated_rms_norm
 from linattn.reference._rwkv7 import rwkv7
 from linattn.reference._scans import gated_scan, rwkv4, selective_scan
+from linattn.reference._ssd import ssd
 from linattn.reference._window import windowed_attention, windowed_attention_with_state
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "rwkv4",
     "rwkv7",
     "selective_scan",
+    "ssd",
     "windowed_attention",
     "windowed_attention_with_state",
 ]

@@ -29,6 +29,7 @@ def refusals(op, given):
         "_padding_from_additive": [of_the_additive_mask],
         "conv1d": [of_x, of_the_convolution],
         "rwkv7": [of_r_and_v, of_rwkv7],
+        "ssd": [of_x_and_b, of_ssd],
         "_scan|rwkv4": [of_the_ranks, of_a_scan],
         "windowed": [of_the_tokens, of_the_window],
         "": [of_the_tokens, of_the_rest],
@@ -220,9 +221,17 @@ def of_the_convolution(given):
 
 
 def of_r_and_v(given):
-    if given["r"].dtype not in DTYPES:
-        yield TypeError, "r must be float32, bfloat16, float16 or float64"
-    for name in ("r", "v"):
+    return of_heads_and_widths(given, "rv")
+
+
+def of_x_and_b(given):
+    return of_heads_and_widths(given, "xBC")
+
+
+def of_heads_and_widths(given, names):
+    if given[names[0]].dtype not in DTYPES:
+        yield TypeError, f"{names[0]} must be float32, bfloat16, float16 or float64"
+    for name in names:
         x = given[name]
         if x.dim() != 4:
             yield ValueError, f"{name} must have 4 dimensions"
@@ -246,6 +255,32 @@ def of_rwkv7(given):
         "w": ([r.dtype, wide], [r.shape]),
         "key_padding_mask": ([torch.bool], [(batch, length)]),
     }
+    yield from of_dtypes_and_shapes(given, allowed)
+
+
+def of_ssd(given):
+    x, key_dim = given["x"], given["B"].size(3)
+    batch, length, heads, value_dim = x.shape
+    if "slots" in given and length != 1:
+        yield ValueError, "ssd_step takes one token"
+    if given["dt"].shape != x.shape[:3] or given["A"].shape != (heads,):
+        yield ValueError, "dt and A must have shapes"
+    rows = yield from of_the_rows(given, given.get("state"), batch, length)
+    wide = torch.promote_types(x.dtype, F32)
+    allowed = {
+        **dict.fromkeys(["z", "grad_out"], ([x.dtype], [x.shape])),
+        **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, value_dim, key_dim)])),
+        **{name: ([x.dtype, wide], [given[name].shape]) for name in ("dt", "A")},
+        "saved": ([wide], [(rows, heads, 0)]),
+        "dt_bias": ([x.dtype, wide], [(heads,)]),
+        "D": ([x.dtype, wide], [(heads,), (heads, value_dim)]),
+        "key_padding_mask": ([torch.bool], [(batch, length)]),
+    }
+    for name in "BC":
+        groups = given[name].size(2)
+        allowed[name] = ([x.dtype], [(batch, length, groups, key_dim)])
+        if heads % groups:
+            yield ValueError, f"{name}'s groups must divide x's"
     yield from of_dtypes_and_shapes(given, allowed)
 
 

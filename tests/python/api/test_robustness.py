@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from contract import gates, random_state, tokens
-from descriptions import CONV, RWKV7
+from descriptions import CONV, RWKV7, SSD
 from descriptions.arguments import tensors
 from descriptions.scans import SCANS
 from descriptions.window import used_state
@@ -67,6 +67,10 @@ def well_formed(op, rule):
     if "rwkv7" in op.__name__:
         values |= RWKV7.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
         values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}
+    if "ssd" in op.__name__:
+        values |= SSD.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
+        values |= {"grad_state": values["state"].clone(), "grad_out": values["x"].clone()}
+        values["saved"] = torch.zeros(rows, 2, 0)
     if "windowed" in op.__name__:
         state = used_state(inputs, [9, 2][:rows], window=3, sinks=1)
         parts = {"kv": state.kv, "z": state.z, "state_key": state.key, "state_value": state.value}

@@ -151,7 +151,7 @@ def test_selective_state_update(form, softplus, dtype, state_dtype, slots):
 
 
 @pytest.mark.parametrize(
-    ("form", "operator"), [("mamba", "selective_scan_step"), ("mamba2", "decode_step")]
+    ("form", "operator"), [("mamba", "selective_scan_step"), ("mamba2", "ssd_step")]
 )
 def test_a_float32_state_takes_the_step_kernel(form, operator):
     given = step_inputs(form, BF16)

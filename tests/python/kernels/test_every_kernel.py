@@ -46,6 +46,7 @@ CASES = [
     *cases("attention_with_channel_decay", (F32, 20), (F64, 5), length=SPLIT),
     *cases("linear_attention", (F32, 200), (F16, 264), length=30),
     *cases("kda rwkv7", (F32, 24), (F32, 200), (F64, 5), length=30),
+    *cases("ssd", (F32, 24), (F32, 200), (F64, 5), length=SPLIT),
     # non-causal: fused, gated and general
     Case(operators.non_causal_attention, BF16, 64, length=70, batch=1),
     Case(operators.non_causal_attention, BF16, 153, length=70, batch=1),

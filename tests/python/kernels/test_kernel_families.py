@@ -13,7 +13,7 @@ from contract import (
     short,
     tokens,
 )
-from descriptions import CONV, RWKV7, window
+from descriptions import CONV, RWKV7, SSD, window
 from descriptions.attention import check, check_decode
 from descriptions.scans import every_scan
 
@@ -85,6 +85,13 @@ def test_rwkv7(device, dtype, size):
     inputs = RWKV7.draw(device, (1, 100), dtype, rows=2, heads=1, key_dim=size)
     RWKV7.check(inputs | {"cu_seqlens": torch.tensor([0, 9, 90], device=device)})
     RWKV7.check_steps(RWKV7.pick(RWKV7.cut(inputs, slice(1)), [0]))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(F32, 20), (BF16, 64), (F16, 72)], ids=short)
+def test_ssd(device, dtype, size):
+    inputs = SSD.draw(device, (1, 100), dtype, rows=2, key_dim=size, value_dim=size)
+    SSD.check(inputs | {"cu_seqlens": torch.tensor([0, 9, 90], device=device)})
+    SSD.check_steps(SSD.pick(SSD.cut(inputs, slice(1)), [0]))
 
 
 @every_scan

@@ -13,7 +13,6 @@ from linattn.check._measure import Case, measure
 
 
 def decay_per_token(draw):
-    """Mamba-2's rule."""
     return operators.attention(draw, draw.decays(1), feature_map="identity", normalize=False)
 
 
@@ -28,6 +27,7 @@ CASES = [
         (operators.gated_delta_rule, F16, 32),
         (operators.kda, BF16, 128),
         (operators.rwkv7, BF16, 64),
+        (operators.ssd, BF16, 64),
     ]
 ]
 

@@ -95,6 +95,7 @@ def head_sizes(pairs, **others):
     {"dtype": [F32, BF16], "shape": (2, 20), "layout": inside_nans(1, 3)},
     attention=head_sizes(ODD_HEADS, shape=(2, 37), layout=in_odd_rows, dtype=DTYPES),
     rwkv7=head_sizes(ODD_RWKV7_HEADS, shape=(1, 35), layout=inside_nans(1, 2), dtype=[F32, F16]),
+    ssd=head_sizes(ODD_HEADS, shape=(1, 35), layout=inside_nans(1, 2), skip_per_channel=True),
     conv=grid(shape=(2, 60), layout=[inside_nans(1, 3), inside_nans(4, 0)]),
     scans=grid(channels=32, planes=16, groups=2),
 )
@@ -171,6 +172,7 @@ def test_offsets_beyond_32_bits(device, op, draw, stride, spacing):
     {"shape": (65_538, 2), "rows": 0, "form": "empty"},
     attention=grid(heads=1, key_dim=4),
     rwkv7=grid(heads=1, key_dim=4),
+    ssd=grid(heads=1, key_dim=4, value_dim=4),
     scans=grid(channels=2, planes=1, rows=None, form="given"),
     window=grid(heads=1, key_dim=4),
 )

@@ -80,10 +80,8 @@ DELTAS = {
     | {"index_topk": 128, "index_head_dim": 8, "index_n_heads": 8, "index_kpool": 2},
 }
 CONFIGS = MAMBAS | DELTAS | MAMBA1S | OWN_STATES
-SCANS = dict.fromkeys(MAMBA1S, "selective_scan") | {
-    "rwkv": "rwkv4",
-    "recurrent_gemma": "gated_scan",
-}
+SCANS = dict.fromkeys(MAMBAS, "ssd") | dict.fromkeys(MAMBA1S, "selective_scan")
+SCANS |= {"rwkv": "rwkv4", "recurrent_gemma": "gated_scan"}
 READ_PADDING = ("rwkv", "recurrent_gemma")  # untouched, their recurrent layers have no mask
 VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
 VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 16}

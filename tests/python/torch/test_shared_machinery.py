@@ -186,6 +186,7 @@ def test_vmap_and_grad_change_no_bit(device, op, draw):
 @every_operator(
     {"shape": (2, 1), "form": "given"},
     attention=grid(shape=(1, 1), form=["empty", "given"]),
+    ssd=grid(absent=("D", "z")),  # with which a float32 x or z makes y float32
     conv=grid(channels=4, taps=3, activation=None),
     scans=grid(channels=4),
 )

@@ -5,6 +5,7 @@ from descriptions.attention import ATTENTION
 from descriptions.conv import CONV
 from descriptions.rwkv7 import RWKV7
 from descriptions.scans import GATED_SCAN, RWKV4, SELECTIVE_SCAN
+from descriptions.ssd import SSD
 from descriptions.window import WINDOW
 
-OPERATORS = [ATTENTION, RWKV7, CONV, SELECTIVE_SCAN, GATED_SCAN, RWKV4, WINDOW]
+OPERATORS = [ATTENTION, RWKV7, SSD, CONV, SELECTIVE_SCAN, GATED_SCAN, RWKV4, WINDOW]

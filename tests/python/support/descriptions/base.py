@@ -237,3 +237,12 @@ class NamedModel(Operator):
         return {
             name: x.to(device, dtype if name in narrow else widened) for name, x in drawn.items()
         }
+
+
+class MambaModel(NamedModel):
+    """One that takes `initial_states` and `return_final_states`, as Mamba's functions do."""
+
+    def call(self, inputs, library=None):
+        state = {"initial_states": inputs.get("state"), "return_final_states": "state" in inputs}
+        result = getattr(library or self.library, self.name)(**without(inputs, "state"), **state)
+        return result if "state" in inputs else (result, None)

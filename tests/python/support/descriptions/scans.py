@@ -5,7 +5,7 @@ import torch
 from contract import BOUNDS, F32, F64, FLOAT32_DECAY_GRAD
 
 from descriptions.arguments import without
-from descriptions.base import NamedModel
+from descriptions.base import MambaModel, NamedModel
 
 
 class Scan(NamedModel):
@@ -41,7 +41,7 @@ class Scan(NamedModel):
         return max(super().bound(name, result, dtype), FLOAT32_DECAY_GRAD[1] * is_constant_decay)
 
 
-class SelectiveScan(Scan):
+class SelectiveScan(MambaModel, Scan):
     name = "selective_scan"
     tokens = ("x", "dt", "B", "C", "z")
     lowered = ("x",)
@@ -59,11 +59,6 @@ class SelectiveScan(Scan):
             "dt_bias": torch.randn(channels) - 1,
             "state": torch.randn(rows, channels, planes),
         }
-
-    def call(self, inputs, library=None):
-        state = {"initial_states": inputs.get("state"), "return_final_states": "state" in inputs}
-        result = (library or self.library).selective_scan(**without(inputs, "state"), **state)
-        return result if "state" in inputs else (result, None)
 
 
 class GatedScan(Scan):
