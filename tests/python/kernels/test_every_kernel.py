@@ -25,6 +25,13 @@ def cases(names, *dtypes_and_sizes, length=100):
     ]
 
 
+def decay_on_shared_keys(draw):
+    bare = {"feature_map": "identity", "normalize": False}
+    operator = operators.attention(draw, draw.decays(draw.heads), **bare)
+    shared = {name: draw.tokens(1, draw.size) for name in ("query", "key")}
+    return operator._replace(tokens=operator.tokens | shared)
+
+
 # The gated sweeps have an instance for each dtype and for 64, 128 and 256 channels.
 GATED_WIDTHS = [(BF16, 64), (BF16, 128), (BF16, 256), (F16, 24), (F16, 72), (F16, 200)]
 TENSOR_CORE_WIDTHS = [(BF16, 48), (BF16, 128), (F16, 64), (F16, 72)]
@@ -36,6 +43,12 @@ CASES = [
     # gated, on raw operands
     *cases("retention gated_delta_rule", *GATED_WIDTHS),
     *cases("ssd", (BF16, 64), (F16, 64)),
+    # With this many rows, an H100's blocks sum the gradients of the two heads that share a key.
+    *(
+        Case(operator, dtype, size, length=2, heads=2, batch=264)
+        for operator in (decay_on_shared_keys, operators.gated_delta_rule)
+        for dtype, size in [(BF16, 8), (BF16, 72), (F16, 8), (F16, 72)]
+    ),
     # gated, on computed operands. A normalised forward pass takes the additive rule's sweep.
     *cases("gla kda rwkv7 attention_with_token_decay", *GATED_WIDTHS),
     *cases("gated_delta_rule attention_with_channel_decay", (BF16, 153), (F16, 20)),

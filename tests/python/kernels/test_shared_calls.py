@@ -48,7 +48,9 @@ EDGES = (*range(10), 15, 16, 17, 63, 64, 65, 129)
 @every_operator(
     {"dtype": [F32, BF16], "batch": 1, "lengths": EDGES, "forms": GIVEN, "floor": 1},
     attention=grid(batch=2, forms=("empty", "given"), floor=0)
-    + grid(rule=GATED, heads=1, lengths=(0, 1, 2, 15, 16, 17, 31, 32, 33, 65), floor=0),
+    # With one head, the gates of two tokens have so few gradients that they can vanish by chance.
+    + grid(rule=GATED, lengths=(0, 1, 2), floor=0)
+    + grid(rule=GATED, heads=1, lengths=(15, 16, 17, 31, 32, 33, 65), floor=0),
     rwkv7=grid(heads=1, lengths=(0, 1, 2, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65, 129), floor=0),
     conv=grid(channels=4, taps=[2, 4, 6], lengths=(*range(10), 47, 48, 49, 255, 256, 257, 513)),
     scans=grid(channels=4),
