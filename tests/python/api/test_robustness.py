@@ -68,7 +68,7 @@ def well_formed(op, rule):
         values |= RWKV7.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
         values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}
     if "ssd" in op.__name__:
-        values |= SSD.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
+        values |= SSD.draw("cpu", (1, length), rows=rows, heads=2, key_dim=8, value_dim=6)
         values |= {"grad_state": values["state"].clone(), "grad_out": values["x"].clone()}
         values["saved"] = torch.zeros(rows, 2, 0)
     if "windowed" in op.__name__:

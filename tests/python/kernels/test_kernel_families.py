@@ -89,7 +89,7 @@ def test_rwkv7(device, dtype, size):
 
 @pytest.mark.parametrize(("dtype", "size"), [(F32, 20), (BF16, 64), (F16, 72)], ids=short)
 def test_ssd(device, dtype, size):
-    inputs = SSD.draw(device, (1, 100), dtype, rows=2, key_dim=size, value_dim=size)
+    inputs = SSD.draw(device, (1, 100), dtype, rows=2, heads=2, key_dim=size, value_dim=size)
     SSD.check(inputs | {"cu_seqlens": torch.tensor([0, 9, 90], device=device)})
     SSD.check_steps(SSD.pick(SSD.cut(inputs, slice(1)), [0]))
 

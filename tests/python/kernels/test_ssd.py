@@ -26,7 +26,7 @@ def test_arguments_that_are_left_out(device, dtype, absent):
 @pytest.mark.parametrize("softplus", [False, True])
 def test_the_limits_stop_the_gradient_of_dt(device, dtype, softplus):
     inputs = SSD.draw(device, (1, 40), dtype, dt_softplus=softplus, dt_limit=(0.1, 0.6))
-    inputs["dt_bias"] = torch.tensor([-0.5, 0.25], device=device)
+    inputs["dt_bias"] = torch.tensor([-0.5, 0.25, 0, -1], device=device)
     steps = inputs["dt"] + inputs["dt_bias"]
     steps = torch.nn.functional.softplus(steps) if softplus else steps
     limited = (steps < 0.1) | (steps > 0.6)
@@ -67,9 +67,9 @@ def test_an_infinite_rate_keeps_only_the_token_itself(device, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        *[("D", shape) for shape in [(), (1,), (2, 1), (1, 8), (1, 1, 2, 8), (3, 9, 1, 1)]],
-        *[("z", shape) for shape in [(), (8,), (3, 1, 2, 1)]],
-        *[("dt_bias", shape) for shape in [(), (1,), (9, 1), (3, 9, 2)]],
+        *[("D", shape) for shape in [(), (1,), (4, 1), (1, 8), (1, 1, 4, 8), (3, 9, 1, 1)]],
+        *[("z", shape) for shape in [(), (8,), (3, 1, 4, 1)]],
+        *[("dt_bias", shape) for shape in [(), (1,), (9, 1), (3, 9, 4)]],
     ],
     ids=str,
 )
@@ -90,13 +90,13 @@ def test_d_z_and_the_bias_broadcast(device, name, shape):
 
 def test_the_bias_may_be_a_float(device):
     inputs = SSD.draw(device, (1, 9))
-    expected = SSD.call(inputs | {"dt_bias": torch.full((2,), -1.5, device=device)})
+    expected = SSD.call(inputs | {"dt_bias": torch.full((4,), -1.5, device=device)})
     assert all(map(torch.equal, SSD.call(inputs | {"dt_bias": -1.5}), expected))
 
 
 def test_more_groups_of_c_than_heads_each_read_a_head(device):
     inputs = SSD.draw(device, (1, 9), absent=("D", "z"))
-    C = torch.randn(1, 9, 6, 16, device=device)
+    C = torch.randn(1, 9, 12, 16, device=device)
     y, state = SSD.call(inputs | {"C": C})
     for i in range(3):
         expected = SSD.call(inputs | {"C": C[:, :, i::3]})

@@ -19,7 +19,7 @@ class Ssd(MambaModel):
         dtype=F32,
         *,
         rows=None,
-        heads=2,
+        heads=4,
         groups=1,
         key_dim=16,
         value_dim=8,
@@ -52,6 +52,13 @@ class Ssd(MambaModel):
     def bound(self, name, result, dtype):
         is_constant_decay = name == "dA" and dtype == F32
         return max(super().bound(name, result, dtype), FLOAT32_DECAY_GRAD[1] * is_constant_decay)
+
+    def norm(self, name, norm_of, inputs, floor):
+        """A weight's gradient sums all tokens' shares, and may be near 0 by chance. The tokens' own
+        gradient has about the usual size of such a sum."""
+        tokens = {"dA": "ddt", "ddt_bias": "ddt", "dD": "dx"}.get(name, name)
+        is_half = self.dtype(inputs).itemsize == 2
+        return max(floor, norm_of(name), norm_of(tokens) * is_half)
 
 
 SSD = Ssd()
