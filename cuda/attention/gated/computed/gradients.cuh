@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/attention/gated/computed/gradients/channels.cuh"
+#include "cuda/attention/gated/computed/gradients/feed.cuh"
 #include "cuda/attention/gated/computed/gradients/inputs.cuh"
 #include "cuda/attention/gated/computed/gradients/l2norm.cuh"
 #include "cuda/attention/gated/computed/gradients/pairs.cuh"
@@ -39,10 +40,12 @@ class SpanGradients {
     return !R::kDplr && problem_.feature_map == FeatureMap::kL2Norm;
   }
 
+  // Unit rows are not positive, so normalising them is rare, and gets only the shorter code.
   template <class Visit>
   LINATTN_DEVICE void with_l2norm(Visit visit) const {
-    with_alignment(tensors_.inputs_aligned,
-                   [&]<bool kAligned> { visit(L2Norm<R, kAligned>(tensors_, problem_.key_dim)); });
+    with_constant<!R::kQuotient>(tensors_.inputs_aligned, [&]<bool kAligned> {
+      visit(L2Norm<R, kAligned>(tensors_, problem_.key_dim));
+    });
   }
 
   LINATTN_DEVICE void run_round(int round, Feed<R>& feed) {
@@ -96,7 +99,7 @@ class SpanGradients {
     memory_.tokens = tokens;
   }
 
-  // A thread takes a token.
+  // Fills in the scalars of roles.cuh. A thread takes a token.
   LINATTN_DEVICE void find_scalars() const {
     const int token = thread_index() % R::kSpan;
     const bool has_query = memory_.is_live(kQuery, token);
@@ -119,6 +122,7 @@ class SpanGradients {
     const TokenGates gates = reader.read(pending, has_key);
     const float query_norm = is_l2norm() ? memory_.norms[kQuery][token] : 1;
     const float key_norm = is_l2norm() ? memory_.norms[kKey][token] : 1;
+    // The delta rule's r holds its key's factor already; see format.h.
     const float write = R::kDelta ? gates.weight : gates.weight * key_norm;
     const bool is_last = (memory_.live[0] | memory_.live[1]) >> token <= 1;
     memory_.token_gates[token] = gates.log_decay;

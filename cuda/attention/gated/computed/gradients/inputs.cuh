@@ -57,14 +57,15 @@ class RoundInputs {
     });
   }
 
-  // The gradients of an ignored token are zeros.
   LINATTN_DEVICE void store_grads() const {
+    if (problem_.mask.data != nullptr) clear_ignored_rows();
     for_each_row(tensors_.inputs_aligned, [&]<bool kAligned>(int row, int token) {
 #pragma unroll
       for (int n = 0; n < R::kInputs; ++n) {
         const int own = R::source(n, token);
+        const Half grad = memory_.inputs[n].vector(row, index());
         place(Tensors::kInputGrads + n, own, 2, own < memory_.tokens)
-            .template store<kAligned>(0, kept(n, own, memory_.inputs[n].vector(row, index())));
+            .template store<kAligned>(0, grad);
       }
     });
     if (!problem_.grad.log_decay) return;
@@ -72,8 +73,10 @@ class RoundInputs {
     for_each_row(tensors_.gates_aligned, [&]<bool kAligned>(int row, int token) {
       const RowPlace to = place(Tensors::kGateGrads, token, 4, token < memory_.tokens);
 #pragma unroll
-      for (int n = 0; n < 2; ++n)
-        to.store<kAligned>(128 * n, kept(kKey, token, memory_.gates.vector(row, index() + 8 * n)));
+      for (int n = 0; n < 2; ++n) {
+        const GateVector grad = memory_.gates.vector(row, index() + 8 * n);
+        to.store<kAligned>(128 * n, grad);
+      }
     });
   }
 
@@ -108,12 +111,17 @@ class RoundInputs {
       visit.template operator()<false>(first + row, first + channel_at(row));
   }
 
-  template <class Vector>
-  LINATTN_DEVICE Vector kept(int input, int token, Vector vector) const {
-    const bool is_live = memory_.is_live(input, token);
+  // An ignored token's gradients are zeros, whatever the others' are.
+  LINATTN_DEVICE void clear_ignored_rows() const {
+    for_each_row([&](int row, int token) {
 #pragma unroll
-    for (auto& pair : vector.pairs) pair = is_live ? pair : 0;
-    return vector;
+      for (int n = 0; n < R::kInputs; ++n) {
+        if (!memory_.is_live(n, R::source(n, token))) memory_.inputs[n].vector(row, index()) = {};
+      }
+      if (memory_.is_live(kKey, token)) return;
+      memory_.gates.vector(row, index()) = {};
+      memory_.gates.vector(row, index() + 8) = {};
+    });
   }
 
   // The gradient of a decay per token is the sum over the channels, and so over the rounds.
@@ -130,7 +138,7 @@ class RoundInputs {
       if (index() != 0 || token >= memory_.tokens) return;
       float& total =
           *memory_.place(tensors_, Tensors::kGateGrads, token, 0, true).template at<float>(0);
-      total = (first_channel_ == 0 ? 0 : total) + (memory_.is_live(kKey, token) ? sum : 0);
+      total = (first_channel_ == 0 ? 0 : total) + sum;
     });
   }
 

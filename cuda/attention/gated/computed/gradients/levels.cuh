@@ -6,14 +6,9 @@
 #pragma once
 
 #include "cuda/attention/gated/computed/gradients/tile_decay.cuh"
+#include "cuda/attention/gated/computed/gradients/tile_features.cuh"
 
 namespace linattn::cuda::attention::gated::gradients {
-
-// What a Split stands for in the gates' gradients. Two terms are as good as the number itself.
-template <int kTerms>
-LINATTN_DEVICE Floats as_rounded(const Floats& x) {
-  return kTerms == 1 ? value_of(Split<1>::from(x)) : x;
-}
 
 template <class R>
 class Levels {
@@ -21,9 +16,13 @@ class Levels {
   using Operand = Split<R::kValueTerms>;
 
  public:
-  // `features` are not decayed. It adds to their `grads`, and to the gates' `terms`.
-  LINATTN_DEVICE static void add(int tile, const TileDecay& decay, const ByRole& features,
-                                 ByRole& grads, Floats& terms) {
+  // Adds to the features' gradients, and to the terms of the gates'.
+  LINATTN_DEVICE static void add(int tile, const TileFeatures<R>& undecayed, ByRole& grads,
+                                 Floats& terms) {
+    ByRole features;
+#pragma unroll
+    for (int role = 0; role < R::kRoles; ++role) features[role] = undecayed.of(role);
+    const TileDecay decay(Memory<R>::get().gates.load(tile));
     add_quads(tile, decay.of_each_token(), features, grads, terms);
 #pragma unroll 1
     for (int quads = 1; quads <= 2; ++quads)

@@ -2,7 +2,8 @@
 // their features. The warps share out the tiles.
 #pragma once
 
-#include "cuda/attention/gated/computed/gradients/feed.cuh"
+#include "cuda/attention/gated/computed/gradients/memory.cuh"
+#include "cuda/attention/gated/computed/gradients/piece.cuh"
 
 namespace linattn::cuda::attention::gated::gradients {
 
@@ -38,28 +39,32 @@ class Pairs {
           const float* biases = memory.biases + i * kTile + channel_at(row_of(0));
           tile = plus(tile, times(RowValues{{biases[0], biases[2]}}));
         }
-        if (i == j) {
+        if (is_diagonal(n)) {
           if (lane() % 4 == lane() / 8) publish_quads(problem, reader, writer, i, tile);
           tile = Floats::of([&](int e) {
             return channel_at(column_of(e)) < channel_at(row_of(e)) ? tile[e] : 0;
           });
         }
-        memory.pairs[reader][writer][index(n)].store(tile);
+        memory.pairs[reader][writer][pair_index(i, j)].store(tile);
       }
     });
   }
 
  private:
-  // Calls visit(n, readers, writers) on this warp's tiles. A warp that has one tile fewer than the
-  // others repeats the last of all, which spares it a branch.
+  // Calls visit(n, readers, writers) on this warp's tiles. Those on the diagonal come first, and
+  // then the others row by row. A warp that has one too few repeats the last, which spares it a
+  // branch.
   template <class Visit>
   LINATTN_DEVICE static void for_each_own_tile(Visit visit) {
 #pragma unroll
     for (int n = 0; n < kPerWarp; ++n) {
-      const int digit = 4 * lesser(index(n), R::kPairs - 1);
-      visit(n, static_cast<int>(0x3333222110 >> digit & 3),
-            static_cast<int>(0x3210210100 >> digit & 3));
+      const int digit = 4 * clamped(index(n) - R::kTiles, 0, R::kPairs - R::kTiles - 1);
+      const bool is_own = is_diagonal(n);
+      visit(n, is_own ? warp() : 0x333221 >> digit & 3, is_own ? warp() : 0x210100 >> digit & 3);
     }
+  }
+  LINATTN_DEVICE static bool is_diagonal(int n) {
+    return n == 0 && (R::kTiles == kWarps || warp() < R::kTiles);
   }
   LINATTN_DEVICE static int index(int n) { return warp() + n * kWarps; }
 

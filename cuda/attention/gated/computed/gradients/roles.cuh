@@ -32,6 +32,13 @@ LINATTN_DEVICE void for_each_index(Visit visit) {
   }
 }
 
+// Calls visit.operator()<flag>(). Without kCanBeSet the flag counts as false.
+template <bool kCanBeSet = true, class Visit>
+LINATTN_DEVICE void with_constant(bool flag, Visit visit) {
+  if (kCanBeSet && flag) return visit.template operator()<kCanBeSet>();
+  visit.template operator()<false>();
+}
+
 // Roles are numbered as in the table, readers first.
 template <DType kHalfType, Kind kRuleKind>
 struct Roles : Variant<kHalfType, kRuleKind, Operands::kComputed> {

@@ -47,13 +47,6 @@ struct RowPlace {
   }
 };
 
-// Calls visit.operator()<is_aligned>().
-template <class Visit>
-LINATTN_DEVICE void with_alignment(bool is_aligned, Visit visit) {
-  if (is_aligned) return visit.template operator()<true>();
-  visit.template operator()<false>();
-}
-
 // A table, so that the lanes of one warp can find a span's start in all tensors at once.
 struct Tensors {
   static constexpr int kInputs = 0;      // by Input
