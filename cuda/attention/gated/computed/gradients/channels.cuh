@@ -117,7 +117,7 @@ class ChannelGrads {
       terms = role == 0 ? term : R::reads(role) ? plus(terms, term) : minus(terms, term);
       grads[role] = times(grads[role], factors[R::reads(role) ? 0 : 1]);
     }
-    if (!is_mild) Levels<R>::add(tile, features, grads, terms);
+    if (!is_mild) Levels<R>::add(tile, features.again(), grads, terms);
 
     Floats gate_grads = sum_gate_terms(terms);
     if (!is_mild) {
@@ -126,7 +126,7 @@ class ChannelGrads {
           Floats::of([&](int e) { return logs[e] < kLowestLog<float> ? 0 : gate_grads[e]; });
     }
     gates.store(tile, gate_grads);
-    features.store_grads(grads, first_a_grad_);
+    features.again().store_grads(grads, first_a_grad_);
   }
 
   // Moves the tile's sums to the last one's registers, and adds its own pairs if its decay is mild.

@@ -34,6 +34,11 @@ class TileFeatures {
     });
   }
 
+  // The same features. RWKV-7's four take too many registers to keep, so they are loaded anew.
+  LINATTN_DEVICE TileFeatures again() const {
+    return R::kDplr ? TileFeatures(map_, tile_, false) : *this;
+  }
+
   LINATTN_DEVICE Floats of(int role) const {
     const auto& memory = Memory<R>::get();
     const float* scalars =
