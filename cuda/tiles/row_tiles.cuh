@@ -57,10 +57,12 @@ class RowTiles {
   using Tile = std::conditional_t<kSize == 2, Halves<kDType>, Floats>;
 
   // At the start of `first`, which is one of `rows`. Unless `aligned`, it moves single elements.
-  LINATTN_DEVICE RowTiles(const Rows& rows, std::byte* first, int width, bool aligned)
-      : first_(first + lane() / 4 * rows.row_stride + lane() % 4 * sizeof(Words)),
+  // Code that runs rarely passes reread::lane().
+  LINATTN_DEVICE RowTiles(const Rows& rows, std::byte* first, int width, bool aligned,
+                          int own_lane = lane())
+      : first_(first + own_lane / 4 * rows.row_stride + own_lane % 4 * sizeof(Words)),
         stride_(rows.row_stride),
-        width_(width - lane() % 4 * 4),
+        width_(width - own_lane % 4 * 4),
         aligned_(aligned) {}
 
   LINATTN_DEVICE static bool are_aligned(const Rows& rows, int width) {

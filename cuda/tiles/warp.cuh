@@ -11,15 +11,18 @@ namespace linattn::cuda {
 
 inline constexpr int kWarp = 32;
 
+// Of the code that is being compiled, such as 90. Only device code may depend on it.
+#ifdef __CUDA_ARCH__
+inline constexpr int kComputeCapability = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kComputeCapability = 0;
+#endif
+
 LINATTN_DEVICE int thread_index() { return ptx::thread_index(); }
 LINATTN_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }
 LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
 LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
 LINATTN_DEVICE int warp_count() { return thread_count() / kWarp; }
-
-// warp(), in a form that the compiler knows to be the same in all lanes. Branches on it are
-// cheaper.
-LINATTN_DEVICE int uniform_warp() { return __shfl_sync(~0U, warp(), 0); }
 
 // The compiler works out whatever derives from those numbers once, ahead of a main loop, and holds
 // it in registers. Code that runs rarely takes these instead, so that the loop does not spill.
@@ -29,6 +32,10 @@ LINATTN_DEVICE int lane() { return thread_index() % kWarp; }
 LINATTN_DEVICE int warp() { return thread_index() / kWarp; }
 LINATTN_DEVICE unsigned block_index() { return ptx::reread_block_index(); }
 }  // namespace reread
+
+// warp(), in a form that the compiler knows to be the same in all lanes. Branches on it are
+// cheaper.
+LINATTN_DEVICE int uniform_warp() { return __shfl_sync(~0U, reread::warp(), 0); }
 
 // Gives each group of kLanes neighbouring lanes its total. The whole warp must call it.
 template <int kLanes = kWarp, class T>

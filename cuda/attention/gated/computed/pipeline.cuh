@@ -33,10 +33,9 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 struct ComputedPipeline {
   using V = SweepVariant<Base, kKeyTiles, 1>;
 
-  static constexpr int kRoom = kMostSharedBytes - sizeof(Task);
-  static constexpr int kTeam = sizeof(ComputedMemory<V, 1>) <= kRoom   ? 1
-                               : sizeof(ComputedMemory<V, 2>) <= kRoom ? 2
-                                                                       : 4;
+  static constexpr int kTeam = sizeof(ComputedMemory<V, 1>) <= kPipelineRoom   ? 1
+                               : sizeof(ComputedMemory<V, 2>) <= kPipelineRoom ? 2
+                                                                               : 4;
   using Memory = ComputedMemory<V, kTeam>;
   static constexpr int kSlots = Memory::kSlots;
   static constexpr int kSharedBytes = sizeof(Memory);

@@ -31,7 +31,9 @@ struct RawPipeline {
   };
 
   static constexpr int kSharedBytes = sizeof(Memory);
-  static constexpr int kBlocksPerMultiprocessor = 1;
+  // Narrow bfloat16 heads fit half of the registers, but only without spills from sm_90 on.
+  static constexpr int kBlocksPerMultiprocessor =
+      kKeyTiles == 4 && V::kInputTerms == 1 && kComputeCapability >= 90 ? 2 : 1;
 
   LINATTN_DEVICE static void meet() { ptx::wait_at_barrier<1, 2 * kSweepingWarps * kWarp>(); }
 

@@ -21,6 +21,8 @@
 
 namespace linattn::cuda::attention::gated {
 
+inline constexpr int kPipelineRoom = kMostSharedBytes - 256;  // the most kSharedBytes
+
 // The operands of the products with the state. Readers are the keys as they read it, or RWKV-7's a,
 // and second writers are its b. Absent tokens, ignored keys and padded channels are zeros.
 enum class Feature : std::uint8_t { kQueries, kReaders, kWriters, kSecondWriters };

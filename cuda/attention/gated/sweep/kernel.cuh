@@ -21,12 +21,25 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 using PipelineFor = std::conditional_t<Base::kRaw, RawPipeline<Base, kKeyTiles, kSweep>,
                                        ComputedPipeline<Base, kKeyTiles, kSweep>>;
 
+// It follows the pipeline's shared memory.
+struct BlockMemory {
+  Task task;
+  SavePlaces places[kSweepingWarps];
+};
+static_assert(sizeof(BlockMemory) <= kMostSharedBytes - kPipelineRoom);
+
+template <class Pipeline>
+inline constexpr int kBlockMemoryPlace =
+    round_up<int>(Pipeline::kSharedBytes, alignof(BlockMemory));
+
 // The piece has tokens.
 template <class V, Sweep kSweep, class Receiver>
-LINATTN_DEVICE void sweep_tokens(const SweepWork& work, const Task& task, const Piece& piece,
+LINATTN_DEVICE void sweep_tokens(const SweepWork& work, BlockMemory& memory, const Piece& piece,
                                  Receiver& receiver, StateColumns<V>& state) {
+  const Task& task = memory.task;
+  const int warp = uniform_warp();
   TokenIo<V, kSweep> io(work, task, piece);
-  const Saver<V, kSweep> saver(work, task.head, task.first_tile + warp(), piece);
+  const Saver<V, kSweep> saver(work, task.head, task.first_tile + warp, piece, memory.places[warp]);
   const auto sweep_chunks = [&]<bool kHasQueries>(std::bool_constant<kHasQueries>) {
     do {
       auto chunk = receiver.next();
@@ -44,14 +57,15 @@ LINATTN_DEVICE void sweep_tokens(const SweepWork& work, const Task& task, const 
 }
 
 template <class V, Sweep kSweep, class Receiver>
-LINATTN_DEVICE void sweep_piece(const SweepWork& work, const Task& task, std::int64_t sequence,
+LINATTN_DEVICE void sweep_piece(const SweepWork& work, BlockMemory& memory, int n,
                                 Receiver& receiver) {
+  const Task& task = memory.task;
   StateColumns<V> state(work.problem.key_dim);
-  const Piece piece = task.piece(work.problem, sequence);
+  const Piece piece = task.piece(work.problem, n);
   StateIo<V, kSweep>(work, task, piece, state).open();
-  if (piece.tokens.size() > 0) sweep_tokens<V, kSweep>(work, task, piece, receiver, state);
+  if (piece.tokens.size() > 0) sweep_tokens<V, kSweep>(work, memory, piece, receiver, state);
   // The piece is found anew, to spare the loop's registers.
-  StateIo<V, kSweep>(work, task, task.piece(work.problem, sequence), state).close();
+  StateIo<V, kSweep>(work, task, task.piece(work.problem, n), state).close();
 }
 
 // A warp without columns only keeps the barriers going.
@@ -64,16 +78,14 @@ LINATTN_DEVICE void skip_piece(const Piece& piece, Receiver& receiver) {
   receiver.close();
 }
 
-// In shared memory, the Task follows the pipeline's.
-template <class Pipeline>
-inline constexpr int kTaskPlace = round_up<int>(Pipeline::kSharedBytes, alignof(Task));
-
 template <class Pipeline, Sweep kSweep>
 __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiprocessor)
     sweep_kernel(const __grid_constant__ SweepWork work) {
   using V = typename Pipeline::V;
   const Problem& problem = work.problem;
-  auto& task = *reinterpret_cast<Task*>(ptx::shared_memory() + kTaskPlace<Pipeline>);
+  auto& memory =
+      *reinterpret_cast<BlockMemory*>(ptx::shared_memory() + kBlockMemoryPlace<Pipeline>);
+  Task& task = memory.task;
   Task found;
   if (!Assignment<V, kSweep>(work, found).find()) return;
   if (thread_index() == 0) task = found;
@@ -81,23 +93,22 @@ __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiproces
 
   if (uniform_warp() >= kSweepingWarps) {
     typename Pipeline::Preparer preparer(work, task);
-    for (std::int64_t n = task.begin.sequence; n <= task.last_sequence(); ++n)
-      preparer.prepare(task.piece(problem, n));
+    for (int n = 0; n < task.pieces(); ++n) preparer.prepare(task.piece(problem, n));
     return;
   }
   typename Pipeline::Receiver receiver(work);
   const int tiles = V::kErases && task.of_transition ? key_tiles(problem.key_dim)
                                                      : value_tiles(problem.value_dim);
-  const bool has_columns = task.first_tile + uniform_warp() < tiles;
-  for (std::int64_t n = task.begin.sequence; n <= task.last_sequence(); ++n) {
-    has_columns ? sweep_piece<V, kSweep>(work, task, n, receiver)
-                : skip_piece<V>(task.piece(problem, n), receiver);
+  if (task.first_tile + uniform_warp() >= tiles) {
+    for (int n = 0; n < task.pieces(); ++n) skip_piece<V>(task.piece(problem, n), receiver);
+    return;
   }
+  for (int n = 0; n < task.pieces(); ++n) sweep_piece<V, kSweep>(work, memory, n, receiver);
 }
 
 template <class Pipeline, Sweep kSweep>
 void launch_pipeline(const SweepWork& work, cudaStream_t stream) {
-  constexpr int kSharedBytes = kTaskPlace<Pipeline> + sizeof(Task);
+  constexpr int kSharedBytes = kBlockMemoryPlace<Pipeline> + sizeof(BlockMemory);
   static_assert(kSharedBytes <= kMostSharedBytes);
   launch(sweep_kernel<Pipeline, kSweep>, {work.blocks(), kSweepThreads, kSharedBytes}, stream,
          work);

@@ -53,10 +53,10 @@ class ChunkSweep {
     if (kHasQueries) {
       state_.read(chunk_, through<kQueries, kQueryReads>(out));
       out = plus<kScores, V::kValueTerms>(out * m_.query_reads, r);
-      if (V::kRaw) out = out + v * io_.skip();
+      if (V::kTakesStateSpace) out = out + v * io_.skip();
     }
     save(out);
-    if (V::kRaw && kHasQueries && problem_.state_space.gate) out = io_.gated(out);
+    if (V::kTakesStateSpace && kHasQueries && problem_.state_space.gate) out = io_.gated(out);
     if (kHasQueries)
       V::kKind == Kind::kQuotient ? io_.store_dots(out) : io_.store(m_, weighted(out));
     const Tokens written = r * m_.key_writes;
@@ -74,7 +74,7 @@ class ChunkSweep {
       du = plus<kScores, kUpstream>(du, upstream);
       asked = upstream * m_.query_reads;
     }
-    if (!V::kRaw || !problem_.state_space) io_.store(m_, du * m_.value_scales);
+    if (!V::kTakesStateSpace || !problem_.state_space) io_.store(m_, du * m_.value_scales);
     save(du);
     move_on();
     // Without queries that is a keys' half of a non-causal call, in which nothing decays.

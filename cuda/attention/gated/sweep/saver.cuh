@@ -6,6 +6,14 @@
 
 namespace linattn::cuda::attention::gated {
 
+// Where a warp saves a piece. It lies in shared memory, to spare the loop's registers.
+struct alignas(16) SavePlaces {
+  std::byte* values[2];  // at the piece's first token and the warp's first value
+  std::byte* states;     // at row 0 and the warp's first tile
+  int first_row;         // of the state that the sweep brings to the piece
+  int row_before;        // of the boundary at the piece's first token
+};
+
 template <class V, Sweep kSweep>
 class Saver {
   static constexpr bool kForward = kSweep == Sweep::kForward;
@@ -13,16 +21,25 @@ class Saver {
 
  public:
   // The piece has tokens, and `tile` is that of the warp's values.
-  LINATTN_DEVICE Saver(const SweepWork& work, int head, int tile, const Piece& piece)
+  LINATTN_DEVICE Saver(const SweepWork& work, int head, int tile, const Piece& piece,
+                       SavePlaces& places)
       : saved_(kForward ? work.forward : work.reverse),
-        planes_{plane(work.problem, 0, head, tile, piece),
-                plane(work.problem, 1, head, tile, piece)},
-        states_(own_row(saved_.states[0], piece.batch, head, 0) +
-                tile * key_tiles(work.problem.key_dim) * sizeof(StoredTile<1>)),
-        first_row_(static_cast<int>(
-            piece.span_of<V::kSpan>(kForward ? piece.tokens.begin : piece.tokens.end - 1)
-                .checkpoint(work.problem, V::kSpan, kSweep))),
-        row_before_(static_cast<int>(Span::boundary_row(piece.tokens.begin, V::kSpan))) {}
+        places_(places),
+        width_(V::kRaw ? work.problem.value_dim - tile * kTile : kTile) {
+    const auto values = [&](int term) {
+      return own_row(saved_.values[term], piece.batch, head, piece.tokens.begin) + tile * kTile * 2;
+    };
+    const Span span = piece.span_of<V::kSpan>(kForward ? piece.tokens.begin : piece.tokens.end - 1);
+    __syncwarp();
+    if (lane() == 0) {
+      places = {{values(0), values(1)},
+                own_row(saved_.states[0], piece.batch, head, 0) +
+                    tile * key_tiles(work.problem.key_dim) * sizeof(StoredTile<1>),
+                static_cast<int>(span.checkpoint(work.problem, V::kSpan, kSweep)),
+                static_cast<int>(Span::boundary_row(piece.tokens.begin, V::kSpan))};
+    }
+    __syncwarp();
+  }
 
   // Saves the chunk's tokens, which are Saved::values, and at the start of a span the state. It
   // does nothing in a launch that has no room for them.
@@ -41,18 +58,12 @@ class Saver {
   }
 
  private:
-  LINATTN_DEVICE Plane plane(const Problem& problem, int term, int head, int tile,
-                             const Piece& piece) const {
-    const Rows& rows = saved_.values[term];
-    const int width = V::kRaw ? problem.value_dim : round_up(problem.value_dim, kTile);
-    return Plane(rows, own_row(rows, piece.batch, head, piece.tokens.begin), width, true)[tile];
-  }
-
   // Of Saved::states, or -1 unless the chunk is the first of its span that the sweep meets.
   LINATTN_DEVICE int checkpoint_row(const ChunkCursor<V, kSweep>& chunk) const {
     const unsigned boundary = kForward ? chunk.offset : chunk.offset + V::kChunk;
-    if (chunk.is_first()) return first_row_;
-    return boundary % V::kSpan == 0 ? row_before_ + static_cast<int>(boundary / V::kSpan) : -1;
+    if (chunk.is_first()) return places_.first_row;
+    return boundary % V::kSpan == 0 ? places_.row_before + static_cast<int>(boundary / V::kSpan)
+                                    : -1;
   }
 
   template <int kFirst, int kEnd>
@@ -63,7 +74,8 @@ class Saver {
       typename Plane::Tile rows[V::kTiles];
       V::for_each_tile(
           [&](int i) { rows[i] = transposed(Split<kEnd>::from(tokens[i]).terms[term]); });
-      Plane to = planes_[term];
+      Plane to(saved_.values[term], places_.values[term], width_, true,
+               V::kErases && kFirst == 0 ? lane() : reread::lane());
       to.advance(chunk.offset);
       to.store(chunk.rows(), rows);
     }
@@ -71,7 +83,7 @@ class Saver {
 
   template <int kFirst, int kEnd>
   LINATTN_DEVICE void save_state(int row, const StateColumns<V>& state) const {
-    std::byte* const first = states_ + row * saved_.states[0].row_stride;
+    std::byte* const first = places_.states + row * saved_.states[0].row_stride;
     state.for_each_key_tile([&](int c) {
       const auto split = Split<kEnd>::from(state.tiles[c]);
 #pragma unroll
@@ -85,10 +97,8 @@ class Saver {
   }
 
   const Saved& saved_;
-  const Plane planes_[2];  // at the piece's first token
-  std::byte* const states_;
-  const int first_row_;
-  const int row_before_;  // of the boundary at the piece's first token
+  const SavePlaces& places_;
+  const int width_;  // from the warp's first value on
 };
 
 }  // namespace linattn::cuda::attention::gated

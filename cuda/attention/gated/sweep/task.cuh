@@ -79,12 +79,13 @@ struct Task {
   Cut begin;
   Cut end;
 
-  // The task has a piece of each sequence from begin.sequence up to this one.
-  LINATTN_DEVICE std::int64_t last_sequence() const {
-    return end.offset > 0 ? end.sequence : end.sequence - 1;
+  // One of each sequence between its cuts.
+  LINATTN_DEVICE int pieces() const {
+    return static_cast<int>(end.sequence - begin.sequence) + (end.offset > 0 ? 1 : 0);
   }
 
-  LINATTN_DEVICE Piece piece(const Problem& problem, std::int64_t n) const {
+  LINATTN_DEVICE Piece piece(const Problem& problem, int index) const {
+    const std::int64_t n = begin.sequence + index;
     const Range whole = Segments::tokens_of(problem.key_sequences(), n);
     const auto at = [&](const Cut& cut) { return lesser(whole.begin + cut.offset, whole.end); };
     const Range tokens{n == begin.sequence ? at(begin) : whole.begin,

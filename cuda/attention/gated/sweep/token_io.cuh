@@ -96,7 +96,7 @@ class TokenIo {
   }
 
  private:
-  LINATTN_DEVICE int tile() const { return task_.first_tile + warp(); }
+  LINATTN_DEVICE int tile() const { return task_.first_tile + reread::warp(); }
   LINATTN_DEVICE std::int64_t first_token() const { return first_token_ + chunk_.offset; }
 
   LINATTN_DEVICE void load_ahead(const Cursor& chunk) {
@@ -113,7 +113,7 @@ class TokenIo {
   LINATTN_DEVICE Tensor tensor_of(const Rows& rows) const {
     const int width = rows && !task_.of_transition ? problem_.value_dim : 0;
     return Tensor(rows, rows.at(batch_, task_.head, first_token()), width,
-                  V::kRaw || width % 8 == 0)[tile()];
+                  V::kRaw || width % 8 == 0, reread::lane())[tile()];
   }
 
   LINATTN_DEVICE Tokens load(const Rows& from) const {
