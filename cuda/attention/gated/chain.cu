@@ -18,13 +18,21 @@ struct Memory {
   bool expands[kWarps];
 };
 
+// When normalising, one more block takes z.
+LINATTN_INLINE int blocks_per_head(const SweepWork& work) {
+  return value_tiles(work.problem.value_dim) + (work.summaries.z ? 1 : 0);
+}
+
+// The total decay is applied in two halves; see half_log_decay().
+LINATTN_DEVICE float half_decay(float total_log) { return decay_of(half_log_decay<float>(total_log)); }
+
 class Chain {
  public:
   LINATTN_DEVICE explicit Chain(const SweepWork& work)
       : work_(work),
         tiles_(key_tiles(work.problem.key_dim)),
-        value_tile_(static_cast<int>(blockIdx.x) % value_tiles(work.problem.value_dim)),
-        head_(static_cast<int>(blockIdx.x) / value_tiles(work.problem.value_dim)) {}
+        value_tile_(static_cast<int>(blockIdx.x) % blocks_per_head(work)),
+        head_(static_cast<int>(blockIdx.x) / blocks_per_head(work)) {}
 
   LINATTN_DEVICE void run() {
     const std::int64_t count = work_.segments.summaries();
@@ -46,6 +54,25 @@ class Chain {
         });
       }
       if (ends_segment && value_tile_ == 0) store_verdict(n);
+    }
+  }
+
+  LINATTN_DEVICE bool has_z() const { return value_tile_ == value_tiles(work_.problem.value_dim); }
+
+  // A thread takes one channel.
+  LINATTN_DEVICE void run_z() const {
+    static_assert(kWarps * kWarp >= kMaxKeyDim);
+    const Summaries& all = work_.summaries;
+    const int k = thread_index();
+    float z = 0;
+    for (std::int64_t n = 0; k < work_.problem.key_dim && n < work_.segments.summaries(); ++n) {
+      const Link link = *own_row<Link>(all.links, 0, head_, n);
+      float& own = own_row<float>(all.z, 0, head_, n)[k];
+      if (link == Link::kContinues) {
+        const float half = half_decay(own_row<float>(all.transitions, 0, head_, n)[k]);
+        own += z * half * half;
+      }
+      z = link == Link::kUnused ? 0 : own;
     }
   }
 
@@ -92,13 +119,12 @@ class Chain {
     return own_row<Floats>(rows, 0, head_, summary)[(row * tiles_ + column) * kWarp + lane()];
   }
 
-  // The total decay is applied in two halves; see half_log_decay().
   LINATTN_DEVICE void decay(std::int64_t n) {
     const float* logs = own_row<float>(work_.summaries.transitions, 0, head_, n);
     for_each_own([&](int i, int c) {
       ColumnValues half = load_channels(logs + c * kTile);
 #pragma unroll
-      for (float& x : half.x) x = decay_of(half_log_decay<float>(x));
+      for (float& x : half.x) x = half_decay(x);
       state_[i] = times(times(state_[i], half), half);
     });
   }
@@ -144,14 +170,15 @@ class Chain {
 
 __global__ void __launch_bounds__(kWarps* kWarp)
     chain_kernel(const __grid_constant__ SweepWork work) {
-  Chain(work).run();
+  Chain chain(work);
+  chain.has_z() ? chain.run_z() : chain.run();
 }
 
 }  // namespace
 
 void launch_chain(const SweepWork& work, cudaStream_t stream) {
   const std::int64_t blocks =
-      std::int64_t{work.problem.heads} * value_tiles(work.problem.value_dim);
+      std::int64_t{work.problem.heads} * blocks_per_head(work);
   launch(chain_kernel, {blocks, kWarps * kWarp, sizeof(Memory)}, stream, work);
 }
 

@@ -68,7 +68,7 @@ class CausalCall {
   void sweep(Sweep direction, const Rows& results, cudaStream_t stream) const {
     const auto launch = sweep_launcher(format_, work_.problem.key_dim);
     if (segments_.have_carries()) {
-      const SweepWork summaries{{.problem = work_.problem}, segments_, summaries_, true, {}};
+      const SweepWork summaries{{.problem = work_.problem, .dots = work_.dots}, segments_, summaries_, true, {}};
       launch(summaries, direction, stream);
       launch_chain(summaries, stream);
     }
@@ -82,6 +82,7 @@ class CausalCall {
       return workspace.take(1, problem.heads, segments_.summaries(), bytes);
     };
     summaries_ = {.states = take(value_tiles(problem.value_dim) * 16 * column),
+                  .z = problem.normalize ? take(column) : Rows{},
                   .transitions = take(erases(problem) ? column / kFloat * column : column),
                   .links = take(sizeof(Link)),
                   .lacks_carry = take(1)};

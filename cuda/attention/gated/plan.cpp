@@ -67,7 +67,6 @@ Segments plan_segments(const Problem& problem, const Device& device) {
   constexpr int kMostWaves = 4;
   const int span = format_of(problem).span();
   Segments best{.count = problem.sequences, .span = span};
-  if (problem.normalize) return best;  // z has no carry
 
   const Estimate estimate(problem, device);
   const std::int64_t tokens = problem.batch * problem.key_length;

@@ -12,7 +12,6 @@ namespace linattn::cuda::attention::gated {
 template <class V, Sweep kSweep>
 class Normalizer {
   static constexpr bool kForward = kSweep == Sweep::kForward;
-  static constexpr int kChannels = V::kKeyTiles * kTile;
   static constexpr int kThreads = kSweepingWarps * kWarp;
 
  public:
@@ -24,18 +23,25 @@ class Normalizer {
 
   // All preparing warps call these two. A thread takes the same channels in both.
   LINATTN_DEVICE void open() const {
-    const Rows& from = kForward ? problem_.initial.z : problem_.grad.final.z;
-    const bool is_given = kForward ? bool(from) : from.owned_by(task_.head);
-    const float* given = from.at<float>(piece_.sequence, task_.head);
-    for (int k = thread_index() % kThreads; k < kChannels; k += kThreads)
-      z_[k] = is_given && k < problem_.key_dim ? given[k] : 0;
+    const Rows& given = kForward ? problem_.initial.z : problem_.grad.final.z;
+    const float* from = nullptr;
+    if (!piece_.opens<kSweep>()) {
+      if (!work_.summarises) from = summary();
+    } else if (kForward ? bool(given) : given.owned_by(task_.head)) {
+      from = given.at<float>(piece_.sequence, task_.head);
+    }
+#pragma unroll 1
+    for (int k = thread_index() % kThreads; k < channels(); k += kThreads)
+      z_[k] = from != nullptr && k < problem_.key_dim ? from[k] : 0;
   }
 
   LINATTN_DEVICE void close() const {
-    const Rows& to = kForward ? problem_.final.z : problem_.grad.initial.z;
-    if (!to.owned_by(task_.head) || task_.first_tile != 0) return;
-    for (int k = thread_index() % kThreads; k < problem_.key_dim; k += kThreads)
-      to.at<float>(piece_.sequence, task_.head)[k] = z_[k];
+    const Rows& result = kForward ? problem_.final.z : problem_.grad.initial.z;
+    const bool is_wanted = work_.summarises || (piece_.closes<kSweep>() && result.owned_by(task_.head));
+    if (!is_wanted || task_.first_tile != 0) return;
+    float* to = work_.summarises ? summary() : result.at<float>(piece_.sequence, task_.head);
+#pragma unroll 1
+    for (int k = thread_index() % kThreads; k < problem_.key_dim; k += kThreads) to[k] = z_[k];
   }
 
   // One warp calls the rest, for a chunk that is otherwise complete. This part does not touch z. It
@@ -63,7 +69,7 @@ class Normalizer {
     RowValues reads = {};
     constexpr int kAtOnce = 4;
 #pragma unroll 1
-    for (int first = 0; first < V::kKeyTiles; first += kAtOnce) {
+    for (int first = 0; first < key_tiles(problem_.key_dim); first += kAtOnce) {
       ColumnValues z[kAtOnce];
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) z[n] = through_tile(slot, first + n, writes, reads);
@@ -96,6 +102,11 @@ class Normalizer {
   }
 
  private:
+  LINATTN_DEVICE int channels() const { return key_tiles(problem_.key_dim) * kTile; }
+  LINATTN_DEVICE float* summary() const {
+    return own_row<float>(work_.summaries.z, 0, task_.head, task_.summary);
+  }
+
   // Returns z after the chunk, for channel tile c.
   LINATTN_DEVICE ColumnValues through_tile(Slot<V>& slot, int c, const Split<3>& writes,
                                            RowValues& reads) const {
@@ -123,7 +134,8 @@ class Normalizer {
     const std::int64_t row = span.checkpoint(problem_, V::kSpan, kSweep);
     if (row < 0) return;
     float* to = own_row<float>(saved, piece_.batch, task_.head, row);
-    for (int k = lane(); k < key_tiles(problem_.key_dim) * kTile; k += kWarp) to[k] = z_[k];
+#pragma unroll 1
+    for (int k = lane(); k < channels(); k += kWarp) to[k] = z_[k];
   }
 
   const SweepWork& work_;

@@ -239,7 +239,7 @@ class ComputedPipeline<Base, kKeyTiles, kSweep>::Preparer {
 
   // A summary's total log decays. Each leader sums those of its own chunks.
   LINATTN_DEVICE float* totals() const {
-    return V::kKind == Kind::kAdditive ? task_.total_log_decays(work_) : nullptr;
+    return V::kErases ? nullptr : task_.total_log_decays(work_);
   }
   LINATTN_DEVICE float* own_totals() const {
     return Memory::get().total_log2_decays + slot() * Memory::kChannels;
