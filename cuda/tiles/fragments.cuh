@@ -176,6 +176,9 @@ struct RowValues {
     for (int e = 0; e < kPerLane; ++e) x[e / 2 % 2] += tile[e];
   }
 
+  // The sums of each row's shares.
+  LINATTN_DEVICE RowValues totals() const { return {{sum_lanes<4>(x[0]), sum_lanes<4>(x[1])}}; }
+
   // Adds the sum of term(e) along each row.
   template <class Term>
   LINATTN_DEVICE void add_sums(Term term) {

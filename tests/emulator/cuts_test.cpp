@@ -95,6 +95,17 @@ TEST(Cuts, EveryRuleCarriesItsStateInsidePackedSequences) {
   }
 }
 
+TEST(Cuts, ANormalisedCallCarriesZToo) {
+  Case of{.dtype = DType::kBFloat16,
+          .heads = 1,
+          .length = 200,
+          .masked = true,
+          .offsets = {0, 10, 200}};
+  of.decay = Decay::kPerChannel;
+  Inputs inputs = lasting_inputs(of);
+  check(of, inputs, {3, 1});
+}
+
 // The middle segment ends one row and starts the next.
 TEST(Cuts, SegmentsOfSeveralStretchesCrossTheRowsOfABatch) {
   const Case rows{.dtype = DType::kFloat16, .batch = 2, .heads = 1, .length = 200, .key_dim = 8};

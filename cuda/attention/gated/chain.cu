@@ -24,7 +24,9 @@ LINATTN_INLINE int blocks_per_head(const SweepWork& work) {
 }
 
 // The total decay is applied in two halves; see half_log_decay().
-LINATTN_DEVICE float half_decay(float total_log) { return decay_of(half_log_decay<float>(total_log)); }
+LINATTN_DEVICE float half_decay(float total_log) {
+  return decay_of(half_log_decay<float>(total_log));
+}
 
 class Chain {
  public:
@@ -177,8 +179,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 }  // namespace
 
 void launch_chain(const SweepWork& work, cudaStream_t stream) {
-  const std::int64_t blocks =
-      std::int64_t{work.problem.heads} * blocks_per_head(work);
+  const std::int64_t blocks = std::int64_t{work.problem.heads} * blocks_per_head(work);
   launch(chain_kernel, {blocks, kWarps * kWarp, sizeof(Memory)}, stream, work);
 }
 

@@ -85,6 +85,13 @@ struct Format {
     return kind == Kind::kDelta && state_terms() == 1;
   }
 
+  // The tiles of K in the instance of the sweep that takes heads of up to `tiles`: 4, 8 or 16. Rare
+  // calls take the next wider one, which skips their padding, so that the build is shorter.
+  LINATTN_INLINE constexpr int sweep_tiles(int tiles) const {
+    const bool is_rare = kind == Kind::kQuotient || dtype == DType::kFloat16;
+    return !is_raw() && is_rare && tiles == (kind == Kind::kDplr ? 8 : 4) ? 2 * tiles : tiles;
+  }
+
   // The tokens between two checkpoints of the state.
   LINATTN_INLINE constexpr int span() const { return kind == Kind::kDplr ? 32 : 64; }
 };

@@ -68,7 +68,8 @@ class CausalCall {
   void sweep(Sweep direction, const Rows& results, cudaStream_t stream) const {
     const auto launch = sweep_launcher(format_, work_.problem.key_dim);
     if (segments_.have_carries()) {
-      const SweepWork summaries{{.problem = work_.problem, .dots = work_.dots}, segments_, summaries_, true, {}};
+      const SweepWork summaries{
+          {.problem = work_.problem, .dots = work_.dots}, segments_, summaries_, true, {}};
       launch(summaries, direction, stream);
       launch_chain(summaries, stream);
     }

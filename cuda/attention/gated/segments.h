@@ -77,7 +77,7 @@ enum class Link : std::uint8_t {
 // Each is [1, heads, summaries, ...], in the order of the sweep. Tiles are a Floats for each lane.
 struct Summaries {
   Rows states;       // U as [value tiles][key tiles]; the chain leaves the carries in their place
-  Rows z;  // when normalising, z or dz beside U, for each padded channel
+  Rows z;            // when normalising, z or dz beside U, for each padded channel
   Rows transitions;  // P as [key tiles][key tiles], or a total log decay for each padded channel
   Rows links;        // a Link
   // A byte, which is 1 where there is no carry. If P expands, P S and U could overflow or cancel

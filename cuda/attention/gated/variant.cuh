@@ -30,6 +30,9 @@ struct Variant {
 template <class Base, int kPaddedKeyTiles, int kTokenTiles>
 struct SweepVariant : Base {
   static constexpr int kKeyTiles = kPaddedKeyTiles;
+  // Whether key_tiles() is kKeyTiles for every head that the instance takes.
+  static constexpr bool kFitsExactly =
+      kKeyTiles == 4 || (kKeyTiles == 8 && Base::kFormat.sweep_tiles(4) == 4);
   static constexpr int kTiles = kTokenTiles;
   static constexpr int kChunk = kTile * kTiles;
   static constexpr int kPairs = kTiles * (kTiles + 1) / 2;

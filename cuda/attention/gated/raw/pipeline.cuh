@@ -43,7 +43,6 @@ struct RawPipeline {
         : tokens_(Memory::get().ring[turn % 4]), matrices_(Memory::get().matrices[turn % 2]) {}
 
     LINATTN_DEVICE const Matrices<V>& matrices() const { return matrices_; }
-    LINATTN_DEVICE void release_matrices() const {}
     LINATTN_DEVICE RowValues decay(int /*c*/) const { return RowValues::all(decay_); }
 
     template <Feature kFeature>

@@ -9,12 +9,11 @@
 //   Receiver::close()                     after the last use of the piece's last chunk
 //
 //   Chunk::matrices()                     the Matrices below
-//   Chunk::release_matrices()             after their last use, once for each chunk
 //   Chunk::tile<feature>(c, i)            a right operand: token tile i by channel tile c
 //   Chunk::transposed_tile<feature>(c, i) the same, channels by tokens
 //   Chunk::decay(c)                       the whole chunk's, for the columns of channel tile c
 //
-// A sweeping warp whose columns lie beyond V makes the same calls, but for the last three.
+// A sweeping warp whose columns lie beyond V calls only the Receiver.
 #pragma once
 
 #include "cuda/attention/gated/variant.cuh"

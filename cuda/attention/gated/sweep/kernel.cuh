@@ -49,8 +49,9 @@ LINATTN_DEVICE void sweep_tokens(const SweepWork& work, BlockMemory& memory, con
     } while (io.chunk().tokens() > 0);
   };
   receiver.open(piece);
-  // In reverse, only a transition or the keys' half of a non-causal call has no queries.
-  constexpr bool kAlwaysHasQueries = kSweep == Sweep::kReverse && V::kRaw && !V::kErases;
+  // In reverse, only a transition or the keys' half of a non-causal call has no queries. Computed
+  // operands have zeros in their place, and their preparing warps set the pace anyway.
+  constexpr bool kAlwaysHasQueries = !V::kRaw || (kSweep == Sweep::kReverse && !V::kErases);
   kAlwaysHasQueries || task.has_queries ? sweep_chunks(std::true_type{})
                                         : sweep_chunks(std::false_type{});
   receiver.close();
@@ -74,7 +75,7 @@ LINATTN_DEVICE void skip_piece(const Piece& piece, Receiver& receiver) {
   if (piece.tokens.size() == 0) return;
   receiver.open(piece);
 #pragma unroll 1
-  for (int n = piece.chunks<V::kChunk>(); n > 0; --n) receiver.next().release_matrices();
+  for (int n = piece.chunks<V::kChunk>(); n > 0; --n) receiver.next();
   receiver.close();
 }
 
@@ -118,10 +119,11 @@ template <DType kDType, Kind kKind, Operands kOperands, int kKeyTiles>
 void launch_sweep(const SweepWork& work, Sweep sweep, cudaStream_t stream) {
   using enum Sweep;
   using Base = Variant<kDType, kKind, kOperands>;
+  constexpr int kTiles = Base::kFormat.sweep_tiles(kKeyTiles);
   if (sweep == kForward) {
-    launch_pipeline<PipelineFor<Base, kKeyTiles, kForward>, kForward>(work, stream);
+    launch_pipeline<PipelineFor<Base, kTiles, kForward>, kForward>(work, stream);
   } else {
-    launch_pipeline<PipelineFor<Base, kKeyTiles, kReverse>, kReverse>(work, stream);
+    launch_pipeline<PipelineFor<Base, kTiles, kReverse>, kReverse>(work, stream);
   }
 }
 

@@ -60,7 +60,7 @@ class ChunkSweep {
     if (kHasQueries)
       V::kKind == Kind::kQuotient ? io_.store_dots(out) : io_.store(m_, weighted(out));
     const Tokens written = r * m_.key_writes;
-    move_on();
+    io_.prefetch();
     state_.write(chunk_, through<kWriters, kWrites>(written));
   }
 
@@ -76,9 +76,8 @@ class ChunkSweep {
     }
     if (!V::kTakesStateSpace || !problem_.state_space) io_.store(m_, du * m_.value_scales);
     save(du);
-    move_on();
-    // Without queries that is a keys' half of a non-causal call, in which nothing decays.
-    if (kHasQueries) state_.write(chunk_, through<kQueries, kWrites>(asked));
+    io_.prefetch();
+    state_.write(chunk_, through<kQueries, kWrites>(asked));
   }
 
   LINATTN_DEVICE void delta_forward() {
@@ -90,7 +89,7 @@ class ChunkSweep {
     save(r);
     if (kHasQueries) io_.store(m_, weighted(plus<kScores, 2>(qs * m_.query_reads, r)));
     const Tokens written = r * m_.key_writes;
-    move_on();
+    io_.prefetch();
     state_.write(chunk_, through<kWriters, kWrites>(written));
   }
 
@@ -106,9 +105,9 @@ class ChunkSweep {
     }
     const Tokens du = solve<kSweep>(m_.triangles[kSolver], d);
     save(du);
-    if (!V::kRaw && kHasQueries) io_.store(m_, du * m_.value_scales);
+    if (!V::kRaw) io_.store(m_, du * m_.value_scales);
     const Tokens erased = du * m_.key_reads;
-    move_on();
+    io_.prefetch();
     write_for_reverse<kWrites>(erased, asked);
   }
 
@@ -124,7 +123,7 @@ class ChunkSweep {
     const Tokens u = solve<kSweep>(m_.triangles[kSolver], plus<kValueReads, V::kInputTerms>(as, v));
     save(u);
     if (kHasQueries) io_.store(m_, plus<kSecondScores, 2>(plus<kScores, V::kInputTerms>(qs, v), u));
-    move_on();
+    io_.prefetch();
     state_.write(chunk_, through<kWriters, V::kInputTerms>(v), through<kSecondWriters, 2>(u));
   }
 
@@ -142,20 +141,14 @@ class ChunkSweep {
     const Tokens du = solve<kSweep>(m_.triangles[kSolver], d);
     save(du);
     if (kHasQueries) io_.store(m_, plus<kValueReads, 2>(dv, du));
-    move_on();
+    io_.prefetch();
     write_for_reverse<V::kInputTerms>(du, upstream);
   }
 
   // Raw operands always sweep with their queries when they save, which keeps a branch out of the
   // summaries' loop.
   LINATTN_DEVICE void save(const Tokens& tokens) const {
-    if (kHasQueries || !V::kRaw) saver_.save(io_.chunk(), m_, tokens, state_);
-  }
-
-  // Comes between the last use of this chunk's tokens and matrices, and the state's update.
-  LINATTN_DEVICE void move_on() {
-    chunk_.release_matrices();
-    io_.prefetch();
+    if (kHasQueries) saver_.save(io_.chunk(), m_, tokens, state_);
   }
 
   LINATTN_DEVICE void read_for_forward(Tokens& by_readers, Tokens& by_queries) const {

@@ -113,7 +113,7 @@ class StateColumns {
   LINATTN_DEVICE void for_each_key_tile(Visit visit) const {
 #pragma unroll
     for (int c = 0; c < V::kKeyTiles; ++c) {
-      if (V::kKeyTiles > 8 && c >= 8 && c % 4 == 0 && key_dim_ <= c * kTile) break;
+      if (!V::kFitsExactly && c >= V::kKeyTiles / 2 && c % 4 == 0 && key_dim_ <= c * kTile) break;
       visit(c);
     }
   }

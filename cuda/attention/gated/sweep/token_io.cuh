@@ -83,6 +83,7 @@ class TokenIo {
 
   // Leaves each token's d(out) . numerator, over this warp's values, in Work::dots.
   LINATTN_DEVICE void store_dots(const Tokens& numerators) const {
+    if (!task_.has_queries) return;
     const Tokens grads = load(problem_.grad.out);
     V::for_each_tile([&](int i) {
       const auto dots = ColumnValues::sums([&](int e) { return numerators[i][e] * grads[i][e]; });

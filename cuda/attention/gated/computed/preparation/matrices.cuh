@@ -1,7 +1,8 @@
 // Turns a chunk's sums into its Matrices (sweep/handover.cuh).
 #pragma once
 
-#include "cuda/attention/gated/computed/pair_products.cuh"
+#include "cuda/attention/gated/computed/preparation/token_pairs.cuh"
+#include "cuda/attention/gated/computed/preparation/triangle_sums.cuh"
 #include "cuda/attention/gated/token_gates.cuh"
 
 namespace linattn::cuda::attention::gated {

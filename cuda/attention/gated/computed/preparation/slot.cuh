@@ -1,7 +1,7 @@
 // A chunk of 16 tokens in shared memory, as the preparing warps leave it for the sweeping warps.
 #pragma once
 
-#include "cuda/attention/gated/computed/token_pairs.cuh"
+#include "cuda/attention/gated/computed/preparation/token_pairs.cuh"
 #include "cuda/attention/gated/sweep/handover.cuh"
 
 namespace linattn::cuda::attention::gated {

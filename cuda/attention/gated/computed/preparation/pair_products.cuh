@@ -8,96 +8,10 @@
 // is an ordinary gate.
 #pragma once
 
-#include "cuda/attention/gated/computed/features.cuh"
-#include "cuda/attention/gated/computed/slot.cuh"
+#include "cuda/attention/gated/computed/preparation/slot.cuh"
+#include "cuda/attention/gated/computed/preparation/triangle_sums.cuh"
 
 namespace linattn::cuda::attention::gated {
-
-// The levels above the lowest. Level n has its cuts between blocks of 2^n pairs.
-inline constexpr int kLevels = 3;
-
-// One triangle's sums over the channels so far.
-template <bool kHasDiagonal, bool kKeepsLevelsApart>
-class TriangleSums {
- public:
-  // `readers` have no decay. The pair's first writer is decayed until the second token reads.
-  LINATTN_DEVICE void add_within_pair(const Floats& readers, const Floats& writers,
-                                      const Floats& decayed_writers) {
-#pragma unroll
-    for (int e = 0; e < kPerLane; ++e) {
-      if (kHasDiagonal) diagonal_.x[e / 2 % 2] += readers[e] * writers[e];
-      if (e / 2 % 2 == 0) across_ += readers[e + 2] * decayed_writers[e];
-    }
-  }
-
-  template <class Readers, class Writers>
-  LINATTN_DEVICE void add_level(int level, const Readers& readers, const Writers& writers) {
-    if constexpr (kKeepsLevelsApart) {
-      add_product(levels_[level], readers, writers);
-    } else {
-      Floats all = levels_[0];
-      add_product(all, readers, writers);
-      levels_[0] =
-          Floats::of([&](int e) { return is_of(level, e, lane()) ? all[e] : levels_[0][e]; });
-    }
-  }
-
-  // The triangle, with zeros above it. A lane has its pair's rows, and as columns the four tokens
-  // from 4 (lane % 4) on.
-  LINATTN_DEVICE Floats total(int lane) const {
-    const float across = sum_lanes<4>(across_);
-    const RowValues diagonal =
-        kHasDiagonal ? RowValues{{sum_lanes<4>(diagonal_.x[0]), sum_lanes<4>(diagonal_.x[1])}}
-                     : RowValues{};
-    return Floats::of([&](int e) {
-      const int reader = e / 2 % 2;
-      const int writer = e % 2;
-      const int from = e / 4 + 2 * reader + 4 * writer;
-      const float within = writer == reader ? diagonal[e] : writer < reader ? across : 0;
-      float sum = lane / 4 == lane % 4 * 2 + from % 2 ? within : 0;
-#pragma unroll
-      for (int level = 0; level < kLevels; ++level)
-        sum = is_of(level, from, lane) ? levels_[kKeepsLevelsApart ? level : 0][from] : sum;
-      return sum;
-    });
-  }
-
- private:
-  // Whether element e of a product belongs to this level. The others mean nothing.
-  LINATTN_DEVICE static bool is_of(int level, int e, int lane) {
-    const int reading_pair = lane / 4;
-    const int writing_pair = lane % 4 * 2 + e % 2;
-    return (reading_pair ^ writing_pair) >> level == 1 && reading_pair > writing_pair;
-  }
-
-  Floats levels_[kKeepsLevelsApart ? kLevels : 1] = {};
-  RowValues diagonal_ = {};  // this lane's shares
-  float across_ = 0;
-};
-
-// The sums of squares along each token's row.
-struct Squares {
-  RowValues queries = {};
-  RowValues keys = {};
-};
-
-// A chunk's triangles without their scalars, as TriangleSums::total() gives them, and its squares.
-template <class V>
-struct ChunkSums {
-  Floats triangles[Matrices<V>::kTriangles];
-  Squares squares;
-
-  LINATTN_DEVICE void operator+=(const ChunkSums& other) {
-#pragma unroll
-    for (int n = 0; n < Matrices<V>::kTriangles; ++n)
-      triangles[n] = plus(triangles[n], other.triangles[n]);
-#pragma unroll
-    for (int token = 0; token < 2; ++token) {
-      squares.queries.x[token] += other.squares.queries.x[token];
-      squares.keys.x[token] += other.squares.keys.x[token];
-    }
-  }
-};
 
 template <class V>
 class PairProducts {
@@ -115,11 +29,8 @@ class PairProducts {
   };
 
   LINATTN_DEVICE void add_squares(const ChannelTile& tile) {
-#pragma unroll
-    for (int e = 0; e < kPerLane; ++e) {
-      squares_.queries.x[e / 2 % 2] += tile.queries[e] * tile.queries[e];
-      squares_.keys.x[e / 2 % 2] += tile.keys[e] * tile.keys[e];
-    }
+    squares_.queries.add_shares(times(tile.queries, tile.queries));
+    squares_.keys.add_shares(times(tile.keys, tile.keys));
   }
 
   // Adds the products over a tile of channels, and returns its operands for the whole chunk.
@@ -156,7 +67,7 @@ class PairProducts {
       sums.triangles[kSecondScores] = second_scores_.total(lane);
       sums.triangles[kValueReads] = value_reads_.total(lane);
     } else {
-      sums.squares = {row_totals(squares_.queries), row_totals(squares_.keys)};
+      sums.squares = {squares_.queries.totals(), squares_.keys.totals()};
     }
     return sums;
   }
@@ -229,26 +140,18 @@ class PairProducts {
   LINATTN_DEVICE void add_level(int level, const Operands& x) {
     const auto queries = left<V::kInputTerms>(x.queries);
     const auto writers = right<V::kValueTerms>(x.writers);
-    scores_.add_level(level, queries, for_queries(writers));
+    scores_.add_level(level, queries, writers.template leading<V::kInputTerms>());
     if constexpr (V::kErases) {
       const auto readers = left<V::kValueTerms>(x.readers);
       if constexpr (kDplr) {
         const auto second = right<V::kValueTerms>(x.second_writers);
-        second_scores_.add_level(level, queries, for_queries(second));
+        second_scores_.add_level(level, queries, second.template leading<V::kInputTerms>());
         overlaps_.add_level(level, readers, second);
         value_reads_.add_level(level, readers, writers);
       } else {
         overlaps_.add_level(level, readers, writers);
       }
     }
-  }
-
-  // As many of the writers' terms as the queries have.
-  LINATTN_DEVICE static Split<V::kInputTerms> for_queries(const Split<V::kValueTerms>& writers) {
-    Split<V::kInputTerms> first;
-#pragma unroll
-    for (int term = 0; term < V::kInputTerms; ++term) first.terms[term] = writers.terms[term];
-    return first;
   }
 
   Squares squares_;  // this lane's shares

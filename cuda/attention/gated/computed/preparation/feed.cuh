@@ -1,18 +1,21 @@
-// Brings a preparing warp its share of a piece: kGroups groups of channels from every kStride-th
-// chunk. A group is always on its way, also across chunks.
+// Brings a preparing warp its share of a piece: some groups of channels from every kStride-th
+// chunk. The next group is always on its way, also from one chunk to the next.
 #pragma once
 
-#include "cuda/attention/gated/computed/token_pairs.cuh"
+#include "cuda/attention/gated/computed/preparation/loader.cuh"
+#include "cuda/attention/gated/sweep/task.cuh"
 #include "cuda/attention/gated/token_gates.cuh"
 
 namespace linattn::cuda::attention::gated {
 
-struct ChunkGatesOfLane {
-  TokenGates own;           // of token lane % 16
+// What a chunk's tokens have apart from their channels.
+struct ChunkTokens {
+  RowValues log2_decays;    // of this lane's pair, under a decay per token
+  float beta;               // of token lane % 16
   std::uint32_t live_keys;  // as in Matrices
 };
 
-template <class V, Sweep kSweep, int kStride, int kGroups>
+template <class V, Sweep kSweep, int kStride>
 class ChunkFeed {
   using Cursor = ChunkCursor<V, kSweep>;
 
@@ -33,23 +36,27 @@ class ChunkFeed {
   }
 
   // Before a chunk's first take().
-  LINATTN_DEVICE ChunkGatesOfLane gates() const {
+  LINATTN_DEVICE ChunkTokens tokens() const {
+    if (V::kKind == Kind::kDplr) return {RowValues::all(-0.0F), 0, live_ & 0xffff};
     if (problem_.state_space) __builtin_unreachable();  // Mamba-2 has raw operands
-    return {reader_.read(pending_, (live_ >> lane() % kTile & 1) != 0), live_ & 0xffff};
+    const int lane = reread::lane();
+    const TokenGates own = reader_.read(pending_, (live_ >> lane % kTile & 1) != 0);
+    return {by_pair(own.log_decay * kLog2E, lane), own.weight, live_ & 0xffff};
   }
 
-  // This warp's tiles of the chunk, from `first` on. `token_log2s` are the pair's decays per token.
+  // This warp's tiles of the chunk, from `first` on.
   template <int kCount>
-  LINATTN_DEVICE void take(int first, const RowValues& token_log2s, ChannelTile (&to)[kCount]) {
-    loader_.take(first % 2, token_log2s, to);
+  LINATTN_DEVICE void take(unsigned first, const ChunkTokens& tokens, ChannelTile (&to)[kCount]) {
+    loader_.take(first % 2, tokens.log2_decays, to);
   }
 
-  // Starts to load the group after the n-th, whose tiles have been taken.
-  LINATTN_DEVICE void load_after(int n) {
-    if (n == kGroups - 1 || loader_.is_irregular()) {
-      if (n == kGroups - 1) {
+  // Starts to load the group after the n-th of this warp's `groups`, once that has been taken.
+  LINATTN_DEVICE void load_after(int n, int groups) {
+    const bool ends_chunk = n == groups - 1;
+    if (ends_chunk || loader_.is_irregular()) {
+      if (ends_chunk) {
         chunk_ = chunk_.next(kStride);
-        loader_.move(kStride * Cursor::kStep, -kGroups);
+        loader_.move(kStride * Cursor::kStep, -groups);
         open_chunk();
       }
       loader_.plan(live_);

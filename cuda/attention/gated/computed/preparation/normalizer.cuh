@@ -4,8 +4,9 @@
 // S does, so that the weights of the values sum to 1 whatever their mean.
 #pragma once
 
-#include "cuda/attention/gated/computed/slot.cuh"
+#include "cuda/attention/gated/computed/preparation/slot.cuh"
 #include "cuda/attention/gated/computed/token_weights.cuh"
+#include "cuda/attention/gated/sweep/task.cuh"
 
 namespace linattn::cuda::attention::gated {
 
@@ -37,7 +38,8 @@ class Normalizer {
 
   LINATTN_DEVICE void close() const {
     const Rows& result = kForward ? problem_.final.z : problem_.grad.initial.z;
-    const bool is_wanted = work_.summarises || (piece_.closes<kSweep>() && result.owned_by(task_.head));
+    const bool is_wanted =
+        work_.summarises || (piece_.closes<kSweep>() && result.owned_by(task_.head));
     if (!is_wanted || task_.first_tile != 0) return;
     float* to = work_.summarises ? summary() : result.at<float>(piece_.sequence, task_.head);
 #pragma unroll 1
@@ -85,14 +87,17 @@ class Normalizer {
     Matrices<V>& m = slot.matrices;
     const Floats scores =
         times(value_of(m.triangles[kScores][0].load(Side::kLeft)), m.value_scales.columns(0));
-    const RowValues earlier = reads * m.query_reads.rows(0);
-    RowValues dots = {};
-    dots.add_sums([&](int e) { return e % 2 + e / 4 == 0 ? scores[e] + earlier[e] : scores[e]; });
-    if (lane() % 4 >= 2) return;
+    RowValues shares = reads * m.query_reads.rows(0);
+    shares.add_shares(scores);
+    const RowValues dots = shares.totals();
     const int row = row_of(2 * (lane() % 2));
     const float dot = lane() % 2 == 0 ? dots.x[0] : dots.x[1];
-    if (V::kKind == Kind::kAdditive) m.weights[row] = output_weight<float>(problem_, dot);
-    if (!task_.has_queries || task_.first_tile != 0 || row >= tokens.size()) return;
+    const float weight = output_weight<float>(problem_, dot);
+    const bool has_row = lane() % 4 < 2;
+    if (V::kKind == Kind::kAdditive && has_row) m.weights[row] = weight;
+    const Rows& wanted = V::kKind == Kind::kAdditive ? problem_.denominators : work_.dots;
+    if (!wanted || !task_.has_queries || task_.first_tile != 0) return;
+    if (!has_row || row >= tokens.size()) return;
     if (V::kKind == Kind::kAdditive) {
       save_denominator(problem_, piece_.batch, task_.head, tokens.begin + row, dot);
     } else {
@@ -113,8 +118,7 @@ class Normalizer {
     ColumnValues z = load_channels(z_ + c * kTile);
     if constexpr (kForward) {
       const Floats queries = value_of(slot.template tile<Feature::kQueries>(c).load(Side::kLeft));
-#pragma unroll
-      for (int e = 0; e < kPerLane; ++e) reads.x[e / 2 % 2] += queries[e] * z[e];
+      reads.add_shares(times(queries, z));
     }
     constexpr Feature kWriters = kForward ? Feature::kWriters : Feature::kQueries;
     Floats sum = {};

@@ -1,42 +1,12 @@
-// How a preparing warp holds a chunk of 16 tokens, and how it loads them.
-//
-// A lane's two rows of a tile are a pair of neighbouring tokens, so it relates those two without
-// any other lane. The channels come in groups of 32, of which a lane loads eight neighbours. They
-// make two tiles: the first has channels 0, 1, 4 and 5 of the eight, and the second the others.
+// Loads one head's queries, keys and gates per channel, group after group (token_pairs.cuh), and
+// turns them into ChannelTiles.
 #pragma once
 
 #include "cuda/attention/features.cuh"
-#include "cuda/attention/gated/sweep/task.cuh"
+#include "cuda/attention/gated/computed/preparation/token_pairs.cuh"
 
 namespace linattn::cuda::attention::gated {
 
-inline constexpr int kGroup = 2 * kTile;
-
-// The first token of this lane's pair, and its first channel in a group.
-LINATTN_DEVICE int pair_token(int of_lane = lane()) { return of_lane / 4 * 2; }
-LINATTN_DEVICE int group_channel() { return lane() % 4 * 8; }
-
-// The numbers of this lane's pair of tokens, if each lane has that of token lane % 16.
-LINATTN_DEVICE RowValues by_pair(float own, int of_lane) {
-  const int first = pair_token(of_lane);
-  return {{__shfl_sync(~0U, own, first), __shfl_sync(~0U, own, first + 1)}};
-}
-
-// The element of a tile that holds one of the pair's tokens and one of this lane's four columns.
-LINATTN_DEVICE constexpr int element_at(int token, int column) {
-  return column % 2 + token * 2 + column / 2 * 4;
-}
-
-// One tile of channels. What is absent or ignored is zero.
-struct ChannelTile {
-  Floats queries;  // phi, without "l2norm"'s factor
-  Floats keys;
-  Floats a;  // only for RWKV-7
-  Floats b;
-  Floats log2_decays;
-};
-
-// Loads one head's tokens, group after group, well before they are used.
 template <class V>
 class PairLoader {
   static constexpr bool kDplr = V::kKind == Kind::kDplr;
@@ -62,10 +32,9 @@ class PairLoader {
       if (part != kGates || has_gates())
         bits |= reinterpret_cast<std::intptr_t>(first) | rows.row_stride;
     });
-    const bool has_curve = has_map(FeatureMap::kElu) || has_map(FeatureMap::kRelu);
-    needs_ = __shfl_sync(
-        ~0U, (has_curve ? kNeedsMap : 0) | (has_gates() && gate_size() == 2 ? kNeedsWidening : 0),
-        0);
+    const int needs = (has_map(FeatureMap::kElu) || has_map(FeatureMap::kRelu) ? kNeedsMap : 0) |
+                      (has_gates() && gate_size() == 2 ? kNeedsWidening : 0);
+    needs_ = __shfl_sync(~0U, needs, 0);  // or the loop would work them out anew from the problem
     whole_channels_ = bits % sizeof(Vector) == 0 ? problem.key_dim : 0;
   }
 
@@ -80,13 +49,16 @@ class PairLoader {
     return kLoadsLate || channel_ + kGroup > whole_channels_;
   }
 
-  // Decides what to load. Bit n of `live` is for token n's key, and bit 16 + n for its query.
+  // Decides what to load from this group on, and clears the rest. Unaligned rows are loaded here.
+  // Bit n of `live` is for token n's key, and bit 16 + n for its query.
   LINATTN_DEVICE void plan(std::uint32_t live) {
     if (live != ~0U || is_irregular()) clear();
     live >>= pair_token(reread::lane());
     const std::uint32_t keys = live & 3;
     const std::uint32_t queries = live >> kTile & 3;
-    const std::uint32_t gates = !has_gates() ? 0 : gate_size() == 2 ? keys : keys * 5;
+    const std::uint32_t gates = !has_gates()       ? 0
+                                : gate_size() == 2 ? keys
+                                                   : keys | keys << 2 * kMoreGates;
     wanted_ = gates | queries << 2 * kQueries | keys << 2 * kKeys;
     if (whole_channels_ == 0) load_elements();
     if (channel_ + group_channel() >= whole_channels_) wanted_ = 0;
@@ -128,7 +100,7 @@ class PairLoader {
   LINATTN_DEVICE bool has_map(FeatureMap map) const {
     return !kDplr && problem_.feature_map == map;
   }
-  LINATTN_DEVICE bool has_gates() const { return problem_.log_decay.width > 1; }
+  LINATTN_DEVICE bool has_gates() const { return kDplr || problem_.log_decay.width > 1; }
   LINATTN_DEVICE int gate_size() const {
     return problem_.log_decay.dtype == DType::kFloat32 ? 4 : 2;
   }
@@ -145,7 +117,7 @@ class PairLoader {
     }
   }
 
-  // Calls visit(vector, address, is_live, bytes in an element, bytes of the lane's before it).
+  // Calls visit(vector, address, is_wanted, bytes in an element, bytes from there to the vector).
   template <class Visit>
   LINATTN_DEVICE void for_each_vector(Visit visit) {
     const auto wants = [&](int part, int token) {
@@ -178,9 +150,9 @@ class PairLoader {
     const int channels = problem_.key_dim - channel_ - group_channel();
 #pragma unroll 1
     for (int byte = 0; byte < 16; byte += 4) {
-      for_each_vector([&](Vector& to, const std::byte* from, bool is_live, int size, int before) {
+      for_each_vector([&](Vector& to, const std::byte* from, bool is_wanted, int size, int before) {
         const auto* halves = reinterpret_cast<const std::uint16_t*>(from + before + byte);
-        const int bytes = is_live ? channels * size - before - byte : 0;
+        const int bytes = is_wanted ? channels * size - before - byte : 0;
         const std::uint32_t low = bytes > 0 ? halves[0] : to.pairs[0] & 0xffff;
         const std::uint32_t high = bytes > 2 ? halves[1] : to.pairs[0] >> 16;
         to = {{to.pairs[1], to.pairs[2], to.pairs[3], low | high << 16}};
@@ -218,10 +190,10 @@ class PairLoader {
   }
 
   const Problem& problem_;
-  const std::byte* rows_[kParts];  // this lane's place in the pair's first token
-  int channel_;                    // the group's first
-  int needs_;
-  int whole_channels_;        // that can be loaded as vectors
+  const std::byte* rows_[kParts] = {};  // this lane's place in the pair's first token
+  int channel_;                         // the group's first
+  int needs_ = 0;
+  int whole_channels_ = 0;    // that can be loaded as vectors
   std::uint32_t wanted_ = 0;  // two bits for each part up to the keys
   Vector vectors_[kParts][2] = {};
 };
