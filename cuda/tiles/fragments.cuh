@@ -17,6 +17,11 @@ inline constexpr int kPerLane = 8;
 LINATTN_DEVICE int row_of(int e) { return lane() / 4 + e / 2 % 2 * 8; }
 LINATTN_DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
 
+// The element in one of this lane's two rows and one of its four columns.
+LINATTN_DEVICE constexpr int element_at(int row, int column) {
+  return column % 2 + row * 2 + column / 2 * 4;
+}
+
 namespace reread {  // see warp.cuh
 LINATTN_DEVICE int row_of(int e) { return lane() / 4 + e / 2 % 2 * 8; }
 LINATTN_DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }

@@ -7,6 +7,13 @@
 
 namespace linattn::cuda {
 
+// A tensor of one row may have any stride. The absent rows after it are never read, but cp.async
+// still needs addresses for them that are multiples of 16.
+LINATTN_DEVICE Rows with_aligned_stride(Rows rows) {
+  rows.row_stride &= -16;
+  return rows;
+}
+
 // A row of one head that moves kStep rows at a time, so that a loop only adds to its address. It
 // starts at a row of the first chunk.
 template <class T, int kStep>
@@ -68,13 +75,6 @@ class GlobalVectors {
   }
 
  private:
-  // A tensor of one row may have any stride. The absent rows after it are never read, but cp.async
-  // still needs aligned addresses for them.
-  LINATTN_DEVICE static Rows with_aligned_stride(Rows rows) {
-    rows.row_stride &= -std::int64_t{sizeof(Vector)};
-    return rows;
-  }
-
   template <class Visit>
   LINATTN_DEVICE void for_each_vector(Visit visit) {
     S::for_each_tile([&](int tile) { visit(tile, cursor_.next()); });

@@ -139,6 +139,12 @@ TEST_P(Costs, APassTakesAtMostEightLaunches) {
   }
 }
 
+TEST_P(Costs, TwoBillionTokensInARowAreRefused) {
+  Problem problem = inference();
+  problem.query_length = problem.key_length = std::int64_t{1} << 31;
+  EXPECT_THROW(cuda::attention::workspace_bytes(problem), std::invalid_argument);
+}
+
 // A summary is a state and a transition in float32. Each of the workspace's parts is aligned.
 TEST_P(Costs, ACallWithoutGradientsKeepsOnlyCarries) {
   const Problem problem = inference();

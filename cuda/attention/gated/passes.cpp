@@ -7,17 +7,19 @@ namespace {
 
 constexpr std::int64_t kFloat = sizeof(float);
 
-// Hands out the workspace. To count its bytes, it starts from any address that is not null, so that
-// its Rows are there.
+// Hands out the workspace. Without memory it only counts bytes, and its Rows point to a
+// placeholder.
 class Workspace {
  public:
   explicit Workspace(std::byte* memory) : memory_(memory) {}
 
+  bool only_counts() const { return memory_ == nullptr; }
   std::int64_t bytes() const { return bytes_; }
 
   // A dense [batch, heads, rows, row_bytes].
   Rows take(std::int64_t batch, int heads, std::int64_t rows, std::int64_t row_bytes) {
-    std::byte* const start = memory_ + bytes_;
+    static std::byte placeholder;
+    std::byte* const start = only_counts() ? &placeholder : memory_ + bytes_;
     bytes_ +=
         round_up<std::int64_t>(greater<std::int64_t>(batch * heads * rows * row_bytes, 1), 256);
     return {start, heads * rows * row_bytes, rows * row_bytes, row_bytes};
@@ -105,6 +107,7 @@ class CausalCall {
       memory = workspace.take(problem.batch, problem.heads, 1, bytes);
     }
     Saved saved;
+    if (workspace.only_counts()) return saved;
     for_each([&](auto part, std::int64_t rows, int row_bytes) {
       part(saved) = {memory.data, memory.batch_stride, memory.head_stride, row_bytes};
       memory.data += rows * row_bytes;
@@ -146,6 +149,13 @@ Problem queries_half(Problem problem, const StateRows& state, const StateRows& s
 template <class Visit>
 std::int64_t for_each_call(const Problem& problem, const Device& device, const Planner& plan,
                            std::byte* memory, Visit visit) {
+  // A sweep counts a piece's tokens in an int, and looks a few chunks ahead.
+  constexpr std::int64_t kMostTokens = std::numeric_limits<int>::max() - 255;
+  if (const auto tokens = greater(problem.query_length, problem.key_length); tokens > kMostTokens) {
+    throw std::invalid_argument("linattn: on a GPU this call takes at most " +
+                                std::to_string(kMostTokens) + " tokens in a row, got " +
+                                std::to_string(tokens) + "; continue from a state instead");
+  }
   Workspace workspace(memory);
   std::int64_t bytes = 0;
   const auto take_turn = [&](const Problem& part) {
@@ -178,8 +188,7 @@ std::int64_t for_each_call(const Problem& problem, const Device& device, const P
 }  // namespace
 
 std::int64_t workspace_bytes(const Problem& problem, const Device& device, const Planner& plan) {
-  std::byte unused{};
-  return for_each_call(problem, device, plan, &unused, [](const CausalCall& /*call*/) {});
+  return for_each_call(problem, device, plan, nullptr, [](const CausalCall& /*call*/) {});
 }
 
 void attend(const Problem& problem, const Device& device, std::byte* workspace, cudaStream_t stream,

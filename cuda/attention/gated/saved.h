@@ -6,14 +6,25 @@
 
 namespace linattn::cuda::attention::gated {
 
-// A sequence's tokens are divided into spans, from its first token on. Each has a slot in its row
-// of the batch; with packed sequences some slots are empty.
-struct Span {
+// Some consecutive tokens of one sequence.
+struct SequencePart {
   std::int64_t sequence;  // the row of the states
   std::int64_t batch;     // the row of the tokens
   Range whole;            // the sequence's tokens
   Range tokens;
 
+  // Whether a sweep meets the sequence's first token here, and its last.
+  LINATTN_INLINE bool opens(Sweep sweep) const {
+    return sweep == Sweep::kForward ? tokens.begin == whole.begin : tokens.end == whole.end;
+  }
+  LINATTN_INLINE bool closes(Sweep sweep) const {
+    return sweep == Sweep::kForward ? tokens.end == whole.end : tokens.begin == whole.begin;
+  }
+};
+
+// A sequence's tokens are divided into spans, from its first token on. Each has a slot in its row
+// of the batch; with packed sequences some slots are empty.
+struct Span : SequencePart {
   static std::int64_t slots_in_row(const Problem& problem, int span) {
     return problem.offsets ? problem.sequences + problem.key_length / span
                            : ceil_div<std::int64_t>(problem.key_length, span);
@@ -22,11 +33,11 @@ struct Span {
   LINATTN_INLINE static Span in_slot(const Problem& problem, int span, std::int64_t batch,
                                      std::int64_t slot) {
     const Range row{0, problem.key_length};
-    if (!problem.offsets) return {batch, batch, row, row.slice(slot, span)};
+    if (!problem.offsets) return {{batch, batch, row, row.slice(slot, span)}};
     const std::int64_t sequence = linattn::Split{span}.packed_owner(problem.key_sequences(), slot);
     const Range whole = problem.key_sequences().packed_tokens(sequence);
     const std::int64_t index = slot - sequence - whole.begin / span;
-    return {sequence, 0, whole, index < 0 ? Range{} : whole.slice(index, span)};
+    return {{sequence, 0, whole, index < 0 ? Range{} : whole.slice(index, span)}};
   }
 
   LINATTN_INLINE std::int64_t slot(int span) const {
@@ -38,8 +49,7 @@ struct Span {
   // that the caller gave.
   LINATTN_INLINE std::int64_t checkpoint(const Problem& problem, int span, Sweep sweep) const {
     const bool forward = sweep == Sweep::kForward;
-    const std::int64_t boundary = forward ? tokens.begin : tokens.end;
-    if (boundary != (forward ? whole.begin : whole.end)) return boundary_row(boundary, span);
+    if (!opens(sweep)) return boundary_row(forward ? tokens.begin : tokens.end, span);
     const StateRows& given = forward ? problem.initial : problem.grad.final;
     return given.kv || given.z ? (problem.key_length - 1) / span + sequence - batch : -1;
   }

@@ -80,8 +80,8 @@ struct Summaries {
   Rows z;            // when normalising, z or dz beside U, for each padded channel
   Rows transitions;  // P as [key tiles][key tiles], or a total log decay for each padded channel
   Rows links;        // a Link
-  // A byte, which is 1 where there is no carry. If P expands, P S and U could overflow or cancel
-  // although the true state is small. So the block before such a cut sweeps on through it.
+  // A byte, which is 1 where there is no carry. If a matrix P expands, P S and U could overflow or
+  // cancel although the true state is small. So the block before such a cut sweeps on through it.
   Rows lacks_carry;
 };
 

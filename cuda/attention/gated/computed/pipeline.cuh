@@ -39,9 +39,7 @@ struct ComputedPipeline {
 
   class Receiver {
    public:
-    LINATTN_DEVICE explicit Receiver(const SweepWork& /*work*/) {}
-
-    LINATTN_DEVICE void open(const Piece& /*piece*/) { holds_slot_ = false; }
+    LINATTN_DEVICE void open() { holds_slot_ = false; }
     LINATTN_DEVICE Chunk next() {
       if (holds_slot_) close();
       holds_slot_ = true;

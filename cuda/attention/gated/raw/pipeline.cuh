@@ -13,6 +13,7 @@
 
 #include "cuda/attention/gated/raw/preparation.cuh"
 #include "cuda/attention/gated/sweep/task.cuh"
+#include "cuda/tiles/global_tiles.cuh"
 
 namespace linattn::cuda::attention::gated {
 
@@ -66,9 +67,7 @@ struct RawPipeline {
 
   class Receiver {
    public:
-    LINATTN_DEVICE explicit Receiver(const SweepWork& /*work*/) {}
-
-    LINATTN_DEVICE void open(const Piece& /*piece*/) const { meet(); }
+    LINATTN_DEVICE void open() const { meet(); }
     LINATTN_DEVICE Chunk next() {
       meet();
       return Chunk(turn_++);
@@ -161,9 +160,9 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   LINATTN_DEVICE static int first_row() { return thread_index() / kVectors % kRowsAtOnce; }
   LINATTN_DEVICE static int own_vector() { return thread_index() % kVectors; }
 
-  // A tensor of one row may have any stride. The absent rows after it are never read, but cp.async
-  // still needs aligned addresses for them.
-  LINATTN_DEVICE static std::int64_t stride_of(const Rows& rows) { return rows.row_stride & -16; }
+  LINATTN_DEVICE static std::int64_t stride_of(const Rows& rows) {
+    return with_aligned_stride(rows).row_stride;
+  }
 
   LINATTN_DEVICE const std::byte* first_vector(const Rows& rows, const Piece& piece) const {
     return rows.at(piece.batch, task_.head, piece.tokens.begin) + first_row() * stride_of(rows) +

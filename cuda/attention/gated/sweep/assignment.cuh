@@ -29,6 +29,7 @@ class Assignment {
         problem_.query && (kForward ? wants_reads && !work_.summarises : !task_.of_transition);
 
     // The block's tokens lie between two cuts. A summary also needs the cut that it is for.
+    // Lanes 0, 1 and 2 search for one each.
     const int per_segment = segments_.stretches;
     int first = index;
     int last = index + 1;

@@ -4,7 +4,7 @@
 //
 //   V, kSharedBytes, kBlocksPerMultiprocessor
 //   Preparer(work, task).prepare(piece)   in the preparing warps, for each piece of the task
-//   Receiver(work).open(piece)            in the sweeping warps, for each piece that has tokens
+//   Receiver::open()                      in the sweeping warps, for each piece that has tokens
 //   Receiver::next()                      waits for the next chunk, and returns it as a Chunk
 //   Receiver::close()                     after the last use of the piece's last chunk
 //

@@ -14,7 +14,7 @@ template <class V, Sweep kSweep>
 class Horizon {
   static constexpr float kForgotten = -105 * kLog2E;
   static constexpr int kWarps = 2 * kSweepingWarps;
-  static constexpr int kGroup = 128;  // tokens; the horizon is a whole number of groups
+  static constexpr int kRun = 128;  // tokens; the horizon is a whole number of runs
 
  public:
   static constexpr std::int64_t kNone = -1;
@@ -30,26 +30,26 @@ class Horizon {
     if (V::kKind == Kind::kDplr || !has_decay || problem_.decays_per_channel()) return kNone;
     if (V::kErases && problem_.feature_map != FeatureMap::kL2Norm) return kNone;
     float total = 0;
-    for (std::int64_t first = 0; first + kGroup <= reach; first += kWarp * kGroup) {
-      const LaneSums sums = LaneSums::of(sum_groups(first, reach));
+    for (std::int64_t first = 0; first + kRun <= reach; first += kWarp * kRun) {
+      const LaneSums sums = LaneSums::of(sum_runs(first, reach));
       const std::uint32_t beyond = __ballot_sync(~0U, total + sums.before < kForgotten);
       total += sums.total;
       if (beyond == 0 && !(total < kForgotten)) continue;
-      return first + (beyond == 0 ? kWarp : __ffs(static_cast<int>(beyond)) - 1) * kGroup;
+      return first + (beyond == 0 ? kWarp : __ffs(static_cast<int>(beyond)) - 1) * kRun;
     }
     return kNone;
   }
 
  private:
-  // Gives lane n the log2 decay of the n-th group from `first` on. It is 0 for a group that reaches
+  // Gives lane n the log2 decay of the n-th run from `first` on. It is 0 for a run that reaches
   // too far, and infinite for one with a beta that could expand the state.
-  LINATTN_DEVICE float sum_groups(std::int64_t first, std::int64_t reach) const {
-    constexpr int kLoads = kGroup / kWarp;
+  LINATTN_DEVICE float sum_runs(std::int64_t first, std::int64_t reach) const {
+    constexpr int kLoads = kRun / kWarp;
     auto* sums = reinterpret_cast<float*>(ptx::shared_memory());
 #pragma unroll 1
-    for (int group = warp(); group < kWarp; group += kWarps) {
-      const std::int64_t distance = first + group * kGroup + lane();
-      const bool exists = first + (group + 1) * kGroup <= reach;
+    for (int run = warp(); run < kWarp; run += kWarps) {
+      const std::int64_t distance = first + run * kRun + lane();
+      const bool exists = first + (run + 1) * kRun <= reach;
       PendingGates pending[kLoads];
 #pragma unroll
       for (int n = 0; n < kLoads; ++n)
@@ -64,7 +64,7 @@ class Horizon {
         sum += contracts ? gates.log2_decay() : kInfinity<float>;
       }
       sum = sum_lanes(sum);
-      if (lane() == 0) sums[group] = sum;
+      if (lane() == 0) sums[run] = sum;
     }
     __syncthreads();
     const float own = sums[lane()];

@@ -48,7 +48,7 @@ LINATTN_DEVICE void sweep_tokens(const SweepWork& work, BlockMemory& memory, con
       io.next_chunk();
     } while (io.chunk().tokens() > 0);
   };
-  receiver.open(piece);
+  receiver.open();
   // In reverse, only a transition or the keys' half of a non-causal call has no queries. Computed
   // operands have zeros in their place, and their preparing warps set the pace anyway.
   constexpr bool kAlwaysHasQueries = !V::kRaw || (kSweep == Sweep::kReverse && !V::kErases);
@@ -73,7 +73,7 @@ LINATTN_DEVICE void sweep_piece(const SweepWork& work, BlockMemory& memory, int 
 template <class V, class Receiver>
 LINATTN_DEVICE void skip_piece(const Piece& piece, Receiver& receiver) {
   if (piece.tokens.size() == 0) return;
-  receiver.open(piece);
+  receiver.open();
 #pragma unroll 1
   for (int n = piece.chunks<V::kChunk>(); n > 0; --n) receiver.next();
   receiver.close();
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiproces
     for (int n = 0; n < task.pieces(); ++n) preparer.prepare(task.piece(problem, n));
     return;
   }
-  typename Pipeline::Receiver receiver(work);
+  typename Pipeline::Receiver receiver;
   const int tiles = V::kErases && task.of_transition ? key_tiles(problem.key_dim)
                                                      : value_tiles(problem.value_dim);
   if (task.first_tile + uniform_warp() >= tiles) {

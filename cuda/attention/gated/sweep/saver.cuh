@@ -8,10 +8,10 @@ namespace linattn::cuda::attention::gated {
 
 // Where a warp saves a piece. It lies in shared memory, to spare the loop's registers.
 struct alignas(16) SavePlaces {
-  std::byte* values[2];  // at the piece's first token and the warp's first value
-  std::byte* states;     // at row 0 and the warp's first tile
-  int first_row;         // of the state that the sweep brings to the piece
-  int row_before;        // of the boundary at the piece's first token
+  std::byte* values[2];   // at the piece's first token and the warp's first value
+  std::byte* states;      // at row 0 and the warp's first tile
+  int first_checkpoint;   // the row of the state that the sweep brings to the piece
+  int checkpoint_before;  // the row of the boundary at the piece's first token
 };
 
 template <class V, Sweep kSweep>
@@ -61,9 +61,10 @@ class Saver {
   // Of Saved::states, or -1 unless the chunk is the first of its span that the sweep meets.
   LINATTN_DEVICE int checkpoint_row(const ChunkCursor<V, kSweep>& chunk) const {
     const unsigned boundary = kForward ? chunk.offset : chunk.offset + V::kChunk;
-    if (chunk.is_first()) return places_.first_row;
-    return boundary % V::kSpan == 0 ? places_.row_before + static_cast<int>(boundary / V::kSpan)
-                                    : -1;
+    if (chunk.is_first()) return places_.first_checkpoint;
+    return boundary % V::kSpan == 0
+               ? places_.checkpoint_before + static_cast<int>(boundary / V::kSpan)
+               : -1;
   }
 
   template <int kFirst, int kEnd>

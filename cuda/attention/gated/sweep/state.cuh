@@ -104,7 +104,7 @@ class StateColumns {
     RowRanges<kInFloat16> ranges;
     (ranges.include(writes.tokens.tiles), ...);
     ranges.settle();
-    add_writes(chunk, ranges.back, Operands<Writes>(writes.tokens * ranges.into)...);
+    add_writes(chunk, ranges.back, Rounded<Writes>(writes.tokens * ranges.into)...);
   }
 
   // Calls visit(c) for the tiles of K padded to a multiple of 64. Without these branches in a wide
@@ -131,8 +131,8 @@ class StateColumns {
   }
 
   template <class Write>
-  struct Operands {
-    LINATTN_DEVICE explicit Operands(const Strip<V::kTiles>& strip) {
+  struct Rounded {
+    LINATTN_DEVICE explicit Rounded(const Strip<V::kTiles>& strip) {
       V::for_each_tile([&](int i) { tiles[i] = Terms<Term, Write::kTerms>::from(strip[i]); });
     }
     Terms<Term, Write::kTerms> tiles[V::kTiles];
@@ -140,7 +140,7 @@ class StateColumns {
 
   template <class Chunk, class... Writes>
   LINATTN_DEVICE void add_writes(const Chunk& chunk, const RowValues& scale,
-                                 const Operands<Writes>&... operands) {
+                                 const Rounded<Writes>&... operands) {
     for_each_key_tile([&](int c) {
       const auto decay = chunk.decay(c);
       Floats sum = kSumsFromZero ? Floats{} : times(tiles[c], decay);

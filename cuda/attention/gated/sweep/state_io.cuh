@@ -22,7 +22,7 @@ class StateIo {
           Floats::of([](int e) { return reread::row_of(e) == reread::column_of(e) ? 1.0F : 0.0F; });
       const int own = tile();
       state_.for_each_key_tile([&](int c) { state_.tiles[c] = c == own ? identity : Floats{}; });
-    } else if (piece_.opens<kSweep>()) {
+    } else if (piece_.opens(kSweep)) {
       // Of the output heads that share a state, the first takes its gradient.
       const Rows& given = kForward ? problem_.initial.kv : problem_.grad.final.kv;
       if (kForward ? bool(given) : given.owned_by(task_.head))
@@ -38,7 +38,7 @@ class StateIo {
       const Summaries& all = work_.summaries;
       Floats* summary = summary_tiles(task_.of_transition ? all.transitions : all.states);
       state_.for_each_key_tile([&](int c) { summary[c * kWarp] = state_.tiles[c]; });
-    } else if (piece_.closes<kSweep>()) {
+    } else if (piece_.closes(kSweep)) {
       const Rows& result = kForward ? problem_.final.kv : problem_.grad.initial.kv;
       if (result.owned_by(task_.head))
         for_each_element(result, [](float own, float& stored) { stored = own; });
@@ -64,7 +64,7 @@ class StateIo {
   }
 
   // Calls visit(register, element) for this lane's part of one of the caller's states. The lane's
-  // four keys of each tile take turns in the first one's registers. Unrolled, this loop's bounds
+  // four keys of each tile rotate through the first one's registers. Unrolled, this loop's bounds
   // and addresses would crowd the state out of the registers.
   template <class Visit>
   LINATTN_DEVICE void for_each_element(const Rows& rows, Visit visit) {
@@ -72,7 +72,7 @@ class StateIo {
     std::byte* const first = rows.at(piece_.sequence, task_.head) + value * sizeof(float);
 #pragma unroll 1
     for (int n = 0; n < 4; ++n) {
-      const int column = reread::column_of(n % 2 + n / 2 * 4);
+      const int column = reread::column_of(element_at(0, n));
       const int key = V::kRaw ? column : channel_at(column);
       std::byte* address = first + key * rows.row_stride;
 #pragma unroll

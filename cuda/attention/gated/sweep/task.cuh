@@ -5,14 +5,9 @@
 
 namespace linattn::cuda::attention::gated {
 
-// The part of one sequence that a block takes. It starts at the start of a span, unless it is a
-// summary's, and may be empty if the sequence is.
-struct Piece {
-  std::int64_t sequence;  // the row of the states
-  std::int64_t batch;     // the row of the tokens
-  Range whole;            // the sequence's tokens
-  Range tokens;
-
+// The part of one sequence that a block takes. It starts at the start of a span, and is empty only
+// if the sequence is.
+struct Piece : SequencePart {
   template <int kChunk>
   LINATTN_DEVICE int chunks() const {
     return static_cast<int>(ceil_div<std::int64_t>(tokens.size(), kChunk));
@@ -30,21 +25,11 @@ struct Piece {
   template <int kSpan>
   LINATTN_DEVICE Span span_of(std::int64_t token) const {
     const std::int64_t begin = token - (token - whole.begin) % kSpan;
-    return {sequence, batch, whole, {begin, lesser(begin + kSpan, whole.end)}};
-  }
-
-  // Whether the sweep meets the sequence's first token here, and its last.
-  template <Sweep kSweep>
-  LINATTN_DEVICE bool opens() const {
-    return kSweep == Sweep::kForward ? tokens.begin == whole.begin : tokens.end == whole.end;
-  }
-  template <Sweep kSweep>
-  LINATTN_DEVICE bool closes() const {
-    return kSweep == Sweep::kForward ? tokens.end == whole.end : tokens.begin == whole.begin;
+    return {{sequence, batch, whole, {begin, lesser(begin + kSpan, whole.end)}}};
   }
 };
 
-// A sweep's place in a piece.
+// A sweep's place in a piece, in fewer registers than Piece::chunk() takes.
 template <class V, Sweep kSweep>
 struct ChunkCursor {
   static constexpr bool kForward = kSweep == Sweep::kForward;
@@ -90,7 +75,7 @@ struct Task {
     const auto at = [&](const Cut& cut) { return lesser(whole.begin + cut.offset, whole.end); };
     const Range tokens{n == begin.sequence ? at(begin) : whole.begin,
                        n == end.sequence ? at(end) : whole.end};
-    return {n, problem.offsets ? 0 : n, whole, tokens};
+    return {{n, problem.offsets ? 0 : n, whole, tokens}};
   }
 
   // Where the preparing warps leave the piece's total log decay for each channel, or null.

@@ -53,8 +53,8 @@ class TokenIo {
     return Tokens::of([&](int i) { return times(transposed(next_[i])); });
   }
 
-  // Starts to load the next chunk's. A load from shared memory that is issued soon after would
-  // often wait for it, since a warp tracks all of its loads with six counters.
+  // Starts to load the next chunk's. Call it just before the state's update: loads share a warp's
+  // six counters, so any earlier, the reads of the matrices would wait for these too.
   LINATTN_DEVICE void prefetch() {
     if (kAhead == 2) next_[0] = later_[0];
     load_ahead(chunk_.next(kAhead));
@@ -89,7 +89,7 @@ class TokenIo {
       const auto dots = ColumnValues::sums([&](int e) { return numerators[i][e] * grads[i][e]; });
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        const int token = i * kTile + column_of(n % 2 + n / 2 * 4);
+        const int token = i * kTile + column_of(element_at(0, n));
         if (lane() < 4 && token < chunk_.tokens())
           own_row<float>(work_.dots, batch_, task_.head, first_token() + token)[tile()] = dots.x[n];
       }

@@ -145,7 +145,7 @@ class PairLoader {
     }
   }
 
-  // A vector's words take turns in its first register, so that the loop stays rolled.
+  // A vector's words rotate through its first register, so that the loop stays rolled.
   LINATTN_DEVICE void load_elements() {
     const int channels = problem_.key_dim - channel_ - group_channel();
 #pragma unroll 1

@@ -26,7 +26,7 @@ class Normalizer {
   LINATTN_DEVICE void open() const {
     const Rows& given = kForward ? problem_.initial.z : problem_.grad.final.z;
     const float* from = nullptr;
-    if (!piece_.opens<kSweep>()) {
+    if (!piece_.opens(kSweep)) {
       if (!work_.summarises) from = summary();
     } else if (kForward ? bool(given) : given.owned_by(task_.head)) {
       from = given.at<float>(piece_.sequence, task_.head);
@@ -39,7 +39,7 @@ class Normalizer {
   LINATTN_DEVICE void close() const {
     const Rows& result = kForward ? problem_.final.z : problem_.grad.initial.z;
     const bool is_wanted =
-        work_.summarises || (piece_.closes<kSweep>() && result.owned_by(task_.head));
+        work_.summarises || (piece_.closes(kSweep) && result.owned_by(task_.head));
     if (!is_wanted || task_.first_tile != 0) return;
     float* to = work_.summarises ? summary() : result.at<float>(piece_.sequence, task_.head);
 #pragma unroll 1

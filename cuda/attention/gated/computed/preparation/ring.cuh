@@ -32,8 +32,10 @@ struct SlotRing {
   // A barrier for each slot, at which kWarps warps arrive or wait.
   template <int kIndex, int kWarps>
   struct Signal {
+    static constexpr int kBarriers = 16;  // of a block
     static constexpr int kFirst = 2 + kIndex * kSlots;
     LINATTN_DEVICE static void wait(int slot) {
+      static_assert(kFirst + kSlots <= kBarriers);
       ptx::wait_at_nth_barrier<kFirst, kWarps * kWarp>(slot);
     }
     LINATTN_DEVICE static void arrive(int slot) {

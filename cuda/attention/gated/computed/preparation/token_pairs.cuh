@@ -21,11 +21,6 @@ LINATTN_DEVICE RowValues by_pair(float own, int of_lane) {
   return {{__shfl_sync(~0U, own, first), __shfl_sync(~0U, own, first + 1)}};
 }
 
-// The element of a tile that holds one of the pair's tokens and one of this lane's four columns.
-LINATTN_DEVICE constexpr int element_at(int token, int column) {
-  return column % 2 + token * 2 + column / 2 * 4;
-}
-
 // One tile of channels. What is absent or ignored is zero.
 struct ChannelTile {
   Floats queries;  // phi, without "l2norm"'s factor
