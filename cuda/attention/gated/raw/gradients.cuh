@@ -13,84 +13,120 @@
 #include "cuda/attention/gated/raw/gradients/feature_grads.cuh"
 #include "cuda/attention/gated/raw/gradients/features.cuh"
 #include "cuda/attention/gated/raw/gradients/gates.cuh"
+#include "cuda/attention/gated/raw/gradients/pair_grads.cuh"
 #include "cuda/attention/gated/raw/gradients/values.cuh"
 
 namespace linattn::cuda::attention::gated {
 namespace raw {
 
-// Sums over a slab's heads, and stores the results. The first head's gates must be ready.
+// All gradients for one slab of key channels.
 template <class V>
 class SlabGradients {
   using Memory = GradientMemory<V>;
 
  public:
-  // Starts the first copies.
+  // Starts to copy the first piece, and then q and k.
   LINATTN_DEVICE SlabGradients(const GradientWork& work, int slab)
       : work_(work), slab_(slab), feed_(work, slab) {
-    FeatureRows<V>(work.problem, slab).fetch();
+    features().fetch();
     ptx::commit_copies();
   }
 
-  LINATTN_DEVICE void run() {
-    feed_.next();
-#pragma unroll 1
-    for (int head = 0;; ++head) {
-      const bool is_last = head + 1 == work_.heads_in_group<V>();
-      if (const Memory& memory = Memory::get(); !is_last && reread::warp() == kGateWarp)
-        fetch_gates<V>(work_, Span{memory.span}, memory.first_head + head + 1);
-      add_head(head);
-      if (!is_last) look_ahead(head);
-      Piece<V>& pairs = is_last ? feed_.spare() : feed_.piece();
-      const bool applies_pairs = V::kErases || is_last;
-      if (applies_pairs) {
-        if (!is_last) __syncthreads();
-        sums_.store_pairs(pairs);
-        __syncthreads();
-      } else {
-        feed_.next();
-      }
-      if (reread::warp() == kGateWarp) store_gate_grads<V>(work_, head, slab_, is_last_slab());
-      if (applies_pairs) sums_.apply_pairs(pairs);
-      if (is_last) break;
-      if (applies_pairs) feed_.next();
-    }
-    FeatureRows<V>(work_.problem, slab_).store_grads(sums_.grads, feed_.piece(), is_last_slab());
-  }
-
- private:
   LINATTN_DEVICE bool is_last_slab() const {
     return V::kSlabTiles < 8 || (slab_ + 1) * V::kSlab >= work_.problem.key_dim;
   }
 
+  // The first head's gates must have been published.
+  LINATTN_DEVICE void run() {
+    feed_.next(WarpPart<V>().half);
+#pragma unroll 1
+    for (int head = 0;; ++head) {
+      const bool is_last = head + 1 == work_.heads_in_group<V>();
+      if (!is_last) look_ahead(head);
+      ValueProducts<V> products;
+      WarpPart<V>().half == 0 ? add_pieces<0>(products) : add_pieces<1>(products);
+      if (head == 0) features().clear_void_rows();
+
+      // dP and dA pass through a piece that no warp reads any more.
+      const bool applies_pairs = V::kErases || is_last;
+      if (applies_pairs && !is_last) __syncthreads();
+      Piece<V>& triangles = is_last ? feed_.spare() : feed_.piece();
+      add_head(head, products, applies_pairs, triangles);
+      if (!is_last && reread::warp() == kGateWarp) prepare_gates(head + 1);
+      applies_pairs ? __syncthreads() : feed_.next(WarpPart<V>().half);
+
+      if (reread::warp() == kGateGradsWarp) store_gate_grads<V>(work_, head, slab_, is_last_slab());
+      if (applies_pairs) sums_.add_pairs(triangles);
+      if (is_last) break;
+      if (applies_pairs) feed_.next(WarpPart<V>().half);
+    }
+    features().store_grads(sums_.grads, feed_.piece(), is_last_slab());
+  }
+
+ private:
+  LINATTN_DEVICE FeatureRows<V> features() const { return {work_.problem, slab_}; }
+
   LINATTN_DEVICE void look_ahead(int head) const {
     const Memory& memory = Memory::get();
     const int own = reread::warp();
-    if (own == kGateWarp) {
-      const Span span = memory.span;
-      const int next = memory.first_head + head + 1;
-      publish_gates<V>(head + 1, HeadOptions::load<V>(work_, span, next));
-    }
-    if (own == kLocatingWarp) Feed<V>::locate(work_, memory.span, memory.first_head, head + 2);
+    if (own == kGateFetchWarp)
+      fetch_gates<V>(work_, Span{memory.span}, memory.first_head + head + 1);
+    if (own == kLocatingWarp) Feed<V>::locate_next(work_, head + 2);
   }
 
-  LINATTN_DEVICE void add_head(int head) {
-    ValueGrads<V> values(work_, head, is_last_slab());
-    ValueProducts<V> products;
+  LINATTN_DEVICE void prepare_gates(int head) const {
+    const Memory& memory = Memory::get();
+    publish_gates<V>(head, load_remainder_flag<V>(work_, memory.span, memory.first_head + head));
+  }
+
+  // Sums over one head's value channels. The two warps of a scheduler take turns at its tensor
+  // core: one first fetches the next piece, and the other last finds dv. Only in float16 does dv
+  // come first, together with the conversion to bfloat16 terms.
+  template <int kHalf>
+  LINATTN_DEVICE void add_pieces(ValueProducts<V>& products) {
+    constexpr bool kConverts = V::kInputTerms == 2;
+    const WarpPart<V> part{.half = kHalf};
+    ValueGrads<V> values(work_, is_last_slab());
 #pragma unroll 1
-    for (;; feed_.next()) {
-      values.add(feed_);
-      products.add(feed_.piece());
+    for (;; feed_.next(kHalf)) {
+      if (kHalf == 1 && kConverts) values.add(feed_);
+      if (kConverts) meet();
+      products.add(part, feed_.piece());
+      if (kHalf == 1 && !kConverts) values.add(feed_);
+      if (kHalf == 0 && !V::kErases && is_last_slab()) store_skip_grads(work_.problem, feed_);
       if (feed_.ends_head()) break;
     }
-    values.publish(products);
-    if (head == 0) FeatureRows<V>(work_.problem, slab_).clear_void_rows();
-    sums_.add_head(products, Memory::get().gates(head), work_.scale, bool(work_.gate_grads[0]),
-                   head == 0);
+    if (kHalf == 1 && !V::kErases) values.publish();
+  }
+
+  // Applies a head's gates to its products, and publishes its GateShares.
+  LINATTN_DEVICE void add_head(int head, const ValueProducts<V>& products, bool stores_pairs,
+                               Piece<V>& triangles) {
+    const WarpPart<V> part;
+    const HeadGates& gates = Memory::get().gates(head);
+    const bool has_decay_grads = bool(work_.gate_grads[0]);
+    GateTerms terms;
+    const auto add_states = [&] {
+      sums_.add_states(part, 0, products, gates, work_.scale, terms);
+      sums_.add_states(part, 1, products, gates, work_.scale, terms);
+    };
+    publish_diagonal(part, products.pairs);
+    if (V::kErases) add_states();  // each rule takes the order that frees registers soonest
+#pragma unroll
+    for (int a = 0; a < 2; ++a) {
+      if (V::kErases || head == 0) pairs_.start(part, a, has_decay_grads);
+      if (!part.has_pairs(a)) continue;
+      pairs_.add(part, a, products.pairs, gates, work_.scale, terms);
+      if (stores_pairs) pairs_.store(part, a, triangles);
+    }
+    if (!V::kErases) add_states();
+    if (has_decay_grads) terms.publish(part, products.states);
   }
 
   const GradientWork& work_;
   const int slab_;
   Feed<V> feed_;
+  PairGrads<V> pairs_;
   FeatureGrads<V> sums_;
 };
 
@@ -111,7 +147,7 @@ LINATTN_DEVICE void publish_span(const Problem& problem, const Span& span, int f
 }
 
 template <class V>
-__global__ void __launch_bounds__(kGradientThreads, V::kSums || V::kSlabTiles == 8 ? 1 : 2)
+__global__ void __launch_bounds__(kGradientThreads, V::kBlocksPerMultiprocessor)
     gradients_kernel(const __grid_constant__ GradientWork work) {
   const Problem& problem = work.problem;
   auto& memory = GradientMemory<V>::get();
@@ -124,10 +160,10 @@ __global__ void __launch_bounds__(kGradientThreads, V::kSums || V::kSlabTiles ==
     if (span.tokens.size() <= 0) return;
 
     const int own = reread::warp();
-    HeadOptions options;
+    std::uint8_t remainder_flag = 0;
     if (own == kGateWarp) {
       fetch_gates<V>(work, span, first_head);
-      options = HeadOptions::load<V>(work, span, first_head);
+      remainder_flag = load_remainder_flag<V>(work, span, first_head);
     } else if (own < 2) {
       Feed<V>::locate(work, span, first_head, own);
     } else if (own == 2) {
@@ -139,12 +175,12 @@ __global__ void __launch_bounds__(kGradientThreads, V::kSums || V::kSlabTiles ==
 
     SlabGradients<V> gradients(work, slab);
     if (own == kGateWarp) {
-      ptx::wait_for_copies<2>();
+      ptx::wait_for_copies<2>();  // all but the first piece, q and k
       publish_factors<V>(problem);
-      publish_gates<V>(0, options);
+      publish_gates<V>(0, remainder_flag);
     }
     gradients.run();
-    if (V::kSlabTiles < 8 || (slab + 1) * V::kSlab >= problem.key_dim) return;
+    if (gradients.is_last_slab()) return;
     __syncthreads();
   }
 }

@@ -64,7 +64,7 @@ struct Step {
   LINATTN_DEVICE int term_of(Stream stream) const {
     return round == (stream == kResiduals || stream == kStates ? 2 : 1) ? 1 : 0;
   }
-  LINATTN_DEVICE int own_column(const OwnToken& own) const {
+  LINATTN_DEVICE int own_column(const OwnVectors& own) const {
     return piece * kPieceColumns + own.vector() * kPerLane;
   }
 };
@@ -90,27 +90,40 @@ class Feed {
     Memory::get().streams(head)[index] = {rows && row >= 0 ? first : nullptr, aligned_stride(rows)};
   }
 
-  // This thread's vector of a stream that has a row for each token.
+  // By one warp: the same for a later head, from the rows of the head before it.
+  LINATTN_DEVICE static void locate_next(const GradientWork& work, int head) {
+    Memory& memory = Memory::get();
+    const int index = reread::lane();
+    if (index >= 2 * kStreams || head >= work.heads_in_group<V>()) return;
+    const Rows& rows = work.streams[index];
+    StreamRows next = memory.streams(head - 1)[index];
+    const bool is_shared = static_cast<unsigned>(memory.first_head + head) % rows.sharing != 0;
+    if (next.first != nullptr && !is_shared) next.first += rows.head_stride;
+    memory.streams(head)[index] = next;
+  }
+
+  // One of this thread's vectors of a stream that has a row for each token.
   LINATTN_DEVICE static std::byte* own_vector(const StreamRows& rows, const Step& step,
-                                              const OwnToken& own) {
-    return rows.first + own.row() * rows.stride + 2U * step.own_column(own);
+                                              const OwnVectors& own, int n) {
+    std::byte* first = rows.first + own.row(0) * rows.stride + 2U * step.own_column(own);
+    return first + n * OwnVectors::kRowStep * rows.stride;
   }
 
   // Starts to fetch the first piece. The first head must have been located.
   LINATTN_DEVICE Feed(const GradientWork& work, int slab)
       : work_(work), first_tile_(slab * V::kSlabTiles) {
-    fetch();
+    if (WarpPart<V>().half == 0) fetch();
   }
 
   // Waits for the next piece, and starts to fetch the one after it. It is a barrier.
-  LINATTN_DEVICE void next() {
+  LINATTN_DEVICE void next(int half) {
     present_ = coming_;
     turn_ ^= 1;
     ptx::wait_for_copies<0>();
-    __syncthreads();
+    meet();
     if (V::kRemainders) rounds_ = Memory::get().gates(present_.head).has_remainders ? 3 : 1;
     advance(coming_);
-    if (coming_.head < work_.heads_in_group<V>()) fetch();
+    if (half == 0 && coming_.head < work_.heads_in_group<V>()) fetch();
   }
 
   LINATTN_DEVICE Piece<V>& piece() const { return Memory::get().pieces[turn_]; }
@@ -141,41 +154,49 @@ class Feed {
   // All addresses come first, since each read of shared memory would hold up the copies after it.
   LINATTN_DEVICE void fetch() const {
     const StreamRows* all = Memory::get().streams(coming_.head);
-    const OwnToken own;
-    const Presence presence = Memory::get().presences[own.row()];
+    const OwnVectors own;
+    const Presence* const all_present = Memory::get().presences;
+    const Presence present[2] = {all_present[own.row(0)], all_present[own.row(1)]};
     StreamRows from[kStreams];
 #pragma unroll
     for (int n = 0; n < kStreams; ++n)
       from[n] = all[2 * n + coming_.term_of(static_cast<Stream>(n))];
 
     auto& to = spare().streams;
-    const auto copy_rows = [&](Stream stream, bool counts) {
-      ptx::copy_async(&to.rows[stream].own_vector(own), own_vector(from[stream], coming_, own),
-                      counts && coming_.own_column(own) < work_.problem.value_dim);
-    };
-    copy_rows(kOutGrads, presence.reads && (!V::kRemainders || coming_.term_of(kOutGrads) == 0));
-    copy_rows(kResiduals, presence.writes);
-    if (V::kErases || work_.has_write_grads()) copy_rows(kWriteGrads, presence.writes);
-    copy_states(to.states[0], from[kStates].first);
-    copy_states(to.states[1], from[kStateGrads].first);
+    const bool has_column = coming_.own_column(own) < work_.problem.value_dim;
+    const bool has_out_grads = !V::kRemainders || coming_.term_of(kOutGrads) == 0;
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const auto copy = [&](Stream stream, bool counts) {
+        ptx::copy_async(&to.rows[stream].own_vector(own, n),
+                        own_vector(from[stream], coming_, own, n), has_column && counts);
+      };
+      copy(kOutGrads, present[n].reads && has_out_grads);
+      copy(kResiduals, present[n].writes);
+      if (V::kErases || work_.has_write_grads()) copy(kWriteGrads, present[n].writes);
+    }
+    copy_states(to.states[0], from[kStates].first, own.thread);
+    copy_states(to.states[1], from[kStateGrads].first, own.thread);
     ptx::commit_copies();
   }
 
   // A warp copies whole tiles, and puts their rows in the order of the value channels.
   LINATTN_DEVICE void copy_states(StoredTile<1> (&to)[kPieceTiles][V::kSlabTiles],
-                                  const std::byte* from) const {
-    const int channel = lane() % kTile;
-    const int place = channel / 4 * 2 + channel / 2 % 2 * 8 + channel % 2;  // undoes channel_at()
-    const int c = warp() % V::kSlabTiles;
-    const unsigned vector = (first_tile_ + c) * kWarp + lane() / kTile * kTile + place;
-    const int columns = first_tile_ + c < work_.key_tiles ? work_.problem.value_dim : 0;
+                                  const std::byte* from, int thread) const {
+    constexpr int kTileBytes = sizeof(StoredTile<1>);
+    const int place = (thread & ~14) | (thread & 12) / 2 | (thread & 2) * 4;  // undoes channel_at()
+    const int columns = from != nullptr ? work_.problem.value_dim : 0;
 #pragma unroll
-    for (int n = 0; n < kPieceTiles * V::kSlabTiles; n += kGradientWarps) {
-      const int v = (n + warp() % kGradientWarps) / V::kSlabTiles;
+    for (int v = 0; v < kPieceTiles; ++v) {
       const int value_tile = coming_.piece * kPieceTiles + v;
-      ptx::copy_async(reinterpret_cast<std::byte*>(&to[v][c]) + 16 * lane(),
-                      from + std::size_t{16} * (value_tile * work_.key_tiles * kWarp + vector),
-                      from != nullptr && value_tile * kTile < columns);
+      const unsigned vector = (value_tile * work_.key_tiles + first_tile_) * kWarp + place;
+#pragma unroll
+      for (int c = 0; c < V::kSlabTiles; c += kQuarters) {
+        const bool exists =
+            value_tile * kTile < columns && (c == 0 || first_tile_ + c < work_.key_tiles);
+        ptx::copy_async(reinterpret_cast<std::byte*>(&to[v][c]) + 16 * thread,
+                        from + std::size_t{16} * vector + c * kTileBytes, exists);
+      }
     }
   }
 

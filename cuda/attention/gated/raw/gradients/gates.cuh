@@ -30,23 +30,13 @@ LINATTN_DEVICE void fetch_gates(const GradientWork& work, const Span& span, int 
   ptx::commit_copies();
 }
 
-// What else a head has. Its loads start here.
-struct HeadOptions {
-  float skip = 0;
-  std::uint8_t has_remainders = 0;
-
-  template <class V>
-  LINATTN_DEVICE static HeadOptions load(const GradientWork& work, const Span& span, int head) {
-    HeadOptions options;
-    if (const Gates& skip = work.problem.state_space.skip; !V::kErases && skip)
-      options.skip = skip.read<float>(own_row(skip.rows, 0, head, 0));
-    if (V::kRemainders) {
-      options.has_remainders =
-          *own_row<std::uint8_t>(work.has_remainders, span.batch, head, span.slot(kSpan));
-    }
-    return options;
-  }
-};
+// The head's entry of Saved::has_remainders.
+template <class V>
+LINATTN_DEVICE std::uint8_t load_remainder_flag(const GradientWork& work, const Span& span,
+                                                int head) {
+  if (!V::kRemainders) return 0;
+  return *own_row<std::uint8_t>(work.has_remainders, span.batch, head, span.slot(kSpan));
+}
 
 // The factors of q's and k's rows, from the first head's SavedTokens, which must have arrived.
 template <class V>
@@ -69,7 +59,7 @@ LINATTN_DEVICE void publish_factors(const Problem& problem) {
 
 // Fills the HeadGates of the block's head with this index, whose SavedTokens must have arrived.
 template <class V>
-LINATTN_DEVICE void publish_gates(int index, const HeadOptions& options) {
+LINATTN_DEVICE void publish_gates(int index, std::uint8_t remainder_flag) {
   constexpr float kRounder = 0x1.8p15F;  // adding it rounds to a multiple of 2^-8
   auto& memory = GradientMemory<V>::get();
   const int first_row = 2 * reread::lane();
@@ -101,8 +91,7 @@ LINATTN_DEVICE void publish_gates(int index, const HeadOptions& options) {
   to.decay_has_grad[0] = have_grads[0];
   to.decay_has_grad[1] = have_grads[1];
   to.rate = tokens[0].factors[1];
-  to.skip = options.skip;
-  to.has_remainders = options.has_remainders == 1;
+  to.has_remainders = remainder_flag == 1;
 }
 
 // Sums the warps' GateShares. The results are sums over the slabs too, and only the last slab has a
@@ -144,6 +133,9 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
     grads[1][n] = is_state_space ? gates.slopes[row] * (beta + decay * gates.rate) : beta;
   }
 
+  const float skip_grad =
+      V::kErases ? 0 : sum_lanes(shares.skips[first_row] + shares.skips[first_row + 1]);
+
   const Span span = memory.span;
   const int head = memory.first_head + index;
 #pragma unroll
@@ -155,6 +147,10 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
     const float earlier = exists && slab != 0 ? *to : 0;
     if (exists) *to = earlier + grads[n / 2][n % 2];
   }
+  if (!V::kErases && work.problem.grad.state_space.skip &&
+      work.problem.state_space.skip.width == 1 && first_row == 0)
+    *own_row<float>(work.problem.grad.state_space.skip, span.batch, head, span.slot(kSpan)) =
+        skip_grad;
 }
 
 }  // namespace linattn::cuda::attention::gated::raw

@@ -22,6 +22,7 @@ struct GradientVariant : Variant<kDType, kKind, Operands::kRaw> {
   static constexpr bool kSums = kSumsHeads;
   static constexpr int kSlab = kSlabTiles * kTile;
   static constexpr int kOwnTiles = kSlabTiles / kQuarters;
+  static constexpr int kBlocksPerMultiprocessor = kSums || kSlabTiles > kQuarters ? 1 : 2;
   static constexpr int kTriangles = kKind == Kind::kDelta ? 2 : 1;
 
   using Features = HalfChunk<kDType, ChunkShape<kSlab, kSpan>>;
@@ -51,18 +52,26 @@ struct WarpPart {
   }
 };
 
-// Work for single warps goes to those with the fewest pairs. The first has none.
-inline constexpr int kGateWarp = 3;
-inline constexpr int kLocatingWarp = 4;
-inline constexpr int kFirstSkipWarp = 1;
+// The warps that do a head's work for single warps. They are those with time to spare just then.
+inline constexpr int kFirstSkipWarp = 2;
+inline constexpr int kGateWarp = 3;  // it has no pairs
+inline constexpr int kLocatingWarp = 2;
+inline constexpr int kGateGradsWarp = 1;
+inline constexpr int kGateFetchWarp = 0;
 
-// For copies and for work on single elements, four neighbouring threads share a token.
-struct OwnToken {
-  int thread = reread::thread_index();
+// While the values stream through, the warps of half 0 copy them and those of half 1 find dv. For
+// both, a thread has the same vector of two rows in each piece.
+struct OwnVectors {
+  static constexpr int kRowStep = kSpan / 2;
 
-  LINATTN_DEVICE int row() const { return thread / 4; }
+  int thread = reread::thread_index() % (kGradientThreads / 2);
+
+  LINATTN_DEVICE int row(int n) const { return thread / 4 + n * kRowStep; }
   LINATTN_DEVICE int vector() const { return thread % 4; }
 };
+
+// A barrier for the whole block, which its two halves may reach in different lines.
+LINATTN_DEVICE void meet() { ptx::wait_at_barrier<1, kGradientThreads>(); }
 
 // Which of a token's rows count. The others are taken to be zeros.
 struct alignas(2) Presence {
@@ -81,8 +90,9 @@ inline constexpr int kPieceColumns = kPieceTiles * kTile;
 class PieceRows {
  public:
   template <DType kDType = DType::kBFloat16>
-  LINATTN_DEVICE Halves<kDType>& own_vector(const OwnToken& own) {
-    return *reinterpret_cast<Halves<kDType>*>(bytes_ + offset(own.row(), own.vector()));
+  LINATTN_DEVICE Halves<kDType>& own_vector(const OwnVectors& own, int n) {
+    std::byte* first = bytes_ + offset(own.row(0), own.vector());
+    return *reinterpret_cast<Halves<kDType>*>(first + n * OwnVectors::kRowStep * kRowBytes);
   }
 
   // Rows are tokens and columns are channels.
@@ -136,7 +146,6 @@ struct alignas(16) HeadGates {
   float slopes[kSpan];              // of Mamba-2's step size
   std::uint32_t decay_has_grad[2];  // a bit for each even token, and for each odd one
   float rate;                       // Mamba-2's A
-  float skip;                       // and its D for channel 0
   bool has_remainders;
 };
 
@@ -146,6 +155,7 @@ struct alignas(16) GateShares {
   float late_writes[kQuarters][kSpan];
   float writes[2][kSpan];
   float betas[kSpan];
+  float skips[kSpan];  // d(out) . v
   float states[kGradientWarps];
 };
 

@@ -9,22 +9,51 @@ namespace linattn::cuda::attention::gated::raw {
 template <class V>
 using PairTiles = Floats[V::kTriangles][2];
 
+// The sum of the products of two tiles' elements, as the trace of a b^T. The upper and the lower
+// rows share one 8 x 8 block of that product.
+class TileDot {
+ public:
+  LINATTN_DEVICE void add(const Split<1>& a, const Split<1>& b) {
+    const std::uint32_t* left = a.terms[0].pairs;
+    const std::uint32_t* right = b.terms[0].pairs;
+#pragma unroll
+    for (int n = 0; n < 2; ++n)
+      ptx::mma_bf16(sums_, {left[n], left[n], left[n + 2], left[n + 2]}, right[n], right[n + 2]);
+  }
+
+  // In lane 0. Row n has its diagonal element in lane 4 n + n / 2.
+  LINATTN_DEVICE float total() const {
+    float sum = lane() / 4 % 2 == 0 ? sums_[0] : sums_[1];
+    sum += __shfl_xor_sync(~0U, sum, 4);
+    sum += __shfl_xor_sync(~0U, sum, 9);
+    return sum + __shfl_xor_sync(~0U, sum, 18);
+  }
+
+ private:
+  float sums_[4] = {};
+};
+
 template <class V>
 struct ValueProducts {
-  const WarpPart<V> part;
   typename V::Tiles queries = {};  // d(out) S^T
   typename V::Tiles readers = {};  // du S^T
   typename V::Tiles writers = {};  // r dS^T
   PairTiles<V> pairs = {};         // d(out) r^T and du r^T
-  Floats states = {};              // its trace is <S, dS>, over one of the quarter's channel tiles
+  TileDot states;                  // <S, dS>, over one of the quarter's channel tiles
 
-  LINATTN_DEVICE void add(const Piece<V>& piece) {
-#pragma unroll
-    for (int v = 0; v < kPieceTiles; ++v) add(piece.streams.rows, piece.streams.states, v);
+  LINATTN_DEVICE void add(const WarpPart<V>& part, const Piece<V>& piece) {
+    const auto add_tile = [&](int v) { add(part, piece.streams.rows, piece.streams.states, v); };
+    if constexpr (V::kBlocksPerMultiprocessor == 1) {
+      add_tile(0);
+      add_tile(1);
+    } else {  // which leaves no registers to load ahead
+#pragma unroll 1
+      for (int v = 0; v < kPieceTiles; ++v) add_tile(v);
+    }
   }
 
  private:
-  LINATTN_DEVICE void add(const PieceRows* rows,
+  LINATTN_DEVICE void add(const WarpPart<V>& part, const PieceRows* rows,
                           const StoredTile<1> (*stored)[kPieceTiles][V::kSlabTiles], int v) {
     const auto load = [&](int which, Split<1>(&to)[V::kOwnTiles]) {
 #pragma unroll
@@ -51,10 +80,7 @@ struct ValueProducts {
 
     Split<1> state_grad[V::kOwnTiles];
     load(1, state_grad);
-    const auto own = [&](const Split<1>(&tiles)[V::kOwnTiles]) {
-      return part.half == 0 ? Split<1>{tiles[0]} : Split<1>{tiles[V::kOwnTiles - 1]};
-    };
-    add_product(states, own(state_grad), own(state));
+    if (part.half < V::kOwnTiles) states.add(state_grad[part.half], state[part.half]);
 #pragma unroll
     for (int a = 0; a < 2; ++a) multiply(writers, a, kResiduals, state_grad);
   }

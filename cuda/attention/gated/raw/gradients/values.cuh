@@ -1,11 +1,12 @@
-// The gradients that a piece gives without the keys: dv, du . r, and that of Mamba-2's D.
+// The gradients that a piece gives without the keys: dv, and Mamba-2's du . v and that of its D.
+// Only the last slab has them, since dv may overwrite du.
 #pragma once
 
 #include "cuda/attention/gated/raw/gradients/feed.cuh"
-#include "cuda/attention/gated/raw/gradients/products.cuh"
 
 namespace linattn::cuda::attention::gated::raw {
 
+// For one head, whose gates must be ready, in the warps of half 1.
 template <class V>
 class ValueGrads {
   using Memory = GradientMemory<V>;
@@ -13,60 +14,47 @@ class ValueGrads {
   using Term = Halves<DType::kBFloat16>;
 
  public:
-  // Only the last slab has these gradients, since dv may overwrite du. The head's gates must be
-  // ready.
-  LINATTN_DEVICE ValueGrads(const GradientWork& work, int index, bool is_last_slab)
-      : problem_(work.problem),
-        counts_(is_last_slab && (V::kErases || work.has_write_grads())),
-        head_(Memory::get().first_head + index) {
-    Memory& memory = Memory::get();
-    const int row = own_.row();
-    factor_ = memory.gates(index).betas[row] * memory.factors[1][row];
-    skip_ = memory.gates(index).skip;
-    columns_ = counts_ && row < memory.tokens ? problem_.value_dim : 0;
-    results_ =
-        own_row(problem_.grad.value, memory.span.batch, head_, memory.span.tokens.begin + row);
-  }
+  LINATTN_DEVICE ValueGrads(const GradientWork& work, bool is_last_slab)
+      : problem_(work.problem), counts_(is_last_slab && (V::kErases || work.has_write_grads())) {}
 
   // Takes a piece as it has come from memory, and leaves it in bfloat16 terms.
   LINATTN_DEVICE void add(const Feed<V>& feed) {
     PieceRows* rows = feed.piece().streams.rows;
     const Step& step = feed.step();
-    const bool stores = feed.is_last_round() && step.own_column(own_) < columns_;
-    if (V::kErases || counts_) {
-      const Floats write_grads = times(Term{rows[kWriteGrads].own_vector(own_)});
-      const Half grads = value_grads(write_grads, rows[kOutGrads], step, stores);
-      if (stores) *reinterpret_cast<Half*>(results_ + 2U * step.own_column(own_)) = grads;
-      if (!V::kErases) beta_grad_ += dot(write_grads, own_term(rows, kResiduals, step));
+    const OwnVectors own;
+    const auto inputs = [&](Stream stream, int n) -> Half {
+      return rows[stream].own_vector<V::kDType>(own, n);
+    };
+    if (counts_) {
+      Term write_grads[2];
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        write_grads[n] = rows[kWriteGrads].own_vector(own, n);
+        if (!V::kErases)
+          beta_grads_[n] += dot(write_grads[n], term_of(inputs(kResiduals, n), kResiduals, step));
+      }
+      if (feed.is_last_round() && step.own_column(own) < problem_.value_dim)
+        store(write_grads, {inputs(kOutGrads, 0), inputs(kOutGrads, 1)}, step, own);
     }
     if constexpr (V::kInputTerms == 2) {
-      rows[kOutGrads].own_vector(own_) = own_term(rows, kOutGrads, step);
-      if (!V::kErases) rows[kResiduals].own_vector(own_) = own_term(rows, kResiduals, step);
-      __syncthreads();
+#pragma unroll
+      for (int n = 0; n < (V::kErases ? 2 : 4); ++n) {
+        const Stream stream = n < 2 ? kOutGrads : kResiduals;
+        rows[stream].own_vector(own, n % 2) = term_of(inputs(stream, n % 2), stream, step);
+      }
     }
-    if (!V::kErases && counts_ && problem_.grad.state_space.skip) store_skip_grads(step, rows);
   }
 
-  // Under the delta rule, du . r is the diagonal of du r^T.
-  LINATTN_DEVICE void publish(const ValueProducts<V>& products) const {
-    float* to = Memory::get().shares.betas;
-    if constexpr (V::kErases) {
-      const WarpPart<V>& part = products.part;
-#pragma unroll
-      for (int a = 0; a < 2; ++a) {
-        if (part.token_tile(a) == part.quarter)
-          RowValues::diagonal_of(products.pairs[1][a]).store(to + part.quarter * kTile);
-      }
-    } else {
-      const float total = sum_lanes<4>(beta_grad_);
-      if (own_.vector() == 0) to[own_.row()] = total;
-    }
+  LINATTN_DEVICE void publish() const {
+    const OwnVectors own;
+    const float totals[2] = {sum_lanes<4>(beta_grads_[0]), sum_lanes<4>(beta_grads_[1])};
+    if (const int n = own.vector(); n < 2)
+      Memory::get().shares.betas[own.row(n)] = n == 0 ? totals[0] : totals[1];
   }
 
  private:
-  // The step's term of this thread's vector of d(out) or V.
-  LINATTN_DEVICE Term own_term(PieceRows* rows, Stream stream, const Step& step) const {
-    const Half exact = rows[stream].own_vector<V::kDType>(own_);
+  // The step's term of a vector of d(out) or V.
+  LINATTN_DEVICE static Term term_of(const Half& exact, Stream stream, const Step& step) {
     if constexpr (V::kInputTerms == 1) {
       return exact;
     } else {
@@ -76,56 +64,74 @@ class ValueGrads {
   }
 
   // dv = beta n du + D d(out), in the last round, which has the first term of du.
-  LINATTN_DEVICE Half value_grads(Floats write_grads, PieceRows& out_grads, const Step& step,
-                                  bool is_wanted) const {
-    if (V::kSavedValueTerms == 2 && is_wanted && Memory::get().presences[own_.row()].writes) {
-      const StreamRows rest = Memory::get().streams(step.head)[2 * kWriteGrads + 1];
-      const Term second = *reinterpret_cast<const Term*>(Feed<V>::own_vector(rest, step, own_));
-      write_grads = plus(write_grads, times(second));
+  LINATTN_DEVICE void store(const Term (&write_grads)[2], const Half (&out_grads)[2],
+                            const Step& step, const OwnVectors& own) const {
+    Memory& memory = Memory::get();
+    const int head = memory.first_head + step.head;
+    const Rows& results = problem_.grad.value;
+    std::byte* const first =
+        own_row(results, memory.span.batch, head, memory.span.tokens.begin + own.row(0)) +
+        2U * step.own_column(own);
+    const int tokens = memory.tokens;
+    const auto factor = [&](int row) {
+      return memory.gates(step.head).betas[row] * memory.factors[1][row];
+    };
+    const float factors[2] = {factor(own.row(0)), factor(own.row(1))};
+    Term rests[2] = {};
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      if (V::kSavedValueTerms == 1 || !memory.presences[own.row(n)].writes) continue;
+      const StreamRows rows = memory.streams(step.head)[2 * kWriteGrads + 1];
+      rests[n] = *reinterpret_cast<const Term*>(Feed<V>::own_vector(rows, step, own, n));
     }
-    const Floats grads = times(write_grads, RowValues::all(factor_));
-    if (V::kErases) return Half::from(grads);
-    const Half own_out_grads = out_grads.own_vector<V::kDType>(own_);
+    const auto store_with = [&](const auto& skips) {
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        Floats grads = times(write_grads[n]);
+        if (V::kSavedValueTerms == 2) grads = plus(grads, times(rests[n]));
+        grads = times(grads, RowValues::all(factors[n]));
+        if (!V::kErases) grads = plus(grads, times(out_grads[n], skips));
+        const Half rounded = Half::from(grads);
+        std::byte* to = first + n * OwnVectors::kRowStep * results.row_stride;
+        if (own.row(n) < tokens) *reinterpret_cast<Half*>(to) = rounded;
+      }
+    };
     const Gates& skip = problem_.state_space.skip;
-    if (skip.width <= 1)
-      return Half::from(plus(grads, times(own_out_grads, RowValues::all(skip_))));
-    const std::byte* row = own_row(skip.rows, 0, head_, 0);
-    const int column = is_wanted ? step.own_column(own_) : 0;
-    const Floats skips = Floats::of([&](int e) { return skip.read<float>(row, column + e); });
-    return Half::from(plus(grads, times(own_out_grads, skips)));
-  }
-
-  // The diagonal of d(out)^T V, by two warps that have few pairs.
-  LINATTN_DEVICE void store_skip_grads(const Step& step, const PieceRows* rows) const {
-    const int v = own_.thread / kWarp - kFirstSkipWarp;
-    if (v < 0 || v >= kPieceTiles) return;
-    const Span& span = Memory::get().span;
-    float* share =
-        own_row<float>(problem_.grad.state_space.skip, span.batch, head_, span.slot(kSpan));
-    Floats products = {};
-#pragma unroll
-    for (int i = 0; i < kSpanTiles; ++i) {
-      add_product(products, rows[kOutGrads].transposed_tile(i, v, Side::kLeft),
-                  rows[kResiduals].transposed_tile(i, v, Side::kRight));
-    }
-    const RowValues grads = RowValues::diagonal_of(products);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int column = step.piece * kPieceColumns + v * kTile + row_of(2 * half);
-      if (lane() % 4 == 0 && column < problem_.value_dim)
-        share[column] = step.round == 0 ? grads.x[half] : share[column] + grads.x[half];
-    }
+    const std::byte* row = own_row(skip.rows, 0, head, 0);
+    if (V::kErases || skip.width <= 1)
+      return store_with(RowValues::all(V::kErases || !skip ? 0 : skip.read<float>(row)));
+    store_with(Floats::of([&](int e) { return skip.read<float>(row, step.own_column(own) + e); }));
   }
 
   const Problem& problem_;
-  const OwnToken own_;
   const bool counts_;
-  const int head_;
-  float factor_;        // beta n
-  float skip_;          // D, unless each channel has its own
-  std::byte* results_;  // this thread's row of dv
-  int columns_;         // that it has
-  float beta_grad_ = 0;
+  float beta_grads_[2] = {};
 };
+
+// Where each channel has its own D: the diagonal of d(out)^T V. Two of the calling warps take a
+// tile of the piece each.
+template <class V>
+LINATTN_DEVICE void store_skip_grads(const Problem& problem, const Feed<V>& feed) {
+  if (problem.state_space.skip.width <= 1 || !problem.grad.state_space.skip) return;
+  const int v = reread::warp() - kFirstSkipWarp;
+  if (v < 0 || v >= kPieceTiles) return;
+  const auto& memory = GradientMemory<V>::get();
+  const Step& step = feed.step();
+  const PieceRows* rows = feed.piece().streams.rows;
+  float* share = own_row<float>(problem.grad.state_space.skip, memory.span.batch,
+                                memory.first_head + step.head, memory.span.slot(kSpan));
+  Floats products = {};
+#pragma unroll
+  for (int i = 0; i < kSpanTiles; ++i) {
+    add_product(products, rows[kOutGrads].transposed_tile(i, v, Side::kLeft),
+                rows[kResiduals].transposed_tile(i, v, Side::kRight));
+  }
+  const RowValues grads = RowValues::diagonal_of(products);
+  const int half = lane() % 4;
+  const int column = step.piece * kPieceColumns + v * kTile + half * 8 + row_of(0);
+  if (half >= 2 || column >= problem.value_dim) return;
+  const float grad = half == 0 ? grads.x[0] : grads.x[1];
+  share[column] = step.round == 0 ? grad : share[column] + grad;
+}
 
 }  // namespace linattn::cuda::attention::gated::raw

@@ -1,0 +1,68 @@
+// A warp's tiles of dP and dA, and the terms that their pairs of tokens give to dg.
+//
+// Those terms come from Q K^T and K K^T rather than from dq and dk, so they do not depend on how dP
+// and dA are rounded. That also lets the additive rule sum dP over all heads before it is applied.
+// The delta rule lacks the registers for that, and starts afresh with each head.
+#pragma once
+
+#include "cuda/attention/gated/raw/gradients/gate_terms.cuh"
+
+namespace linattn::cuda::attention::gated::raw {
+
+template <class V>
+class PairGrads {
+ public:
+  // Clears the sums for one of the warp's tiles, and finds its dot products if they are wanted.
+  LINATTN_DEVICE void start(const WarpPart<V>& part, int a, bool with_dots) {
+#pragma unroll
+    for (int n = 0; n < V::kTriangles; ++n) grads_[n][a] = dots_[n][a] = {};
+    if (!with_dots || !part.has_pairs(a)) return;
+    auto& features = GradientMemory<V>::get().features;
+#pragma unroll
+    for (int c = 0; c < V::kSlabTiles; ++c) {
+      const auto writers = features[1].tile(part.quarter, c, Side::kRight);
+#pragma unroll
+      for (int n = 0; n < V::kTriangles; ++n)
+        add_product(dots_[n][a], features[n].tile(part.token_tile(a), c, Side::kLeft), writers);
+    }
+    // A token's pair with itself does not decay, and would drown the others in dg.
+    dots_[0][a] = lower(part, dots_[0][a], a, 0);
+  }
+
+  // Adds one head's d(out) r^T and du r^T, times their gates.
+  LINATTN_DEVICE void add(const WarpPart<V>& part, int a, const PairTiles<V>& products,
+                          const HeadGates& gates, float scale, GateTerms& terms) {
+    const RowGates<V> rows(gates, scale, part.token_tile(a));
+    const Floats weights = rows.weigh_writers(gates, part.quarter);
+    const Floats scores = lower(part, times(products[0][a], rows.query, weights), a, 1);
+    grads_[0][a] = V::kErases ? scores : plus(grads_[0][a], scores);
+    Floats pairs = times(scores, dots_[0][a]);
+    if constexpr (V::kErases) {
+      grads_[1][a] = lower(part, times(products[1][a], rows.key, weights), a, 0);
+      pairs = plus(pairs, times(grads_[1][a], dots_[1][a]));
+    }
+    terms.reads[a].add_shares(pairs);
+    terms.writes.add_shares(pairs);
+  }
+
+  LINATTN_DEVICE void store(const WarpPart<V>& part, int a, Piece<V>& to) const {
+#pragma unroll
+    for (int n = 0; n < V::kTriangles; ++n)
+      to.triangles[n][pair_index(part.token_tile(a), part.quarter)].store(grads_[n][a]);
+  }
+
+ private:
+  // Zeros where the writer is `gap` or more tokens after the reader. `gap` is 0 or 1.
+  LINATTN_DEVICE static Floats lower(const WarpPart<V>& part, const Floats& pairs, int a, int gap) {
+    const bool is_whole = part.token_tile(a) != part.quarter;
+    return Floats::of([&](int e) {
+      const bool is_below = e / 2 == 1 || (e / 2 != 2 && column_of(e % 2) < row_of(0) + gap);
+      return is_whole || is_below ? pairs[e] : 0;
+    });
+  }
+
+  PairTiles<V> dots_ = {};   // Q K^T and K K^T, over the slab
+  PairTiles<V> grads_ = {};  // dP and dA
+};
+
+}  // namespace linattn::cuda::attention::gated::raw
