@@ -55,8 +55,8 @@ class SlabGradients {
       if (!is_last && reread::warp() == kGateWarp) prepare_gates(head + 1);
       applies_pairs ? __syncthreads() : feed_.next(WarpPart<V>().half);
 
-      if (reread::warp() == kGateGradsWarp) store_gate_grads<V>(work_, head, slab_, is_last_slab());
-      if (applies_pairs) sums_.add_pairs(triangles);
+      if (reread::warp() == kGateWarp) store_gate_grads<V>(work_, head, slab_, is_last_slab());
+      if (applies_pairs) apply_pairs(head, triangles);
       if (is_last) break;
       if (applies_pairs) feed_.next(WarpPart<V>().half);
     }
@@ -67,11 +67,10 @@ class SlabGradients {
   LINATTN_DEVICE FeatureRows<V> features() const { return {work_.problem, slab_}; }
 
   LINATTN_DEVICE void look_ahead(int head) const {
+    if (reread::warp() != kLookingAheadWarp) return;
     const Memory& memory = Memory::get();
-    const int own = reread::warp();
-    if (own == kGateFetchWarp)
-      fetch_gates<V>(work_, Span{memory.span}, memory.first_head + head + 1);
-    if (own == kLocatingWarp) Feed<V>::locate_next(work_, head + 2);
+    fetch_gates<V>(work_, Span{memory.span}, memory.first_head + head + 1);
+    Feed<V>::locate_next(work_, head + 2);
   }
 
   LINATTN_DEVICE void prepare_gates(int head) const {
@@ -110,17 +109,23 @@ class SlabGradients {
       sums_.add_states(part, 0, products, gates, work_.scale, terms);
       sums_.add_states(part, 1, products, gates, work_.scale, terms);
     };
-    publish_diagonal(part, products.pairs);
+    if constexpr (V::kErases) publish_beta_grads(part, products.pairs[1]);
     if (V::kErases) add_states();  // each rule takes the order that frees registers soonest
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
       if (V::kErases || head == 0) pairs_.start(part, a, has_decay_grads);
       if (!part.has_pairs(a)) continue;
       pairs_.add(part, a, products.pairs, gates, work_.scale, terms);
-      if (stores_pairs) pairs_.store(part, a, triangles);
+      if (stores_pairs) pairs_.store(part, a, gates.has_remainders, triangles);
     }
     if (!V::kErases) add_states();
     if (has_decay_grads) terms.publish(part, products.states);
+  }
+
+  LINATTN_DEVICE void apply_pairs(int head, const Piece<V>& from) {
+    const int terms = V::kRemainders && Memory::get().gates(head).has_remainders ? 2 : 1;
+#pragma unroll 1
+    for (int term = 0; term < terms; ++term) sums_.add_pairs(from.triangles[term]);
   }
 
   const GradientWork& work_;

@@ -42,16 +42,15 @@ class FeatureGrads {
   }
 
   // dq += dP K, and dk += dP^T Q + dA K + dA^T K
-  LINATTN_DEVICE void add_pairs(const Piece<V>& from) {
+  LINATTN_DEVICE void add_pairs(const Triangles<V>& triangles) {
     const Part part;
-    part.half == 0 ? add_pairs<0>(part, from) : add_pairs<1>(part, from);
+    part.half == 0 ? add_pairs<0>(part, triangles) : add_pairs<1>(part, triangles);
   }
 
  private:
   template <int kHalf>
-  LINATTN_DEVICE void add_pairs(Part part, const Piece<V>& from) {
+  LINATTN_DEVICE void add_pairs(Part part, const Triangles<V>& triangles) {
     part.half = kHalf;  // which decides all branches below
-    const auto& triangles = from.triangles;
 #pragma unroll
     for (int j = 0; j < kSpanTiles; ++j) {
       Operands queries;

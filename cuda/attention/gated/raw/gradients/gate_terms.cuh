@@ -76,14 +76,12 @@ struct GateTerms {
   }
 };
 
-// The diagonal of du r^T is the gradient of beta. That of d(out) V^T sums to Mamba-2's of D.
+// The diagonal of du r^T is the gradient of beta.
 template <class V>
-LINATTN_DEVICE void publish_diagonal(const WarpPart<V>& part, const PairTiles<V>& all) {
+LINATTN_DEVICE void publish_beta_grads(const WarpPart<V>& part, const Floats (&pairs)[2]) {
   if (part.quarter % 2 != part.half) return;
-  const Floats(&pairs)[2] = all[V::kTriangles - 1];
   const auto own = Floats::of([&](int e) { return part.quarter < 2 ? pairs[0][e] : pairs[1][e]; });
-  GateShares& to = GradientMemory<V>::get().shares;
-  RowValues::diagonal_of(own).store((V::kErases ? to.betas : to.skips) + part.quarter * kTile);
+  RowValues::diagonal_of(own).store(GradientMemory<V>::get().shares.betas + part.quarter * kTile);
 }
 
 }  // namespace linattn::cuda::attention::gated::raw

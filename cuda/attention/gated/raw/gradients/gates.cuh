@@ -133,9 +133,6 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
     grads[1][n] = is_state_space ? gates.slopes[row] * (beta + decay * gates.rate) : beta;
   }
 
-  const float skip_grad =
-      V::kErases ? 0 : sum_lanes(shares.skips[first_row] + shares.skips[first_row + 1]);
-
   const Span span = memory.span;
   const int head = memory.first_head + index;
 #pragma unroll
@@ -147,10 +144,6 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
     const float earlier = exists && slab != 0 ? *to : 0;
     if (exists) *to = earlier + grads[n / 2][n % 2];
   }
-  if (!V::kErases && work.problem.grad.state_space.skip &&
-      work.problem.state_space.skip.width == 1 && first_row == 0)
-    *own_row<float>(work.problem.grad.state_space.skip, span.batch, head, span.slot(kSpan)) =
-        skip_grad;
 }
 
 }  // namespace linattn::cuda::attention::gated::raw

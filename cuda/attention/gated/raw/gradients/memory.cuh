@@ -53,11 +53,9 @@ struct WarpPart {
 };
 
 // The warps that do a head's work for single warps. They are those with time to spare just then.
-inline constexpr int kFirstSkipWarp = 2;
+inline constexpr int kLookingAheadWarp = 0;
+inline constexpr int kFirstSkipWarp = 1;
 inline constexpr int kGateWarp = 3;  // it has no pairs
-inline constexpr int kLocatingWarp = 2;
-inline constexpr int kGateGradsWarp = 1;
-inline constexpr int kGateFetchWarp = 0;
 
 // While the values stream through, the warps of half 0 copy them and those of half 1 find dv. For
 // both, a thread has the same vector of two rows in each piece.
@@ -125,6 +123,10 @@ class PieceRows {
   alignas(16) std::byte bytes_[kSpan * kRowBytes];
 };
 
+// dP and dA, by pair_index().
+template <class V>
+using Triangles = StoredTile<V::kInputTerms>[V::kTriangles][pair_index(kSpanTiles, 0)];
+
 // One bfloat16 term of each stream, for 32 value columns. Once all warps have used a head's last
 // piece, its memory passes other things between them.
 template <class V>
@@ -133,7 +135,7 @@ union Piece {
     PieceRows rows[kStates];
     StoredTile<1> states[2][kPieceTiles][V::kSlabTiles];  // S^T and dS^T
   } streams;
-  StoredTile<V::kInputTerms> triangles[V::kTriangles][pair_index(kSpanTiles, 0)];  // dP and dA
+  Triangles<V> triangles[V::kRemainders ? 2 : 1];
   Pack<float> dots[2][2][kSpan];  // for q and k, each quarter's share of x . dx and of x . x
 };
 
@@ -155,7 +157,6 @@ struct alignas(16) GateShares {
   float late_writes[kQuarters][kSpan];
   float writes[2][kSpan];
   float betas[kSpan];
-  float skips[kSpan];  // d(out) . v
   float states[kGradientWarps];
 };
 

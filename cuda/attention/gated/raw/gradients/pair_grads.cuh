@@ -45,10 +45,18 @@ class PairGrads {
     terms.writes.add_shares(pairs);
   }
 
-  LINATTN_DEVICE void store(const WarpPart<V>& part, int a, Piece<V>& to) const {
+  // Under nearly parallel keys dP K is a small difference, so it too needs the remainders.
+  LINATTN_DEVICE void store(const WarpPart<V>& part, int a, bool with_remainders,
+                            Piece<V>& to) const {
+    const int index = pair_index(part.token_tile(a), part.quarter);
 #pragma unroll
-    for (int n = 0; n < V::kTriangles; ++n)
-      to.triangles[n][pair_index(part.token_tile(a), part.quarter)].store(grads_[n][a]);
+    for (int n = 0; n < V::kTriangles; ++n) to.triangles[0][n][index].store(grads_[n][a]);
+    if constexpr (V::kRemainders) {
+      if (!with_remainders) return;
+#pragma unroll
+      for (int n = 0; n < V::kTriangles; ++n)
+        to.triangles[1][n][index].store(Split<1>{{Split<2>::from(grads_[n][a]).terms[1]}});
+    }
   }
 
  private:

@@ -108,11 +108,10 @@ class ValueGrads {
   float beta_grads_[2] = {};
 };
 
-// Where each channel has its own D: the diagonal of d(out)^T V. Two of the calling warps take a
-// tile of the piece each.
+// The diagonal of d(out)^T V. Two of the calling warps take a tile of the piece each.
 template <class V>
 LINATTN_DEVICE void store_skip_grads(const Problem& problem, const Feed<V>& feed) {
-  if (problem.state_space.skip.width <= 1 || !problem.grad.state_space.skip) return;
+  if (!problem.grad.state_space.skip) return;
   const int v = reread::warp() - kFirstSkipWarp;
   if (v < 0 || v >= kPieceTiles) return;
   const auto& memory = GradientMemory<V>::get();
