@@ -78,9 +78,9 @@ struct Format {
     return is_raw() ? input_terms() : value_terms();
   }
 
-  // Where keys are all but parallel and beta is near 1, each token erases what its gate has
-  // decayed, and the gradient of a decay per token is a small difference. Spans with such keys save
-  // a second term of everything, which is called its remainder.
+  // Where keys repeat, tokens erase each other's writes, and dq and the gradient of a decay per
+  // token are small differences. Spans with such keys save a second term of everything, which is
+  // called its remainder.
   LINATTN_INLINE constexpr bool has_remainders() const {
     return kind == Kind::kDelta && state_terms() == 1;
   }

@@ -184,6 +184,21 @@ def test_nearly_identical_keys(device, rule, dtype, beta, spread):
     check(inputs, state_for(inputs, options), **options)
 
 
+@pytest.mark.parametrize("rule", ["delta+token", "delta+channel"])
+@pytest.mark.parametrize("beta", [1.0, 2.0])
+@pytest.mark.parametrize(("keys", "count"), [("in turns", 2), ("in turns", 8), ("of a rank", 6)])
+def test_keys_with_few_directions(device, rule, beta, keys, count):
+    """Most writes are erased again, so dq and the decay's gradient are small differences."""
+    inputs = tokens((1, 1, 256, 64), device, BF16, value_dim=32)
+    mixes = (
+        torch.eye(count).repeat(256 // count, 1) if keys == "in turns" else torch.randn(256, count)
+    )
+    inputs[1] = (mixes @ torch.randn(count, 64)).to(inputs[1]) + 0.003 * inputs[1]
+    options = gates(rule, inputs, strength=1e-2)
+    options["beta"] = beta - 0.01 * options["beta"]
+    check(inputs, **options)
+
+
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
 def test_one_key_reflects_the_state_without_growing_it(device, dtype):
     query, key, value = tokens((1, 4, 4096, 32), device, dtype, value_dim=16)

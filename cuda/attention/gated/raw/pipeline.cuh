@@ -212,7 +212,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
         const Floats products = chunk.prepare_keys(role_, memory.scratch[role_]);
         // A span's first tile decides, since its checkpoint is saved before the rest is seen.
         if (kForward && flag != nullptr && offset % V::kSpan == 0) {
-          has_remainders_ = are_collinear(products);
+          has_remainders_ = have_repeats(products);
           if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
         }
         if (role_ == 0 && lane() == 0) to.has_remainders = has_remainders_;

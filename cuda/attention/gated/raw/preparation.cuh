@@ -193,12 +193,28 @@ class RawPreparation {
   const bool has_norms_;
 };
 
-// Whether a tile's keys are all but parallel, given K K^T. The sum of its squares, over the square
-// of its trace, is 1 just if they lie on one line.
-LINATTN_DEVICE bool are_collinear(const Floats& products) {
-  const RowValues squares = RowValues::diagonal_of(products);
-  const float trace = sum_lanes(squares.x[0] + squares.x[1]) / 4;
-  return sum_lanes(dot(products, products)) > 0.8F * trace * trace;
+// Whether a tile's keys repeat each other, given K K^T. Each repeat erases a write, and with single
+// terms the gradients miss their bound where keys have fewer than about twelve directions. The mean
+// eighth power of their cosines finds near copies, and the cosines' variance finds a low rank.
+// Neither minds keys that merely share a mean, as those of most models do.
+LINATTN_DEVICE bool have_repeats(const Floats& products) {
+  constexpr float kMostEighthPower = 0.025F;
+  constexpr float kMostVariance = 0.09F;
+  RowValues rows = RowValues::diagonal_of(products);
+  ColumnValues columns = ColumnValues::diagonal_of(products);
+#pragma unroll
+  for (float& x : rows.x) x = inverse_norm(x);
+#pragma unroll
+  for (float& x : columns.x) x = inverse_norm(x);
+  const Floats cosines = Floats::of(
+      [&](int e) { return row_of(e) == column_of(e) ? 0 : products[e] * rows[e] * columns[e]; });
+  const auto mean_of = [](const Floats& a, const auto& b) {
+    return sum_lanes(dot(a, b)) * (1.0F / (kTile * (kTile - 1)));
+  };
+  const Floats fourth_powers = times(times(cosines, cosines), times(cosines, cosines));
+  const float mean = mean_of(cosines, RowValues::all(1));
+  return (mean_of(fourth_powers, fourth_powers) > kMostEighthPower) |
+         (mean_of(cosines, cosines) - mean * mean > kMostVariance);
 }
 
 }  // namespace linattn::cuda::attention::gated
