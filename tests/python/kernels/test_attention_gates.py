@@ -196,7 +196,7 @@ def test_keys_with_few_directions(device, rule, beta, keys, count):
     inputs[1] = (mixes @ torch.randn(count, 64)).to(inputs[1]) + 0.003 * inputs[1]
     options = gates(rule, inputs, strength=1e-2)
     options["beta"] = beta - 0.01 * options["beta"]
-    check(inputs, **options)
+    check(inputs, state_for(inputs, options), **options)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
