@@ -26,7 +26,7 @@ class Output : public KeySweep<T> {
     this->score_features(keys_, queries_, sees, query_columns_, scores_);
     weigh(chunk);
     this->read_and_write(query_columns_, keys_, values_, nullptr, scores_, sees, weights_, out_);
-    this->rule_->finish_outputs(chunk, next, out_);
+    this->rule_->finish_outputs(chunk, out_);
     chunk.store_values(out_, Side::kQuery, problem_.out);
   }
 

@@ -42,8 +42,7 @@ class ChunkRule {
                               const Writes<T>& /*writes*/, const Matrix<T>& /*kv*/) {}
 
   // Before the outputs are stored, and once their gradients are loaded.
-  virtual void finish_outputs(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
-                              TokenRows<T>& /*out*/) {}
+  virtual void finish_outputs(const Chunk<T>& /*chunk*/, TokenRows<T>& /*out*/) {}
   virtual void prepare_out_grads(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
                                  TokenRows<T>& /*out_grads*/) {}
 

@@ -42,8 +42,6 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
         zeros_(1, problem.value_dim),
         values_(problem.value_dim),
         gates_(problem.value_dim),
-        sigmoids_(problem.value_dim),
-        out_grads_(problem.value_dim),
         outputs_(problem.value_dim),
         query_columns_(problem.key_dim),
         output_columns_(problem.value_dim) {}
@@ -63,8 +61,9 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
     }
   }
 
-  void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/, const Writes<T>& writes,
+  void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& next, const Writes<T>& writes,
                       const Matrix<T>& /*kv*/) override {
+    prefetch_gate(next);
     each_vector([&](int i, int c) LINATTN_LAMBDA {
       const Vec<T> value = load(writes.values[i] + c);
       store(values_[i] + c, value);
@@ -72,14 +71,15 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
     });
   }
 
-  void finish_outputs(const Chunk<T>& chunk, const Chunk<T>& next, TokenRows<T>& out) override {
+  void finish_outputs(const Chunk<T>& chunk, TokenRows<T>& out) override {
     add_skip(out);
-    apply_gate(chunk, next, out);
+    apply_gate(chunk, out);
   }
 
   void prepare_out_grads(const Chunk<T>& chunk, const Chunk<T>& next,
                          TokenRows<T>& out_grads) override {
-    apply_gate(chunk, next, out_grads);
+    apply_gate(chunk, out_grads);
+    prefetch_gate(next);
   }
 
   void load_written_values(const Chunk<T>& chunk, const Chunk<T>& next, const T* /*centre*/,
@@ -112,7 +112,7 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
     std::memcpy(share, sums, problem_.value_dim * sizeof(T));
   }
 
-  // Forms y again, for d(gate). prepare_out_grads() has loaded the chunk's gates.
+  // Forms y again, for d(gate). prepare_out_grads() has left its other factor in gates_.
   void read_for_grads(const Chunk<T>& chunk, const Chunk<T>& next, const Features<T>& queries,
                       const Writes<T>& writes, const Matrix<T>& transposed_kv) override {
     const Rows& results = problem_.grad.state_space.gate;
@@ -123,10 +123,8 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
               output_columns_, ahead_);
     outputs_.transpose_from(output_columns_);
     add_skip(outputs_);
-    chunk.load_values(problem_.grad.out, Side::kQuery, out_grads_);
     each_vector([&](int i, int c) LINATTN_LAMBDA {
-      const Vec<T> slope = silu_slope(load(gates_[i] + c), load(sigmoids_[i] + c));
-      store(outputs_[i] + c, load(outputs_[i] + c) * (load(out_grads_[i] + c) * slope));
+      store(outputs_[i] + c, load(outputs_[i] + c) * load(gates_[i] + c));
     });
     chunk.store_values(outputs_, Side::kQuery, results);
   }
@@ -150,16 +148,20 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
     });
   }
 
-  // Multiplies the rows by silu(gate).
-  void apply_gate(const Chunk<T>& chunk, const Chunk<T>& next, View<T> rows) {
+  void prefetch_gate(const Chunk<T>& next) const {
+    if (space_.gate) next.prefetch(space_.gate, problem_.value_dim, ahead_);
+  }
+
+  // Multiplies the rows by silu(gate), and leaves their product with its slope in gates_.
+  void apply_gate(const Chunk<T>& chunk, View<T> rows) {
     if (!space_.gate) return;
     chunk.load_values(space_.gate, Side::kQuery, gates_);
-    next.prefetch(space_.gate, problem_.value_dim, ahead_);
     each_vector([&](int i, int c) LINATTN_LAMBDA {
       const Vec<T> gate = load(gates_[i] + c);
       const Vec<T> open = sigmoids_of<T>(gate);
-      store(sigmoids_[i] + c, open);
-      store(rows[i] + c, load(rows[i] + c) * (gate * open));
+      const Vec<T> row = load(rows[i] + c);
+      store(rows[i] + c, row * (gate * open));
+      store(gates_[i] + c, row * silu_slope(gate, open));
     });
   }
 
@@ -170,8 +172,6 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
   Matrix<T> zeros_;
   TokenRows<T> values_;  // before the step size weighs them
   TokenRows<T> gates_;
-  TokenRows<T> sigmoids_;   // of the gates
-  TokenRows<T> out_grads_;  // before the gate weighs them
   TokenRows<T> outputs_;
   TokenColumns<T> query_columns_;
   TokenColumns<T> output_columns_;
