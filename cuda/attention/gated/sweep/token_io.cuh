@@ -11,6 +11,7 @@ template <class V, Sweep kSweep>
 class TokenIo {
   static constexpr bool kForward = kSweep == Sweep::kForward;
   static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || V::kTakesStateSpace;
+  static constexpr bool kStoresDots = kForward && V::kKind == Kind::kQuotient;
   // The chunks by which loads run ahead. One short chunk is over before a load has arrived.
   static constexpr int kAhead = V::kTiles == 1 && V::kKeyTiles <= 8 ? 2 : 1;
   using Tokens = Strip<V::kTiles>;
@@ -28,9 +29,10 @@ class TokenIo {
         first_token_(piece.tokens.begin),
         chunk_(Cursor::first_of(piece)),
         given_(tensor_of(kForward ? problem_.value : problem_.grad.out)),
-        results_(tensor_of(work.results)) {
+        results_(tensor_of(kStoresDots && task.has_queries ? problem_.grad.out : work.results)) {
     given_.load(chunk_.rows(), next_);
     if (kAhead == 2) load_ahead(chunk_.next());
+    if (kStoresDots) results_.load(chunk_.rows(), out_grads_);
     if (kForward && V::kTakesStateSpace) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -58,6 +60,11 @@ class TokenIo {
   LINATTN_DEVICE void prefetch() {
     if (kAhead == 2) next_[0] = later_[0];
     load_ahead(chunk_.next(kAhead));
+    if (kStoresDots) {
+      Tensor next = results_;
+      next.advance(Cursor::kStep);
+      next.load(chunk_.next().rows(), out_grads_);
+    }
   }
 
   // Stores the output, or in reverse dv, if the launch has it.
@@ -83,16 +90,14 @@ class TokenIo {
 
   // Leaves each token's d(out) . numerator, over this warp's values, in Work::dots.
   LINATTN_DEVICE void store_dots(const Tokens& numerators) const {
-    if (!task_.has_queries) return;
-    const Tokens grads = load(problem_.grad.out);
     V::for_each_tile([&](int i) {
-      const auto dots = ColumnValues::sums([&](int e) { return numerators[i][e] * grads[i][e]; });
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const int token = i * kTile + column_of(element_at(0, n));
-        if (lane() < 4 && token < chunk_.tokens())
-          own_row<float>(work_.dots, batch_, task_.head, first_token() + token)[tile()] = dots.x[n];
-      }
+      const Floats products = times(numerators[i], transposed(out_grads_[i]));
+      const auto dots = ColumnValues::sums([&](int e) { return products[e]; });
+      const int n = lane() / 4;  // the first four rows of lanes store a column each
+      const int token = i * kTile + column_of(element_at(0, n));
+      const float dot = n < 2 ? (n == 0 ? dots.x[0] : dots.x[1]) : n == 2 ? dots.x[2] : dots.x[3];
+      if (task_.has_queries && n < 4 && token < chunk_.tokens())
+        own_row<float>(work_.dots, batch_, task_.head, first_token() + token)[tile()] = dot;
     });
   }
 
@@ -139,9 +144,10 @@ class TokenIo {
   const std::int64_t first_token_;  // of the piece
   Cursor chunk_;
   Tensor given_;
-  Tensor results_;
+  Tensor results_;  // or d(out), for the dots
   Half next_[V::kTiles];
   Half later_[V::kTiles];
+  Half out_grads_[V::kTiles];
   RowValues skip_ = {};
 };
 
