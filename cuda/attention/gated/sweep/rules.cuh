@@ -87,10 +87,11 @@ class ChunkSweep {
     const Tokens r =
         solve<kSweep>(m_.triangles[kSolver], io_.take(m_) * m_.value_scales + ks * m_.key_reads);
     save(r);
-    if (kHasQueries) io_.store(m_, weighted(plus<kScores, 2>(qs * m_.query_reads, r)));
-    const Tokens written = r * m_.key_writes;
     io_.prefetch();
+    const Tokens out = kHasQueries ? weighted(plus<kScores, 2>(qs * m_.query_reads, r)) : Tokens{};
+    const Tokens written = r * m_.key_writes;
     state_.write(chunk_, through<kWriters, kWrites>(written));
+    if (kHasQueries) io_.store(m_, out);
   }
 
   LINATTN_DEVICE void delta_reverse() {

@@ -28,8 +28,8 @@ class ChunkFeed {
         has_queries_(task.has_queries),
         chunk_(Cursor::first_of(piece).next(first)),
         reader_(problem, piece.batch, task.head),
-        loader_(problem, piece.batch, task.head, piece.tokens.begin + chunk_.offset, first_group),
-        is_ignored_(ignores(chunk_)) {
+        loader_(problem, piece.batch, task.head, piece.tokens.begin + chunk_.offset, first_group) {
+    load_tokens(chunk_);
     open_chunk();
     loader_.plan(live_);
     loader_.load();
@@ -38,7 +38,6 @@ class ChunkFeed {
   // Before a chunk's first take().
   LINATTN_DEVICE ChunkTokens tokens() const {
     if (V::kKind == Kind::kDplr) return {RowValues::all(-0.0F), 0, live_ & 0xffff};
-    if (problem_.state_space) __builtin_unreachable();  // Mamba-2 has raw operands
     const int lane = reread::lane();
     const TokenGates own = reader_.read(pending_, (live_ >> lane % kTile & 1) != 0);
     return {by_pair(own.log_decay * kLog2E, lane), own.weight, live_ & 0xffff};
@@ -49,6 +48,10 @@ class ChunkFeed {
   LINATTN_DEVICE void take(unsigned first, const ChunkTokens& tokens, ChannelTile (&to)[kCount]) {
     loader_.take(first % 2, tokens.log2_decays, to);
   }
+
+  // Starts to load the next chunk's ChunkTokens. It comes between tokens() and the load of that
+  // chunk's first group.
+  LINATTN_DEVICE void look_ahead() { load_tokens(chunk_.next(kStride)); }
 
   // Starts to load the group after the n-th of this warp's `groups`, once that has been taken.
   LINATTN_DEVICE void load_after(int n, int groups) {
@@ -66,22 +69,21 @@ class ChunkFeed {
 
  private:
   LINATTN_DEVICE static bool has_own_token(const Cursor& chunk) {
-    return lane() % kTile < chunk.tokens();
+    return reread::lane() % kTile < chunk.tokens();
   }
-  LINATTN_DEVICE std::int64_t own_token(const Cursor& chunk) const {
-    return piece_.tokens.begin + (chunk.offset + lane() % kTile);
-  }
-  LINATTN_DEVICE bool ignores(const Cursor& chunk) const {
-    return has_own_token(chunk) && problem_.mask.ignores(piece_.batch, own_token(chunk));
+
+  LINATTN_DEVICE void load_tokens(const Cursor& chunk) {
+    const std::int64_t token = piece_.tokens.begin + (chunk.offset + reread::lane() % kTile);
+    const bool exists = has_own_token(chunk);
+    is_ignored_ = exists && problem_.mask.ignores(piece_.batch, token);
+    pending_ = reader_.load(token, exists);
   }
 
   LINATTN_DEVICE void open_chunk() {
     const bool exists = has_own_token(chunk_);
     const bool is_live = exists && problem_.key && !is_ignored_;
     const bool asks = has_queries_ && (V::kKind == Kind::kDplr ? is_live : exists);
-    live_ = __ballot_sync(~0U, lane() < kTile ? is_live : asks);
-    pending_ = reader_.load(own_token(chunk_), is_live);
-    is_ignored_ = ignores(chunk_.next(kStride));
+    live_ = __ballot_sync(~0U, reread::lane() < kTile ? is_live : asks);
   }
 
   const Problem& problem_;
@@ -90,8 +92,10 @@ class ChunkFeed {
   Cursor chunk_;  // that is being loaded
   const TokenGateReader<false> reader_;
   PairLoader<V> loader_;
-  bool is_ignored_;         // this lane's token of the next chunk to be opened
   std::uint32_t live_ = 0;  // see PairLoader::plan()
+
+  // Of token lane % 16 in the next chunk to be opened.
+  bool is_ignored_ = false;
   PendingGates pending_;
 };
 

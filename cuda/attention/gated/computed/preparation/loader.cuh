@@ -53,15 +53,17 @@ class PairLoader {
   // Bit n of `live` is for token n's key, and bit 16 + n for its query.
   LINATTN_DEVICE void plan(std::uint32_t live) {
     if (live != ~0U || is_irregular()) clear();
-    live >>= pair_token(reread::lane());
+    const int lane = reread::lane();
+    const int own_channel = channel_ + group_channel(lane);
+    live >>= pair_token(lane);
     const std::uint32_t keys = live & 3;
     const std::uint32_t queries = live >> kTile & 3;
     const std::uint32_t gates = !has_gates()       ? 0
                                 : gate_size() == 2 ? keys
                                                    : keys | keys << 2 * kMoreGates;
     wanted_ = gates | queries << 2 * kQueries | keys << 2 * kKeys;
-    if (whole_channels_ == 0) load_elements();
-    if (channel_ + group_channel() >= whole_channels_) wanted_ = 0;
+    if (whole_channels_ == 0) load_elements(problem_.key_dim - own_channel);
+    if (own_channel >= whole_channels_) wanted_ = 0;
   }
 
   // Starts to load the group, and moves on to the next.
@@ -145,9 +147,9 @@ class PairLoader {
     }
   }
 
-  // A vector's words rotate through its first register, so that the loop stays rolled.
-  LINATTN_DEVICE void load_elements() {
-    const int channels = problem_.key_dim - channel_ - group_channel();
+  // Loads as many of this lane's `channels` as the group has. A vector's words rotate through its
+  // first register, so that the loop stays rolled.
+  LINATTN_DEVICE void load_elements(int channels) {
 #pragma unroll 1
     for (int byte = 0; byte < 16; byte += 4) {
       for_each_vector([&](Vector& to, const std::byte* from, bool is_wanted, int size, int before) {

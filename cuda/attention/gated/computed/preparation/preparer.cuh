@@ -44,7 +44,7 @@ class ComputedPreparer {
   }
 
  private:
-  LINATTN_DEVICE int slot() const { return role_ / kTeam; }
+  LINATTN_DEVICE int slot() const { return role_ / kTeam % kSlots; }
   LINATTN_DEVICE int member() const { return role_ % kTeam; }
   LINATTN_DEVICE Slot<V>& own_slot() const { return Ring::get().slots[slot()]; }
 
@@ -80,6 +80,7 @@ class ComputedPreparer {
   LINATTN_DEVICE ChunkSums<V> add_channels(Feed& feed, const ChunkTokens& tokens,
                                            bool has_slot) const {
     constexpr int kAtOnce = V::kErases ? 1 : 2;  // tiles, as the registers allow
+    static_assert(kAtOnce == 1 || kTeam == 1 || V::kKeyTiles > 8, "look_ahead() needs two turns");
     constexpr bool kLoadsLate = PairLoader<V>::kLoadsLate;
     PairProducts<V> products;
 #pragma unroll 1
@@ -99,7 +100,10 @@ class ComputedPreparer {
       for (int n = 0; n < kAtOnce; ++n) operands[n] = products.add(tiles[n]);
       if (ends_group && kLoadsLate) feed.load_after(group, groups());
 
-      if (first == 0 && !has_slot) Ring::Swept::wait(slot());
+      if (first == 0) {  // this branch also keeps the compiler from waiting any earlier
+        feed.look_ahead();
+        if (!has_slot) Ring::Swept::wait(slot());
+      }
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n)
         products.store(operands[n], own_slot(), member() * groups() + group, first % 2 + n);
@@ -112,7 +116,7 @@ class ComputedPreparer {
     if constexpr (kTeam == 1) {
       __syncwarp();
     } else {
-      ChunkSums<V>* shares = Ring::get().shares + slot() * (kTeam - 1) * kWarp + lane();
+      ChunkSums<V>* shares = Ring::get().shares + slot() * (kTeam - 1) * kWarp + reread::lane();
       if (member() != 0) {
         shares[(member() - 1) * kWarp] = sums;
         Ring::HasShares::arrive(slot());

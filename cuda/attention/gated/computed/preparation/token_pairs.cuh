@@ -13,7 +13,7 @@ inline constexpr int kGroup = 2 * kTile;
 
 // The first token of this lane's pair, and its first channel in a group.
 LINATTN_DEVICE int pair_token(int of_lane = lane()) { return of_lane / 4 * 2; }
-LINATTN_DEVICE int group_channel() { return lane() % 4 * 8; }
+LINATTN_DEVICE int group_channel(int of_lane = lane()) { return of_lane % 4 * 8; }
 
 // The numbers of this lane's pair of tokens, if each lane has that of token lane % 16.
 LINATTN_DEVICE RowValues by_pair(float own, int of_lane) {
