@@ -59,6 +59,28 @@ def test_float16_calls_have_float32s_range_inside(device, rule, sizes):
     op.check(inputs | {"scale": sizes.scale}, upstream=upstream)
 
 
+@pytest.mark.parametrize("rule", ["token", "delta+token"])
+def test_huge_later_float16_values_change_no_earlier_bit(device, rule):
+    """A GPU scales float16 operands, and the later tokens of a chunk must not set that scale."""
+    _, inputs, _, _ = draw(rule, device, 80, F16)
+    inputs["value"] *= 1e-4
+    state_of(inputs).mul_(1e-4)
+    before = ATTENTION.call(inputs)[0]
+    for first in (70, 40, 9):
+        inputs["value"][:, :, first:] = 6e4
+        assert torch.equal(ATTENTION.call(inputs)[0][:, :, :first], before[:, :, :first])
+
+
+@pytest.mark.parametrize("rule", ["token", "delta+token"])
+def test_a_huge_row_of_a_float16_calls_state_leaves_the_others_their_digits(device, rule):
+    """No query or key reads that row, so the results are far smaller than it."""
+    op, inputs, _, _ = draw(rule, device, 80, F16)
+    state_of(inputs)[:, :, 0] *= 1e6
+    inputs["query"][..., 0] = inputs["key"][..., 0] = 0
+    exact = op.call(for_reference(inputs), op.reference)[0]
+    assert_within(op.call(inputs)[0], exact, BOUNDS[F16])
+
+
 @both_halves
 @channel_rules
 def test_weak_and_very_strong_channels_side_by_side(device, rule, dtype):

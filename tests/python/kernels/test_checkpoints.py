@@ -54,6 +54,12 @@ def test_only_kernels_that_read_checkpoints_get_them(device, dtype):
     assert (saved_bytes(gated_delta, leaves) > 0) == (saves_on(device) and dtype == BF16)
 
 
+def test_mamba2_saves_them_too(device):
+    C, B, x = (t.transpose(1, 2) for t in tokens((1, 1, 130, 16), device, BF16))
+    leaves = [x.requires_grad_(), x[..., 0].abs(), -torch.ones(1, device=device), B, C]
+    assert (saved_bytes(linattn.models.ssd, leaves) > 0) == saves_on(device)
+
+
 @pytest.mark.parametrize("is_packed", [False, True], ids=["dense", "packed"])
 @pytest.mark.parametrize(
     ("rule", "dtype"), [("token", F16), ("delta+token", BF16), ("delta+channel", BF16)], ids=short
