@@ -1,5 +1,7 @@
 #include "cuda/attention/gated/passes.h"
 
+#include <optional>
+
 #include "cuda/attention/gated/launchers.h"
 
 namespace linattn::cuda::attention::gated {
@@ -8,25 +10,25 @@ namespace {
 constexpr std::int64_t kFloat = sizeof(float);
 
 // Hands out the workspace. Without memory it only counts bytes, and its Rows point to a
-// placeholder.
+// placeholder. A null pointer is memory too: that of a call which needs none.
 class Workspace {
  public:
-  explicit Workspace(std::byte* memory) : memory_(memory) {}
+  explicit Workspace(std::optional<std::byte*> memory) : memory_(memory) {}
 
-  bool only_counts() const { return memory_ == nullptr; }
+  bool only_counts() const { return !memory_.has_value(); }
   std::int64_t bytes() const { return bytes_; }
 
   // A dense [batch, heads, rows, row_bytes].
   Rows take(std::int64_t batch, int heads, std::int64_t rows, std::int64_t row_bytes) {
     static std::byte placeholder;
-    std::byte* const start = only_counts() ? &placeholder : memory_ + bytes_;
+    std::byte* const start = memory_.has_value() ? *memory_ + bytes_ : &placeholder;
     bytes_ +=
         round_up<std::int64_t>(greater<std::int64_t>(batch * heads * rows * row_bytes, 1), 256);
     return {start, heads * rows * row_bytes, rows * row_bytes, row_bytes};
   }
 
  private:
-  std::byte* memory_;
+  std::optional<std::byte*> memory_;
   std::int64_t bytes_ = 0;
 };
 
@@ -148,7 +150,7 @@ Problem queries_half(Problem problem, const StateRows& state, const StateRows& s
 // `memory` that they need.
 template <class Visit>
 std::int64_t for_each_call(const Problem& problem, const Device& device, const Planner& plan,
-                           std::byte* memory, Visit visit) {
+                           std::optional<std::byte*> memory, Visit visit) {
   // A sweep counts a piece's tokens in an int, and looks a few chunks ahead.
   constexpr std::int64_t kMostTokens = std::numeric_limits<int>::max() - 255;
   if (const auto tokens = greater(problem.query_length, problem.key_length); tokens > kMostTokens) {
@@ -188,7 +190,7 @@ std::int64_t for_each_call(const Problem& problem, const Device& device, const P
 }  // namespace
 
 std::int64_t workspace_bytes(const Problem& problem, const Device& device, const Planner& plan) {
-  return for_each_call(problem, device, plan, nullptr, [](const CausalCall& /*call*/) {});
+  return for_each_call(problem, device, plan, std::nullopt, [](const CausalCall& /*call*/) {});
 }
 
 void attend(const Problem& problem, const Device& device, std::byte* workspace, cudaStream_t stream,
