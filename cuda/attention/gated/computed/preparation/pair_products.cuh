@@ -36,15 +36,18 @@ class PairProducts {
   // Adds the products over a tile of channels, and returns its operands for the whole chunk.
   LINATTN_DEVICE Operands add(const ChannelTile& tile) {
     Operands x = of_pair(tile);
-    ColumnValues neighbours[kLevels];
-#pragma unroll
-    for (int level = 0; level < kLevels; ++level)
-      neighbours[level] = join_logs(level, x.log2_decays);
     add_within_pair(tile, x);
+    if constexpr (kDplr) {
+#pragma unroll 1  // levels side by side would spill registers
+      for (int level = 0; level < kLevels; ++level)
+        climb(level, join_logs(level, x.log2_decays), x);
+    } else {
+      ColumnValues neighbours[kLevels];
 #pragma unroll
-    for (int level = 0; level < kLevels; ++level) {
-      add_level(level, x);
-      join_blocks(level, neighbours[level], x);
+      for (int level = 0; level < kLevels; ++level)
+        neighbours[level] = join_logs(level, x.log2_decays);
+#pragma unroll
+      for (int level = 0; level < kLevels; ++level) climb(level, neighbours[level], x);
     }
     return x;
   }
@@ -105,8 +108,9 @@ class PairProducts {
     return decays;
   }
 
-  // Doubles the blocks, given the decays of the block across the cut.
-  LINATTN_DEVICE static void join_blocks(int level, const ColumnValues& decays, Operands& x) {
+  // Adds a level's products and doubles the blocks, given the decays of the block across the cut.
+  LINATTN_DEVICE void climb(int level, const ColumnValues& decays, Operands& x) {
+    add_level(level, x);
     const bool is_later = (lane() & 4 << level) != 0;
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e) {

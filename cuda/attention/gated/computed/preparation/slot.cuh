@@ -18,10 +18,7 @@ class Slot {
     if constexpr (kFeature == Feature::kQueries) {
       return queries_[c].tile;
     } else {
-      return keys_[kFeature == Feature::kWriters   ? 0
-                   : kFeature == Feature::kReaders ? 1
-                                                   : 2][c]
-          .tile;
+      return keys_[kKeyIndex<kFeature>][c].tile;
     }
   }
 
@@ -50,6 +47,12 @@ class Slot {
   alignas(16) float decays[V::kKeyTiles * kTile];
 
  private:
+  // Each rule has the first one, two or three of these.
+  template <Feature kFeature>
+  static constexpr int kKeyIndex = kFeature == Feature::kWriters   ? 0
+                                   : kFeature == Feature::kReaders ? 1
+                                                                   : 2;
+
   // A warp stores to two tiles at once, which the padding puts in different banks.
   template <int kTerms>
   struct Padded {
