@@ -176,6 +176,8 @@ def test_the_named_recurrences():
     g, state = -w.abs(), {"initial_state": torch.randn(3, 2, 4, 4), "output_final_state": True}
     x, dt, z = (spoiled(y.flatten(2), mask) for y in (q, k, v))
     mamba = (x, dt, -torch.rand(8, 4), spoiled(v, mask), spoiled(w, mask))
+    mamba2 = [spoiled(y, mask) for y in (q, k[..., 0], v[:, :, :1, :3], w[..., :3])]
+    mamba2.insert(2, -torch.rand(2))
     calls = [
         masked(models.retention, q, k, v, **state),
         masked(models.gla, q, k, v, g, **state),
@@ -190,6 +192,17 @@ def test_the_named_recurrences():
             dt_bias=torch.randn(8),
             dt_softplus=True,
             initial_states=torch.randn(3, 8, 4),
+            return_final_states=True,
+        ),
+        masked(models.ssd, *mamba2, D=torch.randn(2), dt_limit=(0.1, 0.9)),
+        masked(
+            models.ssd,
+            *mamba2,
+            D=torch.randn(2, 4),
+            z=spoiled(v, mask),
+            dt_bias=torch.randn(2),
+            dt_softplus=True,
+            initial_states=torch.randn(3, 2, 4, 3),
             return_final_states=True,
         ),
     ]
