@@ -94,10 +94,18 @@ int plan_summed_heads(const Problem& problem, const Device& device) {
   const int sharing = std::gcd(problem.query.sharing, problem.key.sharing);
   const std::int64_t blocks =
       problem.batch * Span::slots_in_row(problem, format.span()) * problem.heads;
-  int summed = sharing;
-  while (summed > 1 && (sharing % summed != 0 || blocks / summed < 2 * device.multiprocessors))
-    --summed;
-  return summed;
+  // In units of one head's time. A block takes one more to start and to end. Any partial sums must
+  // be read again, in a launch of their own.
+  const auto time = [&](int summed) {
+    const auto waves =
+        static_cast<double>(ceil_div<std::int64_t>(blocks / summed, device.multiprocessors));
+    return waves * (summed + 1) + (summed < sharing ? 2 + waves / 2 : 0);
+  };
+  int best = sharing;
+  for (int summed = sharing / 2; summed > 0; --summed) {
+    if (sharing % summed == 0 && time(summed) < time(best)) best = summed;
+  }
+  return best;
 }
 
 }  // namespace linattn::cuda::attention::gated

@@ -40,11 +40,12 @@ class SlabGradients {
   LINATTN_DEVICE void run() {
     feed_.next(WarpPart<V>().half);
 #pragma unroll 1
-    for (int head = 0;; ++head) {
-      const bool is_last = head + 1 == work_.heads_in_group<V>();
-      if (!is_last) look_ahead(head);
+    for (;;) {
+      look_ahead();
       ValueProducts<V> products;
       WarpPart<V>().half == 0 ? add_pieces<0>(products) : add_pieces<1>(products);
+      const int head = V::kSums ? feed_.step().head : 0;
+      const bool is_last = head + 1 == work_.heads_in_group<V>();
       if (head == 0) features().clear_void_rows();
 
       // dP and dA pass through a piece that no warp reads any more.
@@ -66,8 +67,10 @@ class SlabGradients {
  private:
   LINATTN_DEVICE FeatureRows<V> features() const { return {work_.problem, slab_}; }
 
-  LINATTN_DEVICE void look_ahead(int head) const {
-    if (reread::warp() != kLookingAheadWarp) return;
+  LINATTN_DEVICE void look_ahead() const {
+    const int head = feed_.step().head;
+    if (!V::kSums || reread::warp() != kLookingAheadWarp || head + 1 == work_.heads_in_group<V>())
+      return;
     const Memory& memory = Memory::get();
     fetch_gates<V>(work_, Span{memory.span}, memory.first_head + head + 1);
     Feed<V>::locate_next(work_, head + 2);
@@ -197,20 +200,17 @@ void launch_gradients(const GradientWork& work, cudaStream_t stream) {
   launch(gradients_kernel<V>, {blocks, kGradientThreads, sizeof(GradientMemory<V>)}, stream, work);
 }
 
-template <DType kDType, Kind kKind, int kSlabTiles>
-void launch_gradients(const GradientWork& work, cudaStream_t stream) {
-  work.problem.grad.key.sharing > 1
-      ? launch_gradients<GradientVariant<kDType, kKind, kSlabTiles, true>>(work, stream)
-      : launch_gradients<GradientVariant<kDType, kKind, kSlabTiles, false>>(work, stream);
-}
-
 }  // namespace raw
 
 template <DType kDType, Kind kKind>
 void launch_raw_gradients(const Work& work, cudaStream_t stream) {
-  key_tiles(work.problem.key_dim) == 4
-      ? raw::launch_gradients<kDType, kKind, 4>(raw::GradientWork(work), stream)
-      : raw::launch_gradients<kDType, kKind, 8>(raw::GradientWork(work), stream);
+  using raw::GradientVariant;
+  const auto launch = key_tiles(work.problem.key_dim) > 4
+                          ? raw::launch_gradients<GradientVariant<kDType, kKind, 8, true>>
+                      : work.problem.grad.key.sharing > 1
+                          ? raw::launch_gradients<GradientVariant<kDType, kKind, 4, true>>
+                          : raw::launch_gradients<GradientVariant<kDType, kKind, 4, false>>;
+  launch(raw::GradientWork(work), stream);
 }
 
 }  // namespace linattn::cuda::attention::gated

@@ -9,6 +9,7 @@
 
 namespace linattn::cuda::attention::gated::raw {
 
+// The kernel's argument: a Work, with the choices that are the same for all blocks made.
 struct GradientWork {
   Problem problem;
   Rows streams[2 * kStreams];  // by 2 stream + term
@@ -56,10 +57,12 @@ struct GradientWork {
 // A tensor of one row may have any stride, but cp.async needs aligned addresses for all rows.
 LINATTN_DEVICE std::int64_t aligned_stride(const Rows& rows) { return rows.row_stride & -16; }
 
+// One piece of one head, in one round.
 struct Step {
-  int head;  // among the block's
   int piece;
   int round;
+  int slot;  // in GradientMemory::pieces
+  int head;  // among the block's
 
   LINATTN_DEVICE int term_of(Stream stream) const {
     return round == (stream == kResiduals || stream == kStates ? 2 : 1) ? 1 : 0;
@@ -69,7 +72,7 @@ struct Step {
   }
 };
 
-// The whole block calls each member but locate().
+// The whole block calls each member that is not static.
 template <class V>
 class Feed {
   using Memory = GradientMemory<V>;
@@ -118,37 +121,35 @@ class Feed {
   // Waits for the next piece, and starts to fetch the one after it. It is a barrier.
   LINATTN_DEVICE void next(int half) {
     present_ = coming_;
-    turn_ ^= 1;
     ptx::wait_for_copies<0>();
     meet();
-    if (V::kRemainders) rounds_ = Memory::get().gates(present_.head).has_remainders ? 3 : 1;
-    advance(coming_);
+    coming_ = after(present_);
     if (half == 0 && coming_.head < work_.heads_in_group<V>()) fetch();
   }
 
-  LINATTN_DEVICE Piece<V>& piece() const { return Memory::get().pieces[turn_]; }
+  LINATTN_DEVICE Piece<V>& piece() const { return Memory::get().pieces[present_.slot]; }
   // Where the next piece goes, if there is one.
-  LINATTN_DEVICE Piece<V>& spare() const { return Memory::get().pieces[turn_ ^ 1]; }
+  LINATTN_DEVICE Piece<V>& spare() const { return Memory::get().pieces[coming_.slot]; }
 
   LINATTN_DEVICE const Step& step() const { return present_; }
   LINATTN_DEVICE bool ends_head() const { return coming_.head != present_.head; }
-  LINATTN_DEVICE bool is_last_round() const { return present_.round == rounds_ - 1; }
+  LINATTN_DEVICE bool is_last_round() const { return rounds() == 1 || present_.round == 2; }
 
  private:
+  LINATTN_DEVICE int rounds() const {
+    if (V::kRemainders) return Memory::get().gates(present_.head).has_remainders ? 3 : 1;
+    return V::kStateTerms == 2 ? 3 : 1;
+  }
+
   // Remainders come after all pieces, so that a head's first piece does not wait for its flag.
-  LINATTN_DEVICE void advance(Step& step) const {
-    const auto wraps = [](int& counter, int count) {
-      counter = counter + 1 == count ? 0 : counter + 1;
-      return counter == 0;
-    };
-    if constexpr (V::kRemainders) {
-      const bool ends_round = wraps(step.piece, work_.pieces);
-      const bool ends_head = ends_round && is_last_round();
-      step.round = ends_head ? 0 : step.round + (ends_round ? 1 : 0);
-      step.head += ends_head ? 1 : 0;
-    } else if (wraps(step.round, rounds_) && wraps(step.piece, work_.pieces)) {
-      ++step.head;
-    }
+  LINATTN_DEVICE Step after(Step step) const {
+    const bool ends_pieces = step.piece + 1 == work_.pieces;
+    const bool ends_rounds = is_last_round();
+    if (V::kRemainders || ends_rounds) step.piece = ends_pieces ? 0 : step.piece + 1;
+    if (!V::kRemainders || ends_pieces) step.round = ends_rounds ? 0 : step.round + 1;
+    if (ends_pieces && ends_rounds) ++step.head;
+    step.slot ^= 1;
+    return step;
   }
 
   // All addresses come first, since each read of shared memory would hold up the copies after it.
@@ -202,8 +203,6 @@ class Feed {
 
   const GradientWork& work_;
   int first_tile_;
-  int turn_ = 1;
-  int rounds_ = V::kStateTerms == 2 ? 3 : 1;
   Step present_ = {};
   Step coming_ = {};
 };

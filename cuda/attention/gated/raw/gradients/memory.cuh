@@ -13,8 +13,8 @@ inline constexpr int kGradientWarps = 8;
 inline constexpr int kGradientThreads = kGradientWarps * kWarp;
 inline constexpr int kQuarters = 4;
 
-// A block takes kTilesInSlab tiles of key channels at a time, which are called a slab. Unless it
-// kSumsHeads, it needs no registers for dq and dk while it streams the values.
+// A block takes kTilesInSlab tiles of key channels at a time, which are called a slab. One that
+// takes a single head and a narrow slab needs so few registers that two share a multiprocessor.
 template <DType kDType, Kind kKind, int kTilesInSlab, bool kSumsHeads>
 struct GradientVariant : Variant<kDType, kKind, Operands::kRaw> {
   static_assert(Variant<kDType, kKind, Operands::kRaw>::kSpan == kSpan);
@@ -22,7 +22,7 @@ struct GradientVariant : Variant<kDType, kKind, Operands::kRaw> {
   static constexpr bool kSums = kSumsHeads;
   static constexpr int kSlab = kSlabTiles * kTile;
   static constexpr int kOwnTiles = kSlabTiles / kQuarters;
-  static constexpr int kBlocksPerMultiprocessor = kSums || kSlabTiles > kQuarters ? 1 : 2;
+  static constexpr int kBlocksPerMultiprocessor = kSums ? 1 : 2;
   static constexpr int kTriangles = kKind == Kind::kDelta ? 2 : 1;
 
   using Features = HalfChunk<kDType, ChunkShape<kSlab, kSpan>>;
@@ -52,7 +52,7 @@ struct WarpPart {
   }
 };
 
-// The warps that do a head's work for single warps. They are those with time to spare just then.
+// Some of a head's work takes a single warp. These have time to spare for it.
 inline constexpr int kLookingAheadWarp = 0;
 inline constexpr int kFirstSkipWarp = 1;
 inline constexpr int kGateWarp = 3;  // it has no pairs
