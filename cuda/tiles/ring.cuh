@@ -5,19 +5,6 @@
 
 namespace linattn::cuda {
 
-// By all kThreads of the block. Both addresses and the size are multiples of 16.
-template <int kThreads, int kBytes>
-LINATTN_DEVICE void start_copy(void* to, const void* from) {
-  const int own = thread_index() * 16;
-  std::byte* own_to = static_cast<std::byte*>(to) + own;
-  const std::byte* own_from = static_cast<const std::byte*>(from) + own;
-#pragma unroll
-  for (int done = 0; done < kBytes; done += kThreads * 16) {
-    if (done + kThreads * 16 > kBytes && own >= kBytes % (kThreads * 16)) break;
-    ptx::copy_async(own_to + done, own_from + done, true);
-  }
-}
-
 // The whole block calls each member. A `fetch` takes a slot, and starts any copies into it.
 template <int kSlotBytes, int kSlots>
 class Ring {

@@ -29,17 +29,6 @@ struct LiveRows {
   LINATTN_DEVICE static LiveRows first(int tokens) {
     return {(1U << static_cast<unsigned>(tokens + 7 - lane() / 4) / 8) - 1};
   }
-
-  LINATTN_DEVICE bool has(int tile, int e) const {
-    return (bits >> (2 * tile + e / 2 % 2) & 1) != 0;
-  }
-
-  template <DType kDType>
-  LINATTN_DEVICE Halves<kDType> keep(int tile, Halves<kDType> x) const {
-#pragma unroll
-    for (int n = 0; n < 4; ++n) x.pairs[n] = has(tile, 2 * n) ? x.pairs[n] : 0;
-    return x;
-  }
 };
 
 // 16 channels of kTiles tiles of tokens, in one head's rows of any width and alignment.
@@ -56,20 +45,15 @@ class RowTiles {
  public:
   using Tile = std::conditional_t<kSize == 2, Halves<kDType>, Floats>;
 
-  // At the start of `first`, which is one of `rows`. Unless `aligned`, it moves single elements.
-  // Code that runs rarely passes reread::lane().
+  // At the start of `first`, which is one of `rows`. It moves single elements unless `aligned`,
+  // which says that the width and all addresses are multiples of four of them. Code that runs
+  // rarely passes reread::lane().
   LINATTN_DEVICE RowTiles(const Rows& rows, std::byte* first, int width, bool aligned,
                           int own_lane = lane())
       : first_(first + own_lane / 4 * rows.row_stride + own_lane % 4 * sizeof(Words)),
         stride_(rows.row_stride),
         width_(width - own_lane % 4 * 4),
         aligned_(aligned) {}
-
-  LINATTN_DEVICE static bool are_aligned(const Rows& rows, int width) {
-    const auto bits = reinterpret_cast<std::uintptr_t>(rows.data) | rows.batch_stride |
-                      rows.head_stride | rows.row_stride;
-    return width % 4 == 0 && bits % sizeof(Words) == 0;
-  }
 
   // The place that many tiles of channels further on.
   LINATTN_DEVICE RowTiles operator[](int channels) const {
@@ -80,8 +64,6 @@ class RowTiles {
   }
 
   LINATTN_DEVICE void advance(int tokens) { first_ += tokens * stride_; }
-
-  LINATTN_DEVICE bool has_column(int e) const { return e % 2 + e / 4 * 2 < width_; }
 
   // What is not there reads as zero.
   LINATTN_DEVICE void load(LiveRows live, Tile (&to)[kTiles]) const {

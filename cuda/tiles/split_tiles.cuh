@@ -214,28 +214,6 @@ LINATTN_DEVICE Floats negated(const Floats& a) {
   return Floats::of([&](int e) { return -a[e]; });
 }
 
-// Each row of these tiles, which lie one below the other, takes the contents of the row before it,
-// or with a kStep of 1 after it. The row that has no such neighbour becomes `edge`.
-template <int kStep, int kTiles>
-LINATTN_DEVICE void shift_rows(Floats (&tiles)[kTiles], float edge) {
-  const int from = (lane() + 4 * kStep) & (kWarp - 1);
-  const bool wraps = lane() / 4 == (kStep < 0 ? 7 : 0);  // its reader is in the next eight rows
-#pragma unroll
-  for (int column = 0; column < 4; ++column) {
-    const auto at = [&](int n) -> float& {
-      return tiles[n / 2].x[column % 2 + column / 2 * 4 + n % 2 * 2];
-    };
-    float previous = edge;
-#pragma unroll
-    for (int count = 0; count < 2 * kTiles; ++count) {
-      float& x = at(kStep < 0 ? count : 2 * kTiles - 1 - count);
-      const float sent = wraps ? previous : x;
-      previous = x;
-      x = __shfl_sync(~0U, sent, from);
-    }
-  }
-}
-
 // The sums over the lanes before this one, after it, and of all. With a kStride of 4 they run down
 // the rows of a tile, and with 4 kLanes along them.
 struct LaneSums {

@@ -35,7 +35,7 @@ template <DType kDType, class Element>
 LINATTN_DEVICE auto tiles_of(Element (&rows)[kTokens][kRowLength], int width) {
   using Tiles = RowTiles<kDType, kTokenTiles>;
   const Rows view{reinterpret_cast<std::byte*>(rows), 0, 0, sizeof rows[0]};
-  return Tiles(view, view.data, width, Tiles::are_aligned(view, width));
+  return Tiles(view, view.data, width, width % 4 == 0 && kRowLength % 4 == 0);
 }
 
 // Calls visit(c, piece c), as the pieces arrive in shared memory.
@@ -44,7 +44,8 @@ LINATTN_DEVICE void for_each_piece(const Memory& memory, Visit visit) {
   Pieces ring(ptx::shared_memory());
   const auto fetch = [&](int c) {
     return [&memory, c](std::byte* slot) {
-      if (c < kChannelTiles) start_copy<kWarp, sizeof(Piece)>(slot, memory.pieces[c]);
+      for (std::size_t at = 16 * lane(); c < kChannelTiles && at < sizeof(Piece); at += 16 * kWarp)
+        ptx::copy_async(slot + at, reinterpret_cast<const std::byte*>(memory.pieces[c]) + at, true);
     };
   };
   __syncthreads();

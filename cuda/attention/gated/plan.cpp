@@ -8,7 +8,6 @@ namespace {
 // Estimates times, in units of a block's time for one token. The host does not know the gates, so
 // it expects that nothing is forgotten, and takes all packed sequences to be equally long.
 class Estimate {
-  static constexpr double kSummaryShare = 0.7;  // of a token's time, without the queries
   static constexpr double kLaunch = 150;
   static constexpr double kChainStep = 40;
 
@@ -42,7 +41,7 @@ class Estimate {
     const std::int64_t used = cuts * (usual_length() > stretch ? segments.stretches : 1);
     const std::int64_t continuing = used - lesser(cuts, problem_.sequences);
     const double summaries =
-        waves(used * state_blocks_ + continuing * transition_blocks_) * kSummaryShare * length;
+        waves(used * state_blocks_ + continuing * transition_blocks_) * summary_share() * length;
     return sweep + summaries + 2 * kLaunch + kChainStep * static_cast<double>(segments.summaries());
   }
 
@@ -50,6 +49,8 @@ class Estimate {
   double waves(std::int64_t blocks) const {
     return static_cast<double>(ceil_div(blocks, multiprocessors_));
   }
+  // Of a token's time, which a summary takes without the queries.
+  double summary_share() const { return format_of(problem_).is_raw() ? 0.75 : 0.9; }
   double usual_length() const {
     return static_cast<double>(tokens_) / static_cast<double>(problem_.sequences);
   }
