@@ -57,10 +57,10 @@ def test_shared_heads(device, dtype, heads, rule):
     check_decode(few, state_for(inputs, options), **gates(rule, few))
 
 
-@pytest.mark.parametrize("key_heads", [1, 2], ids=["in-parts", "whole"])
+@pytest.mark.parametrize("key_heads", [1, 4], ids=["in-parts", "whole"])
 def test_shared_heads_in_a_batch_that_fills_a_gpu(device, key_heads):
-    """An H100's blocks then sum the gradients of two heads: half of a key's sum, or all of it."""
-    inputs = tokens((132, 4, 3, 8), device, BF16, heads=(key_heads, key_heads))
+    """An H100's blocks then sum the gradients of two heads: a part of a key's sum, or all of it."""
+    inputs = tokens((33, 8, 3, 8), device, BF16, heads=(key_heads, key_heads))
     check(inputs, is_causal=True, feature_map="identity", normalize=False, **gates("token", inputs))
 
 

@@ -43,9 +43,9 @@ CASES = [
     # gated, on raw operands
     *cases("retention gated_delta_rule", *GATED_WIDTHS),
     *cases("ssd", (BF16, 64), (F16, 64)),
-    # With this many rows, an H100's blocks sum the gradients of the two heads that share a key.
+    # A block sums the gradients of the two heads that share a key.
     *(
-        Case(operator, dtype, size, length=2, heads=2, batch=264)
+        Case(operator, dtype, size, length=70, heads=2)
         for operator in (decay_on_shared_keys, operators.gated_delta_rule)
         for dtype, size in [(BF16, 8), (BF16, 72), (F16, 8), (F16, 72)]
     ),
