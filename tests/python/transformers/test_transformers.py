@@ -116,7 +116,7 @@ def test_a_compiled_untouched_model_does_not_share_our_graph():
     pair = make_pair("mamba2", num_hidden_layers=1)
     ours, theirs = (torch.compile(model, backend="eager") for model in pair)
     ids = tokens(1, 4)
-    assert our_calls(lambda: ours(ids, use_cache=False)) == {"causal_conv1d", "linear_attention"}
+    assert our_calls(lambda: ours(ids, use_cache=False)) == {"causal_conv1d", "ssd"}
     assert our_calls(lambda: theirs(ids, use_cache=False)) == set()
 
 

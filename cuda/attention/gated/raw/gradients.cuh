@@ -158,7 +158,6 @@ template <class V>
 __global__ void __launch_bounds__(kGradientThreads, V::kBlocksPerMultiprocessor)
     gradients_kernel(const __grid_constant__ GradientWork work) {
   const Problem& problem = work.problem;
-  auto& memory = GradientMemory<V>::get();
 #pragma unroll 1
   for (int slab = 0;; ++slab) {
     const unsigned block = reread::block_index();

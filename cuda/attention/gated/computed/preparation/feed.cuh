@@ -11,7 +11,7 @@ namespace linattn::cuda::attention::gated {
 // What a chunk's tokens have apart from their channels.
 struct ChunkTokens {
   RowValues log2_decays;    // of this lane's pair, under a decay per token
-  float beta;               // of token lane % 16
+  float weight;             // TokenGates::weight of token lane % 16
   std::uint32_t live_keys;  // as in Matrices
 };
 

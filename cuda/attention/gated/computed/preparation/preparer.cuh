@@ -145,7 +145,7 @@ class ComputedPreparer {
     for (int n = 0; n < kEach; ++n) to.decays[n * kWarp + lane] = chunk_decay(log2s[n]);
     if (lane == 0) to.matrices.live_keys = tokens.live_keys;
     MatrixWriter<V, kSweep>(problem_, to.matrices, Ring::get().scratch + (V::kErases ? slot() : 0))
-        .store(sums, tokens.beta);
+        .store(sums, tokens.weight);
   }
 
   // z passes from leader to leader, in the order of the chunks.
