@@ -85,7 +85,9 @@ LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
         [&](const Span& span) {
           if (job.normalizes) state.enter(work, route, route.sweep, span);
         },
-        [&](Range part) { sweep(GeneralTokens::first_of(part, route.sweep)); },
+        // As a call, this would put the job on the stack.
+        [&](Range part)
+            __attribute__((always_inline)) { sweep(GeneralTokens::first_of(part, route.sweep)); },
         [&](std::int64_t entry) { checkpoint(state, work, route, entry); });
   }
   if (State<T>::is_wanted(problem, route, job.role)) state.finish(work, route, job.role);
