@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kThreads = kMaxDim;  // so that each of D's channels has one
 constexpr int kSums = 3;           // of a head: for A, the bias and D
+constexpr int kOwnTokens = 8;      // of dt's gradient, that a thread converts
 
 // Sums one head's `shares`, of which each row of the batch has `count` adjacent ones, into the
 // `total.width` numbers of that head. The whole block calls it.
@@ -34,7 +35,8 @@ LINATTN_DEVICE void sum_head(const Rows& shares, std::int64_t batch, std::int64_
   if (me < width) store_element(total.dtype, total.rows.at(0, head), me, sum);
 }
 
-// The first kSums blocks for each head sum. The others convert dt's gradient, a number to a thread.
+// The first kSums blocks for each head sum. The others convert dt's gradient, where neighbouring
+// threads take neighbouring heads.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     totals_kernel(const __grid_constant__ Problem problem,
@@ -53,19 +55,27 @@ __global__ void __launch_bounds__(kThreads)
   const std::int64_t index = block * kThreads + thread_index();
   const std::int64_t place = index / problem.heads;
   const auto head = static_cast<int>(index - place * problem.heads);
-  if (place >= problem.batch * length) return;
-  const std::int64_t batch = place / length;
-  const std::int64_t token = place - batch * length;
-  store_element(totals.dt.dtype, totals.dt.rows.at(batch, head, token), 0,
-                shares.dt.at<T>(batch, head)[token]);
+  const std::int64_t runs = ceil_div<std::int64_t>(length, kOwnTokens);
+  if (place >= problem.batch * runs) return;
+  const std::int64_t batch = place / runs;
+  const std::int64_t first = (place - batch * runs) * kOwnTokens;
+  const T* from = shares.dt.at<T>(batch, head) + first;
+  std::byte* to = totals.dt.rows.at(batch, head, first);
+  T grads[kOwnTokens];
+#pragma unroll
+  for (int n = 0; n < kOwnTokens; ++n) grads[n] = n < length - first ? from[n] : 0;
+#pragma unroll
+  for (int n = 0; n < kOwnTokens; ++n, to += totals.dt.rows.row_stride) {
+    if (n < length - first) store_element(totals.dt.dtype, to, 0, grads[n]);
+  }
 }
 
 }  // namespace
 
 void finish_state_space(const Problem& problem, const StateSpaceTotals& totals, void* stream) {
-  const std::int64_t tokens = problem.batch * problem.key_length;
-  const std::int64_t blocks = std::int64_t{kSums} * problem.heads +
-                              ceil_div<std::int64_t>(tokens * problem.heads, kThreads);
+  const std::int64_t runs = problem.batch * ceil_div<std::int64_t>(problem.key_length, kOwnTokens);
+  const std::int64_t blocks =
+      std::int64_t{kSums} * problem.heads + ceil_div<std::int64_t>(runs * problem.heads, kThreads);
   launch(problem.dtype == DType::kFloat64 ? totals_kernel<double> : totals_kernel<float>,
          {blocks, kThreads, kThreads * sizeof(double)}, static_cast<cudaStream_t>(stream), problem,
          totals, skip_shares(problem) * problem.value_dim);

@@ -44,7 +44,8 @@ LINATTN_DEVICE void for_each_piece(const Memory& memory, Visit visit) {
   Pieces ring(ptx::shared_memory());
   const auto fetch = [&](int c) {
     return [&memory, c](std::byte* slot) {
-      for (std::size_t at = 16 * lane(); c < kChannelTiles && at < sizeof(Piece); at += 16 * kWarp)
+      constexpr int kBytes = sizeof(Piece);
+      for (int at = 16 * lane(); c < kChannelTiles && at < kBytes; at += 16 * kWarp)
         ptx::copy_async(slot + at, reinterpret_cast<const std::byte*>(memory.pieces[c]) + at, true);
     };
   };
