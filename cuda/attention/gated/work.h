@@ -39,7 +39,7 @@ struct SweepWork : Work {
   }
 };
 
-// The build gives each Format's instances of these three translation units of their own. K is
+// The build instantiates these three in translation units of their own. K is
 // padded to 4, 8 or 16 tiles here.
 template <DType kDType, Kind kKind, Operands kOperands, int kKeyTiles>
 void launch_sweep(const SweepWork& work, Sweep sweep, cudaStream_t stream);

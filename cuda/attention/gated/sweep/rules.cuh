@@ -146,8 +146,7 @@ class ChunkSweep {
     write_for_reverse<V::kInputTerms>(du, upstream);
   }
 
-  // Raw operands always sweep with their queries when they save, which keeps a branch out of the
-  // summaries' loop.
+  // A launch that saves always takes the loop with queries, so the summaries' has no such branch.
   LINATTN_DEVICE void save(const Tokens& tokens) const {
     if (kHasQueries) saver_.save(io_.chunk(), m_, tokens, state_);
   }
