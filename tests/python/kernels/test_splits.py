@@ -120,7 +120,8 @@ def test_so_does_a_large_state_of_attention(device, threads, count, dtype):
 @pytest.mark.parametrize("offsets", [None, [0, 256, 256, 2030]], ids=["dense", "packed"])
 def test_a_long_head_in_half_precision(device, threads, count, strength, offsets):
     """Long enough for a GPU's own plan to split it. tests/emulator cuts the other rules."""
-    inputs = tokens((1, 1, 2048 if offsets else 1100, 16), device, BF16)
+    # Under a long memory a head's dg is nearly one number, which alone could be near 0 by chance.
+    inputs = tokens((1, 1 if offsets else 3, 2048 if offsets else 1100, 16), device, BF16)
     options = gates("delta+token", inputs, strength=strength)
     options["beta"] *= 0.02  # or the writes alone would erase the first segment before the last
     if offsets:
