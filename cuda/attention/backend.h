@@ -21,6 +21,8 @@ enum class Kernels : std::uint8_t { kFused, kGated, kGeneral };
 // It reads no length and asks no device, since the shapes of fake tensors depend on it too.
 inline Kernels kernels_for(const Problem& problem) {
   if (size_of(problem.dtype) != 2 || problem.key_dim > gated::kMaxKeyDim) return Kernels::kGeneral;
+  // With so few channels, the roundings of decayed keys do not average out in what they erase.
+  if (erases(problem) && problem.key_dim < 4) return Kernels::kGeneral;
   const bool is_aligned = problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0;
   if (problem.state_space) return is_aligned ? Kernels::kGated : Kernels::kGeneral;
   const bool fits = is_aligned && greater(problem.key_dim, problem.value_dim) <= 128;

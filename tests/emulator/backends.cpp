@@ -225,6 +225,16 @@ TEST(Launch, HalfPrecisionHeadsUpTo256TakeTensorCores) {
   }
 }
 
+TEST(Launch, TheDeltaRuleOnTinyKeysRoundsNoOperand) {
+  using enum cuda::attention::Kernels;
+  Problem problem;
+  problem.dtype = DType::kBFloat16;
+  problem.value_dim = 16;
+  problem.beta.width = 1;
+  for (problem.key_dim = 1; problem.key_dim <= 4; ++problem.key_dim)
+    EXPECT_EQ(cuda::attention::kernels_for(problem), problem.key_dim < 4 ? kGeneral : kGated);
+}
+
 TEST(Launch, TheWindowOfAModelTakesTensorCores) {
   window::Problem problem;
   problem.value.width = 64;
