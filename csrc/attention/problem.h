@@ -2,6 +2,7 @@
 // already been checked.
 #pragma once
 
+#include "attention/raw_gates.h"
 #include "attention/state_space.h"
 #include "base/gates.h"
 #include "base/pool.h"
@@ -54,6 +55,9 @@ struct Problem {
   FeatureMap feature_map = FeatureMap::kElu;
   bool causal = true;
   bool normalize = true;
+  // Whether an ignored token's output is 0, as it always is in RWKV-7 and Mamba-2. Its query and
+  // d(out) may then hold NaN. Only for causal calls without a normaliser.
+  bool ignores_queries = false;
   double scale = 1;
   double eps = 0;
 
@@ -71,8 +75,9 @@ struct Problem {
   Rows out;
   Mask mask;
   Integers offsets;
-  Gates log_decay;  // of width 1, or K for a decay per channel
-  Gates beta;       // only rules/delta.h and its kernels look at it
+  Gates log_decay;     // of width 1, or K for a decay per channel
+  Gates beta;          // only rules/delta.h and its kernels look at it
+  RawGates raw_gates;  // only with beta, and a decay that has a row for each token
   LowRank low_rank;
   StateSpace state_space;  // in place of log_decay and beta
   StateRows initial;
@@ -103,14 +108,16 @@ struct Problem {
   // Kernels with two writes have no form for a decay per token, so they take K = 1 this way too.
   LINATTN_INLINE bool decays_per_channel() const { return log_decay.width > 1 || low_rank; }
 
-  // Otherwise an ignored token still reads the state.
+  // Whether the mask applies to the queries too. Otherwise an ignored token still reads the state.
+  LINATTN_INLINE bool masks_queries() const { return ignores_queries || low_rank || state_space; }
+
   LINATTN_INLINE bool has_zero_output(std::int64_t row, std::int64_t token) const {
-    return (low_rank || state_space) && mask.ignores(row, token);
+    return masks_queries() && mask.ignores(row, token);
   }
 
   template <class T>
-  LINATTN_INLINE GateReader<T> log_decay_of(std::int64_t row, int head) const {
-    return {log_decay, mask, row, head};
+  LINATTN_INLINE DecayReader<T> log_decay_of(std::int64_t row, int head) const {
+    return {log_decay, raw_gates, mask, row, head};
   }
 };
 

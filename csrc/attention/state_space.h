@@ -15,8 +15,6 @@
 // Each row of an ignored token may hold NaN, and so may its d(out). All of its results are 0.
 #pragma once
 
-#include <cmath>
-
 #include "base/gates.h"
 #include "base/silu.h"
 #include "base/step_size.h"
@@ -57,21 +55,6 @@ struct StateSpaceTotals {
   Gates bias;
   Gates skip;
 };
-
-// exp(-|x|), from which sigmoid and softplus follow without overflow.
-template <class T>
-LINATTN_INLINE T tail_of(T x) {
-  if constexpr (sizeof(T) == 4) {
-    return expf(-magnitude(x));
-  } else {
-    return exp(-magnitude(x));
-  }
-}
-
-template <class T>
-LINATTN_INLINE T sigmoid(T x) {
-  return sigmoid_from(x, tail_of(x));
-}
 
 // A token's step size, and its slope with respect to dt. Lanes is T or a vector of T.
 template <class Lanes>

@@ -38,8 +38,12 @@ class GateReader {
         batch_(batch),
         first_(gates.rows ? gates.rows.at(batch, head) : nullptr) {}
 
+  LINATTN_INLINE bool has(std::int64_t token) const {
+    return first_ != nullptr && !mask_.ignores(batch_, token);
+  }
+
   LINATTN_INLINE T operator()(std::int64_t token, int channel = 0) const {
-    if (first_ == nullptr || mask_.ignores(batch_, token)) return 0;
+    if (!has(token)) return 0;
     return gates_.read<T>(first_ + token * gates_.rows.row_stride, channel);
   }
 

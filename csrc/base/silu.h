@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "base/portability.h"
 
 namespace linattn {
@@ -8,6 +10,21 @@ namespace linattn {
 template <class Lanes>
 LINATTN_INLINE Lanes sigmoid_from(Lanes p, Lanes tail) {
   return (p < 0 ? tail : 1 - Lanes{}) / (1 + tail);
+}
+
+// exp(-|x|), from which sigmoid and softplus follow without overflow.
+template <class T>
+LINATTN_INLINE T tail_of(T x) {
+  if constexpr (sizeof(T) == 4) {
+    return expf(-magnitude(x));
+  } else {
+    return exp(-magnitude(x));
+  }
+}
+
+template <class T>
+LINATTN_INLINE T sigmoid(T x) {
+  return sigmoid_from(x, tail_of(x));
 }
 
 // silu'(p), given gate = sigmoid(p).

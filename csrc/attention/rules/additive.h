@@ -28,7 +28,7 @@ struct AdditiveRule {
   // One head's log decays, for the passes that run along them alone. In decay_grad.h, for_grad()
   // loads what a token's gradient depends on, and store_grad() takes that gradient.
   template <class T>
-  struct Decays : GateReader<T> {
+  struct Decays : DecayReader<T> {
     static constexpr int kGradTokens = 16;  // whose gates a GPU's thread can hold
 
     struct Gate {
@@ -36,7 +36,7 @@ struct AdditiveRule {
     };
 
     LINATTN_INLINE Decays(const Problem& problem, std::int64_t batch, int head)
-        : GateReader<T>(problem.log_decay_of<T>(batch, head)) {}
+        : DecayReader<T>(problem.log_decay_of<T>(batch, head)) {}
 
     LINATTN_INLINE Gate for_grad(std::int64_t token, int channel) const {
       return {(*this)(token, channel)};

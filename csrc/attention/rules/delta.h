@@ -28,9 +28,9 @@ struct DeltaRule {
   LINATTN_INLINE static const Rows& beta_grads(const Problem& problem) { return problem.grad.beta; }
 
   template <class T>
-  LINATTN_INLINE static GateReader<T> beta_of(const Problem& problem, std::int64_t batch,
+  LINATTN_INLINE static BetaReader<T> beta_of(const Problem& problem, std::int64_t batch,
                                               int head) {
-    return {problem.beta, problem.mask, batch, head};
+    return {problem.beta, problem.raw_gates, problem.mask, batch, head};
   }
 
   // What a decode step writes in place of v, given recalled = S^T phi(k).

@@ -15,7 +15,7 @@ struct Features : TokenRows<T> {
   T factors[kChunk] = {};  // see read_features
 };
 
-// Whether the key padding mask applies to a tensor. In a state space it applies to both sides.
+// Whether the key padding mask applies to a tensor. Under masks_queries() it applies to both.
 enum class Side : std::uint8_t { kQuery, kKey };
 
 // Rows past the end of the sequence, and ignored ones, are loaded as zeros without being read.
@@ -123,7 +123,7 @@ class Chunk {
 
  private:
   bool ignored(Side side, int i) const {
-    return (side == Side::kKey || problem_.state_space) &&
+    return (side == Side::kKey || problem_.masks_queries()) &&
            problem_.mask.ignores(task_.batch, first_ + i);
   }
 

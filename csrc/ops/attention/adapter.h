@@ -8,7 +8,8 @@
 
 namespace linattn::ops::attention {
 
-using linattn::attention::Problem, linattn::attention::StateSpaceTotals;
+using linattn::attention::Problem, linattn::attention::RawGateTotals,
+    linattn::attention::StateSpaceTotals;
 
 struct Backend {
   std::function<void(const Problem& problem, std::byte* workspace)> attend;
@@ -22,6 +23,9 @@ struct Backend {
   // Sums a state space's shares after attend(). If this is null, torch does.
   std::function<void(const Problem& problem, const StateSpaceTotals& totals)> finish_state_space =
       {};
+  // Takes the gates' gradients back to the raw gates, after attend() and with its workspace.
+  std::function<void(const Problem& problem, const RawGateTotals& totals, std::byte* workspace)>
+      finish_raw_gates = {};
 };
 
 void run_on(const Backend& backend, const Call& call);

@@ -130,7 +130,7 @@ class GeneralDecay {
   }
 
   const GeneralJob<T>& job_;
-  const GateReader<T> log_decay_;
+  const DecayReader<T> log_decay_;
 };
 
 }  // namespace linattn::cuda::attention

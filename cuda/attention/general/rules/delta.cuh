@@ -172,7 +172,7 @@ class GeneralSweep<T, DeltaRule> {
   const Scratch<T>& scratch_;
   const GeneralLoader<T>& loader_;
   const GeneralDecay<T>& decay_;
-  const GateReader<T> betas_;
+  const BetaReader<T> betas_;
 };
 
 }  // namespace linattn::cuda::attention
