@@ -7,7 +7,7 @@
 
 namespace linattn::ops {
 
-// Every operator is five entries of torch's dispatcher.
+// An operator's entries in torch's dispatcher. One without a state lacks kWithState and kStep.
 enum class Form : std::uint8_t {
   kPlain,
   kWithState,  // continues from a state, and returns the new one

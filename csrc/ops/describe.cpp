@@ -39,7 +39,7 @@ std::string describe(const Operator& op) {
   const std::unique_ptr<Call> initial = op.table.make_call();
   std::ostringstream out;
   out << "{'names': [";
-  for (const char* name : op.table.names) out << '\'' << name << "', ";
+  for (const char* name : op.table.names) out << '\'' << (name == nullptr ? "" : name) << "', ";
   out << "], 'arguments': [";
   for (const Argument& argument : op.table.arguments) {
     write_argument(out << '{', argument, *initial);

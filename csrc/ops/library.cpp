@@ -69,6 +69,7 @@ void Library::define(const std::vector<Operator*>& operators) {
     remember_for_backward(*op);
     tables.append(describe(*op)).append(", ");
     for (Signature& signature : op->signatures) {
+      if (signature.name == nullptr) continue;
       add_schema(*library_, signature.schema());
       const std::string qualified = std::string(name_) + "::" + signature.name;
       signature.handle = std::make_shared<c10::OperatorHandle>(
@@ -93,6 +94,7 @@ void Library::define_helpers() {
 
 void Library::implement(const Operator& op, DispatchKey device, const Kernel& kernel) {
   for (const Signature& signature : op.signatures) {
+    if (signature.name == nullptr) continue;
     add_kernel(*library_, signature.name, device, [&signature, kernel](Stack& stack) {
       const std::unique_ptr<Call> call = pop_call(signature, stack);
       run_kernel(kernel, *call);

@@ -23,14 +23,14 @@ class Library {
           int line = __builtin_LINE());
   ~Library();
 
-  // The schemas of all five forms with their Meta, autograd and autocast kernels, and
+  // The schemas of each one's forms with their Meta, autograd and autocast kernels, and
   // `_tables() -> str` for Python. Once for each name.
   void define(const std::vector<Operator*>& operators);
 
   // The private operators that have no table, and serve the Python package.
   void define_helpers();
 
-  // One device's kernel for all five forms.
+  // One device's kernel for all its forms.
   void implement(const Operator& op, c10::DispatchKey device, const Kernel& kernel);
 
   // Lets autograd ask this device's forward kernels for checkpoints; see Call::saves.

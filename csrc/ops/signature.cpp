@@ -57,7 +57,7 @@ std::vector<Parameter> parameters_of(const Table& table, Form form) {
   auto defaults = parameters.end();
   while ((defaults - 1)->default_value != nullptr) --defaults;
   for (auto it = parameters.begin(); it != defaults; ++it) it->default_value = nullptr;
-  if (form == Form::kForward)
+  if (form == Form::kForward && table.names[static_cast<int>(Form::kWithState)] != nullptr)
     parameters.insert(defaults, {"returns_state", Member<bool>(&Call::returns_state)});
   return parameters;
 }
@@ -84,8 +84,8 @@ TensorMember tensor_named(std::string_view name, const Table& table) {
 }
 
 // In the order of AnyMember.
-constexpr std::array kTypeNames{"Tensor", "bool", "int",  "float",
-                                "float?", "str",  "str?", "SymInt"};
+constexpr std::array kTypeNames{"Tensor", "bool", "int",    "float", "float?",
+                                "str",    "str?", "SymInt", "int?"};
 static_assert(kTypeNames.size() == std::variant_size_v<AnyMember>);
 
 }  // namespace

@@ -22,7 +22,7 @@ struct Parameter {
 struct Signature {
   const Operator* op = nullptr;
   Form form = Form::kPlain;
-  const char* name = nullptr;
+  const char* name = nullptr;  // null if the operator lacks this form
   std::vector<Parameter> parameters;
   std::vector<TensorMember> results;
   std::shared_ptr<c10::OperatorHandle> handle;  // set by Library::define

@@ -36,7 +36,8 @@ using TensorMember = Member<at::Tensor>;  // an undefined tensor stands for None
 // The member's type is the argument's type in the schemas.
 using AnyMember = std::variant<TensorMember, Member<bool>, Member<std::int64_t>, Member<double>,
                                Member<std::optional<double>>, Member<std::string>,
-                               Member<std::optional<std::string>>, Member<c10::SymInt>>;
+                               Member<std::optional<std::string>>, Member<c10::SymInt>,
+                               Member<std::optional<std::int64_t>>>;
 
 // What autocast does to a floating tensor other than a float64 one.
 enum class Autocast : std::uint8_t {
@@ -85,7 +86,8 @@ struct Result {
 };
 
 struct Table {
-  std::array<const char*, 5> names;  // in the order of Form
+  // In the order of Form. An operator without a state has null for kWithState and kStep.
+  std::array<const char*, 5> names;
   std::unique_ptr<Call> (*make_call)();
   int token_dim = 1;  // of the first argument: the dimension that cu_seqlens divides
   // The first is a required tensor, whose device is the call's. Saved models bind to the schemas:

@@ -88,6 +88,10 @@ at::Tensor empty_in_order_of(const at::Tensor& model, c10::SymIntArrayRef sizes)
   return at::empty_strided_symint(sizes, dense, model.options());
 }
 
+at::Tensor with_adjacent_columns(const at::Tensor& x) {
+  return has_adjacent_columns(x) ? x : compact_copy(x);
+}
+
 void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
 #ifdef MADV_HUGEPAGE
   constexpr std::size_t kHugePage = std::size_t{2} << 20;

@@ -23,6 +23,9 @@ at::Tensor empty_like_given(const at::Tensor& given);
 // order. Those whose stride says nothing, of size 1 or expanded, stay where they are.
 at::Tensor empty_in_order_of(const at::Tensor& model, c10::SymIntArrayRef sizes);
 
+// x, or a copy if its columns are not adjacent. Expanded dimensions stay expanded.
+at::Tensor with_adjacent_columns(const at::Tensor& x);
+
 // For a fresh result: faulting in a large one 4 KB at a time costs a third of a forward call.
 void ask_for_huge_pages(const at::Tensor& tensor);
 

@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 class Table(NamedTuple):
     plain: Any
-    with_state: Any
+    with_state: Any  # None in an operator without a state, as is the step
     step: Any
     forward: Any
     backward: Any
@@ -42,7 +42,7 @@ def read_tables(namespace: str) -> list[Table]:
     ops = getattr(torch.ops, namespace)
 
     def read(table: dict[str, Any]) -> Table:
-        forms = [getattr(ops, name).default for name in table["names"]]
+        forms = [getattr(ops, name).default if name else None for name in table["names"]]
         arguments = [Argument(**row) for row in table["arguments"]]
         return Table._make([*forms, arguments, [Result(**row) for row in table["results"]]])
 

@@ -46,7 +46,7 @@ def _autograd_function(table: Table) -> Any:
             needed = bind(table.forward, ctx.needs_input_grad)
             arguments = ctx.options | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
             for result, grad in zip(table.results, grads, strict=True):
-                if arguments["returns_state"] or not result.is_state:
+                if not result.is_state or arguments["returns_state"]:
                     arguments[f"grad_{result.name}"] = grad
             arguments |= {row.wanted: needed[row.name] for row in table.arguments if row.wanted}
             names = [row.name for row in table.arguments if row.is_differentiable]
@@ -154,7 +154,7 @@ def register_rules(namespace: str) -> torch.library.Library:
     """Register the rules of every table in ``torch.ops.<namespace>``, while the result lives."""
     library = torch.library.Library(namespace, "IMPL")
     for table in read_tables(namespace):
-        public = (table.plain, table.with_state, table.step)
+        public = [op for op in (table.plain, table.with_state, table.step) if op is not None]
         function = _autograd_function(table)
         for op in public:
             intercept_transforms(library, op, partial(_transformed, table, function, op))

@@ -44,6 +44,7 @@ def make_table() -> dict[Any, Callable[..., Any]]:
         form: _translation(table, form)
         for table in read_tables("linattn")
         for form in (table.plain, table.with_state)
+        if form is not None
     }
 
     def refuse_if(condition: Value, message: str) -> tuple[()]:
@@ -65,9 +66,9 @@ def _translation(table: Table, form: Any) -> Callable[..., Any]:
             refuse(name_of(form), _REASONS[name])
         _check_opset()
         arguments = {row.name: row.initial_value for row in table.arguments} | bind(form, values)
-        del arguments["slots"]  # which only a step has
+        arguments.pop("slots", None)  # which only a step has
         arguments.pop("saves", None)  # and only the private pair
-        if arguments.pop("cu_seqlens") is not None:
+        if arguments.pop("cu_seqlens", None) is not None:
             refuse(f"cu_seqlens of {name}", "pad the sequences, and give a key_padding_mask")
         for argument, x in arguments.items():
             if isinstance(x, ir.Value) and x.dtype == ir.DataType.DOUBLE:
@@ -93,7 +94,8 @@ def _refuse_steps() -> None:
         return mode.__torch_dispatch__(step, *call)
 
     for table in read_tables("linattn"):
-        torch.library.register_torch_dispatch(table.step, functionalizing_mode(), functionalize)
+        if table.step is not None:
+            torch.library.register_torch_dispatch(table.step, functionalizing_mode(), functionalize)
 
 
 def _check_opset() -> None:
