@@ -15,16 +15,16 @@ namespace {
 
 // torch_parallel_for uses torch's own pool. at::parallel_for is inline, and would need OpenMP flags
 // here and risk a second OpenMP runtime.
-void run_on_torch_threads(int workers, const std::function<void()>& work) {
+void run_on_torch_threads(int workers, const std::function<void(int)>& work) {
   struct Job {
-    const std::function<void()>& work;
+    const std::function<void(int)>& work;
     std::once_flag failed = {};
     std::exception_ptr error = {};
   } job{work};
-  const auto worker = [](std::int64_t /*begin*/, std::int64_t /*end*/, void* context) {
+  const auto worker = [](std::int64_t begin, std::int64_t end, void* context) {
     Job& shared = *static_cast<Job*>(context);
     try {
-      shared.work();
+      for (std::int64_t w = begin; w < end; ++w) shared.work(static_cast<int>(w));
     } catch (...) {  // which the C interface would reduce to a status
       std::call_once(shared.failed, [&] { shared.error = std::current_exception(); });
     }

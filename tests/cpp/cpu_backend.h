@@ -11,10 +11,10 @@
 
 namespace linattn::test {
 
-inline void run_on_new_threads(int workers, const std::function<void()>& work) {
+inline void run_on_new_threads(int workers, const std::function<void(int)>& work) {
   std::vector<std::jthread> threads;
   threads.reserve(workers);
-  for (int i = 0; i < workers; ++i) threads.emplace_back(work);
+  for (int i = 0; i < workers; ++i) threads.emplace_back(work, i);
 }
 
 inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& kernels,

@@ -36,9 +36,10 @@ void clear_tail(const Problem& problem) {
 void run_steps(const Problem& problem, std::int64_t sequences, bool starts_state,
                const Threads& threads, const Kernels& kernels) {
   const std::int64_t tokens = problem.key_length + (starts_state ? 1 : 0);
-  share_tasks(threads, worker_count(threads, problem, tokens, kStepWorkPerThread),
-              sequences * (problem.heads / problem.value.sharing),
-              [&](Queue& queue) { kernels.step(problem, starts_state, queue); });
+  share_tasks(
+      threads, worker_count(threads, problem, tokens, kStepWorkPerThread),
+      sequences * (problem.heads / problem.value.sharing),
+      [&](Queue& queue) { kernels.step(problem, starts_state, queue); }, Stealing::kReluctant);
 }
 
 // Whether the call returns a state after so few tokens that steps on it cost less than a chunk.
