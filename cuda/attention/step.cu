@@ -77,6 +77,7 @@ class Step {
 
  private:
   LINATTN_DEVICE bool has_state_space() const { return !Rule::kErases && problem_.state_space; }
+  LINATTN_DEVICE bool has_bonus() const { return !Rule::kErases && problem_.bonus; }
 
   LINATTN_DEVICE void load_token() {
     const auto read = [&](const Rows& rows, int c) {
@@ -104,9 +105,18 @@ class Step {
     }
     __syncthreads();
     if (has_state_space()) key_factor_ = step.step.size;
+    if (has_bonus()) own_score_ = score_own_write();
     if (problem_.feature_map != FeatureMap::kL2Norm) return;
     query_factor_ = l2_factor(sum_of_squares(shared_.query));
     key_factor_ = l2_factor(sum_of_squares(shared_.key));
+  }
+
+  // q . u k
+  LINATTN_DEVICE T score_own_write() const {
+    T sum = 0;
+    for (int k = lane(); k < problem_.key_dim; k += kWarp)
+      sum += shared_.query[k] * problem_.bonus.of_head<T>(head_, k) * shared_.key[k];
+    return sum_lanes(sum);
   }
 
   LINATTN_DEVICE T sum_of_squares(const T* row) const {
@@ -202,7 +212,7 @@ class Step {
     });
   }
 
-  // Sums reader(k) S[k], after the token has written if kWrites.
+  // Sums reader(k) S[k], after the token has written if kWrites, or with a bonus before.
   template <bool kWrites, class Reader>
   LINATTN_DEVICE void sweep_band(int first, Reader reader) {
     T sums[Layout::kColumns] = {};
@@ -225,7 +235,7 @@ class Step {
           T added = key(k) * values[c];
           if (kWritesTwice) added += shared_.second_key[k] * second_values[c];
           row[c] = kWrites ? updated(held[c], added, k) : held[c];
-          sums[c] += weight * row[c];
+          sums[c] += weight * (has_bonus() ? held[c] : row[c]);
         }
 #pragma unroll
         for (int c = 0; c < Layout::kColumns; ++c) {
@@ -252,7 +262,9 @@ class Step {
     if (first + column == 0) save_denominator(problem_, batch_, head_, 0, query_dot_z);
     const T weight =
         problem_.normalize ? output_weight<T>(problem_, query_dot_z) : T(problem_.scale);
-    T out = band_total(column) * weight;
+    T out = band_total(column);
+    if (has_bonus()) out += own_score_ * shared_.value[first + column];
+    out *= weight;
     if (has_state_space()) out = skip_and_gate(out, first + column);
     store_element(problem_.dtype, problem_.out.at(batch_, head_), first + column, out);
   }
@@ -273,6 +285,7 @@ class Step {
   const bool writes_;
   T query_factor_ = 1;
   T key_factor_ = 1;
+  T own_score_ = 0;
   T held_[Layout::kRows][Layout::kColumns] = {};
   int held_first_ = -1;
   int held_top_ = -1;
@@ -283,7 +296,8 @@ LINATTN_INLINE int blocks_per_state(const Problem& problem) {
   return problem.normalize ? 1 : ceil_div(problem.value_dim, kBand);
 }
 
-// Of the output heads that share a value head, the first updates the state.
+// Of the output heads that share a value head, the first updates the state, or with a bonus the
+// last.
 template <class T, class Rule, class Layout>
 __global__ void __launch_bounds__(kWarps* kWarp)
     step_kernel(const __grid_constant__ Problem problem) {
@@ -295,6 +309,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int first_column = static_cast<int>(blockIdx.x % blocks) * kBand;
   const int end_column = blocks == 1 ? problem.value_dim : first_column + kBand;
   const std::int64_t row = problem.pool.row_of(batch);
+  const int writer = problem.bonus ? first_head + problem.value.sharing - 1 : first_head;
   for (int head = first_head; head < first_head + problem.value.sharing; ++head) {
     if (row == Pool::kSkipped || problem.has_zero_output(batch, 0)) {
       const int end = lesser(end_column, problem.value_dim);
@@ -302,7 +317,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
         store_element(problem.dtype, problem.out.at(batch, head), v, T(0));
       continue;
     }
-    const bool writes = head == first_head && !problem.mask.ignores(batch, 0);
+    const bool writes = head == writer && !problem.mask.ignores(batch, 0);
     Step<T, Rule, Layout>(problem, batch, row, head, writes).run(first_column, end_column);
   }
 }

@@ -3,6 +3,7 @@
 // In a sweep's order, gate 0 decays the state, token 0 writes and reads, gate 1 follows, and so on
 // up to gate 16. A gate is its token's exp(g). Forward in time the last gate is 1, and in reverse
 // the first. Every factor is a product of gates, so nothing is divided and -inf is an ordinary g.
+// With a bonus, which only the forward pass takes, a token reads before its own gate.
 #pragma once
 
 #include "attention/decay_grad.h"
@@ -22,11 +23,12 @@ class Decay {
   Decay(const Problem& problem, const Plan& plan)
       : problem_(problem),
         plan_(plan),
-        per_channel_(problem.decays_per_channel()),
+        per_channel_(problem.decays_per_channel() || problem.bonus),
         gates_(per_channel_ ? kGates : 1, per_channel_ ? problem.key_dim : kGates),
         total_(2, problem.key_dim),
         carried_(problem.key_dim),
-        logs_(problem.log_decay.width) {}
+        logs_(problem.log_decay.width),
+        bonus_(1, problem.bonus.width) {}
 
   // to_logs(gates) turns a decay per token from what is stored into its logs, in place.
   template <class ToLogs>
@@ -43,6 +45,7 @@ class Decay {
       chunk.as(gates.dtype).load_values(gates.rows, Side::kKey, logs);
     });
     next.as(gates.dtype).prefetch(gates.rows, gates.width, ahead);
+    if (problem_.bonus) load_bonus(chunk.task().head);
   }
 
   // A decay per channel, whose logs fill(rows) puts in every kStride-th row. The other gates are 1.
@@ -74,7 +77,11 @@ class Decay {
   void score(const TokenRows<T>& writers, const TokenRows<T>& readers, TokenColumns<T>& columns,
              Matrix<T>& scores) const {
     columns.transpose_from(readers);
-    if (per_channel_) return score_per_channel(writers, columns, scores);
+    if (per_channel_) {
+      score_per_channel(writers, columns, scores);
+      if (problem_.bonus) score_own_writes(writers, readers, scores);
+      return;
+    }
     LINATTN_ISA::score(writers, columns, sees_of(kSweep), scores);
     for (int i = 0; i < kChunk; i += kLanes<T>) {
       for (int j = 0; j < kChunk; ++j) multiply(scores[j] + i, load(pairs_[j] + i));
@@ -197,6 +204,7 @@ class Decay {
     constexpr int kAtOnce = 4;
     const View<T> gates = gates_;
     const View<T> keys = writers;
+    const int lag = problem_.bonus ? 1 : 0;  // the gates that a reader skips
     for (int i = 0; i < kChunk; i += kLanes<T>) {
       Vec<T> sums[kChunk] = {};
       for (int k = 0; k < columns.rows; k += kAtOnce) {
@@ -205,7 +213,7 @@ class Decay {
         LINATTN_UNROLL
         for (int c = 0; c < kAtOnce; ++c) decayed[c] = fresh[c] = load(columns[k + c] + i);
         for (int n = kChunk - 1; n >= 0; --n) {
-          const auto after = come_after(n, i);
+          const auto after = come_after(n + lag, i);
           Vec<T> sum = sums[n];
           LINATTN_UNROLL
           for (int c = 0; c < kAtOnce; ++c) {
@@ -214,12 +222,32 @@ class Decay {
           }
           sums[n] = sum;
         }
+        const auto after = come_after(lag - 1, i);
         LINATTN_UNROLL
-        for (int c = 0; c < kAtOnce; ++c) store(columns[k + c] + i, decayed[c] * gates(0, k + c));
+        for (int c = 0; c < kAtOnce; ++c)
+          store(columns[k + c] + i, after ? decayed[c] * gates(0, k + c) : fresh[c]);
       }
       for (int n = 0; n < kChunk; ++n) {
         store(scores[nth(kSweep, n)] + i, come_after(n - 1, i) ? sums[n] : Vec<T>{});
       }
+    }
+  }
+
+  void load_bonus(int head) {
+    const Gates& bonus = problem_.bonus;
+    with_storage<T>(bonus.dtype, [&]<class Stored>() {
+      read_row(bonus.rows.at<Stored>(0, head), bonus.width, bonus_[0],
+               [](Vec<T> u, int) { return u; });
+    });
+  }
+
+  // scores[i][i] = readers[i] . (bonus writers[i])
+  void score_own_writes(View<T> writers, const TokenRows<T>& readers, Matrix<T>& scores) const {
+    for (int i = 0; i < kChunk; ++i) {
+      Vec<T> sum{};
+      for (int c = 0; c < readers.columns; c += kLanes<T>)
+        sum += load(readers[i] + c) * load(bonus_[0] + c) * load(writers[i] + c);
+      scores[i][i] = sum_lanes<T>(sum);
     }
   }
 
@@ -252,6 +280,7 @@ class Decay {
   Matrix<T> total_;  // the high and the low terms of a DecayFactor for each channel
   TokenRows<T> carried_;
   TokenRows<T> logs_;  // of a decay per channel
+  Matrix<T> bonus_;
 
   // For a decay per token: from a writer to a later reader, to a reader, and from a writer.
   T pairs_[kChunk][kChunk] = {};

@@ -26,16 +26,17 @@ class Step {
     row_ = problem_.pool.row_of(sequence);
     const bool moves = starts_state_ && first_write_moves_kv(tokens);
     if (starts_state_) start_state(first, moves);
+    // Of the output heads that share a state, one updates it: before the others read, or after.
+    const int writer = problem_.bonus ? first + sharing - 1 : first;
     for (time_ = tokens.begin; time_ < tokens.end; ++time_) {
-      // Of the output heads that share a state, the first updates it.
       for (head_ = first; head_ < first + sharing; ++head_) {
         if (row_ == Pool::kSkipped || problem_.has_zero_output(batch_, time_)) {
           std::memset(problem_.out.at(batch_, head_, time_), 0,
                       std::size_t(problem_.value_dim) * size_of(problem_.dtype));
         } else {
-          const bool is_first = moves && head_ == first && time_ == tokens.begin;
+          const bool is_first = moves && head_ <= writer && time_ == tokens.begin;
           attend(is_first ? problem_.initial.kv : problem_.final.kv,
-                 head_ == first && !problem_.mask.ignores(batch_, time_));
+                 head_ == writer && !problem_.mask.ignores(batch_, time_));
         }
       }
     }
@@ -67,7 +68,7 @@ class Step {
   }
 
   void attend(const Rows& kv, bool writes) {
-    load_token(writes);
+    load_token(writes || problem_.bonus);
     const bool decays = writes && (problem_.log_decay || problem_.state_space);
     if (decays) problem_.state_space ? take_step() : load_decay();
     const TokenSweep<T> sweep(problem_, kv.at(row_, head_), problem_.final.kv.at(row_, head_),
@@ -81,6 +82,8 @@ class Step {
     if (problem_.low_rank && writes) {
       load_second_write(sweep);
       sweep.template run<2, true>(token_.query);
+    } else if (problem_.bonus && writes) {
+      sweep.template run<1, true, true>(token_.query);
     } else if (decays) {
       sweep.template run<1, true>(token_.query);
     } else if (writes) {
@@ -89,6 +92,7 @@ class Step {
       sweep.template run<0>(token_.query);
     }
     if (problem_.state_space) skip_and_gate();
+    if (problem_.bonus) add_bonus();
     with_storage<T>(problem_.dtype, [&]<class Stored>() {
       write_row<T>(row_in<Stored>(problem_.out), problem_.value_dim,
                    [&](int c) { return load(token_.out + c) * weight; });
@@ -100,11 +104,11 @@ class Step {
     return rows.at<Stored>(batch_, head_, time_);
   }
 
-  void load_token(bool writes) {
+  void load_token(bool with_key_and_value) {
     with_storage<T>(problem_.dtype, [&]<class Stored>() {
       const FeatureMap map = problem_.feature_map;
       read_features(map, row_in<Stored>(problem_.query), problem_.key_dim, token_.query);
-      if (!writes) return;
+      if (!with_key_and_value) return;
       read_features(map, row_in<Stored>(problem_.key), problem_.key_dim, token_.key);
       read_row(row_in<Stored>(problem_.value), problem_.value_dim, token_.value,
                [](Vec<T> x, int) { return x; });
@@ -152,6 +156,18 @@ class Step {
       read_row(row_in<Stored>(space.gate), problem_.value_dim, token_.out,
                [&](Vec<T> x, int c) { return load(token_.out + c) * (x * sigmoids_of<T>(x)); });
     });
+  }
+
+  // out += (q . u k) v
+  void add_bonus() {
+    const Gates& bonus = problem_.bonus;
+    with_storage<T>(bonus.dtype, [&]<class Stored>() {
+      read_row(bonus.rows.at<Stored>(0, head_), bonus.width, token_.key,
+               [&](Vec<T> u, int c) { return u * load(token_.key + c); });
+    });
+    const T score = dot(token_.query, token_.key, problem_.key_dim);
+    read_row(token_.value, problem_.value_dim, token_.out,
+             [&](Vec<T> x, int c) { return load(token_.out + c) + x * score; });
   }
 
   // Turns v into write(v, S^T phi(k)), which takes a pass over the state of its own.

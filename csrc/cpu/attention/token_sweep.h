@@ -30,17 +30,17 @@ class TokenSweep {
   TokenSweep(const Problem& problem, const std::byte* from, std::byte* to, TokenOperands<T>& token)
       : problem_(problem), from_(from), to_(to), token_(token) {}
 
-  // out = reader^T S, after S <- decay S + key value^T for each of kWrites.
-  template <int kWrites, bool kDecays = false>
+  // out = reader^T S, after S <- decay S + key value^T for each of kWrites, or before.
+  template <int kWrites, bool kDecays = false, bool kReadsFirst = false>
   __attribute__((noinline)) void run(const T* reader) const {
     std::memset(token_.out, 0, round_up(problem_.value_dim, kLanes<T>) * sizeof(T));
     if (problem_.values_first) {
       for_each_group(problem_.value_dim, [&]<int kRows>(Row(&rows)[kRows], int v) LINATTN_LAMBDA {
-        sweep_values<kWrites, kDecays>(rows, v, reader);
+        sweep_values<kWrites, kDecays, kReadsFirst>(rows, v, reader);
       });
     } else {
       for_each_group(problem_.key_dim, [&]<int kRows>(Row(&rows)[kRows], int k) LINATTN_LAMBDA {
-        sweep_keys<kWrites, kDecays>(rows, k, reader);
+        sweep_keys<kWrites, kDecays, kReadsFirst>(rows, k, reader);
       });
     }
   }
@@ -83,7 +83,7 @@ class TokenSweep {
   }
 
   // Each row is a key channel, and adds to all of the output.
-  template <int kWrites, bool kDecays, int kRows>
+  template <int kWrites, bool kDecays, bool kReadsFirst, int kRows>
   LINATTN_INLINE void sweep_keys(Row (&rows)[kRows], int first, const T* reader) const {
     T readers[kRows];
     T keys[kRows];
@@ -104,20 +104,21 @@ class TokenSweep {
                       LINATTN_UNROLL
                       for (int r = 0; r < kRows; ++r) {
                         Vec<T> s = get(rows[r].from + c);
+                        if (kReadsFirst) sum += s * readers[r];
                         if constexpr (kWrites > 0) {
                           Vec<T> added = value * keys[r];
                           if (kWrites > 1) added += second * second_keys[r];
                           s = kDecays ? decays[r](s, added) : s + added;
                           put(rows[r].to + c, s);
                         }
-                        sum += s * readers[r];
+                        if (!kReadsFirst) sum += s * readers[r];
                       }
                       store(token_.out + c, sum);
                     });
   }
 
   // Each row is a value channel, and gives one number of the output.
-  template <int kWrites, bool kDecays, int kRows>
+  template <int kWrites, bool kDecays, bool kReadsFirst, int kRows>
   LINATTN_INLINE void sweep_values(Row (&rows)[kRows], int first, const T* reader) const {
     T values[kRows];
     T second_values[kRows];
@@ -136,13 +137,14 @@ class TokenSweep {
                       LINATTN_UNROLL
                       for (int r = 0; r < kRows; ++r) {
                         Vec<T> s = get(rows[r].from + c);
+                        if (kReadsFirst) sums[r] += s * readers;
                         if constexpr (kWrites > 0) {
                           Vec<T> added = key * values[r];
                           if (kWrites > 1) added += second * second_values[r];
                           s = kDecays ? decays(s, added) : s + added;
                           put(rows[r].to + c, s);
                         }
-                        sums[r] += s * readers;
+                        if (!kReadsFirst) sums[r] += s * readers;
                       }
                     });
     LINATTN_UNROLL
