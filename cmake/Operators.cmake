@@ -17,7 +17,7 @@ include(cmake/CudaKernels.cmake)
 # unit. Only the machinery parses the dispatcher's and autograd's headers.
 add_library(linattn_torch_layer OBJECT)
 target_include_directories(linattn_torch_layer PUBLIC csrc/include)
-target_link_libraries(linattn_torch_layer PUBLIC linattn::torch linattn_settings)
+target_link_libraries(linattn_torch_layer PUBLIC linattn::torch linattn_settings linattn_cpu)
 set_target_properties(linattn_torch_layer PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 # Keeps torch's headers from including every operator in ATen.
 target_compile_definitions(linattn_torch_layer PUBLIC AT_PER_OPERATOR_HEADERS)
@@ -30,8 +30,8 @@ function(linattn_unity_group group folder)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
 endfunction()
 
-linattn_unity_group(machinery csrc/ops autocast.cpp autograd.cpp check.cpp describe.cpp indices.cpp
-  library.cpp run.cpp signature.cpp stack.cpp value_checks.cpp views.cpp)
+linattn_unity_group(machinery csrc/ops autocast.cpp autograd.cpp check.cpp describe.cpp devices.cpp
+  indices.cpp library.cpp run.cpp signature.cpp stack.cpp value_checks.cpp views.cpp)
 
 # All from a call to a back end's kernels. It registers nothing by itself, so the tests can use it
 # to register other kernels and operators.

@@ -9,11 +9,13 @@ from torch.nn.functional import silu
 import linattn
 from harness.bench import Bench, Shape
 from harness.card_rows import Peer, card_rows
-from harness.problem import FORWARD, PASSES, Contender, Problem, as_call
-from harness.tables import Ratio, Rows, Table, grid, label, milliseconds
+from harness.problem import BOUNDS, FORWARD, PASSES, Check, Contender, Problem, as_call
+from harness.tables import Ratio, Rows, Table, grid, label, microseconds, milliseconds
+from linattn.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from peers.plain import depthwise_silu
 
 QUICK_SHAPE = (2, 100, 128)
+DTYPES = (torch.float32, torch.bfloat16)
 CHECKED = 64  # the last channels on a GPU, which depend on no others
 CARD_CASES = [  # B, T and C; W; the dtype. With one token it is a step on a pool.
     ((4, 8192, 6144), 4, torch.bfloat16),
@@ -48,6 +50,56 @@ def on_cpu(bench: Bench, pass_name: str) -> Rows:
         **{name: milliseconds(seconds) for name, seconds in times.items()},
         "of `silu`'s time": Ratio(times["linattn"] / times["`silu` alone"], at_most=goal),
     }
+
+
+def channels_first_on_cpu(bench: Bench, dtype: torch.dtype, pass_name: str) -> Rows:
+    x, *parameters = draw(bench.shape((1, 512, 1792), QUICK_SHAPE), 4, "cpu", dtype)
+    problem = Problem(
+        partial(causal_conv1d_fn, activation="silu"),
+        lambda x, weight, bias: reference(x.mT, weight, bias).mT,
+        [x.mT.contiguous(), *parameters],
+    )
+    contenders = {
+        "`causal_conv1d_fn`": problem.contender(pass_name),
+        "torch's `conv1d` and `silu`": problem.contender(
+            pass_name,
+            lambda x, weight, bias: depthwise_silu(x.mT, weight, bias).mT,
+            10 * BOUNDS[dtype],
+        ),
+    }
+    mine, theirs = (times := bench.time(contenders)).values()
+    yield {
+        "dtype": str(dtype).removeprefix("torch."),
+        "pass": pass_name,
+        **{name: milliseconds(seconds) for name, seconds in times.items()},
+        "faster than torch": Ratio(theirs / mine, at_least=1),
+    }
+
+
+def step_on_cpu(bench: Bench, dtype: torch.dtype, batch: int) -> Rows:
+    x, weight, bias = draw((batch, 5, bench.size(8192, 128)), 4, "cpu", dtype)
+    expected = reference(x.double(), weight.double(), bias.double())[:, -1]
+    token = x[:, -1:].contiguous()
+    ours, theirs = (x[:, -1 - kept : -1].mT.contiguous() for kept in (3, 4))
+    step = partial(linattn.causal_conv1d_step, token, weight, bias, ours, activation="silu")
+    update = partial(causal_conv1d_update, token[:, 0], theirs, weight, bias, "silu")
+    for name, call, state, out in (
+        ("`causal_conv1d_step`", step, ours, expected[:, None]),
+        ("`causal_conv1d_update`", update, theirs, expected),
+    ):
+        rewrite = state.flatten().view(torch.float32).clone().neg_
+        contenders = {
+            "linattn": Contender(call, Check(out, BOUNDS[dtype])),
+            "one rewrite of the state": Contender(rewrite, None),
+        }
+        mine, least = (times := bench.time(contenders)).values()
+        yield {
+            "call": name,
+            "dtype": str(dtype).removeprefix("torch."),
+            "batch": str(batch),
+            **{name: microseconds(seconds) for name, seconds in times.items()},
+            "rewrites": Ratio(mine / least, at_most=4 if batch > 1 else None),
+        }
 
 
 def last_channels(x: Tensor) -> Tensor:
@@ -88,6 +140,20 @@ TABLES = [
         "The convolution of 1,1024,6144 with W = 4, a bias and SiLU, ms",
         on_cpu,
         grid(PASSES),
+    ),
+    Table(
+        "channels_first",
+        "cpu",
+        "The convolution of a contiguous B,C,T of 1,1792,512, ms",
+        channels_first_on_cpu,
+        grid(DTYPES, PASSES),
+    ),
+    Table(
+        "step",
+        "cpu",
+        "The convolution's step on 8,192 channels, µs",
+        step_on_cpu,
+        grid(DTYPES, (1, 32)),
     ),
     Table("gpu", "cuda", "The convolution of B,T,C with a bias and SiLU", on_card, CARD_CASES),
 ]

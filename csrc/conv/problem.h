@@ -52,10 +52,18 @@ struct Problem {
   Mask mask;
   Taps initial;  // absent is zeros
   Taps final;    // in a step, the same as `initial`
+  // A step's state may have W inputs. This is then the first of them, which no tap reads, and
+  // `initial` and `final` are the others.
+  Taps oldest;
   Pool pool;
 
   bool backward = false;
   Gradients grad;
+
+  // Whether this sequence's step moves an input out of the window and into `oldest`.
+  LINATTN_INLINE bool stores_oldest(std::int64_t sequence) const {
+    return oldest && !mask.ignores(sequence, 0);
+  }
 
   // The result that has a row for each token.
   LINATTN_INLINE const Rows& token_result() const { return backward ? grad.x : out; }

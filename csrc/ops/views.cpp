@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/transpose/backend.h"
 #include "ops/check.h"
+#include "ops/devices.h"
 
 namespace linattn::ops {
 namespace {
@@ -22,6 +24,32 @@ bool has_aligned_rows(const at::Tensor& x, std::int64_t alignment) {
   return bits % alignment == 0;
 }
 
+// Whether x is on the CPU with its rows adjacent, as a transposed [B, C, T] is, and large enough
+// for the tiles of cpu/transpose.
+bool fits_transposition(const at::Tensor& x) {
+  return x.is_cpu() && (x.dim() == 3 || x.dim() == 4) && x.element_size() > 1 &&
+         x.stride(-2) == 1 && std::min(x.size(-2), x.size(-1)) >= cpu::transpose::kSmallestSide;
+}
+
+// A contiguous copy of such a tensor, for which torch takes many times as long.
+at::Tensor transposed_copy(const at::Tensor& x) {
+  at::Tensor copy = at::empty(x.sizes(), x.options());
+  ask_for_huge_pages(copy);
+  const std::int64_t size = x.element_size();
+  cpu::transpose::copy({.element_bytes = static_cast<int>(size),
+                        .batch = x.size(0),
+                        .heads = x.dim() == 4 ? x.size(1) : 1,
+                        .rows = x.size(-2),
+                        .columns = x.size(-1),
+                        .from = static_cast<const std::byte*>(x.const_data_ptr()),
+                        .batch_stride = x.stride(0) * size,
+                        .head_stride = x.stride(1) * size,
+                        .column_stride = x.stride(-1) * size,
+                        .to = static_cast<std::byte*>(copy.mutable_data_ptr())},
+                       torch_threads());
+  return copy;
+}
+
 // A copy with adjacent columns, in which expanded dimensions stay expanded. The gradient of
 // out.sum() becomes a single row.
 at::Tensor compact_copy(const at::Tensor& x) {
@@ -29,6 +57,7 @@ at::Tensor compact_copy(const at::Tensor& x) {
   for (int d = 0; d < x.dim() - 1; ++d) {
     if (x.stride(d) == 0) distinct = distinct.narrow(d, 0, 1);
   }
+  if (fits_transposition(distinct)) return transposed_copy(distinct).expand_as(x);
   return distinct.clone(at::MemoryFormat::Contiguous).expand_as(x);
 }
 

@@ -92,6 +92,7 @@ class Channels {
       store_element(dtype, to.at(row, first_ + c, tap), 0, from[c]);
   }
 
+  LINATTN_DEVICE std::int64_t batch() const { return batch_; }
   LINATTN_DEVICE int first() const { return first_; }
 
  private:

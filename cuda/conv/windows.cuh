@@ -110,11 +110,21 @@ class Forward : public Window<Shape> {
   LINATTN_DEVICE void clear(Range tokens) const { this->clear_in(problem_.out, tokens); }
 
   LINATTN_DEVICE void finish(std::int64_t row) const {
+    if (problem_.stores_oldest(channels_.batch())) store_oldest(row);
     unrolled<kTaps - 1>(
         [&](int j) { channels_.store_tap(inputs_[j], problem_.final, row, this->tap_of(j)); });
   }
 
   LINATTN_DEVICE void store_share(std::int64_t /*walk*/) const {}
+
+ private:
+  // The input that has left the window is the state's first, or with one tap the token itself.
+  LINATTN_DEVICE void store_oldest(std::int64_t row) const {
+    T left[kChannels];
+    unrolled<kChannels>([&](int c) { left[c] = inputs_[kTaps - 1][c]; });
+    if (problem_.taps > 1) channels_.load_tap(problem_.initial, row, 0, left);
+    channels_.store_tap(left, problem_.oldest, row, 0);
+  }
 };
 
 template <class Shape>

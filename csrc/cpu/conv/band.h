@@ -1,8 +1,9 @@
-// A band of the convolution's channels in one row of the batch, and its last few tokens.
+// A band of the convolution's channels in one row of the batch, its last few tokens, and SiLU.
 #pragma once
 
 #include "cpu/conv/kernels.h"
 #include "cpu/tiles/channels.h"
+#include "cpu/tiles/exp.h"
 
 namespace linattn::cpu::conv::LINATTN_ISA {
 
@@ -10,7 +11,7 @@ using namespace cpu::LINATTN_ISA;
 
 template <class T>
 struct Band : Channels<T> {
-  static_assert(kBand <= Channels<T>::kWidest);
+  static_assert(greater(kBand, kStepBand) <= Channels<T>::kWidest);
 
   DType dtype = DType::kFloat32;  // of the tokens
   std::int64_t batch = 0;
@@ -40,6 +41,24 @@ struct Band : Channels<T> {
 
 // Vectors that advance in step, since one alone would wait for each result of exp.
 inline constexpr int kGroup = 4;
+
+// to = 1 / (1 + exp(-x)), without an exp that could overflow.
+template <class T, int kCount>
+LINATTN_INLINE void sigmoid(const Vec<T> (&x)[kCount], Vec<T> (&to)[kCount]) {
+  const auto sign = bit_cast<Vec<Bits<T>>>(splat(T(-0.0)));
+  each<kCount>(
+      [&](int i) LINATTN_LAMBDA { to[i] = bit_cast<Vec<T>>(bit_cast<Vec<Bits<T>>>(x[i]) | sign); });
+  exp_nonpositive<T>(to);
+  each<kCount>([&](int i)
+                   LINATTN_LAMBDA { to[i] = (x[i] < 0 ? to[i] : splat(T(1))) / (1 + to[i]); });
+}
+
+template <class T, int kCount>
+LINATTN_INLINE void apply_silu(Vec<T> (&x)[kCount]) {
+  Vec<T> gate[kCount];
+  sigmoid<T>(x, gate);
+  each<kCount>([&](int i) LINATTN_LAMBDA { x[i] *= gate[i]; });
+}
 
 // The last W - 1 rows of a series, oldest first, and then room for up to kGroup new ones.
 template <class T>

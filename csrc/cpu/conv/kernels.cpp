@@ -1,6 +1,7 @@
 // The entry point of one instruction set. The build compiles this file once for each.
 #include "cpu/conv/kernels.h"
 
+#include "cpu/conv/step.h"
 #include "cpu/conv/windows.h"
 
 namespace linattn::cpu::conv::LINATTN_ISA {
@@ -30,8 +31,20 @@ void run(const Problem& problem, const Split& split, Queue& queue) {
                                                                                 queue);
 }
 
+template <class T>
+void step_as(const Problem& problem, Queue& queue) {
+  Step<T> worker(problem);
+  for (std::int64_t task = 0; take(queue, task);)
+    worker.run(static_cast<int>(task / problem.batch) * kStepBand, task % problem.batch);
+}
+
+void step(const Problem& problem, Queue& queue) {
+  const FlushSubnormals flush;
+  (problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>)(problem, queue);
+}
+
 }  // namespace
 
-extern const Kernels kKernels{run};
+extern const Kernels kKernels{run, step};
 
 }  // namespace linattn::cpu::conv::LINATTN_ISA

@@ -2,20 +2,8 @@
 #pragma once
 
 #include "cpu/conv/band.h"
-#include "cpu/tiles/exp.h"
 
 namespace linattn::cpu::conv::LINATTN_ISA {
-
-// to = 1 / (1 + exp(-x)), without an exp that could overflow.
-template <class T, int kCount>
-LINATTN_INLINE void sigmoid(const Vec<T> (&x)[kCount], Vec<T> (&to)[kCount]) {
-  const auto sign = bit_cast<Vec<Bits<T>>>(splat(T(-0.0)));
-  each<kCount>(
-      [&](int i) LINATTN_LAMBDA { to[i] = bit_cast<Vec<T>>(bit_cast<Vec<Bits<T>>>(x[i]) | sign); });
-  exp_nonpositive<T>(to);
-  each<kCount>([&](int i)
-                   LINATTN_LAMBDA { to[i] = (x[i] < 0 ? to[i] : splat(T(1))) / (1 + to[i]); });
-}
 
 // What both passes hold: a band's weights and its last inputs.
 template <class T>
@@ -102,6 +90,9 @@ class Forward : public Window<T> {
 
   void finish(std::int64_t row) const {
     for (int j = 0; j + 1 < taps_; ++j) band_.store_plane(inputs_[j], problem_.final, row, j);
+    // The ring's last row is the input that has just left the window.
+    if (problem_.stores_oldest(band_.batch))
+      band_.store_plane(inputs_[taps_ - 1], problem_.oldest, row, 0);
   }
 
  private:
@@ -118,11 +109,7 @@ class Forward : public Window<T> {
       }
       Vec<T> y[kGroup];
       this->template weigh<0, kLanes<T>>(c, y);
-      if (problem_.silu) {
-        Vec<T> gate[kGroup];
-        sigmoid<T>(y, gate);
-        each<kGroup>([&](int i) LINATTN_LAMBDA { y[i] *= gate[i]; });
-      }
+      if (problem_.silu) apply_silu<T>(y);
       each<kGroup>([&](int i) LINATTN_LAMBDA { store(row_ + c + i * kLanes<T>, y[i]); });
     }
     band_.store_token(row_, problem_.out, token);

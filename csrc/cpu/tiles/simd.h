@@ -104,15 +104,15 @@ LINATTN_INLINE Vec<T> lane_numbers() {
 }
 
 // Lane i of the result is lane pick(i) of a followed by b.
-template <class T, class Pick>
-LINATTN_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, Pick /*pick*/) {
+template <class T, int N = kLanes<T>, class Pick>
+LINATTN_INLINE Simd<T, N> shuffle(Simd<T, N> a, Simd<T, N> b, Pick /*pick*/) {
   return [&]<int... I>(std::integer_sequence<int, I...>) LINATTN_LAMBDA {
 #ifdef __clang__
     return __builtin_shufflevector(a, b, Pick{}(I)...);
 #else
-    return __builtin_shuffle(a, b, Vec<Bits<T>>{Bits<T>(Pick{}(I))...});
+    return __builtin_shuffle(a, b, Simd<Bits<T>, N>{Bits<T>(Pick{}(I))...});
 #endif
-  }(std::make_integer_sequence<int, kLanes<T>>{});
+  }(std::make_integer_sequence<int, N>{});
 }
 
 template <class T, int kStep = kLanes<T> / 2>

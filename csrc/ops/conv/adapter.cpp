@@ -6,6 +6,9 @@
 namespace linattn::ops::conv {
 namespace {
 
+// [B, T, C] as the rows of one head. A single token is that already, which saves a step two views.
+at::Tensor with_head(const at::Tensor& x) { return x.size(1) == 1 ? x : x.unsqueeze(1); }
+
 // The options, the sizes and the inputs.
 Problem make_problem(const ConvCall& call, Views& views) {
   Problem problem;
@@ -20,7 +23,7 @@ Problem make_problem(const ConvCall& call, Views& views) {
                        call.form == Form::kStep ? problem.batch : rows, length};
   problem.pool = {view_integers(call.slots), rows};
   problem.mask = view_mask(call.key_padding_mask);
-  problem.x = views.input(call.x.unsqueeze(1));
+  problem.x = views.input(with_head(call.x));
   problem.weight = input_planes(call.weight);
   problem.bias = input_planes(call.bias);
   return problem;
@@ -28,8 +31,12 @@ Problem make_problem(const ConvCall& call, Views& views) {
 
 void run_forward(const Backend& backend, const ConvCall& call, Views& views, Problem& problem) {
   const bool is_step = call.form == Form::kStep;
-  problem.out = views.result(call.out.unsqueeze(1));
+  problem.out = views.result(with_head(call.out));
   problem.final = written_planes(is_step ? call.state : call.final_state);
+  if (call.keeps_oldest) {
+    problem.oldest = problem.final;
+    problem.final.data = problem.taps > 1 ? problem.oldest.at(0, 0, 1) : nullptr;
+  }
   problem.initial = is_step ? problem.final : input_planes(call.state);
   backend.convolve(problem);
 }
@@ -37,9 +44,9 @@ void run_forward(const Backend& backend, const ConvCall& call, Views& views, Pro
 void run_backward(const Backend& backend, const ConvCall& call, Views& views, Problem& problem) {
   problem.backward = true;
   problem.initial = input_planes(call.state);
-  problem.grad.out = views.input(call.grad_out.unsqueeze(1));
+  problem.grad.out = views.input(with_head(call.grad_out));
   problem.grad.final = input_planes(call.grad_final_state);
-  problem.grad.x = views.result(call.grad_x.unsqueeze(1));
+  problem.grad.x = views.result(with_head(call.grad_x));
   problem.grad.initial = written_planes(call.grad_state);
   const at::Tensor shares = empty_in_state_dtype(
       call.x, {backend.share_count(problem), 1, problem.taps + 1, problem.channels});

@@ -17,6 +17,7 @@ struct ConvCall final : Call {
   at::Tensor x, weight, bias, state;
   std::optional<std::string> activation;
   at::Tensor key_padding_mask, cu_seqlens, slots;
+  bool keeps_oldest = false;  // whether a step's state has W inputs, as other packages' states do
 
   at::Tensor out, final_state;
 

@@ -22,7 +22,7 @@ void check_parameters(const ConvCall& call) {
 void check_state(const ConvCall& call, const char* name, const at::Tensor& state) {
   if (!state.defined()) return;
   check_gate_dtype(name, state, call.x);
-  check_shape(name, state, "[N, C, W - 1]", call.state_shape);
+  check_shape(name, state, call.keeps_oldest ? "[N, C, W]" : "[N, C, W - 1]", call.state_shape);
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ void ConvCall::check() {
   check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
   const c10::SymInt rows = form == Form::kStep ? count_state_rows(slots, sizes[0], state)
                                                : count_sequences(cu_seqlens, sizes[0]);
-  state_shape = {rows, sizes[2], weight.sym_size(1) - 1};
+  state_shape = {rows, sizes[2], weight.sym_size(1) - (keeps_oldest ? 0 : 1)};
   check_state(*this, "state", state);
   if (form != Form::kBackward) return;
   check_dtype("grad_out", grad_out, x.scalar_type());

@@ -26,6 +26,8 @@ Operator& get_operator() {
       {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
        .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
+      {.name = "keeps_oldest", .member = &C::keeps_oldest, .default_value = "False",
+       .only_in = {Form::kStep}},
     },
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::out, .gradient = &C::grad_out},

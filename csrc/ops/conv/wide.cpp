@@ -40,7 +40,7 @@ class WideConvolution {
     const at::Tensor& state = is_step ? call_.state : call_.final_state;
     const at::Tensor sum = sum_parts([&](const Part& part, const ConvCall& done) {
       if (state.defined())
-        columns_of(state, part.columns).copy_(is_step ? done.state : done.final_state);
+        columns_of(state, state_columns(part)).copy_(is_step ? done.state : done.final_state);
     });
     call_.out.copy_(call_.activation ? at::silu(sum) : sum);
   }
@@ -84,6 +84,12 @@ class WideConvolution {
     return x.defined() ? columns_of(x, columns).to(dtype_, false, /*copy=*/true) : x;
   }
 
+  // Where the call's state has the part's inputs. An extra oldest one goes with the oldest part.
+  Range state_columns(const Part& part) const {
+    if (!call_.keeps_oldest) return part.columns;
+    return {part.columns.begin == 0 ? 0 : part.columns.begin + 1, part.columns.end + 1};
+  }
+
   Part as_delay(const Part& part) const { return {part.columns, part.x, delay_}; }
 
   Form forward_form() const { return call_.form == Form::kStep ? Form::kStep : Form::kWithState; }
@@ -96,7 +102,8 @@ class WideConvolution {
     call.x = part.x;
     call.weight = part.weight;
     call.bias = part.bias;
-    call.state = copy_of(call_.state, part.columns);
+    call.state = copy_of(call_.state, state_columns(part));
+    call.keeps_oldest = call_.keeps_oldest && part.columns.begin == 0;
     call.key_padding_mask = call_.key_padding_mask;
     call.cu_seqlens = call_.cu_seqlens;
     call.slots = call_.slots;

@@ -79,3 +79,17 @@ def causal_conv1d_step(
     :func:`linattn.decode_step`. The output is like x.
     """
     return _conv_step(x, weight, bias, state, activation, key_padding_mask, slots)
+
+
+def step_on_last_inputs(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    activation: str | None,
+    key_padding_mask: Tensor | None = None,
+    slots: Tensor | None = None,
+) -> Tensor:
+    """:func:`causal_conv1d_step` on a state of the last W inputs, ``[N, C, W]``, as other packages
+    keep it. No tap reads the oldest, but it is kept up to date."""
+    return _conv_step(x, weight, bias, state, activation, key_padding_mask, slots, True)

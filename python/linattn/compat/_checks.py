@@ -17,9 +17,12 @@ def refuse(**options: object) -> None:
 
 def check_dims(name: str, x: object, *layouts: str) -> None:
     """Each layout, such as ``"B, C, T"``, names the dimensions of one form that x may have."""
-    if not isinstance(x, Tensor) or all(x.dim() != form.count(",") + 1 for form in layouts):
-        forms = " or ".join(f"[{form}]" for form in layouts)
-        raise ValueError(f"linattn: {name} must be a tensor of shape {forms}, got {describe(x)}")
+    if isinstance(x, Tensor):
+        for form in layouts:  # a generator would cost a step a microsecond
+            if x.dim() == form.count(",") + 1:
+                return
+    forms = " or ".join(f"[{form}]" for form in layouts)
+    raise ValueError(f"linattn: {name} must be a tensor of shape {forms}, got {describe(x)}")
 
 
 def check_shape(shape: Sequence[int], **tensors: object) -> None:

@@ -11,8 +11,13 @@ from torch.nn.functional import pad
 from linattn._core.dtypes import state_dtype, without_autocast
 from linattn._core.in_place import may_overwrite
 from linattn._core.indices import are_out_of_order, refused_or_nan
-from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
-from linattn.compat._checks import check_dims, check_given
+from linattn._ops.convolution import (
+    causal_conv1d,
+    causal_conv1d_step,
+    causal_conv1d_with_state,
+    step_on_last_inputs,
+)
+from linattn.compat._checks import check_dims, check_shape
 from linattn.compat._in_place import check_slots, update_rows
 
 
@@ -83,18 +88,13 @@ def advance(
     can_step = (
         x.size(1) == 1
         and positions is None
-        and (unread == 0 or (slots is None and unread < length))
+        and (unread <= 1 or slots is None)
         and _is_accepted_dtype(x, history)
         and may_overwrite(history, x, weight, bias)
     )
     if can_step:
-        older = history[..., 1 : unread + 1].clone()
         with without_autocast(x):
-            y = causal_conv1d_step(
-                x, weight, bias, history[..., unread:], activation=activation, slots=slots
-            )
-        history[..., :unread] = older
-        return y
+            return _step(x, weight, bias, activation, history, unread, slots)
 
     def run(rows: Tensor) -> tuple[Tensor, Tensor]:
         if positions is not None:
@@ -104,6 +104,26 @@ def advance(
         return y, rows if positions is None else _rotated(rows, -positions - x.size(1))
 
     return update_rows(history, slots, run)
+
+
+def _step(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    history: Tensor,
+    unread: int,
+    slots: Tensor | None,
+) -> Tensor:
+    """One token, in place. The operator moves the history's last W inputs at most."""
+    if unread == 0:
+        return causal_conv1d_step(x, weight, bias, history, activation=activation, slots=slots)
+    if unread == 1:
+        return step_on_last_inputs(x, weight, bias, history, activation, None, slots)
+    older = history[..., 1:unread].clone()
+    y = step_on_last_inputs(x, weight, bias, history[..., unread - 1 :], activation)
+    history[..., : unread - 1] = older
+    return y
 
 
 def _rotated(rows: Tensor, first: Tensor) -> Tensor:
@@ -116,7 +136,8 @@ def _operands(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
 ) -> tuple[Tensor, Tensor | None, str | None]:
     check_dims("weight", weight, "C, W")
-    check_given(weight.shape[:1], bias=bias)
+    if bias is not None:
+        check_shape(weight.shape[:1], bias=bias)
     if activation not in (None, "silu", "swish"):
         raise NotImplementedError(
             f"linattn: activation must be None, 'silu' or 'swish', got {activation!r}"
@@ -137,7 +158,7 @@ def _count_unread(history: Tensor, weight: Tensor) -> int:
 
 def _is_accepted_dtype(x: Tensor, operand: Tensor) -> bool:
     """Whether the operator takes the operand's dtype beside x."""
-    return operand.dtype in (x.dtype, state_dtype(x.dtype))
+    return operand.dtype == x.dtype or operand.dtype == state_dtype(x.dtype)
 
 
 def _cast_for(x: Tensor, operand: Tensor) -> Tensor:

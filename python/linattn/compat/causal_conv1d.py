@@ -78,9 +78,9 @@ def causal_conv1d_update(
     check_dims("x", x, "B, C", "B, C, T")
     if cache_seqlens is not None:
         check_indices("cache_seqlens", cache_seqlens, x.shape[:1], x.device)
-    tokens = x[:, None] if x.dim() == 2 else x.mT
+    tokens = x.unsqueeze(1) if x.dim() == 2 else x.mT
     y = advance(tokens, weight, bias, activation, conv_state, conv_state_indices, cache_seqlens)
-    return y[:, 0] if x.dim() == 2 else y.mT
+    return y.squeeze(1) if x.dim() == 2 else y.mT
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:

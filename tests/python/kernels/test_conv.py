@@ -21,6 +21,7 @@ from descriptions.arguments import for_reference, tensors, without
 from descriptions.base import upstream_of_sum
 
 import linattn
+from linattn._ops.convolution import step_on_last_inputs
 
 
 def test_the_last_tap_is_on_the_current_token_and_the_state_is_oldest_first(device):
@@ -66,6 +67,60 @@ def test_float32_weights_and_state_beside_half_precision(device, dtype):
     inputs = CONV.draw(device, (2, 70), dtype, others=F32)
     out = CONV.check(inputs)["out"]
     assert torch.equal(CONV.decode(inputs), out)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "others"), [(F32, F32), (BF16, BF16), (F16, F16), (F64, F64), (BF16, F32)], ids=short
+)
+@pytest.mark.parametrize(
+    ("taps", "channels"), [(4, 1104), (4, 16), (4, 6), (1, 16), (3, 16), (8, 5), (17, 5)]
+)
+@pytest.mark.parametrize("keeps_oldest", [False, True])
+def test_steps_on_a_pool_of_either_width(device, dtype, others, taps, channels, keeps_oldest):
+    """The CPU has a kernel of its own for four taps on whole vectors of channels."""
+    kept = taps - 1 + keeps_oldest
+    x = torch.randn(4, 2, channels, device=device).to(dtype)
+    weight, bias, pool = (
+        torch.randn(shape, device=device).to(others)
+        for shape in ((channels, taps), (channels,), (5, channels, kept))
+    )
+    slots = torch.tensor([4, -1, 0, 2], device=device)
+    mask = torch.tensor([[0, 0], [0, 0], [1, 0], [0, 0]], device=device, dtype=torch.bool)
+    x[mask] = math.nan
+    options = {"activation": "silu", "key_padding_mask": mask}
+    start = pool[slots, :, int(keeps_oldest) :]
+    expected = linattn.causal_conv1d_with_state(x, weight, bias, start, **options)[0]
+    expected[1] = 0
+    after = pool.clone()
+    for b, row in ((0, 4), (2, 0), (3, 2)):
+        inputs = torch.cat([pool[row], x[b, ~mask[b]].mT.to(others)], 1)
+        after[row] = inputs[:, inputs.size(1) - kept :]
+
+    step = step_on_last_inputs if keeps_oldest else linattn.causal_conv1d_step
+    for t in range(2):
+        options["key_padding_mask"] = mask[:, t : t + 1]
+        out = step(x[:, t : t + 1], weight, bias, pool, slots=slots, **options)
+        if taps <= 8:
+            assert torch.equal(out, expected[:, t : t + 1])
+        assert_within(out, expected[:, t : t + 1], BOUNDS[dtype])
+    assert torch.equal(pool, after)
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(2, 32, 32), (1, 33, 300), (2, 271, 45), (1, 31, 64)], ids=str)
+def test_channels_first_give_the_same_bits(device, dtype, shape):
+    """The CPU transposes them in tiles, of which the last overlap."""
+    batch, channels, length = shape
+    x, upstream = torch.randn(2, batch, channels + 1, length + 3, device=device).to(dtype)
+    x, upstream = (y[:, 1:, 2:-1].mT for y in (x, upstream))
+    weight = torch.randn(channels, 4, device=device).to(dtype).requires_grad_()
+
+    def results(x, upstream):
+        out = linattn.causal_conv1d(x.requires_grad_(), weight, activation="silu")
+        return out, *torch.autograd.grad(out, (x, weight), upstream)
+
+    expected = results(x.contiguous(), upstream.contiguous())
+    assert all(map(torch.equal, results(x, upstream), expected))
 
 
 @single_and_half

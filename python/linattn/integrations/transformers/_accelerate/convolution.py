@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from linattn._core.documents import end_to_end
 from linattn._core.dtypes import without_autocast
-from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
+from linattn._ops.convolution import causal_conv1d, causal_conv1d_with_state, step_on_last_inputs
 from linattn._pickles import pickled
 
 from .._calls.caches import RecurrentCache
@@ -117,7 +117,7 @@ def _fits_the_kernel(conv: nn.Conv1d) -> bool:
 
 def _weight_and_bias(conv: nn.Conv1d, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """``[C, W]`` and ``[C]``, in x's dtype, or in float32 if x is in half precision."""
-    weight, bias = conv.weight[:, 0], conv.bias
+    weight, bias = conv.weight.squeeze(1), conv.bias
     if weight.dtype != x.dtype and (weight.dtype != torch.float32 or x.dtype == torch.float64):
         return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     return weight, bias
@@ -127,12 +127,8 @@ def _step(
     x: Tensor, conv: nn.Conv1d, past: Tensor, activation: str | None, padding: Tensor | None
 ) -> Tensor:
     weight, bias = _weight_and_bias(conv, x)
-    # The unread column is kept too, so that the cache equals the untouched layer's.
-    past[..., 0] = past[..., 1] if past.size(2) > 1 else x[:, 0]
     with without_autocast(x):  # x has the dtype that the layer expects back
-        return causal_conv1d_step(
-            x, weight, bias, past[..., 1:], activation=activation, key_padding_mask=padding
-        )
+        return step_on_last_inputs(x, weight, bias, past, activation, padding)
 
 
 def _sequence(
