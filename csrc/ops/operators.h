@@ -5,6 +5,7 @@
 
 #include "ops/attention/operator.h"
 #include "ops/conv/operator.h"
+#include "ops/norm/operator.h"
 #include "ops/scan/operator.h"
 #include "ops/window/operator.h"
 
@@ -20,13 +21,10 @@ struct Implementation {
 template <class Device>
 std::vector<Implementation<Device>> operators() {
   return {
-      {&conv::get_operator(), conv::run},
-      {&scan::selective_operator(), scan::run},
-      {&scan::gated_operator(), scan::run},
-      {&scan::rwkv4_operator(), scan::run},
-      {&window::get_operator(), window::run},
-      {&attention::get_operator(), attention::run},
-      {&attention::rwkv7_operator(), attention::run},
+      {&conv::get_operator(), conv::run},           {&norm::get_operator(), norm::run},
+      {&scan::selective_operator(), scan::run},     {&scan::gated_operator(), scan::run},
+      {&scan::rwkv4_operator(), scan::run},         {&window::get_operator(), window::run},
+      {&attention::get_operator(), attention::run}, {&attention::rwkv7_operator(), attention::run},
       {&attention::ssd_operator(), attention::run},
   };
 }

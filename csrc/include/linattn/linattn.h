@@ -4,5 +4,6 @@
 #include "linattn/conv.h"
 #include "linattn/functional.h"
 #include "linattn/nn.h"
+#include "linattn/norm.h"
 #include "linattn/scan.h"
 #include "linattn/window.h"

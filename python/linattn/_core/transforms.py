@@ -30,7 +30,7 @@ def _autograd_function(table: Table) -> Any:
 
         @staticmethod
         def forward(*values: Any) -> Any:
-            return table.forward(*values)
+            return _as_tuple(table.forward(*values))
 
         @staticmethod
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

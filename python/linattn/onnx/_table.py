@@ -14,12 +14,14 @@ from linattn._core.torch_private import functionalizing_mode
 from linattn.onnx._attention import attention
 from linattn.onnx._checks import defer_refusal, nan_if_refused
 from linattn.onnx._conv import convolution
+from linattn.onnx._norm import gated_rms_norm
 from linattn.onnx._scans import gated_scan, selective_scan, ssd
 from linattn.onnx._values import Value, float32, refuse
 
 _TRANSLATIONS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "linear_attention": attention,
     "causal_conv1d": convolution,
+    "gated_rms_norm": gated_rms_norm,
     "gated_scan": gated_scan,
     "selective_scan": selective_scan,
     "ssd": ssd,
