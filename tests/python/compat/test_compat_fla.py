@@ -9,7 +9,7 @@ import fla_source
 import pytest
 import torch
 from compat_contract import assert_same, tensors
-from contract import BF16, F32, FLOAT32_DECAY_GRAD, assert_within
+from contract import BF16, F32, F64, FLOAT32_DECAY_GRAD, assert_within
 from fla_cases import CASES, QKV, H, K, V, draw, gate, simple_gla, unit
 from fla_source import plain
 from tiny_models import our_calls
@@ -17,6 +17,7 @@ from torch.nn.functional import conv1d, logsigmoid, pad, silu
 from torch.utils._pytree import tree_map, tree_map_only
 
 from linattn.compat import fla
+from linattn.compat.fla._log_sums import running_log_sums
 
 CALLS = [(name, function) for name, case in CASES.items() for function in case.functions]
 every_call = pytest.mark.parametrize(("name", "function"), CALLS)
@@ -275,6 +276,38 @@ def test_lightnet_goes_on_from_a_sequence_that_was_empty():
         return run_packed(**tokens, initial_state=state)
 
     assert_same(ours, partial(CASES["lightnet"].reference, state=None, scale=None), given)
+
+
+@pytest.mark.parametrize("has_start", [False, True])
+@pytest.mark.parametrize("offsets", [None, [0, 1, 1, 38, 150]])
+def test_lightnets_sums_of_many_logits(offsets, has_start):
+    """Enough for the CPU's own running maximum, and far apart. A compiler takes another path."""
+    bounds = [(0, 150)] if offsets is None else list(itertools.pairwise(offsets))
+    logits = torch.randn(1, 150, 2, 64, dtype=F64) * torch.tensor([[1], [300]])
+    logits[:, 70] = -torch.inf
+    start = torch.randn(len(bounds), 1, 2, 64, dtype=F64)
+
+    def ours(logits, start):
+        start = start if has_start else start - torch.inf
+        return running_log_sums(logits, start, None if offsets is None else torch.tensor(offsets))
+
+    def plain(logits, start):
+        sums, decays, lasts = [], [], []
+        for (begin, end), z in zip(bounds, start if has_start else start - torch.inf, strict=True):
+            for t in range(begin, end):
+                is_first = t == begin and not has_start
+                before, z = z, logits[:, t] + z.exp() if is_first else z.logaddexp(logits[:, t])
+                sums.append(z)
+                decays.append(0 * z if is_first else before - z)
+            lasts.append(z)
+        return torch.stack(sums, 1), torch.stack(decays, 1), torch.stack(lasts)
+
+    def finite(function):
+        return lambda **given: [x.clamp_min(-1e4) for x in function(**given)]
+
+    assert_same(finite(ours), finite(plain), {"logits": logits, "start": start}, F64, 1e-10)
+    mapped = torch.vmap(ours, (0, None))(logits[None], start)
+    torch.testing.assert_close([x[0] for x in mapped], list(ours(logits, start)))
 
 
 def test_the_parallel_forms():
