@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import widen
+from linattn._core.in_place import may_reuse_temporaries
 from linattn._core.kinds import check_tensors
 from linattn._core.limits import MAX_FEATURES
 from linattn._ops.features import Exponential
@@ -66,7 +67,9 @@ class RandomFeatures(Exponential):
     def forward(self, x: Tensor) -> Tensor:
         y = _widen(x, self.head_dim) * self.head_dim**-0.25
         offset = (y.square().sum(-1, keepdim=True) + math.log(self.num_features)) / 2
-        return _exp_within(_project_logs(y, self.projection.mT) - offset, x)
+        logs = _project_logs(y, self.projection.mT).sub_(offset)
+        low, high = _log_range(x)
+        return _clamp_temporary(logs, low, high).exp_().to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.head_dim}, {self.num_features}"
@@ -118,8 +121,12 @@ class Taylor(nn.Module):
             y = y.clamp(-255.0, 255.0)  # so that the squares fit
         # y[i]·y[(i + s) % d] for the shifts s = 1, 2, ..., cut off when each pair has come once.
         shifted = torch.cat([y, y], -1).unfold(-1, dim, 1)[..., 1 : dim // 2 + 1, :]
-        pairs = (shifted * y.unsqueeze(-2)).flatten(-2)[..., : dim * (dim - 1) // 2]
-        terms = [torch.ones_like(y[..., :1]), y, y.square() * 0.5**0.5, pairs]
+        terms = [torch.ones_like(y[..., :1]), y, y.square() * 0.5**0.5]
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            in_place = _saves_memory_in_place(y)  # which TorchScript cannot compile
+            if in_place:
+                return _write_with_pairs(torch.cat(terms, -1), shifted, y).to(x.dtype)
+        terms.append((shifted * y.unsqueeze(-2)).flatten(-2)[..., : dim * (dim - 1) // 2])
         return torch.cat(terms, -1).to(x.dtype)
 
     def extra_repr(self) -> str:
@@ -168,9 +175,11 @@ class Learned(Exponential):
         if x.dim() != 4:
             raise ValueError(f"linattn: x must have shape [B, heads, T, D], got {list(x.shape)}")
         y = _project_logs(wide, self._for_heads(self.weight, x.size(1)))
-        y = y + self._for_heads(self.bias, x.size(1))
-        logs = [y.log_softmax(-1), (-y).log_softmax(-1)[..., : self.num_features // 2]]
-        return _exp_within(torch.cat(logs, -1), x)
+        signs = torch.arange(1, -2, -2, dtype=y.dtype, device=y.device).unsqueeze(1)
+        bias = self._for_heads(self.bias, x.size(1)).unsqueeze(-2) * signs
+        features = torch.addcmul(bias, y.unsqueeze(-2), signs).softmax(-1).flatten(-2)
+        features = features[..., : self.num_features].contiguous()
+        return _clamp_temporary(features, math.exp(_log_range(x)[0]), None).to(x.dtype)
 
     def _for_heads(self, maps: Tensor, heads: int) -> Tensor:
         if heads % self.num_heads == 0:
@@ -217,10 +226,34 @@ def _project_logs(x: Tensor, weight: Tensor) -> Tensor:
     return _project(x, weight)
 
 
-def _exp_within(logs: Tensor, like: Tensor) -> Tensor:
-    """exp, in a range where neither products of features nor their gradients overflow.
+def _log_range(like: Tensor) -> tuple[float, float]:
+    """The logs of features within which neither their products nor their gradients overflow.
 
     The range is fixed: one that followed the data would let tokens affect each other.
     """
-    low, high = (-9.0, 11.0) if like.dtype == torch.float16 else (-80.0, 30.0)
-    return logs.clamp(low, high).exp().to(like.dtype)
+    return (-9.0, 11.0) if like.dtype == torch.float16 else (-80.0, 30.0)
+
+
+def _saves_memory_in_place(x: Tensor) -> bool:
+    """Whether x is so large that fresh memory costs more than arithmetic, and none is needed."""
+    is_eager = may_reuse_temporaries() and not torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return is_eager and x.numel() > 2**14
+
+
+def _clamp_temporary(x: Tensor, low: float, high: float | None) -> Tensor:
+    if torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return x.clamp(low, high)
+    return x.clamp_(low, high) if _saves_memory_in_place(x) else x.clamp(low, high)
+
+
+def _write_with_pairs(terms: Tensor, shifted: Tensor, y: Tensor) -> Tensor:
+    """Taylor's ``terms`` and then its pairs, which are multiplied straight into their place."""
+    dim = y.size(-1)
+    whole, rest = divmod(dim * (dim - 1) // 2, dim)  # shifts, and pairs of the last one
+    sizes = [terms.size(-1), whole * dim, rest]
+    features = y.new_empty(*y.shape[:-1], sum(sizes))
+    first, pairs, last = features.split(sizes, -1)
+    first.copy_(terms)
+    torch.mul(shifted[..., :whole, :], y.unsqueeze(-2), out=pairs.unflatten(-1, (whole, dim)))
+    torch.mul(y[..., :rest], y[..., dim - rest :], out=last)
+    return features

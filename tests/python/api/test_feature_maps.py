@@ -30,6 +30,15 @@ def test_prefill_agrees_with_decode_on_shared_heads(device, name):
         assert_within(decode(inputs, state, feature_map=phi), out, 1e-5)
 
 
+@pytest.mark.parametrize("make", [*MAPS.values(), lambda: Taylor(16, 2), lambda: Taylor(16, None)])
+def test_many_tokens_without_gradients_give_the_same_features(device, make):
+    """They are computed in place."""
+    phi, x = make().to(device), 20 * torch.randn(1, 4200, 2, 16, device=device).transpose(1, 2)
+    with torch.no_grad():
+        features = phi(x)
+    assert torch.equal(features, phi(x))
+
+
 @every_map
 def test_it_is_saved_and_scripted_with_its_layer(name):
     first, second = (
