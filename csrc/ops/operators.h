@@ -20,13 +20,20 @@ struct Implementation {
 // Device is Cpu or Cuda. A program links the kernels of only those that it asks for.
 template <class Device>
 std::vector<Implementation<Device>> operators() {
+  // clang-format off
   return {
-      {&conv::get_operator(), conv::run},           {&norm::get_operator(), norm::run},
-      {&scan::selective_operator(), scan::run},     {&scan::gated_operator(), scan::run},
-      {&scan::rwkv4_operator(), scan::run},         {&window::get_operator(), window::run},
-      {&attention::get_operator(), attention::run}, {&attention::rwkv7_operator(), attention::run},
-      {&attention::ssd_operator(), attention::run},
+    {&conv::get_operator(), conv::run},
+    {&norm::get_operator(), norm::run},
+    {&scan::selective_operator(), scan::run},
+    {&scan::gated_operator(), scan::run},
+    {&scan::rwkv4_operator(), scan::run},
+    {&window::get_operator(), window::run},
+    {&attention::get_operator(), attention::run},
+    {&attention::gated_operator(), attention::run},
+    {&attention::rwkv7_operator(), attention::run},
+    {&attention::ssd_operator(), attention::run},
   };
+  // clang-format on
 }
 
 }  // namespace linattn::ops

@@ -110,6 +110,13 @@ void attend(const Problem& given, const Threads& threads, const Kernels& kernels
   }
 }
 
+void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, const Threads& threads,
+                      const Kernels& kernels) {
+  share_tasks(threads, worker_count(threads, problem, problem.key_length, kChunkedWorkPerThread),
+              problem.heads / problem.value.sharing,
+              [&](Queue& queue) { kernels.finish_raw_gates(problem, totals, queue); });
+}
+
 void step(const Problem& problem, const Threads& threads, const Kernels& kernels) {
   run_steps(problem, problem.batch, false, threads, kernels);
 }

@@ -17,6 +17,10 @@ const Kernels& kernels_for(Isa isa);
 void attend(const Problem& problem, const Threads& threads,
             const Kernels& kernels = kernels_for(default_isa()));
 
+// After a backward call with raw gates: the gradients of those, of A_log and of dt_bias.
+void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, const Threads& threads,
+                      const Kernels& kernels = kernels_for(default_isa()));
+
 // One token, in place on `problem.final`.
 void step(const Problem& problem, const Threads& threads,
           const Kernels& kernels = kernels_for(default_isa()));

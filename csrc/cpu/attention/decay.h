@@ -9,6 +9,7 @@
 #include "attention/decay_grad.h"
 #include "cpu/attention/chunk.h"
 #include "cpu/attention/products.h"
+#include "cpu/attention/raw_gates.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
@@ -43,6 +44,11 @@ class Decay {
     }
     load_channels<1>([&](TokenRows<T>& logs) {
       chunk.as(gates.dtype).load_values(gates.rows, Side::kKey, logs);
+      if (!problem_.raw_gates.has_decay()) return;
+      const HeadDecay<T> raw(problem_, chunk.task().head);
+      for (int i = 0; i < kChunk; ++i) {
+        if (chunk.has_key(i)) raw.to_logs(logs[i], gates.width);
+      }
     });
     next.as(gates.dtype).prefetch(gates.rows, gates.width, ahead);
     if (problem_.bonus) load_bonus(chunk.task().head);

@@ -65,6 +65,12 @@ void step_as(const Problem& problem, bool starts_state, Queue& queue) {
   for (std::int64_t index = 0; take(queue, index);) step.run(index);
 }
 
+template <class T>
+void finish_as(const Problem& problem, const RawGateTotals& totals, Queue& queue) {
+  for (std::int64_t head = 0; take(queue, head);)
+    RawGateGrads<T>(problem, totals, static_cast<int>(head)).run();
+}
+
 void run_pass(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
   const FlushSubnormals flush;
   (problem.dtype == DType::kFloat64 ? pass_as<double> : pass_as<float>)(pass, problem, plan, queue);
@@ -74,6 +80,11 @@ void run_step(const Problem& problem, bool starts_state, Queue& queue) {
   const FlushSubnormals flush;
   (problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>)(problem, starts_state,
                                                                         queue);
+}
+
+void run_finish(const Problem& problem, const RawGateTotals& totals, Queue& queue) {
+  const FlushSubnormals flush;
+  (problem.dtype == DType::kFloat64 ? finish_as<double> : finish_as<float>)(problem, totals, queue);
 }
 
 #if LINATTN_VECTOR_BYTES == 64
@@ -88,9 +99,9 @@ void run_pass_on_pairs(Pass pass, const Problem& problem, const Plan& plan, Queu
 
 }  // namespace
 
-extern const Kernels kKernels{run_pass, run_step};
+extern const Kernels kKernels{run_pass, run_step, run_finish};
 #if LINATTN_VECTOR_BYTES == 64
-extern const Kernels kPairedKernels{run_pass_on_pairs, run_step};
+extern const Kernels kPairedKernels{run_pass_on_pairs, run_step, run_finish};
 #endif
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

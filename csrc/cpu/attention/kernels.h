@@ -12,6 +12,7 @@ using namespace linattn::attention;
 struct Kernels {
   void (*pass)(Pass pass, const Problem& problem, const Plan& plan, Queue& queue);
   void (*step)(const Problem& problem, bool starts_state, Queue& queue);
+  void (*finish_raw_gates)(const Problem& problem, const RawGateTotals& totals, Queue& queue);
 };
 
 }  // namespace linattn::cpu::attention

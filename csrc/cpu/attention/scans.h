@@ -5,7 +5,7 @@
 #include "attention/decay_grad.h"
 #include "attention/rules.h"
 #include "cpu/attention/kernels.h"
-#include "cpu/tiles/exp.h"
+#include "cpu/attention/raw_gates.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
@@ -78,6 +78,8 @@ void sum_channel_grads(const Problem& problem, const Task& task, Range tokens, T
   const int width = problem.log_decay.width;
   const Rows& logs = problem.log_decay.rows;
   const Rows& results = problem.grad.log_decay;
+  const bool is_raw = problem.raw_gates.has_decay();
+  const HeadDecay<T> raw(problem, task.head);
   for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
     const auto* log = logs.at<Stored>(task.batch, task.head, token);
     T* row = results.at<T>(task.batch, task.head, token);
@@ -88,7 +90,10 @@ void sum_channel_grads(const Problem& problem, const Task& task, Range tokens, T
         return width - c < kLanes<T> ? load_some<T>(from + c, width - c) : load(from + c);
       };
       Vec<T> grad = load(grads + c);
-      if (!ignored) grad = get(log, logs) < kLowestLog<T> ? Vec<T>{} : grad;
+      if (!ignored) {
+        const Vec<T> gate = get(log, logs);
+        grad = (is_raw ? raw.log_decay(gate, c) : gate) < kLowestLog<T> ? Vec<T>{} : grad;
+      }
       store(grads + c, grad + get(row, results));
       return ignored ? Vec<T>{} : grad;
     });

@@ -121,6 +121,8 @@ class Step {
       read_row(row_in<Stored>(gates.rows), gates.width, token_.low,
                [](Vec<T> x, int) { return x; });
     });
+    if (problem_.raw_gates.has_decay())
+      HeadDecay<T>(problem_, head_).to_logs(token_.low, gates.width);
     set_decay(gates.width);
   }
 

@@ -63,6 +63,14 @@ LINATTN_INLINE Vec<T> exp_of(Vec<T> x) {
   return one[0];
 }
 
+// exp(-|x|), from which sigmoid and softplus follow without overflow.
+template <class T>
+LINATTN_INLINE Vec<T> tails_of(Vec<T> x) {
+  Vec<T> tails[1] = {x < 0 ? x : -x};
+  exp_nonpositive<T>(tails);
+  return tails[0];
+}
+
 template <class T>
 LINATTN_INLINE DecayFactor<Vec<T>> decay_factor(Vec<T> log) {
   return DecayFactor<Vec<T>>::template of<T>(log, exp_of<T>(log));

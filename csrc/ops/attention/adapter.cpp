@@ -20,6 +20,8 @@ Problem make_problem(const AttentionCall& call) {
   problem.feature_map = checked.feature_map;
   problem.causal = call.is_causal;
   problem.normalize = call.normalize;
+  problem.ignores_queries = call.ignores_queries;
+  problem.raw_gates = call.raw_gates;
   problem.batch = call.query.size(0);
   problem.sequences = checked.kv[0].expect_int();
   problem.query_length = call.query.size(2);
@@ -40,6 +42,8 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   problem.value = views.tokens(call.value);
   problem.log_decay = views.gates(call.log_decay);
   problem.beta = views.gates(call.beta);
+  problem.raw_gates.log_rate = views.gates(call.raw_weights.log_rate);
+  problem.raw_gates.bias = views.gates(call.raw_weights.bias);
   problem.low_rank = {views.tokens(call.low_rank_a), views.tokens(call.low_rank_b)};
   const StateSpaceTensors& space = call.state_space;
   problem.state_space = {views.gates(space.dt), views.gates(space.rate), views.gates(space.bias),
@@ -83,8 +87,18 @@ void view_backward(const Backend& backend, const AttentionCall& call, Views& vie
   grad.value = views.gradient(call.grad_value);
   grad.low_rank = {views.gradient(call.grad_low_rank_a), views.gradient(call.grad_low_rank_b)};
   grad.initial = {views.gradient(call.grad_kv), views.gradient(call.grad_z)};
-  grad.log_decay = views.gate_gradient(call.grad_log_decay, batch, length);
-  grad.beta = views.gate_gradient(call.grad_beta, batch, length);
+  grad.log_decay = problem.raw_gates.has_decay()
+                       ? views.scratch(batch, length, problem.log_decay.width)
+                       : views.gate_gradient(call.grad_log_decay, batch, length);
+  grad.beta = problem.raw_gates.has_beta() ? views.scratch(batch, length, 1)
+                                           : views.gate_gradient(call.grad_beta, batch, length);
+}
+
+RawGateTotals view_raw_totals(const AttentionCall& call, const Views& views) {
+  return {call.raw_gates.has_decay() ? views.gate_result(call.grad_log_decay) : Gates{},
+          call.raw_gates.has_beta() ? views.gate_result(call.grad_beta) : Gates{},
+          views.gate_result(call.grad_raw_weights.log_rate),
+          views.gate_result(call.grad_raw_weights.bias)};
 }
 
 // What the kernels store for the gradients of Mamba-2's dt, A, bias and D.
@@ -160,6 +174,8 @@ void run_on(const Backend& backend, const Call& any_call) {
     std::byte* workspace = lend_memory(backend, views, problem);
     backend.attend(problem, workspace);
     if (shares) shares->sum(backend, views, problem);
+    if (problem.backward && problem.raw_gates)
+      backend.finish_raw_gates(problem, view_raw_totals(call, views), workspace);
   }
   views.finish();
 }

@@ -36,6 +36,11 @@ struct StateSpaceTensors {
   at::Tensor dt, rate, bias, skip, gate;
 };
 
+// A_log and dt_bias, or their gradients; see attention/raw_gates.h. Each is [H] or [1, H, 1, K].
+struct RawGateWeights {
+  at::Tensor log_rate, bias;
+};
+
 // Tensors that the call does not have are undefined.
 // A table with other names or layouts derives from it, and sets these members to views.
 struct AttentionCall : Call {
@@ -49,6 +54,9 @@ struct AttentionCall : Call {
   at::Tensor low_rank_a, low_rank_b;
   StateSpaceTensors state_space;
   StepSize step_size;
+  linattn::attention::RawGates raw_gates;  // its options; the adapter adds the weights
+  RawGateWeights raw_weights;
+  bool ignores_queries = false;
 
   at::Tensor out, final_kv, final_z;
   at::Tensor saved;  // what kForward leaves for kBackward
@@ -58,6 +66,7 @@ struct AttentionCall : Call {
   at::Tensor grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
   at::Tensor grad_low_rank_a, grad_low_rank_b;
   StateSpaceTensors grad_state_space;
+  RawGateWeights grad_raw_weights;
 
   // For an operator that runs this one as a part of itself; see Problem.
   at::Tensor denominators, blends;
@@ -79,6 +88,7 @@ void check_eps(double eps);
 void check_scale(std::optional<double> scale);
 void check_heads_and_width(const char* name, const at::Tensor& tensor, const char* layout,
                            int head_dimension = 1);
+void check_shared_heads(const c10::SymInt& query, const c10::SymInt& key, const c10::SymInt& value);
 // The dtypes, heads and widths of the three, and the lengths of key and value.
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value);
 

@@ -125,6 +125,13 @@ void check_heads_and_width(const char* name, const at::Tensor& tensor, const cha
                   "'s last size must be from 1 to ", kMaxDim, ", got ", sizes[3]);
 }
 
+void check_shared_heads(const c10::SymInt& query, const c10::SymInt& key,
+                        const c10::SymInt& value) {
+  LINATTN_REQUIRE(value % key == 0, "key's heads must divide value's ", value, ", got ", key);
+  LINATTN_REQUIRE(value % query == 0 || query % value == 0, "query's heads must divide value's ",
+                  value, " or be a multiple of them, got ", query);
+}
+
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
   check_heads_and_width("query", query, "[B, Hq, Tq, K]");
   check_heads_and_width("key", key, "[B, Hk, T, K]");
@@ -137,9 +144,7 @@ void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Te
   const auto v = value.sym_sizes();
   check_shape("key", key, "[B, Hk, T, K]", {q[0], k[1], k[2], q[3]});
   check_shape("value", value, "[B, H, T, V]", {q[0], v[1], k[2], v[3]});
-  LINATTN_REQUIRE(v[1] % k[1] == 0, "key's heads must divide value's ", v[1], ", got ", k[1]);
-  LINATTN_REQUIRE(v[1] % q[1] == 0 || q[1] % v[1] == 0, "query's heads must divide value's ", v[1],
-                  " or be a multiple of them, got ", q[1]);
+  check_shared_heads(q[1], k[1], v[1]);
 }
 
 void AttentionCall::check() {

@@ -19,6 +19,8 @@ linattn::attention::Problem options_of(const AttentionCall& call) {
   problem.feature_map = call.checked.feature_map;
   problem.causal = call.is_causal;
   problem.normalize = call.normalize;
+  problem.ignores_queries = call.ignores_queries;
+  problem.raw_gates = call.raw_gates;
   if (size_of(problem.dtype) != 2 || !cuda::attention::gated::can_save(problem)) return problem;
   problem.key_dim = width_of(call.key);
   problem.value_dim = width_of(call.value);

@@ -9,7 +9,11 @@ void run(Call& call, const Cpu& device) {
     cpu::attention::attend(problem, device.threads);
   };
   const auto step = [&](const Problem& problem) { cpu::attention::step(problem, device.threads); };
-  run_on({attend, step}, call);
+  const auto finish = [&](const Problem& problem, const RawGateTotals& totals,
+                          std::byte* /*workspace*/) {
+    cpu::attention::finish_raw_gates(problem, totals, device.threads);
+  };
+  run_on({.attend = attend, .step = step, .finish_raw_gates = finish}, call);
 }
 
 }  // namespace linattn::ops::attention

@@ -7,6 +7,7 @@
 namespace linattn::ops::attention {
 
 Operator& get_operator();
+Operator& gated_operator();
 Operator& rwkv7_operator();
 Operator& ssd_operator();
 

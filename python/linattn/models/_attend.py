@@ -1,49 +1,23 @@
-"""Causal linear attention without a normaliser, on ``[B, T, heads, ...]`` tensors of any floating
-dtypes. All named recurrences but RWKV-7, Mamba-2 and the diagonal scans come down to it."""
+"""Calls gated_attention, the operator behind RetNet, GLA, Gated DeltaNet and KDA, on
+``[B, T, heads, ...]`` tensors of any floating dtypes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from linattn._core.checks import check_floating, check_state
-from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype
-from linattn._core.padding import ignored_tokens, zeroed, zeroed_in_backward
-from linattn._ops.attention import decode_step, linear_attention, linear_attention_with_state
+from linattn._core.checks import as_floats, check_floating, check_layout, check_state
+from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype
+from linattn._core.kinds import with_kind_errors
 
 Result = tuple[Tensor, Tensor | None]
+#: use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log, dt_bias, lower_bound,
+#: use_beta_sigmoid_in_kernel and allow_neg_eigval, which are the operator's last arguments.
+DeltaOptions = tuple[bool, bool, Tensor | None, Tensor | None, float | None, bool, bool]
 
-
-def gate_softplus(x: Tensor) -> Tensor:
-    """softplus, for what becomes a gate. Its gradient comes back transposed, and torch.compile
-    mispredicts the strides that softplus's backward then gives, unless the tensor is flat."""
-    return softplus(x.flatten()).view(x.shape) if torch.compiler.is_compiling() else softplus(x)
-
-
-def _heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if not q.dtype == k.dtype == v.dtype:
-        check_floating(q=q, k=k, v=v)
-        dtype = common_dtype(q, k, v)
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-
-
-def _gates(name: str, gates: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """Heads first, and in a dtype that the operator takes beside tokens of ``dtype``."""
-    if gates is None:
-        return None
-    if not isinstance(gates, Tensor):
-        raise TypeError(f"linattn: {name} must be a tensor or None, got {type(gates).__name__}")
-    if gates.dtype != dtype:
-        check_floating(**{name: gates})
-        gates = gates.to(state_dtype(dtype))
-    return gates if gates.dim() < 3 else gates.transpose(1, 2)
-
-
-def _output(out: Tensor, value: Tensor, v: Tensor) -> Tensor:
-    """``value`` is what the operator was given for the caller's ``v``."""
-    return (out if value.dtype == v.dtype else out.to(autocast_dtype(v))).transpose(1, 2)
+_attend = with_kind_errors(torch.ops.linattn.gated_attention.default)
+_attend_with_state = with_kind_errors(torch.ops.linattn.gated_attention_with_state.default)
+_attend_step = with_kind_errors(torch.ops.linattn.gated_attention_step.default)
 
 
 def attend(
@@ -58,30 +32,18 @@ def attend(
     key_padding_mask: Tensor | None,
     cu_seqlens: Tensor | None,
     beta: Tensor | None = None,
-    feature_map: str = "identity",
-    masked_queries_read: bool = False,
+    delta: DeltaOptions | None = None,
 ) -> Result:
-    """A masked token's output is 0, unless its query is to read the state as the operator's do."""
+    """The output, and the final state or None. With ``delta`` it is the delta rule."""
+    tokens = _in_common_dtype(q, k, v)
+    options = _options(tokens[2], g, beta, scale, key_padding_mask, cu_seqlens, delta)
+    if state is None and not returns_state:
+        return _output(_attend(*tokens, *options), tokens[2], v), None
     if state is not None:
         check_state("initial_state", state)
-    ignored = None if masked_queries_read else ignored_tokens(v, key_padding_mask, None)
-    query, key, value = _heads_first(zeroed(q, ignored), k, v)
-    options: dict[str, Any] = {
-        "feature_map": feature_map,
-        "normalize": False,
-        "scale": scale,
-        "key_padding_mask": key_padding_mask,
-        "cu_seqlens": cu_seqlens,
-        "log_decay": _gates("g", g, value.dtype),
-        "beta": _gates("beta", beta, value.dtype),
-    }
-    if state is None and not returns_state:
-        out = linear_attention(query, key, value, is_causal=True, **options)
-        return zeroed_in_backward(_output(out, value, v), ignored), None
-    kv = None if state is None else state.to(state_dtype(value.dtype))
-    start = None if kv is None else (kv, kv.new_zeros(*kv.shape[:2], 0))
-    out, final = linear_attention_with_state(query, key, value, start, **options)
-    return zeroed_in_backward(_output(out, value, v), ignored), final.kv if returns_state else None
+        state = cast(state, state_dtype(tokens[2].dtype))
+    out, final = _attend_with_state(*tokens, state, *options)
+    return _output(out, tokens[2], v), final if returns_state else None
 
 
 def attend_step(
@@ -95,24 +57,67 @@ def attend_step(
     key_padding_mask: Tensor | None,
     slots: Tensor | None,
     beta: Tensor | None = None,
-    feature_map: str = "identity",
-    masked_queries_read: bool = False,
+    delta: DeltaOptions | None = None,
 ) -> Tensor:
     """:func:`attend` for one token. It updates ``state`` itself, so it cannot convert it."""
+    tokens = _in_common_dtype(q, k, v)
     check_state("state", state)
-    query, key, value = _heads_first(q, k, v)
-    out = decode_step(
-        query,
-        key,
-        value,
-        (state, state.new_empty(state.size(0), state.size(1), 0)),
-        feature_map=feature_map,
-        normalize=False,
-        scale=scale,
-        key_padding_mask=key_padding_mask,
-        log_decay=_gates("g", g, value.dtype),
-        beta=_gates("beta", beta, value.dtype),
-        slots=slots,
-    )
-    out = _output(out, value, v)
-    return out if masked_queries_read else zeroed(out, key_padding_mask)
+    options = _options(tokens[2], g, beta, scale, key_padding_mask, slots, delta)
+    return _output(_attend_step(*tokens, state, *options), tokens[2], v)
+
+
+def _in_common_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    check_layout(q=q, k=k, v=v)
+    if q.dtype == k.dtype == v.dtype:
+        return q, k, v
+    check_floating(q=q, k=k, v=v)
+    dtype = common_dtype(q, k, v)
+    return cast(q, dtype), cast(k, dtype), cast(v, dtype)
+
+
+def _options(
+    value: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None,
+    key_padding_mask: Tensor | None,
+    offsets_or_slots: Tensor | None,
+    delta: DeltaOptions | None,
+) -> tuple[Any, ...]:
+    """The operator's arguments from g on."""
+    dtype = value.dtype
+    g = _beside("g", g, dtype)
+    if isinstance(scale, Tensor):
+        (scale,) = as_floats(scale=scale)
+    if delta is None:
+        return g, None, scale, key_padding_mask, offsets_or_slots
+    beta = value.new_ones(value.shape[:3]) if beta is None else _beside("beta", beta, dtype)
+    l2norm, raw_decay, A_log, dt_bias, lower_bound, raw_beta, doubles_beta = delta
+    if isinstance(lower_bound, Tensor):
+        (lower_bound,) = as_floats(lower_bound=lower_bound)
+    decay = (raw_decay, _flat("A_log", A_log, dtype), _flat("dt_bias", dt_bias, dtype), lower_bound)
+    common = (g, beta, scale, key_padding_mask, offsets_or_slots)
+    return *common, bool(l2norm), *decay, raw_beta, doubles_beta
+
+
+def _beside(name: str, x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """A gate or a weight, in a dtype that the operator takes beside tokens of ``dtype``."""
+    if x is None:
+        return None
+    if not isinstance(x, Tensor):
+        raise TypeError(f"linattn: {name} must be a tensor or None, got {type(x).__name__}")
+    if x.dtype == dtype or (x.dtype == torch.float32 and dtype != torch.float64):
+        return x
+    check_floating(**{name: x})
+    return x.to(state_dtype(dtype))
+
+
+def _flat(name: str, weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Models keep these weights in many shapes, such as ``[1, 1, H, 1]``."""
+    weight = _beside(name, weight, dtype)
+    return weight if weight is None or weight.dim() == 1 else weight.flatten()
+
+
+def _output(out: Tensor, value: Tensor, v: Tensor) -> Tensor:
+    """``value`` is what the operator was given for the caller's ``v``."""
+    return out if value is v else out.to(autocast_dtype(v))

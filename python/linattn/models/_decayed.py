@@ -116,7 +116,7 @@ def gla(
     Returns:
         The output, ``[B, T, max(Hq, H), V]``, and the ``[N, H, K, V]`` state or None.
     """
-    check_layout(q=q, k=k, v=v, g=g)
+    check_layout(g=g)
     return attend(
         q,
         k,
@@ -142,7 +142,7 @@ def gla_step(
     slots: Tensor | None = None,
 ) -> Tensor:
     """:func:`gla` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
-    check_layout(q=q, k=k, v=v, g=g)
+    check_layout(g=g)
     return attend_step(
         q, k, v, g, state, scale=scale, key_padding_mask=key_padding_mask, slots=slots
     )

@@ -17,6 +17,12 @@ def gated_delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
@@ -30,13 +36,19 @@ def gated_delta_rule(
         g: the log decay, ``[B, T, H]``. None is no decay.
         beta: ``[B, T, H]``. None is 1.
         use_qk_l2norm_in_kernel: scale q and k to length 1 first.
+        use_gate_in_kernel: g is the layer's raw projection, and the log decay is
+            ``-exp(A_log)·softplus(g + dt_bias)``.
+        A_log, dt_bias: H values each. None is 0.
+        lower_bound: makes that log decay ``lower_bound·sigmoid(exp(A_log)·(g + dt_bias))``.
+        use_beta_sigmoid_in_kernel: beta is raw too, and the kernel takes its sigmoid.
+        allow_neg_eigval: doubles that sigmoid.
 
     :mod:`linattn.models` describes the other arguments.
 
     Returns:
         The output, ``[B, T, max(Hq, H), V]``, and the ``[N, H, K, V]`` state or None.
     """
-    check_layout(q=q, k=k, v=v)
+    decay = (use_gate_in_kernel, A_log, dt_bias, lower_bound)
     return attend(
         q,
         k,
@@ -47,8 +59,8 @@ def gated_delta_rule(
         scale=scale,
         key_padding_mask=key_padding_mask,
         cu_seqlens=cu_seqlens,
-        beta=v.new_ones(v.shape[:3]) if beta is None else beta,
-        feature_map="l2norm" if use_qk_l2norm_in_kernel else "identity",
+        beta=beta,
+        delta=(use_qk_l2norm_in_kernel, *decay, use_beta_sigmoid_in_kernel, allow_neg_eigval),
     )
 
 
@@ -62,11 +74,17 @@ def gated_delta_rule_step(
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
     *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
     key_padding_mask: Tensor | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
     """:func:`gated_delta_rule` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
-    check_layout(q=q, k=k, v=v)
+    decay = (use_gate_in_kernel, A_log, dt_bias, lower_bound)
     return attend_step(
         q,
         k,
@@ -76,8 +94,8 @@ def gated_delta_rule_step(
         scale=scale,
         key_padding_mask=key_padding_mask,
         slots=slots,
-        beta=v.new_ones(v.shape[:3]) if beta is None else beta,
-        feature_map="l2norm" if use_qk_l2norm_in_kernel else "identity",
+        beta=beta,
+        delta=(use_qk_l2norm_in_kernel, *decay, use_beta_sigmoid_in_kernel, allow_neg_eigval),
     )
 
 
@@ -92,6 +110,12 @@ def kda(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Result:
@@ -104,9 +128,9 @@ def kda(
         v: ``[B, T, H, V]``.
         g: the log decay, ``[B, T, H, K]``.
         beta: ``[B, T, H]``. None is 1.
-        use_qk_l2norm_in_kernel: scale q and k to length 1 first.
+        dt_bias: H·K values.
 
-    :mod:`linattn.models` describes the other arguments.
+    :func:`gated_delta_rule` describes the other arguments.
 
     Returns:
         The output, ``[B, T, max(Hq, H), V]``, and the ``[N, H, K, V]`` state or None.
@@ -122,6 +146,12 @@ def kda(
         initial_state,
         output_final_state,
         use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
         key_padding_mask=key_padding_mask,
         cu_seqlens=cu_seqlens,
     )
@@ -137,6 +167,12 @@ def kda_step(
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
     *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
     key_padding_mask: Tensor | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
@@ -151,6 +187,12 @@ def kda_step(
         state,
         scale,
         use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
         key_padding_mask=key_padding_mask,
         slots=slots,
     )

@@ -8,7 +8,7 @@ from linattn._core.checks import check_layout, check_operand
 from linattn._core.dtypes import widen
 from linattn._core.indices import are_out_of_order
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
-from linattn.models._attend import Result, attend, attend_step
+from linattn.models._rwkv6_reads import Result, attend, attend_step
 
 
 def rwkv6(

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.checks import check_counts
-from linattn._core.dtypes import autocast_dtype, widen
+from linattn._core.dtypes import autocast_dtype
 from linattn._core.limits import MAX_FEATURES
 from linattn.models import gated_delta_rule, gated_delta_rule_step
-from linattn.models._attend import Result, gate_softplus
+from linattn.models._attend import Result
 from linattn.nn._block import Block, Gating
 from linattn.nn._convolution import ShortConvolution
 from linattn.nn._norm import GatedRMSNorm
@@ -120,13 +120,20 @@ class GatedDeltaNet(Block):
         return self.num_value_heads, self.head_dim, self.value_head_dim
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-        step = gate_softplus(widen(self.in_proj_a(x)) + self.dt_bias)
-        rate = widen(self.A_log).exp()
+        a, b = self.in_proj_a(x), self.in_proj_b(x)
         if self.decay == "channel":
-            step, rate = step.unflatten(2, (self.num_value_heads, self.head_dim)), rate[:, None]
-        beta = widen(self.in_proj_b(x)).sigmoid()
+            a = a.unflatten(2, (self.num_value_heads, self.head_dim))
         z = self.in_proj_z(x).unflatten(2, (self.num_value_heads, self.value_head_dim))
-        return self.in_proj_qkv(x), z, (step * -rate, beta)
+        return self.in_proj_qkv(x), z, (a, b)
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {
+            "use_qk_l2norm_in_kernel": True,
+            "use_gate_in_kernel": True,
+            "A_log": self.A_log,
+            "dt_bias": self.dt_bias,
+            "use_beta_sigmoid_in_kernel": True,
+        }
 
     def _split(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         key_shape = (self.num_heads, self.head_dim)
@@ -143,14 +150,14 @@ class GatedDeltaNet(Block):
         returns_state: bool,
         **options: Any,
     ) -> Result:
-        g, beta = gates
+        a, b = gates
         return gated_delta_rule(
             *self._split(mixed),
-            g,
-            beta,
+            a,
+            b,
             initial_state=kv,
             output_final_state=returns_state,
-            use_qk_l2norm_in_kernel=True,
+            **self._rule_options(),
             **options,
         )
 
@@ -181,7 +188,7 @@ class GatedDeltaNet(Block):
             gates[0],
             gates[1],
             output_final_state=returns_state,
-            use_qk_l2norm_in_kernel=True,
+            **self._rule_options(),
             **options,
         )
         return out * factor, None if state is None else state * factor.transpose(1, 2)
@@ -189,7 +196,7 @@ class GatedDeltaNet(Block):
     def _recur_step(
         self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
     ) -> Tensor:
-        g, beta = gates
+        a, b = gates
         return gated_delta_rule_step(
-            *self._split(mixed), g, beta, kv, use_qk_l2norm_in_kernel=True, **options
+            *self._split(mixed), a, b, kv, **self._rule_options(), **options
         )

@@ -59,6 +59,66 @@ def attention(
     return op.Cast(op.Transpose(out, perm=_SWAP_HEADS_AND_TOKENS), to=query.dtype), state, z
 
 
+def gated_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    state: Value | None,
+    g: Value | None,
+    beta: Value | None,
+    scale: float | None,
+    key_padding_mask: Value | None,
+    use_qk_l2norm_in_kernel: bool,
+    use_gate_in_kernel: bool,
+    A_log: Value | None,
+    dt_bias: Value | None,
+    lower_bound: float | None,
+    use_beta_sigmoid_in_kernel: bool,
+    allow_neg_eigval: bool,
+) -> tuple[Value, Value]:
+    heads, key_dim, value_dim = size("v", v, 2), size("k", k, 3), size("v", v, 3)
+    out_heads = max(heads, size("q", q, 2))
+    phi = "l2norm" if use_qk_l2norm_in_kernel else "identity"
+    query, key = (_features(zeroed(float32(x), key_padding_mask, 4), phi) for x in (q, k))
+    query = query * (key_dim**-0.5 if scale is None else scale)
+    tokens = [
+        reshaped(shared(query, size("q", q, 2), out_heads), out_heads * key_dim),
+        reshaped(shared(key, size("k", k, 2), heads), heads * key_dim),
+        reshaped(zeroed(float32(v), key_padding_mask, 4), heads * value_dim),
+    ]
+    log_decay, beta = float32(g), float32(beta)
+    if g is not None and len(g.shape) == 1:
+        log_decay = op.Expand(log_decay, op.Pad(op.Shape(v, end=2), [0, 1], 1))
+    elif g is not None:
+        width = key_dim if len(g.shape) == 4 else 1
+        log_decay = reshaped(log_decay, heads * width)
+        if use_gate_in_kernel:
+            log_decay = _raw_decay(log_decay, A_log, dt_bias, lower_bound, heads, width)
+    if use_beta_sigmoid_in_kernel:
+        beta = op.Sigmoid(beta) * 2.0 if allow_neg_eigval else op.Sigmoid(beta)
+    gates = (zeroed(x, key_padding_mask, 3) for x in (log_decay, beta))
+    out, state = recur(tokens, state, *gates, query_heads=out_heads, heads=heads)
+    return op.Cast(reshaped(out, out_heads, value_dim), to=v.dtype), state
+
+
+def _raw_decay(
+    a: Value,
+    A_log: Value | None,
+    dt_bias: Value | None,
+    lower_bound: float | None,
+    heads: int,
+    width: int,
+) -> Value:
+    """The log decay for ``a`` of ``[B, T, heads·width]``."""
+    x = a if dt_bias is None else a + float32(dt_bias)
+    rate = 1.0
+    if A_log is not None:
+        rate = op.Gather(op.Exp(float32(A_log)), [c // width for c in range(heads * width)])
+    if lower_bound is None:
+        return op.Neg(op.Softplus(x) * rate)
+    return op.Sigmoid(x * rate) * float(lower_bound)
+
+
 def _features(x: Value, feature_map: str) -> Value:
     if feature_map == "elu":  # Elu(x) + 1 would cancel to 0 for very negative x
         return op.Where(x > 0.0, x + 1.0, op.Exp(x))

@@ -11,7 +11,7 @@ import torch
 from contract import DTYPES, F32, F64, assert_equal
 from descriptions.arguments import on_state, parts
 
-FIRSTS = {"query", "x", "r", "k"}  # what an operator's first tensor may be called
+FIRSTS = {"query", "q", "x", "r", "k"}  # what an operator's first tensor may be called
 
 
 def assert_refused(run, good, changes, error, message):
@@ -28,6 +28,7 @@ def refusals(op, given):
         "_check_causal_mask": [of_the_causal_mask],
         "_padding_from_additive": [of_the_additive_mask],
         "conv1d": [of_x, of_the_convolution],
+        "gated_attention": [of_q_k_and_v, of_gated_attention],
         "rwkv7": [of_r_and_v, of_rwkv7],
         "ssd": [of_x_and_b, of_ssd],
         "_scan|rwkv4": [of_the_ranks, of_a_scan],
@@ -224,6 +225,10 @@ def of_r_and_v(given):
     return of_heads_and_widths(given, "rv")
 
 
+def of_q_k_and_v(given):
+    return of_heads_and_widths(given, "qkv")
+
+
 def of_x_and_b(given):
     return of_heads_and_widths(given, "xBC")
 
@@ -239,6 +244,36 @@ def of_heads_and_widths(given, names):
             yield ValueError, f"{name} must have at least one head"
         elif x.size(3) == 0:
             yield ValueError, f"{name}'s last size must be from 1 to 1024, got 0"
+
+
+def of_gated_attention(given):
+    q, g = given["q"], given["g"]
+    batch, length, query_heads, key_dim = q.shape
+    key_heads, (heads, value_dim) = given["k"].size(2), given["v"].shape[2:]
+    if "slots" in given and length != 1:
+        yield ValueError, "gated_attention_step takes one token"
+    if heads % key_heads or (heads % query_heads and query_heads % heads):
+        yield ValueError, "'s heads must divide value's"
+    if not given["use_gate_in_kernel"]:
+        yield ValueError, "A_log, dt_bias and lower_bound need use_gate_in_kernel"
+    if g is None or given["beta"] is None:
+        yield ValueError, "use_gate_in_kernel needs g|raw gates need beta"
+    rows = yield from of_the_rows(given, given.get("state"), batch, length)
+    wide, out_heads = torch.promote_types(q.dtype, F32), max(query_heads, heads)
+    per_token, width = (batch, length, heads), key_dim if g is not None and g.dim() == 4 else 1
+    allowed = {
+        "k": ([q.dtype], [(batch, length, key_heads, key_dim)]),
+        "v": ([q.dtype], [(*per_token, value_dim)]),
+        "g": ([q.dtype, wide], [per_token, (*per_token, key_dim)]),
+        "beta": ([q.dtype, wide], [per_token]),
+        "A_log": ([q.dtype, wide], [(heads,)]),
+        "dt_bias": ([q.dtype, wide], [(heads * width,)]),
+        "key_padding_mask": ([torch.bool], [(batch, length)]),
+        **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, key_dim, value_dim)])),
+        "grad_out": ([q.dtype], [(batch, length, out_heads, value_dim)]),
+        "saved": ([wide], [(rows, out_heads, 0)]),
+    }
+    yield from of_dtypes_and_shapes(given, allowed)
 
 
 def of_rwkv7(given):

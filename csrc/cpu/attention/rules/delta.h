@@ -19,10 +19,16 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
         read_grads_(problem.key_dim),
         key_grads_(problem.key_dim) {}
 
+  void to_log_decays(const Chunk<T>& chunk, T (&gates)[kChunk]) override {
+    if (!problem_.raw_gates.has_decay()) return;
+    const HeadDecay<T> raw(problem_, chunk.task().head);
+    apply(chunk, gates, [&](Vec<T> a) LINATTN_LAMBDA { return raw.log_decay(a); });
+  }
+
   // v becomes u = beta (v - S^T k).
   void prepare_writes(const Chunk<T>& chunk, const Chunk<T>& next, const Writes<T>& writes,
                       const Matrix<T>& kv) override {
-    chunk.load_gates(problem_.beta, betas_);
+    load_betas(chunk);
     next.prefetch(problem_.beta, ahead_);
     writes.decay->score(writes.keys, writes.keys, key_columns_, scores_);
     read(key_columns_, kv, residuals_, ahead_);
@@ -36,14 +42,14 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
 
   void load_written_values(const Chunk<T>& chunk, const Chunk<T>& next, const T* /*centre*/,
                            TokenRows<T>& to) override {
-    chunk.load_gates(problem_.beta, betas_);
+    load_betas(chunk);
     chunk.in_state_dtype().load_values(problem_.grad.residuals, Side::kKey, to, nullptr, betas_);
     next.in_state_dtype().prefetch(problem_.grad.residuals, problem_.value_dim, ahead_);
   }
 
   // Completes du, and writes (k, -dv) into dS.
   void erase(const Chunk<T>& chunk, const WriteGrads<T>& grads, Matrix<T>& kv_grad) override {
-    chunk.load_gates(problem_.beta, betas_);
+    load_betas(chunk);
     grads.decay->score(grads.keys, grads.keys, key_columns_, scores_);
     substitute<Sweep::kReverse>(grads.value_grads, erased_);
     write(grads.decay->carry(grads.keys), erased_, kv_grad, ahead_);
@@ -92,6 +98,21 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
 
  private:
   using ChunkRule<T>::problem_, ChunkRule<T>::ahead_;
+
+  // Replaces the chunk's raw gates by gate(raw). Those of absent and ignored tokens stay 0.
+  template <class Gate>
+  LINATTN_INLINE static void apply(const Chunk<T>& chunk, T (&gates)[kChunk], Gate gate) {
+    for (int i = 0; i < kChunk; i += kLanes<T>) store(gates + i, gate(load(gates + i)));
+    for (int i = 0; i < kChunk; ++i) {
+      if (!chunk.has_key(i)) gates[i] = 0;
+    }
+  }
+
+  void load_betas(const Chunk<T>& chunk) {
+    chunk.load_gates(problem_.beta, betas_);
+    if (!problem_.raw_gates.has_beta()) return;
+    apply(chunk, betas_, [&](Vec<T> b) LINATTN_LAMBDA { return raw_beta<T>(problem_, b).value; });
+  }
 
   // dbeta = du . r
   void store_beta_grads(const Chunk<T>& chunk, const TokenRows<T>& written_grads) {

@@ -21,13 +21,6 @@ void load_skip(const Problem& problem, int head, T* to) {
 }
 
 template <class T>
-LINATTN_INLINE Vec<T> tails_of(Vec<T> x) {
-  Vec<T> tails[1] = {x < 0 ? x : -x};
-  exp_nonpositive<T>(tails);
-  return tails[0];
-}
-
-template <class T>
 LINATTN_INLINE Vec<T> sigmoids_of(Vec<T> x) {
   return sigmoid_from(x, tails_of<T>(x));
 }

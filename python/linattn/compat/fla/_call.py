@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from linattn._core.checks import check_layout, check_state, describe, has_values
 from linattn._core.dtypes import common_dtype, state_dtype, widen
 from linattn._core.in_place import may_overwrite
 from linattn._core.padding import ignored_tokens, zeroed
 from linattn.compat._checks import check_dims, check_shape
-from linattn.models._attend import Result, gate_softplus
+from linattn.models._attend import Result
 
 
 def call(
@@ -32,7 +33,7 @@ def call(
     """
     if initial_state is not None and state_v_first:
         check_state("initial_state", initial_state)
-        rows = _one_token_each(tokens, initial_state, cu_seqlens)
+        rows = _one_token_each(tokens, initial_state, cu_seqlens, options)
         if step is not None and rows is not None:
             final = initial_state.clone(memory_format=torch.contiguous_format)
             out = step(*rows, final.mT, scale=scale, **options)
@@ -53,7 +54,7 @@ def call(
 
 
 def _one_token_each(
-    tokens: tuple[Any, ...], state: Tensor, cu_seqlens: Tensor | None
+    tokens: tuple[Any, ...], state: Tensor, cu_seqlens: Tensor | None, options: dict[str, Any]
 ) -> Sequence[Tensor | None] | None:
     """The arguments of a step, or None if the call is not one. They start with q, k and v."""
     q, k, v = tokens[:3]
@@ -62,7 +63,7 @@ def _one_token_each(
     if (
         v.shape[:2] != ((count, 1) if cu_seqlens is None else (1, count))
         or state.dtype != state_dtype(common_dtype(q, k, v))
-        or not may_overwrite(state, *tokens)
+        or not may_overwrite(state, *tokens, *options.values())
     ):
         return None
     if cu_seqlens is None:
@@ -106,7 +107,7 @@ def decay_gate(
         rate = widen(_as_shape("A_log", A_log, x.size(-2), 1)).exp()
     if lower_bound is not None:
         return lower_bound * (x if rate is None else rate * x).sigmoid()
-    return gate_softplus(x) * (-1.0 if rate is None else -rate)
+    return _softplus(x) * (-1.0 if rate is None else -rate)
 
 
 def channel_decay(
@@ -155,6 +156,12 @@ def fused_kda_gate(
     if not isinstance(g, Tensor) or g.dim() < 2:
         raise ValueError(f"linattn: g must be a tensor of shape [..., H, K], got {describe(g)}")
     return decay_gate(g, A_log, dt_bias, lower_bound).to(output_dtype)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """A gate's gradient may come back transposed, and torch.compile mispredicts the strides that
+    softplus's backward then gives, unless the tensor is flat."""
+    return softplus(x.flatten()).view(x.shape) if torch.compiler.is_compiling() else softplus(x)
 
 
 def _as_shape(name: str, x: Tensor, heads: int, size: int) -> Tensor:

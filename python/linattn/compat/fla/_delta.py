@@ -1,19 +1,14 @@
 """The delta rule: DeltaNet, Gated DeltaNet, KDA and Gated DeltaProduct."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn.functional import pad
 
 from linattn import models
 from linattn._core.checks import check_layout
-from linattn._core.dtypes import widen
 from linattn.compat._checks import check_dims, check_given, check_shape, refuse
-from linattn.compat.fla._call import (
-    call,
-    channel_decay,
-    check_beta,
-    joined_decay,
-    without_tail,
-)
+from linattn.compat.fla._call import call, channel_decay, check_beta, joined_decay
 from linattn.models._attend import Result
 
 
@@ -46,15 +41,11 @@ def fused_recurrent_gated_delta_rule(
     check_beta(beta, v)
     if gk is not None:
         check_dims("gk", gk, "B, T, H, K")
-    if use_gate_in_kernel:
-        if g is None or A_log is None:
-            raise ValueError("linattn: use_gate_in_kernel needs g and A_log")
+    if use_gate_in_kernel and (g is None or A_log is None):
+        raise ValueError("linattn: use_gate_in_kernel needs g and A_log")
+    if use_gate_in_kernel and g is not None and gk is not None:  # the kernels take one decay
         g = channel_decay(g[..., None], True, A_log, dt_bias, None, cu_seqlens)[..., 0]
-    if use_beta_sigmoid_in_kernel:
-        raw = v.new_ones(v.shape[:3]) if beta is None else without_tail(cu_seqlens, beta)[0]
-        beta = 2 * widen(raw).sigmoid() if allow_neg_eigval else widen(raw).sigmoid()
-    elif allow_neg_eigval:
-        raise ValueError("linattn: allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+        use_gate_in_kernel = False
     return call(
         models.gated_delta_rule,
         (q, k, v, joined_decay(g, gk), beta),
@@ -65,7 +56,21 @@ def fused_recurrent_gated_delta_rule(
         state_v_first or transpose_state_layout,
         models.gated_delta_rule_step,
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        **_raw_decay(use_gate_in_kernel, A_log, dt_bias, None),
     )
+
+
+def _raw_decay(
+    use_gate_in_kernel: bool,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+) -> dict[str, Any]:
+    """The keywords of a raw decay. Layers pass these weights also where they are not used."""
+    weights = {"A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
+    return {"use_gate_in_kernel": True, **weights} if use_gate_in_kernel else {}
 
 
 def chunk_gated_delta_rule(
@@ -188,23 +193,22 @@ def fused_recurrent_kda(
     transpose_state_layout: bool = False,
 ) -> Result:
     """:func:`linattn.models.kda`."""
-    gk = channel_decay(g, use_gate_in_kernel, A_log, dt_bias, lower_bound, cu_seqlens)
-    return fused_recurrent_gated_delta_rule(
-        q,
-        k,
-        v,
-        None,
-        gk,
-        None,
-        beta,
+    check_layout(v=v)
+    check_dims("g", g, "B, T, H, K")
+    check_beta(beta, v)
+    return call(
+        models.kda,
+        (q, k, v, g, beta),
         scale,
         initial_state,
         output_final_state,
-        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        state_v_first or transpose_state_layout,
+        models.kda_step,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
         allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first or transpose_state_layout,
-        cu_seqlens=cu_seqlens,
+        **_raw_decay(use_gate_in_kernel, A_log, dt_bias, lower_bound),
     )
 
 

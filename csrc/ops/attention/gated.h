@@ -1,0 +1,30 @@
+// One call of gated_attention. docs/gates.md describes the arguments.
+#pragma once
+
+#include "ops/attention/call.h"
+
+namespace linattn::ops::attention {
+
+// Tokens come before heads in these members. Attention's own become views of them.
+struct GatedCall final : AttentionCall {
+  at::Tensor q, k, v, g, b, A_log, dt_bias;
+  bool l2norm = false;
+  bool raw_decay = false;
+  std::optional<double> lower_bound;
+  bool raw_beta = false;
+  bool doubles_beta = false;
+  at::Tensor y;
+  at::Tensor grad_y, grad_q, grad_k, grad_v, grad_g, grad_b, grad_A_log, grad_dt_bias;
+
+  void check() override;
+  void allocate_results() override;
+
+ private:
+  void check_tokens() const;
+  void check_gates() const;
+  void check_raw_gates();
+  void check_state(const char* name, const at::Tensor& state) const;
+  void view_as_attention();
+};
+
+}  // namespace linattn::ops::attention
