@@ -1,6 +1,7 @@
 // Defines torch.ops.linattn, and gives it the CPU kernels.
 #include "ops/indices.h"
 #include "ops/library.h"
+#include "ops/linear.h"
 #include "ops/operators.h"
 
 namespace linattn::ops {
@@ -11,6 +12,7 @@ const Library kOperatorsAndCpuKernels("linattn", [](Library& library) {
   for (const Implementation<Cpu>& entry : operators<Cpu>()) all.push_back(entry.op);
   library.define(all);
   library.define_helpers();
+  define_streamed_linear(library);
   for (const Implementation<Cpu>& entry : operators<Cpu>()) {
     library.implement(*entry.op, c10::DispatchKey::CPU, [run = entry.run](Call& call) {
       refuse_wrong_indices(call);

@@ -92,6 +92,12 @@ void Library::define_helpers() {
   add_schema(*library_, std::string(kSavingDevices) + "() -> ()");
 }
 
+void Library::define_on_cpu(const char* name, const char* arguments_and_results,
+                            std::function<void(Stack&)> run) {
+  library_->def((std::string(name) + arguments_and_results).c_str());
+  add_kernel(*library_, name, DispatchKey::CPU, std::move(run));
+}
+
 void Library::implement(const Operator& op, DispatchKey device, const Kernel& kernel) {
   for (const Signature& signature : op.signatures) {
     if (signature.name == nullptr) continue;

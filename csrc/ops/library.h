@@ -9,6 +9,10 @@
 
 #include "ops/run.h"
 
+namespace c10 {
+struct IValue;
+}
+
 namespace torch {
 class Library;
 }
@@ -29,6 +33,10 @@ class Library {
 
   // The private operators that have no table, and serve the Python package.
   void define_helpers();
+
+  // A private operator for the CPU alone, which has no gradient and which no graph may hold.
+  void define_on_cpu(const char* name, const char* arguments_and_results,
+                     std::function<void(std::vector<c10::IValue>&)> run);
 
   // One device's kernel for all its forms.
   void implement(const Operator& op, c10::DispatchKey device, const Kernel& kernel);

@@ -28,6 +28,8 @@ _HOMES = {
     "prepare_accelerated_layer": "_accelerate.layer_call",
     "prepare_accelerated_model": "_accelerate.model_call",
     "refuse_packing": "_accelerate.old_pickles",
+    "LinearMethods": "_linear",
+    "empty_linear": "_linear",
     "FirstFullLayer": "_linearize.cache",
     "FirstSlidingLayer": "_linearize.cache",
     "Hybrid": "_linearize.hybrid",

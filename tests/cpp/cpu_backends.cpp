@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "cpu_backend.h"
+#include "linear_check.h"
 
 namespace linattn::test {
 namespace {
@@ -25,6 +26,13 @@ TEST(Isa, EachNeedsEveryExtensionThatItsBuildMayUse) {
     cpu::Isa widest = missing.starts_with("avx512") ? cpu::Isa::kAvx2 : cpu::Isa::kPortable;
     if (missing == "avx512bf16") widest = cpu::Isa::kAvx512;
     EXPECT_EQ(cpu::supported_isas(others).back(), widest) << "without " << missing;
+  }
+}
+
+TEST(Linear, MultipliesAnySizesOnEachInstructionSet) {
+  for (const cpu::Isa isa : cpu::supported_isas()) {
+    SCOPED_TRACE(name_of(isa));
+    check_linear(cpu::linear::kernels_for(isa));
   }
 }
 

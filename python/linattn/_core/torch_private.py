@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
+
 
 def transforms_are_active() -> bool:
     """Whether this runs under ``torch.vmap`` or a transform of ``torch.func``."""
@@ -93,6 +95,34 @@ def is_tracing() -> bool:
     return not torch.compiler.is_compiling() and getattr(torch._C, "_is_tracing", bool)()
 
 
+def is_intercepted() -> bool:
+    """Whether a mode, a transform, the tracer or forward-mode AD sees each eager operator."""
+    return bool(
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or is_tracing()
+    )
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether torch has oneDNN, and lets it multiply in this dtype on this processor."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``linear`` by oneDNN, on the weight as it lies. It has no gradient."""
+    dense_bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, dense_bias, "none", [], "")
+
+
 def schema(op: Any) -> Any:
     """An operator's ``arguments`` and ``returns``."""
     return op._schema
@@ -126,6 +156,11 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def has_global_hooks() -> bool:
+    """Whether any hook is registered for all modules."""
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def allow_fused_softmax(layer: nn.MultiheadAttention, allow: bool) -> None:

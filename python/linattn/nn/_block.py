@@ -12,6 +12,7 @@ from linattn._core.dtypes import autocast_dtype, cast, scan_precision, state_dty
 from linattn._core.in_place import check_writable, needs_gradient
 from linattn._core.kinds import check_sizes
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
+from linattn._ops.linear import project
 from linattn._ops.norm import apply_gate
 from linattn._ops.states import LayerState
 from linattn.models._attend import Result
@@ -203,7 +204,7 @@ class Block(KeepsFloat32, ABC):
             out = norm(apply_gate(out, z, gating.activation))
         else:
             out = apply_gate(norm(out), z, gating.activation)
-        return zeroed(self.out_proj(cast(out.flatten(2), z.dtype)), ignored)
+        return zeroed(project(self.out_proj, cast(out.flatten(2), z.dtype)), ignored)
 
     def _upgrade_submodules(self) -> None:
         """Give the convolution and the norm of a block pickled by 0.2.0, which were torch's, their

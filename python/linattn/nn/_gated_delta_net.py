@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import autocast_dtype
 from linattn._core.limits import MAX_FEATURES
+from linattn._ops.linear import project
 from linattn.models import gated_delta_rule, gated_delta_rule_step
 from linattn.models._attend import Result
 from linattn.nn._block import Block, Gating
@@ -120,11 +121,11 @@ class GatedDeltaNet(Block):
         return self.num_value_heads, self.head_dim, self.value_head_dim
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-        a, b = self.in_proj_a(x), self.in_proj_b(x)
+        a, b = project(self.in_proj_a, x), project(self.in_proj_b, x)
         if self.decay == "channel":
             a = a.unflatten(2, (self.num_value_heads, self.head_dim))
-        z = self.in_proj_z(x).unflatten(2, (self.num_value_heads, self.value_head_dim))
-        return self.in_proj_qkv(x), z, (a, b)
+        z = project(self.in_proj_z, x).unflatten(2, (self.num_value_heads, self.value_head_dim))
+        return project(self.in_proj_qkv, x), z, (a, b)
 
     def _rule_options(self) -> dict[str, Any]:
         return {

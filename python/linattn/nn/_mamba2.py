@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import widen
 from linattn._core.limits import MAX_FEATURES
+from linattn._ops.linear import project
 from linattn.models import ssd, ssd_step
 from linattn.models._attend import Result
 from linattn.nn._block import Block, Gating
@@ -98,7 +99,7 @@ class Mamba2(Block):
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         sizes = (self.num_heads * self.head_dim, self._count_channels(), self.num_heads)
-        z, mixed, dt = self.in_proj(x).split_with_sizes(sizes, 2)
+        z, mixed, dt = project(self.in_proj, x).split_with_sizes(sizes, 2)
         return mixed, z, (dt, -widen(self.A_log).exp())
 
     def _operands(

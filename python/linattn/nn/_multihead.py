@@ -3,12 +3,13 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear
+from torch.nn.functional import dropout
 
 from linattn._core.kinds import check_optional_tensors, check_tensors
 from linattn._core.torch_private import allow_fused_softmax
 from linattn._ops.attention import linear_attention
 from linattn._ops.features import FeatureMap
+from linattn._ops.linear import linear, project
 from linattn.nn._options import WithOptions, merge_heads, split_heads
 from linattn.nn._parameters import reset_submodules
 
@@ -147,16 +148,18 @@ class MultiheadLinearAttention(WithOptions, nn.MultiheadAttention):
             out = out.squeeze(0)
         elif not self.batch_first:
             out = out.transpose(0, 1)
-        return self.out_proj(out), None
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self.out_proj(out), None
+        else:  # TorchScript cannot pass a module to a function
+            return project(self.out_proj, out), None
 
     def _project(self, x: Tensor, which: int) -> Tensor:
         if self.in_proj_weight is None:
             weight = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight][which]
         else:
             weight = self.in_proj_weight.chunk(3)[which]
-        x = linear(
-            x, weight, None if self.in_proj_bias is None else self.in_proj_bias.chunk(3)[which]
-        )
+        bias = None if self.in_proj_bias is None else self.in_proj_bias.chunk(3)[which]
+        x = linear(x, weight, bias)
         if x.dim() == 2:
             x = x.unsqueeze(0)
         elif not self.batch_first:

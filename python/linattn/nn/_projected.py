@@ -3,6 +3,7 @@ from torch import Tensor, nn
 
 from linattn._core.dtypes import widen
 from linattn._core.kinds import check_integers, check_sizes, check_tensors
+from linattn._ops.linear import project
 from linattn._ops.states import State
 from linattn.nn._options import WithOptions, merge_heads, split_heads
 from linattn.nn._parameters import reset_submodules
@@ -61,14 +62,18 @@ class ProjectedAttention(WithOptions, nn.Module):
             raise ValueError(
                 f"linattn: x must have shape [B, T, {self.embed_dim}], got {list(x.shape)}"
             )
-        return (
-            split_heads(self.q_proj(x), self.head_dim),
-            split_heads(self.k_proj(x), self.head_dim),
-            split_heads(self.v_proj(x), self.head_dim),
-        )
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        else:  # TorchScript cannot pass a module to a function
+            q, k, v = project(self.q_proj, x), project(self.k_proj, x), project(self.v_proj, x)
+        size = self.head_dim
+        return split_heads(q, size), split_heads(k, size), split_heads(v, size)
 
     def _merge(self, out: Tensor) -> Tensor:
-        return self.out_proj(merge_heads(out))
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self.out_proj(merge_heads(out))
+        else:
+            return project(self.out_proj, merge_heads(out))
 
     def _empty_state(self, n: int, normalize: bool) -> State:
         """Zeros for n sequences, on the layer's device."""

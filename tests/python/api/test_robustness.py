@@ -22,9 +22,10 @@ from refusals import FIRSTS, refusals
 import linattn
 
 OPS = torch.ops.linattn
-# A cast, a constant, and a way to raise an error.
+# A cast, a constant, a way to raise an error, and a product that test_linear.py refuses calls of.
 WITHOUT_KERNELS = tuple(
-    f"linattn::_{x}" for x in ("autocast", "tables", "refuse_if", "saving_devices")
+    f"linattn::_{x}"
+    for x in ("autocast", "tables", "refuse_if", "saving_devices", "streamed_linear")
 )
 NAMES = sorted(
     name.removeprefix("linattn::")

@@ -13,6 +13,7 @@ from torch import nn
 
 from linattn._core.limits import MAX_FEATURES
 
+from .._linear import speed_up_linear_layers
 from .._version import require_kernels
 from . import slots, subclasses
 from .convolution import convolution_of, why_left_alone
@@ -24,12 +25,16 @@ _HEAD_SIZES = ("head_dim", "ssm_state_size", "head_k_dim", "head_v_dim")  # attr
 _logger = logging.getLogger("linattn.integrations.transformers")
 
 
-def accelerate(model: _Model) -> _Model:
+def accelerate(model: _Model, *, linear: bool = True) -> _Model:
     """Route the model's recurrent layers through linattn, in place.
 
     Those are Mamba-1, Mamba-2, gated delta, KDA, RWKV-4, RG-LRU and lightning attention. Parameters
     and ``state_dict`` keys stay as they are. The layers then skip padding, keep packed documents
     apart and decode in place. Their names are logged at the level INFO.
+
+    Args:
+        model: a model of ``transformers``, or any module that holds such layers.
+        linear: also speed up the plain ``nn.Linear`` layers, whenever they run on the CPU.
 
     Returns:
         The model.
@@ -56,6 +61,8 @@ def accelerate(model: _Model) -> _Model:
     remarks = install(model, list(layers.values()))
     names = ", ".join(name or type(model).__name__ for name in layers)
     _logger.info("accelerated %s: %s", type(model).__name__, names)
+    if linear and (count := speed_up_linear_layers(model)):
+        remarks.append(f"{count} linear layers take the fastest product on the CPU")
     for remark in remarks:
         _logger.info(remark)
     return model

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from linattn._core.torch_private import has_hooks
 
+from .._linear import forward_function
 from .layer_call import LayerCall
 
 
@@ -28,10 +29,7 @@ def plain(module: Any, kind: type[nn.Module]) -> Any:
         copies = [x for x in module.modules() if isinstance(x, kind) and x.weight is weight]
         # Only a call loads the weights of a copy that is offloaded.
         return plain(copies[0], kind) if copies and not copies[0].weight.is_meta else None
-    own = module.__dict__
-    forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
-    function = type(module).forward if forward is None else getattr(forward, "__func__", None)
-    return module if function is kind.forward else None
+    return module if forward_function(module) is kind.forward else None
 
 
 def on_each_document(

@@ -1,0 +1,174 @@
+"""torch's ``linear``, by the fastest of three products on this CPU.
+
+Those are torch's own, our kernel that streams the weight once for a few rows, and torch's oneDNN
+operator. The choice depends on the sizes and the processor, and never on a timing. It is torch's
+own wherever another is not known to be faster, and whenever anything records or rewrites the call.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from linattn._core import torch_private
+from linattn._core.in_place import needs_gradient
+from linattn._core.library import build_info
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+_FEWEST_WEIGHTS = 1 << 17  # below this, choosing costs as much as a better product saves
+_FEWEST_OUTPUTS = 64
+_FEWEST_INPUTS = 128  # the kernel ends each dot product with a sum across a vector
+_FEWEST_ONEDNN_INPUTS = 256
+# In multiplications for each thread. oneDNN compiles for a millisecond when it meets a new shape.
+_LARGE = 1 << 26
+_DENSE = (Tensor, nn.Parameter)
+_PLAIN = (nn.Linear, NonDynamicallyQuantizableLinear)
+_TORCHS_FORWARD, _TORCHS_LINEAR = nn.Linear.forward, functional.linear
+
+
+class Limits(NamedTuple):
+    """What beats torch's own product in one dtype."""
+
+    streamed_rows: float = 0  # our kernel does, up to this many rows
+    onednn: bool = False  # oneDNN does on more, in a large product
+
+
+def limits_for(dtype: torch.dtype, isa: str, is_amd: bool, in_onednn: bool) -> Limits:
+    """The limits on a processor with this instruction set, if torch's BLAS is MKL.
+
+    ``in_onednn`` says whether torch's oneDNN takes the dtype there.
+    """
+    if isa == "portable":
+        return Limits()
+    if dtype == torch.float32 and is_amd:  # MKL keeps its good kernels for Intel's processors
+        return Limits(16) if isa == "avx2" else Limits(32, in_onednn)
+    if dtype in (torch.bfloat16, torch.float16):  # torch calls oneDNN, or else a plain loop
+        return Limits(8 if is_amd else 4) if in_onednn else Limits(math.inf)
+    return Limits()
+
+
+@functools.cache
+def _limits(dtype: torch.dtype) -> Limits:
+    if not torch.backends.mkl.is_available():
+        return Limits()
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return limits_for(dtype, build_info()["cpu_isa"], is_amd, torch_private.onednn_takes(dtype))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``torch.nn.functional.linear``."""
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        product = None if torch.compiler.is_compiling() else _choose(x, weight, bias)
+        if product is not None:
+            return product(x, weight, bias)
+    return functional.linear(x, weight, bias)
+
+
+def is_worthwhile(layer: Any) -> bool:
+    """Whether the layer is an ``nn.Linear``, and large enough to gain from :func:`linear`."""
+    return type(layer) in _PLAIN and layer.in_features * layer.out_features >= _FEWEST_WEIGHTS
+
+
+def has_torchs_forward(layer: nn.Module) -> bool:
+    return type(layer).forward is _TORCHS_FORWARD
+
+
+def project(layer: Any, x: Tensor) -> Tensor:
+    """``layer(x)``. A plain ``nn.Linear`` whose call nothing observes is run by :func:`linear`."""
+    if (
+        not torch.compiler.is_compiling()
+        and is_worthwhile(layer)
+        and has_torchs_forward(layer)
+        and "forward" not in vars(layer)
+        and not torch_private.has_hooks(layer)
+        and not torch_private.has_global_hooks()
+        and type(x) is Tensor  # and not a proxy of torch.fx, which records what is read
+        and x.is_cpu
+    ):
+        weight, bias = layer.weight, layer.bias
+        if (product := _choose(x, weight, bias)) is not None:
+            return product(x, weight, bias)
+    return layer(x)
+
+
+def _choose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product | None:
+    """A product that is faster than torch's on these arguments, if there is one."""
+    if functional.linear is not _TORCHS_LINEAR or torch_private.is_intercepted():
+        return None
+    if not (_is_dense(x) and _is_dense(weight) and weight.dim() == 2):
+        return None
+    dtype, (outputs, inputs) = weight.dtype, weight.shape
+    if x.dtype != dtype or x.shape[-1:] != (inputs,) or _is_cast(dtype):
+        return None
+    if bias is not None and not (
+        _is_dense(bias) and bias.dtype == dtype and bias.shape == (outputs,)
+    ):
+        return None
+    if outputs < _FEWEST_OUTPUTS or inputs < _FEWEST_INPUTS or outputs * inputs < _FEWEST_WEIGHTS:
+        return None
+    product = _by_size(x.numel() // inputs, weight)
+    if product is None or not needs_gradient(x, weight, bias):
+        return product
+    return functools.partial(_Linear.apply, product) if _is_large(x.numel() * outputs) else None
+
+
+def _is_dense(x: Tensor) -> bool:
+    return type(x) in _DENSE and x.is_cpu and x.layout is torch.strided and not x.is_nested
+
+
+def _is_cast(dtype: torch.dtype) -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != dtype
+
+
+def _by_size(rows: int, weight: Tensor) -> Product | None:
+    streamed_rows, onednn = _limits(weight.dtype)
+    if rows > 8 and weight.dtype == torch.float32 and _may_round_float32():
+        return None  # torch then multiplies in bfloat16, which is faster still
+    if rows <= streamed_rows:
+        return torch.ops.linattn._streamed_linear.default if weight.is_contiguous() else None
+    if (
+        onednn
+        and weight.size(1) >= _FEWEST_ONEDNN_INPUTS
+        and _is_large(rows * weight.numel())
+        and torch.backends.mkldnn.enabled
+        and (weight.is_contiguous() or weight.mT.is_contiguous())
+    ):
+        return torch_private.onednn_linear
+    return None
+
+
+def _is_large(multiplications: int) -> bool:
+    return multiplications >= _LARGE * torch.get_num_threads()
+
+
+def _may_round_float32() -> bool:
+    return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
+
+
+class _Linear(torch.autograd.Function):
+    """A product with its gradients, each of which is again a :func:`linear`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, product: Product, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        _, of_x, of_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
+        return product(x, weight, bias).detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.size(-1))
+        return (
+            None,
+            None if weight is None else linear(grad, weight.t()),
+            None if x is None else linear(rows.t(), x.reshape(-1, x.size(-1)).t()),
+            rows.sum(0) if ctx.needs_input_grad[3] else None,
+        )
