@@ -5,16 +5,24 @@
 
 namespace linattn::window {
 
-// The `moved` rows each go up by one, and then the token takes `row`.
+// The token takes `row`. A turn of the ring gives it the oldest token's, which no query of the step
+// sees. To keep a state in order instead, the `moved` rows first go up by one.
 struct Advance {
   Range moved;
   std::int64_t row = History::kNone;
+  Filling after;
 
-  LINATTN_INLINE Advance(const Layout& layout, const History& history) {
-    if (history.size() == history.held()) return;
-    if (history.size() <= layout.sinks) {
+  LINATTN_INLINE Advance(const Problem& problem, const History& history)
+      : after{lesser(history.size(), problem.layout.state_rows()), history.turns()} {
+    const Layout& layout = problem.layout;
+    const bool is_sink = history.size() <= layout.sinks;
+    if (history.size() == history.held() || (!is_sink && layout.window == 0)) return;
+    if (is_sink) {
       row = history.held();
-    } else if (layout.window > 0) {
+    } else if (problem.ring || history.turns() > 0) {
+      row = history.state_row(history.held());
+      after.turns = history.turns() + 1 < layout.window ? history.turns() + 1 : 0;
+    } else {
       const std::int64_t end = layout.state_rows();
       moved = {end - lesser(history.held() - layout.sinks, layout.window - 1), end};
       row = end - 1;
@@ -28,7 +36,7 @@ LINATTN_INLINE void advance_length(const Problem& problem, std::int64_t sequence
   const History history(layout, sequence);
   if (history.size() == history.held()) return;
   problem.step_lengths[history.slot() * layout.lengths.stride] =
-      lesser(history.size(), layout.state_rows());
+      Advance(problem, history).after.length(layout);
 }
 
 }  // namespace linattn::window

@@ -8,6 +8,9 @@
 //   all between       in the linear state. An unmasked token evicts number c - window - 1 into it.
 //
 // So masks, packing and states all come down to these numbers.
+//
+// A state has the sinks in its first rows. Its other rows are a ring: when that is in order, the
+// newest token is in the last row, and after each turn in the next one, wrapping round.
 #pragma once
 
 #include "base/dtype.h"
@@ -35,7 +38,7 @@ struct Layout {
   Sequences sequences;
   std::int64_t sinks = 0;
   std::int64_t window = 0;
-  Integers lengths;  // the filled rows of each initial state, if there is one
+  Integers lengths;  // of each initial state, if there is one; see Filling
   Pool pool;
 
   // With a mask and more than one token, two dense tables. counts is [B, T + 1]: the unmasked
@@ -45,6 +48,25 @@ struct Layout {
   const std::int64_t* positions = nullptr;
 
   LINATTN_INLINE std::int64_t state_rows() const { return sinks + window; }
+};
+
+// What a state's length says: it is filled + turns (sinks + window + 1). So the length of a state
+// that is in order, as are all that earlier releases stored, is its number of filled rows.
+struct Filling {
+  std::int64_t filled = 0;
+  std::int64_t turns = 0;  // below the window
+
+  // A length that no state can have is clamped to the rows.
+  LINATTN_INLINE static Filling of(const Layout& layout, std::int64_t length) {
+    const std::int64_t rows = layout.state_rows();
+    if (length <= rows) return {greater<std::int64_t>(length, 0), 0};
+    const std::int64_t turns = length / (rows + 1);
+    return turns < layout.window ? Filling{length - turns * (rows + 1), turns} : Filling{rows, 0};
+  }
+
+  LINATTN_INLINE std::int64_t length(const Layout& layout) const {
+    return filled + turns * (layout.state_rows() + 1);
+  }
 };
 
 class History {
@@ -58,8 +80,11 @@ class History {
     batch_ = all.offsets ? 0 : sequence;
     tokens_ = all.offsets ? all.packed_tokens(sequence) : Range{0, all.length};
     if (slot_ == Pool::kSkipped) return;
-    if (layout.lengths)
-      held_ = clamped<std::int64_t>(layout.lengths[slot_], 0, layout.state_rows());
+    if (layout.lengths) {
+      const Filling filling = Filling::of(layout, layout.lengths[slot_]);
+      held_ = filling.filled;
+      turns_ = filling.turns;
+    }
     before_ = unmasked_before(tokens_.begin);
     size_ = held_ + unmasked_before(tokens_.end) - before_;
   }
@@ -70,7 +95,8 @@ class History {
   LINATTN_INLINE std::int64_t batch() const { return batch_; }  // the row of the tokens
   LINATTN_INLINE std::int64_t slot() const { return slot_; }    // the row of the states
   LINATTN_INLINE Range tokens() const { return tokens_; }
-  LINATTN_INLINE std::int64_t held() const { return held_; }  // by the initial state
+  LINATTN_INLINE std::int64_t held() const { return held_; }    // by the initial state
+  LINATTN_INLINE std::int64_t turns() const { return turns_; }  // of its ring
   LINATTN_INLINE std::int64_t size() const { return size_; }
 
   // Both ends of these ranges never fall as their argument grows.
@@ -95,7 +121,7 @@ class History {
     return key >= layout_->sinks && !layout_->mask.ignores(batch_, token) ? key : kNone;
   }
 
-  // A state has the sinks in its first rows, and the newest token in its last.
+  // The key in a row of the final state, which is in order.
   LINATTN_INLINE std::int64_t in_final_row(std::int64_t row) const {
     if (row < layout_->sinks) return row < size_ ? row : kNone;
     const std::int64_t key = size_ - (layout_->state_rows() - row);
@@ -104,8 +130,14 @@ class History {
 
   LINATTN_INLINE Row row(const HistoryRows& of, int head, std::int64_t key) const {
     if (key >= held_) return {of.tokens.at(batch_, head, token_of(key)), of.token_dtype};
-    const std::int64_t row = key < layout_->sinks ? key : layout_->state_rows() - (held_ - key);
-    return {of.state.at(slot_, head, row), of.state_dtype};
+    return {of.state.at(slot_, head, state_row(key)), of.state_dtype};
+  }
+
+  // The row of a key that the initial state holds. For the next key it is where a turn puts that.
+  LINATTN_INLINE std::int64_t state_row(std::int64_t key) const {
+    if (key < layout_->sinks) return key;
+    const std::int64_t past_end = key - held_ + turns_;
+    return past_end + (past_end < 0 ? layout_->state_rows() : layout_->sinks);
   }
 
  private:
@@ -130,6 +162,7 @@ class History {
   std::int64_t batch_;
   Range tokens_;
   std::int64_t held_ = 0;
+  std::int64_t turns_ = 0;
   std::int64_t before_ = 0;  // unmasked tokens of the row, before this sequence
   std::int64_t size_ = 0;
 };

@@ -65,6 +65,7 @@ struct Problem {
   Gradients grad;
 
   std::int64_t* step_lengths = nullptr;  // layout.lengths, for kStep to update
+  bool ring = false;  // whether kStep turns a state that is in order, or moves its rows
 
   // Of the output heads, how many neighbours share a value head.
   LINATTN_INLINE int group() const { return value.tokens.sharing; }

@@ -108,8 +108,8 @@ __global__ void __launch_bounds__(kPanelThreads)
   }
 }
 
-// A block takes the keys or the values of one head. It moves rows up in turns, and each turn's rows
-// are all read before any is written.
+// A block takes the keys or the values of one head. If it moves rows up, it does so in batches,
+// whose rows are all read before any is written.
 template <class T>
 __global__ void __launch_bounds__(kPanelThreads, 4)
     advance_kernel(const __grid_constant__ Problem problem) {
@@ -117,14 +117,14 @@ __global__ void __launch_bounds__(kPanelThreads, 4)
   const HistoryRows& rows = blockIdx.x % 2 == 0 ? problem.key : problem.value;
   const int head = static_cast<int>(blockIdx.x / 2 % value_heads) * problem.group();
   const History history(problem.layout, blockIdx.x / 2 / value_heads);
-  const Advance advance(problem.layout, history);
+  const Advance advance(problem, history);
   if (advance.row == History::kNone || !rows.state.owned_by(head)) return;
 
   const RowTeam team = RowTeam::mine();
   const auto state_row = [&](std::int64_t row, bool exists) {
     return Row{exists ? rows.state.at(history.slot(), head, row) : nullptr, rows.state_dtype};
   };
-  constexpr int kTurn = kRowsPerBlock / kPanelRows;
+  constexpr int kBatch = kRowsPerBlock / kPanelRows;
   constexpr int kPacks = 2;
   for (int first = 0; first * Pack<T>::kSize < rows.width; first += kPacks * kTeamLanes) {
     for (std::int64_t top = advance.moved.begin; top < advance.moved.end; top += kRowsPerBlock) {
@@ -132,12 +132,12 @@ __global__ void __launch_bounds__(kPanelThreads, 4)
         const std::int64_t row = top + n * kPanelRows + team.row;
         return packs_of<T>(state_row(row - up, row < advance.moved.end), rows.width);
       };
-      Pack<T> held[kTurn][kPacks];
+      Pack<T> held[kBatch][kPacks];
 #pragma unroll
-      for (int n = 0; n < kTurn; ++n) moved(n, 0).load(first + team.lane, kTeamLanes, held[n]);
+      for (int n = 0; n < kBatch; ++n) moved(n, 0).load(first + team.lane, kTeamLanes, held[n]);
       __syncthreads();
 #pragma unroll
-      for (int n = 0; n < kTurn * kPacks; ++n)
+      for (int n = 0; n < kBatch * kPacks; ++n)
         moved(n / kPacks, 1)
             .store(first + team.lane + n % kPacks * kTeamLanes, held[n / kPacks][n % kPacks]);
     }

@@ -83,6 +83,22 @@ TEST_P(WindowContract, OneToken) {
   }
 }
 
+TEST_P(WindowContract, TurnedRings) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    for (const int turns : {0, 9, 69}) {
+      WindowCase of{.dtype = dtype, .length = 20, .window = 70, .held = {72, 12, 72, 40, 2}};
+      of.masked = true;
+      of.turns = turns;
+      if (turns > 0) check(of);
+      of.length = 1;
+      of.is_step = true;
+      check(of);
+      of.ring = true;
+      check(of);
+    }
+  }
+}
+
 // The kernels check neither offsets nor lengths. A sanitizer must see no access out of bounds.
 TEST_P(WindowContract, WrongOffsetsAndLengthsStayInBounds) {
   for (const DType dtype : {kFloat32, kBFloat16}) {

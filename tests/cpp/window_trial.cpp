@@ -151,7 +151,7 @@ WindowInputs::WindowInputs(const WindowCase& of)
           static_cast<int>(clamped<std::int64_t>(of.held[n], 0, of.sinks + of.window));
       const int first = lesser(held, of.sinks);
       for (int row = first; row < first + of.sinks + of.window - held; ++row)
-        x->state.set_row(n, 0, row, Vector(width));
+        x->state.set_row(n, 0, of.turned(row, of.turns), Vector(width));
     }
   }
 }
@@ -164,11 +164,14 @@ WindowResults::WindowResults(const WindowCase& of)
       grad_value(histories(of, of.dtype, of.value_dim)),
       moved_key(grad_key),
       moved_value(grad_value),
-      lengths(of.held) {}
+      lengths(of.held) {
+  for (std::int64_t& length : lengths) length = of.length_of(length, of.turns);
+}
 
 WindowResults run(const Backend& backend, const WindowCase& of, WindowInputs inputs) {
   WindowResults results(of);
-  const Tables tables(of, of.is_step ? results.lengths : of.held);
+  const std::vector<std::int64_t> initial_lengths = results.lengths;
+  const Tables tables(of, of.is_step ? results.lengths : initial_lengths);
   window::Problem problem;
   problem.dtype = of.dtype;
   problem.heads = kHeads;
@@ -183,6 +186,7 @@ WindowResults run(const Backend& backend, const WindowCase& of, WindowInputs inp
   problem.out = results.out.rows(kHeads);
   if (of.is_step) {
     problem.step_lengths = results.lengths.data();
+    problem.ring = of.ring;
     backend.window_pass(problem, Pass::kStep);
     results.moved_key.state = inputs.key.state;
     results.moved_value.state = inputs.value.state;
@@ -243,7 +247,7 @@ WindowResults by_definition(const WindowCase& of, const WindowInputs& inputs) {
     const auto row_of = [&](int i, int count) { return i < of.sinks ? i : rows - count + i; };
     const auto held = static_cast<int>(lesser<std::int64_t>(of.held[n], rows));
     std::vector<Source> keys(held);
-    for (int i = 0; i < held; ++i) keys[i] = {true, n, row_of(i, held)};
+    for (int i = 0; i < held; ++i) keys[i] = {true, n, of.turned(row_of(i, held), of.turns)};
     const int end = of.offsets.empty() ? of.length : of.offsets[n + 1];
     for (int t = of.offsets.empty() ? 0 : of.offsets[n]; t < end; ++t) {
       if (!of.ignores(b, t)) keys.push_back({false, b, t});
@@ -253,8 +257,12 @@ WindowResults by_definition(const WindowCase& of, const WindowInputs& inputs) {
       }
       for (int head = 0; head < kHeads; ++head) attend(inputs, keys, b, head, t, results);
     }
-    const auto count = static_cast<int>(results.lengths[n] = std::ssize(keys));
-    for (int i = 0; i < count; ++i) move(keys[i], {true, n, row_of(i, count)});
+    const auto count = static_cast<int>(keys.size());
+    int turns = of.is_step ? of.turns : 0;
+    if (of.is_step && (of.ring || turns > 0) && !of.ignores(b, 0) && count > of.sinks)
+      turns = (turns + 1) % of.window;
+    results.lengths[n] = of.length_of(count, turns);
+    for (int i = 0; i < count; ++i) move(keys[i], {true, n, of.turned(row_of(i, count), turns)});
   }
   return results;
 }

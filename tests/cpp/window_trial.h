@@ -22,9 +22,18 @@ struct WindowCase {
   bool masked = false;                    // an ignored token's key and value hold NaN
   std::vector<std::int32_t> offsets = {};
   bool is_step = false;
+  bool ring = false;
+  int turns = 0;  // of each state's ring
 
   int sequences() const { return static_cast<int>(held.size()); }
   int batch() const { return offsets.empty() ? sequences() : 1; }
+  // Where a row of a state that is in order lies after so many turns.
+  int turned(int row, int by) const {
+    return row < sinks ? row : sinks + (row - sinks + by) % window;
+  }
+  std::int64_t length_of(std::int64_t filled, int by) const {
+    return filled + std::int64_t{by} * (sinks + window + 1);
+  }
   bool ignores(int batch, int token) const { return masked && (token + batch) % 5 < 2; }
 };
 

@@ -3,7 +3,7 @@
 
 #include "cpu/conv/kernels.h"
 #include "cpu/tiles/channels.h"
-#include "cpu/tiles/exp.h"
+#include "cpu/tiles/sigmoid.h"
 
 namespace linattn::cpu::conv::LINATTN_ISA {
 
@@ -41,17 +41,6 @@ struct Band : Channels<T> {
 
 // Vectors that advance in step, since one alone would wait for each result of exp.
 inline constexpr int kGroup = 4;
-
-// to = 1 / (1 + exp(-x)), without an exp that could overflow.
-template <class T, int kCount>
-LINATTN_INLINE void sigmoid(const Vec<T> (&x)[kCount], Vec<T> (&to)[kCount]) {
-  const auto sign = bit_cast<Vec<Bits<T>>>(splat(T(-0.0)));
-  each<kCount>(
-      [&](int i) LINATTN_LAMBDA { to[i] = bit_cast<Vec<T>>(bit_cast<Vec<Bits<T>>>(x[i]) | sign); });
-  exp_nonpositive<T>(to);
-  each<kCount>([&](int i)
-                   LINATTN_LAMBDA { to[i] = (x[i] < 0 ? to[i] : splat(T(1))) / (1 + to[i]); });
-}
 
 template <class T, int kCount>
 LINATTN_INLINE void apply_silu(Vec<T> (&x)[kCount]) {

@@ -17,6 +17,21 @@ std::int64_t token_count(const Sequences& sequences) {
   return sequences.length * (sequences.offsets ? 1 : sequences.count);
 }
 
+void run_one_token(const Problem& problem, bool is_step, const Threads& threads, int workers,
+                   const Kernels& kernels) {
+  const std::int64_t sequences = problem.layout.sequences.count;
+  const auto share = [&](bool attends, bool advances) {
+    share_tasks(
+        threads, workers, sequences * HeadTiles(problem).per_sequence,
+        [&](Queue& queue) { kernels.one_token(problem, attends, advances, queue); },
+        Stealing::kReluctant);
+  };
+  share(true, is_step && problem.ring);
+  if (!is_step) return;
+  if (!problem.ring) share(false, true);  // rows may move only after every tile has read them
+  for (std::int64_t n = 0; n < sequences; ++n) advance_length(problem, n);
+}
+
 }  // namespace
 
 void run(const Problem& problem, Pass pass, const Threads& threads, const Kernels& kernels) {
@@ -25,13 +40,8 @@ void run(const Problem& problem, Pass pass, const Threads& threads, const Kernel
   const int workers = worker_count(threads, token_count(sequences) * problem.heads * keys *
                                                 (problem.key.width + problem.value.width));
   const bool is_forward = pass == Pass::kOutput || pass == Pass::kStep;
-  if (is_forward && sequences.length == 1 && !sequences.offsets) {
-    share_tasks(threads, workers, sequences.count * (problem.heads / problem.key.tokens.sharing),
-                [&](Queue& queue) { kernels.one_token(problem, pass, queue); });
-    for (std::int64_t n = 0; pass == Pass::kStep && n < sequences.count; ++n)
-      advance_length(problem, n);
-    return;
-  }
+  if (is_forward && sequences.length == 1 && !sequences.offsets)
+    return run_one_token(problem, pass == Pass::kStep, threads, workers, kernels);
   const Tasks tasks(problem, pass, kBlock);
   share_tasks(threads, workers, tasks.count(problem),
               [&](Queue& queue) { kernels.pass(problem, pass, tasks, queue); });

@@ -34,11 +34,24 @@ void run_pass(const Problem& problem, Pass pass, const Tasks& tasks, Queue& queu
   });
 }
 
-void run_one_token(const Problem& problem, Pass pass, Queue& queue) {
-  in_arithmetic_of(problem.dtype, [&]<class T>() {
-    OneToken<T> worker(problem);
-    for (std::int64_t index = 0; take(queue, index);) worker.run(index, pass == Pass::kStep);
-  });
+template <class T, int kHeads>
+void take_tiles(const Problem& problem, bool attends, bool advances, Queue& queue) {
+  const HeadTiles tiles(problem);
+  OneToken<T, kHeads> worker(problem);
+  for (std::int64_t task = 0; take(queue, task);) {
+    const HeadTiles::Tile tile = tiles[task];
+    const History history(problem.layout, tile.sequence);
+    if (attends) worker.attend(history, tile.first, tile.count);
+    if (advances) advance_rows<T>(problem, history, tile.first);
+  }
+}
+
+void run_one_token(const Problem& problem, bool attends, bool advances, Queue& queue) {
+  const FlushSubnormals flush;
+  const int size = HeadTiles(problem).size;
+  auto* run = problem.dtype == DType::kFloat64 ? take_tiles<double, 1> : take_tiles<float, 1>;
+  if (size > 1) run = size == 2 ? take_tiles<float, 2> : take_tiles<float, 4>;
+  run(problem, attends, advances, queue);
 }
 
 void run_gather(const Gather& gather, const Blocks& blocks, Queue& queue) {

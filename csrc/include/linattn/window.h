@@ -29,6 +29,8 @@ struct WindowOptions {
   at::Tensor query_features = {};
   at::Tensor key_features = {};
   at::Tensor state_key_features = {};
+  // Only for the step: it turns the window's rows as a ring, as Python's does, and moves none.
+  bool ring = false;
 };
 
 // kv is [N, H, F, V] and z is [N, H, F], for F features. key is [N, Hk, sinks + window, K] and

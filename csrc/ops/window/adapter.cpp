@@ -90,6 +90,7 @@ class Runner {
     problem_.key = view(keys_);
     problem_.value = view(values_);
     problem_.step_lengths = call_.length.mutable_data_ptr<std::int64_t>();
+    problem_.ring = call_.ring;
   }
 
   at::Tensor log_weight_of_each_head() const {

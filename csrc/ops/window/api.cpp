@@ -37,6 +37,7 @@ ops::window::WindowCall call_as(ops::Form form, const at::Tensor& query, const a
   call.query_features = options.query_features;
   call.key_features = options.key_features;
   call.state_key_features = options.state_key_features;
+  call.ring = options.ring;
   ops::dispatch_public(ops::window::get_operator()[form], call);
   return call;
 }

@@ -40,6 +40,7 @@ struct WindowCall final : Call {
   // What feature_map acts on in place of query, key and state_key. A step's key_features are those
   // of the token that leaves the window.
   at::Tensor query_features, key_features, state_key_features;
+  bool ring = false;  // see Problem::ring
 
   at::Tensor out, final_kv, final_z, final_key, final_value, final_length;
   at::Tensor near, far, mixes;  // see window/problem.h

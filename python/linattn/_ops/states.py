@@ -137,9 +137,10 @@ class WindowState(_Rows, _WindowStateFields):
 
     ``kv`` and ``z`` are as in :class:`State`. ``key`` is ``[N, Hk, sinks + window, K]``, before φ,
     and ``value`` is ``[N, H, sinks + window, V]``, both in the dtype of ``kv``. The sinks fill
-    their rows from the first on, and the window's newest token is in the last row. ``length`` is
-    int64 ``[N]``: how many rows of both kinds are filled. A call with other ``sinks`` than
-    the state was made with is refused.
+    their rows from the first on. In a state that is in order, the window's newest token is in the
+    last row, and ``length``, int64 ``[N]``, is how many rows of both kinds are filled. A step turns
+    the window's rows as a ring, which ``length`` records, and :meth:`in_order` undoes. A call with
+    other ``sinks`` than the state was made with is refused.
     """
 
     __slots__ = ()
@@ -170,6 +171,28 @@ class WindowState(_Rows, _WindowStateFields):
         value = kv.new_zeros(batch_size, num_heads, sinks + window, value_dim)
         length = kv.new_zeros(batch_size, dtype=torch.int64)
         return record_sinks(cls(kv, z, key, value, length), sinks)
+
+    def in_order(self, sinks: int | None = None) -> "WindowState":
+        """A copy whose window has its newest token in the last row, and whose ``length`` is the
+        number of filled rows. ``sinks`` is needed only if the state does not remember them."""
+        check_sinks(self, sinks)
+        sinks = recorded_sinks(self) if sinks is None else sinks
+        if sinks is None:
+            raise ValueError("linattn: this state does not remember its sinks; pass sinks")
+        count = self.key.size(2)
+        check_counts(0, count, sinks=sinks)
+        turns = ring_turns(self.length, count - sinks, sinks)
+        rows = torch.arange(count, device=turns.device)
+        turned = sinks + (rows - sinks + turns[:, None]) % max(count - sinks, 1)
+        rows = rows.where(rows < sinks, turned)[:, None, :, None]
+        key, value = (x.gather(2, rows.expand(x.shape)) for x in (self.key, self.value))
+        length = self.length - turns * (count + 1)
+        return record_sinks(WindowState(self.kv.clone(), self.z.clone(), key, value, length), sinks)
+
+
+def ring_turns(length: Tensor, window: int, sinks: int) -> Tensor:
+    """How far each window's ring has turned: ``length`` is ``filled + turns·(rows + 1)``."""
+    return length // (sinks + window + 1) % max(window, 1)
 
 
 class _LayerStateFields(NamedTuple):

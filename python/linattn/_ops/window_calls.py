@@ -10,7 +10,7 @@ from torch import Tensor
 
 from linattn._core.dtypes import widen
 from linattn._core.torch_private import transforms_are_active
-from linattn._ops.states import WindowState
+from linattn._ops.states import WindowState, ring_turns
 
 Features = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -134,6 +134,7 @@ def step(
         head_weights,
         features[0],
         features[1],
+        True,  # ring
     )
 
 
@@ -171,10 +172,15 @@ def evicted_key(
     held = state.key
     if window <= 0 or sinks < 0 or not _matches(held, key) or held.size(2) != sinks + window:
         return key
-    oldest = held[:, :, sinks : sinks + 1]
+    if state.length.shape != held.shape[:1] or state.length.device != held.device:
+        return key
+    rows = sinks + ring_turns(state.length.long(), window, sinks)
     if slots is not None and slots.dim() == 1 and held.size(0) > 0:
-        oldest = oldest.index_select(0, slots.to(key.device, torch.long).clamp(0, held.size(0) - 1))
-    return oldest.to(key.dtype, copy=True) if oldest.shape == key.shape else key
+        sequences = slots.to(key.device, torch.long).clamp(0, held.size(0) - 1)
+        oldest = held[sequences, :, rows[sequences]].unsqueeze(2)
+    else:
+        oldest = held.gather(2, rows.view(-1, 1, 1, 1).expand(-1, held.size(1), 1, held.size(3)))
+    return oldest.to(key.dtype) if oldest.shape == key.shape else key
 
 
 def _matches(held: Tensor, key: Tensor) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from linattn._core.dtypes import widen
 from linattn._ops.features import FeatureMap, is_exponential
-from linattn._ops.sinks import check_sinks, record_sinks
+from linattn._ops.sinks import record_sinks
 from linattn._ops.states import WindowState
 from linattn.reference._heads import apply_feature_map, repeat_heads
 
@@ -47,8 +47,9 @@ def windowed_attention_with_state(
         mapped = widen(x)[..., :0] if feature_map is None else apply_feature_map(x, feature_map)
         return repeat_heads(mapped, heads)
 
-    check_sinks(state, sinks)
-    if state is None:
+    if state is not None:
+        state = state.in_order(sinks)
+    else:
         state = WindowState.zeros(
             len(spans),
             value_heads,

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from contract import BF16, F32, F64, assert_within, short
-from layers import LAYERS, E, assert_same, each_layer, used_pool
+from layers import LAYERS, E, assert_same, each_layer, in_order, used_pool
 
 
 @each_layer
@@ -25,7 +25,7 @@ def test_whole_chunks_and_steps_agree(device, name):
     in_place = layer.init_state(2)
     with torch.no_grad():
         assert_within(torch.cat([layer.step_(y, in_place) for y in x.split(1, 1)], 1), whole, 1e-10)
-    assert_same(in_place, state, 1e-10)
+    assert_same(in_order(in_place), state, 1e-10)
 
 
 @each_layer
@@ -55,7 +55,7 @@ def test_slots_choose_rows_of_a_pool(device, name, dtype):
     out = layer.step_(x, pool, slots[:, None] == 2, slots)
     assert_within(out[[1, 3]], expected, 1e-5)
     assert not out[[0, 4]].any()
-    assert_same(pool.select([5, 0]), rows)
+    assert_same(in_order(pool.select([5, 0])), rows)
     assert all(torch.equal(a[1:5], b[1:5]) for a, b in zip(pool, before, strict=True))
 
 

@@ -86,7 +86,11 @@ def without_counted_padding(model, arguments, stored):
 
 
 def check_calls(module, file, device):
-    """Repeat the stored calls. The arguments are compared too, since steps update a state."""
+    """Repeat the stored calls. The arguments are compared too, since steps update a state.
+
+    A stored program must leave the very rows that it left. A pickled layer runs today's step, whose
+    ring may stand elsewhere.
+    """
     for method, arguments, *expected in torch.load(file.with_name("calls.pt"))[file.name]:
         arguments = tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), arguments)
         with torch.no_grad():
@@ -96,6 +100,10 @@ def check_calls(module, file, device):
             if file_id(file) in COUNTED_PADDING and method == "__call__":
                 expected[0] = without_counted_padding(module, arguments, expected[0])
             actual = [run(module, method, arguments), arguments]
+        if method == "step_" and file.suffix == ".pickle" and hasattr(module, "sinks"):
+            for state in (arguments[1], expected[1][1]):
+                for field, ordered in zip(state, state.in_order(module.sinks), strict=True):
+                    field.copy_(ordered)
         for x, wanted in zip(tree_flatten(actual)[0], tree_flatten(expected)[0], strict=True):
             if isinstance(wanted, torch.Tensor):
                 assert x.dtype == wanted.dtype
@@ -117,7 +125,26 @@ def test_an_exported_program_gives_its_stored_results(file):
 
 @pytest.mark.parametrize("file", [x for x in FILES if x.suffix == ".jit"], ids=file_id)
 def test_a_pickled_layer_can_still_be_scripted(file):
-    check_calls(script(load(file.with_suffix(".pickle"))), file, "cpu")
+    pickled = file.with_suffix(".pickle")
+    check_calls(script(load(pickled)), pickled, "cpu")
+
+
+@pytest.mark.parametrize("name", ["windowed", "windowed_sinks", "windowed_learned"])
+@torch.no_grad()
+def test_a_program_without_the_ring_never_misreads_a_turned_state(name):
+    layer, program = (load(STORED / "0.2.0" / f"{name}.{kind}") for kind in ("pickle", "jit"))
+    x = torch.randn(2, 9, pinned.E)
+    expected, state = layer(x), layer.step(x[:, :5])[1]
+    layer.step_(x[:, 5:6], state)
+    assert_within(program.step(x[:, 6:], state)[0], expected[:, 6:], 1e-5)
+    if name == "windowed_learned":  # its program takes the key that leaves from a fixed row
+        before = state.clone()
+        with pytest.raises(RuntimeError, match=r"pass state\.in_order\(\)"):
+            program.step_(x[:, 6:7], state)
+        assert all(map(torch.equal, state, before))
+        state = state.in_order()
+    for t, module in enumerate((program, program, layer), 6):
+        assert_within(module.step_(x[:, t : t + 1], state), expected[:, t : t + 1], 1e-5)
 
 
 @pytest.mark.parametrize("file", sorted(STORED.glob("*/state_dicts.pt")), ids=file_id)

@@ -27,6 +27,11 @@ LAYERS = SCRIPTABLE | BLOCKS
 each_layer = pytest.mark.parametrize("name", LAYERS)
 
 
+def in_order(state):
+    """A state that steps have updated, in the form in which a whole call returns it."""
+    return state.in_order() if hasattr(state, "in_order") else state
+
+
 def assert_same(actual, expected, bound=1e-5):
     for x, wanted in zip(actual, expected, strict=True):
         assert_within(x, wanted, bound)

@@ -86,6 +86,13 @@ class Window(Operator):
             "weighted_heads": random.choice([None, heads]),
         }
 
+    def decode(self, inputs):
+        """Afterwards it puts the state in order, as the whole calls return theirs."""
+        out, state = super().decode(inputs), inputs["state"]
+        for field, ordered in zip(state, state.in_order(inputs.get("sinks", 0)), strict=True):
+            field.copy_(ordered)
+        return out
+
     def schema_arguments(self, inputs):
         given = super().schema_arguments(inputs) | self.per_token(inputs)
         if state := inputs.get("state"):
