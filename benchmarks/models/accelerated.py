@@ -1,18 +1,15 @@
-"""Times whole models of transformers, accelerated and untouched: float32, random weights."""
+"""Times whole models of transformers, accelerated and untouched, with random weights."""
 
 import copy
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from harness.bench import Bench
 from harness.problem import Check, Contender
-from harness.tables import Ratio, Rows, Table, milliseconds
+from harness.tables import Ratio, Rows, Table, grid, label, milliseconds
 from peers.transformers_loops import import_quietly
 
 Task = Callable[[], Tensor]
@@ -60,7 +57,7 @@ def prefill(model: Any, ids: Tensor) -> Task:
 
 @torch.no_grad()
 def generation(model: Any, ids: Tensor) -> Task:
-    """Both models are fed the same tokens, so that a near tie cannot part them."""
+    """All models are fed the same tokens, so that a near tie cannot part them."""
     cache = model.eval()(ids[:, :-NEW_TOKENS], use_cache=True, logits_to_keep=1).cache
     steps = ids[:, -NEW_TOKENS:].split(1, 1)
     return torch.no_grad()(lambda: torch.cat([model(x, cache=cache).logits for x in steps], 1))
@@ -83,76 +80,78 @@ def training(model: Any, ids: Tensor) -> Task:
 TASKS = {"prefill": prefill, "generation": generation, "training": training}
 
 
-class Timing(NamedTuple):
-    seconds: float
-    in_products: float  # the seconds in the linear layers' matrix products, forward and backward
-
-    def outside(self) -> str:
-        return f"{100 * (1 - self.in_products / self.seconds):.0f}%"
-
-
-def timed(task: Task) -> Timing:
-    """torch's profiler would add more to a decode step than our kernels take."""
-    starts: list[float] = []
-    ends: list[float] = []
-
-    def timed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        starts.append(time.perf_counter())
-        out = linear(x, weight, bias)
-        ends.append(time.perf_counter())
-        node: Any = out.grad_fn
-        if node is not None:
-            while "mBackward" not in node.name():  # past views, to that of mm or addmm
-                node = node.next_functions[0][0]
-            node.register_prehook(lambda _: starts.append(time.perf_counter()))
-            node.register_hook(lambda *_: ends.append(time.perf_counter()))
-        return out
-
-    with mock.patch("torch.nn.functional.linear", timed_linear):
-        start = time.perf_counter()
-        task()
-        seconds = time.perf_counter() - start
-    return Timing(seconds, sum(end - start for start, end in zip(starts, ends, strict=True)))
-
-
-def make_pair(family: str, sizes: dict[str, Any], layers: int) -> tuple[Any, Any]:
-    """Accelerated and untouched. They share their weights, and so where those lie in memory."""
+def make_models(bench: Bench, name: str, dtype: torch.dtype) -> tuple[str, list[Any]]:
+    """A label, and the model untouched, with ``linear=False`` and accelerated. They share their
+    weights, and so where those lie in memory."""
     transformers = import_quietly()
     from linattn.integrations.transformers import accelerate
 
+    model, layers = MODELS[name], bench.options.layers or bench.size(LAYERS, 4)
     config = transformers.AutoConfig.for_model(
-        family, num_hidden_layers=layers, tie_word_embeddings=True, **sizes
+        model.family,
+        num_hidden_layers=layers,
+        tie_word_embeddings=True,
+        **model.sizes | bench.size({}, model.quick_sizes),
     )
-    untouched = transformers.AutoModelForCausalLM.from_config(config)
-    shared = {id(x): x for x in untouched.parameters()}
-    return accelerate(copy.deepcopy(untouched, shared)), untouched
+    untouched = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    copies = [
+        accelerate(copy.deepcopy(untouched, {id(x): x for x in untouched.parameters()}), linear=on)
+        for on in (False, True)
+    ]
+    return name if layers == LAYERS else f"{name}, {layers} layers", [untouched, *copies]
 
 
 def against_untouched(bench: Bench, name: str, task: str) -> Rows:
-    model, layers = MODELS[name], bench.options.layers or bench.size(LAYERS, 4)
-    sizes = model.sizes | bench.size({}, model.quick_sizes)
-    pair = make_pair(model.family, sizes, layers)
-    lengths = {"generation": PROMPT + NEW_TOKENS, "training": model.training_length}
+    title, models = make_models(bench, name, torch.float32)
+    lengths = {"generation": PROMPT + NEW_TOKENS, "training": MODELS[name].training_length}
     length = lengths.get(task, LENGTH)
-    ids = torch.randint(sizes["vocab_size"], (1, bench.size(length, 24)))
-    accelerated, untouched = calls = [TASKS[task](x, ids) for x in pair]
-    Contender(accelerated, Check(untouched(), 1e-3)).verify("linattn or transformers")
-
+    ids = torch.randint(models[0].config.vocab_size, (1, bench.size(length, 24)))
+    calls = [TASKS[task](x, ids) for x in models]
+    check = Check(calls[0](), 1e-3)
+    contenders = {
+        "untouched": Contender(calls[0], None),
+        "`linear=False`": Contender(calls[1], check),
+        "accelerated": Contender(calls[2], check),
+    }
     is_generation = task == "generation"
-    rounds, tokens = (
-        bench.rounds(3) * (3 if is_generation else 1),
-        NEW_TOKENS if is_generation else 1,
-    )
-    turns = [list(map(timed, calls)) for _ in range(rounds)]
-    ours, theirs = map(min, zip(*turns, strict=True))
+    untouched, recurrence, both = (
+        times := bench.time(contenders, 9 if is_generation else 3)
+    ).values()
+    tokens = NEW_TOKENS if is_generation else 1
     yield {
-        "model": name if layers == LAYERS else f"{name}, {layers} layers",
+        "model": title,
         "task": task if is_generation or length == LENGTH else f"{task}, {length} tokens",
-        "accelerated": milliseconds(ours.seconds / tokens),
-        "untouched": milliseconds(theirs.seconds / tokens),
-        "gain": Ratio(theirs.seconds / ours.seconds, at_least=model.goals[task]),
-        "outside matrix products": ours.outside(),
-        "in the untouched model": theirs.outside(),
+        **{name: milliseconds(seconds / tokens) for name, seconds in times.items()},
+        "the recurrence's gain": Ratio(untouched / recurrence, at_least=MODELS[name].goals[task]),
+        "the linear layers' gain": Ratio(recurrence / both, at_least=1),
+    }
+
+
+@torch.no_grad()
+def against_reading(bench: Bench, name: str, dtype: torch.dtype) -> Rows:
+    """Reading takes the time of the faster of two ways: torch's sum, and linattn's product of each
+    matrix with one row."""
+    title, (untouched, _, model) = make_models(bench, name, dtype)
+    ids = torch.randint(model.config.vocab_size, (1, bench.size(PROMPT + NEW_TOKENS, 24)))
+    matrices = [x for x in model.parameters() if x.dim() == 2]
+    words = [x.view(torch.float32) for x in matrices]
+    products = [(x.new_ones(x.size(1)), x, None) for x in matrices]
+    multiply = torch.ops.linattn._streamed_linear.default
+    check = Check(generation(untouched, ids)(), 1e-3 if dtype == torch.float32 else 0.1)
+    contenders = {
+        "linattn": Contender(generation(model, ids), check),
+        "sum": Contender(lambda: [x.sum() for x in words], None),
+        "product": Contender(lambda: [multiply(*x) for x in products], None),
+    }
+    generating, *ways = bench.time(contenders, 9).values()
+    token, reading = generating / NEW_TOKENS, min(ways)
+    yield {
+        "model": title,
+        "dtype": label(dtype),
+        "a token": milliseconds(token),
+        "reading the weights": milliseconds(reading),
+        "GB/s": f"{sum(x.nbytes for x in matrices) / reading / 1e9:.0f}",
+        "readings": Ratio(token / reading, at_most=2.0 if dtype == torch.float32 else 2.5),
     }
 
 
@@ -160,8 +159,15 @@ TABLES = [
     Table(
         "accelerated",
         "cpu",
-        f"Models of {LAYERS} layers, ms for {LENGTH:,} tokens or for each generated one",
+        f"Models of {LAYERS} layers in float32, ms for {LENGTH:,} tokens or for each generated one",
         against_untouched,
         [(name, task) for name, model in MODELS.items() for task in model.goals],
-    )
+    ),
+    Table(
+        "generation",
+        "cpu",
+        "Generation by accelerated models, against reading their weights once, ms",
+        against_reading,
+        grid(("mamba2", "qwen3.5"), (torch.float32, torch.bfloat16)),
+    ),
 ]
