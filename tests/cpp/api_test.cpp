@@ -99,6 +99,74 @@ TEST(Rwkv7, ContinuesByAStep) {
       c10::ValueError);
 }
 
+// Each is linear attention with heads first, and continues by a step.
+class Models : public testing::Test {
+ protected:
+  static at::Tensor first(const at::Tensor& x) { return x.narrow(1, 0, 8); }
+  static at::Tensor last(const at::Tensor& x) { return x.narrow(1, 8, 1); }
+  static at::Tensor swapped(const at::Tensor& x) { return x.transpose(1, 2); }
+
+  at::Tensor expected(const at::Tensor& log_decay, const at::Tensor& beta = {}) const {
+    return swapped(linear_attention(swapped(q), swapped(k), swapped(v),
+                                    {.is_causal = true,
+                                     .feature_map = "identity",
+                                     .normalize = false,
+                                     .log_decay = log_decay,
+                                     .beta = beta}));
+  }
+
+  at::Tensor q = at::rand({2, 9, 3, 4}, at::kDouble);
+  at::Tensor k = at::rand({2, 9, 3, 4}, at::kDouble) / 2;
+  at::Tensor v = at::rand({2, 9, 3, 5}, at::kDouble);
+  at::Tensor g = -at::rand({2, 9, 3, 4}, at::kDouble);
+  at::Tensor b = at::rand({2, 9, 3}, at::kDouble);
+};
+
+TEST_F(Models, Retention) {
+  const at::Tensor gamma = 1 - torch::tensor({1.0 / 32, 1.0 / 64, 1.0 / 128}, at::kDouble);
+  const at::Tensor whole = expected(gamma.log());
+  EXPECT_TRUE(retention(q, k, v).allclose(whole));
+  EXPECT_TRUE(retention(q, k, v, {.gamma = gamma / 2}).allclose(expected((gamma / 2).log())));
+  const auto [out, state] = retention_with_state(first(q), first(k), first(v));
+  EXPECT_TRUE(retention_step(last(q), last(k), last(v), state).allclose(last(whole)));
+}
+
+TEST_F(Models, Gla) {
+  const at::Tensor whole = expected(swapped(g));
+  EXPECT_TRUE(gla(q, k, v, g, {.scale = 1}).allclose(2 * whole));
+  const auto [out, state] = gla_with_state(first(q), first(k), first(v), first(g));
+  EXPECT_TRUE(gla_step(last(q), last(k), last(v), last(g), state).allclose(last(whole)));
+  EXPECT_THROW(gla(q, k, v, b), c10::ValueError);
+}
+
+TEST_F(Models, GatedDeltaRule) {
+  const at::Tensor whole = expected(swapped(-b), swapped(b));
+  EXPECT_TRUE(gated_delta_rule(q, k, v, -b, b).allclose(whole));
+  EXPECT_TRUE(gated_delta_rule(q, k, v, {}, {}).allclose(expected({}, swapped(b * 0 + 1))));
+  const auto [out, state] =
+      gated_delta_rule_with_state(first(q), first(k), first(v), first(-b), first(b));
+  EXPECT_TRUE(gated_delta_rule_step(last(q), last(k), last(v), last(-b), last(b), state)
+                  .allclose(last(whole)));
+}
+
+TEST_F(Models, KdaWithRawGates) {
+  const at::Tensor log_rate = at::rand({3}, at::kDouble);
+  const at::Tensor bias = at::rand({3, 4}, at::kDouble);
+  const DeltaOptions raw{.use_gate_in_kernel = true,
+                         .A_log = log_rate,
+                         .dt_bias = bias.flatten(),
+                         .lower_bound = -2,
+                         .use_beta_sigmoid_in_kernel = true,
+                         .allow_neg_eigval = true};
+  const at::Tensor log_decay = -2 * (log_rate.exp().unsqueeze(1) * (g + bias)).sigmoid();
+  const at::Tensor whole = expected(swapped(log_decay), swapped(2 * b.sigmoid()));
+  EXPECT_TRUE(kda(q, k, v, g, b, raw).allclose(whole));
+  const auto [out, state] =
+      kda_with_state(first(q), first(k), first(v), first(g), first(b), {}, raw);
+  EXPECT_TRUE(
+      kda_step(last(q), last(k), last(v), last(g), last(b), state, raw).allclose(last(whole)));
+}
+
 TEST(Ssd, ContinuesByAStep) {
   const at::Tensor x = at::rand({2, 9, 4, 3}, at::kDouble);
   const at::Tensor dt = at::rand({2, 9, 4}, at::kDouble);

@@ -16,6 +16,7 @@ struct Backend {
   std::function<void(const attention::Problem&)> attend;
   std::function<void(const attention::Problem&)> step;
   std::function<std::int64_t(const attention::Problem&)> skip_shares;
+  std::function<void(const attention::Problem&, const attention::RawGateTotals&)> finish_raw_gates;
   std::function<void(const conv::Problem&)> convolve;
   std::function<std::int64_t(const conv::Problem&)> share_count;
   std::function<scan::Plan(const scan::Problem&)> plan_scan;

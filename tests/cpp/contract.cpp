@@ -10,13 +10,13 @@
 namespace linattn::test {
 
 void expect_within_bounds(const Case& of, const Inputs& inputs, const Results& actual, bool steps) {
-  SCOPED_TRACE(testing::Message() << "dtype " << int(of.dtype) << ", feature map "
-                                  << int(of.feature_map) << ", causal " << of.causal << ", T "
-                                  << of.length << ", K " << of.key_dim << ", V " << of.value_dim
-                                  << ", decay " << int(of.decay) << ", delta " << of.delta
-                                  << ", low rank " << of.low_rank << ", state space "
-                                  << of.state_space << ", skip " << int(of.skip) << ", gated "
-                                  << of.gated << (steps ? ", stepwise" : ""));
+  SCOPED_TRACE(
+      testing::Message() << "dtype " << int(of.dtype) << ", feature map " << int(of.feature_map)
+                         << ", causal " << of.causal << ", T " << of.length << ", K " << of.key_dim
+                         << ", V " << of.value_dim << ", decay " << int(of.decay) << ", delta "
+                         << of.delta << ", low rank " << of.low_rank << ", state space "
+                         << of.state_space << ", skip " << int(of.skip) << ", gated " << of.gated
+                         << ", raw " << int(of.decay_form) << (steps ? ", stepwise" : ""));
   Results expected = run_reference(of, inputs);
   for (const auto summed : {&Results::grad_query, &Results::grad_key})
     expected.*summed = sum_heads(expected.*summed, (actual.*summed).shape()[1]);
@@ -47,6 +47,13 @@ void expect_within_bounds(const Case& of, const Inputs& inputs, const Results& a
   expect_within("grad_rate", &Results::grad_rate);
   expect_within("grad_skip", &Results::grad_skip);
   expect_within("grad_gate", &Results::grad_gate);
+  expect_within("grad_raw_decay", &Results::grad_raw_decay);
+  expect_within("grad_raw_beta", &Results::grad_raw_beta);
+  // A weight's gradient is a sum that may be near 0 by chance. Its terms give its usual size.
+  for (const auto weight : {&Results::grad_log_rate, &Results::grad_decay_bias}) {
+    EXPECT_LE(distance(actual.*weight, expected.*weight),
+              bound * std::max(norm_of(expected.*weight), norm_of(expected.grad_raw_decay)));
+  }
 }
 
 namespace {
@@ -229,6 +236,54 @@ TEST_P(Contract, Gates) {
       check(of);
       of.length = 3;
       check_steps(of);
+    }
+  }
+}
+
+TEST_P(Contract, IgnoredQueries) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    for (Case of : with_gates({.dtype = dtype,
+                               .heads = 1,
+                               .length = 35,
+                               .feature_map = kIdentity,
+                               .normalize = false,
+                               .masked = true,
+                               .ignores_queries = true})) {
+      check(of);
+      of.length = 4;
+      check_steps(of);
+    }
+  }
+}
+
+// Shared heads and odd sizes, and then one head long enough to be split, with a tail.
+TEST_P(Contract, RawGates) {
+  const Case raw{.length = 35,
+                 .feature_map = kL2Norm,
+                 .normalize = false,
+                 .masked = true,
+                 .delta = true,
+                 .ignores_queries = true};
+  for (const Decay decay : {Decay::kPerToken, Decay::kPerChannel}) {
+    for (const DType dtype : kDTypes) {
+      const bool other = dtype == kFloat64 || dtype == kFloat16;
+      Case of = raw;
+      of.dtype = dtype;
+      of.decay = decay;
+      of.decay_form = other ? DecayForm::kBounded : DecayForm::kSoftplus;
+      of.largest_beta = other ? 2 : 1;
+      of.key_dim = size_of(dtype) == 2 ? 24 : 19;
+      of.key_sharing = 2;
+      of.value_sharing = other ? 2 : 1;
+      check(of);
+      of.length = 3;
+      check_steps(of);
+      if (other) continue;
+      of.heads = of.key_sharing = 1;
+      of.length = 300;
+      of.offsets = {0, 3, 3, 295};
+      of.largest_beta = dtype == kFloat32 ? 0 : 1;
+      check(of);
     }
   }
 }

@@ -27,6 +27,9 @@ inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& 
       [&](const Problem& problem) { cpu::attention::attend(problem, kThreads, kernels); },
       [&](const Problem& problem) { cpu::attention::step(problem, kThreads, kernels); },
       attention::span_shares,
+      [&](const Problem& problem, const attention::RawGateTotals& totals) {
+        cpu::attention::finish_raw_gates(problem, totals, kThreads, kernels);
+      },
       [&](const conv::Problem& problem) { cpu::conv::convolve(problem, kThreads, conv_kernels); },
       cpu::conv::share_count,
       [](const scan::Problem& problem) { return cpu::scan::plan_for(problem, kThreads.count); },

@@ -122,7 +122,48 @@ class Recurrence {
     return value;
   }
 
-  double beta(int t) const { return in_.beta.row(batch_, value_head_, t)[0]; }
+  double beta(int t) const {
+    const double given = in_.beta.row(batch_, value_head_, t)[0];
+    return of_.largest_beta == 0 ? given : of_.largest_beta * sigmoid(given);
+  }
+
+  // A raw decay before its activation: a + dt_bias.
+  Vector biased(int t) const {
+    Vector x = in_.log_decay.row(batch_, value_head_, t);
+    add_scaled(x, 1, in_.decay_bias.row(0, value_head_, 0));
+    return x;
+  }
+
+  Vector log_decays(int t) const {
+    if (!of_.has_raw_decay()) return in_.log_decay.row(batch_, value_head_, t);
+    const double rate = std::exp(in_.log_rate.get(value_head_));
+    Vector logs = biased(t);
+    for (double& x : logs) {
+      x = of_.decay_form == DecayForm::kBounded ? kLowerBound * sigmoid(rate * x)
+                                                : -rate * std::log1p(std::exp(x));
+    }
+    return logs;
+  }
+
+  void add_to(Array& total, int batch, int row, const Vector& part) const {
+    Vector sum = total.row(batch, value_head_, row);
+    add_scaled(sum, 1, part);
+    total.set_row(batch, value_head_, row, sum);
+  }
+
+  void raw_decay_backward(Vector grad, int t) {
+    const double rate = std::exp(in_.log_rate.get(value_head_));
+    const Vector x = biased(t);
+    const Vector logs = log_decays(t);
+    const bool bounded = of_.decay_form == DecayForm::kBounded;
+    const double softplus_rate_grad = dot(grad, logs);
+    for (std::size_t k = 0; k < x.size(); ++k)
+      grad[k] *= bounded ? logs[k] * sigmoid(-rate * x[k]) * rate : -rate * sigmoid(x[k]);
+    add_to(results_.grad_raw_decay, batch_, t, grad);
+    add_to(results_.grad_decay_bias, 0, 0, grad);
+    add_to(results_.grad_log_rate, 0, 0, {bounded ? dot(grad, x) : softplus_rate_grad});
+  }
+
   Vector a(int t) const { return in_.a.row(batch_, head_, t); }
   Vector b(int t) const { return in_.b.row(batch_, head_, t); }
 
@@ -144,8 +185,7 @@ class Recurrence {
 
   Matrix decayed(Matrix state, int t) const {
     if (of_.decay == Decay::kNone && !of_.state_space) return state;
-    const Vector logs = of_.state_space ? Vector{step(t).first * rate()}
-                                        : in_.log_decay.row(batch_, value_head_, t);
+    const Vector logs = of_.state_space ? Vector{step(t).first * rate()} : log_decays(t);
     for (int k = 0; k < of_.key_dim; ++k)
       state[k] = scaled(std::exp(logs[k % logs.size()]), state[k]);
     return state;
@@ -178,7 +218,12 @@ class Recurrence {
     Vector key_grad = times(grad, written(state, t));
     Vector value_grad = times(features, grad);
     if (of_.delta) {
-      results_.grad_beta.set_row(batch_, head_, t, {dot(value_grad, residual(state, t))});
+      const double beta_grad = dot(value_grad, residual(state, t));
+      results_.grad_beta.set_row(batch_, head_, t, {beta_grad});
+      if (of_.largest_beta != 0) {
+        const double slope = beta(t) * (1 - beta(t) / of_.largest_beta);
+        add_to(results_.grad_raw_beta, batch_, t, {beta_grad * slope});
+      }
       value_grad = scaled(beta(t), value_grad);
       add_scaled(key_grad, -1, times(state, value_grad));
       add_outer(grad, features, scaled(-1, value_grad));
@@ -191,6 +236,7 @@ class Recurrence {
     for (int k = 0; k < of_.key_dim; ++k)
       decay_grad[k % decay_grad.size()] += dot(grad[k], state[k]);
     results_.grad_log_decay.set_row(batch_, head_, t, decay_grad);
+    if (of_.has_raw_decay()) raw_decay_backward(decay_grad, t);
     const Matrix after = std::exchange(grad, decayed(grad, t));
     if (!of_.low_rank) return;
     const Vector recalled_grad = times(b(t), after);
@@ -237,7 +283,7 @@ class Recurrence {
 
   // The output and the query's gradient; adds to the state's gradient.
   void read(const Matrix& state, Matrix& grad, int t) {
-    if ((of_.low_rank || of_.state_space) && ignored(t)) return;
+    if (of_.masks_queries() && ignored(t)) return;
     const Vector query = in_.query.row(batch_, head_ / of_.query_sharing, t);
     const Vector features = phi(of_.feature_map, query);
     Vector out = times(features, state);
@@ -267,9 +313,11 @@ class Recurrence {
 
 Results run_reference(const Case& of, const Inputs& inputs) {
   Results results(of, DType::kFloat64);
-  for (Array* array : {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
-                       &results.grad_log_decay, &results.grad_beta, &results.grad_a,
-                       &results.grad_b, &results.grad_dt, &results.grad_rate, &results.grad_gate}) {
+  for (Array* array :
+       {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
+        &results.grad_log_decay, &results.grad_beta, &results.grad_a, &results.grad_b,
+        &results.grad_dt, &results.grad_rate, &results.grad_gate, &results.grad_raw_decay,
+        &results.grad_raw_beta, &results.grad_log_rate, &results.grad_decay_bias}) {
     for (std::size_t i = 0; i < array->size(); ++i) array->set(i, 0);
   }
   for (int sequence = 0; sequence < of.sequences(); ++sequence) {

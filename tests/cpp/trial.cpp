@@ -36,17 +36,39 @@ DType dt_dtype(const Case& of) { return of.narrow ? of.dtype : state_dtype(of.dt
 
 Array per_head(const Case& of, int width) { return {dt_dtype(of), {1, of.heads, 1, width}}; }
 
+Array gates_of(const Case& of, DType dtype, int width) {
+  return {dtype, {of.batch, of.heads / of.value_sharing, of.length, width}};
+}
+
+// A_log or dt_bias.
+Array raw_weights(const Case& of, DType dtype, int width) {
+  return {state_dtype(dtype), {1, of.heads / of.value_sharing, 1, of.has_raw_decay() ? width : 0}};
+}
+
+Gates as_gates(const Case& of, Array& array) {
+  return {array.rows(of.heads), array.dtype(), array.shape()[3]};
+}
+
+Gates for_all_tokens(const Case& of, Array& array) {
+  Gates shared = as_gates(of, array);
+  shared.rows.batch_stride = shared.rows.row_stride = 0;
+  return shared;
+}
+
 attention::StateSpace state_space_of(const Case& of, Inputs& inputs) {
-  const auto gates = [&](Array& array) {
-    return Gates{array.rows(of.heads), array.dtype(), array.shape()[3]};
+  return {as_gates(of, inputs.dt), for_all_tokens(of, inputs.rate), for_all_tokens(of, inputs.bias),
+          of.step_size(),          for_all_tokens(of, inputs.skip), inputs.gate.rows(of.heads)};
+}
+
+void draw_raw_gates(const Case& of, Inputs& inputs, std::mt19937& random) {
+  const auto fill = [&](Array& array, double mean) {
+    std::normal_distribution normal(mean);
+    for (std::size_t i = 0; i < array.size(); ++i) array.set(i, normal(random));
   };
-  const auto for_all_tokens = [&](Array& array) {
-    Gates shared = gates(array);
-    shared.rows.batch_stride = shared.rows.row_stride = 0;
-    return shared;
-  };
-  return {gates(inputs.dt), for_all_tokens(inputs.rate), for_all_tokens(inputs.bias),
-          of.step_size(),   for_all_tokens(inputs.skip), inputs.gate.rows(of.heads)};
+  if (of.has_raw_decay()) fill(inputs.log_decay, 0);
+  if (of.largest_beta != 0) fill(inputs.beta, 0);
+  fill(inputs.log_rate, -0.5);
+  fill(inputs.decay_bias, -3);
 }
 
 void draw_state_space(const Case& of, Inputs& inputs, std::mt19937& random) {
@@ -104,8 +126,11 @@ Problem describe(const Case& of, Inputs& inputs, Results& results) {
   problem.out = results.out.rows(of.heads);
   if (of.masked) problem.mask = {reinterpret_cast<const bool*>(inputs.mask.data()), of.length, 1};
   if (!of.offsets.empty()) problem.offsets = {of.offsets.data(), 1, false};
-  problem.log_decay = {inputs.log_decay.rows(of.heads), state_dtype(of.dtype), of.decay_width()};
-  problem.beta = {inputs.beta.rows(of.heads), state_dtype(of.dtype), of.delta ? 1 : 0};
+  problem.log_decay = as_gates(of, inputs.log_decay);
+  problem.beta = as_gates(of, inputs.beta);
+  problem.raw_gates = {for_all_tokens(of, inputs.log_rate), for_all_tokens(of, inputs.decay_bias),
+                       kLowerBound, of.decay_form, of.largest_beta};
+  problem.ignores_queries = of.ignores_queries;
   problem.low_rank = {inputs.a.rows(of.heads), inputs.b.rows(of.heads)};
   if (of.state_space) problem.state_space = state_space_of(of, inputs);
   problem.final = {results.kv.rows(of.heads), results.z.rows(of.heads)};
@@ -120,8 +145,9 @@ Inputs::Inputs(const Case& of)
       value(of.dtype, {of.batch, of.heads / of.value_sharing, of.length, of.value_dim}),
       kv(kv_of(of, of.dtype, of.heads / of.value_sharing)),
       z(z_of(of, of.dtype, of.heads / of.value_sharing)),
-      log_decay(state_dtype_rows(of, of.dtype, heads_of(value), of.decay_width())),
-      beta(state_dtype_rows(of, of.dtype, heads_of(value), of.delta ? 1 : 0)),
+      log_decay(
+          gates_of(of, of.has_raw_decay() ? of.dtype : state_dtype(of.dtype), of.decay_width())),
+      beta(gates_of(of, of.largest_beta != 0 ? of.dtype : state_dtype(of.dtype), of.delta ? 1 : 0)),
       a(low_rank_rows(of, of.dtype)),
       b(a),
       dt(dt_dtype(of), {of.batch, of.heads, of.length, of.state_space ? 1 : 0}),
@@ -129,6 +155,8 @@ Inputs::Inputs(const Case& of)
       bias(per_head(of, of.state_space && !of.bare_dt ? 1 : 0)),
       skip(per_head(of, of.skip_width())),
       gate(gate_rows(of, of.dtype)),
+      log_rate(raw_weights(of, of.dtype, 1)),
+      decay_bias(raw_weights(of, of.dtype, of.decay_width())),
       grad_out(of.dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
       grad_kv(kv),
       grad_z(z),
@@ -150,12 +178,13 @@ Inputs::Inputs(const Case& of)
     if (of.key_dim == 1) b.set(i, b.get(i) / 2);
   }
   draw_state_space(of, *this, random);
+  draw_raw_gates(of, *this, random);
   const std::vector<double> nans(kMaxDim, NAN);
   for (int i = 0; of.masked && i < of.batch * of.length; ++i) {
     if (random() % 4 != 0) continue;
     mask[i] = 1;
     for (Array* array : {&key, &value, &log_decay, &beta, &a, &b, &dt, &gate, &query, &grad_out}) {
-      if (!of.low_rank && !of.state_space && (array == &query || array == &grad_out)) continue;
+      if (!of.masks_queries() && (array == &query || array == &grad_out)) continue;
       for (int h = 0; h < heads_of(*array); ++h)
         array->set_row(i / of.length, h, i % of.length, nans);
     }
@@ -178,7 +207,11 @@ Results::Results(const Case& of, DType dtype)
       grad_dt(state_dtype_rows(of, dtype, of.heads, of.state_space ? 1 : 0)),
       grad_rate(grad_dt),
       grad_gate(gate_rows(of, dtype)),
-      grad_skip(DType::kFloat64, {of.batch, of.heads, 1, of.skip_width() > 0 ? of.value_dim : 0}) {
+      grad_skip(DType::kFloat64, {of.batch, of.heads, 1, of.skip_width() > 0 ? of.value_dim : 0}),
+      grad_raw_decay(gates_of(of, dtype, of.has_raw_decay() ? of.decay_width() : 0)),
+      grad_raw_beta(gates_of(of, dtype, of.largest_beta != 0 ? 1 : 0)),
+      grad_log_rate(raw_weights(of, dtype, 1)),
+      grad_decay_bias(raw_weights(of, dtype, of.decay_width())) {
   fill_zeros(grad_skip);
 }
 
@@ -225,6 +258,12 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
   });
   backend.attend(problem);
   sum_rows(skip_shares, results.grad_skip);
+  if (problem.raw_gates) {
+    backend.finish_raw_gates(
+        problem,
+        {as_gates(of, results.grad_raw_decay), as_gates(of, results.grad_raw_beta),
+         for_all_tokens(of, results.grad_log_rate), for_all_tokens(of, results.grad_decay_bias)});
+  }
   return results;
 }
 

@@ -8,7 +8,10 @@
 
 namespace linattn::test {
 
-using attention::FeatureMap, attention::kL2NormEps, attention::kMaxDim, attention::Problem;
+using attention::DecayForm, attention::FeatureMap, attention::kL2NormEps, attention::kMaxDim,
+    attention::Problem;
+
+inline constexpr double kLowerBound = -0.5;  // of DecayForm::kBounded
 
 enum class Decay : std::uint8_t { kNone, kPerToken, kPerChannel };
 
@@ -36,6 +39,11 @@ struct Case {
   bool delta = false;
   bool low_rank = false;      // with a decay per channel, and neither phi nor z
   bool values_first = false;  // in the state that steps update
+  bool ignores_queries = false;
+
+  // Raw gates, for the delta rule. They have the tokens' dtype.
+  DecayForm decay_form = DecayForm::kLog;
+  std::uint8_t largest_beta = 0;
 
   // Mamba-2, through with_state_space(). The members after it count only then.
   bool state_space = false;
@@ -44,6 +52,8 @@ struct Case {
   bool bare_dt = false;  // without bias, softplus and upper limit
   bool narrow = false;   // whether dt, A, the bias and D have the tokens' dtype
 
+  bool has_raw_decay() const { return decay_form != DecayForm::kLog; }
+  bool masks_queries() const { return ignores_queries || low_rank || state_space; }
   int decay_width() const {
     return decay == Decay::kPerChannel ? key_dim : static_cast<int>(decay);
   }
@@ -91,6 +101,7 @@ struct Inputs {
 
   Array query, key, value, kv, z, log_decay, beta, a, b;
   Array dt, rate, bias, skip, gate;
+  Array log_rate, decay_bias;
   Array grad_out, grad_kv, grad_z;
   std::vector<char> mask;
 };
@@ -105,6 +116,7 @@ struct Results {
   Array grad_a, grad_b;
   Array grad_dt, grad_rate, grad_gate;
   Array grad_skip;  // [B, H, 1, V], the sum of the shares
+  Array grad_raw_decay, grad_raw_beta, grad_log_rate, grad_decay_bias;  // like their operands
 };
 
 // The forward and the backward call.

@@ -275,6 +275,12 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     return cuda::attention::skip_shares(problem);
   };
+  const auto finish_raw_gates = [=](const Problem& problem,
+                                    const attention::RawGateTotals& totals) {
+    emulator::settings = card;
+    std::vector<std::byte> workspace(cuda::attention::workspace_bytes(problem), std::byte{0xff});
+    cuda::attention::finish_raw_gates(problem, totals, workspace.data(), nullptr);
+  };
   const auto convolve = [=](const conv::Problem& problem) {
     emulator::settings = card;
     cuda::conv::convolve(problem, nullptr);
@@ -303,8 +309,9 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     return cuda::attention::summed_heads(problem);
   };
-  return {name,      attend,   step,        skip_shares,   convolve,    share_count,
-          plan_scan, run_scan, window_pass, window_gather, saved_bytes, summed_heads};
+  return {name,          attend,      step,        skip_shares, finish_raw_gates,
+          convolve,      share_count, plan_scan,   run_scan,    window_pass,
+          window_gather, saved_bytes, summed_heads};
 }
 
 Backend recomputing(Backend backend) {
