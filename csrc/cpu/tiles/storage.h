@@ -88,6 +88,30 @@ LINATTN_INLINE void store(Float16* to, Vec<float> x) {
 }
 
 // The ends of rows: the first `count` lanes, and no memory beyond them.
+#if defined(__AVX512BW__)
+LINATTN_INLINE __mmask64 first_bytes(std::size_t count) {
+  return count < 64 ? (__mmask64{1} << count) - 1 : ~__mmask64{0};
+}
+
+template <class T, class Stored>
+LINATTN_INLINE Vec<T> load_some(const Stored* from, int count) {
+  Stored padded[kVectorBytes / sizeof(Stored)];
+  _mm512_storeu_si512(padded, _mm512_maskz_loadu_epi8(first_bytes(count * sizeof(Stored)), from));
+  return load(padded);
+}
+
+template <class T, class Stored>
+LINATTN_INLINE void store_some(Stored* to, Vec<T> x, int count) {
+  const __mmask64 bytes = first_bytes(count * sizeof(Stored));
+  Stored padded[kLanes<T>];
+  store(padded, x);
+  if constexpr (sizeof padded == 64) {
+    _mm512_mask_storeu_epi8(to, bytes, _mm512_loadu_si512(padded));
+  } else {
+    _mm256_mask_storeu_epi8(to, static_cast<__mmask32>(bytes), _mm256_loadu_epi8(padded));
+  }
+}
+#else
 template <class T, class Stored>
 Vec<T> load_some(const Stored* from, int count) {
   Stored padded[kLanes<T>] = {};
@@ -101,6 +125,7 @@ void store_some(Stored* to, Vec<T> x, int count) {
   store(padded, x);
   std::memcpy(to, padded, count * sizeof(Stored));
 }
+#endif
 
 // to[c] = map(from[c], c) for the first `width` columns, then zeros to the end of that vector.
 template <class T, class Stored, class Map>
