@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "attention/shift.h"
 #include "cuda/attention/gated/format.h"
 
 namespace linattn::cuda::attention {
@@ -45,6 +46,9 @@ void attend(const Problem& problem, std::byte* workspace, void* stream);
 
 // After a backward call with a state space, whose shares must be dense within a head.
 void finish_state_space(const Problem& problem, const StateSpaceTotals& totals, void* stream);
+
+// One of the two passes around attend(), which itself takes no bonus.
+void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, void* stream);
 
 // One token, in place on `problem.final`.
 void step(const Problem& problem, void* stream);

@@ -80,6 +80,20 @@ TEST(Conv, FollowsTorchsOwnAndContinuesByAStep) {
   EXPECT_THROW(causal_conv1d_step(last, weight, {}, state, {.cu_seqlens = rows}), c10::ValueError);
 }
 
+TEST(Rwkv6, ContinuesByAStep) {
+  const at::Tensor x = at::rand({4, 2, 9, 3, 4}, at::kDouble) - 1;
+  const at::Tensor u = at::rand({3, 4}, at::kDouble);
+  const auto all = x.unbind();
+  const auto start = x.narrow(2, 0, 8).unbind();
+  const auto last = x.narrow(2, 8, 1).unbind();
+  const Rwkv6Options half{.scale = 0.5};
+  const at::Tensor whole = rwkv6(all[0], all[1], all[2], all[3], u, half);
+  const auto [out, state] = rwkv6_with_state(start[0], start[1], start[2], start[3], u);
+  EXPECT_TRUE(out.allclose(2 * whole.narrow(1, 0, 8)));
+  const at::Tensor next = rwkv6_step(last[0], last[1], last[2], last[3], u, state, half);
+  EXPECT_TRUE(next.allclose(whole.narrow(1, 8, 1)));
+}
+
 TEST(Rwkv7, ContinuesByAStep) {
   const at::Tensor x = at::rand({6, 2, 9, 3, 4}, at::kDouble) - 1;
   const auto part = [&](int first, int count) { return x.narrow(2, first, count).unbind(); };

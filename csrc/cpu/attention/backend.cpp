@@ -117,6 +117,14 @@ void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, const
               [&](Queue& queue) { kernels.finish_raw_gates(problem, totals, queue); });
 }
 
+void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, const Threads& threads,
+               const Kernels& kernels) {
+  share_tasks(threads, worker_count(threads, problem, problem.key_length, kChunkedWorkPerThread),
+              Shift::segments(problem),
+              [&](Queue& queue) { kernels.shift(pass, problem, shift, queue); });
+  if (pass == ShiftPass::kAfter && problem.offsets) clear_tail(problem);
+}
+
 void step(const Problem& problem, const Threads& threads, const Kernels& kernels) {
   run_steps(problem, problem.batch, false, threads, kernels);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "attention/shift.h"
 #include "cpu/isa.h"
 #include "cpu/threads.h"
 
@@ -20,6 +21,10 @@ void attend(const Problem& problem, const Threads& threads,
 // After a backward call with raw gates: the gradients of those, of A_log and of dt_bias.
 void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, const Threads& threads,
                       const Kernels& kernels = kernels_for(default_isa()));
+
+// One of the two passes around attend(), which itself takes a bonus only in a forward call.
+void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, const Threads& threads,
+               const Kernels& kernels = kernels_for(default_isa()));
 
 // One token, in place on `problem.final`.
 void step(const Problem& problem, const Threads& threads,

@@ -8,6 +8,7 @@
 #include "cpu/attention/route_runner.h"
 #include "cpu/attention/rules/delta.h"
 #include "cpu/attention/rules/state_space.h"
+#include "cpu/attention/shift.h"
 #include "cpu/attention/step.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
@@ -99,9 +100,9 @@ void run_pass_on_pairs(Pass pass, const Problem& problem, const Plan& plan, Queu
 
 }  // namespace
 
-extern const Kernels kKernels{run_pass, run_step, run_finish};
+extern const Kernels kKernels{run_pass, run_step, run_finish, shift_segments};
 #if LINATTN_VECTOR_BYTES == 64
-extern const Kernels kPairedKernels{run_pass_on_pairs, run_step, run_finish};
+extern const Kernels kPairedKernels{run_pass_on_pairs, run_step, run_finish, shift_segments};
 #endif
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

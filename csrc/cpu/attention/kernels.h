@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/plan.h"
+#include "attention/shift.h"
 #include "cpu/queue.h"
 
 namespace linattn::cpu::attention {
@@ -13,6 +14,7 @@ struct Kernels {
   void (*pass)(Pass pass, const Problem& problem, const Plan& plan, Queue& queue);
   void (*step)(const Problem& problem, bool starts_state, Queue& queue);
   void (*finish_raw_gates)(const Problem& problem, const RawGateTotals& totals, Queue& queue);
+  void (*shift)(ShiftPass pass, const Problem& problem, const Shift& shift, Queue& queue);
 };
 
 }  // namespace linattn::cpu::attention

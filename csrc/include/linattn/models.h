@@ -1,4 +1,4 @@
-// RetNet, GLA, Gated DeltaNet and KDA, as linattn.models has them; see docs/gates.md.
+// RetNet, GLA, Gated DeltaNet, KDA and RWKV-6, as linattn.models has them; see docs/gates.md.
 //
 // q is [B, T, Hq, K], k is [B, T, Hk, K] and v is [B, T, H, V], all in one dtype. The output is
 // [B, T, max(Hq, H), V], and a state is [N, H, K, V]. Each recurrence has a plain call, one that
@@ -85,5 +85,24 @@ LINATTN_API std::tuple<at::Tensor, at::Tensor> kda_with_state(
 LINATTN_API at::Tensor kda_step(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                 const at::Tensor& g, const at::Tensor& beta,
                                 const at::Tensor& state, const DeltaOptions& options = {});
+
+struct Rwkv6Options {
+  double scale = 1;
+  at::Tensor key_padding_mask = {};
+  at::Tensor cu_seqlens = {};
+  at::Tensor slots = {};
+};
+
+// r is the query, and the log decay w is [B, T, H, K]. The bonus u is [Hq, K]. Each of Hq, Hk and H
+// is the output's heads, or 1.
+LINATTN_API at::Tensor rwkv6(const at::Tensor& r, const at::Tensor& k, const at::Tensor& v,
+                             const at::Tensor& w, const at::Tensor& u,
+                             const Rwkv6Options& options = {});
+LINATTN_API std::tuple<at::Tensor, at::Tensor> rwkv6_with_state(
+    const at::Tensor& r, const at::Tensor& k, const at::Tensor& v, const at::Tensor& w,
+    const at::Tensor& u, const at::Tensor& state = {}, const Rwkv6Options& options = {});
+LINATTN_API at::Tensor rwkv6_step(const at::Tensor& r, const at::Tensor& k, const at::Tensor& v,
+                                  const at::Tensor& w, const at::Tensor& u, const at::Tensor& state,
+                                  const Rwkv6Options& options = {});
 
 }  // namespace linattn

@@ -7,6 +7,7 @@
 
 #include "attention/rules.h"
 #include "ops/attention/call.h"
+#include "ops/check.h"
 #include "ops/views.h"
 
 namespace linattn::ops::attention {
@@ -48,6 +49,7 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   const StateSpaceTensors& space = call.state_space;
   problem.state_space = {views.gates(space.dt), views.gates(space.rate), views.gates(space.bias),
                          call.step_size,        views.gates(space.skip), views.tokens(space.gate)};
+  problem.bonus = views.gates(call.bonus);
   problem.denominators = views.result(call.denominators);
 }
 
@@ -148,6 +150,45 @@ std::byte* lend_memory(const Backend& backend, Views& views, Problem& problem) {
   return nullptr;
 }
 
+// Runs a call with a bonus on kernels that have none; see attention/shift.h.
+void attend_shifted(const Backend& backend, const AttentionCall& call, Views& views,
+                    const Problem& problem) {
+  const auto empty_tokens = [&](int width) {
+    return empty_in_dtype_of(call.query, {problem.batch, problem.heads, problem.key_length, width});
+  };
+  const at::Tensor query = empty_tokens(problem.key_dim);
+  const at::Tensor out = empty_tokens(problem.value_dim);
+  at::Tensor query_grad;
+  at::Tensor bonus_grads;
+  if (problem.backward) {
+    query_grad = empty_tokens(problem.key_dim);
+    bonus_grads = at::zeros({Shift::segments(problem), problem.heads, problem.key_dim},
+                            query.options().dtype(state_dtype_for(query)));
+  }
+  const Shift shift{views.result(query), views.result(out), views.result(query_grad),
+                    views.result(bonus_grads)};
+  backend.run_shift(problem, shift, ShiftPass::kBefore);
+  Problem shifted = shift.shifted(problem);
+  std::byte* workspace = lend_memory(backend, views, shifted);
+  backend.attend(shifted, workspace);
+  backend.run_shift(problem, shift, ShiftPass::kAfter);
+  if (!problem.backward) return;
+  const bool is_shared = call.grad_bonus.size(0) == 1;
+  call.grad_bonus.copy_(is_shared ? bonus_grads.sum(at::IntArrayRef{0, 1}) : bonus_grads.sum(0));
+}
+
+void attend(const Backend& backend, const AttentionCall& call, Views& views, Problem& problem) {
+  if (problem.bonus && (problem.backward || !backend.takes_bonus_forward))
+    return attend_shifted(backend, call, views, problem);
+  std::optional<StateSpaceShares> shares;
+  if (problem.backward && problem.state_space) shares.emplace(backend, call, views, problem);
+  std::byte* workspace = lend_memory(backend, views, problem);
+  backend.attend(problem, workspace);
+  if (shares) shares->sum(backend, views, problem);
+  if (problem.backward && problem.raw_gates)
+    backend.finish_raw_gates(problem, view_raw_totals(call, views), workspace);
+}
+
 }  // namespace
 
 int count_kernel_heads(const at::Tensor& query, const at::Tensor& value) {
@@ -169,13 +210,7 @@ void run_on(const Backend& backend, const Call& any_call) {
     } else {
       view_forward(call, views, problem);
     }
-    std::optional<StateSpaceShares> shares;
-    if (problem.backward && problem.state_space) shares.emplace(backend, call, views, problem);
-    std::byte* workspace = lend_memory(backend, views, problem);
-    backend.attend(problem, workspace);
-    if (shares) shares->sum(backend, views, problem);
-    if (problem.backward && problem.raw_gates)
-      backend.finish_raw_gates(problem, view_raw_totals(call, views), workspace);
+    attend(backend, call, views, problem);
   }
   views.finish();
 }

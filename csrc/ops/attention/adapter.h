@@ -4,12 +4,14 @@
 #include <functional>
 
 #include "attention/plan.h"
+#include "attention/shift.h"
 #include "ops/call.h"
 
 namespace linattn::ops::attention {
 
 using linattn::attention::Problem, linattn::attention::RawGateTotals,
     linattn::attention::StateSpaceTotals;
+using linattn::attention::Shift, linattn::attention::ShiftPass;
 
 struct Backend {
   std::function<void(const Problem& problem, std::byte* workspace)> attend;
@@ -26,6 +28,10 @@ struct Backend {
   // Takes the gates' gradients back to the raw gates, after attend() and with its workspace.
   std::function<void(const Problem& problem, const RawGateTotals& totals, std::byte* workspace)>
       finish_raw_gates = {};
+  // A call with a bonus runs attend() between this function's two passes, unless it is a forward
+  // call and attend() takes the bonus itself.
+  std::function<void(const Problem& problem, const Shift& shift, ShiftPass pass)> run_shift = {};
+  bool takes_bonus_forward = false;
 };
 
 void run_on(const Backend& backend, const Call& call);

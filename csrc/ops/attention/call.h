@@ -54,6 +54,7 @@ struct AttentionCall : Call {
   at::Tensor low_rank_a, low_rank_b;
   StateSpaceTensors state_space;
   StepSize step_size;
+  at::Tensor bonus;                        // [1, heads, 1, K]
   linattn::attention::RawGates raw_gates;  // its options; the adapter adds the weights
   RawGateWeights raw_weights;
   bool ignores_queries = false;
@@ -66,6 +67,7 @@ struct AttentionCall : Call {
   at::Tensor grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
   at::Tensor grad_low_rank_a, grad_low_rank_b;
   StateSpaceTensors grad_state_space;
+  at::Tensor grad_bonus;  // [heads, K]
   RawGateWeights grad_raw_weights;
 
   // For an operator that runs this one as a part of itself; see Problem.

@@ -13,7 +13,15 @@ void run(Call& call, const Cpu& device) {
                           std::byte* /*workspace*/) {
     cpu::attention::finish_raw_gates(problem, totals, device.threads);
   };
-  run_on({.attend = attend, .step = step, .finish_raw_gates = finish}, call);
+  const auto run_shift = [&](const Problem& problem, const Shift& shift, ShiftPass pass) {
+    cpu::attention::run_shift(problem, shift, pass, device.threads);
+  };
+  run_on({.attend = attend,
+          .step = step,
+          .finish_raw_gates = finish,
+          .run_shift = run_shift,
+          .takes_bonus_forward = true},
+         call);
 }
 
 }  // namespace linattn::ops::attention

@@ -12,8 +12,17 @@ void run(Call& call, const Cuda& device) {
   const auto finish_state_space = [&](const Problem& problem, const StateSpaceTotals& totals) {
     cuda::attention::finish_state_space(problem, totals, device.stream);
   };
-  run_on({attend, step, cuda::attention::workspace_bytes, cuda::attention::kRowAlignment,
-          cuda::attention::summed_heads, cuda::attention::skip_shares, finish_state_space},
+  const auto run_shift = [&](const Problem& problem, const Shift& shift, ShiftPass pass) {
+    cuda::attention::run_shift(problem, shift, pass, device.stream);
+  };
+  run_on({.attend = attend,
+          .step = step,
+          .workspace_bytes = cuda::attention::workspace_bytes,
+          .row_alignment = cuda::attention::kRowAlignment,
+          .summed_heads = cuda::attention::summed_heads,
+          .skip_shares = cuda::attention::skip_shares,
+          .finish_state_space = finish_state_space,
+          .run_shift = run_shift},
          call);
 }
 

@@ -28,7 +28,7 @@ at::Tensor empty_gate_grad(const at::Tensor& gate, bool is_raw) {
 }  // namespace
 
 void GatedCall::check() {
-  checked.dtype = kernel_dtype("q", q);
+  checked.dtype = kernel_dtype(q_name, q);
   checked.feature_map = l2norm ? FeatureMap::kL2Norm : FeatureMap::kIdentity;
   normalize = false;
   ignores_queries = true;
@@ -62,7 +62,7 @@ void GatedCall::check() {
 }
 
 void GatedCall::check_tokens() const {
-  check_heads_and_width("q", q, "[B, T, Hq, K]", 2);
+  check_heads_and_width(q_name, q, "[B, T, Hq, K]", 2);
   check_heads_and_width("k", k, "[B, T, Hk, K]", 2);
   check_heads_and_width("v", v, "[B, T, H, V]", 2);
   check_dtype("k", k, q.scalar_type());
@@ -72,7 +72,8 @@ void GatedCall::check_tokens() const {
   check_shape("v", v, "[B, T, H, V]", {sizes[0], sizes[1], v.sym_size(2), v.sym_size(3)});
   check_shared_heads(sizes[2], k.sym_size(2), v.sym_size(2));
   LINATTN_REQUIRE(form != Form::kStep || holds(sizes[1].sym_eq(1)),
-                  "gated_attention_step takes one token, got q of length ", sizes[1]);
+                  signature->op->table.names[static_cast<int>(Form::kStep)],
+                  " takes one token, got ", q_name, " of length ", sizes[1]);
   check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
 }
 
@@ -80,13 +81,13 @@ void GatedCall::check_gates() const {
   const std::array sizes{v.sym_size(0), v.sym_size(1), v.sym_size(2), q.sym_size(3)};
   const c10::SymIntArrayRef per_channel = sizes;
   if (g.defined()) {
-    check_gate_dtype("g", g, q);
+    check_gate_dtype(g_name, g, q);
     if (g.dim() == 1 && !raw_decay) {
-      check_shape("g", g, "[H]", per_channel.slice(2, 1));
+      check_shape(g_name, g, "[H]", per_channel.slice(2, 1));
     } else if (g.dim() == 4) {
-      check_shape("g", g, "[B, T, H, K]", per_channel);
+      check_shape(g_name, g, "[B, T, H, K]", per_channel);
     } else {
-      check_shape("g", g, "[B, T, H]", per_channel.slice(0, 3));
+      check_shape(g_name, g, "[B, T, H]", per_channel.slice(0, 3));
     }
   }
   if (!b.defined()) return;

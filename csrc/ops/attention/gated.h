@@ -6,7 +6,7 @@
 namespace linattn::ops::attention {
 
 // Tokens come before heads in these members. Attention's own become views of them.
-struct GatedCall final : AttentionCall {
+struct GatedCall : AttentionCall {
   at::Tensor q, k, v, g, b, A_log, dt_bias;
   bool l2norm = false;
   bool raw_decay = false;
@@ -18,6 +18,10 @@ struct GatedCall final : AttentionCall {
 
   void check() override;
   void allocate_results() override;
+
+ protected:
+  const char* q_name = "q";  // in messages
+  const char* g_name = "g";
 
  private:
   void check_tokens() const;

@@ -56,11 +56,6 @@ def zeroed(x: Tensor, ignored: Tensor | None) -> Tensor:
     return x.masked_fill(ignored.view(*ignored.shape, *[1] * (x.dim() - 2)), 0)
 
 
-def zeroed_in_backward(out: Tensor, ignored: Tensor | None) -> Tensor:
-    """For an output that is 0 at the ignored tokens. A NaN in its gradient there stops here."""
-    return zeroed(out, ignored) if out.requires_grad else out
-
-
 def zero_ignored(
     query: Tensor, key: Tensor, key_padding_mask: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:

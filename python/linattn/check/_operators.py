@@ -226,17 +226,10 @@ def kda(draw: Draw) -> Operator:
 
 
 def rwkv6(draw: Draw) -> Operator:
-    def plain(state: Any, x: Tensors, weights: Tensors) -> tuple[Tensor, Tensor]:
-        r, k, v, w = x.values()  # each r reads the state after the token before it
-        out, final = _gated_reference(state, {"q": r.roll(-1, 1), "k": k, "v": v, "g": w}, 1.0)
-        first = 0 * v[:, :1] if state is None else torch.einsum("bthk,bhkv->bthv", r[:, :1], state)
-        bonus = (r * weights["u"] * k).sum(3, keepdim=True) * v
-        return torch.cat([first, out[:, :-1]], 1) + bonus, final
-
     tokens = {"r": draw.tokens(), "k": draw.tokens(), "v": draw.tokens()}
     tokens["w"] = draw.decays(draw.heads, draw.size)
     weights = {"u": draw.uniform(draw.heads, draw.size)}
-    return Operator(tokens, weights, *_named_model("rwkv6"), plain, decay="w")
+    return Operator(tokens, weights, *_named_model("rwkv6"), _fla_call(reference.rwkv6), decay="w")
 
 
 def rwkv7(draw: Draw) -> Operator:

@@ -2,13 +2,15 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from linattn._core.checks import check_layout, check_operand
-from linattn._core.dtypes import widen
-from linattn._core.indices import are_out_of_order
-from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
-from linattn.models._rwkv6_reads import Result, attend, attend_step
+from linattn._core.checks import as_floats, check_floating, check_layout, check_state
+from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype
+from linattn._core.kinds import check_tensors, with_kind_errors
+from linattn.models._attend import Result
+
+_rwkv6 = with_kind_errors(torch.ops.linattn.rwkv6.default)
+_rwkv6_with_state = with_kind_errors(torch.ops.linattn.rwkv6_with_state.default)
+_rwkv6_step = with_kind_errors(torch.ops.linattn.rwkv6_step.default)
 
 
 def rwkv6(
@@ -38,44 +40,15 @@ def rwkv6(
     Returns:
         The output, ``[B, T, H, V]``, and the ``[N, H, K, V]`` state or None.
     """
-    _check(r, k, v, w, u, is_step=False)
-    scale = r.size(3) ** -0.5 if scale is None else scale
-    ignored = ignored_tokens(r, key_padding_mask, cu_seqlens)
-    r, k, v = (zeroed(x, ignored) for x in (r, k, v))
-
-    # The operator reads after a token's write, and RWKV before it. So r[t + 1] is the query of
-    # token t, even if that token is masked, and the outputs are shifted back. The first token of a
-    # sequence reads the initial state instead. Empty sequences point at a spare last row.
-    batch, length = r.shape[:2]
-    spare = batch * length
-    offsets = cu_seqlens
-    if offsets is None:  # a batch without tokens or a state may be of any size
-        sequences = 0 if length == 0 and initial_state is None else batch
-        offsets = torch.arange(sequences + 1, device=r.device) * length
-    # The clamp keeps bad offsets in bounds until the operator reports them.
-    firsts = torch.where(offsets[1:] > offsets[:-1], offsets[:-1], spare).long().clamp(0, spare)
-    rows = pad(r.flatten(0, 1), (0, 0, 0, 0, 0, 1))
-    shifted, state = attend(
-        rows.index_fill(0, firsts, 0)[1:].view(r.shape),
-        k,
-        v,
-        w,
-        initial_state,
-        output_final_state,
-        scale=scale,
-        key_padding_mask=key_padding_mask,
-        cu_seqlens=cu_seqlens,
-        masked_queries_read=True,
-    )
-    first_out = shifted.new_zeros(firsts.size(0), *shifted.shape[2:])
+    operands = _in_common_dtype(r, k, v, w, u)
+    options = (*as_floats(scale=scale), key_padding_mask, cu_seqlens)
+    if initial_state is None and not output_final_state:
+        return cast(_rwkv6(*operands, *options), autocast_dtype(v)), None
     if initial_state is not None:
-        first_out = (scale * (widen(rows[firsts, :, :, None]) * initial_state).sum(2)).to(shifted)
-    if cu_seqlens is not None:  # on a GPU wrong offsets give NaN, also for the first tokens
-        is_wrong = are_out_of_order(cu_seqlens, length) | (cu_seqlens[0] != 0)
-        first_out = first_out.masked_fill(is_wrong, torch.nan)
-    out = pad(shifted.flatten(0, 1), (0, 0, 0, 0, 1, 0)).index_copy(0, firsts, first_out)[:-1]
-    out = out.view(shifted.shape) + _bonus(r, k, v, u, scale)
-    return zeroed(out, ignored).to(shifted.dtype), state
+        check_state("initial_state", initial_state)
+        initial_state = cast(initial_state, state_dtype(operands[0].dtype))
+    out, state = _rwkv6_with_state(*operands, initial_state, *options)
+    return cast(out, autocast_dtype(v)), state if output_final_state else None
 
 
 def rwkv6_step(
@@ -91,47 +64,23 @@ def rwkv6_step(
     slots: Tensor | None = None,
 ) -> Tensor:
     """:func:`rwkv6` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
-    _check(r, k, v, w, u, is_step=True)
-    scale = r.size(3) ** -0.5 if scale is None else scale
-    # A step in which every token is masked reads the state as it is before the write.
-    before = attend_step(
-        r,
-        k,
-        v,
-        w,
-        state,
-        scale=scale,
-        key_padding_mask=r.new_ones(r.shape[:2], dtype=torch.bool),
-        slots=slots,
-        masked_queries_read=True,
-    )
-    out = before + _bonus(r, k, v, u, scale)
-    attend_step(
-        r,
-        k,
-        v,
-        w,
-        state,
-        scale=scale,
-        key_padding_mask=key_padding_mask,
-        slots=slots,
-        masked_queries_read=True,
-    )
-    return zeroed(out, skipped_tokens(key_padding_mask, slots)).to(before.dtype)
+    operands = _in_common_dtype(r, k, v, w, u)
+    check_state("state", state)
+    if isinstance(scale, Tensor):
+        (scale,) = as_floats(scale=scale)
+    out = _rwkv6_step(*operands, state, scale, key_padding_mask, slots)
+    return out if operands[2] is v else cast(out, autocast_dtype(v))
 
 
-def _bonus(r: Tensor, k: Tensor, v: Tensor, u: Tensor, scale: float) -> Tensor:
-    """What a token reads of its own value. r·u·k may not fit in float16."""
-    return scale * (widen(r) * u * k).sum(3, keepdim=True) * v
-
-
-def _check(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, *, is_step: bool) -> None:
+def _in_common_dtype(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor) -> tuple[Tensor, ...]:
+    """As the operator takes them: w and u in that dtype too, or else in the state's."""
     check_layout(r=r, k=k, v=v, w=w)
-    check_operand("u", u, r, is_step=is_step)
-    if u.shape != r.shape[2:]:
-        raise ValueError(f"linattn: u must have shape {list(r.shape[2:])}, got {list(u.shape)}")
-    if any(x.size(2) not in (1, max(r.size(2), v.size(2))) for x in (r, k, v)):
-        raise ValueError(
-            "linattn: r, k and v must have the same number of heads, or one, "
-            f"got {r.size(2)}, {k.size(2)} and {v.size(2)}"
-        )
+    check_tensors(u=u)
+    dtype = r.dtype
+    if dtype == k.dtype == v.dtype == w.dtype == u.dtype:
+        return r, k, v, w, u
+    check_floating(r=r, k=k, v=v, w=w)
+    if not dtype == k.dtype == v.dtype:
+        dtype = common_dtype(r, k, v)
+    w, u = (x if x.dtype == dtype else cast(x, state_dtype(dtype)) for x in (w, u))
+    return cast(r, dtype), cast(k, dtype), cast(v, dtype), w, u

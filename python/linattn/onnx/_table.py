@@ -15,6 +15,7 @@ from linattn.onnx._attention import attention, gated_attention
 from linattn.onnx._checks import defer_refusal, nan_if_refused
 from linattn.onnx._conv import convolution
 from linattn.onnx._norm import gated_rms_norm
+from linattn.onnx._rwkv6 import rwkv6
 from linattn.onnx._scans import gated_scan, selective_scan, ssd
 from linattn.onnx._values import Value, float32, refuse
 
@@ -25,6 +26,7 @@ _TRANSLATIONS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "gated_rms_norm": gated_rms_norm,
     "gated_scan": gated_scan,
     "selective_scan": selective_scan,
+    "rwkv6": rwkv6,
     "ssd": ssd,
 }
 _REASONS = {

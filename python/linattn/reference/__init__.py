@@ -8,6 +8,7 @@ from linattn.reference._attention import linear_attention, linear_attention_with
 from linattn.reference._convolution import causal_conv1d, causal_conv1d_with_state
 from linattn.reference._delta import gated_delta_rule
 from linattn.reference._norm import gated_rms_norm
+from linattn.reference._rwkv6 import rwkv6
 from linattn.reference._rwkv7 import rwkv7
 from linattn.reference._scans import gated_scan, rwkv4, selective_scan
 from linattn.reference._ssd import ssd
@@ -22,6 +23,7 @@ __all__ = [
     "linear_attention",
     "linear_attention_with_state",
     "rwkv4",
+    "rwkv6",
     "rwkv7",
     "selective_scan",
     "ssd",

@@ -29,6 +29,7 @@ def refusals(op, given):
         "_padding_from_additive": [of_the_additive_mask],
         "conv1d": [of_x, of_the_convolution],
         "gated_attention": [of_q_k_and_v, of_gated_attention],
+        "rwkv6": [of_r_k_v_and_w, of_rwkv6],
         "rwkv7": [of_r_and_v, of_rwkv7],
         "ssd": [of_x_and_b, of_ssd],
         "_scan|rwkv4": [of_the_ranks, of_a_scan],
@@ -225,6 +226,12 @@ def of_r_and_v(given):
     return of_heads_and_widths(given, "rv")
 
 
+def of_r_k_v_and_w(given):
+    yield from of_heads_and_widths(given, "rkv")
+    if given["w"].dim() != 4:
+        yield ValueError, "w must have 4 dimensions"
+
+
 def of_q_k_and_v(given):
     return of_heads_and_widths(given, "qkv")
 
@@ -271,6 +278,29 @@ def of_gated_attention(given):
         "key_padding_mask": ([torch.bool], [(batch, length)]),
         **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, key_dim, value_dim)])),
         "grad_out": ([q.dtype], [(batch, length, out_heads, value_dim)]),
+        "saved": ([wide], [(rows, out_heads, 0)]),
+    }
+    yield from of_dtypes_and_shapes(given, allowed)
+
+
+def of_rwkv6(given):
+    r = given["r"]
+    batch, length, query_heads, key_dim = r.shape
+    key_heads, (heads, value_dim) = given["k"].size(2), given["v"].shape[2:]
+    wide, out_heads = torch.promote_types(r.dtype, F32), max(query_heads, heads)
+    if "slots" in given and length != 1:
+        yield ValueError, "rwkv6_step takes one token"
+    if heads % key_heads or {query_heads, key_heads, heads} - {1, out_heads}:
+        yield ValueError, "'s heads must divide value's|must have the same number of heads, or one"
+    rows = yield from of_the_rows(given, given.get("state"), batch, length)
+    allowed = {
+        "k": ([r.dtype], [(batch, length, key_heads, key_dim)]),
+        "v": ([r.dtype], [(batch, length, heads, value_dim)]),
+        "w": ([r.dtype, wide], [(batch, length, heads, key_dim)]),
+        "u": ([r.dtype, wide], [(query_heads, key_dim)]),
+        "key_padding_mask": ([torch.bool], [(batch, length)]),
+        **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, key_dim, value_dim)])),
+        "grad_out": ([r.dtype], [(batch, length, out_heads, value_dim)]),
         "saved": ([wide], [(rows, out_heads, 0)]),
     }
     yield from of_dtypes_and_shapes(given, allowed)

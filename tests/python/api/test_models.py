@@ -151,7 +151,7 @@ def test_wrong_layouts_are_named():
     x = torch.zeros(B, T, H, K)
     with pytest.raises(ValueError, match=r"g must be \[B, T, heads, D\], got \[2, 37, 4\]"):
         models.gla(x, x, x, x[..., 0])
-    with pytest.raises(ValueError, match=r"u must have shape \[4, 8\], got \[8\]"):
+    with pytest.raises(ValueError, match=r"u must have shape \[H, K\] = \[4, 8\], got \[8\]"):
         models.rwkv6(x, x, x, x, x[0, 0, 0])
     with pytest.raises(ValueError, match="dt and A must have shapes"):
         models.ssd(x, x[..., 0], torch.zeros(K), x, x)
@@ -280,7 +280,7 @@ SSD = (X, X[..., 0], torch.zeros(H), X, X)
             lambda: models.rwkv6(X, X[:, :, :2], X, X, X[0, 0]),
             "r, k and v must have the same number",
         ),
-        (lambda: models.rwkv6(X, X[:, :5], X, X, X[0, 0]), "value must have shape"),
+        (lambda: models.rwkv6(X, X[:, :5], X, X, X[0, 0]), "k must have shape"),
         (lambda: models.ssd(*SSD, D=torch.zeros(K)), r"D must broadcast to \[4\], got \[8\]"),
         (lambda: models.kda(X, X, X, X[..., 0], None), r"g must be \[B, T, heads, D\]"),
         (lambda: models.gla(X.long(), X, X, X), "q must have a floating dtype, got torch.int64"),

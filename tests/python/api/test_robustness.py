@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from contract import gates, random_state, tokens
-from descriptions import CONV, DELTA, RWKV7, SSD
+from descriptions import CONV, DELTA, RWKV6, RWKV7, SSD
 from descriptions.arguments import tensors
 from descriptions.scans import SCANS
 from descriptions.window import used_state
@@ -70,6 +70,10 @@ def well_formed(op, rule):
         values |= DELTA.draw("cpu", (1, length), rows=rows, key_dim=8, per_channel=per_channel)
         values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}
         values["saved"] = torch.zeros(rows, 4, 0)
+    if "rwkv6" in op.__name__:
+        values |= RWKV6.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
+        values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}
+        values["saved"] = torch.zeros(rows, 2, 0)
     if "rwkv7" in op.__name__:
         values |= RWKV7.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
         values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}

@@ -60,6 +60,8 @@ CASES = [
     *cases("linear_attention", (F32, 200), (F16, 264), length=30),
     *cases("kda rwkv7", (F32, 24), (F32, 200), (F64, 5), length=30),
     *cases("ssd", (F32, 24), (F32, 200), (F64, 5), length=SPLIT),
+    # RWKV-6's shift
+    *cases("rwkv6", (BF16, 64), (F64, 5)),
     # non-causal: fused, gated and general
     Case(operators.non_causal_attention, BF16, 64, length=70, batch=1),
     Case(operators.non_causal_attention, BF16, 153, length=70, batch=1),

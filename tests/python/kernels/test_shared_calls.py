@@ -51,6 +51,7 @@ EDGES = (*range(10), 15, 16, 17, 63, 64, 65, 129)
     # With one head, the gates of two tokens have so few gradients that they can vanish by chance.
     + grid(rule=GATED, lengths=(0, 1, 2), floor=0)
     + grid(rule=GATED, heads=1, lengths=(15, 16, 17, 31, 32, 33, 65), floor=0),
+    rwkv6=grid(heads=1, lengths=(0, 1, 2, 6, 7, 15, 16, 17, 31, 32, 33, 65)),
     rwkv7=grid(heads=1, lengths=(0, 1, 2, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65, 129), floor=0),
     conv=grid(channels=4, taps=[2, 4, 6], lengths=(*range(10), 47, 48, 49, 255, 256, 257, 513)),
     scans=grid(channels=4),
@@ -121,6 +122,7 @@ ORDERS = ["reversed", "every-other", "expanded-batch"]
         heads=3,
         layout=["token-major", "time-first", "channel-major", "expanded-heads", *ORDERS],
     ),
+    rwkv6=grid(marks=beyond_emulation),
     rwkv7=grid(shape=(2, 40), layout=["token-major", *ORDERS], marks=beyond_emulation),
     conv=grid(shape=(2, 60), layout=["offset-1", "offset-4", *ORDERS])
     + grid(shape=(2, 60), layout="expanded-batch", activation=None),
@@ -173,6 +175,7 @@ def test_offsets_beyond_32_bits(device, op, draw, stride, spacing):
 @every_operator(
     {"shape": (65_538, 2), "rows": 0, "form": "empty"},
     attention=grid(heads=1, key_dim=4),
+    rwkv6=grid(heads=1, key_dim=4),
     rwkv7=grid(heads=1, key_dim=4),
     ssd=grid(heads=1, key_dim=4, value_dim=4),
     scans=grid(channels=2, planes=1, rows=None, form="given"),
@@ -253,6 +256,7 @@ def test_later_tokens_change_no_earlier_bit(device, op, draw, start, change, onl
 @every_operator(
     {"count": CASES // 4, "longest": 200, "batches": (0, 1, 2), "floor": 3, "forms": FORMS},
     attention=grid(floor=1, marks=beyond_emulation),
+    rwkv6=grid(marks=beyond_emulation),
     rwkv7=grid(longest=400, batches=(1, 2), floor=1, marks=beyond_emulation),
     conv=grid(count=CASES, longest=700, batches=(0, 1, 2, 3)),
     scans=grid(count=CASES // 3 + 1),

@@ -178,10 +178,12 @@ def test_the_named_recurrences():
     mamba = (x, dt, -torch.rand(8, 4), spoiled(v, mask), spoiled(w, mask))
     mamba2 = [spoiled(y, mask) for y in (q, k[..., 0], v[:, :, :1, :3], w[..., :3])]
     mamba2.insert(2, -torch.rand(2))
+    one_head = [y[:, :, :1].clone() for y in (k, v, g)]
     calls = [
         masked(models.retention, q, k, v, **state),
         masked(models.gla, q, k, v, g, **state),
         masked(models.rwkv6, q, k, v, g, w[0, 0], **state),
+        masked(models.rwkv6, q, *one_head, w[0, 0], scale=None, output_final_state=True),
         masked(models.gated_scan, x, -dt.abs(), torch.randn(3, 8), output_final_state=True),
         masked(models.selective_scan, *mamba, dt_limit=(0.1, 0.9)),
         masked(

@@ -1,0 +1,60 @@
+// The two passes of attention/shift.h. A warp takes one head of one segment.
+#include "cuda/attention/backend.h"
+#include "cuda/attention/work.h"
+#include "cuda/tiles/elements.cuh"
+
+namespace linattn::cuda::attention {
+namespace {
+
+constexpr int kWarps = 4;
+
+// A column always belongs to the same lane, so a lane reads only what it has written itself.
+template <class T>
+struct WarpTeam {
+  using Lanes = T;
+
+  struct Columns {
+    int column;
+
+    LINATTN_DEVICE T load(DType dtype, const std::byte* row) const {
+      return load_element<T>(dtype, row, column);
+    }
+    LINATTN_DEVICE void store(DType dtype, std::byte* row, T x) const {
+      store_element(dtype, row, column, x);
+    }
+  };
+
+  template <class Visit>
+  LINATTN_DEVICE static void for_each(int width, Visit visit) {
+    for (int c = lane(); c < width; c += kWarp) visit(Columns{c});
+  }
+
+  LINATTN_DEVICE static T sum(T x) { return sum_lanes(x); }
+
+  LINATTN_DEVICE static void store_one(DType dtype, std::byte* row, int column, T x) {
+    if (lane() == column % kWarp) store_element(dtype, row, column, x);
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    shift_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Shift shift,
+                 ShiftPass pass) {
+  const std::int64_t task = std::int64_t{blockIdx.x} * kWarps + warp();
+  if (task >= Shift::segments(problem) * problem.heads) return;
+  const auto head = static_cast<int>(task % problem.heads);
+  ShiftSegment<T, WarpTeam<T>>(problem, shift, task / problem.heads).run(pass, head, head + 1);
+}
+
+}  // namespace
+
+void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, void* stream) {
+  const Device device = current_device();
+  auto* const queue = static_cast<cudaStream_t>(stream);
+  const auto blocks = ceil_div<std::int64_t>(Shift::segments(problem) * problem.heads, kWarps);
+  launch(problem.dtype == DType::kFloat64 ? shift_kernel<double> : shift_kernel<float>,
+         {blocks, kWarps * kWarp}, queue, problem, shift, pass);
+  if (pass == ShiftPass::kAfter && problem.offsets) launch_clear_tail(problem, device, queue);
+}
+
+}  // namespace linattn::cuda::attention
