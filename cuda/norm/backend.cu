@@ -8,11 +8,18 @@ namespace linattn::cuda::norm {
 namespace {
 
 constexpr int kSmallTeamsThreads = 128;  // in a block whose teams are at most a warp
-constexpr int kSumThreads = 512;
-constexpr int kSumChannels = 8;  // in a block of sum_kernel: one sector of each share
+constexpr int kSumThreads = 512;         // at most
+constexpr int kSumChannels = 8;          // in a block of sum_kernel: one sector of each share
+
+// The threads for which a multiprocessor must have registers. A streaming block waits for its own
+// loads, so another should fit beside it: 640 are two blocks on groups of 5,120 channels.
+LINATTN_INLINE constexpr int resident_threads(bool backward, bool holds) {
+  if (holds) return backward ? kMostThreads : 768;
+  return backward ? 640 : 1024;
+}
 
 template <class Piece, bool kBackward, bool kHolds>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(resident_threads(kBackward, kHolds), 1)
     norm_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Teams teams) {
   Pass<Piece, kBackward> pass(problem, teams);
   if constexpr (kHolds) {
@@ -30,7 +37,8 @@ __global__ void __launch_bounds__(kSumThreads)
   T sum = 0;
   if (channel < channels) {
 #pragma unroll 4
-    for (std::int64_t s = thread_index() / kSumChannels; s < count; s += kSumThreads / kSumChannels)
+    for (std::int64_t s = thread_index() / kSumChannels; s < count;
+         s += thread_count() / kSumChannels)
       sum += shares[s * channels + channel];
   }
   for (int step = kSumChannels; step < kWarp; step *= 2) sum += __shfl_xor_sync(~0U, sum, step);
@@ -38,7 +46,7 @@ __global__ void __launch_bounds__(kSumThreads)
   if (lane() < kSumChannels) of_warps[warp() * kSumChannels + lane()] = sum;
   __syncthreads();
   if (thread_index() >= kSumChannels || channel >= channels) return;
-  for (int w = 1; w < kSumThreads / kWarp; ++w) sum += of_warps[w * kSumChannels + lane()];
+  for (int w = 1; w < warp_count(); ++w) sum += of_warps[w * kSumChannels + lane()];
   store_element(total.dtype, total.at(channel), 0, sum);
 }
 
@@ -67,7 +75,8 @@ Teams teams_of(const Problem& problem) {
     teams.per_block = 1;
   }
   // The backward pass has only the blocks that the card runs at once, since each stores a share.
-  const int per_multiprocessor = kMostThreads / teams.threads() * (problem.backward ? 1 : 8);
+  const int resident = resident_threads(problem.backward, teams.holds);
+  const int per_multiprocessor = resident / teams.threads() * (problem.backward ? 1 : 8);
   const int blocks = per_multiprocessor * current_device().multiprocessors;
   teams.blocks = clamped<std::int64_t>(blocks / problem.groups, 1,
                                        ceil_div<std::int64_t>(problem.rows(), teams.per_block));
@@ -83,10 +92,14 @@ void launch_as(const Problem& problem, const Teams& teams, cudaStream_t stream) 
          {teams.blocks * problem.groups, teams.threads(), shared_bytes}, stream, problem, teams);
   if (!problem.grad.shares) return;
   using T = typename Piece::Number;
-  const Grid grid{ceil_div<std::int64_t>(problem.channels(), kSumChannels), kSumThreads,
-                  kSumThreads / kWarp * kSumChannels * sizeof(T)};
-  launch(sum_kernel<T>, grid, stream, reinterpret_cast<const T*>(problem.grad.shares.data),
-         share_count(problem), problem.channels(), problem.grad.weight);
+  const std::int64_t count = share_count(problem);
+  constexpr int kSharesPerWarp = 4 * kWarp / kSumChannels;
+  const auto warps = static_cast<int>(
+      lesser<std::int64_t>(ceil_div<std::int64_t>(count, kSharesPerWarp), kSumThreads / kWarp));
+  const Grid grid{ceil_div<std::int64_t>(problem.channels(), kSumChannels), warps * kWarp,
+                  warps * sizeof(T) * kSumChannels};
+  launch(sum_kernel<T>, grid, stream, reinterpret_cast<const T*>(problem.grad.shares.data), count,
+         problem.channels(), problem.grad.weight);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 find_package(Threads REQUIRED)
 
 add_library(linattn_contract OBJECT array.cpp contract.cpp conv_contract.cpp half.cpp
-  reference.cpp scan_contract.cpp trial.cpp window_contract.cpp window_trial.cpp)
+  norm_contract.cpp reference.cpp scan_contract.cpp trial.cpp window_contract.cpp window_trial.cpp)
 target_include_directories(linattn_contract PUBLIC .)
 target_link_libraries(linattn_contract PUBLIC linattn_settings GTest::gtest_main)
 # Only the reference runs long enough to repay the time that -O3 takes to compile.

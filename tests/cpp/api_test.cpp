@@ -59,6 +59,21 @@ TEST_F(Api, AStepTakesSlots) {
   EXPECT_THROW(linear_attention(query, key, value, options), c10::ValueError);
 }
 
+TEST(Norm, FollowsTheDefinitionWithItsOptionsAndGradients) {
+  const at::Tensor x = at::rand({3, 8}, at::kDouble).requires_grad_();
+  const at::Tensor gate = at::rand({3, 8}, at::kDouble);
+  const at::Tensor weight = at::rand({8}, at::kDouble);
+  const at::Tensor out = gated_rms_norm(
+      x, gate, weight, {.eps = 0.5, .group_size = 4, .activation = "sigmoid", .gate_first = true});
+  const at::Tensor groups = (x * gate.sigmoid()).view({3, 2, 4});
+  const at::Tensor expected =
+      (groups / (groups.square().mean(2, true) + 0.5).sqrt()).view({3, 8}) * weight;
+  EXPECT_TRUE(at::allclose(out, expected));
+  (out - expected).sum().backward();
+  EXPECT_LT(x.grad().abs().max().item<double>(), 1e-12);
+  EXPECT_THROW(gated_rms_norm(x, {}, {}, {.group_size = 3}), c10::ValueError);
+}
+
 TEST(Conv, FollowsTorchsOwnAndContinuesByAStep) {
   const at::Tensor x = at::rand({2, 6, 5}, at::kDouble);
   const at::Tensor weight = at::rand({5, 3}, at::kDouble).requires_grad_();

@@ -6,10 +6,17 @@
 
 #include "attention/problem.h"
 #include "conv/problem.h"
+#include "norm/problem.h"
 #include "scan/plan.h"
 #include "window/gather.h"
 
 namespace linattn::test {
+
+struct NormBackend {
+  std::function<void(const norm::Problem&)> run;
+  std::function<std::int64_t(const norm::Problem&)> share_count;
+  bool sums_shares;
+};
 
 struct Backend {
   std::string name;
@@ -23,6 +30,7 @@ struct Backend {
   std::function<void(const scan::Problem&, const scan::Plan&)> run_scan;
   std::function<void(const window::Problem&, window::Pass)> window_pass;
   std::function<void(const window::Gather&)> window_gather;
+  NormBackend norm;
 
   // Null unless the back end does so. The bytes of attention's Problem::saved for each head, and
   // the heads over which it sums the gradients of the query and the key.

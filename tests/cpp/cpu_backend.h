@@ -6,6 +6,7 @@
 #include "contract.h"
 #include "cpu/attention/backend.h"
 #include "cpu/conv/backend.h"
+#include "cpu/norm/backend.h"
 #include "cpu/scan/backend.h"
 #include "cpu/window/backend.h"
 
@@ -20,7 +21,8 @@ inline void run_on_new_threads(int workers, const std::function<void(int)>& work
 inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& kernels,
                           const cpu::conv::Kernels& conv_kernels,
                           const cpu::scan::Kernels& scan_kernels,
-                          const cpu::window::Kernels& window_kernels) {
+                          const cpu::window::Kernels& window_kernels,
+                          const cpu::norm::Kernels& norm_kernels) {
   static constexpr cpu::Threads kThreads{3, run_on_new_threads};
   return {
       std::string(name),
@@ -39,7 +41,9 @@ inline Backend backend_of(std::string_view name, const cpu::attention::Kernels& 
       [&](const window::Problem& problem, window::Pass pass) {
         cpu::window::run(problem, pass, kThreads, window_kernels);
       },
-      [&](const window::Gather& gather) { cpu::window::run(gather, kThreads, window_kernels); }};
+      [&](const window::Gather& gather) { cpu::window::run(gather, kThreads, window_kernels); },
+      {[&](const norm::Problem& problem) { cpu::norm::normalize(problem, kThreads, norm_kernels); },
+       cpu::norm::share_count, false}};
 }
 
 }  // namespace linattn::test

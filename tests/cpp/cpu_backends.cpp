@@ -43,7 +43,7 @@ std::vector<Backend> backends() {
   for (const cpu::Isa isa : cpu::supported_isas()) {
     all.push_back(backend_of(name_of(isa), cpu::attention::kernels_for(isa),
                              cpu::conv::kernels_for(isa), cpu::scan::kernels_for(isa),
-                             cpu::window::kernels_for(isa)));
+                             cpu::window::kernels_for(isa), cpu::norm::kernels_for(isa)));
   }
   return all;
 }

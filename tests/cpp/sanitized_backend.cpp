@@ -16,6 +16,10 @@ namespace linattn::cpu::linear::wide {
 extern const Kernels kKernels;
 }
 
+namespace linattn::cpu::norm::wide {
+extern const Kernels kKernels;
+}
+
 namespace linattn::cpu::scan::wide {
 extern const Kernels kKernels;
 }
@@ -29,10 +33,12 @@ namespace linattn::test {
 TEST(Linear, MultipliesAnySizes) { check_linear(cpu::linear::wide::kKernels); }
 
 std::vector<Backend> backends() {
-  return {backend_of("wide", cpu::attention::wide::kKernels, cpu::conv::wide::kKernels,
-                     cpu::scan::wide::kKernels, cpu::window::wide::kKernels),
-          backend_of("wide_paired", cpu::attention::wide::kPairedKernels, cpu::conv::wide::kKernels,
-                     cpu::scan::wide::kKernels, cpu::window::wide::kKernels)};
+  return {
+      backend_of("wide", cpu::attention::wide::kKernels, cpu::conv::wide::kKernels,
+                 cpu::scan::wide::kKernels, cpu::window::wide::kKernels, cpu::norm::wide::kKernels),
+      backend_of("wide_paired", cpu::attention::wide::kPairedKernels, cpu::conv::wide::kKernels,
+                 cpu::scan::wide::kKernels, cpu::window::wide::kKernels,
+                 cpu::norm::wide::kKernels)};
 }
 
 }  // namespace linattn::test

@@ -10,6 +10,7 @@
 #include "cuda/attention/general/placement.h"
 #include "cuda/conv/backend.h"
 #include "cuda/indices/backend.h"
+#include "cuda/norm/backend.h"
 #include "cuda/scan/backend.h"
 #include "cuda/window/backend.h"
 #include "emulated.h"
@@ -305,13 +306,22 @@ Backend emulated(const char* name, Settings card) {
     emulator::settings = card;
     cuda::window::run(gather, nullptr);
   };
+  const auto normalize = [=](const norm::Problem& problem) {
+    emulator::settings = card;
+    cuda::norm::normalize(problem, nullptr);
+  };
+  const auto norm_shares = [=](const norm::Problem& problem) {
+    emulator::settings = card;
+    return cuda::norm::share_count(problem);
+  };
+  const NormBackend norm{normalize, norm_shares, true};
   const auto summed_heads = [=](const Problem& problem) {
     emulator::settings = card;
     return cuda::attention::summed_heads(problem);
   };
   return {name,          attend,      step,        skip_shares, finish_raw_gates,
           convolve,      share_count, plan_scan,   run_scan,    window_pass,
-          window_gather, saved_bytes, summed_heads};
+          window_gather, norm,        saved_bytes, summed_heads};
 }
 
 Backend recomputing(Backend backend) {

@@ -1,5 +1,6 @@
-// The forward and the backward pass on a batch of groups. Each stage reads or writes one tensor, so
-// the tensors' dtypes are independent. Scratch has a row for each group, padded with zeros.
+// The forward and the backward pass on a batch of groups. Each first takes the gates and the sums
+// of all groups, and then stores their results. Scratch has a row for each group, padded with
+// zeros.
 #pragma once
 
 #include "cpu/norm/batch.h"
@@ -8,159 +9,152 @@
 
 namespace linattn::cpu::norm::LINATTN_ISA {
 
-// A sum of products. Successive terms go to different vectors, so that none waits for the last.
-template <class T>
-class Products {
- public:
-  LINATTN_INLINE void add(Vec<T> a, Vec<T> b) {
-    const Vec<T> sum = next_ + a * b;
-    next_ = last_;
-    last_ = sum;
-  }
-  LINATTN_INLINE T total() const { return sum_lanes<T>(next_ + last_); }
+// kVectors whole vectors of a group, or with kVectors = 0 the part of one that ends it.
+template <class T, int kVectors>
+struct Columns {
+  static constexpr int kCount = greater(kVectors, 1);
 
- private:
-  Vec<T> next_ = {}, last_ = {};
+  int first;
+  int size;  // of the group
+
+  LINATTN_INLINE int operator[](int n) const { return first + n * kLanes<T>; }
+
+  template <class Stored>
+  LINATTN_INLINE Vec<T> read(const Stored* group, int n) const {
+    return kVectors > 0 ? load(group + (*this)[n]) : load_some<T>(group + first, size - first);
+  }
+
+  template <class Stored>
+  LINATTN_INLINE void write(Stored* group, int n, Vec<T> x) const {
+    kVectors > 0 ? store(group + (*this)[n], x) : store_some<T>(group + first, x, size - first);
+  }
 };
+
+// Calls visit(columns) across a group, with kVectors vectors at a time where it can.
+template <class T, int kVectors, class Visit>
+LINATTN_INLINE void for_columns(int size, Visit visit) {
+  int c = 0;
+  for (; c + kVectors * kLanes<T> <= size; c += kVectors * kLanes<T>)
+    visit(Columns<T, kVectors>{c, size});
+  if constexpr (kVectors > 1) {
+    for (; c + kLanes<T> <= size; c += kLanes<T>) visit(Columns<T, 1>{c, size});
+  }
+  if (c < size) visit(Columns<T, 0>{c, size});
+}
 
 // What both passes hold.
 template <class T>
 class Pass {
  protected:
   explicit Pass(const Problem& problem)
-      : problem_(problem),
-        size_(problem.group_size),
-        share_of_one_(T(1) / static_cast<T>(size_)),
-        weights_(problem.groups, size_),
-        gates_(Batch::capacity(problem), size_) {
+      : problem_(problem), size_(problem.group_size), weights_(problem.groups, size_) {
     for (int g = 0; g < problem.groups; ++g) {
       if (problem.weight) {
-        read(problem.weight.dtype, problem.weight.at({}, g * size_), weights_[g]);
+        widen_row(problem.weight.dtype, problem.weight.at({}, g * size_), size_, weights_[g]);
       } else {
-        fill_with_ones(weights_[g]);
+        for (int c = 0; c < size_; ++c) weights_[g][c] = 1;
       }
     }
-    for (int i = 0; !problem.gate && i < gates_.rows; ++i) fill_with_ones(gates_[i]);
   }
 
-  void read(DType dtype, const std::byte* from, T* to) const {
-    with_storage<T>(dtype, [&]<class Stored>() LINATTN_LAMBDA {
-      read_row(reinterpret_cast<const Stored*>(from), size_, to,
-               [](Vec<T> x, int) LINATTN_LAMBDA { return x; });
-    });
-  }
-
-  // Fills gates_ with silu or sigmoid of each gate. Without a gate it keeps its ones.
-  void activate(const Batch& batch, bool silu) {
-    if (!problem_.gate) return;
-    const auto apply = [=]<int kCount>(Vec<T>(&p)[kCount]) LINATTN_LAMBDA {
-      Vec<T> sigmoids[kCount];
-      sigmoid<T>(p, sigmoids);
-      each<kCount>([&](int i)
-                       LINATTN_LAMBDA { p[i] = Gate<Vec<T>>{p[i], sigmoids[i]}.factor(silu); });
-    };
-    for_each_group<T>(batch, problem_.gate.dtype,
-                      [&]<class Stored>(int i, const Batch::Group& group) LINATTN_LAMBDA {
-                        map_row<4>(reinterpret_cast<const Stored*>(group.gate), size_, gates_[i],
-                                   apply);
-                      });
-  }
-
-  LINATTN_INLINE T inverse_rms(const Products<T>& squares) const {
-    const T mean = squares.total() * share_of_one_ + static_cast<T>(problem_.eps);
-    if constexpr (sizeof(T) == 4) {
-      return 1 / __builtin_sqrtf(mean);
+  // Calls visit(n, gate) for each vector of these columns. Without a gate its sigmoid is 1.
+  template <class Part, class Stored, class Visit>
+  LINATTN_INLINE static void for_gates(const Part& columns, const Stored* gates, Visit visit) {
+    constexpr int kCount = Part::kCount;
+    Vec<T> p[kCount];
+    Vec<T> sigmoids[kCount];
+    if (gates == nullptr) {
+      each<kCount>([&](int n) LINATTN_LAMBDA { p[n] = sigmoids[n] = splat(T(1)); });
     } else {
-      return 1 / __builtin_sqrt(mean);
+      each<kCount>([&](int n) LINATTN_LAMBDA { p[n] = columns.read(gates, n); });
+      sigmoid<T>(p, sigmoids);
+    }
+    each<kCount>([&](int n) LINATTN_LAMBDA { visit(n, Gate<Vec<T>>{p[n], sigmoids[n]}); });
+  }
+
+  // Replaces each sum of squares with its group's r.
+  LINATTN_INLINE void invert(T (&sums)[Batch::kMostGroups]) const {
+    const auto eps = static_cast<T>(problem_.eps);
+    for (T& sum : sums) {
+      const T mean = sum * share_of_one_ + eps;
+      sum = 1 / (sizeof(T) == 4 ? __builtin_sqrtf(mean) : static_cast<T>(__builtin_sqrt(mean)));
     }
   }
 
   const Problem& problem_;
   const int size_;
-  const T share_of_one_;  // of a mean
+  const T share_of_one_ = 1 / static_cast<T>(size_);  // of a mean
   Matrix<T> weights_;
-  Matrix<T> gates_;
-
- private:
-  void fill_with_ones(T* row) const {
-    for (int c = 0; c < size_; ++c) row[c] = 1;
-  }
 };
 
 template <class T>
 class Forward : Pass<T> {
  public:
-  explicit Forward(const Problem& problem) : Pass<T>(problem), gated_(gates_.rows, size_) {}
+  explicit Forward(const Problem& problem)
+      : Pass<T>(problem), gated_(Batch::capacity(problem), size_) {}
 
   void run(const Batch& batch) {
-    const int size = size_;
-    const bool gate_first = problem_.gate_first;
-    T scales[Batch::kMostGroups];
-    this->activate(batch, problem_.silu);
-    for_each_group<T>(batch, problem_.x.dtype,
-                      [&]<class Stored>(int i, const Batch::Group& group) LINATTN_LAMBDA {
-                        const T* factors = gates_[i];
-                        Products<T> squares;
-                        read_row(reinterpret_cast<const Stored*>(group.x), size, gated_[i],
-                                 [&](Vec<T> x, int c) LINATTN_LAMBDA {
-                                   const Vec<T> u = x * load(factors + c);
-                                   const Vec<T> n = gate_first ? u : x;
-                                   squares.add(n, n);
-                                   return u;
-                                 });
-                        scales[i] = this->inverse_rms(squares);
-                      });
-    for_each_group<T>(batch, problem_.x.dtype,
-                      [&]<class Stored>(int i, const Batch::Group& group) LINATTN_LAMBDA {
-                        write_row<T>(
-                            reinterpret_cast<Stored*>(problem_.out.data) + group.element, size,
-                            [r = scales[i], u = gated_[i], weights = weights_[group.number]](int c)
-                                LINATTN_LAMBDA { return load(u + c) * r * load(weights + c); });
-                      });
+    with_storage<T>(batch.dtype, [&]<class Stored>() LINATTN_LAMBDA {
+      T scales[Batch::kMostGroups] = {};
+      for (int i = 0; i < batch.count; ++i) scales[i] = gate_and_sum<Stored>(batch, i);
+      this->invert(scales);
+      for (int i = 0; i < batch.count; ++i) {
+        write_row<T>(batch.result.at<Stored>(i), size_,
+                     [r = scales[i], u = gated_[i], weights = weights_[batch.place(i)]](int c)
+                         LINATTN_LAMBDA { return load(u + c) * r * load(weights + c); });
+      }
+    });
   }
 
  private:
-  using Pass<T>::problem_, Pass<T>::size_, Pass<T>::weights_, Pass<T>::gates_;
+  using Pass<T>::problem_, Pass<T>::size_, Pass<T>::weights_;
+
+  // Keeps group i's u, and returns its sum of squares. The arithmetic hides the wait for the
+  // output's cache lines.
+  template <class Stored>
+  LINATTN_INLINE T gate_and_sum(const Batch& batch, int i) {
+    const bool silu = problem_.silu;
+    const bool gate_first = problem_.gate_first;
+    const Stored* xs = batch.x.at<Stored>(i);
+    const Stored* gates = batch.gate.at<Stored>(i);
+    const Stored* out = batch.result.at<Stored>(i);
+    T* gated = gated_[i];
+    Vec<T> squares{};
+    for_columns<T, 4>(size_, [&](auto columns) LINATTN_LAMBDA {
+      this->for_gates(columns, gates, [&](int n, Gate<Vec<T>> gate) LINATTN_LAMBDA {
+        __builtin_prefetch(out + columns[n], 1);
+        const Vec<T> x = columns.read(xs, n);
+        const Vec<T> u = x * gate.factor(silu);
+        store(gated + columns[n], u);
+        const Vec<T> normed = gate_first ? u : x;
+        squares += normed * normed;
+      });
+    });
+    return sum_lanes<T>(squares);
+  }
 
   Matrix<T> gated_;  // u
 };
 
-// gates_ holds sigmoids here, from which follow both the factor and its slope.
 template <class T>
 class Backward : Pass<T> {
  public:
   explicit Backward(const Problem& problem)
       : Pass<T>(problem),
-        x_(gates_.rows, size_),
-        raw_gates_(gates_.rows, size_),
-        grads_(gates_.rows, size_),
-        share_(problem.groups, size_),
-        silu_(problem.silu && problem.gate) {}
+        factors_(Batch::capacity(problem), size_),
+        slopes_(factors_.rows, size_),
+        share_(problem.groups, size_) {}
 
   void run(const Batch& batch) {
-    Scales<T> scales[Batch::kMostGroups];
-    this->activate(batch, false);
-    for (int i = 0; i < batch.count; ++i) {
-      const Batch::Group& group = batch.groups[i];
-      this->read(problem_.x.dtype, group.x, x_[i]);
-      this->read(problem_.x.dtype, group.grad_out, grads_[i]);
-      if (silu_) this->read(problem_.gate.dtype, group.gate, raw_gates_[i]);
-      scales[i] = scales_of(i, weights_[group.number]);
-    }
-    for_each_group<T>(batch, problem_.x.dtype,
-                      [&]<class Stored>(int i, const Batch::Group& group) LINATTN_LAMBDA {
-                        store_x_gradient(
-                            i, group.number, scales[i],
-                            reinterpret_cast<Stored*>(problem_.grad.x.data) + group.element);
-                      });
-    if (!problem_.gate) return;
-    for_each_group<T>(
-        batch, problem_.gate.dtype,
-        [&]<class Stored>(int i, const Batch::Group& group) LINATTN_LAMBDA {
-          write_row<T>(reinterpret_cast<Stored*>(problem_.grad.gate.data) + group.element, size_,
-                       [gates = gates_of(i), grads = grads_[i], silu = silu_](int c)
-                           LINATTN_LAMBDA { return load(grads + c) * gates[c].slope(silu); });
-        });
+    with_storage<T>(batch.dtype, [&]<class Stored>() LINATTN_LAMBDA {
+      T scales[Batch::kMostGroups] = {};
+      T products[Batch::kMostGroups];
+      for (int i = 0; i < batch.count; ++i) gate_and_sum<Stored>(batch, i, scales[i], products[i]);
+      this->invert(scales);
+      for (int i = 0; i < batch.count; ++i)
+        store_gradients<Stored>(batch, i,
+                                Scales<T>::of(scales[i], products[i] * this->share_of_one_));
+    });
   }
 
   // Stores the weight's gradient from the rows since the last call.
@@ -173,51 +167,64 @@ class Backward : Pass<T> {
   }
 
  private:
-  using Pass<T>::problem_, Pass<T>::size_, Pass<T>::weights_, Pass<T>::gates_;
+  using Pass<T>::problem_, Pass<T>::size_, Pass<T>::weights_;
 
-  struct GateRow {
-    const T *raw, *sigmoids;
-    LINATTN_INLINE Gate<Vec<T>> operator[](int c) const {
-      return {load(raw + c), load(sigmoids + c)};
-    }
-  };
-
-  LINATTN_INLINE GateRow gates_of(int i) const { return {raw_gates_[i], gates_[i]}; }
-
-  LINATTN_INLINE Scales<T> scales_of(int i, const T* weights) const {
-    Products<T> squares;
-    Products<T> products;
-    for (int c = 0; c < size_; c += kLanes<T>) {
-      const Vec<T> x = load(x_[i] + c);
-      const Vec<T> u = x * gates_of(i)[c].factor(silu_);
-      const Vec<T> n = problem_.gate_first ? u : x;
-      squares.add(n, n);
-      products.add(load(grads_[i] + c) * load(weights + c), u);
-    }
-    return Scales<T>::of(this->inverse_rms(squares), products.total() * this->share_of_one_);
-  }
-
-  // Also adds to the share, and replaces the output's gradient in grads_ with the factor's.
+  // Keeps group i's factors and their slopes, and sums n^2 and dout w u.
   template <class Stored>
-  LINATTN_INLINE void store_x_gradient(int i, int number, Scales<T> scales, Stored* to) {
-    const GateRow gates = gates_of(i);
-    const T* x = x_[i];
-    const T* weights = weights_[number];
-    T* grads = grads_[i];
-    T* share = share_[number];
-    write_row<T>(to, size_,
-                 [=, silu = silu_, gate_first = problem_.gate_first](int c) LINATTN_LAMBDA {
-                   const auto gradients =
-                       channel_gradients(load(x + c), gates[c].factor(silu), load(weights + c),
-                                         load(grads + c), scales, gate_first);
-                   store(grads + c, gradients.factor);
-                   store(share + c, load(share + c) + gradients.weight);
-                   return gradients.x;
-                 });
+  LINATTN_INLINE void gate_and_sum(const Batch& batch, int i, T& sum_of_squares,
+                                   T& sum_of_products) {
+    const bool silu = problem_.silu;
+    const bool gate_first = problem_.gate_first;
+    const Stored* xs = batch.x.at<Stored>(i);
+    const Stored* gates = batch.gate.at<Stored>(i);
+    const Stored* grads = batch.grad_out.at<Stored>(i);
+    const T* weights = weights_[batch.place(i)];
+    T* factors = factors_[i];
+    T* slopes = slopes_[i];
+    Vec<T> squares{};
+    Vec<T> products{};
+    for_columns<T, 4>(size_, [&](auto columns) LINATTN_LAMBDA {
+      this->for_gates(columns, gates, [&](int n, Gate<Vec<T>> gate) LINATTN_LAMBDA {
+        const int c = columns[n];
+        __builtin_prefetch(batch.result.at<Stored>(i) + c, 1);
+        if (gates != nullptr) __builtin_prefetch(batch.grad_gate.at<Stored>(i) + c, 1);
+        const Vec<T> x = columns.read(xs, n);
+        const Vec<T> factor = gate.factor(silu);
+        const Vec<T> u = x * factor;
+        store(factors + c, factor);
+        store(slopes + c, gate.slope(silu));
+        const Vec<T> normed = gate_first ? u : x;
+        squares += normed * normed;
+        products += columns.read(grads, n) * load(weights + c) * u;
+      });
+    });
+    sum_of_squares = sum_lanes<T>(squares);
+    sum_of_products = sum_lanes<T>(products);
   }
 
-  Matrix<T> x_, raw_gates_, grads_, share_;
-  const bool silu_;
+  template <class Stored>
+  LINATTN_INLINE void store_gradients(const Batch& batch, int i, Scales<T> scales) {
+    const bool gate_first = problem_.gate_first;
+    const Stored* xs = batch.x.at<Stored>(i);
+    const Stored* grads = batch.grad_out.at<Stored>(i);
+    const T* weights = weights_[batch.place(i)];
+    const T* factors = factors_[i];
+    const T* slopes = slopes_[i];
+    Stored* grad_x = batch.result.at<Stored>(i);
+    Stored* grad_gate = batch.grad_gate.at<Stored>(i);
+    T* share = share_[batch.place(i)];
+    for_columns<T, 1>(size_, [&](auto columns) LINATTN_LAMBDA {
+      const int c = columns[0];
+      const auto gradients =
+          channel_gradients(columns.read(xs, 0), load(factors + c), load(weights + c),
+                            columns.read(grads, 0), scales, gate_first);
+      columns.write(grad_x, 0, gradients.x);
+      if (grad_gate != nullptr) columns.write(grad_gate, 0, gradients.factor * load(slopes + c));
+      store(share + c, load(share + c) + gradients.weight);
+    });
+  }
+
+  Matrix<T> factors_, slopes_, share_;
 };
 
 }  // namespace linattn::cpu::norm::LINATTN_ISA

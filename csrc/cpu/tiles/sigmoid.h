@@ -5,15 +5,13 @@
 
 namespace linattn::cpu::LINATTN_ISA {
 
-// to = 1 / (1 + exp(-x)), without an exp that could overflow.
+// to = 1 / (1 + exp(-x)), which is 0 where the exp overflows.
 template <class T, int kCount>
 LINATTN_INLINE void sigmoid(const Vec<T> (&x)[kCount], Vec<T> (&to)[kCount]) {
-  const auto sign = bit_cast<Vec<Bits<T>>>(splat(T(-0.0)));
-  each<kCount>(
-      [&](int i) LINATTN_LAMBDA { to[i] = bit_cast<Vec<T>>(bit_cast<Vec<Bits<T>>>(x[i]) | sign); });
+  constexpr T kLowest = sizeof(T) == 4 ? -89 : -710;  // exp_of()'s limit, in one instruction
+  each<kCount>([&](int i) LINATTN_LAMBDA { to[i] = -at_least(x[i], kLowest); });
   exp_nonpositive<T>(to);
-  each<kCount>([&](int i)
-                   LINATTN_LAMBDA { to[i] = (x[i] < 0 ? to[i] : splat(T(1))) / (1 + to[i]); });
+  each<kCount>([&](int i) LINATTN_LAMBDA { to[i] = 1 / (1 + to[i]); });
 }
 
 }  // namespace linattn::cpu::LINATTN_ISA

@@ -70,6 +70,10 @@ CASES = [
     # the convolution, with four channels to a thread and with one
     Case(operators.causal_conv1d, bfloat16, 1536, heads=1, variant=packed),
     Case(operators.causal_conv1d, float32, 770, heads=1),
+    # the norm: in registers, too wide for them, and one channel at a time
+    Case(operators.gated_rms_norm, bfloat16, 128),
+    Case(operators.gated_rms_norm, float16, 5120, length=20, heads=1),
+    Case(operators.gated_rms_norm, float32, 770, length=20),
     # the diagonal scans
     Case(operators.selective_scan, bfloat16, 768, heads=1, batch=1),
     Case(operators.selective_scan, float32, 256, heads=1, variant=packed),

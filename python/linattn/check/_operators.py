@@ -284,3 +284,12 @@ def causal_conv1d(draw: Draw) -> Operator:
         _state_last(linattn.causal_conv1d_step, activation="silu"),
         _state_last(reference.causal_conv1d_with_state, activation="silu"),
     )
+
+
+def gated_rms_norm(draw: Draw) -> Operator:
+    def stateless(function: Callable[..., Tensor]) -> Call:
+        return lambda _, tokens, weights: (function(**tokens, **weights), None)
+
+    tokens = {"x": draw.tokens(), "gate": draw.tokens()}
+    call, plain = stateless(linattn.gated_rms_norm), stateless(reference.gated_rms_norm)
+    return Operator(tokens, {"weight": draw.uniform(draw.size)}, call, None, plain)

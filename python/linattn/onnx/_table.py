@@ -17,7 +17,7 @@ from linattn.onnx._conv import convolution
 from linattn.onnx._norm import gated_rms_norm
 from linattn.onnx._rwkv6 import rwkv6
 from linattn.onnx._scans import gated_scan, selective_scan, ssd
-from linattn.onnx._values import Value, float32, refuse
+from linattn.onnx._values import Value, float32, refuse, targeting
 
 _TRANSLATIONS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "linear_attention": attention,
@@ -36,7 +36,7 @@ _REASONS = {
 }
 
 
-def make_table() -> dict[Any, Callable[..., Any]]:
+def make_table(runtime: str | None) -> dict[Any, Callable[..., Any]]:
     # torch writes opset 18, and has onnxscript convert that. Asked for more than its limit, 25 in
     # onnxscript 0.7, it leaves newer operators in a model of opset 18, which no runtime loads.
     # Opsets 26 and 27 only add to 25, so its converter is right for them as it is.
@@ -46,7 +46,7 @@ def make_table() -> dict[Any, Callable[..., Any]]:
     _refuse_steps()
     ops = torch.ops.linattn
     operators = {
-        form: _translation(table, form)
+        form: _translation(table, form, runtime)
         for table in read_tables("linattn")
         for form in (table.plain, table.with_state)
         if form is not None
@@ -63,7 +63,7 @@ def make_table() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def _translation(table: Table, form: Any) -> Callable[..., Any]:
+def _translation(table: Table, form: Any, runtime: str | None) -> Callable[..., Any]:
     name = name_of(table.plain)
 
     def translate(*values: Any) -> Any:
@@ -79,7 +79,8 @@ def _translation(table: Table, form: Any) -> Callable[..., Any]:
             if isinstance(x, ir.Value) and x.dtype == ir.DataType.DOUBLE:
                 refuse(f"{name} in float64, the dtype of {argument}", "export in float32")
         tensors = [x for x in values if isinstance(x, ir.Value)]
-        results = nan_if_refused(_TRANSLATIONS[name](**arguments), tensors)
+        with targeting(runtime):
+            results = nan_if_refused(_TRANSLATIONS[name](**arguments), tensors)
         return results[0] if form is table.plain else tuple(results)
 
     return translate

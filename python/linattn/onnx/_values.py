@@ -5,13 +5,26 @@ its output and then its state. It computes in float32, as our kernels sum: the s
 would otherwise round gates and the normaliser to the tokens' dtype.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from onnxscript import ir
 from onnxscript.onnx_opset import opset27 as op
 
 Value = Any  # an ir.Value, which has Python's arithmetic while the exporter records
+_runtime: ContextVar[str | None] = ContextVar("runtime", default=None)
+
+
+@contextmanager
+def targeting(runtime: str | None) -> Iterator[None]:
+    """Within this, translations may write the runtime's own operators. None is the standard."""
+    token = _runtime.set(runtime)
+    try:
+        yield
+    finally:
+        _runtime.reset(token)
 
 
 def refuse(what: str, advice: str) -> NoReturn:
@@ -57,13 +70,13 @@ def recur(
     query_heads: int,
     heads: int,
 ) -> tuple[Value, Value]:
-    """The standard ``LinearAttention``, without a scale: the output and the new state.
+    """``LinearAttention``, without a scale: the output and the new state.
 
     ``tokens`` are the query, key and value. They, the gates and the output are
     ``[B, T, heads·size]``, and a state is ``[B, heads, K, V]``.
     """
     rules = ("linear", "gated") if beta is None else ("delta", "gated_delta")
-    return op.LinearAttention(
+    out, state = op.LinearAttention(
         *tokens,
         state,
         log_decay,
@@ -73,3 +86,7 @@ def recur(
         scale=1.0,
         update_rule=rules[log_decay is not None],
     )
+    if _runtime.get() == "onnxruntime":  # whose operator has the same inputs and attributes
+        node = out.producer()
+        node.domain, node.version = "com.microsoft", 1
+    return out, state

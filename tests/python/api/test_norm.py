@@ -2,15 +2,12 @@
 
 import pytest
 import torch
-from contract import BOUNDS, F16, F32, F64, assert_within, every_dtype, short
+from contract import F64, assert_within
 from torch.nn.functional import conv1d, rms_norm, silu
 
 import linattn
 from linattn import gated_rms_norm
 from linattn.nn import GatedRMSNorm, ShortConvolution
-
-OPTIONS = [{}, {"activation": "sigmoid", "eps": 0.5}, {"gate_first": True}, {"group_size": 8}]
-OPTIONS += [{"gate_first": True, "group_size": 8}]
 
 
 def test_the_reference_is_the_definition():
@@ -20,35 +17,6 @@ def test_the_reference_is_the_definition():
     halves = [rms_norm(y, [4], None, 0.5) for y in (x * gate.sigmoid()).chunk(2, 1)]
     options = {"eps": 0.5, "group_size": 4, "activation": "sigmoid", "gate_first": True}
     assert_within(norm(x, gate, weight, **options), torch.cat(halves, 1) * weight, 1e-12)
-
-
-@every_dtype
-@pytest.mark.parametrize("options", OPTIONS, ids=short)
-def test_outputs_and_gradients_keep_the_bounds(device, dtype, options):
-    x, gate, upstream = torch.randn(3, 2, 24, 9).to(device, dtype).mT
-    leaves = [y.requires_grad_() for y in (x, gate, torch.randn(24, device=device).to(dtype))]
-    exact = [y.detach().double().requires_grad_() for y in leaves]
-    out = gated_rms_norm(*leaves, **options)
-    expected = linattn.reference.gated_rms_norm(*exact, **options)
-    assert out.dtype == dtype
-    actual = out, *torch.autograd.grad(out, leaves, upstream)
-    wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
-    for y, each in zip(actual, wanted, strict=True):
-        assert_within(y, each, BOUNDS[dtype])
-    with torch.no_grad():
-        assert torch.equal(gated_rms_norm(*leaves, **options), out)
-    assert all(torch.equal(y.double(), before) for y, before in zip(leaves, exact, strict=True))
-
-
-@pytest.mark.parametrize("options", OPTIONS, ids=short)
-@pytest.mark.parametrize("dtype", [F16, F32], ids=short)
-def test_only_the_result_must_fit_float16(device, options, dtype):
-    x, gate = (1000 * torch.randn(2, 5, 24, device=device)).half()
-    expected = linattn.reference.gated_rms_norm(x.double(), gate.double(), None, **options)
-    with torch.autocast(device, F16):
-        out = gated_rms_norm(x.to(dtype), gate, None, **options)
-    assert out.dtype == dtype
-    assert_within(out, expected, BOUNDS[dtype])
 
 
 def test_the_norm_without_a_gate_without_tokens_and_mapped():

@@ -72,6 +72,11 @@ CASES = [
     # the convolution, with four channels to a thread and with one
     *cases("causal_conv1d", (F32, 8), (BF16, 132), (F16, 8)),
     *cases("causal_conv1d", (F32, 5), (BF16, 5), (F16, 5), (F64, 5)),
+    # the norm: in registers, too wide for them, and one channel at a time
+    *(
+        Case(operators.gated_rms_norm, dtype, size, length=5)
+        for dtype, size in [(BF16, 64), (F16, 520), (F32, 4104), (BF16, 5), (F64, 5)]
+    ),
     # the diagonal scans, which a GPU splits at this length
     *cases("selective_scan gated_scan rwkv4", (BF16, 132), (F64, 5)),
 ]

@@ -183,6 +183,11 @@ def generated(model, count, **options):
 
 def operators(name):
     """Those that an accelerated family calls in a prefill, and those in a decode step."""
+    norm = {"gated_rms_norm"} if name in MAMBAS | DELTAS else set()
+    return tuple(calls | norm for calls in _operators_with_states(name))
+
+
+def _operators_with_states(name):
     if name == "minimax":
         return {"linear_attention_with_state"}, {"decode_step"}
     conv = "causal_conv1d_with_state" if name == "rwkv" else "causal_conv1d"

@@ -116,7 +116,11 @@ def test_a_compiled_untouched_model_does_not_share_our_graph():
     pair = make_pair("mamba2", num_hidden_layers=1)
     ours, theirs = (torch.compile(model, backend="eager") for model in pair)
     ids = tokens(1, 4)
-    assert our_calls(lambda: ours(ids, use_cache=False)) == {"causal_conv1d", "ssd"}
+    assert our_calls(lambda: ours(ids, use_cache=False)) == {
+        "causal_conv1d",
+        "ssd",
+        "gated_rms_norm",
+    }
     assert our_calls(lambda: theirs(ids, use_cache=False)) == set()
 
 
@@ -300,13 +304,15 @@ def test_a_loaded_model_stays_accelerated_whenever_transformers_sets_its_kernels
     assert ours.use_kernels
     accelerate(ours)
     if name in RULES:  # the others have modules that no slot reaches
-        inner = ([type(x) for x in model.base_model.modules()][1:] for model in (ours, theirs))
-        assert next(inner) == next(inner)
+        pairs = list(zip(ours.base_model.modules(), theirs.base_model.modules(), strict=True))[1:]
+        changed = {type(x).__name__ for x, other in pairs if type(x) is not type(other)}
+        assert all(name.endswith("RMSNormGated") for name in changed)
     batch, expected = packed(theirs, [[4, 3]], "seq_idx")
     for change in ("train", "eval", "reset_kernels"):
         for model in (ours, theirs):
             getattr(model, change)()
         assert_within(ours(**batch).logits, expected, 1e-5)
+        assert our_calls(lambda: ours(batch["input_ids"])) == operators(name)[0]
         assert our_calls(lambda: theirs(batch["input_ids"])) == set()
     assert "`linattn`" not in caplog.text
 

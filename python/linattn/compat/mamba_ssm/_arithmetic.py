@@ -2,18 +2,18 @@
 
 import math
 
+import torch
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import linear
 
-from linattn._core.dtypes import widen
+from linattn._core.dtypes import state_dtype
 
 NO_LIMIT = (-math.inf, math.inf)  # of mamba_ssm's functions, only Mamba-2's scan clamps dt
 
 
-def normalized(x: Tensor, weight: Tensor, eps: float | None, groups: int = 1) -> Tensor:
-    """The RMS norm of each group of x's last dimension, in float32 at least."""
-    grouped = widen(x).unflatten(-1, (groups, x.size(-1) // groups))
-    return rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight
+def norm_eps(eps: float | None, x: Tensor) -> float:
+    """None is the resolution of the dtype in which x is normalised, as in torch's ``rms_norm``."""
+    return torch.finfo(state_dtype(x.dtype)).eps if eps is None else eps
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,9 +5,10 @@ import math
 from torch import Tensor
 
 from linattn import models
+from linattn._ops.norm import gated_rms_norm
 from linattn.compat._checks import check_dims, check_given, check_shape
 from linattn.compat._convolution import convolve
-from linattn.compat.mamba_ssm._arithmetic import NO_LIMIT, normalized, project
+from linattn.compat.mamba_ssm._arithmetic import NO_LIMIT, norm_eps, project
 
 
 def selective_scan_fn(
@@ -98,7 +99,9 @@ def mamba_inner_fn(
 
     def channels_first(y: Tensor, bias: Tensor | None, norm: Tensor | None) -> Tensor:
         y = y if bias is None else y + bias.to(y.dtype)
-        return (y if norm is None else normalized(y, norm, b_c_dt_rms_eps).to(y.dtype)).mT
+        if norm is not None:
+            y = gated_rms_norm(y, None, norm, eps=norm_eps(b_c_dt_rms_eps, y))
+        return y.mT
 
     delta = channels_first(project(projected[..., :rank], delta_proj_weight), None, dt_rms_weight)
     if B is None:

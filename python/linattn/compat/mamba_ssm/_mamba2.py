@@ -10,12 +10,13 @@ from torch.nn.functional import pad, silu
 
 from linattn import models
 from linattn._core.documents import Documents, end_to_end
-from linattn._core.dtypes import scan_precision, widen
+from linattn._core.dtypes import scan_precision
 from linattn._core.indices import refused_or_nan
+from linattn._ops.norm import gated_rms_norm
 from linattn.compat._checks import check_dims, check_given, check_indices, check_shape
 from linattn.compat._seq_idx import find_sequences, for_first_sequences
 from linattn.compat.causal_conv1d import causal_conv1d_fn
-from linattn.compat.mamba_ssm._arithmetic import normalized, project
+from linattn.compat.mamba_ssm._arithmetic import norm_eps, project
 
 
 def mamba_chunk_scan_combined(
@@ -190,8 +191,14 @@ def mamba_split_conv1d_scan_combined(
         )
     y = (result[0] if return_final_states else result).flatten(2)
     if rmsnorm_weight is not None:
-        norm = partial(normalized, weight=rmsnorm_weight, eps=rmsnorm_eps, groups=ngroups)
-        y = norm(y) * silu(widen(z)) if norm_before_gate else norm(y * silu(widen(z)))
+        y = gated_rms_norm(
+            y,
+            z,
+            rmsnorm_weight,
+            eps=norm_eps(rmsnorm_eps, y),
+            group_size=inner // ngroups,
+            gate_first=not norm_before_gate,
+        )
     y = y.to(zxbcdt.dtype)
     if mlp:
         y = torch.cat([silu(mlp_gate) * mlp_input, y], 2)

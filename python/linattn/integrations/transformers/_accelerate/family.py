@@ -41,6 +41,8 @@ class Family(NamedTuple):
     # Our forward for a recurrent layer without such functions, and for the parts of that layer.
     layers: Mapping[str, Callable[..., Any]] = {}
     parts: Mapping[str, Callable[..., Any]] = {}
+    # Our forward for a layer's gated norm. One that we cannot reproduce is left alone.
+    norms: Mapping[str, Callable[..., Any]] = {}
     # The method that the untouched forward calls and ours does not, which must not be overridden.
     bypassed: Mapping[str, str] = {}
     # The child whose weights our forward reads without calling it, which offloading must be told.

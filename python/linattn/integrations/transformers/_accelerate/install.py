@@ -63,6 +63,8 @@ def install_in_layer(layer: Any, obstacle: str | None) -> None:
             subclasses.override(part)
     else:
         slots.replace(layer)
+    for norm in subclasses.replaceable_norms(layer):
+        subclasses.override(norm)
     layer._linattn_obstacle = f"the layer's convolution {left_alone}" if left_alone else obstacle
     layer._linattn_set_by_the_layer = slots.set_by_the_layer(layer)
     add_hook(layer, prepare_accelerated_layer)

@@ -1,8 +1,9 @@
 """Gives a module a ``forward`` of ours, through a subclass under the same name.
 
 That is for the layers whose recurrence is no function that could be replaced, or is not told of
-the call, and for the modules that drop keywords. A hook would not do for those, since wrappers such
-as PEFT's call a model's ``forward`` directly, and the marks would be lost without a trace.
+the call, for their gated norms, and for the modules that drop keywords. A hook would not do for the
+last, since wrappers such as PEFT's call a model's ``forward`` directly, and the marks would be lost
+without a trace.
 """
 
 import functools
@@ -17,6 +18,7 @@ from linattn._pickles import pickled
 
 from .._calls.entry import become, entering, same_name_subclass
 from .families import TABLE
+from .families.norms import ACTIVATIONS
 from .relay import relaying
 
 
@@ -30,6 +32,14 @@ def drops_keywords(module: nn.Module) -> bool:
 
 def with_parts(layer: nn.Module) -> list[nn.Module]:
     return [layer, *(x for x in layer.modules() if _base_name(x) in TABLE.parts)]
+
+
+def replaceable_norms(layer: nn.Module) -> list[nn.Module]:
+    """The layer's gated norms, but for those with another ``forward`` or activation than ours."""
+    norms = [x for x in layer.modules() if _base_name(x) in TABLE.norms]
+    return [
+        x for x in norms if not is_customised(x) and getattr(x, "activation", "silu") in ACTIVATIONS
+    ]
 
 
 def is_customised(module: nn.Module) -> bool:
@@ -55,7 +65,8 @@ def _base(original: type) -> Any:
     """The class of the table that ``original`` is or derives from, or None."""
     for base in original.__mro__:
         is_known = any(
-            base.__name__ in table for table in (TABLE.layers, TABLE.parts, TABLE.carriers)
+            base.__name__ in table
+            for table in (TABLE.layers, TABLE.parts, TABLE.norms, TABLE.carriers)
         )
         if is_known and base.__module__.startswith("transformers.models."):
             return base
@@ -106,7 +117,7 @@ def _forward(base: Any) -> Callable[..., Any]:
     if name in TABLE.carriers:
         relay = relaying(base.forward, TABLE.carriers[name])
         return entering(base, relay) if hasattr(base, "base_model_prefix") else relay
-    forward = {**TABLE.layers, **TABLE.parts}[name]
+    forward = {**TABLE.layers, **TABLE.parts, **TABLE.norms}[name]
     if name in TABLE.read_directly:
         from transformers.integrations.accelerate import force_accelerate_hooks
 

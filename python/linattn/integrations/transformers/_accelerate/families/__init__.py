@@ -1,9 +1,9 @@
 """A file for each family of models, and the one table that joins their entries."""
 
 from ..family import Family
-from . import delta, mamba, mamba2, minimax, recurrent_gemma, rwkv, zamba
+from . import delta, mamba, mamba2, minimax, norms, recurrent_gemma, rwkv, zamba
 
-_FAMILIES = [x.FAMILY for x in (delta, mamba, mamba2, minimax, recurrent_gemma, rwkv, zamba)]
+_FAMILIES = [x.FAMILY for x in (delta, mamba, mamba2, minimax, norms, recurrent_gemma, rwkv, zamba)]
 
 TABLE = Family._make(
     {name: entry for entries in field for name, entry in entries.items()}
