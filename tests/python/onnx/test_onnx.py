@@ -179,9 +179,15 @@ def test_the_named_recurrences():
     mamba2 = [spoiled(y, mask) for y in (q, k[..., 0], v[:, :, :1, :3], w[..., :3])]
     mamba2.insert(2, -torch.rand(2))
     one_head = [y[:, :, :1].clone() for y in (k, v, g)]
+    raw = {"use_gate_in_kernel": True, "A_log": torch.randn(2), "dt_bias": torch.randn(2, 4)}
+    raw |= {"lower_bound": -2, "use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
     calls = [
         masked(models.retention, q, k, v, **state),
         masked(models.gla, q, k, v, g, **state),
+        masked(models.gated_delta_rule, q, *one_head[:2], None, None, use_qk_l2norm_in_kernel=True),
+        masked(
+            models.kda, *(spoiled(y, mask) for y in (q, k / 4, v, w, w[..., 0])), **raw, **state
+        ),
         masked(models.rwkv6, q, k, v, g, w[0, 0], **state),
         masked(models.rwkv6, q, *one_head, w[0, 0], scale=None, output_final_state=True),
         masked(models.gated_scan, x, -dt.abs(), torch.randn(3, 8), output_final_state=True),
