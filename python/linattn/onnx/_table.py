@@ -65,14 +65,15 @@ def make_table(runtime: str | None) -> dict[Any, Callable[..., Any]]:
 
 def _translation(table: Table, form: Any, runtime: str | None) -> Callable[..., Any]:
     name = name_of(table.plain)
+    # A translation serves both forms, and takes nothing that only a step or the private pair has.
+    taken = bind(table.plain, ()) | bind(table.with_state or table.plain, ())
+    initial = {row.name: row.initial_value for row in table.arguments if row.name in taken}
 
     def translate(*values: Any) -> Any:
         if name in _REASONS:
             refuse(name_of(form), _REASONS[name])
         _check_opset()
-        arguments = {row.name: row.initial_value for row in table.arguments} | bind(form, values)
-        arguments.pop("slots", None)  # which only a step has
-        arguments.pop("saves", None)  # and only the private pair
+        arguments = initial | bind(form, values)
         if arguments.pop("cu_seqlens", None) is not None:
             refuse(f"cu_seqlens of {name}", "pad the sequences, and give a key_padding_mask")
         for argument, x in arguments.items():
