@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import elu, pad
+from torch.nn.functional import elu, pad, scaled_dot_product_attention
 
 import linattn
 from harness.bench import Bench, Shape
 from harness.card_rows import Peer, card_rows
 from harness.memory import extra_memory
-from harness.problem import PASSES, Check, Contender, Problem
+from harness.problem import BOUNDS, PASSES, Check, Contender, Problem
 from harness.tables import Ratio, Rows, Table, grid, label, microseconds, milliseconds
 from operators._rules import random_tokens, softmax
 
 LOG_WEIGHT = -8.0  # with which both parts matter
 LAST = 64  # the tokens that are checked, whose results no earlier query affects
 CPU_SHAPE, CPU_STEP = (1, 8, 16384, 64), (1, 16, 1, 64)
+SHARED_STEP, SHARED_HEADS = (1, 32, 1, 64), 8  # of the query; of the key and the value
 QUICK_SHAPE, QUICK_WINDOW = (2, 2, 192, 16), 96
 NARROW, WIDE = 64, 4096
 CARD_SINKS = 4
@@ -108,6 +109,43 @@ def step_on_cpu(bench: Bench) -> Rows:
     yield {**row, "of its time": Ratio(mine / other, at_most=4)}
 
 
+def step_beside_softmax(bench: Bench, dtype: torch.dtype, window: int) -> Rows:
+    """SDPA only reads its cache. It is faster when the heads that share keys pose as tokens."""
+    batch, _, _, size = SHARED_STEP
+    keys = bench.size(window, min(window, QUICK_WINDOW))
+    query = torch.randn(SHARED_STEP, dtype=dtype)
+    key, value = torch.randn(2, batch, SHARED_HEADS, keys + 2, size, dtype=dtype)
+    earlier = [x[:, :, :-1] for x in (key, key, value)]
+    token = [query, *(x[:, :, -1:].contiguous() for x in (key, value))]
+    contenders, checks = {}, {}
+    for name, feature_map in (("softmax part", None), ("both parts", "elu")):
+        options = options_of(keys, 0) | {"feature_map": feature_map}
+        state = linattn.windowed_attention_with_state(*earlier, **options)[1]
+        exact = linattn.reference.windowed_attention_with_state(
+            *(x.double() for x in token), state.to(torch.float64), **options
+        )
+        checks[feature_map] = Check(exact[0], BOUNDS[dtype])
+        step = partial(linattn.windowed_decode_step, *token, state, **options)
+        contenders[name] = Contender(step, checks[feature_map])
+    cache = [x[:, :, -keys:].contiguous() for x in (key, value)]
+    as_tokens = partial(scaled_dot_product_attention, query.view(batch, SHARED_HEADS, -1, size))
+    contenders["SDPA"] = Contender(
+        partial(scaled_dot_product_attention, query, *cache, enable_gqa=True), checks[None]
+    )
+    contenders["SDPA, heads as tokens"] = Contender(
+        partial(as_tokens, *cache), checks[None]._replace(select=lambda x: [x[0].view_as(query)])
+    )
+    alone, both, plain, folded = (times := bench.time(contenders)).values()
+    yield {
+        "dtype": str(dtype).removeprefix("torch."),
+        "window": f"{window:,}",
+        **{name: microseconds(seconds) for name, seconds in times.items()},
+        "softmax part, faster than SDPA": Ratio(plain / alone, at_least=2),
+        "both parts, likewise": Ratio(plain / both),
+        "softmax part, than heads as tokens": Ratio(folded / alone),
+    }
+
+
 def step_on_card(token: list[Tensor], window: int) -> tuple[Problem, Peer]:
     """The step after two windows of tokens, and linear attention's step."""
     earlier = [torch.randn_like(x.expand(-1, -1, 2 * window, -1)) for x in token]
@@ -138,5 +176,12 @@ def on_card(bench: Bench, shape: Shape, window: int, dtype: torch.dtype) -> Rows
 TABLES = [
     Table("peers", "cpu", f"The window at {label(CPU_SHAPE)}, ms", sequences_on_cpu, grid(PASSES)),
     Table("step", "cpu", f"A step at {label(CPU_STEP)} with a window of {NARROW}, µs", step_on_cpu),
+    Table(
+        "shared_step",
+        "cpu",
+        f"A step at {label(SHARED_STEP)} on {SHARED_HEADS} key heads, beside SDPA, µs",
+        step_beside_softmax,
+        grid((torch.float32, torch.bfloat16), (NARROW, 1024)),
+    ),
     Table("gpu", "cuda", f"The window at B,H,T,D, with {CARD_SINKS} sinks", on_card, CARD_CASES),
 ]

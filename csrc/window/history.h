@@ -50,8 +50,8 @@ struct Layout {
   LINATTN_INLINE std::int64_t state_rows() const { return sinks + window; }
 };
 
-// What a state's length says: it is filled + turns (sinks + window + 1). So the length of a state
-// that is in order, as are all that earlier releases stored, is its number of filled rows.
+// What a state's length says: it is filled - turns (sinks + window + 1). So only a turned ring has
+// a negative one, and every state that earlier releases stored is read as being in order.
 struct Filling {
   std::int64_t filled = 0;
   std::int64_t turns = 0;  // below the window
@@ -59,13 +59,13 @@ struct Filling {
   // A length that no state can have is clamped to the rows.
   LINATTN_INLINE static Filling of(const Layout& layout, std::int64_t length) {
     const std::int64_t rows = layout.state_rows();
-    if (length <= rows) return {greater<std::int64_t>(length, 0), 0};
-    const std::int64_t turns = length / (rows + 1);
-    return turns < layout.window ? Filling{length - turns * (rows + 1), turns} : Filling{rows, 0};
+    if (length >= 0) return {lesser(length, rows), 0};
+    const std::int64_t turns = -(length + 1) / (rows + 1) + 1;
+    return turns < layout.window ? Filling{length + turns * (rows + 1), turns} : Filling{};
   }
 
   LINATTN_INLINE std::int64_t length(const Layout& layout) const {
-    return filled + turns * (layout.state_rows() + 1);
+    return filled - turns * (layout.state_rows() + 1);
   }
 };
 

@@ -102,7 +102,7 @@ TEST_P(WindowContract, TurnedRings) {
 // The kernels check neither offsets nor lengths. A sanitizer must see no access out of bounds.
 TEST_P(WindowContract, WrongOffsetsAndLengthsStayInBounds) {
   for (const DType dtype : {kFloat32, kBFloat16}) {
-    for (const std::int64_t held : {-5, 1 << 30}) {
+    for (const std::int64_t held : {-(1 << 30), 1 << 30}) {
       const WindowCase wrong{
           .dtype = dtype, .held = {held}, .masked = true, .offsets = {-70, 1 << 30}};
       WindowCase right = wrong;

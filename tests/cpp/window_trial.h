@@ -32,7 +32,7 @@ struct WindowCase {
     return row < sinks ? row : sinks + (row - sinks + by) % window;
   }
   std::int64_t length_of(std::int64_t filled, int by) const {
-    return filled + std::int64_t{by} * (sinks + window + 1);
+    return filled - std::int64_t{by} * (sinks + window + 1);
   }
   bool ignores(int batch, int token) const { return masked && (token + batch) % 5 < 2; }
 };

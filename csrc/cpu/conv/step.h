@@ -30,7 +30,7 @@ class Step {
   void load_weights(int first_channel) {
     band_ = {{first_channel, lesser(kStepBand, problem_.channels - first_channel)}, problem_.dtype};
     with_storage<T>(problem_.weight.dtype, [&]<class Stored>() LINATTN_LAMBDA {
-      const auto* from = reinterpret_cast<const Stored*>(problem_.weight.at(0, first_channel, 0));
+      auto* from = reinterpret_cast<Stored*>(problem_.weight.at(0, first_channel, 0));
       for (int c = 0, width = band_.width; c < width; c += kN) {
         const Interleaved<T, Stored, kStepTaps> taps(from + c * kStepTaps);
         store(weights_[0] + c, taps.template plane<0>());
@@ -93,11 +93,11 @@ class Step {
     p += load(weights_[2] + c) * inputs.template plane<kKept - 1>();
     p += load(weights_[3] + c) * newest;
     if constexpr (std::is_same_v<Token, Stored>) {
-      inputs.shift_in(x, state);
+      inputs.shift_in(x);
     } else {
       T widened[kN];
       store(widened, newest);
-      inputs.shift_in(widened, state);
+      inputs.shift_in(widened);
     }
     return p;
   }

@@ -11,7 +11,7 @@ namespace {
 at::Tensor find_misplaced(const WindowCall& call) {
   const bool assumes_order = call.form == Form::kStep && !call.ring && call.key_features.defined();
   if (!assumes_order || call.length.numel() == 0) return {};
-  at::Tensor turned = call.length.gt(call.state_key.size(2));
+  at::Tensor turned = call.length.lt(0);
   if (!call.slots.defined()) return turned;
   return turned.index_select(0, call.slots.clamp(0, turned.size(0) - 1))
       .logical_and(call.slots.ge(0));

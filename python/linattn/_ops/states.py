@@ -139,8 +139,8 @@ class WindowState(_Rows, _WindowStateFields):
     and ``value`` is ``[N, H, sinks + window, V]``, both in the dtype of ``kv``. The sinks fill
     their rows from the first on. In a state that is in order, the window's newest token is in the
     last row, and ``length``, int64 ``[N]``, is how many rows of both kinds are filled. A step turns
-    the window's rows as a ring, which ``length`` records, and :meth:`in_order` undoes. A call with
-    other ``sinks`` than the state was made with is refused.
+    the window's rows as a ring, which makes ``length`` negative, and which :meth:`in_order`
+    undoes. A call with other ``sinks`` than the state was made with is refused.
     """
 
     __slots__ = ()
@@ -186,13 +186,14 @@ class WindowState(_Rows, _WindowStateFields):
         turned = sinks + (rows - sinks + turns[:, None]) % max(count - sinks, 1)
         rows = rows.where(rows < sinks, turned)[:, None, :, None]
         key, value = (x.gather(2, rows.expand(x.shape)) for x in (self.key, self.value))
-        length = self.length - turns * (count + 1)
+        length = (self.length + turns * (count + 1)).clamp(0, count)
         return record_sinks(WindowState(self.kv.clone(), self.z.clone(), key, value, length), sinks)
 
 
 def ring_turns(length: Tensor, window: int, sinks: int) -> Tensor:
-    """How far each window's ring has turned: ``length`` is ``filled + turns·(rows + 1)``."""
-    return length // (sinks + window + 1) % max(window, 1)
+    """How far each window's ring has turned: ``length`` is ``filled - turns·(rows + 1)``."""
+    rows = sinks + window
+    return ((rows - length) // (rows + 1)).clamp(0, max(window - 1, 0))
 
 
 class _LayerStateFields(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from linattn._core.checks import as_floats
 from linattn._core.dtypes import autocast, widen, without_autocast
-from linattn._core.kinds import check_optional_tensors, check_tensors, reword
+from linattn._core.kinds import check_optional_tensors, check_tensors, reword, with_kind_errors
 from linattn._core.padding import zero_ignored
 from linattn._core.torchscript import scripted_as
 from linattn._ops import window_calls as calls
@@ -24,6 +24,7 @@ from linattn._ops.sinks import check_sinks, record_sinks, recorded_sinks
 from linattn._ops.states import WindowState
 
 _WIDEST = 1 << 60  # stands for any window beyond the length, math.inf included
+_step = with_kind_errors(torch.ops.linattn.windowed_decode_step.default)
 
 
 @scripted_as(calls.attend)
@@ -149,6 +150,13 @@ def windowed_decode_step(
     B rows, or any number with ``slots``, which is as for :func:`decode_step`.
     """
     _check_state(state, window, sinks)
+    is_named = feature_map is None or type(feature_map) is str
+    is_plain = type(window) is type(sinks) is int and type(eps) is float
+    if is_named and is_plain and (softmax_scale is None or type(softmax_scale) is float):
+        # Nothing needs preparing, and _run would take as long as the kernel of a small window.
+        weight, head_weights = calls.split_log_weight(linear_log_weight, query)
+        options = (window, sinks, feature_map, softmax_scale, weight, eps, key_padding_mask, slots)
+        return _step(query, key, value, *state, *options, head_weights, None, None, True)
     return _run(
         calls.step,
         query,

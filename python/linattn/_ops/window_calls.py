@@ -29,7 +29,7 @@ def attend(
     cu_seqlens: Tensor | None = None,
     features: Features = (None, None, None),
 ) -> Tensor:
-    weight, head_weights = _split_log_weight(linear_log_weight, query)
+    weight, head_weights = split_log_weight(linear_log_weight, query)
     return torch.ops.linattn.windowed_attention(
         query,
         key,
@@ -63,7 +63,7 @@ def attend_with_state(
     cu_seqlens: Tensor | None = None,
     features: Features = (None, None, None),
 ) -> tuple[Tensor, WindowState]:
-    weight, head_weights = _split_log_weight(linear_log_weight, query)
+    weight, head_weights = split_log_weight(linear_log_weight, query)
     parts: list[Tensor | None] = [None, None, None, None, None]
     if state is not None:
         parts[0], parts[1], parts[4] = state.kv, state.z, state.length.long()
@@ -113,7 +113,7 @@ def step(
     features: Features = (None, None, None),
 ) -> Tensor:
     """``features[1]`` is φ of :func:`evicted_key`, the key that enters the linear state."""
-    weight, head_weights = _split_log_weight(linear_log_weight, query)
+    weight, head_weights = split_log_weight(linear_log_weight, query)
     return torch.ops.linattn.windowed_decode_step(
         query,
         key,
@@ -146,10 +146,10 @@ def _needs_gradient(tokens: list[Tensor | None], state: list[Tensor | None]) -> 
     return needs
 
 
-def _split_log_weight(log_weight: float | Tensor, query: Tensor) -> tuple[float, Tensor | None]:
+def split_log_weight(log_weight: float | Tensor, query: Tensor) -> tuple[float, Tensor | None]:
     """The operators have one argument for a float, and another for a tensor of weights by head."""
     if isinstance(log_weight, Tensor):
-        weights = torch.atleast_1d(log_weight).to(query.device)
+        weights = (log_weight if log_weight.dim() > 0 else log_weight[None]).to(query.device)
         return 0.0, weights if weights.is_floating_point() else weights.float()
     return log_weight, None
 

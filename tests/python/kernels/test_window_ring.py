@@ -36,10 +36,10 @@ def test_a_step_writes_one_row_and_the_length_counts_the_turns(device):
         assert torch.equal(state.key, state.value)
     assert found == [
         ([1, 0, 0, 0], 0, 1),
-        ([1, 2, 0, 0], 1, 2),
-        ([1, 2, 3, 0], 2, 3),
+        ([1, 2, 0, 0], -1, 2),
+        ([1, 2, 3, 0], -2, 3),
         ([1, 2, 3, 4], 0, 4),
-        ([1, 5, 3, 4], 1, 4),
+        ([1, 5, 3, 4], -1, 4),
     ]
     ordered = state.in_order()
     assert (ordered.key.flatten().tolist(), ordered.length.item()) == ([1, 3, 4, 5], 4)
@@ -50,7 +50,7 @@ def test_a_step_writes_one_row_and_the_length_counts_the_turns(device):
 def test_a_whole_call_and_its_gradients_from_a_turned_state(device, dtype, feature_map):
     inputs, options = tokens((4, 2, 9, 8), device, dtype), SIZES | {"feature_map": feature_map}
     state = turned_state(inputs, **options)
-    assert (state.length // 8).tolist() == [4, 1, 2, 0]
+    assert (state.length // 8).tolist() == [-4, -1, -2, 0]
     WINDOW.check(attention_call(inputs, state, **options))
     for length in (0, 1, 9):
         part = [x[:, :, :length] for x in inputs]
@@ -110,6 +110,18 @@ def test_steps_of_shared_heads_on_several_blocks_of_keys(
     inputs = tokens((2, 2, 3, size), device, dtype, heads=(query_heads, key_heads))
     options = {"window": 130, "sinks": 3, "linear_log_weight": -5.0}
     check_decode(inputs, used_state(inputs, [140, 62], **options), **options)
+
+
+def test_a_length_beyond_the_rows_is_a_full_state_in_order(device):
+    """As in a state that was built from a softmax layer's cache and its number of tokens."""
+    token = tokens((2, 2, 1, 8), device)
+    state = used_state(token, [9, 30], **SIZES)
+    counted = state.clone()._replace(length=torch.tensor([9, 30], device=device))
+    for feature_map in ("elu", torch.square):
+        options = SIZES | {"feature_map": feature_map}
+        states = (state.clone(), counted.clone())
+        assert torch.equal(*(windowed_decode_step(*token, x, **options) for x in states))
+        assert all(map(torch.equal, *states))
 
 
 def test_in_order_needs_the_sinks():
