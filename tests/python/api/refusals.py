@@ -215,7 +215,7 @@ def of_the_convolution(given):
         "weight": (dtypes, [(channels, taps)]),
         "bias": (dtypes, [(channels,)]),
         "key_padding_mask": ([torch.bool], [(batch, length)]),
-        "state": (dtypes, [(rows, channels, taps - 1)]),
+        "state": (dtypes, [(rows, channels, taps if given.get("keeps_oldest") else taps - 1)]),
         "grad_state": (dtypes, [(rows, channels, taps - 1)]),
         "grad_out": ([x.dtype], [x.shape]),
     }
