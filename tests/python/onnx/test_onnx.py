@@ -18,6 +18,7 @@ from linattn import models
 from linattn._core.checks import refuse_if
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(LeafSpec|axis name)")
+RUNTIMES_OPSET = ("com.microsoft", 1)
 
 
 class Call(torch.nn.Module):
@@ -29,21 +30,21 @@ class Call(torch.nn.Module):
         return self.function(*inputs)
 
 
-def export(module, inputs, opset_version=27, **options):
+def export(module, inputs, opset_version=27, runtime=None, **options):
     return torch.onnx.export(
         module.eval(),
         (inputs,),
         opset_version=opset_version,
         verbose=False,
-        custom_translation_table=linattn.onnx.translations(),
+        custom_translation_table=linattn.onnx.translations(runtime=runtime),
         **options,
     ).model_proto
 
 
-def session(model):
+def session(model, *other_opsets):
     """A function from a tree of tensors to the list of the outputs."""
     onnx.checker.check_model(model, full_check=True)
-    assert [(x.domain, x.version) for x in model.opset_import] == [("", 27)]
+    assert {(x.domain, x.version) for x in model.opset_import} == {("", 27), *other_opsets}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     runtime = onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -70,7 +71,13 @@ def check_calls(calls, **options):
     def call_all(*all_inputs):
         return [f(*x) for f, x in zip(functions, all_inputs, strict=True)]
 
-    assert_same(session(export(Call(call_all), inputs, **options))(inputs), call_all(*inputs))
+    model, expected = export(Call(call_all), inputs, **options), call_all(*inputs)
+    assert_same(session(model)(inputs), expected)
+    # ONNX Runtime's own operator must give the same. Renaming the nodes saves a second export.
+    for node in model.graph.node:
+        node.domain = RUNTIMES_OPSET[0] if node.op_type == "LinearAttention" else node.domain
+    model.opset_import.append(onnx.helper.make_opsetid(*RUNTIMES_OPSET))
+    assert_same(session(model, RUNTIMES_OPSET)(inputs), expected)
 
 
 def attention(function, inputs, **options):
@@ -100,18 +107,25 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("name", "runtime"), [("gated_deltanet", "onnxruntime"), *product(LAYERS, [None])]
+)
 @torch.no_grad()
-def test_one_file_reads_a_prompt_and_goes_on_token_by_token(name):
+def test_one_file_reads_a_prompt_and_goes_on_token_by_token(name, runtime):
     layer, is_masked = LAYERS[name](), name in ("linear", "mamba2")
     example = (torch.randn(2, 5, 16), layer.init_state(2), padding(2, 5))[: 2 + is_masked]
     sizes = [{0: "B", 1: "T"}, type(example[1])({0: "B"}, {0: "B"}), {0: "B", 1: "T"}]
-    model = export(Call(layer.step, layer), example, dynamic_shapes=[tuple(sizes[: len(example)])])
+    model = export(
+        Call(layer.step, layer),
+        example,
+        runtime=runtime,
+        dynamic_shapes=[tuple(sizes[: len(example)])],
+    )
     kinds = [node.op_type for node in model.graph.node]
     assert kinds.count("LinearAttention") == 1
     assert kinds.count("CausalConvWithState") == (name != "linear")
 
-    run = session(model)
+    run = session(model, RUNTIMES_OPSET) if runtime else session(model)
     for batch in (3, 1):
         x, masks = torch.randn(batch, 74, 16), [padding(3, 74)[:batch]] * is_masked
         state, outs = layer.init_state(batch), []
@@ -167,6 +181,22 @@ def test_the_convolution():
     check_calls(calls, optimize=False)
 
 
+def test_the_norm():
+    norm, (x, gate), weight = linattn.gated_rms_norm, torch.randn(2, 3, 2, 8), torch.randn(8)
+    calls = [
+        (partial(norm, eps=0.5), (x, gate, weight)),
+        (partial(norm, group_size=4, gate_first=True), (x.half(), gate, weight)),
+        (lambda x, gate: norm(x, gate, None, activation="sigmoid"), (x[0, 0], gate[0, 0].half())),
+        (lambda x, weight: norm(x, None, weight), (x, weight.half())),
+    ]
+    check_calls(calls)
+
+
+def test_an_unknown_runtime_is_refused():
+    with pytest.raises(ValueError, match="runtime must be None or 'onnxruntime', got 'ort'"):
+        linattn.onnx.translations(runtime="ort")
+
+
 def test_the_named_recurrences():
     def masked(function, *inputs, **options):
         return attention(function, inputs, key_padding_mask=mask, **options)
@@ -184,7 +214,15 @@ def test_the_named_recurrences():
     calls = [
         masked(models.retention, q, k, v, **state),
         masked(models.gla, q, k, v, g, **state),
-        masked(models.gated_delta_rule, q, *one_head[:2], None, None, use_qk_l2norm_in_kernel=True),
+        masked(
+            models.gated_delta_rule,
+            q,
+            *one_head[:2],
+            g=None,
+            beta=None,
+            use_qk_l2norm_in_kernel=True,
+            output_final_state=True,
+        ),
         masked(
             models.kda, *(spoiled(y, mask) for y in (q, k / 4, v, w, w[..., 0])), **raw, **state
         ),
