@@ -71,7 +71,7 @@ template <class T>
 class RawDecay {
  public:
   LINATTN_INLINE RawDecay(const RawGates& gates, int head)
-      : gates_(gates), rate_(rate_of(gates.log_rate.of_head<T>(head))) {}
+      : gates_(gates), rate_(exp_of(gates.log_rate.of_head<T>(head))) {}
 
   template <class Lanes, class Tail = ScalarTail>
   LINATTN_INLINE SlopedGate<Lanes> operator()(Lanes x, Tail tail_at = {}) const {
@@ -92,14 +92,6 @@ class RawDecay {
   }
 
  private:
-  LINATTN_INLINE static T rate_of(T log_rate) {
-    if constexpr (sizeof(T) == 4) {
-      return expf(log_rate);
-    } else {
-      return exp(log_rate);
-    }
-  }
-
   const RawGates& gates_;
   T rate_;
 };

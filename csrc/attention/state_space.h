@@ -24,13 +24,21 @@ namespace linattn::attention {
 // rate, bias and skip are [1, H, 1, width]: their strides along the batch and the tokens are 0.
 struct StateSpace {
   Gates dt;
-  Gates rate;  // A
+  Gates rate;  // A, or log(-A) if rate_is_log
   Gates bias;  // optional
   StepSize step_size;
   Gates skip;  // D, optional; of width 1 or V
   Rows gate;   // z, optional; like the output
+  bool rate_is_log = false;
 
   LINATTN_INLINE explicit operator bool() const { return bool(dt); }
+
+  // One head's A, which is never -inf.
+  template <class T>
+  LINATTN_INLINE T rate_of(int head) const {
+    const T stored = rate.of_head<T>(head);
+    return greater(rate_is_log ? -exp_of(stored) : stored, kVeryLow<T>);
+  }
 
   // D for one value channel, or 0 if the call has none.
   template <class T>
@@ -68,7 +76,7 @@ template <class T>
 class HeadSteps {
  public:
   LINATTN_INLINE HeadSteps(const StateSpace& space, int head)
-      : rate(greater(space.rate.of_head<T>(head), kVeryLow<T>)),
+      : rate(space.rate_of<T>(head)),
         bias(space.bias.of_head<T>(head)),
         step_size_(space.step_size) {}
 

@@ -12,14 +12,19 @@ LINATTN_INLINE Lanes sigmoid_from(Lanes p, Lanes tail) {
   return (p < 0 ? tail : 1 - Lanes{}) / (1 + tail);
 }
 
+template <class T>
+LINATTN_INLINE T exp_of(T x) {
+  if constexpr (sizeof(T) == 4) {
+    return expf(x);
+  } else {
+    return exp(x);
+  }
+}
+
 // exp(-|x|), from which sigmoid and softplus follow without overflow.
 template <class T>
 LINATTN_INLINE T tail_of(T x) {
-  if constexpr (sizeof(T) == 4) {
-    return expf(-magnitude(x));
-  } else {
-    return exp(-magnitude(x));
-  }
+  return exp_of(-magnitude(x));
 }
 
 template <class T>

@@ -84,15 +84,19 @@ std::int64_t lay_out_scratch(Problem& problem, Visit visit) {
 
 bool is_empty(const Problem& problem) { return problem.sequences * problem.heads == 0; }
 
-}  // namespace
-
-std::int64_t workspace_bytes(const Problem& problem) {
+std::int64_t attend_bytes(const Problem& problem) {
   const Device device = current_device();
   if (is_gated(problem)) return is_empty(problem) ? 0 : gated::workspace_bytes(problem, device);
   Problem swept = StateSpaceRule::for_passes(problem);
   const Plan plan = plan_for(swept, device);
   return lay_out_scratch(swept, [](auto&&...) {}) + workspace_bytes(swept, plan) +
          (is_fused(swept) ? 0 : general_scratch_bytes(swept, plan, device));
+}
+
+}  // namespace
+
+std::int64_t workspace_bytes(const Problem& problem) {
+  return greater(attend_bytes(problem), raw_gate_share_bytes(problem));
 }
 
 int summed_heads(const Problem& problem) {

@@ -47,6 +47,10 @@ void attend(const Problem& problem, std::byte* workspace, void* stream);
 // After a backward call with a state space, whose shares must be dense within a head.
 void finish_state_space(const Problem& problem, const StateSpaceTotals& totals, void* stream);
 
+// After a backward call with raw gates, with the same workspace.
+void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, std::byte* workspace,
+                      void* stream);
+
 // One of the two passes around attend(), which itself takes no bonus.
 void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, void* stream);
 

@@ -60,8 +60,9 @@ LINATTN_INLINE constexpr bool has_features(Input input) {
   return input == Input::kQuery || input == Input::kKey;
 }
 
-LINATTN_INLINE constexpr bool is_masked(Input input) {
-  return input == Input::kKey || input == Input::kValue;
+// Whether an ignored token's row of the input counts as zeros, and its gradient is zeros.
+LINATTN_INLINE bool is_masked(const Problem& problem, Input input) {
+  return input == Input::kKey || input == Input::kValue || problem.ignores_queries;
 }
 
 LINATTN_INLINE constexpr bool transposes_state(Role role) {

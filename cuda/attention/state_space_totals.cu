@@ -1,39 +1,15 @@
 // Finishes the gradients of Mamba-2's dt, A, bias and D in one launch, for which torch would need
 // up to seven.
 #include "cuda/attention/backend.h"
+#include "cuda/attention/head_sums.cuh"
 #include "cuda/launch.h"
-#include "cuda/tiles/elements.cuh"
 
 namespace linattn::cuda::attention {
 namespace {
 
-constexpr int kThreads = kMaxDim;  // so that each of D's channels has one
-constexpr int kSums = 3;           // of a head: for A, the bias and D
-constexpr int kOwnTokens = 8;      // of dt's gradient, that a thread converts
-
-// Sums one head's `shares`, of which each row of the batch has `count` adjacent ones, into the
-// `total.width` numbers of that head. The whole block calls it.
-template <class T>
-LINATTN_DEVICE void sum_head(const Rows& shares, std::int64_t batch, std::int64_t count, int head,
-                             const Gates& total) {
-  if (!total) return;
-  T* sums = reinterpret_cast<T*>(ptx::shared_memory());
-  const int width = total.width;
-  const int slices = kThreads / width;
-  const int me = thread_index();
-  T sum = 0;
-  for (std::int64_t b = 0; b < batch && me < slices * width; ++b) {
-    const T* from = shares.at<T>(b, head);
-#pragma unroll 8
-    for (std::int64_t i = me; i < count; i += slices * width) sum += from[i];
-  }
-  sums[me] = sum;
-  for (int left = slices; left > 1; left = ceil_div(left, 2)) {
-    __syncthreads();
-    if (me < left / 2 * width) sums[me] = sum += sums[me + ceil_div(left, 2) * width];
-  }
-  if (me < width) store_element(total.dtype, total.rows.at(0, head), me, sum);
-}
+constexpr int kThreads = kSummingThreads;
+constexpr int kSums = 3;       // of a head: for A, the bias and D
+constexpr int kOwnTokens = 8;  // of dt's gradient, that a thread converts
 
 // The first kSums blocks for each head sum. The others convert dt's gradient, where neighbouring
 // threads take neighbouring heads.
@@ -47,7 +23,9 @@ __global__ void __launch_bounds__(kThreads)
   if (block < 0) {
     const auto head = static_cast<int>(blockIdx.x / kSums);
     const unsigned which = blockIdx.x % kSums;
-    if (which == 0) sum_head<T>(shares.rate, problem.batch, length, head, totals.rate);
+    const StateSpace& space = problem.state_space;
+    const T slope = space.rate_is_log ? space.rate_of<T>(head) : 1;
+    if (which == 0) sum_head<T>(shares.rate, problem.batch, length, head, totals.rate, slope);
     if (which == 1) sum_head<T>(shares.dt, problem.batch, length, head, totals.bias);
     if (which == 2) sum_head<T>(shares.skip, problem.batch, skip_count, head, totals.skip);
     return;
@@ -77,8 +55,8 @@ void finish_state_space(const Problem& problem, const StateSpaceTotals& totals, 
   const std::int64_t blocks =
       std::int64_t{kSums} * problem.heads + ceil_div<std::int64_t>(runs * problem.heads, kThreads);
   launch(problem.dtype == DType::kFloat64 ? totals_kernel<double> : totals_kernel<float>,
-         {blocks, kThreads, kThreads * sizeof(double)}, static_cast<cudaStream_t>(stream), problem,
-         totals, skip_shares(problem) * problem.value_dim);
+         {blocks, kThreads, kSummingBytes}, static_cast<cudaStream_t>(stream), problem, totals,
+         skip_shares(problem) * problem.value_dim);
 }
 
 }  // namespace linattn::cuda::attention

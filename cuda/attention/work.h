@@ -38,4 +38,7 @@ void launch_decay_grad(const Work& work, cudaStream_t stream);
 void launch_clear_tail(const Problem& problem, const Device& device, cudaStream_t stream);
 void launch_step(const Problem& problem, cudaStream_t stream);
 
+// The workspace that finish_raw_gates() needs.
+std::int64_t raw_gate_share_bytes(const Problem& problem);
+
 }  // namespace linattn::cuda::attention

@@ -8,9 +8,6 @@
 
 namespace linattn::cuda::conv {
 
-LINATTN_DEVICE float sigmoid(float x) { return ptx::reciprocal(1 + ptx::exp2(x * -kLog2E)); }
-LINATTN_DEVICE double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
 template <int kCount, class Step>
 LINATTN_DEVICE void unrolled(Step step) {
 #pragma unroll
@@ -41,11 +38,19 @@ class Window {
   // Negative for a place that is not used.
   LINATTN_DEVICE int tap_of(int place) const { return place - (kTaps - problem_.taps); }
 
+  // Whether a run is the usual one: as long as can be, with all taps and SiLU, and stored. Such a
+  // run has code without branches, in which the window slides by renaming registers.
+  LINATTN_DEVICE bool is_usual(Range run, int longest, bool stores) const {
+    return kChannels > 1 && run.size() == longest && stores && problem_.taps == kTaps &&
+           problem_.silu;
+  }
+
   // step(place, channel). A weight of zero would not do for the others, whose inputs may be NaN.
-  template <class Step>
+  template <bool kUsual = false, class Step>
   LINATTN_DEVICE void for_each_tap(Step step) const {
     unrolled<kTaps>([&](int j) {
-      if (j == kTaps - 1 || tap_of(j) >= 0) unrolled<kChannels>([&](int c) { step(j, c); });
+      if (kUsual || j == kTaps - 1 || tap_of(j) >= 0)
+        unrolled<kChannels>([&](int c) { step(j, c); });
     });
   }
 
@@ -54,9 +59,10 @@ class Window {
   }
 
   // p, before the activation.
+  template <bool kUsual>
   LINATTN_DEVICE void weigh(T (&p)[kChannels]) const {
     unrolled<kChannels>([&](int c) { p[c] = bias_[c]; });
-    for_each_tap([&](int j, int c) { p[c] += weights_[j][c] * inputs_[j][c]; });
+    for_each_tap<kUsual>([&](int j, int c) { p[c] += weights_[j][c] * inputs_[j][c]; });
   }
 
   LINATTN_DEVICE static void shift(T (&rows)[kTaps][kChannels]) {
@@ -90,20 +96,8 @@ class Forward : public Window<Shape> {
   LINATTN_DEVICE int lead() const { return problem_.taps - 1; }
 
   LINATTN_DEVICE void advance(Range run, bool stores) {
-    const auto count = static_cast<int>(run.size());
-    Stored x[kLongestRun];
-    channels_.load_run(problem_.x, run.begin, count, x);
-    auto* out = reinterpret_cast<std::byte*>(&channels_.token(problem_.out, run.begin));
-#pragma unroll
-    for (int i = 0; i < kLongestRun; ++i, out += problem_.out.row_stride) {
-      if (i == count) break;
-      this->take(x[i]);
-      T y[kChannels];
-      this->weigh(y);
-      if (problem_.silu) unrolled<kChannels>([&](int c) { y[c] *= sigmoid(y[c]); });
-      if (stores) *reinterpret_cast<Stored*>(out) = Stored::of(y);
-      this->shift(inputs_);
-    }
+    if (this->is_usual(run, kLongestRun, stores)) return slide<true>(run.begin, kLongestRun, true);
+    slide<false>(run.begin, static_cast<int>(run.size()), stores);
   }
 
   LINATTN_DEVICE void restart_sums() {}
@@ -118,6 +112,23 @@ class Forward : public Window<Shape> {
   LINATTN_DEVICE void store_share(std::int64_t /*walk*/) const {}
 
  private:
+  template <bool kUsual>
+  LINATTN_DEVICE void slide(std::int64_t first, int count, bool stores) {
+    Stored x[kLongestRun];
+    channels_.load_run(problem_.x, first, count, x);
+    auto* out = reinterpret_cast<std::byte*>(&channels_.token(problem_.out, first));
+#pragma unroll
+    for (int i = 0; i < kLongestRun; ++i, out += problem_.out.row_stride) {
+      if (i == count) break;
+      this->take(x[i]);
+      T y[kChannels];
+      this->template weigh<kUsual>(y);
+      if (kUsual || problem_.silu) unrolled<kChannels>([&](int c) { y[c] *= fast_sigmoid(y[c]); });
+      if (stores) *reinterpret_cast<Stored*>(out) = Stored::of(y);
+      this->shift(inputs_);
+    }
+  }
+
   // The input that has left the window is the state's first, or with one tap the token itself.
   LINATTN_DEVICE void store_oldest(std::int64_t row) const {
     T left[kChannels];
@@ -149,22 +160,10 @@ class Backward : public Window<Shape> {
   }
 
   LINATTN_DEVICE void advance(Range run, bool stores) {
-    const auto count = static_cast<int>(run.size());
-    Stored x[kLongestRun];
-    Stored grad_out[kLongestRun];
-    channels_.load_run(problem_.x, run.begin, count, x);
-    channels_.load_run(problem_.grad.out, run.begin, count, grad_out);
-#pragma unroll
-    for (int i = 0; i < kLongestRun; ++i) {
-      if (i == count) break;
-      this->take(x[i]);
-      places_[kTaps - 1] = run.begin + i;
-      add_gradients(grad_out[i]);
-      if (stores) store_input_grad(0);
-      this->shift(inputs_);
-      this->shift(input_grads_);
-      unrolled<kTaps - 1>([&](int j) { places_[j] = places_[j + 1]; });
-    }
+    const bool follows = places_[0] >= 0 && places_[0] == run.begin - (kTaps - 1);
+    if (this->is_usual(run, kLongestRun, stores) && follows)
+      return slide<true>(run.begin, kLongestRun, true);
+    slide<false>(run.begin, static_cast<int>(run.size()), stores);
   }
 
   LINATTN_DEVICE void restart_sums() {
@@ -194,19 +193,47 @@ class Backward : public Window<Shape> {
   }
 
  private:
+  // In a usual run, the window holds the tokens just before `first`.
+  template <bool kUsual>
+  LINATTN_DEVICE void slide(std::int64_t first, int count, bool stores) {
+    Stored x[kLongestRun];
+    Stored grad_out[kLongestRun];
+    channels_.load_run(problem_.x, first, count, x);
+    channels_.load_run(problem_.grad.out, first, count, grad_out);
+    auto* to = kUsual ? reinterpret_cast<std::byte*>(&channels_.token(problem_.grad.x, places_[0]))
+                      : nullptr;
+#pragma unroll
+    for (int i = 0; i < kLongestRun; ++i) {
+      if (i == count) break;
+      this->take(x[i]);
+      places_[kTaps - 1] = first + i;
+      add_gradients<kUsual>(grad_out[i]);
+      if constexpr (kUsual) {
+        *reinterpret_cast<Stored*>(to) = Stored::of(input_grads_[0]);
+        to += problem_.grad.x.row_stride;
+      } else if (stores) {
+        store_input_grad(0);
+      }
+      this->shift(inputs_);
+      this->shift(input_grads_);
+      unrolled<kTaps - 1>([&](int j) { places_[j] = places_[j + 1]; });
+    }
+  }
+
+  template <bool kUsual>
   LINATTN_DEVICE void add_gradients(const Stored& grad_out) {
     T dp[kChannels];
     unrolled<kChannels>([&](int c) { dp[c] = grad_out[c]; });
-    if (problem_.silu) {
+    if (kUsual || problem_.silu) {
       T p[kChannels];
-      this->weigh(p);
-      unrolled<kChannels>([&](int c) { dp[c] *= silu_slope(p[c], sigmoid(p[c])); });
+      this->template weigh<kUsual>(p);
+      unrolled<kChannels>([&](int c) { dp[c] *= silu_slope(p[c], fast_sigmoid(p[c])); });
     }
     unrolled<kChannels>([&](int c) {
       input_grads_[kTaps - 1][c] = 0;
       bias_grad_[c] += dp[c];
     });
-    this->for_each_tap([&](int j, int c) {
+    this->template for_each_tap<kUsual>([&](int j, int c) {
       input_grads_[j][c] += dp[c] * weights_[j][c];
       weight_grads_[j][c] += dp[c] * inputs_[j][c];
     });

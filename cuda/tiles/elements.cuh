@@ -51,6 +51,10 @@ LINATTN_DEVICE T rounded_to(DType dtype, T x) {
                                   : unpack<DType::kBFloat16>(pack<DType::kBFloat16>(single, 0), 0);
 }
 
+// To a few ulp, without a division in float32. It is 0 where the true one is subnormal.
+LINATTN_DEVICE float fast_sigmoid(float x) { return ptx::reciprocal(1 + ptx::exp2(-kLog2E * x)); }
+LINATTN_DEVICE double fast_sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
 template <class T>
 LINATTN_DEVICE T decay_of(T log) {
   return log < kLowestLog<T> ? 0 : std::exp(log);

@@ -16,6 +16,7 @@ namespace gated = cuda::attention::gated;
 struct Cuts {
   int segments;
   int stretches;  // in each
+  int block_tiles = 4;
 };
 
 Backend cutting(Cuts cuts, bool reverse) {
@@ -24,8 +25,8 @@ Backend cutting(Cuts cuts, bool reverse) {
   const gated::Planner plan = [=](const Problem& problem, const cuda::Device& /*device*/) {
     const std::int64_t stretch =
         ceil_div<std::int64_t>(problem.batch * problem.key_length, cuts.segments * cuts.stretches);
-    return gated::Segments{cuts.segments, cuts.stretches, stretch,
-                           gated::format_of(problem).span()};
+    return gated::Segments{cuts.segments, cuts.stretches, stretch, gated::format_of(problem).span(),
+                           cuts.block_tiles};
   };
   Backend backend = emulated("", card);
   backend.attend = [=](const Problem& problem) {
@@ -126,6 +127,15 @@ TEST(Cuts, WideHeadsThatShareTheirKeys) {
                                .offsets = {0, 195}});
   Inputs inputs = lasting_inputs(of);
   check(of, inputs, {3, 1});
+}
+
+TEST(Cuts, BlocksOfHalfAsManyColumnsChangeNoBit) {
+  Case of = gated_delta({.dtype = DType::kBFloat16, .heads = 1, .length = 70, .value_dim = 72});
+  of.decay = Decay::kPerChannel;
+  Inputs inputs = lasting_inputs(of);
+  const Results results = run(cutting({1, 1, 2}, false), of, inputs);
+  expect_within_bounds(of, inputs, results);
+  EXPECT_TRUE(results == run(cutting({1, 1}, false), of, inputs));
 }
 
 TEST(Cuts, SegmentsPastTheLastSequenceAreIdle) {

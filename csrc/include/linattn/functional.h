@@ -79,6 +79,7 @@ struct SsdOptions {
   at::Tensor key_padding_mask = {};
   at::Tensor cu_seqlens = {};  // not for the step
   at::Tensor slots = {};       // only for the step
+  bool A_is_log = false;       // A holds log(-A), as a layer stores it
 };
 
 // x, z and the output are [batch, T, H, V], and B and C are [batch, T, groups, K], all in one

@@ -48,7 +48,8 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   problem.low_rank = {views.tokens(call.low_rank_a), views.tokens(call.low_rank_b)};
   const StateSpaceTensors& space = call.state_space;
   problem.state_space = {views.gates(space.dt), views.gates(space.rate), views.gates(space.bias),
-                         call.step_size,        views.gates(space.skip), views.tokens(space.gate)};
+                         call.step_size,        views.gates(space.skip), views.tokens(space.gate),
+                         call.rate_is_log};
   problem.bonus = views.gates(call.bonus);
   problem.denominators = views.result(call.denominators);
 }
@@ -109,6 +110,7 @@ class StateSpaceShares {
   StateSpaceShares(const Backend& backend, const AttentionCall& call, const Views& views,
                    Problem& problem)
       : totals_(call.grad_state_space),
+        log_rate_(call.rate_is_log ? call.state_space.rate : at::Tensor()),
         dt_(empty_in_state_dtype(call.query,
                                  {problem.batch, problem.heads, problem.key_length, 1})),
         rate_(empty_like_given(dt_)) {
@@ -128,7 +130,9 @@ class StateSpaceShares {
                     views.gate_result(totals_.bias), views.gate_result(totals_.skip)});
     }
     totals_.dt.copy_(dt_.squeeze(3));
-    totals_.rate.copy_(rate_.sum({0, 2, 3}));
+    const at::Tensor rate = rate_.sum({0, 2, 3});
+    totals_.rate.copy_(log_rate_.defined() ? rate.mul(log_rate_.to(rate.dtype()).exp().neg())
+                                           : rate);
     if (totals_.bias.defined()) totals_.bias.copy_(dt_.sum({0, 2, 3}));
     if (!skip_.defined()) return;
     totals_.skip.copy_(totals_.skip.dim() == 1 ? skip_.sum({0, 2, 3})
@@ -137,7 +141,7 @@ class StateSpaceShares {
 
  private:
   const StateSpaceTensors& totals_;
-  at::Tensor dt_, rate_, skip_;
+  at::Tensor log_rate_, dt_, rate_, skip_;
 };
 
 // A back end with a workspace keeps its scratch there.

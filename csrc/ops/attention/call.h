@@ -54,6 +54,7 @@ struct AttentionCall : Call {
   at::Tensor low_rank_a, low_rank_b;
   StateSpaceTensors state_space;
   StepSize step_size;
+  bool rate_is_log = false;
   at::Tensor bonus;                        // [1, heads, 1, K]
   linattn::attention::RawGates raw_gates;  // its options; the adapter adds the weights
   RawGateWeights raw_weights;

@@ -12,6 +12,10 @@ void run(Call& call, const Cuda& device) {
   const auto finish_state_space = [&](const Problem& problem, const StateSpaceTotals& totals) {
     cuda::attention::finish_state_space(problem, totals, device.stream);
   };
+  const auto finish_raw_gates = [&](const Problem& problem, const RawGateTotals& totals,
+                                    std::byte* workspace) {
+    cuda::attention::finish_raw_gates(problem, totals, workspace, device.stream);
+  };
   const auto run_shift = [&](const Problem& problem, const Shift& shift, ShiftPass pass) {
     cuda::attention::run_shift(problem, shift, pass, device.stream);
   };
@@ -22,6 +26,7 @@ void run(Call& call, const Cuda& device) {
           .summed_heads = cuda::attention::summed_heads,
           .skip_shares = cuda::attention::skip_shares,
           .finish_state_space = finish_state_space,
+          .finish_raw_gates = finish_raw_gates,
           .run_shift = run_shift},
          call);
 }

@@ -167,6 +167,7 @@ SsdCall call_ssd(Form form, const std::array<at::Tensor, 5>& operands, const at:
   call.dt_bias = options.dt_bias;
   call.dt_softplus = options.dt_softplus;
   std::tie(call.dt_min, call.dt_max) = options.dt_limit;
+  call.rate_is_log = options.A_is_log;
   call.key_padding_mask = options.key_padding_mask;
   call.cu_seqlens = options.cu_seqlens;
   call.slots = options.slots;
@@ -205,6 +206,7 @@ Operator& ssd_operator() {
       {.name = "cu_seqlens", .member = &S::cu_seqlens, .default_value = "None",
        .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
       {.name = "slots", .member = &S::slots, .default_value = "None", .only_in = {Form::kStep}},
+      {.name = "A_is_log", .member = &S::rate_is_log, .default_value = "False"},
       {.name = "saves", .member = &S::saves, .default_value = "False", .only_in = {Form::kForward}},
     },
     .results = {

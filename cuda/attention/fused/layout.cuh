@@ -76,7 +76,8 @@ struct Stage {
 
   // Whether the mask hides this thread's vector of the input, or of its gradient.
   LINATTN_DEVICE bool ignores(const Problem& problem, Input input, int tile) const {
-    return is_masked(input) && problem.mask.data != nullptr && ignored[V::Shape::vector_row(tile)];
+    return is_masked(problem, input) && problem.mask.data != nullptr &&
+           ignored[V::Shape::vector_row(tile)];
   }
 
   LINATTN_DEVICE void load_contents(typename V::ContentTiles& to) {

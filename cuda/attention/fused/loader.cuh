@@ -76,7 +76,7 @@ class Loader {
   // Ignored tokens become zero. So does the padding, which phi or the centre may have changed.
   LINATTN_DEVICE void clear_absent(int size, Stage<V>& stage) {
     for_each_operand(stage, [&](Input input, Operand& operand, Global& from) {
-      if (input == Input::kGradOut) return;
+      if (!is_masked(problem_, input) && input == Input::kGradOut) return;
       S::for_each_tile([&](int tile) {
         if (!from.has(size, tile) || stage.ignores(problem_, input, tile))
           operand.vector(tile) = Half{};

@@ -26,7 +26,8 @@ class TokenScalars {
     if (row() >= chunk.size()) return;
     const std::int64_t token = chunk.token(row());
     // In a non-causal call a chunk is of queries or of keys, and only keys have a mask.
-    if (kReverse ? kReads : kWrites) ignored_ = problem_.mask.ignores(task_.batch, token);
+    if ((kReverse ? kReads : kWrites) || problem_.ignores_queries)
+      ignored_ = problem_.mask.ignores(task_.batch, token);
     if (kReverse && kWrites) {
       weights_ = problem_.normalize ? *saved_.next() : TokenWeights<float>::unnormalized(problem_);
     }

@@ -85,6 +85,12 @@ struct Format {
     return kind == Kind::kDelta && state_terms() == 1;
   }
 
+  // Whether the forward sweep saves each chunk's P and A, and the reverse sweep loads them. With
+  // computed operands they are half of the preparing warps' work.
+  LINATTN_INLINE constexpr bool saves_triangles() const {
+    return kind == Kind::kDelta && !is_raw();
+  }
+
   // The tiles of K in the instance of the sweep that takes heads of up to `tiles`: 4, 8 or 16. Rare
   // calls take the next wider one, which skips their padding, so that the build is shorter.
   LINATTN_INLINE constexpr int sweep_tiles(int tiles) const {

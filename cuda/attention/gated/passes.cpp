@@ -41,6 +41,7 @@ class CausalCall {
         format_(format_of(problem)),
         work_{.problem = problem},
         segments_(segments) {
+    work_.problem.ignores_queries = problem.masks_queries();
     if (segments_.have_carries()) take_summaries(workspace);
     const bool has_tokens = problem.key_length > 0;
     if (has_tokens && (problem.saved || problem.backward))
@@ -72,8 +73,9 @@ class CausalCall {
   void sweep(Sweep direction, const Rows& results, cudaStream_t stream) const {
     const auto launch = sweep_launcher(format_, work_.problem.key_dim);
     if (segments_.have_carries()) {
-      const SweepWork summaries{
+      SweepWork summaries{
           {.problem = work_.problem, .dots = work_.dots}, segments_, summaries_, true, {}};
+      if (direction == Sweep::kReverse) summaries.forward.sums = work_.forward.sums;
       launch(summaries, direction, stream);
       launch_chain(summaries, stream);
     }

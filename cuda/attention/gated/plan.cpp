@@ -86,6 +86,24 @@ Segments plan_segments(const Problem& problem, const Device& device) {
   // With very few heads, the chain makes a full wave of segments slower than half of one.
   for (const int share : {8, 4, 2}) consider(estimate.segments_in(1) / share);
   for (int waves = 1; waves <= kMostWaves; ++waves) consider(estimate.segments_in(waves));
+
+  // In most models only a few heads remember a whole stretch, and their summaries take longest. So
+  // stretches are halved while that costs little even if all heads remember. A transition doubles
+  // a summary's memory.
+  const int most_stretches = erases(problem) ? 2 : 4;
+  while (best.have_carries() && can_forget(problem) && best.stretches < most_stretches) {
+    const int stretches = 2 * best.stretches;
+    const Segments finer{best.count, stretches, ceil_div(tokens, best.count * stretches), span};
+    if (finer.stretch_length < span || estimate.split(finer) > 1.05 * least) break;
+    best = finer;
+  }
+
+  // With computed operands, the sweeping and the preparing warps wait for shared memory. A long
+  // call that leaves half of the card idle therefore has half as many columns in each block.
+  constexpr int kLongCall = 1024;
+  const bool has_room = 2 * best.count <= estimate.segments_in(1);
+  if (!format_of(problem).is_raw() && has_room && problem.key_length >= kLongCall)
+    best.block_tiles /= 2;
   return best;
 }
 

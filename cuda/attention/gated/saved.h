@@ -1,4 +1,4 @@
-// What a sweep saves for the gradients' kernel, and where in a head's bytes each part lies.
+// What a sweep saves for the backward pass, and where in a head's bytes each part lies.
 #pragma once
 
 #include "base/segments.h"
@@ -84,7 +84,12 @@ struct Saved {
   Rows has_remainders;
   // A SavedToken for each token: in reverse, with raw operands.
   Rows tokens;
+  // Forward, if Format::saves_triangles(): a SavedSums for each chunk of 16 tokens. Chunks have
+  // slots as spans do.
+  Rows sums;
 };
+
+inline constexpr int kSavedSumsBytes = 2560;
 
 // What a Saved holds.
 struct SavedTerms {
@@ -94,6 +99,7 @@ struct SavedTerms {
   bool has_z = false;
   bool has_flags = false;
   bool has_tokens = false;
+  bool has_sums = false;
 };
 
 // Calls visit(part, rows, bytes in a row) for each part of one head's Saved. `part` maps a Saved to
@@ -119,6 +125,8 @@ void for_each_part(const SavedTerms& terms, int span, int key_dim, int value_dim
     visit([](Saved& of) -> Rows& { return of.tokens; }, (length + 7) / 8 * 8,
           int{sizeof(SavedToken)});
   }
+  if (terms.has_sums)
+    visit([](Saved& of) -> Rows& { return of.sums; }, sequences + length / 16, kSavedSumsBytes);
 }
 
 // What a sweep of this call saves. Like format_of(), it reads no length.
@@ -136,7 +144,8 @@ inline SavedTerms saved_terms(const Problem& problem, Sweep sweep) {
           .first_values = has_values && fits_dv ? 1 : 0,
           .has_z = format.kind == Kind::kQuotient,
           .has_flags = remainders && format.is_raw() && forward,
-          .has_tokens = format.is_raw() && !forward};
+          .has_tokens = format.is_raw() && !forward,
+          .has_sums = format.saves_triangles() && forward};
 }
 
 // Whether a forward call can fill Problem::saved. The others' backward passes sweep forward again.

@@ -10,9 +10,17 @@
 //   chain       S = P S + U, from one stretch to the next.
 #pragma once
 
-#include "base/sequences.h"
+#include "attention/rules.h"
 
 namespace linattn::cuda::attention::gated {
+
+// Whether a summary may leave out the tokens that have decayed; see sweep/horizon.cuh.
+LINATTN_INLINE bool can_forget(const linattn::attention::Problem& problem) {
+  using namespace linattn::attention;
+  const bool has_decay = problem.log_decay || problem.state_space;
+  return has_decay && !problem.decays_per_channel() &&
+         (!erases(problem) || problem.feature_map == FeatureMap::kL2Norm);
+}
 
 // A place among all tokens. It is always at the start of a span.
 struct Cut {
@@ -25,6 +33,7 @@ struct Segments {
   int stretches = 1;                // in each segment
   std::int64_t stretch_length = 0;  // 0 if each sequence is a segment
   int span = 1;                     // a power of two
+  int block_tiles = 4;              // of 16 columns of the state, that a block sweeps: 4 or 2
 
   LINATTN_INLINE bool have_carries() const { return stretch_length != 0 && count > 1; }
 

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "cuda/attention/gated/raw_decay.cuh"
 #include "cuda/attention/gated/variant.cuh"
 
 namespace linattn::cuda::attention::gated {
@@ -41,13 +42,17 @@ struct TokenGates {
 };
 
 // Reads one head's TokenGates in one row of the batch.
-template <bool kTakesStateSpace>
+template <class V>
 class TokenGateReader {
  public:
   LINATTN_DEVICE TokenGateReader(const Problem& problem, std::int64_t batch, int head)
       : problem_(problem), steps_(problem.state_space, head) {
     if (decays().width == 1) first_decay_ = decays().rows.at(batch, head);
     if (betas()) first_beta_ = betas().rows.at(batch, head);
+    if (has_raw_decay()) {
+      raw_decay_ = FastDecay::of(problem.raw_gates, head);
+      raw_bias_ = problem.raw_gates.bias.of_head<float>(head);
+    }
   }
 
   LINATTN_DEVICE PendingGates load(std::int64_t token, bool exists) const {
@@ -67,6 +72,12 @@ class TokenGateReader {
       const TokenStep<float> step = steps_(gates.log_decay);
       gates = {step.size * steps_.rate, step.size, step.slope};
     }
+    const RawGates& raw = problem_.raw_gates;
+    if (has_raw_decay())
+      raw_decay_.with_form(raw,
+                           [&](auto form) { gates.log_decay = form(gates.log_decay + raw_bias_); });
+    if (V::kTakesRawGates && raw.has_beta())
+      gates.weight = static_cast<float>(raw.largest_beta) * fast_sigmoid(gates.weight);
     return is_live ? gates : TokenGates{};
   }
 
@@ -74,7 +85,10 @@ class TokenGateReader {
   LINATTN_DEVICE float rate() const { return steps_.rate; }
 
  private:
-  LINATTN_DEVICE bool is_state_space() const { return kTakesStateSpace && problem_.state_space; }
+  LINATTN_DEVICE bool is_state_space() const { return V::kTakesStateSpace && problem_.state_space; }
+  LINATTN_DEVICE bool has_raw_decay() const {
+    return V::kTakesRawGates && problem_.raw_gates.has_decay() && problem_.log_decay.width == 1;
+  }
   LINATTN_DEVICE const Gates& betas() const { return DeltaRule::betas(problem_); }
   LINATTN_DEVICE const Gates& decays() const {
     return is_state_space() ? problem_.state_space.dt : problem_.log_decay;
@@ -82,6 +96,8 @@ class TokenGateReader {
 
   const Problem& problem_;
   HeadSteps<float> steps_;
+  FastDecay raw_decay_ = {};
+  float raw_bias_ = 0;
   const std::byte* first_decay_ = nullptr;
   const std::byte* first_beta_ = nullptr;
 };

@@ -14,7 +14,9 @@ struct Variant {
   static constexpr bool kRaw = kFormat.is_raw();
   static constexpr bool kErases = kFormat.erases();
   static constexpr bool kTakesStateSpace = kRaw && !kErases;
+  static constexpr bool kTakesRawGates = kKind == Kind::kDelta;
   static constexpr bool kRemainders = kFormat.has_remainders();
+  static constexpr bool kSavesTriangles = kFormat.saves_triangles();
   static constexpr int kSpan = kFormat.span();
   static constexpr int kInputTerms = kFormat.input_terms();
   static constexpr int kValueTerms = kFormat.value_terms();

@@ -9,6 +9,7 @@ namespace linattn::cuda::attention::gated {
 
 // The problem is always swept causally. With computed operands it may lack its queries, or its keys
 // and values, together with their results and gradients: a non-causal call is one of each.
+// Its ignores_queries is set under every rule that masks the queries.
 struct Work {
   Problem problem;
   Saved forward = {};
@@ -29,10 +30,11 @@ struct SweepWork : Work {
   Rows results;             // where the output goes, or in reverse dv, unless that is absent
 
   // The blocks that share the columns of one head's state, and those of its transition.
-  LINATTN_INLINE int state_blocks() const { return ceil_div(problem.value_dim, kBlockColumns); }
+  LINATTN_INLINE int block_columns() const { return 16 * segments.block_tiles; }
+  LINATTN_INLINE int state_blocks() const { return ceil_div(problem.value_dim, block_columns()); }
   LINATTN_INLINE int blocks_per_head() const {
     return state_blocks() +
-           (summarises && erases(problem) ? ceil_div(problem.key_dim, kBlockColumns) : 0);
+           (summarises && erases(problem) ? ceil_div(problem.key_dim, block_columns()) : 0);
   }
   std::int64_t blocks() const {
     return (summarises ? segments.summaries() : segments.count) * problem.heads * blocks_per_head();

@@ -21,7 +21,7 @@ class GeneralDecay {
 
   LINATTN_DEVICE explicit GeneralDecay(const GeneralJob<T>& job)
       : job_(job),
-        log_decay_(job.problem.template log_decay_of<T>(job.task.batch, job.task.head)) {}
+        log_decay_(job.problem.log_decay, job.problem.mask, job.task.batch, job.task.head) {}
 
   LINATTN_DEVICE explicit operator bool() const { return job_.is_bare || job_.problem.log_decay; }
   LINATTN_DEVICE bool per_token() const { return *this && !per_channel(); }
@@ -41,7 +41,10 @@ class GeneralDecay {
   // Starts to load a decay per token, for load(): thread n takes the log of gate n.
   LINATTN_DEVICE T fetch(const GeneralTokens& tokens) const {
     const int row = reread::thread_index() - first_gate(job_.sweep);
-    return per_token() && row >= 0 && row < tokens.size() ? log_decay_(tokens.token(row)) : 0;
+    if (!per_token() || row < 0 || row >= tokens.size()) return 0;
+    if (!job_.has_raw_decay) return log_decay_(tokens.token(row));
+    return job_.problem.template log_decay_of<T>(job_.task.batch,
+                                                 job_.task.head)(tokens.token(row));
   }
 
   // `ignored` is about the team's token. A barrier must follow.
@@ -49,8 +52,10 @@ class GeneralDecay {
     if (per_channel()) {
       const Gates& logs = job_.problem.log_decay;
       const int row = RowTeam::mine().row;
+      const bool is_live = row < tokens.size() && !ignored;
       load_channels({logs.rows.at(job_.task.batch, job_.task.head, tokens.token(row)),
-                     row < tokens.size() && !ignored ? logs.width : 0, logs.dtype});
+                     is_live ? logs.width : 0, logs.dtype},
+                    is_live && job_.has_raw_decay);
     } else if (per_token() && reread::warp() == 0) {
       set_per_token(fetched);
     }
@@ -64,13 +69,14 @@ class GeneralDecay {
   }
 
   // Each team loads its `row` of logs, and then a thread to a channel sums them and turns them into
-  // gates.
-  LINATTN_DEVICE void load_channels(const GlobalRow<T>& row) const {
+  // gates. A row that `is_raw` holds a, from which the logs are formed.
+  LINATTN_DEVICE void load_channels(const GlobalRow<T>& row, bool is_raw = false) const {
     const Panel<T> gates = job_.scratch.gates();
     const int first = first_gate(job_.sweep);
     const int packs = job_.packs_of(Input::kKey);
     const RowTeam team = RowTeam::mine();
     team.for_each_pack(packs, [&](int p) { gates.pack(first + team.row, p) = row.load(p); });
+    if (is_raw) form_decays(team, gates, first + team.row);
     __syncthreads();
 #pragma unroll 1
     for (int k = reread::thread_index(); k < packs * Pack<T>::kSize; k += kPanelThreads) {
@@ -110,6 +116,18 @@ class GeneralDecay {
   }
 
  private:
+  // Turns the team's row of a into log decays. Each lane keeps to the packs that it has loaded.
+  LINATTN_DEVICE void form_decays(RowTeam team, Panel<T> gates, int row) const {
+    const RawGates& raw = job_.problem.raw_gates;
+    const RawDecay<T> decay(raw, job_.task.head);
+    team.for_each_pack(job_.packs_of(Input::kKey), [&](int p) {
+      const int end = lesser((p + 1) * Pack<T>::kSize, job_.problem.key_dim);
+#pragma unroll 1
+      for (int k = p * Pack<T>::kSize; k < end; ++k)
+        gates(row, k) = decay(gates(row, k) + raw.bias.of_head<T>(job_.task.head, k)).value;
+    });
+  }
+
   // By one warp, whose lane n brings gate n and fills column n.
   LINATTN_DEVICE void fill_table(T gate) const {
     const int column = reread::lane();
@@ -130,7 +148,7 @@ class GeneralDecay {
   }
 
   const GeneralJob<T>& job_;
-  const DecayReader<T> log_decay_;
+  const GateReader<T> log_decay_;  // as it is stored
 };
 
 }  // namespace linattn::cuda::attention

@@ -89,6 +89,7 @@ struct GeneralJob {
         operands(operands_of(role)),
         is_bare(Rule::kIsBare),
         normalizes(!Rule::kErases && !is_bare && problem.normalize),
+        has_raw_decay(Rule::kErases && Rule::kWrites == 1 && problem.raw_gates.has_decay()),
         token_rows(Rule::kWrites),
         inner(packs_of(operands.selector)),
         outer(packs_of(operands.content)),
@@ -122,6 +123,7 @@ struct GeneralJob {
   const Operands operands;
   const bool is_bare;
   const bool normalizes;
+  const bool has_raw_decay;
   const int token_rows;  // a token has a row of the panels for each of its writes
   const int inner;       // packs in a row of readers or selectors
   const int outer;       // of contents or results

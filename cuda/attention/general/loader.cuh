@@ -15,7 +15,7 @@ struct Loads {
   bool contents = false;
   bool targets = false;
   bool weighted = true;    // or else the tokens' weights are 1
-  bool masks_all = false;  // or else the mask applies to keys and values only
+  bool masks_all = false;  // or else is_masked() decides
 };
 
 template <class T>
@@ -74,7 +74,7 @@ class GeneralLoader {
     const RowTeam team = RowTeam::mine();
     const auto is_zero = [&](Input input) {
       return team.row >= tokens.size() ||
-             (fetched.ignored && (loads.masks_all || is_masked(input)));
+             (fetched.ignored && (loads.masks_all || is_masked(job_.problem, input)));
     };
     load_rows(loads, TeamRows{*this, tokens}, fetched);
     for_each_panel(loads, [&](int n, Input input, Panel<T> panel) {

@@ -30,7 +30,8 @@ class ResultRow {
       update([&](Pack<T> x, int p) { return x + own(scratch_.contents(), p) * diagonal; });
   }
 
-  // A gradient goes back through phi first. That of an `ignored` key or value is 0.
+  // A gradient goes back through phi first. An `ignored` token's row is 0 if its target
+  // is_masked().
   LINATTN_DEVICE void store(bool ignored) const {
     const Input target = job_.operands.target;
     const FeatureMap map = has_features(target) ? problem_.feature_map : FeatureMap::kIdentity;
@@ -45,7 +46,8 @@ class ResultRow {
     if (map == FeatureMap::kElu) undo(FeatureMap::kElu);
     if (map == FeatureMap::kRelu) undo(FeatureMap::kRelu);
     if (map == FeatureMap::kL2Norm) undo(FeatureMap::kL2Norm);
-    if (ignored && is_masked(target)) update([](Pack<T> /*x*/, int /*p*/) { return Pack<T>{}; });
+    if (ignored && is_masked(problem_, target))
+      update([](Pack<T> /*x*/, int /*p*/) { return Pack<T>{}; });
     store_in(results_of(problem_, job_.role), problem_.dtype);
   }
 

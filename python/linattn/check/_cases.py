@@ -53,6 +53,7 @@ CASES = [
     Case(operators.gated_delta_rule, float16, 128, batch=1),
     Case(operators.gated_delta_rule, bfloat16, 128, 2100, heads=1, batch=1),
     Case(operators.kda, bfloat16, 128, batch=1),
+    Case(operators.kda_on_raw_gates, bfloat16, 128, length=150, variant=packed),
     Case(operators.rwkv7, bfloat16, 64),
     Case(operators.rwkv7, float16, 64, variant=packed),
     # general

@@ -225,6 +225,20 @@ def kda(draw: Draw) -> Operator:
     return _delta_rule("kda", draw, draw.decays(draw.heads, draw.size))
 
 
+def kda_on_raw_gates(draw: Draw) -> Operator:
+    """The gates are a layer's projections. dt_bias makes the channels' decays weak to strong."""
+    flags = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
+    options = dict.fromkeys(flags, True)
+
+    def step(state: Any, tokens: Tensors, weights: Tensors, **more: Any) -> Tensor:
+        return models.kda_step(**tokens, **weights, state=state, **options, **more)
+
+    tokens = kda(draw).tokens | {"g": draw.tokens(), "beta": draw.tokens(draw.heads)}
+    bias = draw.uniform(draw.heads * draw.size) * -math.log(draw.length)
+    call, plain = _fla_call(models.kda, **options), _fla_call(reference.gated_delta_rule, **options)
+    return Operator(tokens, {"dt_bias": bias}, call, step, plain, decay="g")
+
+
 def rwkv6(draw: Draw) -> Operator:
     tokens = {"r": draw.tokens(), "k": draw.tokens(), "v": draw.tokens()}
     tokens["w"] = draw.decays(draw.heads, draw.size)

@@ -33,6 +33,7 @@ def ssd(
     return_final_states: bool = False,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    A_is_log: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Mamba-2's selective state space: ``h ← exp(dt·A)·h + dt·xBᵀ`` and ``y = hC + D·x``.
 
@@ -53,6 +54,7 @@ def ssd(
         return_final_states: whether to return h after the last token too.
         key_padding_mask: bool ``[batch, T]``, True for the tokens to ignore. Their y is 0.
         cu_seqlens: ``[N + 1]``, the offsets of N sequences packed into a batch of one.
+        A_is_log: whether ``A`` holds a layer's ``A_log``, of which the kernels form ``-exp``.
 
     Returns:
         y, ``[batch, T, H, V]``, or y and the ``[N, H, V, K]`` state.
@@ -68,8 +70,8 @@ def ssd(
     def read(C: Tensor) -> tuple[Tensor, Any]:
         with without_autocast(x):
             if start is None and not return_final_states:
-                return _ssd(*writers, C, *options), None
-            return _ssd_with_state(*writers, C, start, *options)
+                return _ssd(*writers, C, *options, A_is_log), None
+            return _ssd_with_state(*writers, C, start, *options, A_is_log)
 
     if 0 < x.size(2) < C.size(2) and C.size(2) % x.size(2) == 0:  # several read each head's state
         outs, states = zip(*map(read, C.unflatten(2, (x.size(2), -1)).unbind(3)), strict=True)
@@ -97,6 +99,7 @@ def ssd_step(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     key_padding_mask: Tensor | None = None,
     slots: Tensor | None = None,
+    A_is_log: bool = False,
 ) -> Tensor:
     """:func:`ssd` for T = 1. It updates ``state``, ``[N, H, V, K]``, in place."""
     _check(x, dt, A, B, C, D, z, dt_bias, is_step=True)
@@ -105,7 +108,7 @@ def ssd_step(
     operands, weights = _operands(x, dt, A, B, C, D, z, dt_bias, skips_after)
     options = (*weights, bool(dt_softplus), *dt_limits(dt_limit), key_padding_mask, slots)
     with without_autocast(x):
-        y = _ssd_step(*operands, state, *options)
+        y = _ssd_step(*operands, state, *options, A_is_log)
     if skips_after:
         y = _skip_and_gate(y, x, D, z, skipped_tokens(key_padding_mask, slots))
     return cast(y, _result_dtype(x, D, z))

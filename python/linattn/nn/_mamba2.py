@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.checks import check_counts
-from linattn._core.dtypes import widen
 from linattn._core.limits import MAX_FEATURES
 from linattn._ops.linear import project
 from linattn.models import ssd, ssd_step
@@ -100,12 +99,12 @@ class Mamba2(Block):
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         sizes = (self.num_heads * self.head_dim, self._count_channels(), self.num_heads)
         z, mixed, dt = project(self.in_proj, x).split_with_sizes(sizes, 2)
-        return mixed, z, (dt, -widen(self.A_log).exp())
+        return mixed, z, (dt, self.A_log)
 
     def _operands(
         self, mixed: Tensor, gates: tuple[Tensor, ...]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """x, dt, A, B and C."""
+        """x, dt, A_log, B and C."""
         groups, size = (self.num_groups, self.state_size), self.num_groups * self.state_size
         x, B, C = mixed.split_with_sizes((mixed.size(2) - 2 * size, size, size), 2)
         dt, A = gates
@@ -125,6 +124,7 @@ class Mamba2(Block):
             D=self.D,
             dt_bias=self.dt_bias,
             dt_softplus=True,
+            A_is_log=True,
             initial_states=None if kv is None else kv.mT,
             return_final_states=returns_state,
             **options,
@@ -138,6 +138,12 @@ class Mamba2(Block):
     ) -> Tensor:
         operands = self._operands(mixed, gates)
         out = ssd_step(
-            *operands, kv.mT, D=self.D, dt_bias=self.dt_bias, dt_softplus=True, **options
+            *operands,
+            kv.mT,
+            D=self.D,
+            dt_bias=self.dt_bias,
+            dt_softplus=True,
+            A_is_log=True,
+            **options,
         )
         return out.flatten(2)

@@ -69,6 +69,7 @@ def ssd(
     dt_min: float,
     dt_max: float | None,
     key_padding_mask: Value | None,
+    A_is_log: bool,
 ) -> tuple[Value, Value]:
     """The same, for heads of any size and a decay for each. The state is the transpose of h."""
     heads, value_dim, key_dim = size("x", x, 2), size("x", x, 3), size("B", B, 3)
@@ -78,9 +79,8 @@ def ssd(
         for name, y in (("C", C), ("B", B))
     )
     value = reshaped(op.Unsqueeze(step, [3]) * inputs, heads * value_dim)
-    key, value, log_decay = (
-        zeroed(y, key_padding_mask, 3) for y in (key, value, step * float32(A))
-    )
+    rate = op.Neg(op.Exp(float32(A))) if A_is_log else float32(A)
+    key, value, log_decay = (zeroed(y, key_padding_mask, 3) for y in (key, value, step * rate))
 
     state = None if state is None else op.Transpose(state, perm=_TRANSPOSE_STATE)
     out, state = recur((query, key, value), state, log_decay, None, query_heads=heads, heads=heads)

@@ -25,6 +25,7 @@ def ssd(
     return_final_states: bool = False,
     key_padding_mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    A_is_log: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """See :func:`linattn.models.ssd`."""
     heads, value_dim, key_dim = *x.shape[2:], B.size(3)
@@ -35,7 +36,8 @@ def ssd(
         x = x.view(heads, value_dim)
         dt = dt if dt_bias is None else dt + dt_bias.to(h.dtype)
         dt = (torch.logaddexp(dt, torch.zeros_like(dt)) if dt_softplus else dt).clamp(*dt_limit)
-        h = (dt * A.to(h.dtype)).exp()[:, None, None] * h + (dt[:, None] * x)[:, :, None] * B
+        rate = -A.to(h.dtype).exp() if A_is_log else A.to(h.dtype)
+        h = (dt * rate).exp()[:, None, None] * h + (dt[:, None] * x)[:, :, None] * B
         y = (h * C).sum(2) if D is None else (h * C).sum(2) + D.to(h.dtype).reshape(heads, -1) * x
         return y.flatten() if z is None else y.flatten() * silu(rest[2]), h
 

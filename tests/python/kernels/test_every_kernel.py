@@ -62,6 +62,8 @@ CASES = [
     *cases("ssd", (F32, 24), (F32, 200), (F64, 5), length=SPLIT),
     # RWKV-6's shift
     *cases("rwkv6", (BF16, 64), (F64, 5)),
+    # the gradients of raw gates
+    *cases("kda_on_raw_gates", (BF16, 64), (F32, 24), (F64, 5)),
     # non-causal: fused, gated and general
     Case(operators.non_causal_attention, BF16, 64, length=70, batch=1),
     Case(operators.non_causal_attention, BF16, 153, length=70, batch=1),

@@ -19,6 +19,8 @@ class SpanGradients {
       : work_(work), problem_(work.problem), tensors_(tensors), memory_(Memory<R>::get()) {
     if (warp() == 0) find_origins(span, head);
     if (warp() == 1) find_live_tokens(span, head);
+    if (warp() >= 2 && has_raw_channels<R>(problem_))
+      memory_.raw_decays.fill(problem_.raw_gates, head, thread_index() - 2 * kWarp, 2 * kWarp);
     __syncthreads();
   }
 
@@ -90,7 +92,8 @@ class SpanGradients {
       keys |= std::uint64_t{__ballot_sync(~0U, is_live ? 1 : 0)} << first;
     }
     if (lane() != 0) return;
-    const std::uint64_t queries = R::kDplr ? keys : ~std::uint64_t{0} >> (64 - tokens);
+    const std::uint64_t queries =
+        problem_.ignores_queries ? keys : ~std::uint64_t{0} >> (64 - tokens);
     memory_.live[0] = problem_.query ? queries : 0;
     memory_.live[1] = problem_.key ? keys : 0;
     memory_.batch = span.batch;
@@ -104,7 +107,7 @@ class SpanGradients {
     const int token = thread_index() % R::kSpan;
     const bool has_query = memory_.is_live(kQuery, token);
     const bool has_key = memory_.is_live(kKey, token);
-    const TokenGateReader<false> reader(problem_, memory_.batch, memory_.head);
+    const TokenGateReader<R> reader(problem_, memory_.batch, memory_.head);
     const auto pending = reader.load(memory_.first_token + token, has_key);
     float weight = has_query ? static_cast<float>(problem_.scale) : 0;
     if constexpr (R::kQuotient) {

@@ -98,7 +98,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   LINATTN_DEVICE void prepare(const Piece& piece) {
     const int chunks = piece.chunks<V::kChunk>();
     if (chunks == 0) return;
-    const TokenGateReader<V::kTakesStateSpace> gates(problem_, piece.batch, task_.head);
+    const TokenGateReader<V> gates(problem_, piece.batch, task_.head);
     const std::byte* const queries = first_vector(problem_.query, piece);
     const std::byte* const keys = first_vector(problem_.key, piece);
     std::uint8_t* const flags = remainder_flags(piece);
@@ -125,7 +125,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
       live[2] = __ballot_sync(~0U, !is_ignored);
       is_ignored = ignores(ahead.next());
       const std::uint32_t live_queries =
-          problem_.state_space ? live[2] : __ballot_sync(~0U, lane() < ahead.tokens());
+          problem_.ignores_queries ? live[2] : __ballot_sync(~0U, lane() < ahead.tokens());
       if (n + 2 < chunks) {
         RawTokens<V>& slot = Memory::get().ring[(turn_ + n + 2) % 4];
         fetch(slot.keys, keys, problem_.key, ahead.offset, live[2]);

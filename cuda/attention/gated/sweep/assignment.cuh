@@ -23,8 +23,9 @@ class Assignment {
     const auto index = static_cast<int>(blockIdx.x / parts / heads);
     task_.head = static_cast<int>(blockIdx.x / parts % heads);
     task_.of_transition = part >= work_.state_blocks();
-    task_.first_tile = (task_.of_transition ? part - work_.state_blocks() : part) * kSweepingWarps;
-    const bool wants_reads = V::kRaw || work_.results || work_.dots;
+    task_.first_tile =
+        (task_.of_transition ? part - work_.state_blocks() : part) * segments_.block_tiles;
+    const bool wants_reads = V::kRaw || work_.results || work_.dots || work_.forward.sums;
     task_.has_queries =
         problem_.query && (kForward ? wants_reads && !work_.summarises : !task_.of_transition);
 

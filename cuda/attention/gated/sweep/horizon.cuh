@@ -26,9 +26,7 @@ class Horizon {
   // The number of tokens that matter, among the `reach` that the sweep meets last before the cut,
   // or kNone if earlier ones do too. The whole block calls it, and it uses the shared memory.
   LINATTN_DEVICE std::int64_t within(std::int64_t reach) const {
-    const bool has_decay = problem_.log_decay || problem_.state_space;
-    if (V::kKind == Kind::kDplr || !has_decay || problem_.decays_per_channel()) return kNone;
-    if (V::kErases && problem_.feature_map != FeatureMap::kL2Norm) return kNone;
+    if (V::kKind == Kind::kDplr || !can_forget(problem_)) return kNone;
     float total = 0;
     for (std::int64_t first = 0; first + kRun <= reach; first += kWarp * kRun) {
       const LaneSums sums = LaneSums::of(sum_runs(first, reach));
@@ -77,7 +75,7 @@ class Horizon {
   }
 
   const Problem& problem_;
-  const TokenGateReader<V::kTakesStateSpace> gates_;
+  const TokenGateReader<V> gates_;
   const std::int64_t batch_;
   const std::int64_t cut_;
 };

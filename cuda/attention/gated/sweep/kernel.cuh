@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiproces
   typename Pipeline::Receiver receiver;
   const int tiles = V::kErases && task.of_transition ? key_tiles(problem.key_dim)
                                                      : value_tiles(problem.value_dim);
-  if (task.first_tile + uniform_warp() >= tiles) {
+  if (uniform_warp() >= work.segments.block_tiles || task.first_tile + uniform_warp() >= tiles) {
     for (int n = 0; n < task.pieces(); ++n) skip_piece<V>(task.piece(problem, n), receiver);
     return;
   }

@@ -10,7 +10,7 @@ namespace linattn::cuda::attention::gated {
 template <class V, Sweep kSweep>
 class TokenIo {
   static constexpr bool kForward = kSweep == Sweep::kForward;
-  static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || V::kTakesStateSpace;
+  static constexpr bool kMayZeroOutputs = V::kKind != Kind::kQuotient;
   static constexpr bool kStoresDots = kForward && V::kKind == Kind::kQuotient;
   // The chunks by which loads run ahead. One short chunk is over before a load has arrived.
   static constexpr int kAhead = V::kTiles == 1 && V::kKeyTiles <= 8 ? 2 : 1;
@@ -82,9 +82,7 @@ class TokenIo {
   LINATTN_DEVICE Tokens gated(const Tokens& y) const {
     const Tokens z = load(problem_.state_space.gate);
     return Tokens::of([&](int i) {
-      return Floats::of([&](int e) {
-        return y[i][e] * z[i][e] * ptx::reciprocal(1 + ptx::exp2(-kLog2E * z[i][e]));
-      });
+      return Floats::of([&](int e) { return y[i][e] * z[i][e] * fast_sigmoid(z[i][e]); });
     });
   }
 
@@ -112,7 +110,7 @@ class TokenIo {
 
   // A bit for each token that has an output; see Problem::has_zero_output().
   LINATTN_DEVICE std::uint32_t outputs(const Matrices<V>& matrices) const {
-    return V::kKind == Kind::kDplr || problem_.state_space ? matrices.live_keys : ~0U;
+    return V::kKind == Kind::kDplr || problem_.ignores_queries ? matrices.live_keys : ~0U;
   }
 
   // At this chunk. An absent tensor has no columns, and neither do the values of a transition.

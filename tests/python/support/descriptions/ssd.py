@@ -47,6 +47,7 @@ class Ssd(MambaModel):
             "value_dim": random.choice([1, 16, 40]),
             "skip_per_channel": random.random() < 0.5,
             "absent": [name for name in ("D", "z", "dt_bias") if random.random() < 0.4],
+            "A_is_log": random.random() < 0.3,
         }
 
     def bound(self, name, result, dtype):

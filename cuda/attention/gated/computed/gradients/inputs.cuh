@@ -35,25 +35,27 @@ class RoundInputs {
     });
     if (!problem_.decays_per_channel()) return;
     const bool is_narrow = has_narrow_gates();
+    // A thread that goes on to change its gates fetches eight neighbouring channels.
+    const bool changes = is_narrow || has_raw_channels<R>(problem_);
+    const int offset = changes && !is_narrow ? 16 * index() : 0;
     for_each_row(tensors_.gates_aligned, [&]<bool kAligned>(int row, int token) {
       const RowPlace gates = from(Tensors::kGates, kKey, token, is_narrow ? 2 : 4);
-      gates.fetch<kAligned>(0, memory_.gates.vector(row, is_narrow ? 2 * index() : index()));
-      if (!is_narrow) gates.fetch<kAligned>(128, memory_.gates.vector(row, index() + 8));
+      const int first = changes ? 2 * index() : index();
+      const int step = changes ? 1 : 8;
+      gates.fetch<kAligned>(offset, memory_.gates.vector(row, first));
+      if (!is_narrow)
+        gates.fetch<kAligned>(offset + 16 * step, memory_.gates.vector(row, first + step));
     });
   }
 
-  // Once this thread's copies have arrived: gives every channel a gate in float32.
+  // Once this thread's copies have arrived: gives every channel a log decay in float32.
   LINATTN_DEVICE void widen_gates() const {
+    if (has_raw_channels<R>(problem_)) return form_decays();
     if (problem_.decays_per_channel() && !has_narrow_gates()) return;
     for_each_row([&](int row, int token) {
-      GateVector& low = memory_.gates.vector(row, 2 * index());
-      const Floats logs =
-          problem_.decays_per_channel()
-              ? times(Half{{low.pairs[0], low.pairs[1], low.pairs[2], low.pairs[3]}})
-              : times(RowValues::all(memory_.token_gates[token]));
-      low = GateVector::of(logs[0], logs[1], logs[2], logs[3]);
-      memory_.gates.vector(row, 2 * index() + 1) =
-          GateVector::of(logs[4], logs[5], logs[6], logs[7]);
+      store_gates(row, problem_.decays_per_channel()
+                           ? narrow_gates(row)
+                           : times(RowValues::all(memory_.token_gates[token])));
     });
   }
 
@@ -88,6 +90,29 @@ class RoundInputs {
   }
   LINATTN_DEVICE bool has_narrow_gates() const {
     return problem_.log_decay.dtype != DType::kFloat32;
+  }
+
+  // This thread's eight channels of a row of gates.
+  LINATTN_DEVICE Floats narrow_gates(int row) const {
+    const GateVector own = memory_.gates.vector(row, 2 * index());
+    return times(Half{{own.pairs[0], own.pairs[1], own.pairs[2], own.pairs[3]}});
+  }
+  LINATTN_DEVICE Floats wide_gates(int row) const {
+    return Floats::of([&](int e) {
+      return __uint_as_float(memory_.gates.vector(row, 2 * index() + e / 4).pairs[e % 4]);
+    });
+  }
+  LINATTN_DEVICE void store_gates(int row, const Floats& logs) const {
+    memory_.gates.vector(row, 2 * index()) = GateVector::of(logs[0], logs[1], logs[2], logs[3]);
+    memory_.gates.vector(row, 2 * index() + 1) = GateVector::of(logs[4], logs[5], logs[6], logs[7]);
+  }
+
+  LINATTN_DEVICE void form_decays() const {
+    for_each_row(false, [&]<bool>(int row, int token) {
+      Floats logs[1] = {has_narrow_gates() ? narrow_gates(row) : wide_gates(row)};
+      memory_.raw_decays.apply(problem_.raw_gates, first_channel_ + kPerLane * index(), logs);
+      store_gates(row, memory_.is_live(kKey, token) ? logs[0] : Floats{});
+    });
   }
 
   // Calls visit(row of shared memory, token) on this thread's rows.

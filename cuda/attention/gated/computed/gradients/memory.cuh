@@ -6,6 +6,7 @@
 
 #include "cuda/attention/gated/computed/gradients/roles.cuh"
 #include "cuda/attention/gated/computed/gradients/tensors.cuh"
+#include "cuda/attention/gated/raw_decay.cuh"
 
 namespace linattn::cuda::attention::gated::gradients {
 
@@ -67,6 +68,7 @@ struct alignas(128) Memory {
   alignas(16) float pair_scalars[R::kWriters][kSpan];
   float norms[2][kSpan];  // "l2norm"'s factors, of q and k
   float token_gates[kSpan];
+  ChannelDecays<R::kTakesRawGates ? kMaxKeyDim : 1> raw_decays;
   alignas(16) float biases[R::kQuotient ? kSpan : 4];
 
   std::int64_t origins[Tensors::kCount];  // in bytes: the span's first row, or its checkpoint

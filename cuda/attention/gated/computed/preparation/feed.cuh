@@ -82,7 +82,7 @@ class ChunkFeed {
   LINATTN_DEVICE void open_chunk() {
     const bool exists = has_own_token(chunk_);
     const bool is_live = exists && problem_.key && !is_ignored_;
-    const bool asks = has_queries_ && (V::kKind == Kind::kDplr ? is_live : exists);
+    const bool asks = has_queries_ && (problem_.ignores_queries ? is_live : exists);
     live_ = __ballot_sync(~0U, reread::lane() < kTile ? is_live : asks);
   }
 
@@ -90,7 +90,7 @@ class ChunkFeed {
   const Piece& piece_;
   const bool has_queries_;
   Cursor chunk_;  // that is being loaded
-  const TokenGateReader<false> reader_;
+  const TokenGateReader<V> reader_;
   PairLoader<V> loader_;
   std::uint32_t live_ = 0;  // see PairLoader::plan()
 

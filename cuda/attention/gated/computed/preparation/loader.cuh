@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/attention/features.cuh"
-#include "cuda/attention/gated/computed/preparation/token_pairs.cuh"
+#include "cuda/attention/gated/computed/preparation/ring.cuh"
 
 namespace linattn::cuda::attention::gated {
 
@@ -14,14 +14,14 @@ class PairLoader {
 
   // A lane loads a vector of each for each token. Gates in float32 fill two.
   enum Part : std::uint8_t { kGates, kMoreGates, kQueries, kKeys, kA, kB };
-  enum Need : std::uint8_t { kNeedsMap = 1, kNeedsWidening = 2 };
+  enum Need : std::uint8_t { kNeedsMap = 1, kNeedsWidening = 2, kNeedsDecays = 4 };
   static constexpr int kParts = kDplr ? 6 : 4;
 
  public:
   // RWKV-7 has no registers for a group while it forms products, so it loads between them.
   static constexpr bool kLoadsLate = kDplr;
 
-  // At a group of the chunk that starts with `token`.
+  // At a group of the chunk that starts with `token`. Raw gates need the ring's ChannelDecays.
   LINATTN_DEVICE PairLoader(const Problem& problem, std::int64_t batch, int head,
                             std::int64_t token, int group)
       : problem_(problem), channel_(group * kGroup) {
@@ -33,7 +33,8 @@ class PairLoader {
         bits |= reinterpret_cast<std::intptr_t>(first) | rows.row_stride;
     });
     const int needs = (has_map(FeatureMap::kElu) || has_map(FeatureMap::kRelu) ? kNeedsMap : 0) |
-                      (has_gates() && gate_size() == 2 ? kNeedsWidening : 0);
+                      (has_gates() && gate_size() == 2 ? kNeedsWidening : 0) |
+                      (has_raw_channels<V>(problem) ? kNeedsDecays : 0);
     needs_ = __shfl_sync(~0U, needs, 0);  // or the loop would work them out anew from the problem
     whole_channels_ = bits % sizeof(Vector) == 0 ? problem.key_dim : 0;
   }
@@ -46,12 +47,14 @@ class PairLoader {
 
   // Whether plan() must be called for this group, although the chunk is the same.
   LINATTN_DEVICE bool is_irregular() const {
-    return kLoadsLate || channel_ + kGroup > whole_channels_;
+    return kLoadsLate || channel_ + kGroup > whole_channels_ || clears_each_group_;
   }
 
   // Decides what to load from this group on, and clears the rest. Unaligned rows are loaded here.
   // Bit n of `live` is for token n's key, and bit 16 + n for its query.
   LINATTN_DEVICE void plan(std::uint32_t live) {
+    // form_decays() overwrites what clear() has left for an absent or ignored token.
+    clears_each_group_ = needs_decays() && (~live & 0xffff) != 0;
     if (live != ~0U || is_irregular()) clear();
     const int lane = reread::lane();
     const int own_channel = channel_ + group_channel(lane);
@@ -79,6 +82,7 @@ class PairLoader {
   template <int kCount>
   LINATTN_DEVICE void take(int first, const RowValues& token_log2s, ChannelTile (&to)[kCount]) {
     if (first == 0 && (needs_ & kNeedsWidening) != 0) widen_gates();
+    if (first == 0 && needs_decays()) form_decays();
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       const bool is_second = first + n == 1;
@@ -101,6 +105,9 @@ class PairLoader {
  private:
   LINATTN_DEVICE bool has_map(FeatureMap map) const {
     return !kDplr && problem_.feature_map == map;
+  }
+  LINATTN_DEVICE bool needs_decays() const {
+    return V::kTakesRawGates && (needs_ & kNeedsDecays) != 0;
   }
   LINATTN_DEVICE bool has_gates() const { return kDplr || problem_.log_decay.width > 1; }
   LINATTN_DEVICE int gate_size() const {
@@ -137,12 +144,15 @@ class PairLoader {
     });
   }
 
-  // Fills the vectors with what the feature map makes 0 of.
+  // Fills the vectors with what the feature map, or the raw decay, makes 0 of.
   LINATTN_DEVICE void clear() {
     const float nothing = has_map(FeatureMap::kElu) ? -INFINITY : 0;
+    const std::uint32_t no_gates = !needs_decays()    ? 0
+                                   : gate_size() == 2 ? pack<V::kDType>(-INFINITY, -INFINITY)
+                                                      : __float_as_uint(-INFINITY);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const std::uint32_t pair = part < kQueries ? 0 : pack<V::kDType>(nothing, nothing);
+      const std::uint32_t pair = part < kQueries ? no_gates : pack<V::kDType>(nothing, nothing);
       vectors_[part][0] = vectors_[part][1] = {{pair, pair, pair, pair}};
     }
   }
@@ -172,6 +182,21 @@ class PairLoader {
     }
   }
 
+  // Turns the raw gates of the group that was loaded last, in float32, into log decays.
+  LINATTN_DEVICE void form_decays() {
+    const auto bits = [&](int token, int n) -> std::uint32_t& {
+      return vectors_[kGates + n / 4][token].pairs[n % 4];
+    };
+    Floats rows[2];
+#pragma unroll
+    for (int token = 0; token < 2; ++token)
+      rows[token] = Floats::of([&](int n) { return __uint_as_float(bits(token, n)); });
+    RingFor<V>::get().raw_decays.apply(problem_.raw_gates,
+                                       channel_ - kGroup + group_channel(reread::lane()), rows);
+#pragma unroll
+    for (int n = 0; n < 2 * kPerLane; ++n) bits(n % 2, n / 2) = __float_as_uint(rows[n % 2][n / 2]);
+  }
+
   LINATTN_DEVICE Floats tile_of(Part part, bool is_second) const {
     typename V::Half tile;
 #pragma unroll
@@ -195,6 +220,7 @@ class PairLoader {
   const std::byte* rows_[kParts] = {};  // this lane's place in the pair's first token
   int channel_;                         // the group's first
   int needs_ = 0;
+  bool clears_each_group_ = false;
   int whole_channels_ = 0;    // that can be loaded as vectors
   std::uint32_t wanted_ = 0;  // two bits for each part up to the keys
   Vector vectors_[kParts][2] = {};

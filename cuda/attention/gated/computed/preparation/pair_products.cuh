@@ -52,6 +52,28 @@ class PairProducts {
     return x;
   }
 
+  // The same operands without any product, for the delta rule.
+  LINATTN_DEVICE static Operands decayed(const ChannelTile& tile) {
+    Operands x{tile.queries, tile.keys, tile.keys, {}, {}};
+#pragma unroll
+    for (int column = 0; column < 4; ++column) {
+      const int first = element_at(0, column);
+      const int second = element_at(1, column);
+      const float early = tile.log2_decays[first];
+      const float late = tile.log2_decays[second];
+      const LaneSums pairs = LaneSums::of<4>(early + late);
+      const auto decay = [&](int e, float since_start, float until_end) {
+        x.queries.x[e] *= since_start;
+        x.readers.x[e] *= since_start;
+        x.writers.x[e] *= until_end;
+      };
+      decay(first, ptx::exp2(pairs.before + early), ptx::exp2(pairs.after + late));
+      decay(second, ptx::exp2(pairs.before + (early + late)), ptx::exp2(pairs.after));
+      x.log2_decays.x[column] = pairs.total;
+    }
+    return x;
+  }
+
   // As tile n of a group.
   LINATTN_DEVICE void store(const Operands& x, Slot<V>& to, int group, int n) const {
     to.template store<kQueries>(group, n, right<V::kInputTerms>(x.queries));

@@ -10,6 +10,7 @@
 #include "cuda/attention/gated/computed/preparation/normalizer.cuh"
 #include "cuda/attention/gated/computed/preparation/pair_products.cuh"
 #include "cuda/attention/gated/computed/preparation/ring.cuh"
+#include "cuda/attention/gated/computed/preparation/saved_sums.cuh"
 
 namespace linattn::cuda::attention::gated {
 
@@ -19,12 +20,18 @@ class ComputedPreparer {
   using Feed = ChunkFeed<V, kSweep, Ring::kSlots>;
   using Z = Normalizer<V, kSweep>;
   static constexpr bool kForward = kSweep == Sweep::kForward;
+  static constexpr bool kLoadsSums = V::kSavesTriangles && !kForward;
   static constexpr int kSlots = Ring::kSlots;
   static constexpr int kTeam = Ring::kTeam;
 
  public:
   LINATTN_DEVICE ComputedPreparer(const SweepWork& work, const Task& task)
-      : work_(work), problem_(work.problem), task_(task) {}
+      : work_(work), problem_(work.problem), task_(task) {
+    if (!has_raw_channels<V>(problem_)) return;
+    constexpr int kThreads = kSweepingWarps * kWarp;
+    Ring::get().raw_decays.fill(problem_.raw_gates, task.head, thread_index() % kThreads, kThreads);
+    Ring::meet();
+  }
 
   LINATTN_DEVICE void prepare(const Piece& piece) {
     if (normalizes()) {
@@ -58,14 +65,28 @@ class ComputedPreparer {
     return {work_, task_, piece, Ring::get().z};
   }
 
+  // Of the piece's chunk with this index, counted forward in time.
+  LINATTN_DEVICE auto saved_sums(const Piece& piece, int index) const {
+    return SavedSums<V>(work_.forward.sums, task_.head, piece, index * kTile);
+  }
+
   // Prepares the sweep's chunks first, first + kSlots, and so on.
   LINATTN_DEVICE void prepare_own_chunks(const Piece& piece, int first, int chunks) const {
     Feed feed(problem_, task_, piece, first, member() * groups());
 #pragma unroll 1
     for (int n = first; n < chunks; n += kSlots) {
       const ChunkTokens tokens = feed.tokens();
-      ChunkSums<V> sums = add_channels(feed, tokens, n == first);
+      ChunkSums<V> sums;
+      if constexpr (kLoadsSums) {
+        sums = saved_sums(piece, chunks - 1 - n).load();
+        add_channels(feed, tokens, n == first);
+      } else {
+        sums = add_channels(feed, tokens, n == first);
+      }
       if (!gather(sums)) continue;
+      if constexpr (V::kSavesTriangles && kForward) {
+        if (work_.forward.sums && task_.first_tile == 0) saved_sums(piece, n).store(sums);
+      }
       complete(sums, tokens);
       if constexpr (Z::kIsPossible) {
         if (normalizes()) normalize(piece, n, chunks);
@@ -75,11 +96,13 @@ class ComputedPreparer {
     Ring::Swept::wait(slot());
   }
 
-  // Stores the operands of this warp's channels, and returns the sums over them. It starts while
+  // Stores the operands of this warp's channels, and returns the sums over them unless
+  // kLoadsSums. It starts while
   // the sweeping warps may still have the slot.
   LINATTN_DEVICE ChunkSums<V> add_channels(Feed& feed, const ChunkTokens& tokens,
                                            bool has_slot) const {
-    constexpr int kAtOnce = V::kErases ? 1 : 2;  // tiles, as the registers allow
+    // Tiles, as the registers allow.
+    constexpr int kAtOnce = !V::kErases || (kLoadsSums && kTeam == 1) ? 2 : 1;
     static_assert(kAtOnce == 1 || kTeam == 1 || V::kKeyTiles > 8, "look_ahead() needs two turns");
     constexpr bool kLoadsLate = PairLoader<V>::kLoadsLate;
     PairProducts<V> products;
@@ -97,7 +120,8 @@ class ComputedPreparer {
       }
       typename PairProducts<V>::Operands operands[kAtOnce];
 #pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) operands[n] = products.add(tiles[n]);
+      for (int n = 0; n < kAtOnce; ++n)
+        operands[n] = kLoadsSums ? products.decayed(tiles[n]) : products.add(tiles[n]);
       if (ends_group && kLoadsLate) feed.load_after(group, groups());
 
       if (first == 0) {  // this branch also keeps the compiler from waiting any earlier
@@ -108,7 +132,7 @@ class ComputedPreparer {
       for (int n = 0; n < kAtOnce; ++n)
         products.store(operands[n], own_slot(), member() * groups() + group, first % 2 + n);
     }
-    return products.totals();
+    return kLoadsSums ? ChunkSums<V>{} : products.totals();
   }
 
   // Gives the leader its team's sums, and returns whether this warp is the leader.
@@ -118,13 +142,13 @@ class ComputedPreparer {
     } else {
       ChunkSums<V>* shares = Ring::get().shares + slot() * (kTeam - 1) * kWarp + reread::lane();
       if (member() != 0) {
-        shares[(member() - 1) * kWarp] = sums;
+        if (!kLoadsSums) shares[(member() - 1) * kWarp] = sums;
         Ring::HasShares::arrive(slot());
         return false;
       }
       Ring::HasShares::wait(slot());
 #pragma unroll 1
-      for (int other = 0; other < kTeam - 1; ++other) sums += shares[other * kWarp];
+      for (int other = 0; !kLoadsSums && other < kTeam - 1; ++other) sums += shares[other * kWarp];
     }
     return true;
   }

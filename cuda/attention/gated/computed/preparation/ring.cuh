@@ -6,6 +6,7 @@
 
 #include "cuda/attention/gated/computed/preparation/slot.cuh"
 #include "cuda/attention/gated/computed/preparation/triangle_sums.cuh"
+#include "cuda/attention/gated/raw_decay.cuh"
 
 namespace linattn::cuda::attention::gated {
 
@@ -21,6 +22,7 @@ struct SlotRing {
   InversionScratch scratch[V::kErases ? kSlots : 1];
   alignas(16) float z[V::kErases ? 1 : kChannels];
   float total_log2_decays[V::kErases ? 1 : kSlots * kChannels];  // of a summary
+  ChannelDecays<V::kTakesRawGates ? kChannels : 1> raw_decays;
 
   LINATTN_DEVICE static SlotRing& get() {
     return *reinterpret_cast<SlotRing*>(ptx::shared_memory());
