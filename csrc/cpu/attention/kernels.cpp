@@ -62,8 +62,7 @@ void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) 
 
 template <class T>
 void step_as(const Problem& problem, bool starts_state, Queue& queue) {
-  Step<T> step(problem, starts_state);
-  for (std::int64_t index = 0; take(queue, index);) step.run(index);
+  Step<T>(problem, starts_state).run(queue);
 }
 
 template <class T>

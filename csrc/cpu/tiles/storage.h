@@ -114,6 +114,10 @@ LINATTN_INLINE void store_some(Stored* to, Vec<T> x, int count) {
 #else
 template <class T, class Stored>
 Vec<T> load_some(const Stored* from, int count) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<Stored, float>)
+    return _mm256_maskload_ps(from, bit_cast<__m256i>(lane_numbers<int>() < count));
+#endif
   Stored padded[kLanes<T>] = {};
   std::memcpy(padded, from, count * sizeof(Stored));
   return load(padded);
@@ -121,6 +125,10 @@ Vec<T> load_some(const Stored* from, int count) {
 
 template <class T, class Stored>
 void store_some(Stored* to, Vec<T> x, int count) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<Stored, float>)
+    return _mm256_maskstore_ps(to, bit_cast<__m256i>(lane_numbers<int>() < count), x);
+#endif
   Stored padded[kLanes<T>];
   store(padded, x);
   std::memcpy(to, padded, count * sizeof(Stored));
