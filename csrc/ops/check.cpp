@@ -49,7 +49,10 @@ void check_rank(const char* name, const at::Tensor& tensor, const char* layout, 
 
 bool has_shape(const at::Tensor& tensor, c10::SymIntArrayRef expected) {
   const auto sizes = tensor.sym_sizes();
-  const auto same = [](const c10::SymInt& a, const c10::SymInt& b) { return holds(a.sym_eq(b)); };
+  const auto same = [](const c10::SymInt& a, const c10::SymInt& b) {
+    if (a.is_heap_allocated() || b.is_heap_allocated()) return holds(a.sym_eq(b));
+    return a.as_int_unchecked() == b.as_int_unchecked();
+  };
   return std::equal(sizes.begin(), sizes.end(), expected.begin(), expected.end(), same);
 }
 
@@ -85,8 +88,11 @@ c10::SymInt count_state_rows(const at::Tensor& slots, const c10::SymInt& batch,
 
 void check_storage(const char* name, const at::Tensor& tensor) {
   if (tensor.numel() == 0) return;
-  const std::size_t needed = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  const std::size_t needed =
+      tensor.is_contiguous()
+          ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                             tensor.storage_offset());
   LINATTN_REQUIRE(tensor.storage().nbytes() >= needed, name, " needs ", needed,
                   " bytes of storage, got ", tensor.storage().nbytes(), "; has it been freed?");
 }

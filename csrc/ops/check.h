@@ -15,7 +15,8 @@ namespace linattn::ops {
 // On a size that depends on data this becomes an assertion in the compiled graph.
 inline bool holds(const c10::SymBool& condition, const char* file = __builtin_FILE(),
                   int line = __builtin_LINE()) {
-  return condition.expect_true(file, line);
+  return condition.is_heap_allocated() ? condition.expect_true(file, line)
+                                       : condition.as_bool_unchecked();
 }
 
 // "float32", as users write it, rather than "Float".

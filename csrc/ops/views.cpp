@@ -74,6 +74,11 @@ Planes planes_at(const at::Tensor& x, const void* data) {
           x.stride(has_rows ? 1 : 0) * size, x.stride(-1) * size, kernel_dtype("a weight", x)};
 }
 
+// An empty tensor may have more heads than the kernels run on.
+int sharing_of(int kernel_heads, std::int64_t heads) {
+  return static_cast<int>(std::max<std::int64_t>(1, kernel_heads / heads));
+}
+
 bool has_elements(const at::Tensor& x) { return x.defined() && x.numel() != 0; }
 
 }  // namespace
@@ -154,10 +159,8 @@ Integers view_integers(const at::Tensor& x) {
 Rows Views::rows_of(const at::Tensor& x, const void* data) const {
   const std::int64_t size = x.element_size();
   const auto strides = x.strides();
-  // An empty tensor may have more heads than the kernels run on.
-  const auto sharing = static_cast<int>(std::max<std::int64_t>(1, heads_ / x.size(1)));
   return {static_cast<std::byte*>(const_cast<void*>(data)), strides[0] * size, strides[1] * size,
-          strides.size() == 4 ? strides[2] * size : 0, sharing};
+          strides.size() == 4 ? strides[2] * size : 0, sharing_of(heads_, x.size(1))};
 }
 
 Rows Views::input(const at::Tensor& x, int alignment) {
@@ -170,8 +173,12 @@ Rows Views::input(const at::Tensor& x, int alignment) {
 
 Gates Views::gates(const at::Tensor& x) {
   if (!x.defined()) return {};
-  const at::Tensor rows = gate_rows(x);
-  return {input(rows), kernel_dtype("a gate", x), static_cast<int>(rows.size(3))};
+  const DType dtype = kernel_dtype("a gate", x);
+  if (x.dim() == 4) return {input(x), dtype, static_cast<int>(x.size(3))};
+  const auto stride = [&](int d) { return x.stride(d) * x.element_size(); };
+  auto* data = static_cast<std::byte*>(const_cast<void*>(x.numel() ? x.const_data_ptr() : nullptr));
+  if (x.dim() == 1) return {{data, 0, stride(0), 0, sharing_of(heads_, x.size(0))}, dtype, 1};
+  return {{data, stride(0), stride(1), stride(2), sharing_of(heads_, x.size(1))}, dtype, 1};
 }
 
 Rows Views::written(const at::Tensor& x) const {

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "attention/rules.h"
+#include "ops/aliases.h"
 #include "ops/attention/call.h"
 #include "ops/check.h"
 #include "ops/views.h"
@@ -58,7 +59,7 @@ void view_step(const AttentionCall& call, Views& views, Problem& problem) {
   problem.out = views.result(call.out);
   problem.pool = {view_integers(call.slots), call.kv.size(0)};
   problem.values_first = call.kv.stride(3) != 1 && call.kv.stride(2) == 1;
-  problem.final = {views.in_place(problem.values_first ? call.kv.mT() : call.kv),
+  problem.final = {views.in_place(problem.values_first ? transposed(call.kv, 2, 3) : call.kv),
                    call.z.defined() ? views.in_place(call.z) : Rows{}};
 }
 

@@ -1,6 +1,7 @@
 // The operator behind RetNet, GLA, Gated DeltaNet and KDA: causal attention without a normaliser,
 // with tokens first and in those models' names. It alone takes raw gates.
 #include "ops/attention/gated.h"
+#include "ops/aliases.h"
 
 #include <ATen/ops/empty.h>
 
@@ -17,12 +18,13 @@ namespace {
 using linattn::attention::DecayForm;
 
 at::Tensor heads_first(const at::Tensor& x) {
-  return x.defined() && x.dim() > 1 ? x.transpose(1, 2) : x;
+  return x.defined() && x.dim() > 1 ? transposed(x, 1, 2) : x;
 }
 
 // The sweeps store a gate's gradient with heads first. A raw gate's goes on to a projection.
 at::Tensor empty_gate_grad(const at::Tensor& gate, bool is_raw) {
-  return is_raw ? empty_like_given(gate) : heads_first(empty_like_given(heads_first(gate)));
+  if (is_raw || !gate.defined() || gate.dim() == 1) return empty_like_given(gate);
+  return empty_like_given(heads_first(gate)).transpose(1, 2);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // RWKV-7 as an operator: attention under its rule, in the model's names and with tokens first.
 #include "linattn/functional.h"
+#include "ops/aliases.h"
 #include "ops/attention/call.h"
 #include "ops/attention/operator.h"
 #include "ops/check.h"
@@ -72,7 +73,7 @@ struct Rwkv7Call final : AttentionCall {
   }
 
   void view_heads_first() {
-    const auto view = [](const at::Tensor& x) { return x.defined() ? x.transpose(1, 2) : x; };
+    const auto view = [](const at::Tensor& x) { return transposed(x, 1, 2); };
     query = view(r);
     key = view(k);
     value = view(v);

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "linattn/functional.h"
+#include "ops/aliases.h"
 #include "ops/attention/call.h"
 #include "ops/attention/operator.h"
 #include "ops/check.h"
@@ -123,10 +124,10 @@ struct SsdCall final : AttentionCall {
                                     x.options().dtype(state_dtype_for(x)));
   }
 
-  static at::Tensor heads_first(const at::Tensor& t) { return t.defined() ? t.transpose(1, 2) : t; }
-  static at::Tensor keys_first(const at::Tensor& t) { return t.defined() ? t.mT() : t; }
+  static at::Tensor heads_first(const at::Tensor& t) { return transposed(t, 1, 2); }
+  static at::Tensor keys_first(const at::Tensor& t) { return transposed(t, 2, 3); }
   static at::Tensor as_gates(const at::Tensor& t) {
-    return t.defined() && t.dim() == 2 ? t.unsqueeze(1).unsqueeze(0) : t;
+    return t.defined() && t.dim() == 2 ? unsqueezed(unsqueezed(t, 1), 0) : t;
   }
 
   // Attention's names for the operands, of which plan_checkpoints() reads the widths. They become

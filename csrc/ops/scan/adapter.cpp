@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "ops/aliases.h"
 #include "ops/check.h"
 #include "ops/scan/call.h"
 #include "ops/views.h"
@@ -111,20 +112,20 @@ class Adapter {
   Tokens input(const at::Tensor& x) {
     if (!x.defined()) return {};
     const at::Tensor source = readable(x);
-    return {views_.input(x.dim() == 3 ? source.unsqueeze(1) : source.transpose(1, 2)),
+    return {views_.input(x.dim() == 3 ? unsqueezed(source, 1) : transposed(source, 1, 2)),
             kernel_dtype("an operand", source)};
   }
 
   Tokens result(const at::Tensor& x) {
     if (!x.defined()) return {};
     const at::Tensor target = fits(x) ? x : written_in_state_dtype(x);
-    return {views_.result(target.unsqueeze(1)), kernel_dtype("a result", target)};
+    return {views_.result(unsqueezed(target, 1)), kernel_dtype("a result", target)};
   }
 
   // Any recurrence's state as [N, C, planes].
   at::Tensor channels_first(const at::Tensor& state) const {
     if (!state.defined() || call_.kind == Kind::kSelective) return state;
-    return call_.kind == Kind::kGated ? state.unsqueeze(2) : state.transpose(1, 2);
+    return call_.kind == Kind::kGated ? unsqueezed(state, 2) : transposed(state, 1, 2);
   }
 
   Planes input_state(const at::Tensor& state) {
