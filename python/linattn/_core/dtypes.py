@@ -9,6 +9,8 @@ from torch import Tensor
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of the state, and of all sums, for tokens of ``dtype``."""
+    if dtype == torch.float32 or dtype == torch.bfloat16:  # spares a step the dispatcher
+        return torch.float32
     return torch.promote_types(dtype, torch.float32)
 
 

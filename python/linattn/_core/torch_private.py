@@ -96,13 +96,14 @@ def is_tracing() -> bool:
 
 
 def is_intercepted() -> bool:
-    """Whether a mode, a transform, the tracer or forward-mode AD sees each eager operator."""
+    """Whether a mode, a transform, the tracer or forward-mode AD sees each operator. It is for
+    eager calls, so test ``torch.compiler.is_compiling`` first."""
     return bool(
         torch._C._is_torch_function_mode_enabled()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or is_tracing()
+        or getattr(torch._C, "_is_tracing", bool)()
     )
 
 
@@ -136,6 +137,16 @@ def base_of(x: Tensor) -> Tensor:
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """A copy of some nested containers, with the function applied to each tensor."""
     return torch.utils._pytree.tree_map_only(Tensor, function, value)
+
+
+def member(module: nn.Module, name: str) -> Any:
+    """A parameter or a submodule, without the failed lookup that makes ``getattr`` slow."""
+    if name not in module.__dict__:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._modules:
+            return module._modules[name]
+    return getattr(module, name)
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:

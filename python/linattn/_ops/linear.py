@@ -18,6 +18,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from linattn._core import torch_private
 from linattn._core.in_place import needs_gradient
 from linattn._core.library import build_info
+from linattn._core.torch_private import member
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -91,7 +92,7 @@ def project(layer: Any, x: Tensor) -> Tensor:
         and type(x) is Tensor  # and not a proxy of torch.fx, which records what is read
         and x.is_cpu
     ):
-        weight, bias = layer.weight, layer.bias
+        weight, bias = member(layer, "weight"), member(layer, "bias")
         if (product := _choose(x, weight, bias)) is not None:
             return product(x, weight, bias)
     return layer(x)
@@ -101,13 +102,13 @@ def _choose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product | None:
     """A product that is faster than torch's on these arguments, if there is one."""
     if functional.linear is not _TORCHS_LINEAR or torch_private.is_intercepted():
         return None
-    if not (_is_dense(x) and _is_dense(weight) and weight.dim() == 2):
+    if not (is_dense(x) and is_dense(weight) and weight.dim() == 2):
         return None
     dtype, (outputs, inputs) = weight.dtype, weight.shape
     if x.dtype != dtype or x.shape[-1:] != (inputs,) or _is_cast(dtype):
         return None
     if bias is not None and not (
-        _is_dense(bias) and bias.dtype == dtype and bias.shape == (outputs,)
+        is_dense(bias) and bias.dtype == dtype and bias.shape == (outputs,)
     ):
         return None
     if outputs < _FEWEST_OUTPUTS or inputs < _FEWEST_INPUTS or outputs * inputs < _FEWEST_WEIGHTS:
@@ -118,7 +119,7 @@ def _choose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product | None:
     return functools.partial(_Linear.apply, product) if _is_large(x.numel() * outputs) else None
 
 
-def _is_dense(x: Tensor) -> bool:
+def is_dense(x: Tensor) -> bool:
     return type(x) in _DENSE and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
@@ -130,7 +131,7 @@ def _by_size(rows: int, weight: Tensor) -> Product | None:
     streamed_rows, onednn = _limits(weight.dtype)
     if rows > 8 and weight.dtype == torch.float32 and _may_round_float32():
         return None  # torch then multiplies in bfloat16, which is faster still
-    if rows <= streamed_rows:
+    if 0 < rows <= streamed_rows:
         return torch.ops.linattn._streamed_linear.default if weight.is_contiguous() else None
     if (
         onednn

@@ -143,6 +143,7 @@ SETTINGS = {
     "dispatch mode": counted,
     "subclass": lambda f, x, weight, bias: f(x, weight.as_subclass(Doubling), bias),
     "sparse": lambda f, x, weight, _: f(x[0].to_sparse(), weight),
+    "no rows": lambda f, x, weight, _: f(x[:0].double(), weight.double()),
     "float64": lambda f, *tensors: f(*(x.double() for x in tensors)),
 }
 

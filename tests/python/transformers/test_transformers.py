@@ -21,6 +21,7 @@ from tiny_models import (
     each_rule,
     every_family,
     generated,
+    generating_operators,
     in_pieces,
     make_model,
     make_pair,
@@ -82,7 +83,7 @@ def test_logits_and_gradients_match(name):
 def test_only_the_accelerated_model_runs_on_our_kernels(name):
     ours, theirs = make_pair(name)
     ids = tokens(1, 5)
-    assert our_calls(lambda: generated(ours, 2, input_ids=ids)) == set.union(*operators(name))
+    assert our_calls(lambda: generated(ours, 2, input_ids=ids)) == generating_operators(name)
     assert our_calls(lambda: theirs(ids)) == set()
     assert ours.state_dict().keys() == theirs.state_dict().keys()
 
@@ -269,7 +270,7 @@ def test_a_model_offloaded_to_disk(name, order, tmp_path):
     assert all(x.is_meta for x in getattr(model.base_model, layers).parameters())
     batch = comparable_batch(name, length=9)
     assert_within(generated(model, 3, **batch), generated(untouched, 3, **batch), 1e-5)
-    assert our_calls(lambda: generated(model, 2, **batch)) == set.union(*operators(name))
+    assert our_calls(lambda: generated(model, 2, **batch)) == generating_operators(name)
     batch, expected = packed(untouched, [[4, 3]], "seq_idx")
     assert_within(model(**batch).logits, expected, 1e-5)
 
@@ -306,13 +307,15 @@ def test_a_loaded_model_stays_accelerated_whenever_transformers_sets_its_kernels
     if name in RULES:  # the others have modules that no slot reaches
         pairs = list(zip(ours.base_model.modules(), theirs.base_model.modules(), strict=True))[1:]
         changed = {type(x).__name__ for x, other in pairs if type(x) is not type(other)}
-        assert all(name.endswith("RMSNormGated") for name in changed)
+        assert all(
+            name.endswith(("RMSNorm", "RMSNormGated", "Mixer", "DeltaNet")) for name in changed
+        )
     batch, expected = packed(theirs, [[4, 3]], "seq_idx")
     for change in ("train", "eval", "reset_kernels"):
         for model in (ours, theirs):
             getattr(model, change)()
         assert_within(ours(**batch).logits, expected, 1e-5)
-        assert our_calls(lambda: ours(batch["input_ids"])) == operators(name)[0]
+        assert our_calls(lambda: ours(batch["input_ids"], use_cache=True)) == operators(name)[0]
         assert our_calls(lambda: theirs(batch["input_ids"])) == set()
     assert "`linattn`" not in caplog.text
 

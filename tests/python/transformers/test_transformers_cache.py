@@ -311,7 +311,7 @@ def test_minimax_makes_states_of_documents_only_if_they_are_reported(in_the_conf
     batch, expected = packed(untouched, [[4, 3]], "position_ids")
     results = []
     calls = our_calls(lambda: results.append(model(**batch, use_cache=False)))
-    assert calls == {"linear_attention"}
+    assert calls == {"gated_attention"}
     assert_within(results[0].logits, expected, 1e-5)
     model.config.output_attentions = in_the_config
     options = {} if in_the_config else {"output_attentions": True}

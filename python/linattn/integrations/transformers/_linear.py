@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from linattn._core.torch_private import REPLICATE
+from linattn._core.torch_private import REPLICATE, member
 from linattn._ops.linear import has_torchs_forward, is_worthwhile, linear
 from linattn._pickles import pickled
 
@@ -54,7 +54,7 @@ class LinearMethods:
         else:  # TorchScript compiles only the branch that applies
             layer = self.layer()
             if has_torchs_forward(layer):
-                return linear(input, layer.weight, layer.bias)
+                return linear(input, member(layer, "weight"), member(layer, "bias"))
             return type(layer).forward(layer, input)  # its class has been changed since
 
     def reduce(self, _protocol: int) -> Any:

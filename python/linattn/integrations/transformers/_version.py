@@ -1,12 +1,23 @@
 """Refuses an installation of ``transformers`` that linattn cannot work with."""
 
 _OLDEST = (5, 25)  # also in pyproject.toml
+_NEWEST_TESTED = (5, 27)
+
+
+def _installed() -> tuple[int, ...]:
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
+def is_tested() -> bool:
+    return _installed() <= _NEWEST_TESTED
 
 
 def require_transformers() -> None:
     import transformers
 
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+    if _installed() < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))
         raise ImportError(
             f"linattn needs transformers {oldest} or newer, but {transformers.__version__} is "

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from linattn._core.documents import end_to_end
 from linattn._core.dtypes import without_autocast
+from linattn._core.torch_private import member
 from linattn._ops.convolution import causal_conv1d, causal_conv1d_with_state, step_on_last_inputs
 from linattn._pickles import pickled
 
@@ -79,7 +80,20 @@ def convolve(
 ) -> Tensor:
     """``[B, C, T]`` to ``[B, C, T]``. Layers pass and expect transposed ``[B, T, C]`` tensors."""
     refuse_arguments(options, ())
-    call, x = layer_call(options), hidden_states.mT
+    x, call = hidden_states.mT, layer_call(options)
+    return convolve_tokens(conv1d, x, cache, layer_idx, activation, call, state_idx).mT
+
+
+def convolve_tokens(
+    conv1d: nn.Module,
+    x: Tensor,
+    cache: RecurrentCache | None,
+    layer_idx: int,
+    activation: str | None,
+    call: LayerCall,
+    state_idx: int = 0,
+) -> Tensor:
+    """``[B, T, C]`` to ``[B, T, C]``."""
     past = None if cache is None else cache.get_conv_state(layer_idx, state_idx=state_idx)
     conv = plain(conv1d, nn.Conv1d)
     fits = conv is not None and _fits_the_kernel(conv)
@@ -104,7 +118,7 @@ def convolve(
 
         with without_autocast(y):
             y = ACT2FN[activation](y)
-    return y.mT
+    return y
 
 
 def _fits_the_kernel(conv: nn.Conv1d) -> bool:
@@ -117,7 +131,7 @@ def _fits_the_kernel(conv: nn.Conv1d) -> bool:
 
 def _weight_and_bias(conv: nn.Conv1d, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """``[C, W]`` and ``[C]``, in x's dtype, or in float32 if x is in half precision."""
-    weight, bias = conv.weight.squeeze(1), conv.bias
+    weight, bias = member(conv, "weight").squeeze(1), member(conv, "bias")
     if weight.dtype != x.dtype and (weight.dtype != torch.float32 or x.dtype == torch.float64):
         return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     return weight, bias

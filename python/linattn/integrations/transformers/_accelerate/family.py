@@ -43,6 +43,8 @@ class Family(NamedTuple):
     parts: Mapping[str, Callable[..., Any]] = {}
     # Our forward for a layer's gated norm. One that we cannot reproduce is left alone.
     norms: Mapping[str, Callable[..., Any]] = {}
+    # For eager calls that need no gradient: the module's result in fewer operators, or None.
+    shortcuts: Mapping[str, Callable[..., Any]] = {}
     # The method that the untouched forward calls and ours does not, which must not be overridden.
     bypassed: Mapping[str, str] = {}
     # The child whose weights our forward reads without calling it, which offloading must be told.

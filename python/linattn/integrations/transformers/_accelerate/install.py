@@ -17,8 +17,9 @@ from .softmax import softmax_kinds
 
 def install(model: nn.Module, layers: list[nn.Module]) -> list[str]:
     """Change the layers and the models around them, and return remarks on what is left."""
-    for module in filter(subclasses.drops_keywords, model.modules()):
-        subclasses.override(module)
+    for module in model.modules():
+        if subclasses.drops_keywords(module) or subclasses.has_shortcut(module):
+            subclasses.override(module)
     for owner, its_layers in _owners(model, layers).items():
         obstacle = None
         if owner is not None:

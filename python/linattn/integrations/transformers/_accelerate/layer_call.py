@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from linattn._core.documents import Documents, end_to_end
-from linattn._core.dtypes import state_dtype
+from linattn._core.dtypes import is_autocasting, state_dtype
 from linattn._core.in_place import may_overwrite
+from linattn._core.torch_private import member
 from linattn._pickles import pickled
 
 from .._calls.arguments import Arguments, by_name, moved, replace_arguments
@@ -97,6 +98,20 @@ def layer_call(options: dict[str, Any]) -> LayerCall:
     if is_marked or (LAYOUT in options and options[LAYOUT].documents is not None):
         raise ValueError(refusal(_SKIPPED))
     return LayerCall(None, None, in_place=False)
+
+
+def decode_call(
+    layer: Any, tokens: Tensor, cache: Any, mask: Tensor | None, options: dict[str, Any]
+) -> tuple[LayerCall, Tensor] | None:
+    """The call and the recurrent state, if the call is a plain step in place: it has no mask and no
+    autocast, and the convolution's weights need no loading."""
+    call = options.get(_CALL)
+    if call is None or cache is None or mask is not None or is_autocasting(tokens.device.type):
+        return None
+    state = cache.get_recurrent_state(layer.layer_idx)
+    if state is None or "_hf_hook" in vars(member(layer, "conv1d")):
+        return None
+    return (call, state) if call.can_step(tokens, state) else None
 
 
 def with_call(options: dict[str, Any], mask: Any, tokens: Tensor) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Gives a module a ``forward`` of ours, through a subclass under the same name.
 
 That is for the layers whose recurrence is no function that could be replaced, or is not told of
-the call, for their gated norms, and for the modules that drop keywords. A hook would not do for the
-last, since wrappers such as PEFT's call a model's ``forward`` directly, and the marks would be lost
-without a trace.
+the call, for their gated norms, for the modules that have a shortcut, and for those that drop
+keywords. A hook would not do for the last, since wrappers such as PEFT's call a model's ``forward``
+directly, and the marks would be lost without a trace.
 """
 
 import functools
@@ -12,11 +12,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
+from linattn._core.torch_private import is_intercepted
 from linattn._pickles import pickled
 
 from .._calls.entry import become, entering, same_name_subclass
+from .._version import is_tested
 from .families import TABLE
 from .families.norms import ACTIVATIONS
 from .relay import relaying
@@ -40,6 +43,12 @@ def replaceable_norms(layer: nn.Module) -> list[nn.Module]:
     return [
         x for x in norms if not is_customised(x) and getattr(x, "activation", "silu") in ACTIVATIONS
     ]
+
+
+def has_shortcut(module: nn.Module) -> bool:
+    """False for an instance of a subclass, which may override any method."""
+    original = _original_class(module)
+    return original.__name__ in TABLE.shortcuts and _base(original) is original
 
 
 def is_customised(module: nn.Module) -> bool:
@@ -66,7 +75,7 @@ def _base(original: type) -> Any:
     for base in original.__mro__:
         is_known = any(
             base.__name__ in table
-            for table in (TABLE.layers, TABLE.parts, TABLE.norms, TABLE.carriers)
+            for table in (TABLE.layers, TABLE.parts, TABLE.norms, TABLE.shortcuts, TABLE.carriers)
         )
         if is_known and base.__module__.startswith("transformers.models."):
             return base
@@ -117,9 +126,32 @@ def _forward(base: Any) -> Callable[..., Any]:
     if name in TABLE.carriers:
         relay = relaying(base.forward, TABLE.carriers[name])
         return entering(base, relay) if hasattr(base, "base_model_prefix") else relay
+    if name in TABLE.shortcuts:
+        return _with_shortcut(base, TABLE.shortcuts[name])
     forward = {**TABLE.layers, **TABLE.parts, **TABLE.norms}[name]
     if name in TABLE.read_directly:
         from transformers.integrations.accelerate import force_accelerate_hooks
 
         return force_accelerate_hooks(TABLE.read_directly[name])(forward)
     return forward
+
+
+def _with_shortcut(base: Any, shortcut: Callable[..., Any]) -> Callable[..., Any]:
+    """The class's own ``forward``, after a try of the shortcut. A shortcut reproduces the code of
+    the tested versions, so it is not tried in a newer one, or if the class has been patched."""
+    own = base.forward
+    is_known = is_tested() and inspect.unwrap(own).__module__ == base.__module__
+
+    @functools.wraps(own)
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_plain_inference() and is_known and base.forward is own:
+            out = shortcut(module, *args, **kwargs)
+            if out is not None:
+                return out
+        return base.forward(module, *args, **kwargs)
+
+    return forward
+
+
+def _is_plain_inference() -> bool:
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or is_intercepted())

@@ -11,10 +11,15 @@ from torch import Tensor
 
 from linattn import models
 from linattn._core.dtypes import state_dtype
+from linattn._core.torch_private import member
 from linattn._pickles import pickled
 
+from ..convolution import convolve_tokens
 from ..family import Family, Slot
-from ..layer_call import Result, layer_call
+from ..layer_call import Result, decode_call, layer_call
+
+_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+_LIKE_QWEN3_5 = ("Qwen3_5", "Qwen3_5Moe", "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText", "LaraMini")
 
 
 def delta_rule(
@@ -53,6 +58,37 @@ def delta_rule(
     return call.run_next(rule, *tokens)
 
 
+def gated_delta_step(
+    layer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, **options: Any
+) -> Tensor | None:
+    """A decode step of Qwen3.5's whole layer, whose gates the kernel computes."""
+    found = decode_call(layer, hidden_states, cache, attention_mask, options)
+    if found is None:
+        return None
+    (call, state), rows = found, hidden_states.size(0)
+    mixed, z, b, a = (member(layer, name)(hidden_states) for name in _PROJECTIONS)
+    conv = member(layer, "conv1d")
+    mixed = convolve_tokens(conv, mixed, cache, layer.layer_idx, layer.activation, call)
+    q, k, v = mixed.split_with_sizes((layer.key_dim, layer.key_dim, layer.value_dim), 2)
+    keys, size = (rows, 1, layer.num_k_heads, layer.head_k_dim), layer.head_v_dim
+    out = models.gated_delta_rule_step(
+        q.view(keys),
+        k.view(keys),
+        v.view(rows, 1, layer.num_v_heads, size),
+        a,
+        b,
+        state,
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+        A_log=member(layer, "A_log"),
+        dt_bias=member(layer, "dt_bias"),
+        use_beta_sigmoid_in_kernel=True,
+        key_padding_mask=call.padding,
+    )
+    out = member(layer, "norm")(out.reshape(-1, size), z.reshape(-1, size))
+    return member(layer, "out_proj")(out.reshape(rows, 1, layer.value_dim))
+
+
 @pickled
 class DeltaRule(Slot):
     set_by_the_layer = (
@@ -73,5 +109,6 @@ FAMILY = Family(
         "fused_recurrent_gated_delta_rule": DeltaRule,
         "chunk_kda": DeltaRule,
         "fused_recurrent_kda": DeltaRule,
-    }
+    },
+    shortcuts={f"{name}GatedDeltaNet": gated_delta_step for name in _LIKE_QWEN3_5},
 )

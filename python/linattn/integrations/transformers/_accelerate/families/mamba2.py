@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from linattn import models
-from linattn._core.dtypes import scan_precision, state_dtype
+from linattn._core.dtypes import cast, scan_precision, state_dtype
+from linattn._core.torch_private import member
 from linattn._pickles import pickled
 
 from ..._calls.caches import RecurrentCache
+from ..convolution import convolve_tokens
 from ..family import Family, NoFusedLayer, Slot
-from ..layer_call import LayerCall, layer_call, refuse_arguments
+from ..layer_call import LayerCall, decode_call, layer_call, refuse_arguments
 from ..scan import scan_through_cache
 
 
@@ -43,9 +46,7 @@ def _scan(
     cache: RecurrentCache | None,
     call: LayerCall,
 ) -> Tensor:
-    A = -layer.A_log.to(state_dtype(x.dtype)).exp()
-    shared: dict[str, Any] = {"D": layer.D, "dt_bias": layer.dt_bias, "dt_softplus": True}
-    shared["dt_limit"] = layer.time_step_limit  # in steps too, where the untouched layer omits it
+    A, shared = _weights(layer, x)
     state = None if cache is None else cache.get_recurrent_state(layer.layer_idx)
     if state is not None and call.can_step(x, state):
         return models.ssd_step(x, dt, A, B, C, state, key_padding_mask=call.padding, **shared)
@@ -55,6 +56,39 @@ def _scan(
         return (result, None) if isinstance(result, Tensor) else result
 
     return scan_through_cache(ssd, (x, dt, B, C), cache, layer.layer_idx, call)
+
+
+def mamba2_step(
+    layer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, **options: Any
+) -> Tensor | None:
+    """A decode step of the whole layer. float16 is left to ``mamba2_scan``, which widens it."""
+    found = decode_call(layer, hidden_states, cache, attention_mask, options)
+    if found is None or hidden_states.dtype == torch.float16:
+        return None
+    (call, state), rows, inner = found, hidden_states.size(0), layer.intermediate_size
+    heads, groups, size = layer.num_heads, layer.n_groups, layer.ssm_state_size
+    projected = member(layer, "in_proj")(hidden_states)
+    z, mixed, dt = projected.split_with_sizes((inner, layer.conv_dim, heads), 2)
+    conv = member(layer, "conv1d")
+    mixed = convolve_tokens(conv, mixed, cache, layer.layer_idx, layer.activation, call)
+    x, B, C = mixed.split_with_sizes((inner, groups * size, groups * size), 2)
+    x = x.view(rows, 1, heads, layer.head_dim)
+    B, C = B.view(rows, 1, groups, size), C.view(rows, 1, groups, size)
+    A, shared = _weights(layer, x)
+    y = models.ssd_step(x, dt, A, B, C, state, key_padding_mask=call.padding, **shared)
+    out = member(layer, "norm")(y.flatten(2), z)
+    return member(layer, "out_proj")(cast(out, hidden_states.dtype))
+
+
+def _weights(layer: Any, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """A, and the keywords of both ``ssd`` and its step."""
+    A = -cast(member(layer, "A_log"), state_dtype(x.dtype)).exp()
+    return A, {
+        "D": member(layer, "D"),
+        "dt_bias": member(layer, "dt_bias"),
+        "dt_softplus": True,
+        "dt_limit": layer.time_step_limit,  # in steps too, where the untouched layer omits it
+    }
 
 
 @pickled
@@ -74,6 +108,14 @@ class Mamba2Scan(Slot):
         return mamba2_scan(*args, **kwargs)
 
 
+_LAYERS = (
+    "Mamba2Mixer",
+    "BambaMixer",
+    "GraniteMoeHybridMambaLayer",
+    "NemotronHMamba2Mixer",
+    "Zamba2MambaMixer",
+)
 FAMILY = Family(
-    slots={"mamba2_scan_forward": Mamba2Scan, "mamba_split_conv1d_scan_combined": NoFusedLayer}
+    slots={"mamba2_scan_forward": Mamba2Scan, "mamba_split_conv1d_scan_combined": NoFusedLayer},
+    shortcuts=dict.fromkeys(_LAYERS, mamba2_step),
 )
