@@ -83,11 +83,15 @@ class ShiftSegment {
   using Lanes = typename Team::Lanes;
   using Columns = typename Team::Columns;
 
+  // Rows::at() without its division, since a tensor here has every head or a single one.
+  LINATTN_INLINE std::byte* at(const Rows& rows, std::int64_t batch, std::int64_t index) const {
+    return rows.at(batch, 0, index) + (rows.sharing == 1 ? head_ : 0) * rows.head_stride;
+  }
   LINATTN_INLINE std::byte* row(const Rows& rows, int later = 0) const {
-    return rows.at(segment_.batch, head_, token_ + later);
+    return at(rows, segment_.batch, token_ + later);
   }
   LINATTN_INLINE std::byte* state_row(const Rows& kv, int k) const {
-    return kv.at(segment_.sequence, head_, k);
+    return at(kv, segment_.sequence, k);
   }
   LINATTN_INLINE DType state_type() const { return state_dtype(problem_.dtype); }
 
@@ -96,7 +100,7 @@ class ShiftSegment {
     return from == nullptr ? Lanes{} : columns.load(problem_.dtype, from);
   }
   LINATTN_INLINE Lanes load_bonus(Columns columns) const {
-    return columns.load(problem_.bonus.dtype, problem_.bonus.rows.at(0, head_));
+    return columns.load(problem_.bonus.dtype, at(problem_.bonus.rows, 0, 0));
   }
   LINATTN_INLINE T query_channel(int k) const {
     return Gates{{}, problem_.dtype}.read<T>(row(problem_.query), k);
@@ -168,7 +172,7 @@ class ShiftSegment {
     const std::byte* through_state = is_first() ? read_initial_state() : row(shift_.query_grad, -1);
     std::byte* query_grad = row(grad.query);
     std::byte* key_grad = row(grad.key);
-    std::byte* bonus_grad = shift_.bonus_grads.at(slot_, head_);
+    std::byte* bonus_grad = at(shift_.bonus_grads, slot_, 0);
     Team::for_each(problem_.key_dim, [&](Columns c) LINATTN_LAMBDA {
       const Lanes q = load(c, query) * score_grad;
       const Lanes k = load(c, key);

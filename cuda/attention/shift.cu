@@ -1,7 +1,7 @@
 // The two passes of attention/shift.h. A warp takes one head of one segment.
 #include "cuda/attention/backend.h"
 #include "cuda/attention/work.h"
-#include "cuda/tiles/elements.cuh"
+#include "cuda/tiles/packs.cuh"
 
 namespace linattn::cuda::attention {
 namespace {
@@ -11,28 +11,30 @@ constexpr int kWarps = 4;
 // A column always belongs to the same lane, so a lane reads only what it has written itself.
 template <class T>
 struct WarpTeam {
-  using Lanes = T;
+  using Lanes = Pack<T>;
 
   struct Columns {
-    int column;
+    int pack;
+    int width;  // of the row
 
-    LINATTN_DEVICE T load(DType dtype, const std::byte* row) const {
-      return load_element<T>(dtype, row, column);
+    LINATTN_DEVICE Lanes load(DType dtype, const std::byte* row) const {
+      return GlobalRow<T>(const_cast<std::byte*>(row), width, dtype).load(pack);
     }
-    LINATTN_DEVICE void store(DType dtype, std::byte* row, T x) const {
-      store_element(dtype, row, column, x);
+    LINATTN_DEVICE void store(DType dtype, std::byte* row, Lanes x) const {
+      GlobalRow<T>(row, width, dtype).store(pack, x);
     }
   };
 
   template <class Visit>
   LINATTN_DEVICE static void for_each(int width, Visit visit) {
-    for (int c = lane(); c < width; c += kWarp) visit(Columns{c});
+#pragma unroll 1
+    for (int p = lane(); p * Lanes::kSize < width; p += kWarp) visit(Columns{p, width});
   }
 
-  LINATTN_DEVICE static T sum(T x) { return sum_lanes(x); }
+  LINATTN_DEVICE static T sum(Lanes x) { return sum_lanes(x.sum()); }
 
   LINATTN_DEVICE static void store_one(DType dtype, std::byte* row, int column, T x) {
-    if (lane() == column % kWarp) store_element(dtype, row, column, x);
+    if (lane() == column / Lanes::kSize % kWarp) store_element(dtype, row, column, x);
   }
 };
 
