@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +14,15 @@ from harness.problem import BOUNDS, Check, Contender
 from harness.tables import Ratio, Rows, Table, grid, milliseconds
 
 # By name: the block for an embedding's size, that size, and the least gain.
-BLOCKS = {
-    "GatedDeltaNet": (
-        lambda size: linattn.nn.GatedDeltaNet(size, 16, head_dim=size // 8),
-        1024,
-        1.8,
-    ),
+BLOCKS: dict[str, tuple[Callable[[int], nn.Module], int, float | None]] = {
+    "GatedDeltaNet": (lambda e: linattn.nn.GatedDeltaNet(e, 16, head_dim=e // 8), 1024, 1.8),
     "Mamba2": (linattn.nn.Mamba2, 768, None),
 }
 
 
-def in_onnx_runtime(block: nn.Module, x: Tensor, runtime: str | None) -> Callable[[], Tensor]:
+def in_onnx_runtime(
+    block: nn.Module, x: Tensor, runtime: Literal["onnxruntime"] | None
+) -> Callable[[], Tensor]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -31,6 +30,7 @@ def in_onnx_runtime(block: nn.Module, x: Tensor, runtime: str | None) -> Callabl
     program = torch.onnx.export(
         block, (x,), opset_version=27, custom_translation_table=table, verbose=False
     )
+    assert program is not None
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)

@@ -39,7 +39,8 @@ def gated_rms_norm(
     Returns:
         A contiguous tensor like x and in its dtype, also under autocast.
     """
-    _check_eps(eps)
+    if not isinstance(eps, (int, float)):  # torch would take a tensor, and drop its gradient
+        raise TypeError(f"linattn: eps must be a float, got {type(eps).__name__}")
     return _norm(x, gate, weight, eps, group_size, activation, gate_first)
 
 
@@ -59,9 +60,3 @@ def check_norm_options(size: int, eps: float, group_size: int | None, activation
         check_counts(group_size=group_size)
         if size % group_size != 0:
             raise ValueError(f"linattn: group_size must divide {size} channels, got {group_size}")
-
-
-def _check_eps(eps: float) -> None:
-    """torch would take a tensor for a float, and drop its gradient."""
-    if not isinstance(eps, (int, float)):
-        raise TypeError(f"linattn: eps must be a float, got {type(eps).__name__}")

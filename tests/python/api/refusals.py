@@ -28,6 +28,7 @@ def refusals(op, given):
         "_check_causal_mask": [of_the_causal_mask],
         "_padding_from_additive": [of_the_additive_mask],
         "conv1d": [of_x, of_the_convolution],
+        "rms_norm": [of_the_norm],
         "gated_attention": [of_q_k_and_v, of_gated_attention],
         "rwkv6": [of_r_k_v_and_w, of_rwkv6],
         "rwkv7": [of_r_and_v, of_rwkv7],
@@ -217,6 +218,24 @@ def of_the_convolution(given):
         "key_padding_mask": ([torch.bool], [(batch, length)]),
         "state": (dtypes, [(rows, channels, taps if given.get("keeps_oldest") else taps - 1)]),
         "grad_state": (dtypes, [(rows, channels, taps - 1)]),
+        "grad_out": ([x.dtype], [x.shape]),
+    }
+    yield from of_dtypes_and_shapes(given, allowed)
+
+
+def of_the_norm(given):
+    x, size = given["x"], given["group_size"]
+    if x.dim() == 0:
+        yield ValueError, r"x must have shape \[\.\.\., C\]"
+    elif size <= 0 or x.size(-1) % size:
+        yield ValueError, "group_size must (be positive|divide)"
+    if given["activation"] not in ("silu", "sigmoid"):
+        yield ValueError, "activation must be 'silu' or 'sigmoid'"
+    if given["eps"] < 0:
+        yield ValueError, "eps must not be negative"
+    allowed = {
+        **dict.fromkeys(["x", "gate"], (DTYPES, [x.shape])),
+        "weight": (DTYPES, [x.shape[-1:]]),
         "grad_out": ([x.dtype], [x.shape]),
     }
     yield from of_dtypes_and_shapes(given, allowed)

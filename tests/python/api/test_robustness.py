@@ -65,6 +65,9 @@ def well_formed(op, rule):
         values |= CONV.draw("cpu", (1, length), rows=rows, channels=6, taps=5)
         values |= {"grad_out": values["x"].clone(), "grad_state": values["state"].clone()}
         values["activation"] = None if normalize else "silu"
+    if "rms_norm" in op.__name__:
+        values |= {name: torch.randn(1, length, 6) for name in ("x", "gate", "grad_out")}
+        values |= {"weight": torch.randn(6), "group_size": 3, "gate_first": normalize}
     if "gated_attention" in op.__name__:
         per_channel = rule.endswith("channel")
         values |= DELTA.draw("cpu", (1, length), rows=rows, key_dim=8, per_channel=per_channel)
