@@ -63,7 +63,8 @@ class GeneralSweep<T, DplrRule> {
   LINATTN_DEVICE Place place_in(Input input, const Tokens& tokens) const {
     const int n = RowTeam::mine().row / 2;
     const Range segment = n < tokens.size() ? job_.task.keys : Range{};
-    const std::int64_t token = tokens.token(n) + (is_fed_back() && !is_masked(input) ? 1 : 0);
+    const bool is_write = input == Input::kKey || input == Input::kValue;
+    const std::int64_t token = tokens.token(n) + (is_fed_back() && !is_write ? 1 : 0);
     return {token, segment.begin <= token && token < segment.end,
             DplrRule::is_live(problem_, job_.task.batch, segment, token)};
   }
