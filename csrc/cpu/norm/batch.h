@@ -69,7 +69,8 @@ LINATTN_INLINE void for_each_batch(const Problem& problem, std::int64_t number, 
     visit(Batch{count, place, is_in_one_row, problem.x.dtype, input(problem.x), input(problem.gate),
                 input(problem.grad.out), output(problem.backward ? problem.grad.x : problem.out),
                 output(problem.grad.gate)});
-    if (is_in_one_row && (place += count) < problem.groups) continue;
+    place += count;
+    if (is_in_one_row && place < problem.groups) continue;
     const int rows = is_in_one_row ? 1 : count;
     problem.advance(row, {{0, 0, rows}});
     number += rows;

@@ -1,7 +1,8 @@
 // The forward and the backward pass on a batch of groups. Each first takes the gates and the sums
-// of all groups, and then stores their results. Scratch has a row for each group, padded with
-// zeros.
+// of all groups, and then stores their results. Scratch has a row for each group.
 #pragma once
+
+#include <new>
 
 #include "cpu/norm/batch.h"
 #include "cpu/tiles/sigmoid.h"
@@ -42,6 +43,27 @@ LINATTN_INLINE void for_columns(int size, Visit visit) {
   if (c < size) visit(Columns<T, 0>{c, size});
 }
 
+// Rows of whole vectors, which start undefined. Those of a decode step fit the stack, and an
+// allocation would take as long as its arithmetic.
+template <class T>
+class Scratch : public View<T> {
+ public:
+  Scratch(int rows, int width) : View<T>{local_, padded(width)} {
+    const std::size_t bytes = rows * this->stride * sizeof(T);
+    if (bytes > sizeof local_) this->data = static_cast<T*>(::operator new(bytes, kAlignment));
+  }
+  ~Scratch() {
+    if (this->data != local_) ::operator delete(this->data, kAlignment);
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+ private:
+  static constexpr std::align_val_t kAlignment{kCacheLine};
+
+  alignas(kCacheLine) T local_[8192 / sizeof(T)];
+};
+
 // What both passes hold.
 template <class T>
 class Pass {
@@ -52,7 +74,7 @@ class Pass {
       if (problem.weight) {
         widen_row(problem.weight.dtype, problem.weight.at({}, g * size_), size_, weights_[g]);
       } else {
-        for (int c = 0; c < size_; ++c) weights_[g][c] = 1;
+        for (int c = 0; c < size_; c += kLanes<T>) store(weights_[g] + c, splat(T(1)));
       }
     }
   }
@@ -84,7 +106,7 @@ class Pass {
   const Problem& problem_;
   const int size_;
   const T share_of_one_ = 1 / static_cast<T>(size_);  // of a mean
-  Matrix<T> weights_;
+  Scratch<T> weights_;
 };
 
 template <class T>
@@ -133,7 +155,7 @@ class Forward : Pass<T> {
     return sum_lanes<T>(squares);
   }
 
-  Matrix<T> gated_;  // u
+  Scratch<T> gated_;  // u
 };
 
 template <class T>
@@ -142,7 +164,7 @@ class Backward : Pass<T> {
   explicit Backward(const Problem& problem)
       : Pass<T>(problem),
         factors_(Batch::capacity(problem), size_),
-        slopes_(factors_.rows, size_),
+        slopes_(Batch::capacity(problem), size_),
         share_(problem.groups, size_) {}
 
   void run(const Batch& batch) {
@@ -224,7 +246,8 @@ class Backward : Pass<T> {
     });
   }
 
-  Matrix<T> factors_, slopes_, share_;
+  Scratch<T> factors_, slopes_;
+  Matrix<T> share_;
 };
 
 }  // namespace linattn::cpu::norm::LINATTN_ISA

@@ -9,9 +9,9 @@ from torch.nn.functional import silu
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import cast
 from linattn._core.in_place import may_reuse_temporaries
-from linattn._core.kinds import with_kind_errors
+from linattn._core.kinds import reword
 
-_norm = with_kind_errors(torch.ops.linattn.gated_rms_norm.default)
+_norm = torch.ops.linattn.gated_rms_norm.default
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "sigmoid": torch.sigmoid}
 
 
@@ -41,7 +41,10 @@ def gated_rms_norm(
     """
     if not isinstance(eps, (int, float)):  # torch would take a tensor, and drop its gradient
         raise TypeError(f"linattn: eps must be a float, got {type(eps).__name__}")
-    return _norm(x, gate, weight, eps, group_size, activation, gate_first)
+    try:
+        return _norm(x, gate, weight, eps, group_size, activation, gate_first)
+    except RuntimeError as error:
+        reword(error)
 
 
 def apply_gate(x: Tensor, gate: Tensor, activation: str) -> Tensor:
