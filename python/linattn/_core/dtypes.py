@@ -24,12 +24,17 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def device_type(x: Tensor) -> str:
+    """``x.device.type``, which makes a new string each time."""
+    return "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+
+
 def is_autocasting(device: str) -> bool:
     return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
 
 
 def without_autocast(tokens: Tensor) -> AbstractContextManager[Any]:
-    device = tokens.device.type
+    device = device_type(tokens)
     return torch.autocast(device, enabled=False) if is_autocasting(device) else nullcontext()
 
 
@@ -44,7 +49,7 @@ def autocast_gates(gates: Tensor | None) -> Tensor | None:
 
 def autocast_by_rule(x: Tensor, rule: str) -> Tensor:
     """x as autocast would cast it, by the rule that an operator's table gives its argument."""
-    device = x.device.type
+    device = device_type(x)
     if not is_autocasting(device):
         return x
     return torch.ops.linattn._autocast(x, rule, torch.get_autocast_dtype(device))
@@ -52,7 +57,7 @@ def autocast_by_rule(x: Tensor, rule: str) -> Tensor:
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which an operator would see these tokens."""
-    device = x.device.type
+    device = device_type(x)
     if is_autocasting(device) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return x.dtype

@@ -1,6 +1,7 @@
 """Checks of the arguments that are reshaped or combined here, before any operator sees them."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -27,16 +28,22 @@ def check_dims(name: str, x: object, *layouts: str) -> None:
 
 def check_shape(shape: Sequence[int], **tensors: object) -> None:
     """torch would broadcast a wrong shape without a word."""
+    shape = tuple(shape)
     for name, x in tensors.items():
-        if not isinstance(x, Tensor) or x.shape != tuple(shape):
-            raise ValueError(
-                f"linattn: {name} must be a tensor of shape {list(shape)}, got {describe(x)}"
-            )
+        if not isinstance(x, Tensor) or x.shape != shape:
+            _refuse_shape(name, x, shape)
 
 
 def check_given(shape: Sequence[int], **tensors: object) -> None:
     """:func:`check_shape` for arguments that may be None."""
-    check_shape(shape, **{name: x for name, x in tensors.items() if x is not None})
+    shape = tuple(shape)
+    for name, x in tensors.items():
+        if x is not None and (not isinstance(x, Tensor) or x.shape != shape):
+            _refuse_shape(name, x, shape)
+
+
+def _refuse_shape(name: str, x: object, shape: Sequence[int]) -> NoReturn:
+    raise ValueError(f"linattn: {name} must be a tensor of shape {list(shape)}, got {describe(x)}")
 
 
 def check_indices(name: str, x: Tensor, shape: Sequence[int], device: torch.device) -> None:

@@ -14,7 +14,8 @@ from linattn.compat._checks import check_indices, check_shape
 def check_slots(name: str, slots: Tensor | None, batch: int, pool: Tensor) -> None:
     """Wrong slots are refused where reading them costs no waiting. Elsewhere they give NaN."""
     if slots is None:
-        check_shape((batch, *pool.shape[1:]), **{"the state": pool})
+        if pool.size(0) != batch:
+            check_shape((batch, *pool.shape[1:]), **{"the state": pool})
         return
     check_indices(name, slots, (batch,), pool.device)
     if slots.is_cpu and has_values(slots):

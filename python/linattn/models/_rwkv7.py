@@ -72,8 +72,10 @@ def rwkv7_step(
     """:func:`rwkv7` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
     check_state("state", state)
     tokens = _in_common_dtype(r, k, v, w, a, b)
-    out = _rwkv7_step(*tokens, state, *as_floats(scale=scale), key_padding_mask, slots)
-    return out.to(autocast_dtype(v))
+    if isinstance(scale, Tensor):
+        (scale,) = as_floats(scale=scale)
+    out = _rwkv7_step(*tokens, state, scale, key_padding_mask, slots)
+    return out if tokens[2] is v else out.to(autocast_dtype(v))
 
 
 def _in_common_dtype(

@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from linattn._core.checks import check_floating, check_layout, check_operand, check_state
-from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype, without_autocast
+from linattn._core.dtypes import (
+    autocast_dtype,
+    cast,
+    common_dtype,
+    device_type,
+    is_autocasting,
+    state_dtype,
+    without_autocast,
+)
 from linattn._core.kinds import check_tensors, dt_limits, with_kind_errors
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
 
@@ -102,16 +110,46 @@ def ssd_step(
     A_is_log: bool = False,
 ) -> Tensor:
     """:func:`ssd` for T = 1. It updates ``state``, ``[N, H, V, K]``, in place."""
-    _check(x, dt, A, B, C, D, z, dt_bias, is_step=True)
     check_state("state", state)
+    low, high = dt_limits(dt_limit)
+    options = (bool(dt_softplus), low, high, key_padding_mask, slots, A_is_log)
+    if _are_operands(x, dt, A, B, C, D, z, dt_bias):
+        return _ssd_step(x, dt, A, B, C, state, D, z, dt_bias, *options)
+    _check(x, dt, A, B, C, D, z, dt_bias, is_step=True)
     skips_after = _varies_by_token(D)
     operands, weights = _operands(x, dt, A, B, C, D, z, dt_bias, skips_after)
-    options = (*weights, bool(dt_softplus), *dt_limits(dt_limit), key_padding_mask, slots)
     with without_autocast(x):
-        y = _ssd_step(*operands, state, *options, A_is_log)
+        y = _ssd_step(*operands, state, *weights, *options)
     if skips_after:
         y = _skip_and_gate(y, x, D, z, skipped_tokens(key_padding_mask, slots))
     return cast(y, _result_dtype(x, D, z))
+
+
+def _are_operands(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+) -> bool:
+    """Whether the arguments need no cast and no broadcast. The operator then checks the rest."""
+    if not (isinstance(x, Tensor) and isinstance(A, Tensor)) or is_autocasting(device_type(x)):
+        return False
+    dtype, heads = x.dtype, A.shape
+    for tokens in (x, B, C) if z is None else (x, B, C, z):
+        if not (isinstance(tokens, Tensor) and tokens.dtype == dtype and tokens.dim() == 4):
+            return False
+    dtypes = (dtype, state_dtype(dtype))
+    for weight in (D, dt_bias):
+        if weight is not None and not (
+            isinstance(weight, Tensor) and weight.dtype in dtypes and weight.shape == heads
+        ):
+            return False
+    has_gates = isinstance(dt, Tensor) and dt.dtype in dtypes and A.dtype in dtypes
+    return has_gates and dtype.is_floating_point and (z is None or z.shape == x.shape)
 
 
 def _result_dtype(x: Tensor, D: Tensor | None, z: Tensor | None) -> torch.dtype:

@@ -137,11 +137,12 @@ class GatedDeltaNet(Block):
         }
 
     def _split(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        key_shape = (self.num_heads, self.head_dim)
+        batch, length, channels = mixed.shape
         keys = self.num_heads * self.head_dim
-        q, k, v = mixed.split_with_sizes((keys, keys, mixed.size(2) - 2 * keys), 2)
-        v = v.unflatten(2, (self.num_value_heads, self.value_head_dim))
-        return q.unflatten(2, key_shape), k.unflatten(2, key_shape), v
+        q, k, v = mixed.split_with_sizes((keys, keys, channels - 2 * keys), 2)
+        key_shape = (batch, length, self.num_heads, self.head_dim)
+        v = v.view(batch, length, self.num_value_heads, self.value_head_dim)
+        return q.view(*key_shape), k.view(*key_shape), v
 
     def _recur(
         self,

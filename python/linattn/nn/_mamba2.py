@@ -105,11 +105,13 @@ class Mamba2(Block):
         self, mixed: Tensor, gates: tuple[Tensor, ...]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """x, dt, A_log, B and C."""
-        groups, size = (self.num_groups, self.state_size), self.num_groups * self.state_size
-        x, B, C = mixed.split_with_sizes((mixed.size(2) - 2 * size, size, size), 2)
+        batch, length, channels = mixed.shape
+        size = self.num_groups * self.state_size
+        x, B, C = mixed.split_with_sizes((channels - 2 * size, size, size), 2)
         dt, A = gates
-        x = x.unflatten(2, (self.num_heads, self.head_dim))
-        return x, dt, A, B.unflatten(2, groups), C.unflatten(2, groups)
+        groups = (batch, length, self.num_groups, self.state_size)
+        x = x.view(batch, length, self.num_heads, self.head_dim)
+        return x, dt, A, B.view(*groups), C.view(*groups)
 
     def _recur(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from linattn import models
-from linattn._core.dtypes import common_dtype, state_dtype
+from linattn._core.dtypes import cast, common_dtype, state_dtype
 from linattn._core.in_place import may_overwrite
 from linattn.compat._checks import check_dims, check_given, check_shape
 from linattn.compat._in_place import check_slots, update_rows
@@ -40,40 +40,47 @@ def selective_state_update(
     check_dims("state", state, "N, C, S", "N, H, P, S")
     check_dims("x", x, "B, C" if state.dim() == 3 else "B, H, P")
     check_dims("B", B, "B, S", "B, G, S")
-    check_shape((x.size(0), *state.shape[1:-1]), x=x, dt=dt)
-    check_shape(state.shape[1:], A=A)
+    stored, batch = tuple(state.shape)[1:], x.size(0)
+    check_shape((batch, *stored[:-1]), x=x, dt=dt)
+    check_shape(stored, A=A)
     check_shape(B.shape, C=C)
-    check_given(x.shape, z=z)
-    check_given(x.shape[1:], D=D, dt_bias=dt_bias)
-    check_slots("state_batch_indices", state_batch_indices, x.size(0), state)
+    check_given((batch, *stored[:-1]), z=z)
+    check_given(stored[:-1], D=D, dt_bias=dt_bias)
+    check_slots("state_batch_indices", state_batch_indices, batch, state)
     can_step = state.dtype == state_dtype(common_dtype(x, B, C))
     can_step = can_step and may_overwrite(state, x, dt, A, B, C, D, z, dt_bias)
-    like, stored = x, state.shape[1:]
-    B, C = (y[:, None, None] if y.dim() == 2 else y[:, None] for y in (B, C))
-    if state.dim() == 4 and (B.size(2) == 0 or x.size(1) % B.size(2)):
-        raise ValueError(f"linattn: B's groups must divide the {x.size(1)} heads, got {B.size(2)}")
+    groups = (B.size(0), 1, B.size(1) if B.dim() == 3 else 1, B.size(-1))
+    B, C = B.view(*groups), C.view(*groups)
+    like, has_heads = x, len(stored) == 3
+    if has_heads and (groups[2] == 0 or stored[0] % groups[2]):
+        raise ValueError(f"linattn: B's groups must divide the {stored[0]} heads, got {groups[2]}")
 
     scan: Any
     step: Any
-    if (
-        state.dim() == 4
-        and _is_per_head(A, 1, 2)
-        and _is_per_head(dt, 2)
-        and _is_per_head(dt_bias, 1)
-    ):
+    shape = stored
+    if has_heads and _is_per_head(A, 1) and _is_per_head(dt, 2) and _is_per_head(dt_bias, 1):
         # Mamba-2 expands a number per head, and its scan needs one exp for them all.
-        scan, step, shape = models.ssd, models.ssd_step, stored
+        scan, step = models.ssd, models.ssd_step
         dt, A, dt_bias = dt[..., 0], A[:, 0, 0], None if dt_bias is None else dt_bias[:, 0]
+        if can_step and D is not None and _is_per_head(D, 1):
+            D = D[:, 0]  # the operator would copy an expanded one
     else:
-        scan, step, A = models.selective_scan, models.selective_scan_step, A.flatten(0, -2)
-        x, dt, z = x.flatten(1), dt.flatten(1), None if z is None else z.flatten(1)
-        D, dt_bias = (None if y is None else y.flatten() for y in (D, dt_bias))
-        shape = A.shape
-        if state.dim() == 4 and state.stride(1) != state.size(2) * state.stride(2):
-            can_step = False  # its heads and channels are not one dimension of any view
-    tokens = (x[:, None], dt[:, None], A, B, C)
-    options: dict[str, Any] = {"D": D, "z": None if z is None else z[:, None], "dt_bias": dt_bias}
-    options |= {"dt_softplus": dt_softplus, "dt_limit": NO_LIMIT}
+        scan, step = models.selective_scan, models.selective_scan_step
+        if has_heads:
+            A, x, dt = A.flatten(0, 1), x.flatten(1), dt.flatten(1)
+            z = None if z is None else z.flatten(1)
+            D, dt_bias = (None if y is None else y.flatten() for y in (D, dt_bias))
+            shape = tuple(A.shape)
+            if state.stride(1) != state.size(2) * state.stride(2):
+                can_step = False  # its heads and channels are not one dimension of any view
+    tokens = (x.unsqueeze(1), dt.unsqueeze(1), A, B, C)
+    options: dict[str, Any] = {
+        "D": D,
+        "z": None if z is None else z.unsqueeze(1),
+        "dt_bias": dt_bias,
+        "dt_softplus": dt_softplus,
+        "dt_limit": NO_LIMIT,
+    }
 
     def run(rows: Tensor) -> tuple[Tensor, Tensor]:
         start = rows.reshape(rows.size(0), *shape)
@@ -81,12 +88,15 @@ def selective_state_update(
         return y, final.reshape(rows.shape)
 
     if can_step:
-        y = step(*tokens, state.view(state.size(0), *shape), slots=state_batch_indices, **options)
+        rows = state if shape is stored else state.view(state.size(0), *shape)
+        y = step(*tokens, rows, slots=state_batch_indices, **options)
     else:
         y = update_rows(state, state_batch_indices, run)
-    return y.reshape(like.shape).to(like.dtype)
+    return cast(y.reshape(batch, *stored[:-1]), like.dtype)
 
 
-def _is_per_head(x: Tensor | None, *dims: int) -> bool:
-    """Whether x has one value along these dimensions."""
-    return x is None or all(x.stride(dim) == 0 or x.size(dim) == 1 for dim in dims)
+def _is_per_head(x: Tensor | None, first: int) -> bool:
+    """Whether x has one value along its dimensions from ``first`` on."""
+    if x is None or sum(x.stride()[first:]) == 0:
+        return True
+    return all(x.stride(dim) == 0 or x.size(dim) == 1 for dim in range(first, x.dim()))
