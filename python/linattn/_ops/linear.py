@@ -65,10 +65,24 @@ def _limits(dtype: torch.dtype) -> Limits:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``."""
     if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-        product = None if torch.compiler.is_compiling() else _choose(x, weight, bias)
-        if product is not None:
-            return product(x, weight, bias)
+        product = _choose(x, weight, bias) if _is_eager_on_cpu(x) else functional.linear
+        return product(x, weight, bias)
     return functional.linear(x, weight, bias)
+
+
+def project(layer: Any, x: Tensor) -> Tensor:
+    """``layer(x)``. A plain ``nn.Linear`` whose call nothing observes is run by :func:`linear`."""
+    if (
+        _is_eager_on_cpu(x)
+        and type(layer) in _PLAIN
+        and has_torchs_forward(layer)
+        and "forward" not in vars(layer)
+        and not torch_private.has_hooks(layer)
+        and not torch_private.has_global_hooks()
+    ):
+        weight, bias = member(layer, "weight"), member(layer, "bias")
+        return _choose(x, weight, bias)(x, weight, bias)
+    return layer(x)
 
 
 def is_worthwhile(layer: Any) -> bool:
@@ -80,68 +94,68 @@ def has_torchs_forward(layer: nn.Module) -> bool:
     return type(layer).forward is _TORCHS_FORWARD
 
 
-def project(layer: Any, x: Tensor) -> Tensor:
-    """``layer(x)``. A plain ``nn.Linear`` whose call nothing observes is run by :func:`linear`."""
-    if (
-        not torch.compiler.is_compiling()
-        and is_worthwhile(layer)
-        and has_torchs_forward(layer)
-        and "forward" not in vars(layer)
-        and not torch_private.has_hooks(layer)
-        and not torch_private.has_global_hooks()
-        and type(x) is Tensor  # and not a proxy of torch.fx, which records what is read
-        and x.is_cpu
-    ):
-        weight, bias = member(layer, "weight"), member(layer, "bias")
-        if (product := _choose(x, weight, bias)) is not None:
-            return product(x, weight, bias)
-    return layer(x)
-
-
-def _choose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product | None:
-    """A product that is faster than torch's on these arguments, if there is one."""
-    if functional.linear is not _TORCHS_LINEAR or torch_private.is_intercepted():
-        return None
-    if not (is_dense(x) and is_dense(weight) and weight.dim() == 2):
-        return None
-    dtype, (outputs, inputs) = weight.dtype, weight.shape
-    if x.dtype != dtype or x.shape[-1:] != (inputs,) or _is_cast(dtype):
-        return None
-    if bias is not None and not (
-        is_dense(bias) and bias.dtype == dtype and bias.shape == (outputs,)
-    ):
-        return None
-    if outputs < _FEWEST_OUTPUTS or inputs < _FEWEST_INPUTS or outputs * inputs < _FEWEST_WEIGHTS:
-        return None
-    product = _by_size(x.numel() // inputs, weight)
-    if product is None or not needs_gradient(x, weight, bias):
-        return product
-    return functools.partial(_Linear.apply, product) if _is_large(x.numel() * outputs) else None
-
-
 def is_dense(x: Tensor) -> bool:
+    """Whether x is an ordinary tensor on the CPU."""
     return type(x) in _DENSE and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
-def _is_cast(dtype: torch.dtype) -> bool:
-    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != dtype
+def _is_eager_on_cpu(x: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in _DENSE
+        and x.is_cpu
+        and not torch_private.is_intercepted()
+    )
+
+
+def _choose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Product:
+    """The fastest product. The sizes are tested first, so that torch's own is reached soonest."""
+    if type(weight) not in _DENSE or weight.numel() < _FEWEST_WEIGHTS or weight.dim() != 2:
+        return functional.linear
+    outputs, inputs = weight.shape
+    is_wide = outputs >= _FEWEST_OUTPUTS and inputs >= _FEWEST_INPUTS
+    product = _by_size(x.numel() // inputs, weight) if is_wide else None
+    if product is None or not _are_ordinary(x, weight, bias):
+        return functional.linear
+    if not needs_gradient(x, weight, bias):
+        return product
+    if _is_large(x.numel() * outputs):
+        return functools.partial(_Linear.apply, product)
+    return functional.linear
+
+
+def _are_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether torch's ``linear`` would only multiply these: not cast, broadcast or refuse them."""
+    dtype, (outputs, inputs) = weight.dtype, weight.shape
+    return (
+        functional.linear is _TORCHS_LINEAR
+        and is_dense(x)
+        and is_dense(weight)
+        and (weight.is_contiguous() or weight.mT.is_contiguous())
+        and x.dtype == dtype
+        and x.shape[-1:] == (inputs,)
+        and (bias is None or (is_dense(bias) and bias.dtype == dtype and bias.shape == (outputs,)))
+        and not (torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != dtype)
+    )
 
 
 def _by_size(rows: int, weight: Tensor) -> Product | None:
     streamed_rows, onednn = _limits(weight.dtype)
-    if rows > 8 and weight.dtype == torch.float32 and _may_round_float32():
-        return None  # torch then multiplies in bfloat16, which is faster still
     if 0 < rows <= streamed_rows:
-        return torch.ops.linattn._streamed_linear.default if weight.is_contiguous() else None
-    if (
+        if weight.layout is not torch.strided or not weight.is_contiguous():
+            return None
+        product = torch.ops.linattn._streamed_linear.default
+    elif (
         onednn
-        and weight.size(1) >= _FEWEST_ONEDNN_INPUTS
         and _is_large(rows * weight.numel())
+        and weight.size(1) >= _FEWEST_ONEDNN_INPUTS
         and torch.backends.mkldnn.enabled
-        and (weight.is_contiguous() or weight.mT.is_contiguous())
     ):
-        return torch_private.onednn_linear
-    return None
+        product = torch_private.onednn_linear
+    else:
+        return None
+    # A lower precision lets torch multiply in bfloat16, which is faster on all but a few rows.
+    return None if rows > 8 and weight.dtype == torch.float32 and _may_round_float32() else product
 
 
 def _is_large(multiplications: int) -> bool:

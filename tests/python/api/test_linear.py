@@ -143,6 +143,8 @@ SETTINGS = {
     "dispatch mode": counted,
     "subclass": lambda f, x, weight, bias: f(x, weight.as_subclass(Doubling), bias),
     "sparse": lambda f, x, weight, _: f(x[0].to_sparse(), weight),
+    "sparse weight": lambda f, x, weight, _: f(x[0], weight.to_sparse_csr()),
+    "nested": lambda f, x, *others: f(torch.nested.nested_tensor(list(x)), *others).unbind()[0],
     "no rows": lambda f, x, weight, _: f(x[:0].double(), weight.double()),
     "float64": lambda f, *tensors: f(*(x.double() for x in tensors)),
 }
@@ -151,6 +153,7 @@ SETTINGS = {
 @small
 @each_product
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
 def test_a_call_that_is_more_than_a_product_is_torchs(name, rows):
     run, tensors = SETTINGS[name], operands(rows)
     assert fast_products(lambda: run(linear, *tensors)) == set()

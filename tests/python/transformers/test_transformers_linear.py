@@ -16,7 +16,10 @@ from contract import assert_within
 from fast_products import FEW, MANY, ON_MANY, STREAMED, fast_products
 from fast_products import small_layers_gain as small_layers_gain
 from tiny_models import in_pieces, make_model, make_pair, tokens
+from torch import distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from linattn.integrations.transformers import accelerate
@@ -190,3 +193,34 @@ def test_a_graph_holds_torchs_own_product(name):
 
 def test_another_device():
     assert head().to("meta")(torch.empty(FEW, 32, device="meta")).shape == (FEW, 50)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    pair, ids = make_pair("mamba2"), tokens(1, MANY)
+    for x in pair:
+        x.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        x.train()(ids, labels=ids).loss.backward()
+    for ours, theirs in zip(*(x.parameters() for x in pair), strict=True):
+        assert_within(ours.grad, theirs.grad, 1e-3)
+
+
+@torch.no_grad()
+def test_a_compiled_model():
+    (model, untouched), ids = make_pair("mamba2", num_hidden_layers=1), tokens(1, FEW)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_within(compiled(ids, use_cache=False).logits, untouched(ids).logits, 1e-5)
+
+
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+def test_tensor_parallelism(style, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    layer, x = head(), torch.randn(FEW, 32)
+    expected = layer(x)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parallelize_module(layer, init_device_mesh("cpu", (1,)), style())
+        assert_within(layer(x), expected, 1e-6)
+    finally:
+        dist.destroy_process_group()
