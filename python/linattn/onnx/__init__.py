@@ -15,7 +15,8 @@ def translations(*, runtime: Literal["onnxruntime"] | None = None) -> dict[Any, 
 
     Args:
         runtime: ``"onnxruntime"`` writes that runtime's own ``com.microsoft.LinearAttention``, for
-            which it has a kernel. The file is then faster there, and runs nowhere else.
+            which it has a kernel, and the convolution in the form that it runs fastest. The file
+            then runs nowhere else.
     """
     if runtime not in (None, "onnxruntime"):
         raise ValueError(f"linattn: runtime must be None or 'onnxruntime', got {runtime!r}")

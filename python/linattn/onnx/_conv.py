@@ -3,7 +3,7 @@
 from onnxscript import ir
 from onnxscript.onnx_opset import opset27 as op
 
-from linattn.onnx._values import Value, float32, size, zeroed
+from linattn.onnx._values import Value, float32, is_for_onnxruntime, size, zeroed
 
 _END = 2**63 - 1  # for a Slice
 
@@ -18,6 +18,8 @@ def convolution(
 ) -> tuple[Value, Value]:
     size("x", x, 2)  # the number of groups
     history = size("weight", weight, 1) - 1
+    if key_padding_mask is None and is_for_onnxruntime():
+        return _as_image(x, weight, bias, state, activation, history)
     tokens, state = _swap(zeroed(float32(x), key_padding_mask, 3)), float32(state)
     if key_padding_mask is not None:
         state, tokens, places = _close_gaps(state, tokens, key_padding_mask, history)
@@ -31,6 +33,29 @@ def convolution(
     if key_padding_mask is not None:
         out = op.GatherElements(out, _for_each_channel(places, out), axis=2)
     return op.Cast(zeroed(_swap(out), key_padding_mask, 3), to=x.dtype), op.Cast(state, to=x.dtype)
+
+
+def _as_image(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    state: Value | None,
+    activation: str | None,
+    history: int,
+) -> tuple[Value, Value]:
+    """A 2-D ``Conv`` on an image of one row. ONNX Runtime runs that on blocks of channels, and
+    merges the transposes into its change of layout."""
+    if state is None:
+        inputs = op.Pad(float32(x), [history, 0], 0.0, [1])
+    else:
+        inputs = op.Concat(_swap(float32(state)), float32(x), axis=1)
+    image = op.Transpose(op.Unsqueeze(inputs, [1]), perm=[0, 3, 1, 2])
+    image = op.Conv(image, op.Unsqueeze(float32(weight), [1, 2]), float32(bias), group=x.shape[2])
+    out = op.Squeeze(op.Transpose(image, perm=[0, 2, 3, 1]), [1])
+    if activation is not None:
+        out = out * op.Sigmoid(out)
+    state = _swap(op.Slice(inputs, op.Shape(x, start=1, end=2), [_END], [1]))
+    return op.Cast(out, to=x.dtype), op.Cast(state, to=x.dtype)
 
 
 def _close_gaps(

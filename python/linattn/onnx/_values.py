@@ -27,6 +27,10 @@ def targeting(runtime: str | None) -> Iterator[None]:
         _runtime.reset(token)
 
 
+def is_for_onnxruntime() -> bool:
+    return _runtime.get() == "onnxruntime"
+
+
 def refuse(what: str, advice: str) -> NoReturn:
     raise NotImplementedError(f"linattn: ONNX cannot express {what}; {advice}")
 
@@ -86,7 +90,7 @@ def recur(
         scale=1.0,
         update_rule=rules[log_decay is not None],
     )
-    if _runtime.get() == "onnxruntime":  # whose operator has the same inputs and attributes
+    if is_for_onnxruntime():  # whose operator has the same inputs and attributes
         node = out.producer()
         node.domain, node.version = "com.microsoft", 1
     return out, state

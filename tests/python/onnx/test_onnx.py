@@ -123,7 +123,7 @@ def test_one_file_reads_a_prompt_and_goes_on_token_by_token(name, runtime):
     )
     kinds = [node.op_type for node in model.graph.node]
     assert kinds.count("LinearAttention") == 1
-    assert kinds.count("CausalConvWithState") == (name != "linear")
+    assert kinds.count("CausalConvWithState") == (name != "linear" and runtime is None)
 
     run = session(model, RUNTIMES_OPSET) if runtime else session(model)
     for batch in (3, 1):
@@ -179,6 +179,17 @@ def test_the_convolution():
         (partial(linattn.causal_conv1d, activation="silu"), (x, weight)),
     ]
     check_calls(calls, optimize=False)
+
+
+def test_the_convolution_for_onnx_runtime():
+    x, weight, bias = torch.randn(3, 2, 16), torch.randn(16, 4), torch.randn(16)
+    with_state = partial(linattn.causal_conv1d_with_state, activation="silu")
+    calls = [
+        (with_state, (x.half(), weight, bias, torch.randn(3, 16, 3))),
+        (linattn.causal_conv1d_with_state, (x, weight[:, :1])),
+        (linattn.causal_conv1d_with_state, (x[..., :5], weight[:5], bias[:5])),
+    ]
+    check_calls(calls, runtime="onnxruntime")
 
 
 def test_the_norm():
