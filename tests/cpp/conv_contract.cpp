@@ -231,20 +231,24 @@ TEST_P(ConvContract, WrongOffsetsStayInBounds) {
 }
 
 TEST_P(ConvContract, AStepSkipsSlotsOutsideThePool) {
-  const ConvCase of{.batch = 3, .length = 1};
-  ConvInputs inputs(of);
-  const ConvResults plain = run(GetParam(), of, inputs);
-  ConvResults results(of, of.dtype);
-  results.state = inputs.state;
-  conv::Problem problem = describe(of, inputs, results);
-  const std::array<std::int32_t, 3> slots{-7, 1, 3};
-  problem.pool = {{slots.data(), 1, false}, 3};
-  problem.initial = problem.final;
-  GetParam().convolve(problem);
-  for (int b = 0; b < 3; ++b) {
-    EXPECT_EQ(results.out.row(b, 0, 0),
-              b == 1 ? plain.out.row(b, 0, 0) : std::vector<double>(of.channels));
-    EXPECT_EQ(results.state.row(b, 0, 5), (b == 1 ? plain.state : inputs.state).row(b, 0, 5));
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    for (const int channels : {8, 80}) {  // the CPU has a kernel for whole vectors
+      const ConvCase of{.dtype = dtype, .batch = 3, .length = 1, .channels = channels};
+      ConvInputs inputs(of);
+      const ConvResults plain = run(GetParam(), of, inputs);
+      ConvResults results(of, of.dtype);
+      results.state = inputs.state;
+      conv::Problem problem = describe(of, inputs, results);
+      const std::array<std::int32_t, 3> slots{-7, 1, 3};
+      problem.pool = {{slots.data(), 1, false}, 3};
+      problem.initial = problem.final;
+      GetParam().convolve(problem);
+      for (int b = 0; b < 3; ++b) {
+        EXPECT_EQ(results.out.row(b, 0, 0),
+                  b == 1 ? plain.out.row(b, 0, 0) : std::vector<double>(of.channels));
+        EXPECT_EQ(results.state.row(b, 0, 5), (b == 1 ? plain.state : inputs.state).row(b, 0, 5));
+      }
+    }
   }
 }
 

@@ -184,11 +184,13 @@ def non_causal_attention(draw: Draw) -> Operator:
 
 
 def windowed_attention(draw: Draw) -> Operator:
-    options = {"window": 64, "sinks": 4, "linear_log_weight": -4.0}  # the two parts weigh alike
+    sinks = 4
+    options = {"window": 64, "sinks": sinks, "linear_log_weight": -4.0}  # both parts weigh alike
     return attention(draw)._replace(
         call=_heads_first(linattn.windowed_attention_with_state, **options),
         step=_heads_first(linattn.windowed_decode_step, **options),
         reference=_heads_first(reference.windowed_attention_with_state, **options),
+        state_tensors=lambda state: _floating_parts(state.in_order(sinks)),
     )
 
 
