@@ -51,7 +51,8 @@ foreach(declaration IN LISTS declarations)
 endforeach()
 
 # The registrations. This library does not link Python.
-add_library(linattn SHARED csrc/ops/build_info.cpp csrc/ops/cpu.cpp csrc/ops/linear.cpp)
+add_library(linattn SHARED csrc/ops/build_info.cpp csrc/ops/cpu.cpp csrc/ops/linear.cpp
+  csrc/ops/mamba2_step.cpp)
 target_include_directories(linattn PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(linattn PUBLIC linattn::torch

@@ -2,6 +2,7 @@
 #include "ops/indices.h"
 #include "ops/library.h"
 #include "ops/linear.h"
+#include "ops/mamba2_step.h"
 #include "ops/operators.h"
 
 namespace linattn::ops {
@@ -13,6 +14,7 @@ const Library kOperatorsAndCpuKernels("linattn", [](Library& library) {
   library.define(all);
   library.define_helpers();
   define_streamed_linear(library);
+  define_mamba2_step(library);
   for (const Implementation<Cpu>& entry : operators<Cpu>()) {
     library.implement(*entry.op, c10::DispatchKey::CPU, [run = entry.run](Call& call) {
       refuse_wrong_indices(call);

@@ -63,7 +63,7 @@ class Block(KeepsFloat32, ABC):
         mixed, z, gates = self._project(zeroed(x, ignored))
         mixed = self._convolution()(mixed, activation="silu", **options)
         out = self._recur_in_range(mixed, gates, None, False, **options)[0]
-        return self._finish(out, z, ignored)
+        return self._project_back(self._normalize(out, z), ignored)
 
     def step(
         self,
@@ -86,7 +86,7 @@ class Block(KeepsFloat32, ABC):
         mixed, conv = self._convolution().step(mixed, conv, activation="silu", **options)
         out, kv = self._recur_in_range(mixed, gates, kv, True, **options)
         assert kv is not None
-        return self._finish(out, z, ignored), LayerState(conv, kv)
+        return self._project_back(self._normalize(out, z), ignored), LayerState(conv, kv)
 
     def step_(
         self,
@@ -106,7 +106,7 @@ class Block(KeepsFloat32, ABC):
         """
         # The convolution writes first, so what the recurrence would refuse is refused here.
         self._check_input(x)
-        if x.size(1) != 1:
+        if x.shape[1] != 1:
             raise ValueError(
                 f"linattn: step_ takes one token, got {x.size(1)} in x; step takes any number"
             )
@@ -117,13 +117,8 @@ class Block(KeepsFloat32, ABC):
             raise RuntimeError(
                 "linattn: step_ is not differentiable; call it under torch.no_grad()"
             )
-        options: Any = {"key_padding_mask": key_padding_mask, "slots": slots}
-        mixed, z, gates = self._project(x)
-        mixed = self._convolution().step_(mixed, conv, activation="silu", **options)
-        (mixed,), precision = scan_precision(mixed)
-        with precision:
-            out = self._recur_step(mixed, gates, kv, **options)
-        return self._finish(out, z, skipped_tokens(key_padding_mask, slots))
+        out = self._mix_step(x, conv, kv, key_padding_mask, slots)
+        return self._project_back(out, skipped_tokens(key_padding_mask, slots))
 
     def init_state(self, n: int) -> LayerState:
         """The state of ``n`` sequences before any token, on the layer's device."""
@@ -176,6 +171,30 @@ class Block(KeepsFloat32, ABC):
     ) -> Tensor:
         """The same for one token, in place."""
 
+    def _mix_step(
+        self, x: Tensor, conv: Tensor, kv: Tensor, mask: Tensor | None, slots: Tensor | None
+    ) -> Tensor:
+        """All of :meth:`step_` before ``out_proj``."""
+        return self._mix_projected(*self._project(x), conv, kv, mask, slots)
+
+    def _mix_projected(
+        self,
+        mixed: Tensor,
+        z: Tensor,
+        gates: tuple[Tensor, ...],
+        conv: Tensor,
+        kv: Tensor,
+        mask: Tensor | None,
+        slots: Tensor | None,
+    ) -> Tensor:
+        """The steps of the convolution and the recurrence, and then the norm."""
+        options: Any = {"key_padding_mask": mask, "slots": slots}
+        mixed = self._convolution().step_(mixed, conv, activation="silu", **options)
+        (mixed,), precision = scan_precision(mixed)
+        with precision:
+            out = self._recur_step(mixed, gates, kv, **options)
+        return self._normalize(out, z)
+
     def _recur_in_range(
         self,
         mixed: Tensor,
@@ -195,8 +214,8 @@ class Block(KeepsFloat32, ABC):
             return conv
         return OtherConvolution(conv, count_taps(conv, self.conv_size))
 
-    def _finish(self, out: Tensor, z: Tensor, ignored: Tensor | None) -> Tensor:
-        """The norm, the gate and the output projection."""
+    def _normalize(self, out: Tensor, z: Tensor) -> Tensor:
+        """The norm and the gate, as ``[B, T, channels]`` in z's dtype."""
         norm = self.norm
         if takes_gate(norm):
             out = norm(out, z)
@@ -204,7 +223,10 @@ class Block(KeepsFloat32, ABC):
             out = norm(apply_gate(out, z, gating.activation))
         else:
             out = apply_gate(norm(out), z, gating.activation)
-        return zeroed(project(self.out_proj, cast(out.flatten(2), z.dtype)), ignored)
+        return cast(out.flatten(2), z.dtype)
+
+    def _project_back(self, out: Tensor, ignored: Tensor | None) -> Tensor:
+        return zeroed(project(self.out_proj, out), ignored)
 
     def _upgrade_submodules(self) -> None:
         """Give the convolution and the norm of a block pickled by 0.2.0, which were torch's, their
@@ -220,7 +242,7 @@ class Block(KeepsFloat32, ABC):
                 x.__setstate__(self._gating()._asdict())
 
     def _check_input(self, x: Tensor) -> None:
-        if not isinstance(x, Tensor) or x.dim() != 3 or x.size(2) != self.embed_dim:
+        if not isinstance(x, Tensor) or x.dim() != 3 or x.shape[2] != self.embed_dim:
             raise ValueError(
                 f"linattn: x must have shape [B, T, {self.embed_dim}], got {describe(x)}"
             )

@@ -10,6 +10,7 @@ from linattn.models import ssd, ssd_step
 from linattn.models._attend import Result
 from linattn.nn._block import Block, Gating
 from linattn.nn._convolution import ShortConvolution
+from linattn.nn._mamba2_step import step_in_one_call
 from linattn.nn._norm import GatedRMSNorm
 from linattn.nn._options import stored_float
 from linattn.nn._parameters import wide_parameter
@@ -97,9 +98,20 @@ class Mamba2(Block):
         return self.num_heads, self.state_size, self.head_dim
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+        return self._split(project(self.in_proj, x))
+
+    def _split(self, projected: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         sizes = (self.num_heads * self.head_dim, self._count_channels(), self.num_heads)
-        z, mixed, dt = project(self.in_proj, x).split_with_sizes(sizes, 2)
+        z, mixed, dt = projected.split_with_sizes(sizes, 2)
         return mixed, z, (dt, self.A_log)
+
+    def _mix_step(
+        self, x: Tensor, conv: Tensor, kv: Tensor, mask: Tensor | None, slots: Tensor | None
+    ) -> Tensor:
+        projected = project(self.in_proj, x)
+        if (out := step_in_one_call(self, projected, conv, kv, mask, slots)) is not None:
+            return out
+        return self._mix_projected(*self._split(projected), conv, kv, mask, slots)
 
     def _operands(
         self, mixed: Tensor, gates: tuple[Tensor, ...]

@@ -204,3 +204,44 @@ def test_the_initialisation_is_the_papers_also_from_the_meta_device(make, smalle
 def test_misuse_is_named(make, message):
     with pytest.raises((TypeError, ValueError), match=f"linattn: {message}"):
         make()
+
+
+def operators_in(run):
+    with torch.profiler.profile(acc_events=True) as profile:
+        result = run()
+    return result, {x.name for x in profile.events()}
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F64], ids=short)
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_mamba2_steps_in_one_call_unless_a_hook_watches(dtype, groups, mode):
+    layer = Mamba2(E, head_dim=8, state_size=12, num_groups=groups, dtype=dtype)
+    x, mask = torch.randn(3, 1, E, dtype=dtype), torch.tensor([[False], [True], [False]])
+    with mode():
+        pool = layer.step(torch.randn(5, 4, E, dtype=dtype))[1]
+
+        def step():
+            state = pool.clone()
+            outs = [layer.step_(x, state, mask, torch.tensor(y)) for y in ([4, 0, -1], [2, 1, 4])]
+            return *outs, *state
+
+        together, names = operators_in(step)
+        assert "linattn::_mamba2_step" in names
+        for module in (layer.conv1d, layer.norm):
+            seen = []
+            with module.register_forward_hook(lambda *_, seen=seen: seen.append(1)):
+                apart = step()
+            assert len(seen) == 2
+            assert all(map(torch.equal, together, apart))
+
+
+def test_autograd_notices_that_mamba2_overwrote_a_saved_state():
+    layer = Mamba2(E, head_dim=8, state_size=12)
+    state, weight = layer.init_state(1), torch.ones((), requires_grad=True)
+    losses = [(field * weight).sum() for field in state]
+    with torch.no_grad():
+        layer.step_(torch.randn(1, 1, E), state)
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
