@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.bench import Bench
-from harness.problem import Check, Contender
+from harness.problem import Check, Contender, relative_error
 from harness.tables import Ratio, Rows, Table, grid, label, milliseconds
 from peers.transformers_loops import import_quietly
 
@@ -137,7 +137,9 @@ def against_reading(bench: Bench, name: str, dtype: torch.dtype) -> Rows:
     words = [x.view(torch.float32) for x in matrices]
     products = [(x.new_ones(x.size(1)), x, None) for x in matrices]
     multiply = torch.ops.linattn._streamed_linear.default
-    check = Check(generation(untouched, ids)(), 1e-3 if dtype == torch.float32 else 0.1)
+    # Random weights amplify rounding, so the bound follows the untouched model's own error.
+    exact = generation(copy.deepcopy(untouched).float(), ids)()
+    check = Check(exact, 1e-3 + 1.5 * relative_error(generation(untouched, ids)(), exact))
     contenders = {
         "linattn": Contender(generation(model, ids), check),
         "sum": Contender(lambda: [x.sum() for x in words], None),

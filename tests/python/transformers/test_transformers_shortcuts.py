@@ -64,8 +64,8 @@ def test_each_shortcut_is_tested_and_equals_the_untouched_forward():
 @pytest.mark.parametrize(
     ("name", "layer", "recurrence"),
     [
-        ("mamba2", "backbone.layers.0.mixer", ["exp", "neg", "ssd_step"]),
-        ("qwen3_5_text", "model.layers.0.linear_attn", ["gated_attention_step"]),
+        ("mamba2", "backbone.layers.0.mixer", "ssd_step"),
+        ("qwen3_5_text", "model.layers.0.linear_attn", "gated_attention_step"),
     ],
 )
 @torch.no_grad()
@@ -74,7 +74,7 @@ def test_a_step_is_three_kernels_between_the_projections(name, layer, recurrence
     cache = model(tokens(1, 3), use_cache=True).cache
     called = operators_in(model.get_submodule(layer), lambda: model(tokens(1, 1), cache=cache))
     counts_the_token = "add_"
-    assert called == ["causal_conv1d_step", counts_the_token, *recurrence, "gated_rms_norm"]
+    assert called == ["causal_conv1d_step", counts_the_token, recurrence, "gated_rms_norm"]
 
 
 @pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text"])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.documents import Documents, end_to_end
-from linattn._core.dtypes import is_autocasting, state_dtype
+from linattn._core.dtypes import device_type, is_autocasting, state_dtype
 from linattn._core.in_place import may_overwrite
 from linattn._core.torch_private import member
 from linattn._pickles import pickled
@@ -106,7 +106,7 @@ def decode_call(
     """The call and the recurrent state, if the call is a plain step in place: it has no mask and no
     autocast, and the convolution's weights need no loading."""
     call = options.get(_CALL)
-    if call is None or cache is None or mask is not None or is_autocasting(tokens.device.type):
+    if call is None or cache is None or mask is not None or is_autocasting(device_type(tokens)):
         return None
     state = cache.get_recurrent_state(layer.layer_idx)
     if state is None or "_hf_hook" in vars(member(layer, "conv1d")):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from linattn import models
-from linattn._core.dtypes import cast, scan_precision, state_dtype
+from linattn._core.dtypes import cast, scan_precision
 from linattn._core.torch_private import member
 from linattn._pickles import pickled
 
@@ -46,7 +46,7 @@ def _scan(
     cache: RecurrentCache | None,
     call: LayerCall,
 ) -> Tensor:
-    A, shared = _weights(layer, x)
+    A, shared = _weights(layer)
     state = None if cache is None else cache.get_recurrent_state(layer.layer_idx)
     if state is not None and call.can_step(x, state):
         return models.ssd_step(x, dt, A, B, C, state, key_padding_mask=call.padding, **shared)
@@ -74,16 +74,16 @@ def mamba2_step(
     x, B, C = mixed.split_with_sizes((inner, groups * size, groups * size), 2)
     x = x.view(rows, 1, heads, layer.head_dim)
     B, C = B.view(rows, 1, groups, size), C.view(rows, 1, groups, size)
-    A, shared = _weights(layer, x)
+    A, shared = _weights(layer)
     y = models.ssd_step(x, dt, A, B, C, state, key_padding_mask=call.padding, **shared)
     out = member(layer, "norm")(y.flatten(2), z)
     return member(layer, "out_proj")(cast(out, hidden_states.dtype))
 
 
-def _weights(layer: Any, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    """A, and the keywords of both ``ssd`` and its step."""
-    A = -cast(member(layer, "A_log"), state_dtype(x.dtype)).exp()
-    return A, {
+def _weights(layer: Any) -> tuple[Tensor, dict[str, Any]]:
+    """A_log, and the keywords of both ``ssd`` and its step."""
+    return member(layer, "A_log"), {
+        "A_is_log": True,
         "D": member(layer, "D"),
         "dt_bias": member(layer, "dt_bias"),
         "dt_softplus": True,
