@@ -142,11 +142,11 @@ def against_reading(bench: Bench, name: str, dtype: torch.dtype) -> Rows:
     check = Check(exact, 1e-3 + 1.5 * relative_error(generation(untouched, ids)(), exact))
     contenders = {
         "linattn": Contender(generation(model, ids), check),
-        "sum": Contender(lambda: [x.sum() for x in words], None),
-        "product": Contender(lambda: [multiply(*x) for x in products], None),
+        "sum": Contender(lambda: [x.sum() for x in words * NEW_TOKENS], None),
+        "product": Contender(lambda: [multiply(*x) for x in products * NEW_TOKENS], None),
     }
     generating, *ways = bench.time(contenders, 9).values()
-    token, reading = generating / NEW_TOKENS, min(ways)
+    token, reading = generating / NEW_TOKENS, min(ways) / NEW_TOKENS
     yield {
         "model": title,
         "dtype": label(dtype),
