@@ -57,11 +57,15 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
   void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& next, const Writes<T>& writes,
                       const Matrix<T>& /*kv*/) override {
     prefetch_gate(next);
-    each_vector([&](int i, int c) LINATTN_LAMBDA {
-      const Vec<T> value = load(writes.values[i] + c);
-      store(values_[i] + c, value);
-      store(writes.values[i] + c, value * steps_[i]);
-    });
+    const View<T> written = writes.values;  // copies, which no store can change
+    const View<T> kept = values_;
+    for (int c = 0; c < values_.columns; c += kLanes<T>) {
+      each<kChunk>([&](int i) LINATTN_LAMBDA {
+        const Vec<T> value = load(written[i] + c);
+        store(kept[i] + c, value);
+        store(written[i] + c, value * steps_[i]);
+      });
+    }
   }
 
   void finish_outputs(const Chunk<T>& chunk, TokenRows<T>& out) override {
@@ -136,9 +140,13 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
 
   void add_skip(View<T> out) const {
     if (!space_.skip) return;
-    each_vector([&](int i, int c) LINATTN_LAMBDA {
-      store(out[i] + c, load(out[i] + c) + load(values_[i] + c) * load(skip_[0] + c));
-    });
+    const View<T> values = values_;
+    for (int c = 0; c < values_.columns; c += kLanes<T>) {
+      const Vec<T> skip = load(skip_[0] + c);
+      each<kChunk>([&](int i) LINATTN_LAMBDA {
+        store(out[i] + c, load(out[i] + c) + load(values[i] + c) * skip);
+      });
+    }
   }
 
   void prefetch_gate(const Chunk<T>& next) const {
