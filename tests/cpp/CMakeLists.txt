@@ -8,7 +8,8 @@ target_link_libraries(linattn_contract PUBLIC linattn_settings GTest::gtest_main
 target_compile_options(linattn_contract PRIVATE $<$<CONFIG:Release>:-O1>)
 set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
-add_executable(cpu_test cpu_backends.cpp plan_test.cpp subnormal_test.cpp tiles_test.cpp)
+add_executable(cpu_test cpu_backends.cpp plan_test.cpp subnormal_test.cpp threads_test.cpp
+  tiles_test.cpp)
 linattn_add_for_each_isa(cpu_test tile_checks.cpp)
 target_link_libraries(cpu_test PRIVATE linattn_contract linattn_cpu Threads::Threads)
 add_test(NAME cpu COMMAND cpu_test)

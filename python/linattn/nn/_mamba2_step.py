@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from linattn._core import torch_private
 from linattn._core.kinds import with_kind_errors
+from linattn._core.torch_private import registered
 from linattn.nn._convolution import ShortConvolution
 from linattn.nn._norm import GatedRMSNorm
 
@@ -35,13 +36,15 @@ def step_in_one_call(
         or torch_private.has_global_hooks()
     ):
         return None
-    conv, norm = block.conv1d, block.norm
+    conv, norm = registered(block, "conv1d"), registered(block, "norm")
     if not (_is_unobserved(conv, ShortConvolution) and _is_unobserved(norm, GatedRMSNorm)):
         return None
     if not (norm.gate_first and norm.activation == "silu" and type(norm.eps) is float):
         return None
-    A_log, D, dt_bias = block.A_log, block.D, block.dt_bias
-    tensors = (projected, conv_state, kv, conv.weight, conv.bias, A_log, D, dt_bias, norm.weight)
+    A_log, D = registered(block, "A_log"), registered(block, "D")
+    dt_bias, norm_weight = registered(block, "dt_bias"), registered(norm, "weight")
+    taps, bias = registered(conv, "weight"), registered(conv, "bias")
+    tensors = (projected, conv_state, kv, taps, bias, A_log, D, dt_bias, norm_weight)
     if D is None or dt_bias is None or not _PLAIN.issuperset(map(type, tensors)):
         return None
     if not (kv.dtype == A_log.dtype == D.dtype == dt_bias.dtype):

@@ -49,6 +49,16 @@ def test_a_state_with_values_first(device, rule, sizes):
     assert memory.isnan().sum() == memory.numel() - kv.numel()
 
 
+@every_rule
+@pytest.mark.parametrize("stored", [linattn.State.clone, values_first], ids=["K first", "V first"])
+def test_a_state_with_panels_of_every_width(device, rule, stored):
+    """On the CPU, 215 columns are 8, 4 and 1 vectors of AVX-512, and part of one."""
+    inputs = tokens((1, 1, 2, 215), device, heads=(2, 1))
+    options = gates(rule, inputs)
+    state = random_state(*inputs[1:], normalize="beta" not in options)
+    check_decode(inputs, stored(state), **options)
+
+
 @every_dtype
 def test_values_first_in_every_dtype(device, dtype):
     inputs = tokens((1, 2, 2, 24), device, dtype)
