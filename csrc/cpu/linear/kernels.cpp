@@ -39,11 +39,10 @@ void dot_products(const Stored* x, const Stored* const (&weights)[kStreams], std
     add([&](const Stored* row) LINATTN_LAMBDA { return load(row + i); });
   };
   constexpr int kLine = kLineBytes / sizeof(Stored);
+  constexpr int kAhead = kPrefetchBytes / sizeof(Stored);
   std::int64_t i = 0;
   for (; i + kLine <= length; i += kLine) {
-    each<kStreams>([&](int s) LINATTN_LAMBDA {
-      __builtin_prefetch(weights[s] + i + kPrefetchBytes / sizeof(Stored));
-    });
+    each<kStreams>([&](int s) LINATTN_LAMBDA { __builtin_prefetch(weights[s] + i + kAhead); });
     each<kLine / kWidth>([&](int v) LINATTN_LAMBDA { add_at(i + v * kWidth); });
   }
   for (; i + kWidth <= length; i += kWidth) add_at(i);

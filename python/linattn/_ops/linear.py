@@ -144,7 +144,7 @@ def _by_size(rows: int, weight: Tensor) -> Product | None:
     if 0 < rows <= streamed_rows:
         if weight.layout is not torch.strided or not weight.is_contiguous():
             return None
-        product = torch.ops.linattn._streamed_linear.default
+        product: Product = torch.ops.linattn._streamed_linear.default
     elif (
         onednn
         and _is_large(rows * weight.numel())
