@@ -1,5 +1,6 @@
 # Each operator's kernels, which are compiled once for each instruction set.
-file(GLOB LINATTN_CPU_KERNELS CONFIGURE_DEPENDS csrc/cpu/*/kernels.cpp csrc/cpu/*/rules/*.cpp)
+file(GLOB LINATTN_CPU_KERNELS CONFIGURE_DEPENDS csrc/cpu/*/kernels.cpp csrc/cpu/*/rules/*.cpp
+  csrc/cpu/*/paired/*.cpp)
 file(GLOB LINATTN_CPU_BACKENDS CONFIGURE_DEPENDS csrc/cpu/*/backend.cpp)
 
 # Compiles SOURCES for one instruction set, with its FLAGS, as the object library `target`.

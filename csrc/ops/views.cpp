@@ -1,5 +1,6 @@
 #include "ops/views.h"
 
+#include <ATen/ops/add.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/sum.h>
@@ -239,6 +240,8 @@ void Views::finish() {
       total.copy_(groups.sum({0, 2, 3, 4}));
     } else if (total.dtype() != parts.dtype()) {
       total.copy_(groups.size(2) == 1 ? parts : groups.sum(2));
+    } else if (groups.size(2) == 2) {  // the same bits as a sum, several times as fast
+      at::add_out(total, groups.select(2, 0), groups.select(2, 1));
     } else {
       at::sum_out(total, groups, 2);
     }

@@ -53,26 +53,38 @@ bool is_short(const Problem& problem) {
   return true;
 }
 
-void run_chunks(const Problem& problem, const Threads& threads, const Kernels& kernels) {
+// Gives a backward call's reverse sums entries of their own, since a sweep in pairs needs both
+// directions' at once. A rule that erases always has them.
+void keep_forward_sums(const Problem& problem, Plan& plan) {
+  if (!problem.backward || problem.normalize || plan.has_transitions) return;
+  plan.first_reverse_sum = plan.sums;
+  plan.entries += plan.sums;
+  plan.sums *= 2;
+}
+
+void run_chunks(const Problem& problem, const Threads& threads, const Kernels& kernels,
+                const PairGemm& gemm) {
   constexpr std::int64_t kMinSegment = 128;
   const std::int64_t longest = greater(problem.key_length, problem.query_length);
   const auto tokens = round_up<std::int64_t>(greater<std::int64_t>(longest, 1), kChunk);
   const int workers = worker_count(threads, problem, tokens, kChunkedWorkPerThread);
   Plan plan = make_plan(problem, workers, kMinSegment, kChunk, /*can_use_transitions=*/true);
+  if (problem.dtype == DType::kBFloat16) keep_forward_sums(problem, plan);
   const auto workspace =
       std::make_unique_for_overwrite<std::byte[]>(workspace_bytes(problem, plan));
   attach_workspace(problem, plan, workspace.get());
 
   run_passes(problem, plan, [&](Pass pass) {
     if (pass == Pass::kClearTail) return clear_tail(problem);
-    const auto worker = [&](Queue& queue) { kernels.pass(pass, problem, plan, queue); };
+    const auto worker = [&](Queue& queue) { kernels.pass(pass, problem, plan, gemm, queue); };
     share_tasks(threads, workers, task_count(problem, plan, pass), std::cref(worker));
   });
 }
 
 // The query heads that share a value head read one state, so it is summed once for all of them: a
 // call without queries leaves it, and a call without keys reads it.
-void run_shared_heads(const Problem& problem, const Threads& threads, const Kernels& kernels) {
+void run_shared_heads(const Problem& problem, const Threads& threads, const Kernels& kernels,
+                      const PairGemm& gemm) {
   const int sharing = problem.value.sharing;
   Problem sums = problem;
   sums.heads /= sharing;
@@ -87,26 +99,27 @@ void run_shared_heads(const Problem& problem, const Threads& threads, const Kern
       std::make_unique_for_overwrite<std::byte[]>(problem.sequences * sums.heads * head);
   sums.final = {{memory.get(), sums.heads * head, head, row},
                 {memory.get() + kv, sums.heads * head, head, 0}};
-  run_chunks(sums, threads, kernels);
+  run_chunks(sums, threads, kernels, gemm);
 
   Problem reads = problem;
   reads.key = reads.value = {};
   reads.initial = sums.final;
   reads.initial.kv.sharing = reads.initial.z.sharing = sharing;
-  run_chunks(reads, threads, kernels);
+  run_chunks(reads, threads, kernels, gemm);
 }
 
 }  // namespace
 
-void attend(const Problem& given, const Threads& threads, const Kernels& kernels) {
+void attend(const Problem& given, const Threads& threads, const Kernels& kernels,
+            const PairGemm& gemm) {
   const Problem problem = StateSpaceRule::for_passes(given);
   if (is_short(problem)) {
     run_steps(problem, problem.sequences, true, threads, kernels);
     if (problem.offsets) clear_tail(problem);
   } else if (!problem.causal && !problem.backward && problem.value.sharing > 1) {
-    run_shared_heads(problem, threads, kernels);
+    run_shared_heads(problem, threads, kernels, gemm);
   } else {
-    run_chunks(problem, threads, kernels);
+    run_chunks(problem, threads, kernels, gemm);
   }
 }
 

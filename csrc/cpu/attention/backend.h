@@ -4,6 +4,7 @@
 #include "attention/problem.h"
 #include "attention/shift.h"
 #include "cpu/isa.h"
+#include "cpu/pair_gemm.h"
 #include "cpu/threads.h"
 
 namespace linattn::cpu::attention {
@@ -14,9 +15,9 @@ using namespace linattn::attention;
 struct Kernels;
 const Kernels& kernels_for(Isa isa);
 
-// A forward or a backward call.
+// A forward or a backward call. Kernels that multiply bfloat16 pairs use `gemm`, if it is given.
 void attend(const Problem& problem, const Threads& threads,
-            const Kernels& kernels = kernels_for(default_isa()));
+            const Kernels& kernels = kernels_for(default_isa()), const PairGemm& gemm = {});
 
 // After a backward call with raw gates: the gradients of those, of A_log and of dt_bias.
 void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, const Threads& threads,

@@ -1,6 +1,8 @@
 // Moves one chunk of one head between the caller's tensors and the scratch matrices.
 #pragma once
 
+#include <memory>
+
 #include "attention/normalizer.h"
 #include "cpu/attention/features.h"
 #include "cpu/tiles/lookahead.h"
@@ -12,7 +14,8 @@ template <class T>
 struct Features : TokenRows<T> {
   using TokenRows<T>::TokenRows;
 
-  T factors[kChunk] = {};  // see read_features
+  T factors[kChunk] = {};                  // that "l2norm" has applied, which its derivative needs
+  std::unique_ptr<TokenColumns<T>> pairs;  // in bfloat16, if a Multiplier has made them
 };
 
 // Whether the key padding mask applies to a tensor. Under masks_queries() it applies to both.
@@ -57,9 +60,15 @@ class Chunk {
       });
       return;
     }
-    load_rows(from, side, to, [&](const auto* row, int i) LINATTN_LAMBDA {
-      to.factors[i] = read_features(map, row, width, rows[i]);
+    const FeatureMap first = map == FeatureMap::kRelu ? map : FeatureMap::kIdentity;
+    load_rows(from, side, to, [=](const auto* row, int i) LINATTN_LAMBDA {
+      read_features(first, row, width, rows[i]);
     });
+    if (map != FeatureMap::kL2Norm) return;
+    // All rows at once, since each square root and division would wait for the one before.
+    dot_rows<T>(rows, rows, width, to.factors);
+    for (T& factor : to.factors) factor = l2norm_factor(factor);
+    for (int i = 0; i < kChunk; ++i) scale_row(rows[i], width, to.factors[i]);
   }
 
   // to[i] = weights[i] * (from[i] - centre); either may be null.

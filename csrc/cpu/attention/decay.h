@@ -78,6 +78,14 @@ class Decay {
   // The decay over the whole chunk.
   ChannelDecays<T> total() const { return {total_[0], total_[1]}; }
 
+  bool per_channel() const { return per_channel_; }
+
+  // For a decay per token, kChunk factors: from the chunk's start to each reader, from writer j to
+  // each reader, and from each writer to the chunk's end.
+  const T* to_readers() const { return readers_; }
+  const T* from_writer(int j) const { return pairs_[j]; }
+  const T* from_writers() const { return writers_; }
+
   // score() for rows of key channels, each pair decayed. `columns` becomes the transposed readers,
   // decayed for reading the state.
   void score(const TokenRows<T>& writers, const TokenRows<T>& readers, TokenColumns<T>& columns,

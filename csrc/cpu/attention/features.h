@@ -25,9 +25,19 @@ LINATTN_INLINE void elu_plus_one(Vec<T> (&x)[kCount]) {
   for (int i = 0; i < kCount; ++i) x[i] += below[i];
 }
 
-// features = phi(input). Returns the factor that "l2norm" applied, which its derivative needs.
+template <class T>
+LINATTN_INLINE void scale_row(T* row, int width, T factor) {
+  for (int c = 0; c < width; c += kLanes<T>) store(row + c, load(row + c) * factor);
+}
+
+template <class T>
+LINATTN_INLINE T l2norm_factor(T sum_of_squares) {
+  return T(1 / __builtin_sqrt(sum_of_squares + kL2NormEps));
+}
+
+// features = phi(input)
 template <class T, class Stored>
-LINATTN_INLINE T read_features(FeatureMap map, const Stored* input, int width, T* features) {
+LINATTN_INLINE void read_features(FeatureMap map, const Stored* input, int width, T* features) {
   if (map == FeatureMap::kElu) {
     map_row<4>(input, width, features, [](auto& x) LINATTN_LAMBDA { elu_plus_one<T>(x); });
   } else if (map == FeatureMap::kRelu) {
@@ -36,10 +46,8 @@ LINATTN_INLINE T read_features(FeatureMap map, const Stored* input, int width, T
   } else {
     read_row(input, width, features, [](Vec<T> x, int) LINATTN_LAMBDA { return x; });
   }
-  if (map != FeatureMap::kL2Norm) return 1;
-  const T factor = T(1 / __builtin_sqrt(dot(features, features, width) + kL2NormEps));
-  for (int c = 0; c < width; c += kLanes<T>) store(features + c, load(features + c) * factor);
-  return factor;
+  if (map == FeatureMap::kL2Norm)
+    scale_row(features, width, l2norm_factor(dot(features, features, width)));
 }
 
 // Writes the gradient of the input, given that of the features.

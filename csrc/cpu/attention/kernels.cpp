@@ -3,7 +3,6 @@
 
 #include "cpu/attention/forward.h"
 #include "cpu/attention/key_grad.h"
-#include "cpu/attention/paired_forward.h"
 #include "cpu/attention/query_grad.h"
 #include "cpu/attention/route_runner.h"
 #include "cpu/attention/rules/delta.h"
@@ -27,20 +26,30 @@ template std::unique_ptr<ChunkRule<double>> make_chunk_rule(const Problem&, cons
 namespace {
 
 template <class T>
-void sweep_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+void sweep_as(Pass pass, const Problem& problem, const Plan& plan, const Pairing& pairing,
+              Queue& queue) {
   if (pass == Pass::kResiduals) {
-    sweep_tasks<T, Residuals<T>>(pass, problem, plan, queue);
+    sweep_tasks<T, Residuals<T>>(pass, problem, plan, pairing, queue);
   } else if (pass == Pass::kSumKeys || pass == Pass::kScanKeys || pass == Pass::kOutput) {
-    sweep_tasks<T, Output<T>>(pass, problem, plan, queue);
+    sweep_tasks<T, Output<T>>(pass, problem, plan, pairing, queue);
   } else if (pass == Pass::kQueryGrad) {
-    sweep_tasks<T, QueryGrad<T>>(pass, problem, plan, queue);
+    sweep_tasks<T, QueryGrad<T>>(pass, problem, plan, pairing, queue);
   } else {
-    sweep_tasks<T, KeyGrad<T>>(pass, problem, plan, queue);
+    sweep_tasks<T, KeyGrad<T>>(pass, problem, plan, pairing, queue);
   }
 }
 
 template <class T>
-void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+void pass_as(Pass pass, const Problem& problem, const Plan& plan, const Pairing& pairing,
+             Queue& queue) {
+  if constexpr (kHasPairs<T>) {
+    if (problem.backward && takes_pairs(problem, pairing) && !is_scan(pass) && !only_sums(pass)) {
+      // In each rule's order, both directions' sums are there by the last gradient pass.
+      const Pass last = with_rule(problem, [](auto rule) { return rule.kBackwardPasses.back(); });
+      if (pass == last) sweep_spans(problem, plan, pairing, queue);
+      return;
+    }
+  }
   if (is_scan(pass) && !plan.has_transitions) {
     for (std::int64_t i = 0; take(queue, i);)
       scan<T>(problem, plan, sweep_of(pass), locate(problem, plan, i));
@@ -52,9 +61,9 @@ void pass_as(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) 
   } else {
     with_rule(problem, [&]<class Rule>(Rule) {
       if constexpr (Rule::kWrites == 1) {
-        sweep_as<T>(pass, problem, plan, queue);
+        sweep_as<T>(pass, problem, plan, pairing, queue);
       } else {
-        sweep_with_rule<T, Rule>(pass, problem, plan, queue);
+        sweep_with_rule<T, Rule>(pass, problem, plan, pairing, queue);
       }
     });
   }
@@ -71,9 +80,12 @@ void finish_as(const Problem& problem, const RawGateTotals& totals, Queue& queue
     RawGateGrads<T>(problem, totals, static_cast<int>(head)).run();
 }
 
-void run_pass(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+template <bool kAllowsPairs>
+void run_pass(Pass pass, const Problem& problem, const Plan& plan, const PairGemm& gemm,
+              Queue& queue) {
   const FlushSubnormals flush;
-  (problem.dtype == DType::kFloat64 ? pass_as<double> : pass_as<float>)(pass, problem, plan, queue);
+  const auto run = problem.dtype == DType::kFloat64 ? pass_as<double> : pass_as<float>;
+  run(pass, problem, plan, {kAllowsPairs, gemm}, queue);
 }
 
 void run_step(const Problem& problem, bool starts_state, Queue& queue) {
@@ -87,21 +99,11 @@ void run_finish(const Problem& problem, const RawGateTotals& totals, Queue& queu
   (problem.dtype == DType::kFloat64 ? finish_as<double> : finish_as<float>)(problem, totals, queue);
 }
 
-#if LINATTN_VECTOR_BYTES == 64
-void run_pass_on_pairs(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
-  const bool plain_forward = !problem.backward && !decays(problem) && !is_scan(pass);
-  if (problem.dtype != DType::kBFloat16 || !plain_forward)
-    return run_pass(pass, problem, plan, queue);
-  const FlushSubnormals flush;
-  sweep_tasks<float, PairedOutput<float>>(pass, problem, plan, queue);
-}
-#endif
-
 }  // namespace
 
-extern const Kernels kKernels{run_pass, run_step, run_finish, shift_segments};
+extern const Kernels kKernels{run_pass<false>, run_step, run_finish, shift_segments};
 #if LINATTN_VECTOR_BYTES == 64
-extern const Kernels kPairedKernels{run_pass_on_pairs, run_step, run_finish, shift_segments};
+extern const Kernels kPairedKernels{run_pass<true>, run_step, run_finish, shift_segments};
 #endif
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

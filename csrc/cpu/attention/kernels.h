@@ -3,6 +3,7 @@
 
 #include "attention/plan.h"
 #include "attention/shift.h"
+#include "cpu/pair_gemm.h"
 #include "cpu/queue.h"
 
 namespace linattn::cpu::attention {
@@ -11,7 +12,8 @@ using namespace linattn::attention;
 
 // Each function is one worker: it takes tasks until none is left.
 struct Kernels {
-  void (*pass)(Pass pass, const Problem& problem, const Plan& plan, Queue& queue);
+  void (*pass)(Pass pass, const Problem& problem, const Plan& plan, const PairGemm& gemm,
+               Queue& queue);
   void (*step)(const Problem& problem, bool starts_state, Queue& queue);
   void (*finish_raw_gates)(const Problem& problem, const RawGateTotals& totals, Queue& queue);
   void (*shift)(ShiftPass pass, const Problem& problem, const Shift& shift, Queue& queue);

@@ -15,7 +15,6 @@ class KeyGrad : public QuerySweep<T> {
       : QuerySweep<T>(problem, plan),
         keys_(problem.key_dim),
         values_(problem.value_dim),
-        key_columns_(problem.key_dim),
         value_columns_(problem.value_dim),
         key_grad_columns_(problem.key_dim),
         key_grads_(problem.key_dim),
@@ -24,15 +23,17 @@ class KeyGrad : public QuerySweep<T> {
  protected:
   using Base = QuerySweep<T>;
   using Base::decay_, Base::rule_, Base::queries_, Base::out_grads_, Base::denominator_grads_;
-  using Base::problem_, Base::state_, Base::ahead_, Base::centre_;
+  using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::multiplier_;
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
     const WriteGrads<T> grads = write_grads();
     load_keys(chunk, next);
     load_values(chunk, next);
     read_key_grads(sees);
-    read_value_grads_and_write(chunk, sees);
-    rule_->differentiate_writes(chunk, grads);
+    read_value_grads_and_write(sees);
+    rule_->erase(chunk, grads);
+    rule_->differentiate_values(chunk, grads);
+    rule_->differentiate_keys(chunk, grads);
     chunk.store_values(value_grads_, Side::kKey, problem_.grad.value);
     if (decay_) {
       decay_->add_terms(chunk, keys_, key_grads_);
@@ -42,19 +43,21 @@ class KeyGrad : public QuerySweep<T> {
   }
 
   void write_state(const Chunk<T>& chunk, const Chunk<T>& next) {
-    if (!erases(problem_)) return this->write_only(queries_, out_grads_, denominator_grads_);
+    if (!erases(problem_)) return multiplier_->write(queries_, out_grads_, denominator_grads_);
     load_keys(chunk, next);
-    read_value_grads_and_write(chunk, Sees::kLater);
+    read_value_grads_and_write(Sees::kLater);
+    rule_->erase(chunk, write_grads());
   }
 
- private:
   WriteGrads<T> write_grads() {
-    return {keys_, value_columns_, out_grads_, key_grads_, value_grads_, decay_.get()};
+    return {keys_,        value_columns_, out_grads_,  key_grads_,
+            value_grads_, decay_.get(),   *multiplier_};
   }
 
   void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {
-    chunk.load_features(problem_.key, Side::kKey, keys_);
+    this->load_features(chunk, problem_.key, Side::kKey, keys_);
     next.prefetch(problem_.key, problem_.key_dim, ahead_);
+    rule_->prepare_grads(chunk, keys_, &queries_, *multiplier_);
   }
 
   void load_values(const Chunk<T>& chunk, const Chunk<T>& next) {
@@ -64,11 +67,10 @@ class KeyGrad : public QuerySweep<T> {
     value_columns_.transpose_from(values_);
   }
 
-  void read_value_grads_and_write(const Chunk<T>& chunk, Sees sees) {
-    this->score_features(queries_, keys_, sees, key_columns_, scores_);
-    this->read_and_write(key_columns_, queries_, out_grads_, denominator_grads_, scores_, sees,
-                         nullptr, value_grads_);
-    rule_->erase(chunk, write_grads(), state_.kv);
+  void read_value_grads_and_write(Sees sees) {
+    multiplier_->score(queries_, keys_, sees, scores_);
+    multiplier_->read_then_write(queries_, out_grads_, denominator_grads_, scores_, sees, nullptr,
+                                 value_grads_);
   }
 
   // With decay, dk_j still lacks diagonal_j q_j after this: the decay's gradient leaves that out.
@@ -84,7 +86,6 @@ class KeyGrad : public QuerySweep<T> {
 
   Features<T> keys_;
   TokenRows<T> values_;
-  TokenColumns<T> key_columns_;
   TokenColumns<T> value_columns_;
   TokenColumns<T> key_grad_columns_;
   TokenRows<T> scores_{kChunk};

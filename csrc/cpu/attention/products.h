@@ -22,6 +22,8 @@ LINATTN_INLINE constexpr Sees sees_of(Sweep sweep) {
 
 // How a write joins what is in the state: join(before, added, row, column).
 struct NoDecay {
+  LINATTN_INLINE static NoDecay transposed() { return {}; }
+
   template <class Lanes>
   LINATTN_INLINE Lanes operator()(Lanes before, Lanes added, int /*row*/, int /*column*/) const {
     return before + added;
@@ -45,12 +47,12 @@ struct ChannelDecays {
 };
 
 // scores[j][i] = writers[j] . readers[i] + bias[j] where i sees j, and exactly 0 elsewhere.
-template <class T, class Product = PlainProduct>
+template <class T>
 void score(const TokenRows<T>& writers, const TokenColumns<T>& readers, Sees sees,
            Matrix<T>& scores, const T* bias = nullptr) {
   const T order = sees == Sees::kEarlier ? 1 : -1;
   const auto fill = [&](auto tile) LINATTN_LAMBDA {
-    tile.add_product(View<T>(writers), readers, 0, readers.rows, Product{});
+    tile.add_product(View<T>(writers), readers, 0, readers.rows);
     tile.store_to(scores, [&](Vec<T> sum, int j, int i) LINATTN_LAMBDA {
       if (bias != nullptr) sum += bias[j];
       return lane_numbers<T>() * order >= T(j - i) * order ? sum : Vec<T>{};
@@ -111,22 +113,22 @@ __attribute__((noinline)) void read_then_write(const TokenColumns<T>& readers,
 
 // out[i] = readers[i]^T state
 template <class T>
-__attribute__((noinline)) void read(const TokenColumns<T>& readers, const Matrix<T>& state,
+__attribute__((noinline)) void read(const TokenColumns<T>& readers, View<T> state,
                                     TokenRows<T>& out, Lookahead& ahead) {
-  for_each_tile<T>(kChunk, state.columns, [&](auto tile) LINATTN_LAMBDA {
-    tile.add_product(Transposed<T>{readers}, state, state.rows, ahead);
+  for_each_tile<T>(kChunk, out.columns, [&](auto tile) LINATTN_LAMBDA {
+    tile.add_product(Transposed<T>{readers}, state, readers.rows, ahead);
     tile.store_to(out, [](Vec<T> sum, int, int) LINATTN_LAMBDA { return sum; });
   });
 }
 
 // out[:, i] = state readers[i] + bias + sum_j scores[j][i] keys[j]
 template <class T>
-void read_keys(const TokenColumns<T>& readers, const Matrix<T>& state, const T* bias,
+void read_keys(const TokenColumns<T>& readers, View<T> state, const T* bias,
                const Matrix<T>& scores, const TokenRows<T>& keys, Sees sees, TokenColumns<T>& out,
                Lookahead& ahead) {
   for_each_tile<T>(out.rows, kChunk, [&](auto tile) LINATTN_LAMBDA {
     if (sees != Sees::kNone) tile.add_product(Transposed<T>{keys}, scores, 0, kChunk);
-    tile.add_product(View<T>(state), readers, readers.rows, ahead);
+    tile.add_product(state, readers, readers.rows, ahead);
     tile.store_to(out, [=](Vec<T> sum, int k, int) LINATTN_LAMBDA { return sum + bias[k]; });
   });
 }

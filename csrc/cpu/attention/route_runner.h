@@ -9,7 +9,12 @@ namespace linattn::cpu::attention::LINATTN_ISA {
 template <class T, class SweepPass>
 class RouteRunner : SweepPass {
  public:
-  using SweepPass::SweepPass;
+  template <class... More>
+  RouteRunner(const Problem& problem, const Plan& plan, const Pairing& pairing, More&... more)
+      : SweepPass(problem, plan, more...) {
+    multiplier_ =
+        make_multiplier<T, kSweep>({problem, state_, this->decay_.get(), ahead_}, pairing);
+  }
 
   __attribute__((noinline)) void run(const Route& route) {
     const Task& task = route.task;
@@ -36,11 +41,12 @@ class RouteRunner : SweepPass {
 
  private:
   using SweepPass::kSweep, SweepPass::problem_, SweepPass::plan_, SweepPass::state_,
-      SweepPass::centre_, SweepPass::ahead_;
+      SweepPass::centre_, SweepPass::ahead_, SweepPass::multiplier_;
 
   void start(const Route& route) {
     const Origin origin = origin_of(problem_, plan_, route);
     state_.load_from(origin.state, origin.row, route.task.head);
+    multiplier_->take_state();
     if (!is_centred(problem_)) return;
     const T* centre = first_centre<T>(problem_, plan_, route);
     const bool uncentred = origin.state.kv && must_centre(problem_, route);
@@ -106,23 +112,26 @@ class RouteRunner : SweepPass {
 
 // One worker of a pass that sweeps, or of a scan with transitions, which may have to.
 template <class T, class SweepPass>
-void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
-  const auto sum = [](const Problem& columns, const Plan& stores, const Route& route) {
-    RouteRunner<T, SweepPass>(columns, stores).run(route);
+void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, const Pairing& pairing,
+                 Queue& queue) {
+  const auto sum_with = [](const Problem& columns, const Plan& stores, const Pairing& how,
+                           const Route& route) {
+    RouteRunner<T, SweepPass>(columns, stores, how).run(route);
   };
+  const SumRoute sum{sum_with, pairing};
   if (is_scan(pass)) {
     for (std::int64_t index = 0; take(queue, index);)
-      scan_transitions<T>(problem, plan, sweep_of(pass), index, +sum);
+      scan_transitions<T>(problem, plan, sweep_of(pass), index, sum);
     return;
   }
   if (only_sums(pass) && plan.has_transitions) {
     for (std::int64_t index = 0; take(queue, index);) {
       if (const Route route = route_of(problem, plan, pass, index / 2); route.task)
-        sum_columns<T>(problem, plan, route, index % 2 == 1, +sum);
+        sum_columns<T>(problem, plan, route, index % 2 == 1, sum);
     }
     return;
   }
-  RouteRunner<T, SweepPass> runner(problem, plan);
+  RouteRunner<T, SweepPass> runner(problem, plan, pairing);
   for (std::int64_t index = 0; take(queue, index);) {
     if (const Route route = route_of(problem, plan, pass, index); route.task) runner.run(route);
   }
@@ -130,6 +139,7 @@ void sweep_tasks(Pass pass, const Problem& problem, const Plan& plan, Queue& que
 
 // The same for a rule with two writes, whose file in rules/ defines and instantiates it.
 template <class T, class Rule>
-void sweep_with_rule(Pass pass, const Problem& problem, const Plan& plan, Queue& queue);
+void sweep_with_rule(Pass pass, const Problem& problem, const Plan& plan, const Pairing& pairing,
+                     Queue& queue);
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

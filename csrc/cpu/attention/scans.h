@@ -39,7 +39,7 @@ template <class T>
 void scan(const Problem& problem, const Plan& plan, Sweep sweep, const Task& task) {
   if (!task || task.segment != 0) return;
   const auto at = [&](const Rows& rows, int i, int k = 0) {
-    return rows.at<T>(task.first_entry + i, task.head, k);
+    return rows.at<T>(first_sum(plan, task, sweep) + i, task.head, k);
   };
   const bool shifts = moves_centre(problem);
   const int width = problem.value_dim;
@@ -100,24 +100,29 @@ void sum_channel_grads(const Problem& problem, const Task& task, Range tokens, T
   }
 }
 
+// Turns the terms of some tokens into gradients. `grads` starts as that of their first gate.
+template <class T, class Rule>
+void advance_decay_grads(const Problem& problem, const Task& task, Range tokens, T* grads) {
+  if (problem.log_decay.width > 1) {
+    return with_storage<T>(problem.log_decay.dtype, [&]<class Stored>() LINATTN_LAMBDA {
+      sum_channel_grads<T, Stored>(problem, task, tokens, grads);
+    });
+  }
+  using Sum = DecayGradSum<T, Rule>;
+  const Sum sum(problem, task);
+  for (std::int64_t i = 0; i * Sum::kTokens < tokens.size(); ++i)
+    sum.advance(tokens.slice(i, Sum::kTokens), 0, grads[0]);
+}
+
 template <class T, class Rule>
 void sum_decay_grads(const Problem& problem, const Plan& plan, const Task& task) {
   if (!task) return;
-  using Sum = DecayGradSum<T, Rule>;
-  const Sum sum(problem, task);
-  const int width = problem.log_decay.width;
   T grads[kMaxDim] = {};
   for (std::int64_t n = 0; n < span_count(task); ++n) {
     const Span span = nth_span(problem, plan, task, n);
-    for (int k = 0; k < width; ++k) grads[k] = Sum::first_grad(problem, plan, task, span, k);
-    if (width > 1) {
-      with_storage<T>(problem.log_decay.dtype, [&]<class Stored>() LINATTN_LAMBDA {
-        sum_channel_grads<T, Stored>(problem, task, span.tokens, grads);
-      });
-      continue;
-    }
-    for (std::int64_t i = 0; i * Sum::kTokens < span.tokens.size(); ++i)
-      sum.advance(span.tokens.slice(i, Sum::kTokens), 0, grads[0]);
+    for (int k = 0; k < problem.log_decay.width; ++k)
+      grads[k] = DecayGradSum<T, Rule>::first_grad(problem, plan, task, span, k);
+    advance_decay_grads<T, Rule>(problem, task, span.tokens, grads);
   }
 }
 

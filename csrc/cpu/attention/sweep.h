@@ -37,39 +37,9 @@ class SweepBase {
                        [&](auto& gates) { rule_->to_log_decays(chunk, gates); });
   }
 
-  // Scores rows of key channels, and transposes the readers for read_and_write().
-  void score_features(const TokenRows<T>& writers, const TokenRows<T>& readers, Sees sees,
-                      TokenColumns<T>& columns, Matrix<T>& scores) {
-    if (decay_) return decay_->score(writers, readers, columns, scores);
-    columns.transpose_from(readers);
-    if (sees != Sees::kNone) score(writers, columns, sees, scores);
-  }
-
-  // read_then_write() on this state, with z and the decay.
-  void read_and_write(const TokenColumns<T>& readers, const TokenRows<T>& keys,
-                      const TokenRows<T>& values, const T* z_weights, const Matrix<T>& scores,
-                      Sees sees, const T* weights, TokenRows<T>& out) {
-    if (decay_) {
-      const TokenRows<T>& carried = decay_->carry(keys);
-      const ChannelDecays<T> total = decay_->total();
-      read_then_write(readers, carried, values, scores, sees, weights, state_.kv, out, ahead_,
-                      total);
-      state_.add_to_z(carried, z_weights, total.transposed());
-    } else {
-      read_then_write(readers, keys, values, scores, sees, weights, state_.kv, out, ahead_);
-      if (sees != Sees::kNone) state_.add_to_z(keys, z_weights);
-    }
-  }
-
-  void write_only(const TokenRows<T>& keys, const TokenRows<T>& values, const T* z_weights) {
-    if (decay_) {
-      const TokenRows<T>& carried = decay_->carry(keys);
-      write(carried, values, state_.kv, ahead_, decay_->total());
-      state_.add_to_z(carried, z_weights, decay_->total().transposed());
-    } else {
-      write(keys, values, state_.kv, ahead_);
-      state_.add_to_z(keys, z_weights);
-    }
+  void load_features(const Chunk<T>& chunk, const Rows& from, Side side, Features<T>& to) {
+    chunk.load_features(from, side, to);
+    multiplier_->take_features(to);
   }
 
   const Problem& problem_;
@@ -79,6 +49,7 @@ class SweepBase {
   Centre<T> centre_;
   std::unique_ptr<Decay<T, kSweep>> decay_;
   std::unique_ptr<ChunkRule<T>> rule_;
+  std::unique_ptr<Multiplier<T>> multiplier_;  // which the RouteRunner makes
 };
 
 // Forward in time: S += phi(k) v^T and z += phi(k).
@@ -91,12 +62,13 @@ class KeySweep : public SweepBase<T, Sweep::kForward> {
       : Base(problem, plan), keys_(problem.key_dim), values_(problem.value_dim) {}
 
  protected:
+  using Base::multiplier_;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::decay_, Base::rule_;
 
-  Writes<T> writes() { return {keys_, values_, decay_.get()}; }
+  Writes<T> writes() { return {keys_, values_, decay_.get(), *multiplier_}; }
 
   void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {
-    chunk.load_features(problem_.key, Side::kKey, keys_);
+    this->load_features(chunk, problem_.key, Side::kKey, keys_);
     next.prefetch(problem_.key, problem_.key_dim, ahead_);
     this->load_decay(chunk, next);
   }
@@ -105,11 +77,11 @@ class KeySweep : public SweepBase<T, Sweep::kForward> {
     load_keys(chunk, next);
     chunk.load_values(problem_.value, Side::kKey, values_, centre_.get());
     next.prefetch(problem_.value, problem_.value_dim, ahead_);
-    rule_->prepare_writes(chunk, next, writes(), state_.kv);
+    rule_->prepare_writes(chunk, next, writes());
   }
 
   void write_state(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/) {
-    this->write_only(keys_, values_, nullptr);
+    multiplier_->write(keys_, values_, nullptr);
   }
 
   Features<T> keys_;
@@ -127,6 +99,7 @@ class QuerySweep : public SweepBase<T, Sweep::kReverse> {
       : Base(problem, plan), queries_(problem.key_dim), out_grads_(problem.value_dim) {}
 
  protected:
+  using Base::multiplier_;
   using Base::problem_, Base::ahead_, Base::decay_, Base::rule_;
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
@@ -139,7 +112,7 @@ class QuerySweep : public SweepBase<T, Sweep::kReverse> {
       weights[i] = token.weight;
       denominator_grads_[i] = token.denominator_grad;
     }
-    chunk.load_features(problem_.query, Side::kQuery, queries_);
+    this->load_features(chunk, problem_.query, Side::kQuery, queries_);
     chunk.load_values(problem_.grad.out, Side::kQuery, out_grads_, nullptr, weights);
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.grad.out, problem_.value_dim, ahead_);

@@ -5,12 +5,19 @@
 #pragma once
 
 #include "attention/route.h"
-#include "cpu/attention/state.h"
+#include "cpu/attention/multiplier.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
 // Takes a route of the summing pass.
-using SumRoute = void (*)(const Problem&, const Plan&, const Route&);
+struct SumRoute {
+  void (*sum)(const Problem&, const Plan&, const Pairing&, const Route&);
+  const Pairing& pairing;
+
+  void operator()(const Problem& problem, const Plan& plan, const Route& route) const {
+    sum(problem, plan, pairing, route);
+  }
+};
 
 // One of a segment's two tasks. They are B and P, or the halves of B where no P is needed: the
 // first segment starts from the caller's state, and a reverse sweep finds P already there.

@@ -28,20 +28,26 @@ LINATTN_INLINE Vec<float> pair_lanes(Vec<float> a, Vec<float> b) {
       shuffle<std::uint16_t>(halves, halves, [](int i) { return i / 2 + i % 2 * kLanes<float>; }));
 }
 
+// Adds to each lane of `sum` the dot product of that lane's two pairs.
+LINATTN_INLINE void add_dot_products(Vec<float>& sum, Vec<float> a, Vec<float> b) {
+#ifdef __AVX512BF16__
+  sum = _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(a), bit_cast<__m512bh>(b));
+#else
+  const auto low = [](Vec<float> x) { return bit_cast<Vec<float>>(bit_cast<Words>(x) << 16); };
+  const auto high = [](Vec<float> x) {
+    return bit_cast<Vec<float>>(bit_cast<Words>(x) & 0xffff0000);
+  };
+  sum += high(a) * high(b);
+  sum += low(a) * low(b);
+#endif
+}
+
 // A way to multiply for Tile::add_product.
 struct PairProduct {
   static constexpr int kTerms = 2;
 
   LINATTN_INLINE static void add(Vec<float>& sum, Vec<float> pairs, float pair) {
-    const Words both = Words{} + bit_cast<std::uint32_t>(pair);
-#ifdef __AVX512BF16__
-    sum = _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(pairs), bit_cast<__m512bh>(both));
-#else
-    const auto low = [](Words x) { return bit_cast<Vec<float>>(x << 16); };
-    const auto high = [](Words x) { return bit_cast<Vec<float>>(x & 0xffff0000); };
-    sum += high(bit_cast<Words>(pairs)) * high(both);
-    sum += low(bit_cast<Words>(pairs)) * low(both);
-#endif
+    add_dot_products(sum, pairs, bit_cast<Vec<float>>(Words{} + bit_cast<std::uint32_t>(pair)));
   }
 };
 

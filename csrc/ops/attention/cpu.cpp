@@ -1,12 +1,14 @@
 #include "cpu/attention/backend.h"
 #include "ops/attention/adapter.h"
 #include "ops/attention/operator.h"
+#include "ops/attention/pair_gemm.h"
 
 namespace linattn::ops::attention {
 
 void run(Call& call, const Cpu& device) {
   const auto attend = [&](const Problem& problem, std::byte* /*workspace*/) {
-    cpu::attention::attend(problem, device.threads);
+    cpu::attention::attend(problem, device.threads, cpu::attention::kernels_for(cpu::default_isa()),
+                           torch_pair_gemm());
   };
   const auto step = [&](const Problem& problem) { cpu::attention::step(problem, device.threads); };
   const auto finish = [&](const Problem& problem, const RawGateTotals& totals,

@@ -27,14 +27,15 @@ CASES = [
         (operators.gated_delta_rule, F16, 32),
         (operators.kda, BF16, 128),
         (operators.rwkv7, BF16, 64),
-        (operators.ssd, BF16, 64),
     ]
 ]
+# On one head dA is a single number, which may vanish by chance.
+CASES.append(Case(operators.ssd, BF16, 64, length=1100, heads=3, batch=1))
 
 
 @pytest.mark.beyond_emulation
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_carries_between_the_segments_of_a_long_call(device, threads, case):
-    threads(4)
+    threads(4 * case.heads)
     phases = measure(case, torch.device(device))
     assert [(x.name, error) for x in phases for error in x.errors if not error.passes] == []

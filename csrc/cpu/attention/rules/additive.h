@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "cpu/attention/decay.h"
+#include "cpu/attention/multiplier.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
@@ -14,6 +14,7 @@ struct Writes {
   const Features<T>& keys;
   TokenRows<T>& values;
   const Decay<T, Sweep::kForward>* decay;  // null unless the rule decays
+  Multiplier<T>& multiplier;
 };
 
 // What the reverse sweep has found for a chunk, once the chunk's queries have written into dS.
@@ -25,6 +26,7 @@ struct WriteGrads {
   TokenRows<T>& key_grads;
   TokenRows<T>& value_grads;
   Decay<T, Sweep::kReverse>* decay;
+  Multiplier<T>& multiplier;
 };
 
 template <class T>
@@ -39,7 +41,7 @@ class ChunkRule {
 
   // Forward in time, before the chunk reads S: turns v into the values that it writes.
   virtual void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
-                              const Writes<T>& /*writes*/, const Matrix<T>& /*kv*/) {}
+                              const Writes<T>& /*writes*/) {}
 
   // Before the outputs are stored, and once their gradients are loaded.
   virtual void finish_outputs(const Chunk<T>& /*chunk*/, TokenRows<T>& /*out*/) {}
@@ -56,12 +58,17 @@ class ChunkRule {
     next.prefetch(problem_.value, problem_.value_dim, ahead_);
   }
 
-  // In reverse: adds to dS what reaches it through prepare_writes().
-  virtual void erase(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/,
-                     Matrix<T>& /*kv_grad*/) {}
+  // Before a gradient pass writes a chunk without prepare_writes(). Only a reverse one has queries.
+  virtual void prepare_grads(const Chunk<T>& /*chunk*/, const Features<T>& /*keys*/,
+                             const Features<T>* /*queries*/, Multiplier<T>& /*multiplier*/) {}
 
-  // After that: the rest of the derivative of prepare_writes().
-  virtual void differentiate_writes(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/) {}
+  // In reverse: adds to dS what reaches it through prepare_writes().
+  virtual void erase(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/) {}
+
+  // After that, the rest of the derivative of prepare_writes(): first for v and the gates, and then
+  // for k.
+  virtual void differentiate_values(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/) {}
+  virtual void differentiate_keys(const Chunk<T>& /*chunk*/, const WriteGrads<T>& /*grads*/) {}
 
   // In reverse, last.
   virtual void store_key_grads(const Chunk<T>& chunk, const WriteGrads<T>& grads) {
@@ -71,7 +78,7 @@ class ChunkRule {
   // In the queries' pass, before the chunk writes: the other gradients that depend on S.
   virtual void read_for_grads(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
                               const Features<T>& /*queries*/, const Writes<T>& /*writes*/,
-                              const Matrix<T>& /*transposed_kv*/) {}
+                              View<T> /*transposed_kv*/) {}
 
  protected:
   const Problem& problem_;

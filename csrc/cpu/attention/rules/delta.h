@@ -14,7 +14,6 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
       : ChunkRule<T>(problem, plan, ahead),
         residuals_(problem.value_dim),
         erased_(problem.value_dim),
-        key_columns_(problem.key_dim),
         erased_columns_(problem.value_dim),
         read_grads_(problem.key_dim),
         key_grads_(problem.key_dim) {}
@@ -26,12 +25,13 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
   }
 
   // v becomes u = beta (v - S^T k).
-  void prepare_writes(const Chunk<T>& chunk, const Chunk<T>& next, const Writes<T>& writes,
-                      const Matrix<T>& kv) override {
+  void prepare_writes(const Chunk<T>& chunk, const Chunk<T>& next,
+                      const Writes<T>& writes) override {
     load_betas(chunk);
     next.prefetch(problem_.beta, ahead_);
-    writes.decay->score(writes.keys, writes.keys, key_columns_, scores_);
-    read(key_columns_, kv, residuals_, ahead_);
+    writes.multiplier.inspect(writes.keys, betas_, nullptr);
+    writes.multiplier.score(writes.keys, writes.keys, Sees::kEarlier, scores_);
+    writes.multiplier.read(&writes.values, residuals_);
     substitute<Sweep::kForward>(residuals_, writes.values);
   }
 
@@ -47,22 +47,31 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
     next.in_state_dtype().prefetch(problem_.grad.residuals, problem_.value_dim, ahead_);
   }
 
-  // Completes du, and writes (k, -dv) into dS.
-  void erase(const Chunk<T>& chunk, const WriteGrads<T>& grads, Matrix<T>& kv_grad) override {
+  void prepare_grads(const Chunk<T>& chunk, const Features<T>& keys, const Features<T>* queries,
+                     Multiplier<T>& multiplier) override {
     load_betas(chunk);
-    grads.decay->score(grads.keys, grads.keys, key_columns_, scores_);
-    substitute<Sweep::kReverse>(grads.value_grads, erased_);
-    write(grads.decay->carry(grads.keys), erased_, kv_grad, ahead_);
+    multiplier.inspect(keys, betas_, queries);
   }
 
-  // Turns du into dv and dbeta, and adds those writes to dk.
-  void differentiate_writes(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {
-    const Gradients& results = problem_.grad;
+  // Completes du, and writes (k, -dv) into dS.
+  void erase(const Chunk<T>& /*chunk*/, const WriteGrads<T>& grads) override {
+    grads.multiplier.score(grads.keys, grads.keys, Sees::kLater, scores_);
+    substitute<Sweep::kReverse>(grads.value_grads, erased_);
+    grads.multiplier.write_again(grads.keys, erased_);
+  }
+
+  // Turns du into dv and dbeta.
+  void differentiate_values(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {
     store_beta_grads(chunk, grads.value_grads);
     for (int i = 0; i < kChunk; ++i) {
       for (int c = 0; c < erased_.columns; c += kLanes<T>)
         store(grads.value_grads[i] + c, -load(erased_[i] + c));
     }
+  }
+
+  // Adds the writes of erase() to dk, and leaves dv for read_for_grads().
+  void differentiate_keys(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {
+    const Gradients& results = problem_.grad;
     if (results.unrounded_value.data != results.value.data) {
       chunk.in_state_dtype().store_values(grads.value_grads, Side::kKey, results.unrounded_value);
     }
@@ -76,7 +85,7 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
 
   // The key has read the state for its residual, which adds S (-dv) to dk.
   void read_for_grads(const Chunk<T>& chunk, const Chunk<T>& next, const Features<T>& /*queries*/,
-                      const Writes<T>& writes, const Matrix<T>& transposed_kv) override {
+                      const Writes<T>& writes, View<T> transposed_kv) override {
     const Gradients& results = problem_.grad;
     T signs[kChunk];
     for (T& sign : signs) sign = -1;
@@ -151,7 +160,6 @@ class ChunkRuleFor<T, DeltaRule> final : public ChunkRule<T> {
   T betas_[kChunk] = {};
   TokenRows<T> residuals_;
   TokenRows<T> erased_;  // -dv
-  TokenColumns<T> key_columns_;
   TokenColumns<T> erased_columns_;
   TokenRows<T> scores_{kChunk};
   TokenRows<T> read_grads_;  // S (-dv)

@@ -60,7 +60,7 @@ class DplrSweep : public SweepBase<T, kDirection> {
         reading_(kForward ? Party<T>::queries(problem) : Party<T>::keys(problem)) {}
 
  protected:
-  using Base::problem_, Base::state_, Base::ahead_, Base::decay_;
+  using Base::problem_, Base::state_, Base::ahead_, Base::decay_, Base::multiplier_;
   static constexpr bool kTakesSpans = kDifferentiates;
 
   void open(const Route& route) {
@@ -115,16 +115,35 @@ class DplrSweep : public SweepBase<T, kDirection> {
       load_rows({problem_.log_decay.rows, problem_.log_decay.dtype}, 0, logs);
     });
     if constexpr (kSolves) {
-      decay_->score(writers_, readers_, reader_columns_, scores_);
+      if (multiplier_->may_round()) inspect();
+      multiplier_->score(writers_, readers_, sees_of(kDirection), scores_);
       score_second_writes(writers_, readers_);
-      read(reader_columns_, state_.kv, results_, ahead_);
+      multiplier_->read(nullptr, results_);
       substitute();
       if (!only_sums_) store_results();
     } else {
       load_rows(writing_.values.fed_back, 1, values_);
     }
     if (kDifferentiates && !only_sums_) differentiate_readers();
-    write(decay_->carry(writers_), values_, state_.kv, ahead_, decay_->total());
+    multiplier_->write(writers_, values_, nullptr);
+  }
+
+  // Gives the multiplier each fed-back reader's gain. For a = -beta k and b = k, |a|^2 |b|^2 / -a.b
+  // is the delta rule's beta |k|^2. b goes into the odd rows of grads_, which a forward pass
+  // leaves at zero.
+  void inspect() {
+    load_rows({problem_.low_rank.b, problem_.dtype, 1}, 1, grads_);
+    T aa[kChunk];
+    T bb[kChunk];
+    T gains[kChunk];
+    dot_rows<T>(readers_, readers_, grads_.columns, aa);
+    dot_rows<T>(grads_, grads_, grads_.columns, bb);
+    dot_rows<T>(readers_, grads_, grads_.columns, gains);
+    for (int i = 0; i < kChunk; i += kLanes<T>) {
+      const Vec<T> sizes = load(aa + i) * load(bb + i);
+      store(gains + i, sizes == 0 ? Vec<T>{} : sizes / -load(gains + i));
+    }
+    multiplier_->inspect(gains);
   }
 
   // The row of a token that the sweep meets first sees the other too, which score() leaves out.
@@ -264,10 +283,9 @@ class DplrSweep : public SweepBase<T, kDirection> {
   bool only_sums_ = false;
   std::int64_t first_ = 0;  // token of the rows below
 
-  TokenRows<T> writers_{problem_.key_dim};
+  Features<T> writers_{problem_.key_dim};
   TokenRows<T> values_{problem_.value_dim};
-  TokenRows<T> readers_{problem_.key_dim};
-  TokenColumns<T> reader_columns_{problem_.key_dim};
+  Features<T> readers_{problem_.key_dim};
   TokenRows<T> scores_{kChunk};
   TokenRows<T> results_{problem_.value_dim};
   Matrix<T> fed_back_{1, problem_.value_dim};  // the next token's value
@@ -281,17 +299,20 @@ class DplrSweep : public SweepBase<T, kDirection> {
 }  // namespace
 
 template <class T, class Rule>
-void sweep_with_rule(Pass pass, const Problem& problem, const Plan& plan, Queue& queue) {
+void sweep_with_rule(Pass pass, const Problem& problem, const Plan& plan, const Pairing& pairing,
+                     Queue& queue) {
   if (sweep_of(pass) == Sweep::kReverse) {
-    sweep_tasks<T, DplrSweep<T, Sweep::kReverse, true>>(pass, problem, plan, queue);
+    sweep_tasks<T, DplrSweep<T, Sweep::kReverse, true>>(pass, problem, plan, pairing, queue);
   } else if (pass == Pass::kQueryGrad) {
-    sweep_tasks<T, DplrSweep<T, Sweep::kForward, true>>(pass, problem, plan, queue);
+    sweep_tasks<T, DplrSweep<T, Sweep::kForward, true>>(pass, problem, plan, pairing, queue);
   } else {
-    sweep_tasks<T, DplrSweep<T, Sweep::kForward, false>>(pass, problem, plan, queue);
+    sweep_tasks<T, DplrSweep<T, Sweep::kForward, false>>(pass, problem, plan, pairing, queue);
   }
 }
 
-template void sweep_with_rule<float, DplrRule>(Pass, const Problem&, const Plan&, Queue&);
-template void sweep_with_rule<double, DplrRule>(Pass, const Problem&, const Plan&, Queue&);
+template void sweep_with_rule<float, DplrRule>(Pass, const Problem&, const Plan&, const Pairing&,
+                                               Queue&);
+template void sweep_with_rule<double, DplrRule>(Pass, const Problem&, const Plan&, const Pairing&,
+                                                Queue&);
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

@@ -54,8 +54,8 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
     }
   }
 
-  void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& next, const Writes<T>& writes,
-                      const Matrix<T>& /*kv*/) override {
+  void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& next,
+                      const Writes<T>& writes) override {
     prefetch_gate(next);
     const View<T> written = writes.values;  // copies, which no store can change
     const View<T> kept = values_;
@@ -87,7 +87,7 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
   }
 
   // Stores du . v, turns du into dv, and adds to the span's share of d(skip).
-  void differentiate_writes(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {
+  void differentiate_values(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {
     const StateSpaceGrads& results = problem_.grad.state_space;
     T write_grads[kChunk];
     dot_rows<T>(grads.value_grads, values_, values_.columns, write_grads);
@@ -111,7 +111,7 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
 
   // Forms y again, for d(gate). prepare_out_grads() has left its other factor in gates_.
   void read_for_grads(const Chunk<T>& chunk, const Chunk<T>& next, const Features<T>& queries,
-                      const Writes<T>& writes, const Matrix<T>& transposed_kv) override {
+                      const Writes<T>& writes, View<T> transposed_kv) override {
     const Rows& results = problem_.grad.state_space.gate;
     if (!results) return;
     next.prefetch(results, problem_.value_dim, ahead_);
