@@ -12,7 +12,7 @@ from torch import Tensor
 
 import linattn
 from harness.bench import Bench, Options, Shape, fresh_process
-from harness.problem import FORWARD, Check, Contender, Problem
+from harness.problem import BACKWARD, FORWARD, Check, Contender, Problem
 from harness.tables import Ratio, Rows, Table, grid, label, milliseconds
 from harness.timing import Turn
 from operators._rules import DELTA, interleaved, last_head, random_tokens
@@ -116,6 +116,33 @@ def interleaved_heads(bench: Bench, shape: Shape) -> Rows:
     }
 
 
+def delta_in_bfloat16(bench: Bench, shape: Shape) -> Rows:
+    """Two value heads share each key head, and the memory is [B, T, H, D], as in Qwen3.5."""
+    shape = bench.shape(shape, (1, 2, 64, 32))
+    query, key, value, *gates = map(interleaved, DELTA.draw(shape))
+    query, key = (interleaved(x[:, ::2]) for x in (query, key))
+    ours, reference = (partial(DELTA.attend, x) for x in (linattn, linattn.reference))
+
+    def of_last_key_head(x: Tensor) -> Tensor:
+        return x[:, -(x.size(1) // key.size(1)) :]
+
+    def problem(dtype: torch.dtype) -> Problem:
+        inputs = [x.to(dtype) for x in (query, key, value)] + gates
+        return Problem(ours, reference, inputs, given=of_last_key_head)
+
+    problems = {"float32": problem(torch.float32), "bfloat16": problem(torch.bfloat16)}
+    has_pairs = linattn.build_info()["cpu_isa"] == "avx512_bf16"
+    for pass_name, target in ((FORWARD, 1.8), (BACKWARD, 1.5)):
+        times = bench.time({name: x.contender(pass_name) for name, x in problems.items()}, 10)
+        least = target if has_pairs and shape[3] >= 128 else 0.9
+        yield {
+            "B,H,T,D": label(shape),
+            "pass": pass_name,
+            **{name: milliseconds(seconds) for name, seconds in times.items()},
+            "speed": Ratio(times["float32"] / times["bfloat16"], at_least=least),
+        }
+
+
 def shared_heads(bench: Bench, dim: int, features: str) -> Rows:
     length, bare = bench.size(4096, 32), features == "no φ, no z"
     inputs = [torch.randn(1, heads, length, dim) for heads in (32, 4, 4)]
@@ -145,6 +172,13 @@ TABLES = [
         transposed=True,
     ),
     Table("interleaved", "cpu", "Gated delta, ms", interleaved_heads, grid(SHAPES[:2])),
+    Table(
+        "bfloat16",
+        "cpu",
+        "Gated delta in bfloat16 against float32, on half as many key heads, ms",
+        delta_in_bfloat16,
+        grid([(1, 32, 512, 128), (2, 16, 512, 64)]),
+    ),
     Table(
         "shared",
         "cpu",
