@@ -1,6 +1,7 @@
 // Takes the gradients of the log decay and of beta back to the raw gates. One launch applies the
 // chain rule, and a second sums its shares of the gradients of A_log and dt_bias.
 #include "cuda/attention/backend.h"
+#include "cuda/attention/gated/raw_decay.cuh"
 #include "cuda/attention/head_sums.cuh"
 #include "cuda/attention/work.h"
 
@@ -54,9 +55,28 @@ LINATTN_DEVICE void load_column(const std::byte* first, std::int64_t stride, int
     to[n] = n < count ? *reinterpret_cast<const Stored*>(first) : 0;
 }
 
-// One thread's run. Stored is T, or the bits of a half.
-template <class T, class Stored>
+// RawDecay's gates without a division, for gradients that are rounded to 16 bits.
+LINATTN_DEVICE void find_fast_gates(const RawGates& form, float rate, const float (&x)[kAtOnce],
+                                    SlopedGate<float> (&to)[kAtOnce]) {
+  if (form.decay == DecayForm::kBounded) {
+    const auto bound = static_cast<float>(form.lower_bound);
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      const float gate = bound * fast_sigmoid(rate * x[n]);
+      to[n] = {gate, gate * fast_sigmoid(-rate * x[n]) * rate};
+    }
+  } else {
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n)
+      to[n] = {-rate * gated::fast_softplus(x[n]), -rate * fast_sigmoid(x[n])};
+  }
+}
+
+// One thread's run, of an operand in kDType.
+template <class T, DType kDType>
 LINATTN_DEVICE void take_run(const Chains& chains, const Chain& chain, std::int64_t index) {
+  constexpr bool kIsHalf = size_of(kDType) == 2;
+  using Stored = std::conditional_t<kIsHalf, std::uint16_t, T>;
   const Runs& runs = chain.runs;
   const std::int64_t row = index / (runs.width * std::int64_t{runs.heads});
   const auto column = static_cast<unsigned>(index - row * runs.width * runs.heads);
@@ -67,15 +87,13 @@ LINATTN_DEVICE void take_run(const Chains& chains, const Chain& chain, std::int6
   const std::int64_t first = run * runs.length;
   const int out_head = head * chains.sharing;
   const RawDecay<T> gate_at(chain.form, out_head);
+  const float fast_rate = kIsHalf ? gated::FastDecay::of(chain.form, out_head).rate : 0;
   const T bias = chain.form.bias.of_head<T>(out_head, channel);
   const std::byte* from = chain.operand.rows.at(batch, out_head, first) + channel * sizeof(Stored);
   const std::byte* from_grads = chain.grads.at(batch, out_head, first) + channel * sizeof(T);
   std::byte* to = chain.result.rows.at(batch, out_head, first) + channel * sizeof(Stored);
   const std::int64_t strides[3] = {chain.operand.rows.row_stride, chain.grads.row_stride,
                                    chain.result.rows.row_stride};
-  const DType dtype = sizeof(Stored) != 2                      ? DType::kFloat32
-                      : chain.operand.dtype == DType::kFloat16 ? DType::kFloat16
-                                                               : DType::kBFloat16;
 
   T log_rate_grad = 0;
   T bias_grad = 0;
@@ -94,20 +112,20 @@ LINATTN_DEVICE void take_run(const Chains& chains, const Chain& chain, std::int6
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) grads[n] += more[n];
     }
+    T x[kAtOnce];
+    SlopedGate<T> gates[kAtOnce];
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      x[n] = bias + load_element<T>(kDType, reinterpret_cast<const std::byte*>(operands), n);
+      if constexpr (!kIsHalf) gates[n] = gate_at(x[n]);
+    }
+    if constexpr (kIsHalf) find_fast_gates(chain.form, fast_rate, x, gates);
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n, to += strides[2]) {
-      T x = bias;
-      if constexpr (sizeof(Stored) == 2) {
-        x += dtype == DType::kFloat16 ? unpack<DType::kFloat16>(operands[n], 0)
-                                      : unpack<DType::kBFloat16>(operands[n], 0);
-      } else {
-        x += operands[n];
-      }
-      const SlopedGate<T> gate = gate_at(x);
-      const T grad = chained(grads[n], gate.slope);
-      log_rate_grad += gate_at.log_rate_grad(x, gate, grads[n]);
+      const T grad = chained(grads[n], gates[n].slope);
+      log_rate_grad += gate_at.log_rate_grad(x[n], gates[n], grads[n]);
       bias_grad += grad;
-      if (n < left) store_element(dtype, to, 0, grad);
+      if (n < left) store_element(kDType, to, 0, grad);
     }
   }
   if (!chain.bias_shares) return;
@@ -125,9 +143,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 1)
       (blockIdx.x - (is_second ? first_blocks : 0)) * kThreads + thread_index();
   if (index >= chain.runs.threads) return;
   if constexpr (sizeof(T) == 4) {
-    if (size_of(chain.operand.dtype) == 2) return take_run<T, std::uint16_t>(chains, chain, index);
+    const DType dtype = chain.operand.dtype;
+    if (dtype == DType::kBFloat16) return take_run<T, DType::kBFloat16>(chains, chain, index);
+    if (dtype == DType::kFloat16) return take_run<T, DType::kFloat16>(chains, chain, index);
   }
-  take_run<T, T>(chains, chain, index);
+  take_run<T, sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64>(chains, chain, index);
 }
 
 // Two blocks for each value head.

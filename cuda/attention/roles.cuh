@@ -90,8 +90,29 @@ LINATTN_INLINE constexpr bool takes_spans(Role role) {
   return role == Role::kQueryGrad || role == Role::kKeyGrad;
 }
 
+// AdditiveRule without the code for raw gates, which only the delta rule has. Loops over many
+// tokens stay short enough to unroll.
+struct StoredDecayRule {
+  template <class T>
+  struct Decays : AdditiveRule::Decays<T> {
+    GateReader<T> stored;
+
+    LINATTN_INLINE Decays(const Problem& problem, std::int64_t batch, int head)
+        : AdditiveRule::Decays<T>(problem, batch, head),
+          stored(problem.log_decay, problem.mask, batch, head) {}
+
+    LINATTN_INLINE T operator()(std::int64_t token, int channel) const {
+      return stored(token, channel);
+    }
+    LINATTN_INLINE typename AdditiveRule::Decays<T>::Gate for_grad(std::int64_t token,
+                                                                   int channel) const {
+      return {(*this)(token, channel)};
+    }
+  };
+};
+
 // The sum of one channel's log decays, by a whole warp.
-template <class T, class Rule = AdditiveRule>
+template <class T, class Rule = StoredDecayRule>
 LINATTN_DEVICE double total_log_decay(const Problem& problem, const Task& task, Range tokens,
                                       int channel) {
   const typename Rule::template Decays<T> log_decay(problem, task.batch, task.head);

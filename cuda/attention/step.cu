@@ -79,11 +79,20 @@ class Step {
   LINATTN_DEVICE bool has_state_space() const { return !Rule::kErases && problem_.state_space; }
   LINATTN_DEVICE bool has_bonus() const { return !Rule::kErases && problem_.bonus; }
 
+  // Only the delta rule has raw gates.
+  LINATTN_DEVICE auto decay_reader() const {
+    if constexpr (std::is_same_v<Rule, DeltaRule>) {
+      return problem_.log_decay_of<T>(batch_, head_);
+    } else {
+      return GateReader<T>(problem_.log_decay, problem_.mask, batch_, head_);
+    }
+  }
+
   LINATTN_DEVICE void load_token() {
     const auto read = [&](const Rows& rows, int c) {
       return load_element<T>(problem_.dtype, rows.at(batch_, head_), c);
     };
-    const auto log_decay = problem_.log_decay_of<T>(batch_, head_);
+    const auto log_decay = decay_reader();
     typename StateSpaceRule::Decays<T>::Gate step;
     if (has_state_space()) step = StateSpaceRule::Decays<T>(problem_, batch_, head_).gate(0);
     const int width = round_up(greater(problem_.key_dim, problem_.value_dim), kRowGroup);

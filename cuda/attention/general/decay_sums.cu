@@ -8,6 +8,23 @@ namespace {
 
 constexpr int kThreads = 128;
 
+// A raw decay takes too much code for more tokens at once.
+struct RawDecayRule {
+  template <class T>
+  struct Decays : AdditiveRule::Decays<T> {
+    using AdditiveRule::Decays<T>::Decays;
+    [[maybe_unused]] static constexpr int kGradTokens = 2;
+  };
+};
+
+// Calls visit(Rule{}) for the rule that reads this call's decays, unless they are raw.
+template <class Visit>
+void with_stored_decays(const Problem& problem, Visit visit) {
+  with_decays(problem, [&]<class Rule>(Rule) {
+    visit(std::conditional_t<std::is_same_v<Rule, AdditiveRule>, StoredDecayRule, Rule>{});
+  });
+}
+
 // The total over the tokens of each segment's sum. A warp takes a channel.
 template <class T, class Rule>
 __global__ void __launch_bounds__(kThreads, 1) sum_decay_kernel(const __grid_constant__ Work work) {
@@ -22,8 +39,7 @@ __global__ void __launch_bounds__(kThreads, 1) sum_decay_kernel(const __grid_con
 
 // A thread takes one channel of one span.
 template <class T, class Rule>
-__global__ void __launch_bounds__(kThreads, 1)
-    decay_grad_kernel(const __grid_constant__ Work work) {
+LINATTN_DEVICE void sum_decay_terms(const Work& work) {
   using Sum = DecayGradSum<T, Rule>;
   const Problem& problem = work.problem;
   const Task task = locate(problem, work.plan, blockIdx.x);
@@ -40,10 +56,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+template <class T, class Rule>
+__global__ void __launch_bounds__(kThreads, 1)
+    decay_grad_kernel(const __grid_constant__ Work work) {
+  const bool is_raw = std::is_same_v<Rule, StoredDecayRule> && work.problem.raw_gates.has_decay();
+  is_raw ? sum_decay_terms<T, RawDecayRule>(work) : sum_decay_terms<T, Rule>(work);
+}
+
 }  // namespace
 
 void launch_sum_decay(const Work& work, cudaStream_t stream) {
-  with_decays(work.problem, [&]<class Rule>(Rule) {
+  with_stored_decays(work.problem, [&]<class Rule>(Rule) {
     launch(work.problem.dtype == DType::kFloat64 ? sum_decay_kernel<double, Rule>
                                                  : sum_decay_kernel<float, Rule>,
            {work.jobs(), kThreads}, stream, work);
@@ -51,7 +74,7 @@ void launch_sum_decay(const Work& work, cudaStream_t stream) {
 }
 
 void launch_decay_grad(const Work& work, cudaStream_t stream) {
-  with_decays(work.problem, [&]<class Rule>(Rule) {
+  with_stored_decays(work.problem, [&]<class Rule>(Rule) {
     launch(work.problem.dtype == DType::kFloat64 ? decay_grad_kernel<double, Rule>
                                                  : decay_grad_kernel<float, Rule>,
            {work.jobs(), kThreads}, stream, work);
