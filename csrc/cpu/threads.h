@@ -15,7 +15,7 @@ struct Threads {
 };
 
 // When a worker that has finished its own share of the tasks takes some of another's.
-enum class Stealing {
+enum class Stealing : std::uint8_t {
   kEager,  // while any is left: for long or uneven tasks
   // Only while over a quarter of that share is left: for steps, where moving a state to another
   // core's cache takes longer than the task.

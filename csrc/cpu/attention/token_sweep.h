@@ -66,7 +66,7 @@ class TokenSweep {
   }
 
  private:
-  static constexpr int kWide = kFuses ? 8 : 4;  // vectors in the widest panel
+  static constexpr int kWide = kFuses ? 8 : 4;  // vectors in the widest panel; SSE would spill 8
   static constexpr int kBlock = 64;             // rows
   static constexpr int kBytesAhead = 4096;
 
@@ -131,12 +131,14 @@ class TokenSweep {
 
   // Calls visit(row, from, to) for each of a panel's rows. A pass that reads and writes prefetches
   // its own later rows. One that only writes finds its rows in the cache, and prefetches the first
-  // quarter of the next state, from where the processor goes on by itself.
+  // quarter of the next state, from where the processor goes on by itself. With two writes it has
+  // the time to prefetch all of it.
   template <SweepKind kKind, class Panel, class Visit>
   LINATTN_INLINE void for_each_row(Panel panel, Visit visit) {
     constexpr int kBytes = Panel::kVectors * kVectorBytes;
-    constexpr int kAhead = kKind.writes == 0 ? 0 : kKind.readers == 0 ? kBytes / 4 : kBytes;
-    constexpr int kLocality = kKind.readers == 0 ? 2 : 3;
+    constexpr bool kFetchesAll = kKind.readers > 0 || kKind.writes == 2;
+    constexpr int kAhead = kKind.writes == 0 ? 0 : kFetchesAll ? kBytes : kBytes / 4;
+    constexpr int kLocality = kFetchesAll ? 3 : 2;
     const std::int64_t stride = problem_.final.kv.row_stride;
     const std::int64_t offset = panel.first_row * stride + panel.column * sizeof(T);
     const std::byte* from = from_ + offset;

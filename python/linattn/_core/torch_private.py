@@ -149,15 +149,6 @@ def member(module: nn.Module, name: str) -> Any:
     return getattr(module, name)
 
 
-def registered(module: nn.Module, name: str) -> Any:
-    """``getattr``, which is slow for a parameter or a submodule, since its first look-up fails."""
-    found = module._parameters.get(name)
-    if found is None:
-        child = module._modules.get(name)
-        return getattr(module, name) if child is None else child
-    return found
-
-
 def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     """The module's own dict of hooks, by id."""
     return module._forward_pre_hooks

@@ -95,7 +95,9 @@ def _options(
     l2norm, raw_decay, A_log, dt_bias, lower_bound, raw_beta, doubles_beta = delta
     if isinstance(lower_bound, Tensor):
         (lower_bound,) = as_floats(lower_bound=lower_bound)
-    decay = (raw_decay, _flat("A_log", A_log, dtype), _flat("dt_bias", dt_bias, dtype), lower_bound)
+    if A_log is not None or dt_bias is not None:
+        A_log, dt_bias = _flat("A_log", A_log, dtype), _flat("dt_bias", dt_bias, dtype)
+    decay = (raw_decay, A_log, dt_bias, lower_bound)
     common = (g, beta, scale, key_padding_mask, offsets_or_slots)
     return *common, bool(l2norm), *decay, raw_beta, doubles_beta
 

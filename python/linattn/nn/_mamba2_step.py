@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from linattn._core import torch_private
 from linattn._core.kinds import with_kind_errors
-from linattn._core.torch_private import registered
+from linattn._core.torch_private import member
 from linattn.nn._convolution import ShortConvolution
 from linattn.nn._norm import GatedRMSNorm
 
@@ -36,14 +36,14 @@ def step_in_one_call(
         or torch_private.has_global_hooks()
     ):
         return None
-    conv, norm = registered(block, "conv1d"), registered(block, "norm")
+    conv, norm = member(block, "conv1d"), member(block, "norm")
     if not (_is_unobserved(conv, ShortConvolution) and _is_unobserved(norm, GatedRMSNorm)):
         return None
     if not (norm.gate_first and norm.activation == "silu" and type(norm.eps) is float):
         return None
-    A_log, D = registered(block, "A_log"), registered(block, "D")
-    dt_bias, norm_weight = registered(block, "dt_bias"), registered(norm, "weight")
-    taps, bias = registered(conv, "weight"), registered(conv, "bias")
+    A_log, D = member(block, "A_log"), member(block, "D")
+    dt_bias, norm_weight = member(block, "dt_bias"), member(norm, "weight")
+    taps, bias = member(conv, "weight"), member(conv, "bias")
     tensors = (projected, conv_state, kv, taps, bias, A_log, D, dt_bias, norm_weight)
     if D is None or dt_bias is None or not _PLAIN.issuperset(map(type, tensors)):
         return None
