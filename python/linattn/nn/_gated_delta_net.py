@@ -152,9 +152,11 @@ class GatedDeltaNet(Block):
         returns_state: bool,
         **options: Any,
     ) -> Result:
-        a, b = gates
+        (q, k, v), (a, b) = self._split(mixed), gates
         return gated_delta_rule(
-            *self._split(mixed),
+            q,
+            k,
+            v,
             a,
             b,
             initial_state=kv,
@@ -198,7 +200,5 @@ class GatedDeltaNet(Block):
     def _recur_step(
         self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
     ) -> Tensor:
-        a, b = gates
-        return gated_delta_rule_step(
-            *self._split(mixed), a, b, kv, **self._rule_options(), **options
-        )
+        (q, k, v), (a, b) = self._split(mixed), gates
+        return gated_delta_rule_step(q, k, v, a, b, kv, **self._rule_options(), **options)
