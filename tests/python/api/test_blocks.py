@@ -245,3 +245,27 @@ def test_autograd_notices_that_mamba2_overwrote_a_saved_state():
     for loss in losses:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("projected", (1, 42), "in_proj's output must have 3 dimensions"),
+        ("projected", (1, 1, 41), "in_proj's output must have shape"),
+        ("projected", (1, 2, 42), "in_proj's output must have shape"),
+        ("conv_state", (1, 27, 3), "state must have shape"),
+        ("kv", (2, 8, 6), "state.kv must have 4 dimensions"),
+        ("kv", (1, 2, 0, 6), "channels do not fit"),
+        ("kv", (1, 2, 7, 6), "channels do not fit"),
+        ("conv_weight", (28, 4), "conv1d.weight must have 3 dimensions"),
+    ],
+)
+def test_mamba2s_one_call_refuses_a_wrong_shape(name, shape, message):
+    shapes = {"projected": (1, 1, 42), "conv_state": (1, 28, 3), "kv": (1, 2, 8, 6)}
+    shapes |= {"conv_weight": (28, 1, 4), "conv_bias": (28,), "A_log": (2,), "D": (2,)}
+    shapes |= {"dt_bias": (2,), "norm_weight": (12,), name: shape}
+    tensors = [torch.randn(x) for x in shapes.values()]
+    before = [x.clone() for x in tensors]
+    with pytest.raises(ValueError, match=message):
+        torch.ops.linattn._mamba2_step(*tensors, None, None, 1e-5, None)
+    assert all(map(torch.equal, tensors, before))

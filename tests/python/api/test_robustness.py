@@ -23,9 +23,10 @@ import linattn
 
 OPS = torch.ops.linattn
 # A cast, a constant, a way to raise an error, and a product that test_linear.py refuses calls of.
+# Mamba2's step only calls three of the others, and test_blocks.py spoils its arguments.
 WITHOUT_KERNELS = tuple(
     f"linattn::_{x}"
-    for x in ("autocast", "tables", "refuse_if", "saving_devices", "streamed_linear")
+    for x in ("autocast", "tables", "refuse_if", "saving_devices", "streamed_linear", "mamba2_step")
 )
 NAMES = sorted(
     name.removeprefix("linattn::")
