@@ -67,6 +67,10 @@ def ssd(
     Returns:
         y, ``[batch, T, H, V]``, or y and the ``[N, H, V, K]`` state.
     """
+    is_plain = initial_states is None and not return_final_states
+    if is_plain and _are_operands(x, dt, A, B, C, D, z, dt_bias) and C.size(2) <= x.size(2):
+        step_size = (dt_bias, bool(dt_softplus), *dt_limits(dt_limit))
+        return _ssd(x, dt, A, B, C, D, z, *step_size, key_padding_mask, cu_seqlens, A_is_log)
     _check(x, dt, A, B, C, D, z, dt_bias, is_step=False)
     if initial_states is not None:
         check_state("initial_states", initial_states)
@@ -77,7 +81,7 @@ def ssd(
 
     def read(C: Tensor) -> tuple[Tensor, Any]:
         with without_autocast(x):
-            if start is None and not return_final_states:
+            if is_plain:
                 return _ssd(*writers, C, *options, A_is_log), None
             return _ssd_with_state(*writers, C, start, *options, A_is_log)
 
