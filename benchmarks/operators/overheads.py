@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,8 @@ from operators._rules import ELU, TOKEN, random_tokens
 Pair = tuple[Problem, Problem]  # the call, which is checked, and the plainer one
 
 
-def gla(*inputs: Tensor) -> Tensor:
-    return models.gla(*inputs)[0]
+def gla(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    return models.gla(q, k, v, g)[0]
 
 
 def gla_inputs(length: int) -> list[Tensor]:
@@ -53,7 +53,7 @@ def lightnet(length: int) -> Pair:
 def ssd(state_size: int, length: int) -> Pair:
     """Mamba-2 130M's heads. The bare operator is given the log decay, and has no skip."""
 
-    def call(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def call(function: Callable[..., Any], *inputs: Tensor) -> Tensor:
         return function(*inputs[:5], D=inputs[5], dt_bias=inputs[6], dt_softplus=True)
 
     x, dt = torch.randn(1, length, 24, 64), torch.randn(1, length, 24)
