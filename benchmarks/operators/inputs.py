@@ -128,7 +128,7 @@ def delta_in_bfloat16(bench: Bench, shape: Shape) -> Rows:
 
     def problem(dtype: torch.dtype) -> Problem:
         inputs = [x.to(dtype) for x in (query, key, value)] + gates
-        return Problem(ours, reference, inputs, given=of_last_key_head)
+        return Problem(ours, reference, inputs, given=of_last_key_head, like_output=2)
 
     problems = {"float32": problem(torch.float32), "bfloat16": problem(torch.bfloat16)}
     has_pairs = linattn.build_info()["cpu_isa"] == "avx512_bf16"

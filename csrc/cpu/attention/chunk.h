@@ -1,8 +1,6 @@
 // Moves one chunk of one head between the caller's tensors and the scratch matrices.
 #pragma once
 
-#include <memory>
-
 #include "attention/normalizer.h"
 #include "cpu/attention/features.h"
 #include "cpu/tiles/lookahead.h"
@@ -14,8 +12,7 @@ template <class T>
 struct Features : TokenRows<T> {
   using TokenRows<T>::TokenRows;
 
-  T factors[kChunk] = {};                  // that "l2norm" has applied, which its derivative needs
-  std::unique_ptr<TokenColumns<T>> pairs;  // in bfloat16, if a Multiplier has made them
+  T factors[kChunk] = {};  // that "l2norm" has applied, which its derivative needs
 };
 
 // Whether the key padding mask applies to a tensor. Under masks_queries() it applies to both.

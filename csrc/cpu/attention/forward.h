@@ -17,7 +17,7 @@ class Output : public KeySweep<T> {
   using Base::problem_, Base::ahead_, Base::multiplier_, Base::keys_, Base::values_;
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
-    this->load_features(chunk, problem_.query, Side::kQuery, queries_);
+    chunk.load_features(problem_.query, Side::kQuery, queries_);
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.out, problem_.value_dim, ahead_);
     multiplier_->score(keys_, queries_, sees, scores_);

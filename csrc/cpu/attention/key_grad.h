@@ -55,7 +55,7 @@ class KeyGrad : public QuerySweep<T> {
   }
 
   void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {
-    this->load_features(chunk, problem_.key, Side::kKey, keys_);
+    chunk.load_features(problem_.key, Side::kKey, keys_);
     next.prefetch(problem_.key, problem_.key_dim, ahead_);
     rule_->prepare_grads(chunk, keys_, &queries_, *multiplier_);
   }

@@ -17,9 +17,8 @@ class Multiplier {
  public:
   virtual ~Multiplier() = default;
 
-  // Must be called when a route has loaded the state, and when a chunk has loaded features.
+  // Must be called when a route has loaded the state.
   virtual void take_state() {}
-  virtual void take_features(Features<T>& /*features*/) {}
 
   // Tells the products of a delta rule's chunk what it erases, so that they can decide what to
   // round. Only a reverse sweep gives queries.

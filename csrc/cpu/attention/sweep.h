@@ -37,11 +37,6 @@ class SweepBase {
                        [&](auto& gates) { rule_->to_log_decays(chunk, gates); });
   }
 
-  void load_features(const Chunk<T>& chunk, const Rows& from, Side side, Features<T>& to) {
-    chunk.load_features(from, side, to);
-    multiplier_->take_features(to);
-  }
-
   const Problem& problem_;
   const Plan& plan_;
   State<T> state_;
@@ -68,7 +63,7 @@ class KeySweep : public SweepBase<T, Sweep::kForward> {
   Writes<T> writes() { return {keys_, values_, decay_.get(), *multiplier_}; }
 
   void load_keys(const Chunk<T>& chunk, const Chunk<T>& next) {
-    this->load_features(chunk, problem_.key, Side::kKey, keys_);
+    chunk.load_features(problem_.key, Side::kKey, keys_);
     next.prefetch(problem_.key, problem_.key_dim, ahead_);
     this->load_decay(chunk, next);
   }
@@ -112,7 +107,7 @@ class QuerySweep : public SweepBase<T, Sweep::kReverse> {
       weights[i] = token.weight;
       denominator_grads_[i] = token.denominator_grad;
     }
-    this->load_features(chunk, problem_.query, Side::kQuery, queries_);
+    chunk.load_features(problem_.query, Side::kQuery, queries_);
     chunk.load_values(problem_.grad.out, Side::kQuery, out_grads_, nullptr, weights);
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.grad.out, problem_.value_dim, ahead_);

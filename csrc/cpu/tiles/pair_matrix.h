@@ -110,7 +110,7 @@ class TileProducts {
           for_each_sum(tile, {sums_.data - band.column, sums_.stride},
                        [](Vec<float>& sum, int, float* at) LINATTN_LAMBDA { sum = load(at); });
         } else {
-          tile.add_product(Transposed<float>{left}, right, inner, ahead_, Product{});
+          add_product<Product>(tile, {left}, right, inner);
         }
         finish(tile);
       });
@@ -118,6 +118,25 @@ class TileProducts {
   }
 
  private:
+  // Prefetches one line in each step, until the next chunk is complete.
+  template <class Product, int kRows, int kVectors>
+  LINATTN_INLINE void add_product(Tile<float, kRows, kVectors>& tile, Transposed<float> left,
+                                  View<float> right, int inner) {
+    int done = 0;
+    while (done < inner) {
+      Lookahead::Run run = ahead_.next();
+      if (run.stride == 0) break;
+      const int steps = lesser(Lookahead::kRunLines, inner - done);
+      for (int line = steps; line < Lookahead::kRunLines; ++line) run.prefetch_one();
+#pragma GCC unroll 2
+      for (const int end = done + steps; done < end; ++done) {
+        run.prefetch_one();
+        tile.add_product(left, right, done, done + 1, Product{});
+      }
+    }
+    tile.add_product(left, right, done, inner, Product{});
+  }
+
   const PairGemm gemm_;
   Lookahead& ahead_;
   Matrix<float> left_;  // transposed, for the lent product

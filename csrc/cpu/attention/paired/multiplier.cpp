@@ -23,6 +23,19 @@ LINATTN_INLINE Lanes mantissas(const Features<float>& features) {
   return bit_cast<Lanes>((bit_cast<Words>(load(features.factors)) & 0x007fffff) | 0x3f800000);
 }
 
+// A chunk of features as pairs of channels, with a column and a factor for each token.
+struct FactoredFeatures {
+  void take(const Features<float>& features) {
+    float inverses[kChunk];
+    store(factors, mantissas(features));
+    store(inverses, 1 / load(factors));
+    pair_columns(features, pairs, [&](int i) LINATTN_LAMBDA { return inverses[i]; });
+  }
+
+  TokenColumns<float> pairs;
+  float factors[kChunk] = {};
+};
+
 // The sum of the squares in each lane, over the rows and vectors of a matrix of pairs.
 Lanes sum_squares(View<float> pairs, int rows, int columns) {
   constexpr int kChains = kPad / 2;
@@ -58,19 +71,13 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
 
   void take_state() override { has_state_pairs_ = false; }
 
-  void take_features(Features<float>& features) override {
-    if (!factored_ && !compares_keys()) return;
-    if (!features.pairs) features.pairs = std::make_unique<TokenColumns<float>>(channel_pairs_);
-    float inverses[kChunk];
-    store(inverses, 1 / mantissas(features));
-    pair_columns(features, *features.pairs, [&](int i) LINATTN_LAMBDA { return inverses[i]; });
-  }
-
   void inspect(const Features<float>& keys, const float* betas,
                const Features<float>* queries) override {
     float sizes[kChunk];
     if (compares_keys()) {
-      multiply_features(keys, keys, gram_);
+      key_pairs_.take(keys);
+      if (queries != nullptr) query_pairs_.take(*queries);
+      multiply(key_pairs_, key_pairs_, gram_);
       for (int j = 0; j < kChunk; ++j) sizes[j] = gram_(j, j);
     } else {
       dot_rows<float>(keys, keys, keys.columns, sizes);
@@ -80,7 +87,7 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
     rounded_readers_ = count_damping(gains);
     may_round_ = rounded_readers_ == kChunk && compares_keys() && are_unlike(gram_, betas, gains);
     if (may_round_ && queries != nullptr) {
-      multiply_features(keys, *queries, dots_);
+      multiply(key_pairs_, query_pairs_, dots_);
       may_round_ = outlast_keys(*queries, dots_, betas, gains);
     }
     if (problem_.backward && !may_round_) rounded_readers_ = 0;
@@ -97,9 +104,13 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
       Plain::score(writers, readers, sees, scores);
       return pair_rows(columns_, decayed_pairs_);
     }
+    // Under a rule that erases, inspect() has paired the keys, and in reverse the queries too.
+    const bool has_gram = &writers == &readers;
+    reader_pairs_ = kForward && !has_gram ? &query_pairs_ : &key_pairs_;
+    if (!has_gram && (kForward || !erases_)) query_pairs_.take(kForward ? readers : writers);
     if (sees == Sees::kNone) return;
-    const bool has_gram = &writers == &readers;  // from inspect()
-    if (!has_gram) multiply_features(writers, readers, dots_);
+    if (!erases_) key_pairs_.take(kForward ? writers : readers);
+    if (!has_gram) multiply(kForward ? key_pairs_ : query_pairs_, *reader_pairs_, dots_);
     const View<float> dots = has_gram ? gram_ : dots_;
     each<kChunk>([&](int j) LINATTN_LAMBDA {
       const Lanes all = load(dots[j]) * (decay_ ? load(decay_->from_writer(j)) : splat(1.0F));
@@ -176,14 +187,14 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
     return factored_ && decay_ ? load(decay_->to_readers()) : splat(1.0F);
   }
 
-  // dots[j][i] = writers[j] . readers[i], for factored features.
-  void multiply_features(const Features<float>& writers, const Features<float>& readers,
-                         View<float> dots) const {
+  // dots[j][i] = writers[j] . readers[i]
+  void multiply(const FactoredFeatures& writers, const FactoredFeatures& readers,
+                View<float> dots) const {
     Tile<float, kChunk, 1> tile{0, 0};
-    tile.add_product(Transposed<float>{*writers.pairs}, *readers.pairs, 0, channel_pairs_,
+    tile.add_product(Transposed<float>{writers.pairs}, readers.pairs, 0, channel_pairs_,
                      PairProduct{});
-    const Lanes rows = mantissas(writers);
-    const Lanes columns = mantissas(readers);
+    const Lanes rows = load(writers.factors);
+    const Lanes columns = load(readers.factors);
     tile.store_to(dots,
                   [&](Lanes sum, int j, int) LINATTN_LAMBDA { return sum * columns * rows[j]; });
   }
@@ -195,8 +206,8 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
     if (rounded == 0) return;
     if (!has_state_pairs_) pair_rows(state_.kv, state_pairs_);
     has_state_pairs_ = uses_state_pairs_ = true;
-    const View<float> readers = factored_ ? *readers_->pairs : decayed_pairs_;
-    const Lanes factors = factored_ ? mantissas(*readers_) * reader_decays() : splat(1.0F);
+    const View<float> readers = factored_ ? reader_pairs_->pairs : decayed_pairs_;
+    const Lanes factors = factored_ ? load(reader_pairs_->factors) * reader_decays() : splat(1.0F);
     read_tiles<PairProduct>(readers, factors, state_pairs_, rounded, reading);
     if (!feeds_back || !problem_.backward) return;
     const float expected =
@@ -255,9 +266,9 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
   __attribute__((noinline)) void write_tiles(View<float> left, View<float> right, int count,
                                              bool decays) {
     const Matrix<float>& state = state_.kv;
-    static constexpr float kNoDecay[] = {1, 0};
-    const auto [high, low] =
-        decays ? decay_->total() : ChannelDecays<float>{&kNoDecay[0], &kNoDecay[1]};
+    const ChannelDecays<float> total = decays ? decay_->total() : ChannelDecays<float>{};
+    const float* high = total.high;
+    const float* low = total.low;
     const bool per_row = decays && decay_->per_channel();
     const View<float> sums = state;
     const View<float> pairs = state_pairs_;
@@ -269,8 +280,11 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
           store(at, sum = joined(load(at), sum, r));
         });
       };
-      // One factor for all rows has a high part of 1 or a low part of 0, which saves a product.
-      if (per_row) {
+      // A factor that all rows share has a high part of 1 or a low part of 0, which saves a
+      // product.
+      if (!decays) {
+        join([](Lanes before, Lanes sum, int) LINATTN_LAMBDA { return before + sum; });
+      } else if (per_row) {
         join([=](Lanes before, Lanes sum, int r)
                  LINATTN_LAMBDA { return DecayFactor<float>{high[r], low[r]}(before, sum); });
       } else if (const float weak = *low; weak != 0) {
@@ -300,6 +314,9 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
   bool has_state_pairs_ = false;   // whether those are current
   bool uses_state_pairs_ = false;  // whether they were read since the last write
 
+  FactoredFeatures key_pairs_{TokenColumns<float>(channel_pairs_)};
+  FactoredFeatures query_pairs_{TokenColumns<float>(channel_pairs_)};
+  const FactoredFeatures* reader_pairs_ = nullptr;  // one of those two
   const Features<float>* readers_ = nullptr;
   const Features<float>* first_writers_ = nullptr;  // of the write that waits for write_again()
   const Rows* first_values_ = nullptr;
