@@ -1,6 +1,7 @@
 """The short convolution with a bias and SiLU, beside torch's own convolution."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,8 +55,9 @@ def on_cpu(bench: Bench, pass_name: str) -> Rows:
 
 def channels_first_on_cpu(bench: Bench, dtype: torch.dtype, pass_name: str) -> Rows:
     x, *parameters = draw(bench.shape((1, 512, 1792), QUICK_SHAPE), 4, "cpu", dtype)
+    ours_first: Any = partial(causal_conv1d_fn, activation="silu")
     problem = Problem(
-        partial(causal_conv1d_fn, activation="silu"),
+        ours_first,
         lambda x, weight, bias: reference(x.mT, weight, bias).mT,
         [x.mT.contiguous(), *parameters],
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -61,17 +61,18 @@ def rwkv(version: int, batch: int, heads: int) -> Step:
 def ssd(batch: int, heads: int) -> Step:
     """Mamba-2 130M's heads, on a contiguous ``[N, H, V, K]`` state."""
     x, dt = torch.randn(batch, 1, heads, 64), torch.randn(batch, 1, heads)
-    operands = [x, dt, -torch.rand(heads), *torch.randn(2, batch, 1, 1, 128)]
-    weights = {"D": torch.randn(heads), "dt_bias": torch.randn(heads) - 3}
+    operands: Any = [x, dt, -torch.rand(heads), *torch.randn(2, batch, 1, 1, 128)]
+    weights: dict[str, Any] = {"D": torch.randn(heads), "dt_bias": torch.randn(heads) - 3}
     state = torch.randn(batch, heads, 64, 128)
-    exact = {name: y.double() for name, y in (weights | {"initial_states": state}).items()}
-    expected = reference.ssd(*(y.double() for y in operands), **exact, dt_softplus=True)
-    call = partial(models.ssd_step, *operands, state, **weights, dt_softplus=True)
+    exact: Any = {name: y.double() for name, y in (weights | {"initial_states": state}).items()}
+    expected: Any = reference.ssd(*(y.double() for y in operands), **exact, dt_softplus=True)
+    step: Callable[..., Tensor] = models.ssd_step
+    call = partial(step, *operands, state, **weights, dt_softplus=True)
     return Step(call, expected, state)
 
 
 # How to draw each step, its heads, and our goals in rewrites by the batch.
-STEPS = {
+STEPS: dict[str, tuple[Callable[[int, int], Step], int, dict[int, float | None]]] = {
     "`gated_delta_rule_step`": (gated_delta, 32, {1: None, 8: None, 32: 1.3, 64: 1.3}),
     "`rwkv6_step`": (partial(rwkv, 6), 32, {1: None, 16: 1.6}),
     "`rwkv7_step`": (partial(rwkv, 7), 32, {1: None, 16: 1.6}),
@@ -104,7 +105,8 @@ def against_onnx_runtime(bench: Bench, batch: int, length: int) -> Rows:
     theirs = onnx_runtime.linear_attention(
         q, k, v, state.clone(), in_place=length == 1, decay=g, beta=beta
     )
-    several = partial(models.gated_delta_rule, *tokens, None, state, output_final_state=True)
+    whole: Callable[..., Any] = models.gated_delta_rule
+    several = partial(whole, *tokens, initial_state=state, output_final_state=True)
     check = Check(ours.expected, BOUND, output_only)
     contenders = {
         "linattn": Contender(ours.call if length == 1 else several, check),
@@ -132,14 +134,14 @@ class Recorded(nn.Module):
         return self.result
 
 
-BLOCKS = {
+BLOCKS: dict[str, tuple[Callable[[], Any], float | None]] = {
     "`Mamba2(768)`": (partial(linattn.nn.Mamba2, 768), 8),
     "`GatedDeltaNet(768, 6)`": (partial(linattn.nn.GatedDeltaNet, 768, 6), None),
 }
 
 
 @torch.no_grad()
-def without_projections(make: Callable[[], nn.Module]) -> tuple[Step, Callable[[], object]]:
+def without_projections(make: Callable[[], Any]) -> tuple[Step, Callable[[], list[Tensor]]]:
     """The block's step with stand-ins for its projections, and the calls of those alone."""
     block, x = make().requires_grad_(False), torch.randn(1, 9, 768)
     token = x[:, -1:].clone()

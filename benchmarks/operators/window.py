@@ -115,19 +115,19 @@ def step_beside_softmax(bench: Bench, dtype: torch.dtype, window: int) -> Rows:
     keys = bench.size(window, min(window, QUICK_WINDOW))
     query = torch.randn(SHARED_STEP, dtype=dtype)
     key, value = torch.randn(2, batch, SHARED_HEADS, keys + 2, size, dtype=dtype)
-    earlier = [x[:, :, :-1] for x in (key, key, value)]
-    token = [query, *(x[:, :, -1:].contiguous() for x in (key, value))]
+    old_key, old_value = key[:, :, :-1], value[:, :, :-1]
+    token = (query, key[:, :, -1:].contiguous(), value[:, :, -1:].contiguous())
     contenders, checks = {}, {}
     for name, feature_map in (("softmax part", None), ("both parts", "elu")):
-        options = options_of(keys, 0) | {"feature_map": feature_map}
-        state = linattn.windowed_attention_with_state(*earlier, **options)[1]
+        options: dict[str, Any] = options_of(keys, 0) | {"feature_map": feature_map}
+        state = linattn.windowed_attention_with_state(old_key, old_key, old_value, **options)[1]
         exact = linattn.reference.windowed_attention_with_state(
-            *(x.double() for x in token), state.to(torch.float64), **options
+            query.double(), token[1].double(), token[2].double(), state.to(torch.float64), **options
         )
         checks[feature_map] = Check(exact[0], BOUNDS[dtype])
         step = partial(linattn.windowed_decode_step, *token, state, **options)
         contenders[name] = Contender(step, checks[feature_map])
-    cache = [x[:, :, -keys:].contiguous() for x in (key, value)]
+    cache = (key[:, :, -keys:].contiguous(), value[:, :, -keys:].contiguous())
     as_tokens = partial(scaled_dot_product_attention, query.view(batch, SHARED_HEADS, -1, size))
     contenders["SDPA"] = Contender(
         partial(scaled_dot_product_attention, query, *cache, enable_gqa=True), checks[None]

@@ -33,8 +33,8 @@ struct RawGates {
 // What the finishing pass stores, each in the shape and the dtype of its operand. Those of a gate
 // that is not raw are absent. It adds up the output heads that share a value head.
 struct RawGateTotals {
-  Gates decay;
-  Gates beta;
+  Gates a;
+  Gates b;
   Gates log_rate;
   Gates bias;
 };

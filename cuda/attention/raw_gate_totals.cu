@@ -174,16 +174,16 @@ void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, std::
   const bool is_double = problem.dtype == DType::kFloat64;
   auto* const queue = static_cast<cudaStream_t>(stream);
   const int sharing = problem.value.sharing;
-  Chain decay{problem.raw_gates, Runs(problem, totals.decay.width), problem.log_decay,
-              problem.grad.log_decay, totals.decay};
+  Chain decay{problem.raw_gates, Runs(problem, totals.a.width), problem.log_decay,
+              problem.grad.log_decay, totals.a};
   const Chain beta{{.log_rate = {},
                     .bias = {},
                     .lower_bound = static_cast<double>(problem.raw_gates.largest_beta),
                     .decay = DecayForm::kBounded},
-                   Runs(problem, totals.beta.width),
+                   Runs(problem, totals.b.width),
                    DeltaRule::betas(problem),
                    DeltaRule::beta_grads(problem),
-                   totals.beta};
+                   totals.b};
   const bool has_weights = totals.log_rate || totals.bias;
   if (has_weights) {
     const std::int64_t row = decay.runs.width * size_of(state_dtype(problem.dtype));

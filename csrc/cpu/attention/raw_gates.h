@@ -1,7 +1,7 @@
 // Raw gates on vectors, and their finishing pass. attention/raw_gates.h has the equations.
 #pragma once
 
-#include "attention/problem.h"
+#include "attention/rules/delta.h"
 #include "cpu/tiles/exp.h"
 #include "cpu/tiles/storage.h"
 
@@ -57,8 +57,8 @@ class RawGateGrads {
       : problem_(problem), totals_(totals), head_(value_head * problem.value.sharing) {}
 
   void run() {
-    if (totals_.beta) finish_beta();
-    if (totals_.decay) finish_decay();
+    if (totals_.b) finish_beta();
+    if (totals_.a) finish_decay();
   }
 
  private:
@@ -77,8 +77,8 @@ class RawGateGrads {
   void finish_beta() const {
     for_each_block([&](std::int64_t batch, Range tokens) {
       for_each_piece(batch, tokens, 1, [&](const Piece& piece) LINATTN_LAMBDA {
-        const Vec<T> slope = raw_beta<T>(problem_, read(problem_.beta, piece)).slope;
-        write(totals_.beta, piece, chained(grad(problem_.grad.beta, piece), slope));
+        const Vec<T> slope = raw_beta<T>(problem_, read(DeltaRule::betas(problem_), piece)).slope;
+        write(totals_.b, piece, chained(grad(DeltaRule::beta_grads(problem_), piece), slope));
       });
     });
   }
@@ -98,7 +98,7 @@ class RawGateGrads {
         const SlopedGate<Vec<T>> gate = decay.gate(x);
         const Vec<T> log_grad = grad(problem_.grad.log_decay, piece);
         const Vec<T> raw_grad = chained(log_grad, gate.slope);
-        write(totals_.decay, piece, raw_grad);
+        write(totals_.a, piece, raw_grad);
         store(bias_sums + piece.channel, load(bias_sums + piece.channel) + raw_grad);
         rate_sums += decay.log_rate_grad(x, gate, log_grad);
       });

@@ -230,10 +230,11 @@ def kda(draw: Draw) -> Operator:
 def kda_on_raw_gates(draw: Draw) -> Operator:
     """The gates are a layer's projections. dt_bias makes the channels' decays weak to strong."""
     flags = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
-    options = dict.fromkeys(flags, True)
+    options: dict[str, Any] = dict.fromkeys(flags, True)
 
     def step(state: Any, tokens: Tensors, weights: Tensors, **more: Any) -> Tensor:
-        return models.kda_step(**tokens, **weights, state=state, **options, **more)
+        given: dict[str, Any] = tokens | weights
+        return models.kda_step(**given, state=state, **options, **more)
 
     tokens = kda(draw).tokens | {"g": draw.tokens(), "beta": draw.tokens(draw.heads)}
     bias = draw.uniform(draw.heads * draw.size) * -math.log(draw.length)
