@@ -28,6 +28,7 @@ class SpanGrads : public KeyGrad<float> {
  protected:
   static constexpr bool kTakesSpans = false;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): RouteRunner calls this one
   void advance(const Chunk<float>& chunk, const Chunk<float>& next, Sees sees) {
     const Gradients& results = problem_.grad;
     load_keys(chunk, next);
