@@ -41,7 +41,7 @@ class CausalCall {
         format_(format_of(problem)),
         work_{.problem = problem},
         segments_(segments) {
-    work_.problem.ignores_queries = problem.masks_queries();
+    work_.problem.ignores_queries = problem.masks_queries() && problem.mask.data != nullptr;
     if (segments_.have_carries()) take_summaries(workspace);
     const bool has_tokens = problem.key_length > 0;
     if (has_tokens && (problem.saved || problem.backward))

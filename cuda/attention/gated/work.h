@@ -9,7 +9,8 @@ namespace linattn::cuda::attention::gated {
 
 // The problem is always swept causally. With computed operands it may lack its queries, or its keys
 // and values, together with their results and gradients: a non-causal call is one of each.
-// Its ignores_queries is set under every rule that masks the queries.
+// Its ignores_queries says that there is a mask, and that the rule or the call applies it to
+// queries.
 struct Work {
   Problem problem;
   Saved forward = {};

@@ -36,6 +36,7 @@ class ChunkSweep {
 
   LINATTN_DEVICE void run() {
     constexpr bool kForward = kSweep == Sweep::kForward;
+    if (kHasQueries) io_.open_chunk(m_);
     if constexpr (V::kKind == Kind::kDplr) {
       kForward ? dplr_forward() : dplr_reverse();
     } else if constexpr (V::kKind == Kind::kDelta) {

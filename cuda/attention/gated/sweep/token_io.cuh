@@ -10,7 +10,9 @@ namespace linattn::cuda::attention::gated {
 template <class V, Sweep kSweep>
 class TokenIo {
   static constexpr bool kForward = kSweep == Sweep::kForward;
-  static constexpr bool kMayZeroOutputs = V::kKind != Kind::kQuotient;
+  // RWKV-7 and Mamba-2 always mask their queries, without a branch. The other rules seldom do.
+  static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || V::kTakesStateSpace;
+  static constexpr bool kSeldomZeroesOutputs = !kMayZeroOutputs && V::kKind != Kind::kQuotient;
   static constexpr bool kStoresDots = kForward && V::kKind == Kind::kQuotient;
   // The chunks by which loads run ahead. One short chunk is over before a load has arrived.
   static constexpr int kAhead = V::kTiles == 1 && V::kKeyTiles <= 8 ? 2 : 1;
@@ -49,6 +51,11 @@ class TokenIo {
     results_.advance(Cursor::kStep);
   }
 
+  // Comes first in a chunk, where its branch does not divide the products.
+  LINATTN_DEVICE void open_chunk(const Matrices<V>& matrices) {
+    if (!kForward && kSeldomZeroesOutputs) keep_if_masked(matrices, next_);
+  }
+
   // This chunk's V, or in reverse d(out).
   LINATTN_DEVICE Tokens take(const Matrices<V>& matrices) {
     if (kForward || kMayZeroOutputs) keep(kForward ? matrices.live_keys : outputs(matrices), next_);
@@ -72,6 +79,7 @@ class TokenIo {
     Half rows[V::kTiles];
     V::for_each_tile([&](int i) { rows[i] = transposed(Half::from(tokens[i])); });
     if (!kForward || kMayZeroOutputs) keep(kForward ? outputs(matrices) : matrices.live_keys, rows);
+    if (kForward && kSeldomZeroesOutputs) keep_if_masked(matrices, rows);
     results_.store(chunk_.rows(), rows);
   }
 
@@ -133,6 +141,12 @@ class TokenIo {
     for (int n = 0; n < 4 * V::kTiles; ++n) {
       if ((live >> (n / 4 * kTile + n % 2 * 8) & 1) == 0) rows[n / 4].pairs[n % 4] = 0;
     }
+  }
+
+  LINATTN_DEVICE void keep_if_masked(const Matrices<V>& matrices, Half (&rows)[V::kTiles]) const {
+    if (!problem_.ignores_queries) return;
+    __syncwarp();  // or the compiler would turn the branch into selects
+    keep(matrices.live_keys, rows);
   }
 
   const SweepWork& work_;
