@@ -72,12 +72,7 @@ class TokenGateReader {
       const TokenStep<float> step = steps_(gates.log_decay);
       gates = {step.size * steps_.rate, step.size, step.slope};
     }
-    const RawGates& raw = problem_.raw_gates;
-    if (has_raw_decay())
-      raw_decay_.with_form(raw,
-                           [&](auto form) { gates.log_decay = form(gates.log_decay + raw_bias_); });
-    if (V::kTakesRawGates && raw.has_beta())
-      gates.weight = static_cast<float>(raw.largest_beta) * fast_sigmoid(gates.weight);
+    if (V::kTakesRawGates && problem_.raw_gates) form(gates);
     return is_live ? gates : TokenGates{};
   }
 
@@ -85,6 +80,16 @@ class TokenGateReader {
   LINATTN_DEVICE float rate() const { return steps_.rate; }
 
  private:
+  // Replaces a and b with the gates that they stand for.
+  LINATTN_DEVICE void form(TokenGates& gates) const {
+    const RawGates& raw = problem_.raw_gates;
+    if (has_raw_decay())
+      raw_decay_.with_form(
+          raw, [&](auto decay) { gates.log_decay = decay(gates.log_decay + raw_bias_); });
+    if (raw.has_beta())
+      gates.weight = static_cast<float>(raw.largest_beta) * fast_sigmoid(gates.weight);
+  }
+
   LINATTN_DEVICE bool is_state_space() const { return V::kTakesStateSpace && problem_.state_space; }
   LINATTN_DEVICE bool has_raw_decay() const {
     return V::kTakesRawGates && problem_.raw_gates.has_decay() && problem_.log_decay.width == 1;
