@@ -8,8 +8,8 @@
 #if LINATTN_VECTOR_BYTES == 64
 
 #include "cpu/attention/multiplier.h"
+#include "cpu/attention/paired/matrices.h"
 #include "cpu/attention/paired/rounding.h"
-#include "cpu/tiles/pair_matrix.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 namespace {

@@ -1,8 +1,8 @@
 // The state before each chunk, for a backward pass that visits the chunks in reverse.
 #pragma once
 
+#include "cpu/attention/paired/matrices.h"
 #include "cpu/attention/sweep.h"
-#include "cpu/tiles/pair_matrix.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 

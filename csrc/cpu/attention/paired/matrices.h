@@ -5,7 +5,9 @@
 #include "cpu/tiles/pairs.h"
 #include "cpu/tiles/product.h"
 
-namespace linattn::cpu::LINATTN_ISA {
+namespace linattn::cpu::attention::LINATTN_ISA {
+
+using namespace cpu::LINATTN_ISA;
 
 // Pairs each two neighbouring rows, each times factor(row).
 template <class Factor>
@@ -155,4 +157,4 @@ LINATTN_INLINE void store_pairs(const Tile<float, kRows, kVectors>& tile, View<f
   });
 }
 
-}  // namespace linattn::cpu::LINATTN_ISA
+}  // namespace linattn::cpu::attention::LINATTN_ISA
