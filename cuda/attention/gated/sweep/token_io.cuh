@@ -10,8 +10,10 @@ namespace linattn::cuda::attention::gated {
 template <class V, Sweep kSweep>
 class TokenIo {
   static constexpr bool kForward = kSweep == Sweep::kForward;
-  // RWKV-7 and Mamba-2 always mask their queries, without a branch. The other rules seldom do.
-  static constexpr bool kMayZeroOutputs = V::kKind == Kind::kDplr || V::kTakesStateSpace;
+  // RWKV-7 and Mamba-2 always mask their queries, without a branch. The other rules seldom do, and
+  // branch, except in wide heads with raw operands, where that would spill registers.
+  static constexpr bool kMayZeroOutputs =
+      V::kKind == Kind::kDplr || V::kTakesStateSpace || (V::kRaw && V::kKeyTiles > 8);
   static constexpr bool kSeldomZeroesOutputs = !kMayZeroOutputs && V::kKind != Kind::kQuotient;
   static constexpr bool kStoresDots = kForward && V::kKind == Kind::kQuotient;
   // The chunks by which loads run ahead. One short chunk is over before a load has arrived.
