@@ -30,9 +30,9 @@ class Interleaved {
       constexpr int kSecond = (kTaps - 2) * kN;  // the two vectors overlap if there are three taps
       const Words elements = lane_numbers<std::uint32_t>() * kTaps + kTap;
       const auto picks = (elements < 2 * kN ? elements : elements + 2 * kN - kSecond) << 16;
-      return bit_cast<Vec<float>>(
-          _mm512_maskz_permutex2var_epi16(0xaaaaaaaa, _mm512_loadu_si512(at_),
-                                          bit_cast<__m512i>(picks), _mm512_loadu_si512(at_ + kSecond)));
+      return bit_cast<Vec<float>>(_mm512_maskz_permutex2var_epi16(
+          0xaaaaaaaa, _mm512_loadu_si512(at_), bit_cast<__m512i>(picks),
+          _mm512_loadu_si512(at_ + kSecond)));
     }
 #endif
     if constexpr (kTaps == 4) {  // taps of the same parity share the first two shuffles

@@ -148,7 +148,7 @@ def test_decoding_takes_the_step_unless_it_needs_gradients(offsets):
     given = inputs(case, 1, 1, 1) | {"scale": 0.7}
     ours = partial(run, case, "fused_recurrent_gdn", layout="state_v_first")
     ours = partial(ours, cu_seqlens=offsets and torch.tensor(offsets))
-    assert our_calls(lambda: ours(**given)) == {"decode_step"}
+    assert our_calls(lambda: ours(**given)) == {"gated_attention_step"}
     assert_same(ours, case.reference, given)
 
 

@@ -81,7 +81,7 @@ def test_a_wrong_result_is_not_timed_and_fails_the_run(run, module, monkeypatch,
     conv, (spoil, wrong_passes) = module("operators.conv"), FAULTS[fault]
     right = conv.ours
     monkeypatch.setattr(conv, "ours", lambda *inputs: spoil(right(*inputs)))
-    output, failure = run(*where, "--only", "conv")
+    output, failure = run(*where, "--only", "conv/peers" if where is CPU else "conv")
     assert set(re.findall(r"(forward|with backward): linattn is wrong", failure)) == wrong_passes
     timed = re.findall(r"\| (forward|with backward) \| \d", output)
     assert set(timed) == {"forward", "with backward"} - wrong_passes
@@ -161,6 +161,8 @@ def test_a_case_is_left_out_if_it_might_not_end_in_time(run, module, monkeypatch
 
 def test_cases_are_chosen_by_operator_and_by_name(run):
     chosen, _ = run("--list", "--only", "conv", "gates/threads", "--cases", "backward")
-    assert chosen.splitlines() == ["gates/threads with backward", "conv/peers with backward"]
+    channels_first = [f"conv/channels_first {dtype}" for dtype in ("float32", "bfloat16")]
+    cases = ["gates/threads", "conv/peers", *channels_first]
+    assert chosen.splitlines() == [f"{case} with backward" for case in cases]
     for arguments in (["--only", "convolution"], ["--only", "conv", "--cases", "kda"]):
         assert run(*arguments) == ("", 2)

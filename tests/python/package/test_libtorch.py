@@ -75,4 +75,6 @@ def test_the_header_has_every_public_operator():
     names = [x.partition("::") for x in torch._C._dispatch_get_all_op_names()]
     public = {name for space, _, name in names if space == "linattn" and name[0] != "_"}
     assert "decode_step" in public
+    named = ("retention", "gla", "gated_delta_rule", "kda")  # which gated_attention runs
+    public = {x.replace("gated_attention", name) for x in public for name in named}
     assert public <= set(re.findall(r"(\w+)\(", source))
