@@ -1,8 +1,9 @@
 """A call on its inputs, and the check that its results must pass before it is timed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -37,8 +38,9 @@ def total_bytes(tensors: Sequence[Tensor]) -> int:
     return sum(x.nbytes for x in tensors)
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.detach() - expected.detach()).norm() / expected.detach().norm())
+def relative_error(actual: Tensor, expected: Tensor, least_norm: float = 0.0) -> float:
+    norm = expected.detach().norm().clamp(min=least_norm)
+    return float((actual.detach() - expected.detach()).norm() / norm)
 
 
 def as_call(pass_name: str, function: Function, inputs: Sequence[Tensor], upstream: Tensor) -> Call:
@@ -58,6 +60,8 @@ class Check(NamedTuple):
     expected: Results
     bound: float  # of each result's relative error
     select: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list  # the parts that are expected
+    # For a result that may be near 0 by chance, the result that has its usual size; both by index.
+    usual_sizes: Mapping[int, int] = MappingProxyType({})
 
 
 class Contender(NamedTuple):
@@ -68,9 +72,13 @@ class Contender(NamedTuple):
         """Runs the check, and returns the largest error. Raises if one is beyond the bound."""
         if self.check is None:
             return 0.0
-        expected, bound, select = self.check
-        pairs = zip(select(as_list(self.call())), as_list(expected), strict=True)
-        errors = [relative_error(actual, exact) for actual, exact in pairs]
+        expected, bound = as_list(self.check.expected), self.check.bound
+        pairs = zip(self.check.select(as_list(self.call())), expected, strict=True)
+        usual = self.check.usual_sizes
+        errors = [
+            relative_error(*pair, float(expected[usual[i]].norm()) if i in usual else 0.0)
+            for i, pair in enumerate(pairs)
+        ]
         if not all(error <= bound for error in errors):
             listed = ", ".join(f"{error:.1e}" for error in errors)
             raise WrongResultError(f"{name} is wrong: relative errors {listed}, bound {bound:g}")
@@ -92,6 +100,7 @@ class Problem:
     kept: Callable[[Tensor], Tensor | None] = whole
     state_traffic: int | None = None  # of a step: the bytes moved, beyond its inputs and output
     like_output: int = 0  # that input's index
+    usual_sizes: Mapping[int, int] = field(default_factory=dict)  # as in Check
     _expected: list[Tensor] = field(default_factory=list, init=False)
 
     @property
@@ -120,6 +129,7 @@ class Problem:
             self.expected(pass_name),
             BOUNDS[self.inputs[0].dtype] if bound is None else bound,
             lambda results: self._kept_parts([self.given(x) for x in results]),
+            self.usual_sizes,
         )
 
     def contender(

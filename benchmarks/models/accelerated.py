@@ -101,6 +101,15 @@ def make_models(bench: Bench, name: str, dtype: torch.dtype) -> tuple[str, list[
     return name if layers == LAYERS else f"{name}, {layers} layers", [untouched, *copies]
 
 
+def beside_wider(
+    task: Callable[[Any, Tensor], Task], untouched: Any, ids: Tensor, dtype: torch.dtype
+) -> Check:
+    """A check against the untouched model in a wider dtype. Random weights amplify rounding, so the
+    bound follows the untouched model's own error."""
+    exact = task(copy.deepcopy(untouched).to(dtype), ids)()
+    return Check(exact, 1e-3 + 1.5 * relative_error(task(untouched, ids)(), exact))
+
+
 def against_untouched(bench: Bench, name: str, task: str) -> Rows:
     title, models = make_models(bench, name, torch.float32)
     lengths = {"generation": PROMPT + NEW_TOKENS, "training": MODELS[name].training_length}
@@ -108,6 +117,8 @@ def against_untouched(bench: Bench, name: str, task: str) -> Rows:
     ids = torch.randint(models[0].config.vocab_size, (1, bench.size(length, 24)))
     calls = [TASKS[task](x, ids) for x in models]
     check = Check(calls[0](), 1e-3)
+    if (name, task) == ("mamba", "training"):  # whose untouched gradients are themselves 1e-3 off
+        check = beside_wider(training, models[0], ids, torch.float64)
     contenders = {
         "untouched": Contender(calls[0], None),
         "`linear=False`": Contender(calls[1], check),
@@ -137,9 +148,7 @@ def against_reading(bench: Bench, name: str, dtype: torch.dtype) -> Rows:
     words = [x.view(torch.float32) for x in matrices]
     products = [(x.new_ones(x.size(1)), x, None) for x in matrices]
     multiply = torch.ops.linattn._streamed_linear.default
-    # Random weights amplify rounding, so the bound follows the untouched model's own error.
-    exact = generation(copy.deepcopy(untouched).float(), ids)()
-    check = Check(exact, 1e-3 + 1.5 * relative_error(generation(untouched, ids)(), exact))
+    check = beside_wider(generation, untouched, ids, torch.float32)
     contenders = {
         "linattn": Contender(generation(model, ids), check),
         "sum": Contender(lambda: [x.sum() for x in words * NEW_TOKENS], None),

@@ -20,6 +20,7 @@ from harness.problem import (
     Check,
     Contender,
     Function,
+    Problem,
     Results,
     as_call,
 )
@@ -56,6 +57,15 @@ class StateSpaceRule(Rule):
         (C, B, x, dt), (A, D, bias) = (t.transpose(1, 2) for t in inputs[:4]), inputs[4:]
         ssd: Function = partial((linattn.models if library is linattn else library).ssd, **packing)
         return ssd(x, dt, A, B, C, D=D, dt_bias=bias, dt_softplus=True).transpose(1, 2)
+
+    def problem(self, inputs: list[Tensor]) -> Problem:
+        """dA and d(dt_bias) are one sum for each head. In half precision they are measured against
+        d(dt) where that is larger, as docs/numerics.md says."""
+        problem = super().problem(inputs)
+        of_dt, of_A, of_bias = 4, 5, 7  # the gradients' places among the results
+        if inputs[0].element_size() == 2:
+            problem.usual_sizes = {of_A: of_dt, of_bias: of_dt}
+        return problem
 
 
 SSD = StateSpaceRule("ssd", "identity")

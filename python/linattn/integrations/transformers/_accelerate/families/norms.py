@@ -50,7 +50,7 @@ def delta_norm(norm: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
 
 def plain_norm(norm: Any, hidden_states: Tensor) -> Tensor | None:
     weight = member(norm, "weight")
-    if not _is_plain(hidden_states, weight) or hidden_states.dtype not in (
+    if not _is_plain(norm, hidden_states, weight) or hidden_states.dtype not in (
         weight.dtype,
         torch.float32,
     ):
@@ -61,15 +61,19 @@ def plain_norm(norm: Any, hidden_states: Tensor) -> Tensor | None:
 def centred_norm(norm: Any, x: Tensor) -> Tensor | None:
     """The weight is stored less one."""
     weight, group_size = member(norm, "weight"), vars(norm).get("group_size")
-    if not _is_plain(x, weight):
+    if not _is_plain(norm, x, weight):
         return None
     return gated_rms_norm(x, None, weight.float() + 1, eps=norm.eps, group_size=group_size)
 
 
-def _is_plain(x: Tensor, weight: Tensor) -> bool:
-    """Whether both are ordinary CPU tensors that fit, and not float64, which the models round."""
+def _is_plain(norm: Any, x: Tensor, weight: Tensor) -> bool:
+    """Whether both are ordinary CPU tensors that fit, and not float64, which the models round.
+
+    In training, checkpointing repeats a call without gradients with them, and must get its values.
+    """
     return (
-        is_dense(x)
+        not norm.training
+        and is_dense(x)
         and is_dense(weight)
         and x.shape[-1:] == weight.shape
         and x.dtype in _NARROW
