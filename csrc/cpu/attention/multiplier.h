@@ -157,7 +157,7 @@ inline constexpr bool kHasPairs = kVectorBytes == 64 && std::is_same_v<T, float>
 inline bool takes_pairs(const Problem& problem, const Pairing& pairing) {
   if (!pairing.allowed || problem.dtype != DType::kBFloat16) return false;
   if (!decays(problem)) return !problem.backward;
-  const int least_side = problem.decays_per_channel() ? 64 : 32;
+  const int least_side = problem.low_rank ? 128 : problem.decays_per_channel() ? 64 : 32;
   return problem.key_dim * problem.value_dim >= least_side * least_side &&
          !(problem.backward && (problem.normalize || problem.low_rank));
 }

@@ -140,7 +140,7 @@ def test_a_head_depends_on_no_earlier_head_of_its_thread(device, rule, threads):
 
 @pytest.mark.parametrize("gain", [0.5, 2.0])
 def test_rwkv7_under_a_long_memory(device, gain):
-    inputs = RWKV7.draw(device, (1, 1500), BF16, heads=1, key_dim=64, value_dim=64, strength=1e-5)
+    inputs = RWKV7.draw(device, (1, 1500), BF16, heads=1, key_dim=128, strength=1e-5)
     key = normalize(inputs["k"].float(), dim=-1).to(BF16)
     RWKV7.check(inputs | {"a": -0.997 * key, "b": gain * key})
 
