@@ -38,7 +38,7 @@ def total_bytes(tensors: Sequence[Tensor]) -> int:
     return sum(x.nbytes for x in tensors)
 
 
-def relative_error(actual: Tensor, expected: Tensor, least_norm: float = 0.0) -> float:
+def relative_error(actual: Tensor, expected: Tensor, *, least_norm: float = 0.0) -> float:
     norm = expected.detach().norm().clamp(min=least_norm)
     return float((actual.detach() - expected.detach()).norm() / norm)
 
@@ -76,7 +76,9 @@ class Contender(NamedTuple):
         pairs = zip(self.check.select(as_list(self.call())), expected, strict=True)
         usual = self.check.usual_sizes
         errors = [
-            relative_error(*pair, float(expected[usual[i]].norm()) if i in usual else 0.0)
+            relative_error(
+                *pair, least_norm=float(expected[usual[i]].norm()) if i in usual else 0.0
+            )
             for i, pair in enumerate(pairs)
         ]
         if not all(error <= bound for error in errors):
