@@ -78,6 +78,16 @@ struct AttentionCall : Call {
 
   void check() override;
   void allocate_results() override;
+
+  // Sets the state, and the options that the C++ calls of the named models share.
+  template <class ModelOptions>
+  void take(const at::Tensor& state, const ModelOptions& options) {
+    kv = state;
+    scale = options.scale;
+    key_padding_mask = options.key_padding_mask;
+    cu_seqlens = options.cu_seqlens;
+    slots = options.slots;
+  }
 };
 
 // If a call that `saves` gets the gated CUDA kernels, makes `checked.saved` the shape of their
@@ -92,6 +102,9 @@ void check_scale(std::optional<double> scale);
 void check_heads_and_width(const char* name, const at::Tensor& tensor, const char* layout,
                            int head_dimension = 1);
 void check_shared_heads(const c10::SymInt& query, const c10::SymInt& key, const c10::SymInt& value);
+// A kv or its gradient, if it is defined, against `checked.kv` and the state dtype for `tokens`.
+void check_kv(const char* name, const at::Tensor& kv, const Checked& checked,
+              const at::Tensor& tokens);
 // The dtypes, heads and widths of the three, and the lengths of key and value.
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value);
 

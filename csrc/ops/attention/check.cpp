@@ -61,10 +61,7 @@ void check_gates(const AttentionCall& call) {
 // For the state, and for the final state's gradient.
 void check_state(const AttentionCall& call, const char* kv_name, const at::Tensor& kv,
                  const char* z_name, const at::Tensor& z) {
-  if (kv.defined()) {
-    check_dtype(kv_name, kv, state_dtype_for(call.query));
-    check_shape(kv_name, kv, "[N, H, K, V]", call.checked.kv);
-  }
+  check_kv(kv_name, kv, call.checked, call.query);
   if (z.defined()) {
     check_dtype(z_name, z, state_dtype_for(call.query));
     check_shape(z_name, z, call.normalize ? "[N, H, K]" : "[N, H, 0] (normalize=False)",
@@ -123,6 +120,13 @@ void check_heads_and_width(const char* name, const at::Tensor& tensor, const cha
                   " must have at least one head, got shape ", sizes);
   LINATTN_REQUIRE(holds(sizes[3].sym_ge(1)) && holds(sizes[3].sym_le(kMaxDim)), name,
                   "'s last size must be from 1 to ", kMaxDim, ", got ", sizes[3]);
+}
+
+void check_kv(const char* name, const at::Tensor& kv, const Checked& checked,
+              const at::Tensor& tokens) {
+  if (!kv.defined()) return;
+  check_dtype(name, kv, state_dtype_for(tokens));
+  check_shape(name, kv, "[N, H, K, V]", checked.kv);
 }
 
 void check_shared_heads(const c10::SymInt& query, const c10::SymInt& key,

@@ -46,7 +46,7 @@ void GatedCall::check() {
   checked.saved = {rows, heads, 0};
   check_gates();
   check_raw_gates();
-  check_state("state", kv);
+  check_kv("state", kv, checked, q);
   // plan_checkpoints() reads these operands' widths. They become views once their storage has been
   // checked.
   query = q;
@@ -60,7 +60,7 @@ void GatedCall::check() {
   check_shape("saved", saved, "[B, heads, bytes]", checked.saved);
   check_dtype("grad_out", grad_y, q.scalar_type());
   check_shape("grad_out", grad_y, "[B, T, heads, V]", {sizes[0], sizes[1], heads, sizes[3]});
-  check_state("grad_state", grad_final_kv);
+  check_kv("grad_state", grad_final_kv, checked, q);
 }
 
 void GatedCall::check_tokens() const {
@@ -121,12 +121,6 @@ void GatedCall::check_raw_gates() {
   check_gate_dtype("dt_bias", dt_bias, q);
   check_shape("dt_bias", dt_bias, per_channel ? "[H * K]" : "[H]",
               {per_channel ? heads * g.sym_size(3) : heads});
-}
-
-void GatedCall::check_state(const char* name, const at::Tensor& state) const {
-  if (!state.defined()) return;
-  check_dtype(name, state, state_dtype_for(q));
-  check_shape(name, state, "[N, H, K, V]", checked.kv);
 }
 
 void GatedCall::allocate_results() {

@@ -27,7 +27,6 @@ struct GatedCall : AttentionCall {
   void check_tokens() const;
   void check_gates() const;
   void check_raw_gates();
-  void check_state(const char* name, const at::Tensor& state) const;
   void view_as_attention();
 };
 

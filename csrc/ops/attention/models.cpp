@@ -25,11 +25,7 @@ GatedCall run_gated(GatedCall call, Form form, const Tokens& tokens, const at::T
   call.q = tokens.q;
   call.k = tokens.k;
   call.v = tokens.v;
-  call.kv = state;
-  call.scale = options.scale;
-  call.key_padding_mask = options.key_padding_mask;
-  call.cu_seqlens = options.cu_seqlens;
-  call.slots = options.slots;
+  call.take(state, options);
   ops::dispatch_public(ops::attention::gated_operator()[form], call);
   return call;
 }

@@ -44,11 +44,7 @@ Rwkv6Call call_rwkv6(Form form, const std::array<at::Tensor, 5>& operands, const
                      const Rwkv6Options& options) {
   Rwkv6Call call;
   std::tie(call.q, call.k, call.v, call.g, call.u) = std::tuple_cat(operands);
-  call.kv = state;
-  call.scale = options.scale;
-  call.key_padding_mask = options.key_padding_mask;
-  call.cu_seqlens = options.cu_seqlens;
-  call.slots = options.slots;
+  call.take(state, options);
   dispatch_public(rwkv6_operator()[form], call);
   return call;
 }

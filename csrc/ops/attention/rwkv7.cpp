@@ -37,10 +37,10 @@ struct Rwkv7Call final : AttentionCall {
                                                  : count_sequences(cu_seqlens, sizes[0]);
     checked.out = {sizes[0], sizes[2], sizes[1], v.sym_size(3)};
     checked.kv = {rows, sizes[2], sizes[3], v.sym_size(3)};
-    check_state("state", kv);
+    check_kv("state", kv, checked, r);
     if (form != Form::kBackward) return;
     check_like_r("grad_out", grad_y, "[B, T, H, V]", v.sym_sizes());
-    check_state("grad_state", grad_final_kv);
+    check_kv("grad_state", grad_final_kv, checked, r);
   }
 
   void allocate_results() override {
@@ -66,12 +66,6 @@ struct Rwkv7Call final : AttentionCall {
     check_shape(name, x, layout, sizes);
   }
 
-  void check_state(const char* name, const at::Tensor& state) const {
-    if (!state.defined()) return;
-    check_dtype(name, state, state_dtype_for(r));
-    check_shape(name, state, "[N, H, K, V]", checked.kv);
-  }
-
   void view_heads_first() {
     const auto view = [](const at::Tensor& x) { return transposed(x, 1, 2); };
     query = view(r);
@@ -95,11 +89,7 @@ Rwkv7Call call_rwkv7(Form form, const std::array<at::Tensor, 6>& tokens, const a
                      const Rwkv7Options& options) {
   Rwkv7Call call;
   std::tie(call.r, call.k, call.v, call.w, call.a, call.b) = std::tuple_cat(tokens);
-  call.kv = state;
-  call.scale = options.scale;
-  call.key_padding_mask = options.key_padding_mask;
-  call.cu_seqlens = options.cu_seqlens;
-  call.slots = options.slots;
+  call.take(state, options);
   dispatch_public(rwkv7_operator()[form], call);
   return call;
 }

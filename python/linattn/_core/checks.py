@@ -84,10 +84,15 @@ def check_constants(**numbers: object) -> None:
 def as_floats(**numbers: object) -> list[Any]:
     """An operator cannot read a tensor for a float under ``torch.func`` or ``torch.compile``."""
     check_constants(**numbers)
-    return [_as_float(name, x) if isinstance(x, Tensor) else x for name, x in numbers.items()]
+    return [_read_float(name, x) if isinstance(x, Tensor) else x for name, x in numbers.items()]
 
 
-def _as_float(name: str, x: Tensor) -> float:
+def as_float(name: str, x: Any) -> Any:
+    """:func:`as_floats` for one argument, at next to no cost if it is not a tensor."""
+    return as_floats(**{name: x})[0] if isinstance(x, Tensor) else x
+
+
+def _read_float(name: str, x: Tensor) -> float:
     number = float(x.detach())
     if not torch.compiler.is_compiling() and is_tracing():  # the trace keeps this number
         refuse_if(x != number, f"linattn: {name} is a constant, and was traced as {number}")

@@ -24,6 +24,11 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def beside(x: Any, dtype: torch.dtype) -> Any:
+    """A gate, a weight or None, in a dtype that an operator takes beside tokens of ``dtype``."""
+    return x if x is None or x.dtype == dtype else cast(x, state_dtype(dtype))
+
+
 def device_type(x: Tensor) -> str:
     """``x.device.type``, which makes a new string each time."""
     return "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linattn._core.checks import as_floats, check_floating, check_layout, check_state
+from linattn._core.checks import as_float, check_floating, check_layout, check_state
 from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype
 from linattn._core.kinds import with_kind_errors
 
@@ -87,14 +87,12 @@ def _options(
     """The operator's arguments from g on."""
     dtype = value.dtype
     g = _beside("g", g, dtype)
-    if isinstance(scale, Tensor):
-        (scale,) = as_floats(scale=scale)
+    scale = as_float("scale", scale)
     if delta is None:
         return g, None, scale, key_padding_mask, offsets_or_slots
     beta = value.new_ones(value.shape[:3]) if beta is None else _beside("beta", beta, dtype)
     l2norm, raw_decay, A_log, dt_bias, lower_bound, raw_beta, doubles_beta = delta
-    if isinstance(lower_bound, Tensor):
-        (lower_bound,) = as_floats(lower_bound=lower_bound)
+    lower_bound = as_float("lower_bound", lower_bound)
     if A_log is not None or dt_bias is not None:
         A_log, dt_bias = _flat("A_log", A_log, dtype), _flat("dt_bias", dt_bias, dtype)
     decay = (raw_decay, A_log, dt_bias, lower_bound)

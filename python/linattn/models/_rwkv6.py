@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from linattn._core.checks import as_floats, check_floating, check_layout, check_state
-from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype
+from linattn._core.checks import as_float, check_floating, check_layout, check_state
+from linattn._core.dtypes import autocast_dtype, beside, cast, common_dtype, state_dtype
 from linattn._core.kinds import check_tensors, with_kind_errors
 from linattn.models._attend import Result
 
@@ -41,7 +41,7 @@ def rwkv6(
         The output, ``[B, T, H, V]``, and the ``[N, H, K, V]`` state or None.
     """
     operands = _in_common_dtype(r, k, v, w, u)
-    options = (*as_floats(scale=scale), key_padding_mask, cu_seqlens)
+    options = (as_float("scale", scale), key_padding_mask, cu_seqlens)
     if initial_state is None and not output_final_state:
         return cast(_rwkv6(*operands, *options), autocast_dtype(v)), None
     if initial_state is not None:
@@ -66,8 +66,7 @@ def rwkv6_step(
     """:func:`rwkv6` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
     operands = _in_common_dtype(r, k, v, w, u)
     check_state("state", state)
-    if isinstance(scale, Tensor):
-        (scale,) = as_floats(scale=scale)
+    scale = as_float("scale", scale)
     out = _rwkv6_step(*operands, state, scale, key_padding_mask, slots)
     return out if operands[2] is v else cast(out, autocast_dtype(v))
 
@@ -82,5 +81,4 @@ def _in_common_dtype(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor) -> t
     check_floating(r=r, k=k, v=v, w=w)
     if not dtype == k.dtype == v.dtype:
         dtype = common_dtype(r, k, v)
-    w, u = (x if x.dtype == dtype else cast(x, state_dtype(dtype)) for x in (w, u))
-    return cast(r, dtype), cast(k, dtype), cast(v, dtype), w, u
+    return cast(r, dtype), cast(k, dtype), cast(v, dtype), beside(w, dtype), beside(u, dtype)

@@ -5,7 +5,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from linattn._core.checks import as_floats, check_floating, check_layout, check_state
+from linattn._core.checks import as_float, check_floating, check_layout, check_state
 from linattn._core.dtypes import autocast_dtype, state_dtype
 from linattn._core.kinds import with_kind_errors
 from linattn.models._attend import Result
@@ -45,7 +45,7 @@ def rwkv7(
         The output, ``[B, T, H, V]``, and the ``[N, H, K, V]`` state or None.
     """
     tokens = _in_common_dtype(r, k, v, w, a, b)
-    options = (*as_floats(scale=scale), key_padding_mask, cu_seqlens)
+    options = (as_float("scale", scale), key_padding_mask, cu_seqlens)
     if initial_state is None and not output_final_state:
         return _rwkv7(*tokens, *options).to(autocast_dtype(v)), None
     if initial_state is not None:
@@ -72,8 +72,7 @@ def rwkv7_step(
     """:func:`rwkv7` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
     check_state("state", state)
     tokens = _in_common_dtype(r, k, v, w, a, b)
-    if isinstance(scale, Tensor):
-        (scale,) = as_floats(scale=scale)
+    scale = as_float("scale", scale)
     out = _rwkv7_step(*tokens, state, scale, key_padding_mask, slots)
     return out if tokens[2] is v else out.to(autocast_dtype(v))
 

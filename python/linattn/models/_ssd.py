@@ -10,6 +10,7 @@ from torch.nn.functional import silu
 from linattn._core.checks import check_floating, check_layout, check_operand, check_state
 from linattn._core.dtypes import (
     autocast_dtype,
+    beside,
     cast,
     common_dtype,
     device_type,
@@ -190,13 +191,8 @@ def _operands(
     if z is not None:
         z = cast(z if z.shape == x.shape else z.to(x.device).expand(x.shape), dtype)
     x, B, C = cast(x, dtype), cast(B, dtype), cast(C, dtype)
-    operands = (x, _beside(dt, dtype), _beside(A, dtype), B, C)
-    return operands, (_beside(D, dtype), z, _beside(dt_bias, dtype))
-
-
-def _beside(x: Any, dtype: torch.dtype) -> Any:
-    """A gate, a weight or None, in a dtype that the operator takes beside tokens of ``dtype``."""
-    return x if x is None or x.dtype == dtype else cast(x, state_dtype(dtype))
+    operands = (x, beside(dt, dtype), beside(A, dtype), B, C)
+    return operands, (beside(D, dtype), z, beside(dt_bias, dtype))
 
 
 def _varies_by_token(D: Tensor | None) -> bool:

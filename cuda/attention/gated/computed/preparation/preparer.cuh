@@ -97,8 +97,7 @@ class ComputedPreparer {
   }
 
   // Stores the operands of this warp's channels, and returns the sums over them unless
-  // kLoadsSums. It starts while
-  // the sweeping warps may still have the slot.
+  // kLoadsSums. It starts while the sweeping warps may still have the slot.
   LINATTN_DEVICE ChunkSums<V> add_channels(Feed& feed, const ChunkTokens& tokens,
                                            bool has_slot) const {
     // Tiles, as the registers allow.
