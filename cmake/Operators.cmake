@@ -31,7 +31,8 @@ function(linattn_unity_group group folder)
 endfunction()
 
 linattn_unity_group(machinery csrc/ops aliases.cpp autocast.cpp autograd.cpp check.cpp describe.cpp
-  devices.cpp indices.cpp library.cpp run.cpp signature.cpp stack.cpp value_checks.cpp views.cpp)
+  devices.cpp indices.cpp invariance.cpp library.cpp run.cpp serving.cpp signature.cpp stack.cpp
+  value_checks.cpp views.cpp)
 
 # All from a call to a back end's kernels. It registers nothing by itself, so the tests can use it
 # to register other kernels and operators.

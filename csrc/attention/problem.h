@@ -85,7 +85,7 @@ struct Problem {
   // the identity map and ignores_queries.
   Gates bonus;
   StateRows initial;
-  StateRows final;  // a decode step updates this one in place
+  StateRows final;
 
   // [N, heads, 1, V] in the state dtype, when normalising with at least one query: the mean of the
   // values in the final state. Every forward pass writes it, as its schema promises. Only a
@@ -103,11 +103,20 @@ struct Problem {
   bool backward = false;
   Gradients grad;
 
-  // For a decode step alone.
+  // Whether a sequence's bits must depend neither on the other sequences and the machine's
+  // parallelism, nor on cuts between calls at multiples of 64 tokens.
+  bool is_invariant = false;
+
+  // For a step alone, whose `initial` and `final` are both the pool.
+  bool in_place = false;
   Pool pool;
-  bool values_first = false;  // whether final.kv is [N, H, V, K]
+  DType pool_dtype = DType::kFloat32;  // see has_half_pool()
+  bool values_first = false;           // whether the pool's kv is [N, H, V, K]
 
   LINATTN_INLINE Sequences key_sequences() const { return {offsets, sequences, key_length}; }
+
+  // Whether the caller's states are in `pool_dtype`, and not in the state dtype.
+  LINATTN_INLINE bool has_half_pool() const { return size_of(pool_dtype) == 2; }
 
   // Kernels with two writes have no form for a decay per token, so they take K = 1 this way too.
   LINATTN_INLINE bool decays_per_channel() const { return log_decay.width > 1 || low_rank; }

@@ -30,6 +30,8 @@ struct Call {
   // Whether kForward keeps checkpoints for kBackward, in an operator whose table lists this member.
   // Autograd sets it by the device, which the kernels for fake tensors cannot see.
   bool saves = false;
+  // Whether the caller is in the mode of linattn/invariance.h. It is known only to the kernels.
+  bool is_invariant = false;
 
   virtual ~Call() = default;
 

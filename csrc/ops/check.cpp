@@ -5,15 +5,6 @@
 #include <algorithm>
 
 namespace linattn::ops {
-namespace {
-
-void check_integers(const char* name, const at::Tensor& tensor) {
-  const at::ScalarType dtype = tensor.scalar_type();
-  LINATTN_REQUIRE_TYPE(dtype == at::kInt || dtype == at::kLong, name,
-                       " must be int32 or int64, got ", dtype_name(dtype));
-}
-
-}  // namespace
 
 std::string dtype_name(at::ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
@@ -67,23 +58,6 @@ void check_key_padding_mask(const at::Tensor& mask, const c10::SymInt& batch,
   if (!mask.defined()) return;
   check_dtype("key_padding_mask (True = ignore)", mask, at::kBool);
   check_shape("key_padding_mask", mask, "[B, T]", {batch, length});
-}
-
-c10::SymInt count_sequences(const at::Tensor& cu_seqlens, const c10::SymInt& batch) {
-  if (!cu_seqlens.defined()) return batch;
-  check_integers("cu_seqlens", cu_seqlens);
-  LINATTN_REQUIRE(cu_seqlens.dim() == 1 && holds(cu_seqlens.sym_size(0).sym_ge(1)),
-                  "cu_seqlens must have shape [N + 1], got ", cu_seqlens.sym_sizes());
-  LINATTN_REQUIRE(holds(batch.sym_eq(1)), "cu_seqlens needs a batch of 1, got ", batch);
-  return cu_seqlens.sym_size(0) - 1;
-}
-
-c10::SymInt count_state_rows(const at::Tensor& slots, const c10::SymInt& batch,
-                             const at::Tensor& state) {
-  if (!slots.defined()) return batch;
-  check_integers("slots", slots);
-  check_shape("slots", slots, "[B]", {batch});
-  return state.dim() == 0 ? batch : state.sym_size(0);  // the state's own check comes later
 }
 
 void check_storage(const char* name, const at::Tensor& tensor) {

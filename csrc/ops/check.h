@@ -46,13 +46,6 @@ void check_shape(const char* name, const at::Tensor& tensor, const char* layout,
 void check_key_padding_mask(const at::Tensor& mask, const c10::SymInt& batch,
                             const c10::SymInt& length);
 
-// Checks the dtype and shape of cu_seqlens, if defined, and gives N: its sequences, else the batch.
-c10::SymInt count_sequences(const at::Tensor& cu_seqlens, const c10::SymInt& batch);
-
-// The same for a step's slots: N is the rows of `state` if they are defined, else the batch.
-c10::SymInt count_state_rows(const at::Tensor& slots, const c10::SymInt& batch,
-                             const at::Tensor& state);
-
 // A storage can be resized from under its tensor, as sharded training does.
 void check_storage(const char* name, const at::Tensor& tensor);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/check.h"
+#include "ops/serving.h"
 #include "ops/signature.h"
 #include "ops/views.h"
 
@@ -44,17 +45,16 @@ Sequences sequences_of(const Call& call) {
 }
 
 Pool pool_of(const Call& call) {
-  const Operator& op = *call.signature->op;
-  if (!op.slots || !op.slots(call).defined()) return {};
-  const auto state = std::ranges::find_if(op.table.arguments, &Argument::is_state);
-  return {view_integers(op.slots(call)), std::get<TensorMember>(state->member)(call).size(0)};
+  if (call.form != Form::kStep || as_recurrent(call) == nullptr) return {};
+  const auto state = std::ranges::find_if(call.signature->op->table.arguments, &Argument::is_state);
+  return as_recurrent(call)->pool(std::get<TensorMember>(state->member)(call));
 }
 
 void refuse_wrong_indices(const Call& call) {
   if (const Sequences sequences = sequences_of(call); sequences.offsets)
     refuse_wrong_offsets(sequences);
   if (const Pool pool = pool_of(call); pool.slots)
-    refuse_wrong_slots(pool, call.signature->op->first_tensor(call).size(0));
+    refuse_wrong_slots(pool, as_recurrent(call)->count_sequences());
 }
 
 }  // namespace linattn::ops

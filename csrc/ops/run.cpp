@@ -6,8 +6,10 @@
 
 #include <algorithm>
 
+#include "linattn/invariance.h"
 #include "ops/check.h"
 #include "ops/indices.h"
+#include "ops/serving.h"
 #include "ops/signature.h"
 #include "ops/views.h"
 
@@ -140,6 +142,28 @@ void fill_absent_results(Call& call) {
   }
 }
 
+// A step with `accepted` only advances the states, so its output has no tokens.
+void drop_unread_output(Call& call) {
+  const RecurrentCall* recurrent = as_recurrent(call);
+  if (recurrent == nullptr || !recurrent->accepted.defined()) return;
+  at::Tensor& out = call.signature->results.front()(call);
+  c10::SymDimVector sizes(out.sym_sizes().begin(), out.sym_sizes().end());
+  sizes[call.signature->op->table.token_dim] = 0;
+  out = empty_in_dtype_of(out, sizes);
+}
+
+// Whether a step may copy states between rows, which it does even without tokens.
+bool copies_states(const Call& call) {
+  const RecurrentCall* step = as_recurrent(call);
+  if (step == nullptr || (!step->read_slots.defined() && !step->snapshot_slots.defined()))
+    return false;
+  bool has_elements = false;
+  for_each_tensor(call, [&](const Parameter& parameter, const at::Tensor& tensor) {
+    has_elements |= parameter.is_written && tensor.numel() > 0;
+  });
+  return has_elements && step->count_sequences() > 0;
+}
+
 // Whether an output or a new state has elements; in a backward call, whether one's gradient has.
 bool has_work(const Call& call) {
   return std::ranges::any_of(call.signature->op->table.results, [&](const Result& result) {
@@ -171,6 +195,7 @@ void run_on_shapes(Call& call) {
   check_call(call);
   call.allocate_results();
   fill_absent_results(call);
+  drop_unread_output(call);
 }
 
 void run_kernel(const Kernel& kernel, Call& call) {
@@ -180,9 +205,11 @@ void run_kernel(const Kernel& kernel, Call& call) {
   check_call(call);
   check_memory(call);
   call.allocate_results();
-  has_work(call) ? kernel(call) : run_without_work(call);
+  call.is_invariant = is_batch_invariant();
+  has_work(call) || copies_states(call) ? kernel(call) : run_without_work(call);
   fill_absent_results(call);
   if (call.form != Form::kStep) return;
+  drop_unread_output(call);
   for_each_tensor(call, [](const Parameter& parameter, const at::Tensor& tensor) {
     if (parameter.is_written) tensor.unsafeGetTensorImpl()->bump_version();
   });

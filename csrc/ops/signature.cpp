@@ -38,6 +38,14 @@ std::vector<Parameter> backward_parameters(const Table& table) {
   return parameters;
 }
 
+// Saved programs pass a step's first arguments by position. So its cu_seqlens does not stand where
+// that of the other forms does, but just before the arguments of serving.h.
+void move_offsets_last(std::vector<Parameter>& parameters) {
+  const auto offsets = std::ranges::find(parameters, "cu_seqlens", &Parameter::name);
+  const auto serving = std::ranges::find(parameters, "read_slots", &Parameter::name);
+  if (offsets < serving) std::rotate(offsets, offsets + 1, serving);
+}
+
 std::vector<Parameter> parameters_of(const Table& table, Form form) {
   std::vector<Parameter> parameters;
   if (form == Form::kBackward) parameters = backward_parameters(table);
@@ -53,6 +61,7 @@ std::vector<Parameter> parameters_of(const Table& table, Form form) {
                           .is_written = is_written,
                           .argument = &argument});
   }
+  if (form == Form::kStep) move_offsets_last(parameters);
   // A default cannot stand before an argument that has none.
   auto defaults = parameters.end();
   while ((defaults - 1)->default_value != nullptr) --defaults;

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "linattn/invariance.h"
 #include "ops/build_info.h"
 
 namespace {
@@ -17,4 +18,8 @@ pybind11::dict build_info() {
 
 }  // namespace
 
-PYBIND11_MODULE(_C, python_module) { python_module.def("build_info", build_info); }
+PYBIND11_MODULE(_C, python_module) {
+  python_module.def("build_info", build_info);
+  python_module.def("is_batch_invariant", linattn::is_batch_invariant);
+  python_module.def("set_batch_invariant", linattn::set_batch_invariant);
+}

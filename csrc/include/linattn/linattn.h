@@ -3,6 +3,7 @@
 
 #include "linattn/conv.h"
 #include "linattn/functional.h"
+#include "linattn/invariance.h"
 #include "linattn/models.h"
 #include "linattn/nn.h"
 #include "linattn/norm.h"

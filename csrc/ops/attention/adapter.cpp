@@ -25,7 +25,8 @@ Problem make_problem(const AttentionCall& call) {
   problem.ignores_queries = call.ignores_queries;
   problem.raw_gates = call.raw_gates;
   problem.batch = call.query.size(0);
-  problem.sequences = checked.kv[0].expect_int();
+  problem.sequences = call.cu_seqlens.defined() ? call.cu_seqlens.size(0) - 1 : problem.batch;
+  problem.is_invariant = call.is_invariant;
   problem.query_length = call.query.size(2);
   problem.key_length = call.key.size(2);
   problem.heads = count_kernel_heads(call.query, call.value);
@@ -57,10 +58,13 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
 
 void view_step(const AttentionCall& call, Views& views, Problem& problem) {
   problem.out = views.result(call.out);
-  problem.pool = {view_integers(call.slots), call.kv.size(0)};
+  problem.in_place = true;
+  problem.pool = call.pool(call.kv);
+  problem.pool_dtype = kernel_dtype("state.kv", call.kv);
   problem.values_first = call.kv.stride(3) != 1 && call.kv.stride(2) == 1;
   problem.final = {views.in_place(problem.values_first ? transposed(call.kv, 2, 3) : call.kv),
                    call.z.defined() ? views.in_place(call.z) : Rows{}};
+  problem.initial = problem.final;
 }
 
 void view_forward(const AttentionCall& call, Views& views, Problem& problem) {

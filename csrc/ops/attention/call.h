@@ -8,7 +8,7 @@
 #include <string>
 
 #include "attention/problem.h"
-#include "ops/call.h"
+#include "ops/serving.h"
 
 namespace linattn::ops::attention {
 
@@ -43,14 +43,14 @@ struct RawGateWeights {
 
 // Tensors that the call does not have are undefined.
 // A table with other names or layouts derives from it, and sets these members to views.
-struct AttentionCall : Call {
+struct AttentionCall : RecurrentCall {
   at::Tensor query, key, value, kv, z;
   bool is_causal = true;  // as the calls with a state are
   std::string feature_map;
   bool normalize = true;
   double eps = 0;
   std::optional<double> scale;
-  at::Tensor key_padding_mask, cu_seqlens, log_decay, beta, slots;
+  at::Tensor key_padding_mask, log_decay, beta;
   at::Tensor low_rank_a, low_rank_b;
   StateSpaceTensors state_space;
   StepSize step_size;

@@ -82,9 +82,7 @@ void check_backward(const AttentionCall& call) {
 void derive_shapes(AttentionCall& call) {
   const auto query = call.query.sym_sizes();
   const auto value = call.value.sym_sizes();
-  const c10::SymInt sequences = call.form == Form::kStep
-                                    ? count_state_rows(call.slots, query[0], call.kv)
-                                    : count_sequences(call.cu_seqlens, query[0]);
+  const c10::SymInt sequences = call.check_sequences(query[0], call.kv);
   const c10::SymInt& heads = query[1] < value[1] ? value[1] : query[1];
   call.checked.out = {query[0], heads, query[2], value[3]};
   call.checked.kv = {sequences, value[1], query[3], value[3]};

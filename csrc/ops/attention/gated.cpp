@@ -39,8 +39,7 @@ void GatedCall::check() {
   const auto sizes = v.sym_sizes();
   const c10::SymInt query_heads = q.sym_size(2);
   const c10::SymInt& heads = query_heads < sizes[2] ? sizes[2] : query_heads;
-  const c10::SymInt rows = form == Form::kStep ? count_state_rows(slots, sizes[0], kv)
-                                               : count_sequences(cu_seqlens, sizes[0]);
+  const c10::SymInt rows = check_sequences(sizes[0], kv);
   checked.out = {sizes[0], heads, sizes[1], sizes[3]};
   checked.kv = {rows, sizes[2], q.sym_size(3), sizes[3]};
   checked.saved = {rows, heads, 0};
@@ -173,7 +172,7 @@ Operator& gated_operator() {
     .names = {"gated_attention", "gated_attention_with_state", "gated_attention_step",
               "_gated_attention_forward", "_gated_attention_backward"},
     .make_call = make_call<C>,
-    .arguments = {
+    .arguments = with_serving({
       {.name = "q", .member = &C::q, .gradient = &C::grad_q, .autocast = kLower},
       {.name = "k", .member = &C::k, .gradient = &C::grad_k, .autocast = kLower},
       {.name = "v", .member = &C::v, .gradient = &C::grad_v, .autocast = kLower},
@@ -186,7 +185,7 @@ Operator& gated_operator() {
       {.name = "scale", .member = &C::scale, .default_value = "None"},
       {.name = "key_padding_mask", .member = &C::key_padding_mask, .default_value = "None"},
       {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
-       .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
+       .batch_rank = kNoBatch},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
       {.name = "use_qk_l2norm_in_kernel", .member = &C::l2norm, .default_value = "False"},
       {.name = "use_gate_in_kernel", .member = &C::raw_decay, .default_value = "False"},
@@ -198,7 +197,7 @@ Operator& gated_operator() {
       {.name = "use_beta_sigmoid_in_kernel", .member = &C::raw_beta, .default_value = "False"},
       {.name = "allow_neg_eigval", .member = &C::doubles_beta, .default_value = "False"},
       {.name = "saves", .member = &C::saves, .default_value = "False", .only_in = {Form::kForward}},
-    },
+    }),
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::y, .gradient = &C::grad_y},
       {.name = "state", .kind = kState, .member = &C::final_kv, .gradient = &C::grad_final_kv},

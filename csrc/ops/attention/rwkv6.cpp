@@ -59,7 +59,7 @@ Operator& rwkv6_operator() {
   static Operator op({
     .names = {"rwkv6", "rwkv6_with_state", "rwkv6_step", "_rwkv6_forward", "_rwkv6_backward"},
     .make_call = make_call<C>,
-    .arguments = {
+    .arguments = with_serving({
       {.name = "r", .member = &C::q, .gradient = &C::grad_q, .autocast = kLower},
       {.name = "k", .member = &C::k, .gradient = &C::grad_k, .autocast = kLower},
       {.name = "v", .member = &C::v, .gradient = &C::grad_v, .autocast = kLower},
@@ -71,10 +71,10 @@ Operator& rwkv6_operator() {
       {.name = "scale", .member = &C::scale, .default_value = "1.0"},
       {.name = "key_padding_mask", .member = &C::key_padding_mask, .default_value = "None"},
       {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
-       .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
+       .batch_rank = kNoBatch},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
       {.name = "saves", .member = &C::saves, .default_value = "False", .only_in = {Form::kForward}},
-    },
+    }),
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::y, .gradient = &C::grad_y},
       {.name = "state", .kind = kState, .member = &C::final_kv, .gradient = &C::grad_final_kv},

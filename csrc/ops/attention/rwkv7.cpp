@@ -33,8 +33,7 @@ struct Rwkv7Call final : AttentionCall {
     LINATTN_REQUIRE(form != Form::kStep || holds(sizes[1].sym_eq(1)),
                     "rwkv7_step takes one token, got r of length ", sizes[1]);
     check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
-    const c10::SymInt rows = form == Form::kStep ? count_state_rows(slots, sizes[0], kv)
-                                                 : count_sequences(cu_seqlens, sizes[0]);
+    const c10::SymInt rows = check_sequences(sizes[0], kv);
     checked.out = {sizes[0], sizes[2], sizes[1], v.sym_size(3)};
     checked.kv = {rows, sizes[2], sizes[3], v.sym_size(3)};
     check_kv("state", kv, checked, r);
@@ -104,7 +103,7 @@ Operator& rwkv7_operator() {
   static Operator op({
     .names = {"rwkv7", "rwkv7_with_state", "rwkv7_step", "_rwkv7_forward", "_rwkv7_backward"},
     .make_call = make_call<C>,
-    .arguments = {
+    .arguments = with_serving({
       {.name = "r", .member = &C::r, .gradient = &C::grad_r, .autocast = kLower},
       {.name = "k", .member = &C::k, .gradient = &C::grad_k, .autocast = kLower},
       {.name = "v", .member = &C::v, .gradient = &C::grad_v, .autocast = kLower},
@@ -116,9 +115,9 @@ Operator& rwkv7_operator() {
       {.name = "scale", .member = &C::scale, .default_value = "1.0"},
       {.name = "key_padding_mask", .member = &C::key_padding_mask, .default_value = "None"},
       {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
-       .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
+       .batch_rank = kNoBatch},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
-    },
+    }),
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::y, .gradient = &C::grad_y},
       {.name = "state", .kind = kState, .member = &C::final_kv, .gradient = &C::grad_final_kv},

@@ -38,8 +38,7 @@ struct SsdCall final : AttentionCall {
     LINATTN_REQUIRE(form != Form::kStep || holds(sizes[1].sym_eq(1)),
                     "ssd_step takes one token, got x of length ", sizes[1]);
     check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
-    const c10::SymInt rows = form == Form::kStep ? count_state_rows(slots, sizes[0], state)
-                                                 : count_sequences(cu_seqlens, sizes[0]);
+    const c10::SymInt rows = check_sequences(sizes[0], state);
     checked.out = {sizes[0], sizes[2], sizes[1], sizes[3]};
     checked.kv = {rows, sizes[2], B.sym_size(3), sizes[3]};
     checked.saved = {rows, sizes[2], 0};
@@ -186,7 +185,7 @@ Operator& ssd_operator() {
   static Operator op({
     .names = {"ssd", "ssd_with_state", "ssd_step", "_ssd_forward", "_ssd_backward"},
     .make_call = make_call<S>,
-    .arguments = {
+    .arguments = with_serving({
       {.name = "x", .member = &S::x, .gradient = &S::grad_x, .autocast = kLower},
       {.name = "dt", .member = &S::dt, .gradient = &S::grad_dt, .autocast = kLowerOrFloat32},
       {.name = "A", .member = &S::A, .gradient = &S::grad_A, .autocast = kLowerOrFloat32,
@@ -205,11 +204,11 @@ Operator& ssd_operator() {
       {.name = "dt_max", .member = &S::dt_max, .default_value = "None"},
       {.name = "key_padding_mask", .member = &S::key_padding_mask, .default_value = "None"},
       {.name = "cu_seqlens", .member = &S::cu_seqlens, .default_value = "None",
-       .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
+       .batch_rank = kNoBatch},
       {.name = "slots", .member = &S::slots, .default_value = "None", .only_in = {Form::kStep}},
       {.name = "A_is_log", .member = &S::rate_is_log, .default_value = "False"},
       {.name = "saves", .member = &S::saves, .default_value = "False", .only_in = {Form::kForward}},
-    },
+    }),
     .results = {
       {.name = "out", .kind = kOutput, .member = &S::y, .gradient = &S::grad_y},
       {.name = "state", .kind = kState, .member = &S::final_state,

@@ -14,7 +14,7 @@ Operator& get_operator() {
               "_forward", "_backward"},
     .make_call = make_call<C>,
     .token_dim = 2,
-    .arguments = {
+    .arguments = with_serving({
       {.name = "query", .member = &C::query, .gradient = &C::grad_query, .autocast = kLower},
       {.name = "key", .member = &C::key, .gradient = &C::grad_key, .autocast = kLower},
       {.name = "value", .member = &C::value, .gradient = &C::grad_value, .autocast = kLower},
@@ -28,7 +28,7 @@ Operator& get_operator() {
       {.name = "scale", .member = &C::scale, .default_value = "None"},
       {.name = "key_padding_mask", .member = &C::key_padding_mask, .default_value = "None"},
       {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
-       .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
+       .batch_rank = kNoBatch},
       {.name = "log_decay", .member = &C::log_decay, .default_value = "None",
        .gradient = &C::grad_log_decay, .wanted = {"wants_decay_grad", &C::wants_decay_grad},
        .autocast = kLowerOrFloat32, .batch_rank = 3},
@@ -36,7 +36,7 @@ Operator& get_operator() {
        .autocast = kLowerOrFloat32},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
       {.name = "saves", .member = &C::saves, .default_value = "False", .only_in = {Form::kForward}},
-    },
+    }),
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::out, .gradient = &C::grad_out},
       {.name = "kv", .kind = kState, .member = &C::final_kv, .gradient = &C::grad_final_kv},

@@ -8,15 +8,15 @@
 #include <string>
 
 #include "base/dtype.h"
-#include "ops/call.h"
+#include "ops/serving.h"
 
 namespace linattn::ops::conv {
 
 // Tensors that the call does not have are undefined.
-struct ConvCall final : Call {
+struct ConvCall final : RecurrentCall {
   at::Tensor x, weight, bias, state;
   std::optional<std::string> activation;
-  at::Tensor key_padding_mask, cu_seqlens, slots;
+  at::Tensor key_padding_mask;
   bool keeps_oldest = false;  // whether a step's state has W inputs, as other packages' states do
 
   at::Tensor out, final_state;

@@ -40,8 +40,7 @@ void ConvCall::check() {
   }
   check_parameters(*this);
   check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
-  const c10::SymInt rows = form == Form::kStep ? count_state_rows(slots, sizes[0], state)
-                                               : count_sequences(cu_seqlens, sizes[0]);
+  const c10::SymInt rows = check_sequences(sizes[0], state);
   state_shape = {rows, sizes[2], weight.sym_size(1) - (keeps_oldest ? 0 : 1)};
   check_state(*this, "state", state);
   if (form != Form::kBackward) return;

@@ -13,7 +13,7 @@ Operator& get_operator() {
     .names = {"causal_conv1d", "causal_conv1d_with_state", "causal_conv1d_step",
               "_causal_conv1d_forward", "_causal_conv1d_backward"},
     .make_call = make_call<C>,
-    .arguments = {
+    .arguments = with_serving({
       {.name = "x", .member = &C::x, .gradient = &C::grad_x, .autocast = kLower},
       {.name = "weight", .member = &C::weight, .gradient = &C::grad_weight,
        .autocast = kLowerOrFloat32, .batch_rank = kNoBatch},
@@ -24,11 +24,11 @@ Operator& get_operator() {
       {.name = "activation", .member = &C::activation, .default_value = "None"},
       {.name = "key_padding_mask", .member = &C::key_padding_mask, .default_value = "None"},
       {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
-       .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
+       .batch_rank = kNoBatch},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
       {.name = "keeps_oldest", .member = &C::keeps_oldest, .default_value = "False",
        .only_in = {Form::kStep}},
-    },
+    }),
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::out, .gradient = &C::grad_out},
       {.name = "state", .kind = kState, .member = &C::final_state,

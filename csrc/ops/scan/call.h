@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "ops/call.h"
+#include "ops/serving.h"
 #include "scan/problem.h"
 
 namespace linattn::ops::scan {
@@ -14,7 +14,7 @@ namespace linattn::ops::scan {
 using linattn::scan::Kind;
 
 // Tensors that the call does not have are undefined.
-struct ScanCall final : Call {
+struct ScanCall final : RecurrentCall {
   explicit ScanCall(Kind recurrence) : kind(recurrence) {}
 
   Kind kind;
@@ -22,7 +22,7 @@ struct ScanCall final : Call {
   bool dt_softplus = false;
   double dt_min = 0;
   std::optional<double> dt_max;
-  at::Tensor key_padding_mask, cu_seqlens, slots;
+  at::Tensor key_padding_mask;
 
   at::Tensor out, final_state;
 

@@ -80,8 +80,7 @@ void ScanCall::check() {
   LINATTN_REQUIRE(!is_step || holds(sizes[1].sym_eq(1)), signature->name, " takes one token, got ",
                   recurrence.values, " of length ", sizes[1]);
   check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
-  state_shape = {is_step ? count_state_rows(slots, sizes[0], state)
-                         : count_sequences(cu_seqlens, sizes[0])};
+  state_shape = {check_sequences(sizes[0], state)};
   state_dtype = recurrence.check(*this) ? at::kDouble : at::kFloat;
   check_operand("state", state, recurrence.state_layout, state_shape);
   if (is_step) check_dtype("state", state, state_dtype);  // which cannot be converted

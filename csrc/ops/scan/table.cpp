@@ -26,10 +26,10 @@ std::vector<Argument> arguments(std::vector<Argument> all, const std::vector<Arg
   all.insert(all.end(), {
     {.name = "key_padding_mask", .member = &S::key_padding_mask, .default_value = "None"},
     {.name = "cu_seqlens", .member = &S::cu_seqlens, .default_value = "None",
-     .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
+     .batch_rank = kNoBatch},
     {.name = "slots", .member = &S::slots, .default_value = "None", .only_in = {Form::kStep}},
   });
-  return all;
+  return with_serving(std::move(all));
 }
 
 std::vector<Result> results(bool saves_state = false) {

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "base/dtype.h"
-#include "ops/call.h"
+#include "ops/serving.h"
 
 namespace linattn::ops::window {
 
@@ -28,7 +28,7 @@ struct Checked {
 };
 
 // Tensors that the call does not have are undefined.
-struct WindowCall final : Call {
+struct WindowCall final : RecurrentCall {
   at::Tensor query, key, value, kv, z, state_key, state_value, length;
   c10::SymInt window = 0;
   c10::SymInt sinks = 0;
@@ -36,7 +36,7 @@ struct WindowCall final : Call {
   std::optional<double> softmax_scale;
   double linear_log_weight = 0;
   double eps = 0;
-  at::Tensor key_padding_mask, cu_seqlens, head_log_weights, slots;
+  at::Tensor key_padding_mask, head_log_weights;
   // What feature_map acts on in place of query, key and state_key. A step's key_features are those
   // of the token that leaves the window.
   at::Tensor query_features, key_features, state_key_features;

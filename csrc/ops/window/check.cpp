@@ -124,8 +124,7 @@ void WindowCall::check() {
   check_tokens(*this);
   const auto q = query.sym_sizes();
   const auto v = value.sym_sizes();
-  const c10::SymInt sequences =
-      form == Form::kStep ? count_state_rows(slots, q[0], kv) : count_sequences(cu_seqlens, q[0]);
+  const c10::SymInt sequences = check_sequences(q[0], kv);
   const c10::SymInt rows = addable(sinks) + addable(window);
   checked.out = {q[0], q[1] < v[1] ? v[1] : q[1], q[2], v[3]};
   checked.state_key = {sequences, key.sym_size(1), rows, q[3]};

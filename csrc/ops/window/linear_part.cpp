@@ -27,6 +27,7 @@ LinearPart::LinearPart(const Backend& backend, const WindowCall& call, const His
   linear_.z = call.z;
   linear_.cu_seqlens = call.cu_seqlens;
   linear_.slots = call.slots;
+  linear_.is_invariant = call.is_invariant;
   linear_.feature_map = call.feature_map.value_or("");
   // The least eps that keeps the inverse of a subnormal denominator finite.
   linear_.eps = call.checked.dtype == DType::kFloat64 ? std::numeric_limits<double>::min()

@@ -14,7 +14,7 @@ Operator& get_operator() {
               "_windowed_forward", "_windowed_backward"},
     .make_call = make_call<C>,
     .token_dim = 2,
-    .arguments = {
+    .arguments = with_serving({
       {.name = "query", .member = &C::query, .gradient = &C::grad_query, .autocast = kLower},
       {.name = "key", .member = &C::key, .gradient = &C::grad_key, .autocast = kLower},
       {.name = "value", .member = &C::value, .gradient = &C::grad_value, .autocast = kLower},
@@ -33,7 +33,7 @@ Operator& get_operator() {
       {.name = "eps", .member = &C::eps, .default_value = "1e-06"},
       {.name = "key_padding_mask", .member = &C::key_padding_mask, .default_value = "None"},
       {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
-       .only_in = {Form::kPlain, Form::kWithState}, .batch_rank = kNoBatch},
+       .batch_rank = kNoBatch},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
       {.name = "head_log_weights", .member = &C::head_log_weights, .default_value = "None",
        .gradient = &C::grad_head_log_weights, .batch_rank = kNoBatch},
@@ -44,7 +44,7 @@ Operator& get_operator() {
       {.name = "state_key_features", .member = &C::state_key_features, .default_value = "None",
        .only_in = {Form::kWithState}, .gradient = &C::grad_state_key_features, .autocast = kLower},
       {.name = "ring", .member = &C::ring, .default_value = "False", .only_in = {Form::kStep}},
-    },
+    }),
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::out, .gradient = &C::grad_out},
       {.name = "kv", .kind = kState, .member = &C::final_kv, .gradient = &C::grad_final_kv},
