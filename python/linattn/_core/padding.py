@@ -35,15 +35,25 @@ def ignored_tokens(
     return tail.expand(x.shape[:2]) if mask is None else mask | tail
 
 
-def skipped_tokens(key_padding_mask: Tensor | None, slots: Tensor | None) -> Tensor | None:
-    """Bool ``[B, 1]``: the tokens of a step that are masked, or whose slot is negative.
+def skipped_tokens(
+    x: Tensor, key_padding_mask: Tensor | None, slots: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor | None:
+    """:func:`ignored_tokens` of a step, and those of the sequences whose slot is negative.
 
-    The operator has checked both arguments.
+    The operator has checked the arguments.
     """
+    ignored = key_padding_mask
+    if cu_seqlens is not None:
+        ignored = ignored_tokens(x, key_padding_mask, cu_seqlens)
     if slots is None:
-        return key_padding_mask
-    no_slot = (slots < 0).unsqueeze(1)
-    return no_slot if key_padding_mask is None else no_slot | key_padding_mask
+        return ignored
+    if cu_seqlens is None:
+        no_slot = (slots < 0).unsqueeze(1).expand(x.shape[:2])
+    else:
+        positions = torch.arange(x.size(1), device=x.device).unsqueeze(0)
+        sequences = torch.searchsorted(cu_seqlens[1:].long().contiguous(), positions, right=True)
+        no_slot = torch.nn.functional.pad(slots < 0, (0, 1))[sequences]  # the tail is sequence N
+    return no_slot if ignored is None else no_slot | ignored
 
 
 def zeroed(x: Tensor, ignored: Tensor | None) -> Tensor:

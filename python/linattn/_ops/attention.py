@@ -1,17 +1,20 @@
-"""Linear attention on whole sequences, from a state, and on one token.
+"""Linear attention on whole sequences, from a state, and in place.
 
 The operators check the arguments and do the work.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from linattn._core.checks import as_floats
 from linattn._core.dtypes import autocast_dtype, without_autocast
 from linattn._core.kinds import with_kind_errors
+from linattn._core.serving import Integers, Serving, as_step
 from linattn._core.torchscript import scripted_as
 from linattn._ops import scriptable
 from linattn._ops.features import FeatureMap, exponential_arguments, is_exponential, plain_arguments
@@ -19,7 +22,7 @@ from linattn._ops.states import State
 
 _attention = with_kind_errors(torch.ops.linattn.linear_attention.default)
 _attention_with_state = with_kind_errors(torch.ops.linattn.linear_attention_with_state.default)
-_decode_step = with_kind_errors(torch.ops.linattn.decode_step.default)
+_decode_step = as_step(torch.ops.linattn.decode_step.default)
 
 
 def _unpack(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -199,27 +202,40 @@ def decode_step(
     key_padding_mask: Tensor | None = None,
     log_decay: Tensor | None = None,
     beta: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """Attend from one new token (T = 1), and update ``state`` in place.
+    """Attend from T new tokens, usually one, and update ``state`` in place.
 
-    ``S ← S + φ(k)vᵀ`` and ``z ← z + φ(k)``, and then the query reads both. The output and the
-    options, the gates among them, are those of :func:`linear_attention`. It is not differentiable.
+    For each token ``S ← S + φ(k)vᵀ`` and ``z ← z + φ(k)``, and then its query reads both. The
+    output and the options, the gates among them, are those of :func:`linear_attention`. It is not
+    differentiable.
+
+    Every step in linattn takes the keywords from ``slots`` on. All but ``dry_run`` are int32 or
+    int64 tensors, or lists, with a number for each of the N sequences.
 
     Args:
-        query, key, value: ``[B, Hq, 1, K]``, ``[B, Hk, 1, K]`` and ``[B, H, 1, V]``.
-        state: S, ``[B, H, K, V]``, and z, ``[B, H, K]``, as in :class:`State`.
-        slots: int32 or int64 ``[B]``. The state is then a pool with any number of rows, and
-            sequence b reads and updates row ``slots[b]``. A negative slot skips it, and gives 0.
+        query, key, value: ``[B, Hq, T, K]``, ``[B, Hk, T, K]`` and ``[B, H, T, V]``.
+        state: S, ``[N, H, K, V]``, and z, ``[N, H, K]``, as in :class:`State`. Both may be
+            bfloat16 or float16 in place of float32.
+        slots: the state is then a pool with any number of rows, and sequence n's state is written
+            to row ``slots[n]``. A negative slot skips the sequence, and gives 0.
+        cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one. Otherwise N is B.
+        read_slots: the row that each starts from, by default its slot. Negative is the empty
+            state. They may repeat, but may not name a row that another sequence writes.
+        snapshot_at, snapshot_slots: the state after that many of the sequence's tokens is also
+            written to that row. Negative is none.
+        accepted: advance each state by only that many of its tokens. The output then has T = 0.
+        dry_run: give the output, and write no state.
 
     Returns:
-        ``[B, max(Hq, H), 1, V]``.
+        ``[B, max(Hq, H), T, V]``.
     """
     if type(eps) is not float or (scale is not None and type(scale) is not float):
         eps, scale = as_floats(eps=eps, scale=scale)
     if is_exponential(feature_map):
         return _with_exponential_map(
-            decode_step,
+            partial(decode_step, slots=slots, **serving),
             query,
             key,
             value,
@@ -231,7 +247,6 @@ def decode_step(
             key_padding_mask=key_padding_mask,
             log_decay=log_decay,
             beta=beta,
-            slots=slots,
         )
     query, key, feature_map = plain_arguments(query, key, feature_map, key_padding_mask, None)
     kv, z = _unpack(state)
@@ -249,4 +264,5 @@ def decode_step(
         log_decay,
         beta,
         slots,
+        **serving,
     )

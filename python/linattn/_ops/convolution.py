@@ -2,14 +2,16 @@
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from linattn._core.kinds import with_kind_errors
+from linattn._core.serving import Integers, Serving, as_step
 from linattn._core.torchscript import scripted_as
 from linattn._ops import scriptable
 
 _conv = with_kind_errors(torch.ops.linattn.causal_conv1d.default)
 _conv_with_state = with_kind_errors(torch.ops.linattn.causal_conv1d_with_state.default)
-_conv_step = with_kind_errors(torch.ops.linattn.causal_conv1d_step.default)
+_conv_step = as_step(torch.ops.linattn.causal_conv1d_step.default)
 
 
 @scripted_as(scriptable.causal_conv1d)
@@ -71,14 +73,15 @@ def causal_conv1d_step(
     *,
     activation: str | None = None,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """Take one new token, ``[B, 1, C]``, and update ``state`` in place. It is not differentiable.
+    """Take T new tokens, ``[B, T, C]``, and update ``state`` in place. It is not differentiable.
 
-    The arguments are those of :func:`causal_conv1d_with_state`, and ``slots`` is as in
-    :func:`linattn.decode_step`. The output is like x.
+    The arguments are those of :func:`causal_conv1d_with_state`. ``slots`` and the keywords after
+    it are as in :func:`linattn.decode_step`. The output is like x.
     """
-    return _conv_step(x, weight, bias, state, activation, key_padding_mask, slots)
+    return _conv_step(x, weight, bias, state, activation, key_padding_mask, slots, **serving)
 
 
 def step_on_last_inputs(
@@ -88,8 +91,9 @@ def step_on_last_inputs(
     state: Tensor,
     activation: str | None,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
     """:func:`causal_conv1d_step` on a state of the last W inputs, ``[N, C, W]``, as other packages
     keep it. No tap reads the oldest, but it is kept up to date."""
-    return _conv_step(x, weight, bias, state, activation, key_padding_mask, slots, True)
+    return _conv_step(x, weight, bias, state, activation, key_padding_mask, slots, True, **serving)

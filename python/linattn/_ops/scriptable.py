@@ -86,6 +86,12 @@ def decode_step(
     log_decay: Tensor | None = None,
     beta: Tensor | None = None,
     slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    read_slots: Tensor | None = None,
+    snapshot_at: Tensor | None = None,
+    snapshot_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    dry_run: bool = False,
 ) -> Tensor:
     kv, z = state
     return torch.ops.linattn.decode_step(
@@ -102,6 +108,12 @@ def decode_step(
         log_decay,
         beta,
         slots,
+        cu_seqlens=cu_seqlens,
+        read_slots=read_slots,
+        snapshot_at=snapshot_at,
+        snapshot_slots=snapshot_slots,
+        accepted=accepted,
+        dry_run=dry_run,
     )
 
 
@@ -140,7 +152,25 @@ def causal_conv1d_step(
     activation: str | None = None,
     key_padding_mask: Tensor | None = None,
     slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    read_slots: Tensor | None = None,
+    snapshot_at: Tensor | None = None,
+    snapshot_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    dry_run: bool = False,
 ) -> Tensor:
     return torch.ops.linattn.causal_conv1d_step(
-        x, weight, bias, state, activation, key_padding_mask, slots
+        x,
+        weight,
+        bias,
+        state,
+        activation,
+        key_padding_mask,
+        slots,
+        cu_seqlens=cu_seqlens,
+        read_slots=read_slots,
+        snapshot_at=snapshot_at,
+        snapshot_slots=snapshot_slots,
+        accepted=accepted,
+        dry_run=dry_run,
     )

@@ -19,9 +19,10 @@ place of heads, no ``scale``, and states of their own shapes. All but :func:`ssd
 They return the output in v's dtype, and the final state or None. Floating dtypes may be mixed. The
 state is float32, or float64 if q, k or v is.
 
-Each ``<name>_step`` takes one token per sequence, updates ``state`` in place and returns the
-output. It is not differentiable. With ``slots``, int32 or int64 ``[B]``, the state has any number
-of rows, and sequence b uses row ``slots[b]``. A negative slot skips the sequence, and gives 0.
+Each ``<name>_step`` takes any number of tokens, updates ``state`` in place and returns the output.
+It is not differentiable, and its state may also be bfloat16 or float16 in place of float32. It has
+the keywords of :func:`linattn.decode_step` for a pool of states: ``slots``, ``cu_seqlens``,
+``read_slots``, ``snapshot_at``, ``snapshot_slots``, ``accepted`` and ``dry_run``.
 """
 
 from linattn._pickles import publish

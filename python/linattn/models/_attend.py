@@ -9,6 +9,7 @@ from torch import Tensor
 from linattn._core.checks import as_float, check_floating, check_layout, check_state
 from linattn._core.dtypes import autocast_dtype, cast, common_dtype, state_dtype
 from linattn._core.kinds import with_kind_errors
+from linattn._core.serving import Integers, Serving, as_step
 
 Result = tuple[Tensor, Tensor | None]
 #: use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log, dt_bias, lower_bound,
@@ -17,7 +18,7 @@ DeltaOptions = tuple[bool, bool, Tensor | None, Tensor | None, float | None, boo
 
 _attend = with_kind_errors(torch.ops.linattn.gated_attention.default)
 _attend_with_state = with_kind_errors(torch.ops.linattn.gated_attention_with_state.default)
-_attend_step = with_kind_errors(torch.ops.linattn.gated_attention_step.default)
+_attend_step = as_step(torch.ops.linattn.gated_attention_step.default)
 
 
 def attend(
@@ -55,15 +56,17 @@ def attend_step(
     *,
     scale: float | None,
     key_padding_mask: Tensor | None,
-    slots: Tensor | None,
+    slots: Integers | None,
+    serving: Serving | None = None,
     beta: Tensor | None = None,
     delta: DeltaOptions | None = None,
 ) -> Tensor:
-    """:func:`attend` for one token. It updates ``state`` itself, so it cannot convert it."""
+    """:func:`attend` in place. It updates ``state`` itself, so it cannot convert it."""
     tokens = _in_common_dtype(q, k, v)
     check_state("state", state)
     options = _options(tokens[2], g, beta, scale, key_padding_mask, slots, delta)
-    return _output(_attend_step(*tokens, state, *options), tokens[2], v)
+    out = _attend_step(*tokens, state, *options, **(serving or {}))
+    return _output(out, tokens[2], v)
 
 
 def _in_common_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,7 +84,7 @@ def _options(
     beta: Tensor | None,
     scale: float | None,
     key_padding_mask: Tensor | None,
-    offsets_or_slots: Tensor | None,
+    offsets_or_slots: Integers | None,
     delta: DeltaOptions | None,
 ) -> tuple[Any, ...]:
     """The operator's arguments from g on."""

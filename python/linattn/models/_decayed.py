@@ -4,9 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from linattn._core.checks import check_layout
 from linattn._core.dtypes import common_dtype, state_dtype
+from linattn._core.serving import Integers, Serving
 from linattn.models._attend import Result, attend, attend_step
 
 
@@ -58,9 +60,10 @@ def retention_step(
     *,
     gamma: Tensor | float | None = None,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`retention` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
+    """:func:`retention` in place: it updates ``state``, ``[N, H, K, V]``."""
     check_layout(q=q, k=k, v=v)
     return attend_step(
         q,
@@ -71,6 +74,7 @@ def retention_step(
         scale=scale,
         key_padding_mask=key_padding_mask,
         slots=slots,
+        serving=serving,
     )
 
 
@@ -139,10 +143,19 @@ def gla_step(
     scale: float | None = None,
     *,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`gla` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
+    """:func:`gla` in place: it updates ``state``, ``[N, H, K, V]``."""
     check_layout(g=g)
     return attend_step(
-        q, k, v, g, state, scale=scale, key_padding_mask=key_padding_mask, slots=slots
+        q,
+        k,
+        v,
+        g,
+        state,
+        scale=scale,
+        key_padding_mask=key_padding_mask,
+        slots=slots,
+        serving=serving,
     )

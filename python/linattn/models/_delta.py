@@ -1,8 +1,10 @@
 """Gated DeltaNet and KDA: the state decays, and each token corrects what its key reads."""
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from linattn._core.checks import check_layout
+from linattn._core.serving import Integers, Serving
 from linattn.models._attend import Result, attend, attend_step
 
 
@@ -81,9 +83,10 @@ def gated_delta_rule_step(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`gated_delta_rule` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
+    """:func:`gated_delta_rule` in place: it updates ``state``, ``[N, H, K, V]``."""
     decay = (use_gate_in_kernel, A_log, dt_bias, lower_bound)
     return attend_step(
         q,
@@ -94,6 +97,7 @@ def gated_delta_rule_step(
         scale=scale,
         key_padding_mask=key_padding_mask,
         slots=slots,
+        serving=serving,
         beta=beta,
         delta=(use_qk_l2norm_in_kernel, *decay, use_beta_sigmoid_in_kernel, allow_neg_eigval),
     )
@@ -174,9 +178,10 @@ def kda_step(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`kda` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
+    """:func:`kda` in place: it updates ``state``, ``[N, H, K, V]``."""
     check_layout(g=g)
     return gated_delta_rule_step(
         q,
@@ -195,4 +200,5 @@ def kda_step(
         allow_neg_eigval=allow_neg_eigval,
         key_padding_mask=key_padding_mask,
         slots=slots,
+        **serving,
     )

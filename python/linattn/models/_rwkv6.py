@@ -2,15 +2,17 @@
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from linattn._core.checks import as_float, check_floating, check_layout, check_state
 from linattn._core.dtypes import autocast_dtype, beside, cast, common_dtype, state_dtype
 from linattn._core.kinds import check_tensors, with_kind_errors
+from linattn._core.serving import Integers, Serving, as_step
 from linattn.models._attend import Result
 
 _rwkv6 = with_kind_errors(torch.ops.linattn.rwkv6.default)
 _rwkv6_with_state = with_kind_errors(torch.ops.linattn.rwkv6_with_state.default)
-_rwkv6_step = with_kind_errors(torch.ops.linattn.rwkv6_step.default)
+_rwkv6_step = as_step(torch.ops.linattn.rwkv6_step.default)
 
 
 def rwkv6(
@@ -61,13 +63,14 @@ def rwkv6_step(
     scale: float | None = 1.0,
     *,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`rwkv6` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
+    """:func:`rwkv6` in place: it updates ``state``, ``[N, H, K, V]``."""
     operands = _in_common_dtype(r, k, v, w, u)
     check_state("state", state)
     scale = as_float("scale", scale)
-    out = _rwkv6_step(*operands, state, scale, key_padding_mask, slots)
+    out = _rwkv6_step(*operands, state, scale, key_padding_mask, slots, **serving)
     return out if operands[2] is v else cast(out, autocast_dtype(v))
 
 

@@ -4,15 +4,17 @@ from functools import reduce
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from linattn._core.checks import as_float, check_floating, check_layout, check_state
 from linattn._core.dtypes import autocast_dtype, state_dtype
 from linattn._core.kinds import with_kind_errors
+from linattn._core.serving import Integers, Serving, as_step
 from linattn.models._attend import Result
 
 _rwkv7 = with_kind_errors(torch.ops.linattn.rwkv7.default)
 _rwkv7_with_state = with_kind_errors(torch.ops.linattn.rwkv7_with_state.default)
-_rwkv7_step = with_kind_errors(torch.ops.linattn.rwkv7_step.default)
+_rwkv7_step = as_step(torch.ops.linattn.rwkv7_step.default)
 
 
 def rwkv7(
@@ -67,13 +69,14 @@ def rwkv7_step(
     scale: float | None = 1.0,
     *,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`rwkv7` for T = 1. It updates ``state``, ``[N, H, K, V]``, in place."""
+    """:func:`rwkv7` in place: it updates ``state``, ``[N, H, K, V]``."""
     check_state("state", state)
     tokens = _in_common_dtype(r, k, v, w, a, b)
     scale = as_float("scale", scale)
-    out = _rwkv7_step(*tokens, state, scale, key_padding_mask, slots)
+    out = _rwkv7_step(*tokens, state, scale, key_padding_mask, slots, **serving)
     return out if tokens[2] is v else out.to(autocast_dtype(v))
 
 

@@ -4,19 +4,21 @@ import math
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from linattn._core.kinds import dt_limits, with_kind_errors
+from linattn._core.serving import Integers, Serving, as_step
 
 _ops = torch.ops.linattn
 _selective = with_kind_errors(_ops.selective_scan.default)
 _selective_with_state = with_kind_errors(_ops.selective_scan_with_state.default)
-_selective_step = with_kind_errors(_ops.selective_scan_step.default)
+_selective_step = as_step(_ops.selective_scan_step.default)
 _gated = with_kind_errors(_ops.gated_scan.default)
 _gated_with_state = with_kind_errors(_ops.gated_scan_with_state.default)
-_gated_step = with_kind_errors(_ops.gated_scan_step.default)
+_gated_step = as_step(_ops.gated_scan_step.default)
 _rwkv4 = with_kind_errors(_ops.rwkv4.default)
 _rwkv4_with_state = with_kind_errors(_ops.rwkv4_with_state.default)
-_rwkv4_step = with_kind_errors(_ops.rwkv4_step.default)
+_rwkv4_step = as_step(_ops.rwkv4_step.default)
 
 
 def selective_scan(
@@ -77,9 +79,10 @@ def selective_scan_step(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`selective_scan` for T = 1. It updates ``state``, ``[sequences, channels, S]``."""
+    """:func:`selective_scan` in place: it updates ``state``, ``[sequences, channels, S]``."""
     return _selective_step(
         x,
         dt,
@@ -94,6 +97,7 @@ def selective_scan_step(
         *dt_limits(dt_limit),
         key_padding_mask,
         slots,
+        **serving,
     )
 
 
@@ -128,10 +132,11 @@ def gated_scan_step(
     state: Tensor,
     *,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`gated_scan` for T = 1. It updates ``state``, ``[N, C]``, in place."""
-    return _gated_step(x, g, state, key_padding_mask, slots)
+    """:func:`gated_scan` in place: it updates ``state``, ``[N, C]``."""
+    return _gated_step(x, g, state, key_padding_mask, slots, **serving)
 
 
 def rwkv4(
@@ -177,7 +182,8 @@ def rwkv4_step(
     state: Tensor,
     *,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`rwkv4` for T = 1. It updates ``state``, ``[N, 3, C]``, in place."""
-    return _rwkv4_step(k, v, w, u, state, key_padding_mask, slots)
+    """:func:`rwkv4` in place: it updates ``state``, ``[N, 3, C]``."""
+    return _rwkv4_step(k, v, w, u, state, key_padding_mask, slots, **serving)

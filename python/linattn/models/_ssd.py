@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
+from typing_extensions import Unpack
 
 from linattn._core.checks import check_floating, check_layout, check_operand, check_state
 from linattn._core.dtypes import (
@@ -20,10 +21,11 @@ from linattn._core.dtypes import (
 )
 from linattn._core.kinds import check_tensors, dt_limits, with_kind_errors
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
+from linattn._core.serving import Integers, Serving, as_step, as_vector
 
 _ssd = with_kind_errors(torch.ops.linattn.ssd.default)
 _ssd_with_state = with_kind_errors(torch.ops.linattn.ssd_with_state.default)
-_ssd_step = with_kind_errors(torch.ops.linattn.ssd_step.default)
+_ssd_step = as_step(torch.ops.linattn.ssd_step.default)
 
 
 def ssd(
@@ -111,22 +113,25 @@ def ssd_step(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
     A_is_log: bool = False,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """:func:`ssd` for T = 1. It updates ``state``, ``[N, H, V, K]``, in place."""
+    """:func:`ssd` in place: it updates ``state``, ``[N, H, V, K]``."""
     check_state("state", state)
     low, high = dt_limits(dt_limit)
     options = (bool(dt_softplus), low, high, key_padding_mask, slots, A_is_log)
     if _are_operands(x, dt, A, B, C, D, z, dt_bias):
-        return _ssd_step(x, dt, A, B, C, state, D, z, dt_bias, *options)
+        return _ssd_step(x, dt, A, B, C, state, D, z, dt_bias, *options, **serving)
     _check(x, dt, A, B, C, D, z, dt_bias, is_step=True)
     skips_after = _varies_by_token(D)
     operands, weights = _operands(x, dt, A, B, C, D, z, dt_bias, skips_after)
     with without_autocast(x):
-        y = _ssd_step(*operands, state, *weights, *options)
-    if skips_after:
-        y = _skip_and_gate(y, x, D, z, skipped_tokens(key_padding_mask, slots))
+        y = _ssd_step(*operands, state, *weights, *options, **serving)
+    if skips_after and serving.get("accepted") is None:
+        offsets = as_vector("cu_seqlens", serving.get("cu_seqlens"), x)
+        skipped = skipped_tokens(x, key_padding_mask, as_vector("slots", slots, x), offsets)
+        y = _skip_and_gate(y, x, D, z, skipped)
     return cast(y, _result_dtype(x, D, z))
 
 

@@ -118,7 +118,7 @@ class Block(KeepsFloat32, ABC):
                 "linattn: step_ is not differentiable; call it under torch.no_grad()"
             )
         out = self._mix_step(x, conv, kv, key_padding_mask, slots)
-        return self._project_back(out, skipped_tokens(key_padding_mask, slots))
+        return self._project_back(out, skipped_tokens(x, key_padding_mask, slots, None))
 
     def init_state(self, n: int) -> LayerState:
         """The state of ``n`` sequences before any token, on the layer's device."""
