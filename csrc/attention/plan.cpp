@@ -56,6 +56,7 @@ Plan make_plan(const Problem& problem, std::int64_t wanted_tasks, std::int64_t m
     min_length = std::max<std::int64_t>(min_length, 2 * std::int64_t{problem.key_dim});
   std::int64_t segments =
       std::max<std::int64_t>(1, std::min(wanted_tasks / heads, longest / min_length));
+  if (problem.is_invariant && !problem.backward) segments = 1;
   if (erases(problem)) segments = can_use_transitions ? segments_that_pay(problem, segments) : 1;
   const bool has_spans = moves_centre(problem) || problem.grad.log_decay;
   const std::int64_t unit = has_spans ? kSpan : chunk;

@@ -9,13 +9,12 @@
 #pragma once
 
 #include "attention/pass.h"
-#include "attention/problem.h"
-#include "base/segments.h"
+#include "attention/stepping.h"
 
 namespace linattn::attention {
 
 struct Task {
-  std::int64_t sequence = 0;  // the row of the states
+  std::int64_t sequence = 0;  // the row of the states, but for a pool's
   std::int64_t batch = 0;     // the row of the tokens
   int head = 0;
   int segment = 0;
@@ -110,10 +109,13 @@ LINATTN_INLINE int decay_channel(const Problem& problem, int e) {
 }
 
 LINATTN_INLINE Task locate(const Problem& problem, const Plan& plan, std::int64_t index) {
-  const Segment segment = plan.split.locate(problem.key_sequences(), index / problem.heads);
+  const Segment segment =
+      chunked_part(problem, plan.split.locate(problem.key_sequences(), index / problem.heads),
+                   plan.split.length);
   const Range queries =
-      problem.offsets ? segment.tokens
-                      : Range{0, problem.query_length}.slice(segment.index, plan.segment_queries);
+      problem.offsets || problem.in_place
+          ? segment.tokens
+          : Range{0, problem.query_length}.slice(segment.index, plan.segment_queries);
   return {.sequence = segment.sequence,
           .batch = segment.batch,
           .head = static_cast<int>(index % problem.heads),

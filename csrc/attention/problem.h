@@ -112,6 +112,7 @@ struct Problem {
   Pool pool;
   DType pool_dtype = DType::kFloat32;  // see has_half_pool()
   bool values_first = false;           // whether the pool's kv is [N, H, V, K]
+  std::int64_t most_steps = 1;         // in a sequence that goes token by token; see stepping.h
 
   LINATTN_INLINE Sequences key_sequences() const { return {offsets, sequences, key_length}; }
 

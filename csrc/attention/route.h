@@ -50,6 +50,7 @@ LINATTN_INLINE Route route_of(const Problem& problem, const Plan& plan, Pass pas
 struct Origin {
   StateRows state;
   std::int64_t row = 0;
+  bool is_pool = false;  // if so, it has the pool's dtype and layout
 };
 
 LINATTN_INLINE Origin origin_of(const Problem& problem, const Plan& plan, const Route& route) {
@@ -58,8 +59,9 @@ LINATTN_INLINE Origin origin_of(const Problem& problem, const Plan& plan, const 
   // Of the output heads that share a state, the first takes its gradient.
   if (route.source == Route::kNone || (!forward && route.task.head % problem.value.sharing != 0))
     return {};
-  const StateRows& state = forward ? problem.initial : problem.grad.final;
-  return {state, route.task.sequence};
+  if (!forward) return {problem.grad.final, route.task.sequence};
+  const std::int64_t row = initial_row(problem, route.task.sequence);
+  return row == kNoRow ? Origin{} : Origin{problem.initial, row, problem.in_place};
 }
 
 }  // namespace linattn::attention

@@ -6,10 +6,11 @@
 //
 //   out += scale (q . u k) v       for every token
 //   out += scale q^T S             for a sequence's first token, with the initial state S
+//
+// A first token's output is stored before the kernels run, since in a step they overwrite S.
 #pragma once
 
-#include "attention/problem.h"
-#include "base/segments.h"
+#include "attention/stepping.h"
 
 namespace linattn::attention {
 
@@ -24,9 +25,10 @@ struct Shift {
 
   Rows bonus_grads;  // each segment's share, [segments, heads, K] in the state dtype; starts at 0
 
+  static constexpr std::int64_t kSegment = 32;  // tokens
+
   LINATTN_INLINE static Split split(const Problem& problem) {
-    constexpr std::int64_t kLength = 32;
-    return {kLength, static_cast<int>(ceil_div(problem.key_length, kLength))};
+    return {kSegment, static_cast<int>(ceil_div(problem.key_length, kSegment))};
   }
 
   LINATTN_INLINE static std::int64_t segments(const Problem& problem) {
@@ -59,17 +61,18 @@ class ShiftSegment {
       : problem_(problem),
         shift_(shift),
         slot_(slot),
-        segment_(Shift::split(problem).locate(problem.key_sequences(), slot)),
-        sequence_(problem.offsets ? problem.key_sequences().packed_tokens(segment_.sequence)
-                                  : Range{0, problem.key_length}) {}
+        segment_(chunked_part(problem, Shift::split(problem).locate(problem.key_sequences(), slot),
+                              Shift::kSegment)),
+        sequence_(positions_of(problem, segment_.sequence)) {}
 
   // Takes the heads from `first_head` up to `end_head`.
   LINATTN_INLINE void run(ShiftPass pass, int first_head, int end_head) {
     for (token_ = segment_.tokens.begin; token_ < segment_.tokens.end; ++token_) {
       for (head_ = first_head; head_ < end_head; ++head_) {
-        if (pass == ShiftPass::kBefore) {
-          take_next_token();
-        } else if (problem_.mask.ignores(segment_.batch, token_)) {
+        if (pass == ShiftPass::kBefore) take_next_token();
+        if (pass != (is_first() && !problem_.backward ? ShiftPass::kBefore : ShiftPass::kAfter))
+          continue;
+        if (problem_.mask.ignores(segment_.batch, token_)) {
           problem_.backward ? copy(nullptr, row(problem_.grad.query), problem_.key_dim)
                             : copy(nullptr, row(problem_.out), problem_.value_dim);
         } else {
@@ -102,8 +105,12 @@ class ShiftSegment {
   LINATTN_INLINE Lanes load_bonus(Columns columns) const {
     return columns.load(problem_.bonus.dtype, at(problem_.bonus.rows, 0, 0));
   }
-  LINATTN_INLINE T query_channel(int k) const {
-    return Gates{{}, problem_.dtype}.read<T>(row(problem_.query), k);
+  LINATTN_INLINE Lanes load_initial(Columns columns, std::int64_t state, int index) const {
+    return columns.load(problem_.has_half_pool() ? problem_.pool_dtype : state_type(),
+                        at(problem_.initial.kv, state, index));
+  }
+  LINATTN_INLINE T channel(const Rows& tokens, int c) const {
+    return Gates{{}, problem_.dtype}.read<T>(row(tokens), c);
   }
 
   LINATTN_INLINE void copy(const std::byte* from, std::byte* to, int width) const {
@@ -142,15 +149,30 @@ class ShiftSegment {
     const T score = own_score();
     const std::byte* value = row(problem_.value);
     const std::byte* shifted = is_first() ? nullptr : row(shift_.out, -1);
-    const int state_rows = is_first() && problem_.initial.kv ? problem_.key_dim : 0;
+    const std::int64_t state =
+        is_first() && problem_.initial.kv ? initial_row(problem_, segment_.sequence) : kNoRow;
+    if (state != kNoRow && problem_.values_first) return read_values_first(state, score);
+    const int state_rows = state == kNoRow ? 0 : problem_.key_dim;
     std::byte* out = row(problem_.out);
     Team::for_each(problem_.value_dim, [&](Columns c) LINATTN_LAMBDA {
       Lanes read{};
       for (int k = 0; k < state_rows; ++k)
-        read += c.load(state_type(), state_row(problem_.initial.kv, k)) * query_channel(k);
+        read += load_initial(c, state, k) * channel(problem_.query, k);
       c.store(problem_.dtype, out,
               read * T(problem_.scale) + load(c, shifted) + load(c, value) * score);
     });
+  }
+
+  // Stores a first token's output, from a pool that has V before K.
+  LINATTN_INLINE void read_values_first(std::int64_t state, T score) const {
+    const std::byte* query = row(problem_.query);
+    for (int v = 0; v < problem_.value_dim; ++v) {
+      const T read = scaled_sum(problem_.key_dim, [&](Columns c) LINATTN_LAMBDA {
+        return load(c, query) * load_initial(c, state, v);
+      });
+      Team::store_one(problem_.dtype, row(problem_.out), v,
+                      read + channel(problem_.value, v) * score);
+    }
   }
 
   LINATTN_INLINE void finish_gradients() const {
@@ -190,7 +212,7 @@ class ShiftSegment {
     const std::byte* out_grad = row(problem_.grad.out);
     std::byte* query_grad = row(problem_.grad.query);
     for (int k = 0; k < problem_.key_dim; ++k) {
-      const T query = T(problem_.scale) * query_channel(k);
+      const T query = T(problem_.scale) * channel(problem_.query, k);
       const std::byte* state = state_row(problem_.initial.kv, k);
       std::byte* state_grad = state_row(problem_.grad.initial.kv, k);
       const T sum = scaled_sum(problem_.value_dim, [&](Columns c) LINATTN_LAMBDA {

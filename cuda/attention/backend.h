@@ -54,7 +54,11 @@ void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, std::
 // One of the two passes around attend(), which itself takes no bonus.
 void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, void* stream);
 
-// One token, in place on `problem.final`.
+// The most tokens of a sequence for which step() is faster than attend().
+inline std::int64_t most_steps(const Problem& /*problem*/) { return 1; }
+
+// Runs a step's sequences that go token by token, and attend() its others; see
+// attention/stepping.h.
 void step(const Problem& problem, void* stream);
 
 }  // namespace linattn::cuda::attention

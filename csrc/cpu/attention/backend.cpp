@@ -44,11 +44,11 @@ void run_steps(const Problem& problem, std::int64_t sequences, bool starts_state
 
 // Whether the call returns a state after so few tokens that steps on it cost less than a chunk.
 bool is_short(const Problem& problem) {
-  constexpr std::int64_t kMostSteps = 6;
-  if (!problem.final.kv || !problem.causal) return false;
-  if (!problem.offsets) return problem.key_length <= kMostSteps;
+  if (!problem.final.kv || !problem.causal || problem.in_place || problem.is_invariant)
+    return false;
+  if (!problem.offsets) return problem.key_length <= most_steps(problem);
   for (std::int64_t n = 0; n < problem.sequences; ++n) {
-    if (problem.key_sequences().packed_tokens(n).size() > kMostSteps) return false;
+    if (problem.key_sequences().packed_tokens(n).size() > most_steps(problem)) return false;
   }
   return true;
 }
@@ -138,8 +138,11 @@ void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, const
   if (pass == ShiftPass::kAfter && problem.offsets) clear_tail(problem);
 }
 
+std::int64_t most_steps(const Problem& /*problem*/) { return 6; }
+
 void step(const Problem& problem, const Threads& threads, const Kernels& kernels) {
-  run_steps(problem, problem.batch, false, threads, kernels);
+  run_steps(problem, problem.sequences, false, threads, kernels);
+  if (problem.offsets && !may_chunk(problem)) clear_tail(problem);
 }
 
 }  // namespace linattn::cpu::attention

@@ -27,7 +27,11 @@ void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, const
 void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, const Threads& threads,
                const Kernels& kernels = kernels_for(default_isa()));
 
-// One token, in place on `problem.final`.
+// The most tokens of a sequence for which step() is faster than attend().
+std::int64_t most_steps(const Problem& problem);
+
+// Runs a step's sequences that go token by token, and attend() its others; see
+// attention/stepping.h.
 void step(const Problem& problem, const Threads& threads,
           const Kernels& kernels = kernels_for(default_isa()));
 

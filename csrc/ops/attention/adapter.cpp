@@ -186,9 +186,13 @@ void attend_shifted(const Backend& backend, const AttentionCall& call, Views& vi
   call.grad_bonus.copy_(is_shared ? bonus_grads.sum(at::IntArrayRef{0, 1}) : bonus_grads.sum(0));
 }
 
+bool needs_shift(const Backend& backend, const Problem& problem) {
+  return problem.bonus && (problem.backward || !backend.takes_bonus_forward);
+}
+
 void attend(const Backend& backend, const AttentionCall& call, Views& views, Problem& problem) {
-  if (problem.bonus && (problem.backward || !backend.takes_bonus_forward))
-    return attend_shifted(backend, call, views, problem);
+  if (!problem.pool.needs_outputs()) problem.bonus = {};
+  if (needs_shift(backend, problem)) return attend_shifted(backend, call, views, problem);
   std::optional<StateSpaceShares> shares;
   if (problem.backward && problem.state_space) shares.emplace(backend, call, views, problem);
   std::byte* workspace = lend_memory(backend, views, problem);
@@ -196,6 +200,31 @@ void attend(const Backend& backend, const AttentionCall& call, Views& views, Pro
   if (shares) shares->sum(backend, views, problem);
   if (problem.backward && problem.raw_gates)
     backend.finish_raw_gates(problem, view_raw_totals(call, views), workspace);
+}
+
+// Whether a call goes token by token at any length. The shift computes a call's first output unlike
+// the others, so its bits would depend on where a sequence is cut.
+bool steps_throughout(const Backend& backend, const Problem& problem) {
+  return problem.is_invariant && !problem.backward && needs_shift(backend, problem);
+}
+
+void step(const Backend& backend, const AttentionCall& call, Views& views, Problem& problem) {
+  problem.most_steps = problem.is_invariant ? 0 : backend.most_steps(problem);
+  if (steps_throughout(backend, problem)) problem.most_steps = problem.key_length;
+  backend.step(problem);
+  if (may_chunk(problem)) attend(backend, call, views, problem);
+}
+
+// Runs a forward call as a step on a copy of its initial state.
+void attend_as_step(const Backend& backend, const AttentionCall& call, Views& views,
+                    Problem& problem) {
+  if (problem.saved) attend(backend, call, views, problem);  // for the checkpoints alone
+  const at::Tensor state =
+      call.final_kv.defined() ? call.final_kv : empty_in_state_dtype(call.query, call.checked.kv);
+  call.kv.defined() ? state.copy_(call.kv) : state.zero_();
+  problem.in_place = true;
+  problem.initial = problem.final = {views.result(state), {}};
+  step(backend, call, views, problem);
 }
 
 }  // namespace
@@ -212,14 +241,13 @@ void run_on(const Backend& backend, const Call& any_call) {
   view_inputs(call, views, problem);
   if (call.form == Form::kStep) {
     view_step(call, views, problem);
-    backend.step(problem);
-  } else {
-    if (call.form == Form::kBackward) {
-      view_backward(backend, call, views, problem);
-    } else {
-      view_forward(call, views, problem);
-    }
+    step(backend, call, views, problem);
+  } else if (call.form == Form::kBackward) {
+    view_backward(backend, call, views, problem);
     attend(backend, call, views, problem);
+  } else {
+    view_forward(call, views, problem);
+    (steps_throughout(backend, problem) ? attend_as_step : attend)(backend, call, views, problem);
   }
   views.finish();
 }

@@ -15,7 +15,10 @@ using linattn::attention::Shift, linattn::attention::ShiftPass;
 
 struct Backend {
   std::function<void(const Problem& problem, std::byte* workspace)> attend;
+  // Runs the sequences of a step that go token by token; attend() then runs any others.
   std::function<void(const Problem& problem)> step;
+  // The most tokens for which step() is faster than attend().
+  std::int64_t (*most_steps)(const Problem& problem) = nullptr;
   // What attend() needs from torch's allocator. May be null.
   std::int64_t (*workspace_bytes)(const Problem& problem) = nullptr;
   int row_alignment = 1;  // in bytes, of the tokens

@@ -102,8 +102,11 @@ void check_scale(std::optional<double> scale);
 void check_heads_and_width(const char* name, const at::Tensor& tensor, const char* layout,
                            int head_dimension = 1);
 void check_shared_heads(const c10::SymInt& query, const c10::SymInt& key, const c10::SymInt& value);
-// A kv or its gradient, if it is defined, against `checked.kv` and the state dtype for `tokens`.
-void check_kv(const char* name, const at::Tensor& kv, const Checked& checked,
+// Refuses a state unless it has the state dtype for `tokens`, or in a step that of a pool.
+void check_state_dtype(const char* name, const at::Tensor& state, const Call& call,
+                       const at::Tensor& tokens);
+// A kv or its gradient, if it is defined: its dtype, and its shape against `checked.kv`.
+void check_kv(const char* name, const at::Tensor& kv, const AttentionCall& call,
               const at::Tensor& tokens);
 // The dtypes, heads and widths of the three, and the lengths of key and value.
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value);

@@ -27,10 +27,6 @@ void check_tokens(const AttentionCall& call) {
     LINATTN_REQUIRE(holds(query[2].sym_eq(key[2])), "query must have key's length, ", key[2],
                     ", in a ", call.is_causal ? "causal" : "packed", " call, got ", query[2]);
   }
-  if (call.form == Form::kStep) {
-    LINATTN_REQUIRE(holds(key[2].sym_eq(1)), "decode_step takes one token, got query of length ",
-                    key[2], "; linear_attention_with_state takes any number");
-  }
   check_key_padding_mask(call.key_padding_mask, key[0], key[2]);
 }
 
@@ -61,9 +57,9 @@ void check_gates(const AttentionCall& call) {
 // For the state, and for the final state's gradient.
 void check_state(const AttentionCall& call, const char* kv_name, const at::Tensor& kv,
                  const char* z_name, const at::Tensor& z) {
-  check_kv(kv_name, kv, call.checked, call.query);
+  check_kv(kv_name, kv, call, call.query);
   if (z.defined()) {
-    check_dtype(z_name, z, state_dtype_for(call.query));
+    check_dtype(z_name, z, kv.defined() ? kv.scalar_type() : state_dtype_for(call.query));
     check_shape(z_name, z, call.normalize ? "[N, H, K]" : "[N, H, 0] (normalize=False)",
                 call.checked.z);
   }
@@ -120,11 +116,16 @@ void check_heads_and_width(const char* name, const at::Tensor& tensor, const cha
                   "'s last size must be from 1 to ", kMaxDim, ", got ", sizes[3]);
 }
 
-void check_kv(const char* name, const at::Tensor& kv, const Checked& checked,
+void check_state_dtype(const char* name, const at::Tensor& state, const Call& call,
+                       const at::Tensor& tokens) {
+  (call.form == Form::kStep ? check_pool_dtype : check_dtype)(name, state, state_dtype_for(tokens));
+}
+
+void check_kv(const char* name, const at::Tensor& kv, const AttentionCall& call,
               const at::Tensor& tokens) {
   if (!kv.defined()) return;
-  check_dtype(name, kv, state_dtype_for(tokens));
-  check_shape(name, kv, "[N, H, K, V]", checked.kv);
+  check_state_dtype(name, kv, call, tokens);
+  check_shape(name, kv, "[N, H, K, V]", call.checked.kv);
 }
 
 void check_shared_heads(const c10::SymInt& query, const c10::SymInt& key,

@@ -20,6 +20,7 @@ void run(Call& call, const Cpu& device) {
   };
   run_on({.attend = attend,
           .step = step,
+          .most_steps = cpu::attention::most_steps,
           .finish_raw_gates = finish,
           .run_shift = run_shift,
           .takes_bonus_forward = true},

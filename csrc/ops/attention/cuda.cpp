@@ -21,6 +21,7 @@ void run(Call& call, const Cuda& device) {
   };
   run_on({.attend = attend,
           .step = step,
+          .most_steps = cuda::attention::most_steps,
           .workspace_bytes = cuda::attention::workspace_bytes,
           .row_alignment = cuda::attention::kRowAlignment,
           .summed_heads = cuda::attention::summed_heads,

@@ -45,7 +45,7 @@ void GatedCall::check() {
   checked.saved = {rows, heads, 0};
   check_gates();
   check_raw_gates();
-  check_kv("state", kv, checked, q);
+  check_kv("state", kv, *this, q);
   // plan_checkpoints() reads these operands' widths. They become views once their storage has been
   // checked.
   query = q;
@@ -59,7 +59,7 @@ void GatedCall::check() {
   check_shape("saved", saved, "[B, heads, bytes]", checked.saved);
   check_dtype("grad_out", grad_y, q.scalar_type());
   check_shape("grad_out", grad_y, "[B, T, heads, V]", {sizes[0], sizes[1], heads, sizes[3]});
-  check_kv("grad_state", grad_final_kv, checked, q);
+  check_kv("grad_state", grad_final_kv, *this, q);
 }
 
 void GatedCall::check_tokens() const {
@@ -72,9 +72,6 @@ void GatedCall::check_tokens() const {
   check_shape("k", k, "[B, T, Hk, K]", {sizes[0], sizes[1], k.sym_size(2), sizes[3]});
   check_shape("v", v, "[B, T, H, V]", {sizes[0], sizes[1], v.sym_size(2), v.sym_size(3)});
   check_shared_heads(sizes[2], k.sym_size(2), v.sym_size(2));
-  LINATTN_REQUIRE(form != Form::kStep || holds(sizes[1].sym_eq(1)),
-                  signature->op->table.names[static_cast<int>(Form::kStep)],
-                  " takes one token, got ", q_name, " of length ", sizes[1]);
   check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
 }
 

@@ -30,16 +30,14 @@ struct Rwkv7Call final : AttentionCall {
     check_like_r("b", b, "[B, T, H, K]", sizes);
     check_gate_dtype("w", w, r);
     check_shape("w", w, "[B, T, H, K]", sizes);
-    LINATTN_REQUIRE(form != Form::kStep || holds(sizes[1].sym_eq(1)),
-                    "rwkv7_step takes one token, got r of length ", sizes[1]);
     check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
     const c10::SymInt rows = check_sequences(sizes[0], kv);
     checked.out = {sizes[0], sizes[2], sizes[1], v.sym_size(3)};
     checked.kv = {rows, sizes[2], sizes[3], v.sym_size(3)};
-    check_kv("state", kv, checked, r);
+    check_kv("state", kv, *this, r);
     if (form != Form::kBackward) return;
     check_like_r("grad_out", grad_y, "[B, T, H, V]", v.sym_sizes());
-    check_kv("grad_state", grad_final_kv, checked, r);
+    check_kv("grad_state", grad_final_kv, *this, r);
   }
 
   void allocate_results() override {

@@ -35,8 +35,6 @@ struct SsdCall final : AttentionCall {
     check_groups("B", B);
     check_groups("C", C);
     check_like_x("z", gate);
-    LINATTN_REQUIRE(form != Form::kStep || holds(sizes[1].sym_eq(1)),
-                    "ssd_step takes one token, got x of length ", sizes[1]);
     check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
     const c10::SymInt rows = check_sequences(sizes[0], state);
     checked.out = {sizes[0], sizes[2], sizes[1], sizes[3]};
@@ -110,7 +108,7 @@ struct SsdCall final : AttentionCall {
   void check_state(const char* name, const at::Tensor& tensor) const {
     if (!tensor.defined()) return;
     const auto& [rows, heads, key_dim, value_dim] = checked.kv;
-    check_dtype(name, tensor, state_dtype_for(x));
+    check_state_dtype(name, tensor, *this, x);
     check_shape(name, tensor, "[N, H, V, K]", {rows, heads, value_dim, key_dim});
   }
 
