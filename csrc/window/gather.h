@@ -9,6 +9,7 @@ struct Gather {
   enum class What : std::uint8_t {
     kEvicted,  // for each token, the row that it evicts: the linear part's keys and values
     kFinal,    // the first `rows` of each final state
+    kInitial,  // each sequence's initial state, as it lies
   };
 
   // A history whose width is 0 is left out.
@@ -58,8 +59,12 @@ class GatherTask {
       if (tensor.history.width == 0 || !tensor.gathered.owned_by(head_)) return;
       const Row gathered{tensor.gathered.at(in_state_ ? sequence_ : history_.batch(), head_, row),
                          tensor.dtype};
-      const Row own = key == History::kNone ? Row{nullptr, tensor.dtype}
-                                            : history_.row(tensor.history, head_, key);
+      Row own{nullptr, tensor.dtype};
+      if (gather_.what != Gather::What::kInitial) {
+        if (key != History::kNone) own = history_.row(tensor.history, head_, key);
+      } else if (history_.held() > 0) {
+        own = {tensor.history.state.at(history_.slot(), head_, row), tensor.history.state_dtype};
+      }
       if (!gather_.backward) {
         move(own, gathered, tensor.history.width);
       } else if (own.data != nullptr) {
@@ -92,7 +97,7 @@ class GatherTask {
         rows_((in_state_ ? Range{0, gather.rows} : history_.tokens()).slice(place.index, size)) {}
 
   LINATTN_INLINE std::int64_t key_in(std::int64_t row) const {
-    return in_state_ ? history_.in_final_row(row) : history_.evicted_by(row);
+    return in_state_ ? history_.in_ordered_row(row, history_.size()) : history_.evicted_by(row);
   }
 
   const Gather& gather_;

@@ -40,6 +40,9 @@ struct Layout {
   std::int64_t window = 0;
   Integers lengths;  // of each initial state, if there is one; see Filling
   Pool pool;
+  // Whether the state's keys and values are copies with a row for each sequence, and not the
+  // pool's.
+  bool is_by_sequence = false;
 
   // With a mask and more than one token, two dense tables. counts is [B, T + 1]: the unmasked
   // tokens before each place of a row. positions is [B, T]: where the row's unmasked tokens stand.
@@ -73,15 +76,16 @@ class History {
  public:
   static constexpr std::int64_t kNone = -1;
 
-  // That of a sequence which the pool skips is empty.
-  LINATTN_INLINE History(const Layout& layout, std::int64_t sequence)
-      : layout_(&layout), slot_(layout.pool.row_of(sequence)) {
+  // The history of one sequence. It is empty if the pool skips the sequence.
+  LINATTN_INLINE History(const Layout& layout, std::int64_t sequence) : layout_(&layout) {
     const Sequences& all = layout.sequences;
     batch_ = all.offsets ? 0 : sequence;
     tokens_ = all.offsets ? all.packed_tokens(sequence) : Range{0, all.length};
-    if (slot_ == Pool::kSkipped) return;
-    if (layout.lengths) {
-      const Filling filling = Filling::of(layout, layout.lengths[slot_]);
+    const PoolRows rows = layout.pool.rows_of(sequence, tokens_.size());
+    slot_ = layout.is_by_sequence ? sequence : rows.read;
+    if (rows.is_skipped) return;
+    if (layout.lengths && rows.read != kNoRow) {
+      const Filling filling = Filling::of(layout, layout.lengths[rows.read]);
       held_ = filling.filled;
       turns_ = filling.turns;
     }
@@ -93,11 +97,15 @@ class History {
   LINATTN_INLINE void rebind(const Layout& same) { layout_ = &same; }
 
   LINATTN_INLINE std::int64_t batch() const { return batch_; }  // the row of the tokens
-  LINATTN_INLINE std::int64_t slot() const { return slot_; }    // the row of the states
+  LINATTN_INLINE std::int64_t slot() const { return slot_; }    // the row of the initial state
   LINATTN_INLINE Range tokens() const { return tokens_; }
   LINATTN_INLINE std::int64_t held() const { return held_; }    // by the initial state
   LINATTN_INLINE std::int64_t turns() const { return turns_; }  // of its ring
   LINATTN_INLINE std::int64_t size() const { return size_; }
+  // Its size after the sequence's first `tokens`, ignored ones included.
+  LINATTN_INLINE std::int64_t size_after(std::int64_t tokens) const {
+    return seen_by(tokens_.begin + tokens - 1);
+  }
 
   // Both ends of these ranges never fall as their argument grows.
   LINATTN_INLINE Range sinks_of(std::int64_t query) const {
@@ -121,10 +129,10 @@ class History {
     return key >= layout_->sinks && !layout_->mask.ignores(batch_, token) ? key : kNone;
   }
 
-  // The key in a row of the final state, which is in order.
-  LINATTN_INLINE std::int64_t in_final_row(std::int64_t row) const {
-    if (row < layout_->sinks) return row < size_ ? row : kNone;
-    const std::int64_t key = size_ - (layout_->state_rows() - row);
+  // The key in a row of a state that is in order, and ends with the history's first `size` keys.
+  LINATTN_INLINE std::int64_t in_ordered_row(std::int64_t row, std::int64_t size) const {
+    if (row < layout_->sinks) return row < size ? row : kNone;
+    const std::int64_t key = size - (layout_->state_rows() - row);
     return key >= layout_->sinks ? key : kNone;
   }
 
@@ -133,7 +141,7 @@ class History {
     return {of.state.at(slot_, head, state_row(key)), of.state_dtype};
   }
 
-  // The row of a key that the initial state holds. For the next key it is where a turn puts that.
+  // The row of a key that the initial state holds.
   LINATTN_INLINE std::int64_t state_row(std::int64_t key) const {
     if (key < layout_->sinks) return key;
     const std::int64_t past_end = key - held_ + turns_;

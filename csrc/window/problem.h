@@ -11,7 +11,8 @@ inline constexpr int kMaxWidth = 1024;  // of K and of V
 
 enum class Pass : std::uint8_t {
   kOutput,
-  kStep,  // kOutput for one token, which then enters the state
+  kAdvance,  // a step's tokens enter the pool
+  kStep,     // both of these for one token, in a call that is neither packed nor invariant
   // The backward passes, in their order. With p a key's share of a query's weights, and
   // delta = d(out) . out, a score's gradient is ds = p (d(out) . v - delta).
   kDeltas,     // each query's QueryTerms, and its Blend for the linear part
@@ -64,8 +65,10 @@ struct Problem {
 
   Gradients grad;
 
-  std::int64_t* step_lengths = nullptr;  // layout.lengths, for kStep to update
-  bool ring = false;  // whether kStep turns a state that is in order, or moves its rows
+  bool is_invariant = false;  // see attention/problem.h
+
+  std::int64_t* step_lengths = nullptr;  // layout.lengths, which a step updates
+  bool ring = false;  // whether a step turns a state that is in order, or moves its rows
 
   // Of the output heads, how many neighbours share a value head.
   LINATTN_INLINE int group() const { return value.tokens.sharing; }

@@ -13,8 +13,8 @@ void run(const Problem& problem, Pass pass, void* stream) {
   auto* const queue = static_cast<cudaStream_t>(stream);
   if (pass == Pass::kDeltas) {
     launch_deltas(problem, queue);
-  } else if (pass == Pass::kStep) {
-    launch_general(problem, Pass::kOutput, queue);
+  } else if (pass == Pass::kStep || pass == Pass::kAdvance) {
+    if (pass == Pass::kStep) launch_general(problem, Pass::kOutput, queue);
     launch_advance(problem, queue);
   } else if (!fits_tensor_cores(problem) || problem.key.state_dtype != problem.dtype) {
     launch_general(problem, pass, queue);

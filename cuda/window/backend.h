@@ -2,7 +2,7 @@
 //
 // Calls go to the current device and never wait for it. The rows of tokens, of states and of their
 // gradients must start on a multiple of kRowAlignment bytes if their size is such a multiple. Those
-// of a step's state need not.
+// of the pool in kStep and kAdvance need not.
 #pragma once
 
 #include "window/gather.h"

@@ -108,49 +108,58 @@ __global__ void __launch_bounds__(kPanelThreads)
   }
 }
 
-// A block takes the keys or the values of one head. If it moves rows up, it does so in batches,
-// whose rows are all read before any is written.
+// Moves rows of a state up, in batches whose rows are all read before any is written.
 template <class T>
-__global__ void __launch_bounds__(kPanelThreads, 4)
-    advance_kernel(const __grid_constant__ Problem problem) {
-  const unsigned value_heads = problem.heads / problem.group();
-  const HistoryRows& rows = blockIdx.x % 2 == 0 ? problem.key : problem.value;
-  const int head = static_cast<int>(blockIdx.x / 2 % value_heads) * problem.group();
-  const History history(problem.layout, blockIdx.x / 2 / value_heads);
-  const Advance advance(problem, history);
-  if (advance.row == History::kNone || !rows.state.owned_by(head)) return;
-
+LINATTN_DEVICE void move_up(const Advance& advance, const HistoryRows& rows, int head) {
   const RowTeam team = RowTeam::mine();
-  const auto state_row = [&](std::int64_t row, bool exists) {
-    return Row{exists ? rows.state.at(history.slot(), head, row) : nullptr, rows.state_dtype};
-  };
   constexpr int kBatch = kRowsPerBlock / kPanelRows;
   constexpr int kPacks = 2;
-  for (int first = 0; first * Pack<T>::kSize < rows.width; first += kPacks * kTeamLanes) {
-    for (std::int64_t top = advance.moved.begin; top < advance.moved.end; top += kRowsPerBlock) {
-      const auto moved = [&](int n, int up) {
-        const std::int64_t row = top + n * kPanelRows + team.row;
-        return packs_of<T>(state_row(row - up, row < advance.moved.end), rows.width);
-      };
+  for (std::int64_t top = advance.moved.begin; top < advance.moved.end; top += kRowsPerBlock) {
+    const auto moved = [&](int n, std::int64_t up) {
+      const std::int64_t row = top + n * kPanelRows + team.row;
+      std::byte* data =
+          row < advance.moved.end ? rows.state.at(advance.slot, head, row - up) : nullptr;
+      return packs_of<T>({data, rows.state_dtype}, rows.width);
+    };
+    for (int first = 0; first * Pack<T>::kSize < rows.width; first += kPacks * kTeamLanes) {
       Pack<T> held[kBatch][kPacks];
 #pragma unroll
       for (int n = 0; n < kBatch; ++n) moved(n, 0).load(first + team.lane, kTeamLanes, held[n]);
       __syncthreads();
 #pragma unroll
       for (int n = 0; n < kBatch * kPacks; ++n)
-        moved(n / kPacks, 1)
+        moved(n / kPacks, advance.shift)
             .store(first + team.lane + n % kPacks * kTeamLanes, held[n / kPacks][n % kPacks]);
     }
   }
-  if (team.row == 0)
-    move<T>(history.row(rows, head, history.held()), state_row(advance.row, true), rows.width,
-            false);
+}
+
+// A block takes the keys or the values of one head.
+template <class T>
+__global__ void __launch_bounds__(kPanelThreads, 4)
+    advance_kernel(const __grid_constant__ Problem problem) {
+  const unsigned value_heads = problem.heads / problem.group();
+  const HistoryRows& rows = blockIdx.x % 2 == 0 ? problem.key : problem.value;
+  const int head = static_cast<int>(blockIdx.x / 2 % value_heads) * problem.group();
+  if (!rows.state.owned_by(head)) return;
+  const std::int64_t sequence = blockIdx.x / 2 / value_heads;
+  const History history(problem.layout, sequence);
+#pragma unroll 1
+  for (int turn = 0; turn < Advance::kStates; ++turn) {
+    const Advance advance(problem, history, sequence, turn);
+    move_up<T>(advance, rows, head);
+    for (std::int64_t n = RowTeam::mine().row; n < advance.writes(); n += kPanelRows) {
+      const Advance::Write write = advance.write(rows, head, n);
+      move<T>(write.from, write.to, rows.width, false);
+    }
+    __syncthreads();  // the next state may overwrite what this one has read
+  }
 }
 
 __global__ void __launch_bounds__(kPanelThreads)
     lengths_kernel(const __grid_constant__ Problem problem) {
   const std::int64_t sequence = std::int64_t{blockIdx.x} * kPanelThreads + thread_index();
-  if (sequence < problem.layout.sequences.count) advance_length(problem, sequence);
+  if (sequence < problem.layout.sequences.count) advance_lengths(problem, sequence);
 }
 
 }  // namespace

@@ -17,33 +17,35 @@ std::int64_t token_count(const Sequences& sequences) {
   return sequences.length * (sequences.offsets ? 1 : sequences.count);
 }
 
-void run_one_token(const Problem& problem, bool is_step, const Threads& threads, int workers,
-                   const Kernels& kernels) {
-  const std::int64_t sequences = problem.layout.sequences.count;
-  const auto share = [&](bool attends, bool advances) {
-    share_tasks(
-        threads, workers, sequences * HeadTiles(problem).per_sequence,
-        [&](Queue& queue) { kernels.one_token(problem, attends, advances, queue); },
-        Stealing::kReluctant);
-  };
-  share(true, is_step && problem.ring);
-  if (!is_step) return;
-  if (!problem.ring) share(false, true);  // rows may move only after every tile has read them
-  for (std::int64_t n = 0; n < sequences; ++n) advance_length(problem, n);
-}
-
 }  // namespace
 
 void run(const Problem& problem, Pass pass, const Threads& threads, const Kernels& kernels) {
   const Sequences& sequences = problem.layout.sequences;
   const std::int64_t keys = pass == Pass::kDeltas ? 1 : problem.layout.state_rows() + 1;
-  const int workers = worker_count(threads, token_count(sequences) * problem.heads * keys *
-                                                (problem.key.width + problem.value.width));
-  const bool is_forward = pass == Pass::kOutput || pass == Pass::kStep;
-  if (is_forward && sequences.length == 1 && !sequences.offsets)
-    return run_one_token(problem, pass == Pass::kStep, threads, workers, kernels);
-  const Tasks tasks(problem, pass, kBlock);
-  share_tasks(threads, workers, tasks.count(problem),
+  const auto workers_for = [&](std::int64_t tokens) {
+    return worker_count(threads,
+                        tokens * problem.heads * keys * (problem.key.width + problem.value.width));
+  };
+  const auto share_tiles = [&](bool attends, bool advances) {
+    share_tasks(
+        threads, workers_for(sequences.count), sequences.count * HeadTiles(problem).per_sequence,
+        [&](Queue& queue) { kernels.one_token(problem, attends, advances, queue); },
+        Stealing::kReluctant);
+  };
+  if (pass == Pass::kStep || pass == Pass::kAdvance) {
+    // One turn overwrites a row that no query sees. Rows may move only after every tile has read.
+    const bool is_fused = pass == Pass::kStep && problem.ring;
+    if (pass == Pass::kStep) share_tiles(true, is_fused);
+    if (!is_fused) share_tiles(false, true);
+    for (std::int64_t n = 0; n < sequences.count; ++n) advance_lengths(problem, n);
+    return;
+  }
+  if (pass == Pass::kOutput && is_one_token(problem, sequences.offsets ? 1 : sequences.length)) {
+    share_tiles(true, false);
+    if (!sequences.offsets) return;
+  }
+  const Tasks tasks(problem, pass, problem.is_invariant ? kInvariantBlock : kBlock);
+  share_tasks(threads, workers_for(token_count(sequences)), tasks.count(problem),
               [&](Queue& queue) { kernels.pass(problem, pass, tasks, queue); });
 }
 

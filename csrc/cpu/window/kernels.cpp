@@ -1,6 +1,7 @@
 // The entry points of one instruction set. The build compiles this file once for each.
 #include "cpu/window/kernels.h"
 
+#include "cpu/window/advance.h"
 #include "cpu/window/backward.h"
 #include "cpu/window/forward.h"
 #include "cpu/window/one_token.h"
@@ -20,7 +21,9 @@ void take_tasks(const Problem& problem, Pass pass, const Tasks& tasks, Queue& qu
   Worker worker(problem);
   for (std::int64_t number = 0; take(queue, number);) {
     const typename Worker::OwnTask task(problem, pass, tasks, number);
-    if (task.size() > 0) worker.run(task);
+    const bool is_done =
+        pass == Pass::kOutput && is_one_token(problem, task.history().tokens().size());
+    if (task.size() > 0 && !is_done) worker.run(task);
   }
 }
 
@@ -41,8 +44,8 @@ void take_tiles(const Problem& problem, bool attends, bool advances, Queue& queu
   for (std::int64_t task = 0; take(queue, task);) {
     const HeadTiles::Tile tile = tiles[task];
     const History history(problem.layout, tile.sequence);
-    if (attends) worker.attend(history, tile.first, tile.count);
-    if (advances) advance_rows<T>(problem, history, tile.first);
+    if (attends && history.tokens().size() == 1) worker.attend(history, tile.first, tile.count);
+    if (advances) advance_rows<T>(problem, history, tile.sequence, tile.first);
   }
 }
 
@@ -56,17 +59,11 @@ void run_one_token(const Problem& problem, bool attends, bool advances, Queue& q
 
 void run_gather(const Gather& gather, const Blocks& blocks, Queue& queue) {
   in_arithmetic_of(gather.dtype, [&]<class T>() {
-    alignas(kVectorBytes) T scratch[kMaxWidth];
     const auto move = [&](Row from, Row to, int width) {
-      const std::size_t bytes = std::size_t(width) * size_of(to.dtype);
-      if (from.data == nullptr) {
-        std::memset(to.data, 0, bytes);
-      } else if (!gather.backward && from.dtype == to.dtype) {
-        std::memcpy(to.data, from.data, bytes);
-      } else {
-        read(from, width, scratch);
-        gather.backward ? add<T>(scratch, 1, width, to) : write<T>(scratch, 1, width, to);
-      }
+      if (!gather.backward) return copy<T>(from, width, to);
+      alignas(kVectorBytes) T scratch[kMaxWidth];
+      read(from, width, scratch);
+      add<T>(scratch, 1, width, to);
     };
     for (std::int64_t number = 0; take(queue, number);) {
       const GatherTask task(gather, blocks, number);

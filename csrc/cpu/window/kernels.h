@@ -10,7 +10,16 @@ using namespace linattn::window;
 
 inline constexpr int kBlock = 128;  // tokens that a task owns
 
-// Cuts the output heads of a call on one token into tiles, which are its tasks. A tile's heads
+// An invariant call's blocks start wherever it may be cut, so that a query meets the same tiles.
+inline constexpr int kInvariantBlock = 64;
+
+// Whether a forward pass takes a sequence of so many tokens in HeadTiles, and not in blocks.
+LINATTN_INLINE bool is_one_token(const Problem& problem, std::int64_t tokens) {
+  const bool is_step = problem.step_lengths != nullptr;
+  return tokens == 1 && !problem.is_invariant && (is_step || !problem.layout.sequences.offsets);
+}
+
+// Cuts the output heads of a sequence of one token into tiles, which are its tasks. A tile's heads
 // share their keys and values, and read them together.
 struct HeadTiles {
   int size;  // 1, 2 or 4; a value head's last tile may have fewer heads
@@ -41,7 +50,7 @@ struct HeadTiles {
 // Each is one worker: it takes tasks until none is left.
 struct Kernels {
   void (*pass)(const Problem& problem, Pass pass, const Tasks& tasks, Queue& queue);
-  // On HeadTiles: the output of one token, a step's update of the state's rows, or both.
+  // On HeadTiles: the output of each sequence of one token, a step's update of the pool, or both.
   void (*one_token)(const Problem& problem, bool attends, bool advances, Queue& queue);
   void (*gather)(const Gather& gather, const Blocks& blocks, Queue& queue);
 };

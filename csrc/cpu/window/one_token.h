@@ -1,9 +1,10 @@
-// The forward pass of a single token, which reads its history where it lies and allocates nothing.
+// The forward pass of a single token, which reads its history where it lies.
 #pragma once
+
+#include <optional>
 
 #include "cpu/tiles/exp.h"
 #include "cpu/window/rows.h"
-#include "window/advance.h"
 
 namespace linattn::cpu::window::LINATTN_ISA {
 
@@ -13,18 +14,23 @@ namespace linattn::cpu::window::LINATTN_ISA {
 template <class T, int kHeads>
 class OneToken {
  public:
-  explicit OneToken(const Problem& problem) : problem_(problem) {}
+  explicit OneToken(const Problem& problem) : problem_(problem) {
+    if (problem.key.state && size_of(problem.key.state_dtype) == 2)
+      widened_.emplace(2 * kBlockKeys, greater(problem.key.width, problem.value.width));
+  }
 
   // For `count` heads from `head` on. The last of them stands in for those that are missing.
   void attend(const History& history, int head, int count) {
+    const std::int64_t token = history.tokens().begin;
     for (int h = 0; h < kHeads; ++h) {
-      read(Row{problem_.query.at(history.batch(), head + lesser(h, count - 1)), problem_.dtype},
+      read(Row{problem_.query.at(history.batch(), head + lesser(h, count - 1), token),
+               problem_.dtype},
            problem_.key.width, queries_[h]);
       std::memset(numerators_[h], 0, padded(problem_.value.width) * sizeof(T));
     }
     highest_ = splat(-kInfinity<T>);
     sums_ = Vec<T>{};
-    for (const Range keys : {history.sinks_of(0), history.window_of(0)}) {
+    for (const Range keys : {history.sinks_of(token), history.window_of(token)}) {
       const Range held{keys.begin, clamped(history.held(), keys.begin, keys.end)};
       add_held(history, head, held);
       if (held.end == keys.end) continue;
@@ -35,7 +41,8 @@ class OneToken {
     if (count_ > 0) take_block();
     const Vec<T> sums = over_keys(sums_, [](Vec<T> a, Vec<T> b) LINATTN_LAMBDA { return a + b; });
     for (int h = 0; h < count; ++h)
-      finish_output(problem_, history.batch(), head + h, 0, numerators_[h], highest_[h], sums[h]);
+      finish_output(problem_, history.batch(), head + h, token, numerators_[h], highest_[h],
+                    sums[h]);
   }
 
  private:
@@ -46,12 +53,24 @@ class OneToken {
   static constexpr int kRow = kMaxWidth + kPad;  // so that the heads' rows use other cache sets
 
   void add_held(const History& history, int head, Range keys) {
+    if (widened_) return add_widened(history, head, keys);
     while (keys.size() > 0) {
       const std::int64_t row = history.state_row(keys.begin);
       const std::int64_t count = lesser(keys.size(), problem_.layout.state_rows() - row);
       add_rows(problem_.key.state.at(history.slot(), head, row),
                problem_.value.state.at(history.slot(), head, row), count);
       keys.begin += count;
+    }
+  }
+
+  // The same for a pool in half precision, whose rows are converted one by one.
+  __attribute__((noinline)) void add_widened(const History& history, int head, Range keys) {
+    for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+      T* wide_key = (*widened_)[count_];
+      T* wide_value = (*widened_)[kBlockKeys + count_];
+      read(history.row(problem_.key, head, key), problem_.key.width, wide_key);
+      read(history.row(problem_.value, head, key), problem_.value.width, wide_value);
+      add_rows(reinterpret_cast<std::byte*>(wide_key), reinterpret_cast<std::byte*>(wide_value), 1);
     }
   }
 
@@ -180,6 +199,7 @@ class OneToken {
   }
 
   const Problem& problem_;
+  std::optional<Matrix<T>> widened_;  // the block's keys and then its values
   Vec<T> highest_ = {};
   Vec<T> sums_ = {};  // of the weights, lane by lane
   int count_ = 0;     // keys in the block
@@ -191,22 +211,5 @@ class OneToken {
   alignas(kVectorBytes) T new_key_[kRow];
   alignas(kVectorBytes) T new_value_[kRow];
 };
-
-// Writes a step's key and value into the state, each if `head` is the one that acts for it.
-template <class T>
-void advance_rows(const Problem& problem, const History& history, int head) {
-  const Advance advance(problem, history);
-  for (const HistoryRows* rows : {&problem.key, &problem.value}) {
-    if (advance.row == History::kNone || !rows->state.owned_by(head)) continue;
-    const auto at = [&](std::int64_t row) { return rows->state.at(history.slot(), head, row); };
-    const std::int64_t bytes = rows->width * sizeof(T);
-    const std::int64_t run = rows->state.row_stride == bytes ? advance.moved.size() : 1;
-    for (std::int64_t row = advance.moved.begin; row < advance.moved.end; row += run)
-      std::memmove(at(row - 1), at(row), run * bytes);
-    alignas(kVectorBytes) T token[kMaxWidth];
-    read(history.row(*rows, head, history.held()), rows->width, token);
-    std::memcpy(at(advance.row), token, bytes);
-  }
-}
 
 }  // namespace linattn::cpu::window::LINATTN_ISA

@@ -28,6 +28,21 @@ LINATTN_INLINE void write(const T* from, T factor, int width, Row to) {
   });
 }
 
+// Copies a row into any dtype. A null `from` stands for zeros.
+template <class T>
+void copy(Row from, int width, Row to) {
+  const std::size_t bytes = std::size_t(width) * size_of(to.dtype);
+  if (from.data == nullptr) {
+    std::memset(to.data, 0, bytes);
+  } else if (from.dtype == to.dtype) {
+    std::memcpy(to.data, from.data, bytes);
+  } else {
+    alignas(kVectorBytes) T scratch[kMaxWidth];
+    read(from, width, scratch);
+    write<T>(scratch, 1, width, to);
+  }
+}
+
 // to = factor from + other_factor other. `other` has the dtype of `to`, and may be that row.
 template <class T>
 LINATTN_INLINE void write_sum(const T* from, T factor, const std::byte* other, T other_factor,

@@ -26,6 +26,7 @@ class Runner {
     problem_.scale = call.softmax_scale.value_or(1 / std::sqrt(call.key.size(3)));
     problem_.eps = call.eps;
     problem_.log_weight = call.linear_log_weight;
+    problem_.is_invariant = call.is_invariant;
     problem_.layout = histories_.layout();
     problem_.query = views_.tokens(call.query);
     problem_.key.width = static_cast<int>(call.key.size(3));
@@ -45,14 +46,15 @@ class Runner {
     if (call_.feature_map) {
       const at::Tensor& far = call_.far.defined() ? call_.far : call_.out;
       denominators = empty_in_state_dtype(call_.query, call_.checked.per_token(1));
-      if (call_.slots.defined()) denominators.zero_();  // for the sequences that it skips
+      // For the sequences that the pool skips.
+      if (call_.slots.defined() || !problem_.layout.pool.only_updates()) denominators.zero_();
       LinearPart(backend_, call_, histories_).forward(far, denominators);
       problem_.far = views_.input(far);
       problem_.denominators = views_.input(denominators);
       log_weights = log_weight_of_each_head();
       if (log_weights.defined()) problem_.head_log_weights = log_weights.const_data_ptr();
     }
-    backend_.pass(problem_, call_.form == Form::kStep ? Pass::kStep : Pass::kOutput);
+    call_.form == Form::kStep ? step() : backend_.pass(problem_, Pass::kOutput);
     views_.finish();
     if (!call_.returns_state) return;
     histories_.gather(Gather::What::kFinal, {{call_.key, call_.state_key}, call_.final_key},
@@ -71,8 +73,12 @@ class Runner {
   }
 
  private:
+  bool rounds_state() const {
+    return backend_.rounds_state != nullptr && backend_.rounds_state(problem_);
+  }
+
   void view_histories() {
-    if (call_.kv.defined() && backend_.rounds_state != nullptr && backend_.rounds_state(problem_)) {
+    if (call_.kv.defined() && rounds_state()) {
       keys_.state = keys_.state.to(call_.key.scalar_type());
       values_.state = values_.state.to(call_.key.scalar_type());
     }
@@ -84,13 +90,41 @@ class Runner {
     const auto view = [&](const HistoryTensors& of) {
       HistoryRows rows = HistoryTensors{of.tokens, {}}.read(views_);
       rows.state = views_.in_place(of.state);
-      rows.state_dtype = state_dtype(problem_.dtype);
+      rows.state_dtype = kernel_dtype("a history", of.state);
       return rows;
     };
     problem_.key = view(keys_);
     problem_.value = view(values_);
     problem_.step_lengths = call_.length.mutable_data_ptr<std::int64_t>();
     problem_.ring = call_.ring;
+  }
+
+  void step() {
+    const Layout& layout = problem_.layout;
+    const bool is_one_token =
+        layout.sequences.length == 1 && !layout.sequences.offsets && !call_.is_invariant;
+    if (layout.pool.needs_outputs() && is_one_token) return backend_.pass(problem_, Pass::kStep);
+    if (layout.pool.needs_outputs() && layout.sequences.length > 0)
+      backend_.pass(rounds_state() ? with_rounded_states() : problem_, Pass::kOutput);
+    if (!call_.dry_run) backend_.pass(problem_, Pass::kAdvance);
+  }
+
+  // The step's problem on copies of the states that it reads, in the tokens' dtype.
+  Problem with_rounded_states() {
+    const auto copy_of = [&](const HistoryTensors& of) -> Gathered {
+      return {of, empty_in_dtype_of(of.tokens, {problem_.layout.sequences.count, of.state.size(1),
+                                                of.state.size(2), of.state.size(3)})};
+    };
+    const Gathered key = copy_of(keys_);
+    const Gathered value = copy_of(values_);
+    histories_.gather(Gather::What::kInitial, key, value);
+    keys_.state = key.rows;
+    values_.state = value.rows;
+    Problem rounded = problem_;
+    rounded.layout = histories_.by_sequence().layout();
+    rounded.key = keys_.read(views_);
+    rounded.value = values_.read(views_);
+    return rounded;
   }
 
   at::Tensor log_weight_of_each_head() const {

@@ -37,8 +37,8 @@ struct WindowCall final : RecurrentCall {
   double linear_log_weight = 0;
   double eps = 0;
   at::Tensor key_padding_mask, head_log_weights;
-  // What feature_map acts on in place of query, key and state_key. A step's key_features are those
-  // of the token that leaves the window.
+  // What feature_map acts on in place of query, key and state_key. A step's state_key_features have
+  // a row for each sequence, and not for each row of the pool.
   at::Tensor query_features, key_features, state_key_features;
   bool ring = false;  // see Problem::ring
 
@@ -53,6 +53,11 @@ struct WindowCall final : RecurrentCall {
 
   const at::Tensor& linear_query() const {
     return query_features.defined() ? query_features : query;
+  }
+
+  // Whether key_features are those of the key that each token evicts, and not of its own.
+  bool has_evicted_features() const {
+    return form == Form::kStep && key_features.defined() && !state_key_features.defined();
   }
 
   void check() override;

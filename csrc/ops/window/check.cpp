@@ -32,9 +32,6 @@ void check_tokens(const WindowCall& call) {
   const c10::SymInt length = call.key.sym_size(2);
   LINATTN_REQUIRE(holds(call.query.sym_size(2).sym_eq(length)), "query must have key's length, ",
                   length, ", in a causal call, got ", call.query.sym_size(2));
-  LINATTN_REQUIRE(call.form != Form::kStep || holds(length.sym_eq(1)),
-                  "windowed_decode_step takes one token, got query of length ", length,
-                  "; windowed_attention_with_state takes any number");
   check_key_padding_mask(call.key_padding_mask, call.key.sym_size(0), length);
 }
 
@@ -42,7 +39,7 @@ void check_tokens(const WindowCall& call) {
 c10::SymInt check_features(const WindowCall& call) {
   const bool has_key_features = call.key_features.defined();
   const bool needs_those_of_state =
-      has_key_features && call.state_key.defined() && call.form != Form::kStep;
+      has_key_features && call.state_key.defined() && !call.has_evicted_features();
   LINATTN_REQUIRE(call.state_key_features.defined() == needs_those_of_state,
                   "state_key_features must be given exactly when key_features and a state are");
   if (!call.feature_map) {
@@ -53,15 +50,17 @@ c10::SymInt check_features(const WindowCall& call) {
   attention::check_heads_and_width("query_features", call.linear_query(), "[B, Hq, T, F]");
   c10::SymInt count = call.linear_query().sym_size(3);
   const auto check = [&](const char* name, const at::Tensor& features, const char* layout,
-                         const at::Tensor& of) {
+                         const at::Tensor& of, const c10::SymInt& rows) {
     if (!features.defined()) return;
     check_dtype(name, features, call.query.scalar_type());
-    check_shape(name, features, layout, {of.sym_size(0), of.sym_size(1), of.sym_size(2), count});
+    check_shape(name, features, layout, {rows, of.sym_size(1), of.sym_size(2), count});
   };
-  check("query_features", call.query_features, "[B, Hq, T, F]", call.query);
-  check("key_features", has_key_features ? call.key_features : call.key, "[B, Hk, T, F]", call.key);
-  check("state_key_features", call.state_key_features, "[N, Hk, sinks + window, F]",
-        call.state_key);
+  const c10::SymInt batch = call.query.sym_size(0);
+  check("query_features", call.query_features, "[B, Hq, T, F]", call.query, batch);
+  check("key_features", has_key_features ? call.key_features : call.key, "[B, Hk, T, F]", call.key,
+        batch);
+  check("state_key_features", call.state_key_features, "[N, Hk, sinks + window, F]", call.state_key,
+        call.cu_seqlens.defined() ? call.cu_seqlens.sym_size(0) - 1 : batch);
   return count;
 }
 
@@ -75,11 +74,12 @@ void check_weights(const WindowCall& call) {
                   "linear_log_weight must have shape [", heads, "], got ", weights.sym_sizes());
 }
 
-// One that is given has the dtype of the states.
+// Checks a part of a state, if it is given. Those of a pool all have the dtype of its kv.
 void check_part(const WindowCall& call, const char* name, const at::Tensor& part,
                 const char* layout, c10::SymIntArrayRef shape) {
   if (!part.defined()) return;
-  check_dtype(name, part, state_dtype_for(call.query));
+  const bool is_pool = call.form == Form::kStep;
+  check_dtype(name, part, is_pool ? call.kv.scalar_type() : state_dtype_for(call.query));
   LINATTN_REQUIRE(has_shape(part, shape), name, " must have shape ", shape, ", which is ", layout,
                   ", got ", part.sym_sizes());
 }
@@ -91,6 +91,7 @@ void check_window_rows(const WindowCall& call) {
         "state must be float32 for these inputs, got float64");
     check_dtype("state.length", call.length, at::kLong);
   }
+  if (call.form == Form::kStep) check_pool_dtype("state.kv", call.kv, state_dtype_for(call.query));
   check_part(call, "state.key", call.state_key, "[N, Hk, sinks + window, K]",
              call.checked.state_key);
   check_part(call, "state.value", call.state_value, "[N, H, sinks + window, V]",

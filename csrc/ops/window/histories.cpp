@@ -34,10 +34,8 @@ void HistoryTensors::clear() const {
 Histories::Histories(const Backend& backend, const WindowCall& call)
     : backend_(backend), call_(call) {
   const std::int64_t length = call.key.size(2);
-  const std::int64_t rows = call.checked.kv[0].expect_int();
-  layout_.sequences = {view_integers(call.cu_seqlens),
-                       call.form == Form::kStep ? call.key.size(0) : rows, length};
-  layout_.pool = {view_integers(call.slots), rows};
+  layout_.sequences = {view_integers(call.cu_seqlens), call.count_sequences(), length};
+  layout_.pool = call.pool(call.kv);
   // Without a state to lay out, sizes beyond the length change nothing.
   const bool has_state = call.state_key.defined() || call.final_key.defined() ||
                          call.grad_final_key.defined() || call.grad_final_value.defined();
@@ -55,11 +53,18 @@ Histories::Histories(const Backend& backend, const WindowCall& call)
   layout_.positions = positions_.const_data_ptr<std::int64_t>();
 }
 
+Histories Histories::by_sequence() const {
+  Histories copy = *this;
+  copy.layout_.is_by_sequence = true;
+  return copy;
+}
+
 void Histories::gather(Gather::What what, const Gathered& key, const Gathered& value,
                        const at::Tensor& notes) const {
   Gather gather;
   gather.what = what;
-  if (what == Gather::What::kEvicted) gather.evicts_none = notes.mutable_data_ptr<bool>();
+  if (what == Gather::What::kEvicted && notes.defined())
+    gather.evicts_none = notes.mutable_data_ptr<bool>();
   if (what == Gather::What::kFinal) gather.lengths = notes.mutable_data_ptr<std::int64_t>();
   run(gather, key, value);
 }

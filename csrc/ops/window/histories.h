@@ -31,10 +31,12 @@ class Histories {
   Histories(const Backend& backend, const WindowCall& call);
 
   const Layout& layout() const { return layout_; }
+  // The same histories, for states that have a row for each sequence of a step.
+  Histories by_sequence() const;
 
   // Fills the rows. `notes` gets Gather::evicts_none for kEvicted, and Gather::lengths for kFinal.
   void gather(Gather::What what, const Gathered& key, const Gathered& value,
-              const at::Tensor& notes) const;
+              const at::Tensor& notes = {}) const;
   // Adds the rows, which are gradients, to the histories'.
   void scatter(Gather::What what, const Gathered& key, const Gathered& value) const;
 

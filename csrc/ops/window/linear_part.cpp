@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include <limits>
+#include <utility>
 
 namespace linattn::ops::window {
 
@@ -11,7 +12,7 @@ LinearPart::LinearPart(const Backend& backend, const WindowCall& call, const His
       call_(call),
       histories_(histories),
       is_shifted_(!call.key_padding_mask.defined() && !call.cu_seqlens.defined() &&
-                  !call.kv.defined() && !call.returns_state),
+                  !call.kv.defined() && !call.returns_state && !call.is_invariant),
       length_(call.key.size(2)) {
   if (is_shifted_) {
     first_query_ = std::min(histories.layout().state_rows(), length_);
@@ -27,6 +28,11 @@ LinearPart::LinearPart(const Backend& backend, const WindowCall& call, const His
   linear_.z = call.z;
   linear_.cu_seqlens = call.cu_seqlens;
   linear_.slots = call.slots;
+  linear_.read_slots = call.read_slots;
+  linear_.snapshot_at = call.snapshot_at;
+  linear_.snapshot_slots = call.snapshot_slots;
+  linear_.accepted = call.accepted;
+  linear_.dry_run = call.dry_run;
   linear_.is_invariant = call.is_invariant;
   linear_.feature_map = call.feature_map.value_or("");
   // The least eps that keeps the inverse of a subnormal denominator finite.
@@ -88,12 +94,14 @@ void LinearPart::gather_evicted() {
   Gathered key{has_features ? HistoryTensors{call_.key_features, call_.state_key_features}
                             : HistoryTensors{call_.key, call_.state_key},
                {}};
-  const bool is_given = has_features && call_.form == Form::kStep;
+  const bool is_given = call_.has_evicted_features();
   if (!is_given) key.rows = empty_like_given(key.history.tokens);
   linear_.key = is_given ? call_.key_features : key.rows;
   linear_.value = empty_like_given(call_.value);
   linear_.key_padding_mask =
       at::empty({call_.key.size(0), length_}, call_.key.options().dtype(at::kBool));
+  if (call_.form == Form::kStep && call_.state_key_features.defined())
+    histories_.by_sequence().gather(Gather::What::kEvicted, std::exchange(key, {}), {});
   histories_.gather(Gather::What::kEvicted, key, {{call_.value, call_.state_value}, linear_.value},
                     linear_.key_padding_mask);
 }

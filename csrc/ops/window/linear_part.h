@@ -29,7 +29,8 @@ class LinearPart {
   const Histories& histories_;
   // Without a mask, offsets or a state, token t evicts token t - window. Then the operands are
   // views of `length_` tokens, and nothing is copied. A call that returns a state does without, so
-  // that no state and one of zeros give the same bits.
+  // that no state and one of zeros give the same bits. Nor does an invariant call shift, whose
+  // chunks must start where the tokens' do.
   bool is_shifted_;
   std::int64_t length_;
   std::int64_t first_query_ = 0;

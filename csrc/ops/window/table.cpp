@@ -41,9 +41,10 @@ Operator& get_operator() {
        .gradient = &C::grad_query_features, .autocast = kLower},
       {.name = "key_features", .member = &C::key_features, .default_value = "None",
        .gradient = &C::grad_key_features, .autocast = kLower},
-      {.name = "state_key_features", .member = &C::state_key_features, .default_value = "None",
-       .only_in = {Form::kWithState}, .gradient = &C::grad_state_key_features, .autocast = kLower},
       {.name = "ring", .member = &C::ring, .default_value = "False", .only_in = {Form::kStep}},
+      {.name = "state_key_features", .member = &C::state_key_features, .default_value = "None",
+       .only_in = {Form::kWithState, Form::kStep}, .gradient = &C::grad_state_key_features,
+       .autocast = kLower},
     }),
     .results = {
       {.name = "out", .kind = kOutput, .member = &C::out, .gradient = &C::grad_out},

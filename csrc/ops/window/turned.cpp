@@ -9,7 +9,9 @@ namespace {
 
 // Bool [B]: the sequences whose key_features are of the wrong key. Undefined if none can be.
 at::Tensor find_misplaced(const WindowCall& call) {
-  const bool assumes_order = call.form == Form::kStep && !call.ring && call.key_features.defined();
+  const bool is_plain =
+      call.key.size(2) == 1 && !call.cu_seqlens.defined() && !call.read_slots.defined();
+  const bool assumes_order = is_plain && !call.ring && call.has_evicted_features();
   if (!assumes_order || call.length.numel() == 0) return {};
   at::Tensor turned = call.length.lt(0);
   if (!call.slots.defined()) return turned;

@@ -1,5 +1,6 @@
-// Guards the steps that take key_features without `ring`, as programs stored by earlier releases
-// do. They compute those from row `sinks` of the state, which in a turned ring is another key.
+// Guards the one-token steps that take key_features without `ring`, as programs stored by earlier
+// releases do. They compute those from row `sinks` of the state, which in a turned ring is another
+// key.
 #pragma once
 
 #include "ops/window/call.h"

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from linattn._core.checks import as_floats
 from linattn._core.dtypes import autocast, widen, without_autocast
-from linattn._core.kinds import check_optional_tensors, check_tensors, reword, with_kind_errors
+from linattn._core.kinds import check_optional_tensors, check_tensors, reword
 from linattn._core.padding import zero_ignored
+from linattn._core.serving import Integers, Serving, as_step, as_vector, read_serving
 from linattn._core.torchscript import scripted_as
 from linattn._ops import window_calls as calls
 from linattn._ops.features import (
@@ -24,7 +26,7 @@ from linattn._ops.sinks import check_sinks, record_sinks, recorded_sinks
 from linattn._ops.states import WindowState
 
 _WIDEST = 1 << 60  # stands for any window beyond the length, math.inf included
-_step = with_kind_errors(torch.ops.linattn.windowed_decode_step.default)
+_step = as_step(torch.ops.linattn.windowed_decode_step.default)
 
 
 @scripted_as(calls.attend)
@@ -142,12 +144,14 @@ def windowed_decode_step(
     linear_log_weight: float | Tensor = 0.0,
     eps: float = 1e-6,
     key_padding_mask: Tensor | None = None,
-    slots: Tensor | None = None,
+    slots: Integers | None = None,
+    **serving: Unpack[Serving],
 ) -> Tensor:
-    """Attend from one new token (T = 1), and update ``state`` in place. It is not differentiable.
+    """Attend from T new tokens, and update ``state`` in place. It is not differentiable.
 
-    The tensors, the options and the output are those of :func:`windowed_attention`. ``state`` has
-    B rows, or any number with ``slots``, which is as for :func:`decode_step`.
+    The tensors, the options and the output are those of :func:`windowed_attention`. ``slots`` and
+    the keywords after it are as for :func:`decode_step`. The state's four floating tensors may all
+    be bfloat16 or float16 in place of float32.
     """
     _check_state(state, window, sinks)
     is_named = feature_map is None or type(feature_map) is str
@@ -156,7 +160,7 @@ def windowed_decode_step(
         # Nothing needs preparing, and _run would take as long as the kernel of a small window.
         weight, head_weights = calls.split_log_weight(linear_log_weight, query)
         options = (window, sinks, feature_map, softmax_scale, weight, eps, key_padding_mask, slots)
-        return _step(query, key, value, *state, *options, head_weights, None, None, True)
+        return _step(query, key, value, *state, *options, head_weights, None, None, True, **serving)
     return _run(
         calls.step,
         query,
@@ -170,7 +174,8 @@ def windowed_decode_step(
         eps,
         linear_log_weight=linear_log_weight,
         key_padding_mask=key_padding_mask,
-        slots=slots,
+        slots=as_vector("slots", slots, query),
+        **read_serving(serving, query),
     )
 
 
@@ -218,7 +223,8 @@ def _run(
             reword(error)
 
     check_tensors(query=query, key=key, value=value)
-    check_optional_tensors(slots=options.get("slots"))
+    rows = {name: options.get(name) for name in ("slots", "read_slots", "cu_seqlens")}
+    check_optional_tensors(**rows)
     _check_fields(state)
     query, key, value = map(autocast, (query, key, value))
     dtype = query.dtype
@@ -227,14 +233,13 @@ def _run(
             raise TypeError(f"linattn: {name} must have query's dtype, {dtype}, got {x.dtype}")
     if isinstance(softmax_scale, Tensor):
         query, key, value = map(widen, (query, key, value))
-    tokens = zero_ignored(query, key, options["key_padding_mask"], options.get("cu_seqlens"))
+    tokens = zero_ignored(query, key, options["key_padding_mask"], rows["cu_seqlens"])
     if not is_named:
         if call is calls.step and state is not None:
-            evicted = calls.evicted_key(tokens[1], state, window, sinks, options["slots"])
-            features, eps = _features(feature_map, tokens[0], evicted, None, window + sinks, eps)
+            keys, held = calls.keys_of_step(tokens[1], state, window, sinks, **rows)
         else:
-            held = calls.held_keys(key, state)
-            features, eps = _features(feature_map, *tokens, held, window + sinks, eps)
+            keys, held = tokens[1], calls.held_keys(key, state)
+        features, eps = _features(feature_map, tokens[0], keys, held, window + sinks, eps)
         feature_map = name_of_applied_map()
     if isinstance(softmax_scale, Tensor):  # it may need a gradient, or differ from head to head
         query, softmax_scale = (tokens[0] * softmax_scale).to(query.dtype), 1.0

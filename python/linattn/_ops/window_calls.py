@@ -111,8 +111,14 @@ def step(
     sinks: int = 0,
     slots: Tensor | None = None,
     features: Features = (None, None, None),
+    cu_seqlens: Tensor | None = None,
+    read_slots: Tensor | None = None,
+    snapshot_at: Tensor | None = None,
+    snapshot_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    dry_run: bool = False,
 ) -> Tensor:
-    """``features[1]`` is φ of :func:`evicted_key`, the key that enters the linear state."""
+    """The last two ``features`` are φ of what :func:`keys_of_step` gives."""
     weight, head_weights = split_log_weight(linear_log_weight, query)
     return torch.ops.linattn.windowed_decode_step(
         query,
@@ -135,6 +141,13 @@ def step(
         features[0],
         features[1],
         True,  # ring
+        features[2],
+        cu_seqlens=cu_seqlens,
+        read_slots=read_slots,
+        snapshot_at=snapshot_at,
+        snapshot_slots=snapshot_slots,
+        accepted=accepted,
+        dry_run=dry_run,
     )
 
 
@@ -154,7 +167,7 @@ def split_log_weight(log_weight: float | Tensor, query: Tensor) -> tuple[float, 
     return log_weight, None
 
 
-# The next two functions give a callable φ its input. They return copies, since φ may work in place
+# The functions below give a callable φ its input. They return copies, since φ may work in place
 # or return its input. A state of the wrong shape is ignored here, and the operator reports it.
 
 
@@ -165,7 +178,29 @@ def held_keys(key: Tensor, state: WindowState | None) -> Tensor | None:
     return state.key.to(key.dtype, copy=True)
 
 
-def evicted_key(
+def keys_of_step(
+    key: Tensor,
+    state: WindowState,
+    window: int,
+    sinks: int,
+    slots: Tensor | None,
+    read_slots: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The keys that may enter the linear state in a step: the new ones, and those of the row that
+    each sequence starts from. One token needs only the key that it evicts."""
+    rows = slots if read_slots is None else read_slots
+    if not _matches(state.key, key) or (key.size(2) == 1 and cu_seqlens is None):
+        return _evicted_key(key, state, window, sinks, rows), None
+    held = state.key
+    if rows is None or rows.dim() != 1:
+        return key, held_keys(key, state)
+    if held.size(0) == 0:
+        return key, key.new_zeros([rows.size(0), held.size(1), held.size(2), held.size(3)])
+    return key, held[_within(rows, held)].to(key.dtype)
+
+
+def _evicted_key(
     key: Tensor, state: WindowState, window: int, sinks: int, slots: Tensor | None
 ) -> Tensor:
     """The key that a step evicts from each sequence's window, if that is full."""
@@ -176,11 +211,16 @@ def evicted_key(
         return key
     rows = sinks + ring_turns(state.length.long(), window, sinks)
     if slots is not None and slots.dim() == 1 and held.size(0) > 0:
-        sequences = slots.to(key.device, torch.long).clamp(0, held.size(0) - 1)
+        sequences = _within(slots, held)
         oldest = held[sequences, :, rows[sequences]].unsqueeze(2)
     else:
         oldest = held.gather(2, rows.view(-1, 1, 1, 1).expand(-1, held.size(1), 1, held.size(3)))
     return oldest.to(key.dtype) if oldest.shape == key.shape else key
+
+
+def _within(slots: Tensor, pool: Tensor) -> Tensor:
+    """The slots as rows of the pool. The operator ignores or reports those that were none."""
+    return slots.to(pool.device, torch.long).clamp(0, pool.size(0) - 1)
 
 
 def _matches(held: Tensor, key: Tensor) -> bool:

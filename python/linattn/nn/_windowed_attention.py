@@ -165,7 +165,7 @@ class WindowedAttention(ProjectedAttention, KeepsFloat32):
         """
         q, k, v = self._project(x)
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            evicted = calls.evicted_key(k, state, self.window, self.sinks, slots)
+            evicted, _ = calls.keys_of_step(k, state, self.window, self.sinks, slots, None, None)
             features, name, eps = self._features(q, evicted, None, None, None)
             tokens = _in_features_dtype(features, q, k, v)
             out = calls.step(

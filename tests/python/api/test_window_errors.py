@@ -42,7 +42,7 @@ WHOLE = [({"cu_seqlens": torch.tensor([0, 1])}, ValueError, "cu_seqlens needs a 
 IN_PLACE = [
     ({"state": STATE._replace(value=STATE.value.half())}, TypeError, "state.value must be float32"),
     ({"state": STATE._replace(length=STATE.length.int())}, TypeError, "state.length must be int64"),
-    (dict.fromkeys(("query", "key", "value"), X.repeat(1, 1, 2, 1)), ValueError, "takes one token"),
+    ({"read_slots": [0, 2]}, ValueError, "read_slots must be below the state's 2 rows, got 2"),
     ({"state": None}, TypeError, "state must be a WindowState, got NoneType"),
     ({"state": STATE._replace(value=STATE.key)}, ValueError, "state.key is updated in place and"),
     ({"slots": torch.tensor([1, 1])}, ValueError, "slots must not repeat, got 1 twice"),
