@@ -14,6 +14,21 @@ def state_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def may_store(sums: torch.dtype, pool: torch.dtype) -> bool:
+    """Whether a step takes a pool of this dtype. Only float32 sums may be rounded."""
+    return pool == sums or (sums == torch.float32 and pool in (torch.bfloat16, torch.float16))
+
+
+def pool_dtype(sums: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
+    """The dtype of a pool whose owner asks for ``dtype``."""
+    if dtype is None:
+        return sums
+    if not may_store(sums, dtype):
+        wanted = "torch.float32, bfloat16 or float16" if sums == torch.float32 else "torch.float64"
+        raise TypeError(f"linattn: this layer's state must be {wanted}, got {dtype}")
+    return dtype
+
+
 def widen(x: Tensor) -> Tensor:
     """``x`` in the dtype that a state would have for it."""
     return x.to(state_dtype(x.dtype))

@@ -39,3 +39,10 @@ def build_info() -> dict[str, Any]:
     CUDA kernels, and ``cpu_isa`` is the instruction set in use, one of ``supported_cpu_isas``.
     """
     return _C.build_info()
+
+
+def set_batch_invariant(enabled: bool) -> bool:
+    """Set this thread's mode in the operators, and return what it was."""
+    before = _C.is_batch_invariant()
+    _C.set_batch_invariant(enabled)
+    return before

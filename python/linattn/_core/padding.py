@@ -30,6 +30,10 @@ def ignored_tokens(
             f"linattn: cu_seqlens must be a tensor of shape [N + 1] on {x.device}, "
             f"got {describe(cu_seqlens)}"
         )
+    return _with_tail(x, mask, cu_seqlens)
+
+
+def _with_tail(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor) -> Tensor:
     # The largest is the last, unless they are wrong. Then the tail must not hide a GPU's NaN.
     tail = torch.arange(x.size(1), device=x.device) >= cu_seqlens.max()
     return tail.expand(x.shape[:2]) if mask is None else mask | tail
@@ -40,11 +44,11 @@ def skipped_tokens(
 ) -> Tensor | None:
     """:func:`ignored_tokens` of a step, and those of the sequences whose slot is negative.
 
-    The operator has checked the arguments.
+    The operator has checked the arguments. TorchScript compiles this too.
     """
     ignored = key_padding_mask
     if cu_seqlens is not None:
-        ignored = ignored_tokens(x, key_padding_mask, cu_seqlens)
+        ignored = _with_tail(x, key_padding_mask, cu_seqlens)
     if slots is None:
         return ignored
     if cu_seqlens is None:

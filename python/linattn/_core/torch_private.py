@@ -95,6 +95,11 @@ def is_tracing() -> bool:
     return not torch.compiler.is_compiling() and getattr(torch._C, "_is_tracing", bool)()
 
 
+def has_forward_ad() -> bool:
+    """Whether tensors may carry the tangents of forward-mode AD."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_intercepted() -> bool:
     """Whether a mode, a transform, the tracer or forward-mode AD sees each operator. It is for
     eager calls, so test ``torch.compiler.is_compiling`` first."""

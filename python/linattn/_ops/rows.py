@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.checks import has_values
+from linattn._core.dtypes import may_store
 from linattn._core.in_place import check_writable
 from linattn._core.torch_private import base_of, is_tracing
 
@@ -40,7 +41,8 @@ def row_selector(state: Any, indices: Indices) -> Callable[[Tensor], Tensor]:
 def assign_rows(pool: Any, indices: Indices, other: Any) -> None:
     """Write each field of ``other`` into that of ``pool``, a named tuple, or refuse and write none.
 
-    A convolution's inputs may go from half precision into float32, which loses nothing.
+    A convolution's inputs may go from half precision into float32, which loses nothing. The
+    other fields may be rounded from float32 into a half-precision pool.
     """
     if not isinstance(other, tuple | list) or len(other) != len(pool):
         raise TypeError(
@@ -50,7 +52,7 @@ def assign_rows(pool: Any, indices: Indices, other: Any) -> None:
         raise TypeError(f"linattn: other must have the fields {pool._fields}, got {fields}")
     rows = _distinct_rows(indices, min(x.size(0) for x in pool))
     for name, target, source in zip(pool._fields, pool, other, strict=True):
-        _check_source(name, target, source, len(rows), may_widen=name == "conv")
+        _check_source(name, target, source, len(rows))
         check_writable(f"state.{name}", target)
         base = base_of(target)
         if torch.is_grad_enabled() and base.is_leaf and base.requires_grad:
@@ -64,14 +66,14 @@ def assign_rows(pool: Any, indices: Indices, other: Any) -> None:
         target.index_copy_(0, rows.to(target.device), source)
 
 
-def _check_source(name: str, target: Tensor, source: Any, rows: int, *, may_widen: bool) -> None:
+def _check_source(name: str, target: Tensor, source: Any, rows: int) -> None:
     if not isinstance(source, Tensor):
         raise TypeError(f"linattn: other.{name} must be a tensor, got {type(source).__name__}")
     shape = [rows, *target.shape[1:]]
     if list(source.shape) != shape:
         raise ValueError(f"linattn: other.{name} must have shape {shape}, got {list(source.shape)}")
-    widens = target.dtype == torch.float32 and source.dtype in (torch.float16, torch.bfloat16)
-    if source.dtype != target.dtype and not (may_widen and widens):
+    wide, narrow = (target, source) if name == "conv" else (source, target)
+    if not may_store(wide.dtype, narrow.dtype):
         raise TypeError(f"linattn: other.{name} must be {target.dtype}, got {source.dtype}")
     if source.device != target.device:
         raise ValueError(f"linattn: other.{name} must be on {target.device}, got {source.device}")

@@ -62,7 +62,8 @@ class _Rows:
 
         It is the inverse of :meth:`select`. The indices must be distinct rows, and ``other`` must
         have one sequence for each, of this state's sizes, dtype and device. A half-precision
-        ``conv`` may also go into a float32 one.
+        ``conv`` may also go into a float32 one, and the other fields from float32 into a
+        half-precision pool.
         """
         check_sinks(other, recorded_sinks(self))
         assign_rows(self, indices, other)

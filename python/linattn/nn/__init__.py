@@ -8,6 +8,7 @@ from linattn.nn._linear_attention import LinearAttention
 from linattn.nn._mamba2 import Mamba2
 from linattn.nn._multihead import MultiheadLinearAttention, convert
 from linattn.nn._norm import GatedRMSNorm
+from linattn.nn._serving import Pending
 from linattn.nn._windowed_attention import WindowedAttention
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "LinearAttention",
     "Mamba2",
     "MultiheadLinearAttention",
+    "Pending",
     "ShortConvolution",
     "WindowedAttention",
     "convert",

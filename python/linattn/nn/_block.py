@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.checks import describe
-from linattn._core.dtypes import autocast_dtype, cast, scan_precision, state_dtype
+from linattn._core.dtypes import (
+    autocast_dtype,
+    cast,
+    may_store,
+    pool_dtype,
+    scan_precision,
+    state_dtype,
+)
 from linattn._core.in_place import check_writable, needs_gradient
 from linattn._core.kinds import check_sizes
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
@@ -16,10 +23,11 @@ from linattn._ops.linear import project
 from linattn._ops.norm import apply_gate
 from linattn._ops.states import LayerState
 from linattn.models._attend import Result
-from linattn.nn._convolution import CausalConv1d, ShortConvolution
+from linattn.nn._convolution import CausalConv1d, ShortConvolution, keep_inputs_
 from linattn.nn._norm import GatedRMSNorm, takes_gate
 from linattn.nn._other_convolution import OtherConvolution, count_taps
 from linattn.nn._parameters import KeepsFloat32, reset_submodules
+from linattn.nn._serving import Pending, Vector, given_vectors, read_pending
 
 
 class Gating(NamedTuple):
@@ -93,38 +101,78 @@ class Block(KeepsFloat32, ABC):
         x: Tensor,
         state: LayerState,
         key_padding_mask: Tensor | None = None,
-        slots: Tensor | None = None,
+        slots: Vector | None = None,
+        cu_seqlens: Vector | None = None,
+        read_slots: Vector | None = None,
+        snapshot_at: Vector | None = None,
+        snapshot_slots: Vector | None = None,
     ) -> Tensor:
-        """Take one token, and update ``state`` in place. Not differentiable.
+        """Take any number of tokens, and update ``state`` in place. Not differentiable.
 
         Args:
-            x: ``[B, 1, E]``, as is the output.
-            state: of B sequences, or with ``slots`` of any number.
-            key_padding_mask: bool ``[B, 1]``, True where the state is to stay as it is.
-            slots: int32 or int64 ``[B]``, each sequence's row of the state. A negative slot skips
-                the sequence, whose output is 0.
+            x, key_padding_mask, cu_seqlens: as for :meth:`forward`.
+            state: of B sequences or the packed ones, or with ``slots`` of any number.
+            slots: each sequence's row of the state. A negative slot skips the sequence, whose
+                output is 0.
+            read_slots, snapshot_at, snapshot_slots: as for :func:`linattn.decode_step`. These,
+                ``slots`` and ``cu_seqlens`` are int32 or int64 tensors, or lists.
         """
-        # The convolution writes first, so what the recurrence would refuse is refused here.
         self._check_input(x)
-        if x.shape[1] != 1:
-            raise ValueError(
-                f"linattn: step_ takes one token, got {x.size(1)} in x; step takes any number"
-            )
-        conv, kv = self._checked(state, x)
-        check_writable("state.kv", kv)
-        # Grad mode is tested first, so that a step under no_grad does not walk the parameters.
-        if torch.is_grad_enabled() and needs_gradient(x, kv, *self.parameters()):
-            raise RuntimeError(
-                "linattn: step_ is not differentiable; call it under torch.no_grad()"
-            )
-        out = self._mix_step(x, conv, kv, key_padding_mask, slots)
-        return self._project_back(out, skipped_tokens(x, key_padding_mask, slots, None))
+        conv, kv = self._checked_for_step(state, x)
+        vectors = given_vectors(
+            x,
+            slots=slots,
+            cu_seqlens=cu_seqlens,
+            read_slots=read_slots,
+            snapshot_at=snapshot_at,
+            snapshot_slots=snapshot_slots,
+        )
+        out = self._mix_step(x, conv, kv, key_padding_mask=key_padding_mask, **vectors)
+        slots, offsets = vectors.get("slots"), vectors.get("cu_seqlens")
+        return self._project_back(out, skipped_tokens(x, key_padding_mask, slots, offsets))
 
-    def init_state(self, n: int) -> LayerState:
-        """The state of ``n`` sequences before any token, on the layer's device."""
+    def verify(
+        self,
+        x: Tensor,
+        state: LayerState,
+        slots: Vector | None = None,
+        *,
+        key_padding_mask: Tensor | None = None,
+    ) -> tuple[Tensor, Pending]:
+        """The output of :meth:`step_` without its update, and what :meth:`commit_` needs.
+
+        x is ``[B, T, E]``. Slots may repeat, since nothing is written.
+        """
+        self._check_input(x)
+        conv, kv = self._checked_for_step(state, x)
+        options = given_vectors(x, slots=slots) | {"key_padding_mask": key_padding_mask}
+        mixed, z, gates = self._project(x)
+        mixed, inputs = self._convolution().verify(mixed, conv, activation="silu", **options)
+        out = self._normalize(self._step_in_range(mixed, gates, kv, dry_run=True, **options), z)
+        skipped = skipped_tokens(x, key_padding_mask, options.get("slots"), None)
+        pending = Pending((*inputs.tokens, mixed, *gates), key_padding_mask)
+        return self._project_back(out, skipped), pending
+
+    def commit_(
+        self, pending: Pending, state: LayerState, accepted: Vector, slots: Vector | None = None
+    ) -> None:
+        """Advance sequence b's state by the first ``accepted[b]`` tokens of :meth:`verify`."""
+        (inputs, mixed, *gates), options = read_pending(pending, 4, accepted, slots)
+        conv, kv = self._checked_for_step(state, mixed)
+        size = count_taps(self.conv1d, self.conv_size)
+        # A step on no tokens refuses what the convolution would, before the recurrence writes.
+        keep_inputs_(inputs[:, :0], conv, size, slots=options.get("slots"))
+        self._step_in_range(mixed, tuple(gates), kv, **options)
+        keep_inputs_(inputs, conv, size, **options)
+
+    def init_state(self, n: int, dtype: torch.dtype | None = None) -> LayerState:
+        """The state of ``n`` sequences before any token, on the layer's device.
+
+        ``dtype`` is that of ``kv``. bfloat16 or float16 makes a pool for the in-place calls only.
+        """
         check_sizes(n=n)
         weight = next(self.conv1d.parameters(), self.A_log)
-        return LayerState.zeros(
+        conv, kv = LayerState.zeros(
             n,
             *self._kv_shape(),
             channels=self._count_channels(),
@@ -132,6 +180,7 @@ class Block(KeepsFloat32, ABC):
             dtype=torch.promote_types(weight.dtype, autocast_dtype(weight)),
             device=weight.device,
         )
+        return LayerState(conv, kv.to(pool_dtype(kv.dtype, dtype)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -169,13 +218,11 @@ class Block(KeepsFloat32, ABC):
     def _recur_step(
         self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
     ) -> Tensor:
-        """The same for one token, in place."""
+        """The same in place. It gives only the norm's input."""
 
-    def _mix_step(
-        self, x: Tensor, conv: Tensor, kv: Tensor, mask: Tensor | None, slots: Tensor | None
-    ) -> Tensor:
+    def _mix_step(self, x: Tensor, conv: Tensor, kv: Tensor, **options: Any) -> Tensor:
         """All of :meth:`step_` before ``out_proj``."""
-        return self._mix_projected(*self._project(x), conv, kv, mask, slots)
+        return self._mix_projected(*self._project(x), conv, kv, **options)
 
     def _mix_projected(
         self,
@@ -184,16 +231,19 @@ class Block(KeepsFloat32, ABC):
         gates: tuple[Tensor, ...],
         conv: Tensor,
         kv: Tensor,
-        mask: Tensor | None,
-        slots: Tensor | None,
+        **options: Any,
     ) -> Tensor:
         """The steps of the convolution and the recurrence, and then the norm."""
-        options: Any = {"key_padding_mask": mask, "slots": slots}
         mixed = self._convolution().step_(mixed, conv, activation="silu", **options)
+        return self._normalize(self._step_in_range(mixed, gates, kv, **options), z)
+
+    def _step_in_range(
+        self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
+    ) -> Tensor:
+        """``_recur_step``, with an output that does not overflow float16."""
         (mixed,), precision = scan_precision(mixed)
         with precision:
-            out = self._recur_step(mixed, gates, kv, **options)
-        return self._normalize(out, z)
+            return self._recur_step(mixed, gates, kv, **options)
 
     def _recur_in_range(
         self,
@@ -247,7 +297,21 @@ class Block(KeepsFloat32, ABC):
                 f"linattn: x must have shape [B, T, {self.embed_dim}], got {describe(x)}"
             )
 
-    def _checked(self, state: LayerState, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _checked_for_step(self, state: LayerState, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The fields. The convolution writes first, so this refuses what the recurrence would."""
+        conv, kv = self._checked(state, x, is_pool=True)
+        check_writable("state.kv", kv)
+        # Grad mode is tested first, so that a step under no_grad does not walk the parameters.
+        if torch.is_grad_enabled() and needs_gradient(x, kv, *self.parameters()):
+            raise RuntimeError(
+                "linattn: step_, verify and commit_ are not differentiable; "
+                "call them under torch.no_grad()"
+            )
+        return conv, kv
+
+    def _checked(
+        self, state: LayerState, x: Tensor, is_pool: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """The fields. The convolution checks its own, and ``kv`` must have as many rows."""
         if not isinstance(state, LayerState):
             raise TypeError(f"linattn: state must be a LayerState, got {type(state).__name__}")
@@ -257,8 +321,9 @@ class Block(KeepsFloat32, ABC):
             raise ValueError(
                 f"linattn: state.kv must have shape {list(shape)} on {x.device}, got {describe(kv)}"
             )
-        if kv.dtype != state_dtype(x.dtype):
-            raise TypeError(f"linattn: state.kv must be {state_dtype(x.dtype)}, got {kv.dtype}")
+        sums = state_dtype(x.dtype)
+        if kv.dtype != sums and not (is_pool and may_store(sums, kv.dtype)):
+            raise TypeError(f"linattn: state.kv must be {sums}, got {kv.dtype}")
         return conv, kv
 
     @torch.no_grad()

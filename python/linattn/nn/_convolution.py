@@ -13,6 +13,7 @@ from linattn._core.dtypes import autocast_dtype
 from linattn._core.kinds import check_sizes
 from linattn._ops.convolution import causal_conv1d, causal_conv1d_step, causal_conv1d_with_state
 from linattn._pickles import pickled
+from linattn.nn._serving import Pending, Vector, given_vectors, read_pending
 
 
 @pickled
@@ -35,7 +36,8 @@ class ShortConvolution(_Adaptable):
     """:func:`linattn.causal_conv1d` with learned taps, from ``[B, T, channels]`` to the same.
 
     Its parameters and their initialisation are those of a depthwise ``nn.Conv1d``: ``weight`` is
-    ``[channels, 1, conv_size]``, and ``bias`` is ``[channels]``. Hooks run in all three calls.
+    ``[channels, 1, conv_size]``, and ``bias`` is ``[channels]``. Hooks run in every call that
+    has an output.
 
     Args:
         channels: C.
@@ -100,13 +102,54 @@ class ShortConvolution(_Adaptable):
         x: Tensor,
         state: Tensor,
         key_padding_mask: Tensor | None = None,
-        slots: Tensor | None = None,
+        slots: Vector | None = None,
+        cu_seqlens: Vector | None = None,
+        read_slots: Vector | None = None,
+        snapshot_at: Vector | None = None,
+        snapshot_slots: Vector | None = None,
         *,
         activation: str | None = None,
     ) -> Tensor:
-        """Take one token, and update ``state`` in place. Not differentiable."""
-        operator = partial(causal_conv1d_step, state=state, slots=slots)
+        """Take any number of tokens, and update ``state`` in place. Not differentiable.
+
+        The arguments are those of :func:`linattn.causal_conv1d_step`.
+        """
+        vectors = given_vectors(
+            x,
+            slots=slots,
+            cu_seqlens=cu_seqlens,
+            read_slots=read_slots,
+            snapshot_at=snapshot_at,
+            snapshot_slots=snapshot_slots,
+        )
+        operator = partial(causal_conv1d_step, state=state, **vectors)
         return self(x, key_padding_mask=key_padding_mask, activation=activation, _operator=operator)
+
+    def verify(
+        self,
+        x: Tensor,
+        state: Tensor,
+        slots: Vector | None = None,
+        *,
+        key_padding_mask: Tensor | None = None,
+        activation: str | None = None,
+    ) -> tuple[Tensor, Pending]:
+        """The output of :meth:`step_` without its update, and what :meth:`commit_` needs."""
+        pending = []
+
+        def operator(x: Tensor, taps: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+            pending.append(Pending((x,), options["key_padding_mask"]))  # as the hooks left them
+            return causal_conv1d_step(x, taps, bias, state, slots=slots, dry_run=True, **options)
+
+        y = self(x, key_padding_mask=key_padding_mask, activation=activation, _operator=operator)
+        return y, pending[0]
+
+    def commit_(
+        self, pending: Pending, state: Tensor, accepted: Vector, slots: Vector | None = None
+    ) -> None:
+        """Advance sequence b's state by the first ``accepted[b]`` tokens of :meth:`verify`."""
+        (x,), options = read_pending(pending, 1, accepted, slots)
+        keep_inputs_(x, state, reach(self) + 1, **options)
 
     def init_state(self, n: int) -> Tensor:
         """The state of ``n`` sequences before any token, on the module's device."""
@@ -116,6 +159,11 @@ class ShortConvolution(_Adaptable):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.kernel_size[0]}, bias={self.bias is not None}"
+
+
+def keep_inputs_(x: Tensor, state: Tensor, conv_size: int, **options: Any) -> None:
+    """Update the state as a step of any convolution of that size would. It needs no weights."""
+    causal_conv1d_step(x, x.new_zeros(x.size(-1), conv_size), None, state, **options)
 
 
 def reach(conv: nn.Conv1d) -> int:

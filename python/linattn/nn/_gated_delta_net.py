@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import autocast_dtype
 from linattn._core.limits import MAX_FEATURES
+from linattn._ops.invariance.mode import is_batch_invariant
 from linattn._ops.linear import project
 from linattn.models import gated_delta_rule, gated_delta_rule_step
 from linattn.models._attend import Result
@@ -177,9 +178,10 @@ class GatedDeltaNet(Block):
 
         With unit keys and β below 1, a channel of the output is at most the norm of its values over
         the tokens, divided by sqrt(K). The results are linear in the values. So those are divided
-        by the power of two that brings this bound into range, which is nearly always 1.
+        by the power of two that brings this bound into range, which is nearly always 1. It
+        depends on the whole row, so ``batch_invariant`` goes without it.
         """
-        if kv is not None or autocast_dtype(mixed) != torch.float16:
+        if kv is not None or autocast_dtype(mixed) != torch.float16 or is_batch_invariant():
             return super()._recur_in_range(mixed, gates, kv, returns_state, **options)
         q, k, v = self._split(mixed)
         norm = torch.linalg.vector_norm(v.detach(), dim=1, keepdim=True, dtype=torch.float32)

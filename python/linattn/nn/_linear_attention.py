@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -6,6 +8,9 @@ from linattn._ops.attention import decode_step, linear_attention, linear_attenti
 from linattn._ops.features import FeatureMap
 from linattn._ops.states import State
 from linattn.nn._projected import ProjectedAttention
+from linattn.nn._serving import Vector, vector
+
+_OPTIONS = ("feature_map", "normalize", "eps", "scale")
 
 
 class LinearAttention(ProjectedAttention):
@@ -111,21 +116,27 @@ class LinearAttention(ProjectedAttention):
         x: Tensor,
         state: State,
         key_padding_mask: Tensor | None = None,
-        slots: Tensor | None = None,
+        slots: Vector | None = None,
+        cu_seqlens: Vector | None = None,
+        read_slots: Vector | None = None,
+        snapshot_at: Vector | None = None,
+        snapshot_slots: Vector | None = None,
     ) -> Tensor:
-        """Take one token, and update ``state`` in place. Not differentiable.
+        """Take any number of tokens, and update ``state`` in place. Not differentiable.
 
         Args:
-            x: ``[B, 1, E]``, as is the output.
-            state: as for :meth:`step`, with N = B, or with ``slots`` any N.
-            key_padding_mask: bool ``[B, 1]``, True where the state is to stay as it is.
-            slots: int32 or int64 ``[B]``, each sequence's row of the state. A negative slot skips
-                the sequence, whose output is 0.
+            x, key_padding_mask, cu_seqlens: as for :meth:`forward`.
+            state: as for :meth:`step`, or with ``slots`` of any N.
+            slots: each sequence's row of the state. A negative slot skips the sequence, whose
+                output is 0.
+            read_slots, snapshot_at, snapshot_slots: as for :func:`linattn.decode_step`. These,
+                ``slots`` and ``cu_seqlens`` are int32 or int64 tensors, or lists.
         """
         self._require_causal()
         query, key, value = self._project(x)
+        rows, offsets = vector("slots", slots, x), vector("cu_seqlens", cu_seqlens, x)
         q, k, v, feature_map, eps = self._operands(
-            query, key, value, self.normalize, key_padding_mask, None
+            query, key, value, self.normalize, key_padding_mask, offsets
         )
         out = decode_step(
             q,
@@ -137,20 +148,33 @@ class LinearAttention(ProjectedAttention):
             eps=eps,
             scale=self.scale,
             key_padding_mask=key_padding_mask,
-            slots=slots,
+            slots=rows,
+            cu_seqlens=offsets,
+            read_slots=vector("read_slots", read_slots, x),
+            snapshot_at=vector("snapshot_at", snapshot_at, x),
+            snapshot_slots=vector("snapshot_slots", snapshot_slots, x),
         )
-        out = self._merge(out.to(query.dtype))
-        return out if slots is None else out.masked_fill((slots < 0)[:, None, None], 0.0)
+        return self._merge_step(out.to(query.dtype), rows, offsets)
 
     @scripted_too
-    def init_state(self, n: int) -> State:
-        """The state of ``n`` sequences before any token, on the layer's device."""
+    def init_state(self, n: int, dtype: torch.dtype | None = None) -> State:
+        """The state of ``n`` sequences before any token, on the layer's device.
+
+        A ``dtype`` of bfloat16 or float16 makes a pool for the in-place calls only.
+        """
         self._require_causal()
-        return self._empty_state(n, self.normalize)
+        return self._empty_state(n, self.normalize, dtype)
 
     def extra_repr(self) -> str:
         named = f", feature_map={self.feature_map!r}" if isinstance(self.feature_map, str) else ""
         return f"{self.embed_dim}, {self.num_heads}, is_causal={self.is_causal}{named}"
+
+    def _step_projected(
+        self, q: Tensor, k: Tensor, v: Tensor, state: Any, **serving: Any
+    ) -> Tensor:
+        self._require_causal()
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        return decode_step(q, k, v, state, **options, **serving)
 
     def _require_causal(self) -> None:
         if not self.is_causal:

@@ -105,13 +105,11 @@ class Mamba2(Block):
         z, mixed, dt = projected.split_with_sizes(sizes, 2)
         return mixed, z, (dt, self.A_log)
 
-    def _mix_step(
-        self, x: Tensor, conv: Tensor, kv: Tensor, mask: Tensor | None, slots: Tensor | None
-    ) -> Tensor:
+    def _mix_step(self, x: Tensor, conv: Tensor, kv: Tensor, **options: Any) -> Tensor:
         projected = project(self.in_proj, x)
-        if (out := step_in_one_call(self, projected, conv, kv, mask, slots)) is not None:
+        if (out := step_in_one_call(self, projected, conv, kv, **options)) is not None:
             return out
-        return self._mix_projected(*self._split(projected), conv, kv, mask, slots)
+        return self._mix_projected(*self._split(projected), conv, kv, **options)
 
     def _operands(
         self, mixed: Tensor, gates: tuple[Tensor, ...]

@@ -21,7 +21,8 @@ def step_in_one_call(
     conv_state: Tensor,
     kv: Tensor,
     key_padding_mask: Tensor | None,
-    slots: Tensor | None,
+    slots: Tensor | None = None,
+    **serving: Tensor,
 ) -> Tensor | None:
     """The norm's output for ``in_proj``'s, with the bits of the separate calls.
 
@@ -29,6 +30,8 @@ def step_in_one_call(
     """
     if (
         torch.compiler.is_compiling()
+        or serving
+        or projected.size(1) != 1
         or not projected.is_cpu
         or projected.dtype == torch.float16
         or torch.is_autocast_enabled("cpu")

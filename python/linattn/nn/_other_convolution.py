@@ -5,16 +5,17 @@ ignored tokens are left out and each sequence has its earlier inputs in front of
 kept by the convolution's operator, on taps of zeros.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from linattn._core.checks import describe
-from linattn._core.padding import ignored_tokens, zeroed
-from linattn._ops.convolution import causal_conv1d_step, causal_conv1d_with_state
-from linattn.nn._convolution import convolve_causally, reach
+from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
+from linattn._ops.convolution import causal_conv1d_with_state
+from linattn.nn._convolution import convolve_causally, keep_inputs_, reach
+from linattn.nn._serving import Pending
 
 
 class OtherConvolution(NamedTuple):
@@ -46,28 +47,43 @@ class OtherConvolution(NamedTuple):
         )[1]
         history = torch.zeros_like(new_state) if state is None else state
         ignored = ignored_tokens(x, key_padding_mask, cu_seqlens)
-        rows, places = _lay_out(zeroed(x, ignored), history.to(x.dtype), ignored, cu_seqlens)
-        return zeroed(self._run(rows, activation).gather(1, places), ignored), new_state
+        return self._continue(x, history, ignored, cu_seqlens, activation), new_state
 
     def step_(
         self,
         x: Tensor,
         state: Tensor,
-        key_padding_mask: Tensor | None,
-        slots: Tensor | None,
+        *,
+        activation: str | None,
+        snapshot_at: Tensor | None = None,
+        snapshot_slots: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        y = self.verify(x, state, activation=activation, **options)[0]
+        snapshots = {"snapshot_at": snapshot_at, "snapshot_slots": snapshot_slots}
+        keep_inputs_(x, state, self.conv_size, **snapshots, **options)
+        return y
+
+    def verify(
+        self, x: Tensor, state: Tensor, *, activation: str | None, **options: Any
+    ) -> tuple[Tensor, Pending]:
+        keep_inputs_(x, state, self.conv_size, dry_run=True, **options)  # checks the arguments
+        mask, slots, offsets = (options.get(y) for y in ("key_padding_mask", "slots", "cu_seqlens"))
+        history = _read_rows(state, options.get("read_slots", slots))
+        skipped = skipped_tokens(x, mask, slots, offsets)
+        return self._continue(x, history, skipped, offsets, activation), Pending((x,), mask)
+
+    def _continue(
+        self,
+        x: Tensor,
+        history: Tensor,
+        ignored: Tensor | None,
+        cu_seqlens: Tensor | None,
         activation: str | None,
     ) -> Tensor:
-        operands = (x, x.new_zeros(x.size(2), self.conv_size), None, state)
-        # A step on masked tokens checks the state and the slots, and changes nothing.
-        all_masked = x.new_ones(x.shape[:2], dtype=torch.bool)
-        causal_conv1d_step(*operands, key_padding_mask=all_masked, slots=slots)
-        history = state
-        if slots is not None:
-            pool = state if state.size(0) else state.new_zeros(1, *state.shape[1:])
-            history = pool[torch.as_tensor(slots).long().clamp(0, pool.size(0) - 1)]
-        y = self._run(torch.cat([history.mT.to(x.dtype), x], 1), activation)[:, -1:]
-        causal_conv1d_step(*operands, key_padding_mask=key_padding_mask, slots=slots)
-        return y
+        """The module's output for x, if each sequence's earlier inputs are ``history``."""
+        rows, places = _lay_out(zeroed(x, ignored), history.to(x.dtype), ignored, cu_seqlens)
+        return zeroed(self._run(rows, activation).gather(1, places), ignored)
 
     def _run(self, rows: Tensor, activation: str | None) -> Tensor:
         module = self.module
@@ -88,6 +104,14 @@ def count_taps(module: nn.Module, default: int) -> int:
     """The taps of the widest ``nn.Conv1d`` that the module is or holds, or else ``default``."""
     sizes = [reach(x) + 1 for x in module.modules() if isinstance(x, nn.Conv1d)]
     return max(sizes) if sizes else default
+
+
+def _read_rows(state: Tensor, rows: Tensor | None) -> Tensor:
+    """A copy of these rows, with zeros for a negative one. None is the state itself."""
+    if rows is None:
+        return state
+    pool = state if state.size(0) else state.new_zeros(1, *state.shape[1:])
+    return pool[rows.long().clamp(0, pool.size(0) - 1)].masked_fill((rows < 0)[:, None, None], 0)
 
 
 def _lay_out(

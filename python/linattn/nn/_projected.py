@@ -1,12 +1,16 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from linattn._core.dtypes import widen
+from linattn._core.dtypes import pool_dtype, widen
 from linattn._core.kinds import check_integers, check_sizes, check_tensors
+from linattn._core.padding import skipped_tokens
 from linattn._ops.linear import project
-from linattn._ops.states import State
+from linattn._ops.states import State, WindowState
 from linattn.nn._options import WithOptions, merge_heads, split_heads
 from linattn.nn._parameters import reset_submodules
+from linattn.nn._serving import Pending, Vector, read_pending, vector
 
 
 class ProjectedAttention(WithOptions, nn.Module):
@@ -55,6 +59,42 @@ class ProjectedAttention(WithOptions, nn.Module):
         """Draw every parameter anew, those of the projections and the feature map too."""
         reset_submodules(self)
 
+    def verify(
+        self,
+        x: Tensor,
+        state: State | WindowState,
+        slots: Vector | None = None,
+        *,
+        key_padding_mask: Tensor | None = None,
+    ) -> tuple[Tensor, Pending]:
+        """The output of ``step_`` without its update, and what :meth:`commit_` needs.
+
+        x is ``[B, T, E]``. Slots may repeat, since nothing is written.
+        """
+        q, k, v = self._project(x)
+        slots = vector("slots", slots, x)
+        out = self._step_projected(
+            q, k, v, state, key_padding_mask=key_padding_mask, slots=slots, dry_run=True
+        )
+        return self._merge_step(out.to(q.dtype), slots, None), Pending((q, k, v), key_padding_mask)
+
+    def commit_(
+        self,
+        pending: Pending,
+        state: State | WindowState,
+        accepted: Vector,
+        slots: Vector | None = None,
+    ) -> None:
+        """Advance sequence b's state by the first ``accepted[b]`` tokens of :meth:`verify`."""
+        (q, k, v), options = read_pending(pending, 3, accepted, slots)
+        self._step_projected(q, k, v, state, **options)
+
+    def _step_projected(
+        self, q: Tensor, k: Tensor, v: Tensor, state: Any, **serving: Any
+    ) -> Tensor:
+        """The layer's functional step, with the layer's options."""
+        raise NotImplementedError
+
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             check_tensors(x=x)
@@ -75,8 +115,14 @@ class ProjectedAttention(WithOptions, nn.Module):
         else:
             return project(self.out_proj, merge_heads(out))
 
-    def _empty_state(self, n: int, normalize: bool) -> State:
-        """Zeros for n sequences, on the layer's device."""
+    def _merge_step(self, out: Tensor, slots: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+        """:meth:`_merge`, with 0 for skipped sequences and past the last packed one."""
+        y = self._merge(out)
+        skipped = skipped_tokens(y, None, slots, cu_seqlens)
+        return y if skipped is None else y.masked_fill(skipped.unsqueeze(2), 0.0)
+
+    def _empty_state(self, n: int, normalize: bool, dtype: torch.dtype | None = None) -> State:
+        """Zeros for n sequences, on the layer's device. ``dtype`` is that of ``init_state``."""
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             check_sizes(n=n)
         elif n < 0:
@@ -88,7 +134,8 @@ class ProjectedAttention(WithOptions, nn.Module):
                 "linattn: init_state needs k_proj.weight for its device and dtype; "
                 "step on no tokens gives the same state"
             )
-        kv = widen(key).new_zeros([n, self.num_kv_heads, self._count_features(key), self.head_dim])
+        shape = [n, self.num_kv_heads, self._count_features(key), self.head_dim]
+        kv = key.new_zeros(shape, dtype=pool_dtype(widen(key).dtype, dtype))
         return State(kv, kv.new_zeros([n, self.num_kv_heads, kv.size(2) if normalize else 0]))
 
     def _count_features(self, key: Tensor) -> int:
