@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 
+#include "base/pool_faults.h"
 #include "cuda/indices/backend.h"
 #include "ops/indices.h"
 #include "ops/signature.h"
@@ -28,15 +29,24 @@ void add_target(Targets& targets, const at::Tensor& x) {
   targets.all[targets.count++] = target_of(x);
 }
 
-// Gives the call a copy of its offsets that is safe to run on, and returns what says whether they
-// were wrong. That lives as long as the copy.
-const std::int64_t* screen_offsets(const Sequences& sequences, Call& call, const Cuda& device) {
-  at::Tensor& offsets = call.signature->op->offsets(call);
-  const at::Tensor screened = at::empty({sequences.count + 2}, offsets.options().dtype(at::kLong));
-  cuda::indices::screen_offsets(sequences, screened.mutable_data_ptr<std::int64_t>(),
+// Gives the call a copy of its offsets, and a step one of its slots, that are safe to run on.
+// Returns what says whether the offsets were wrong. That lives as long as the copies.
+const std::int64_t* screen_offsets(Call& call, const Cuda& device) {
+  const Operator& op = *call.signature->op;
+  const Sequences sequences = sequences_of(call);
+  const std::int64_t count = sequences.count;
+  const bool is_step = call.form == Form::kStep;
+  const at::Tensor screened =
+      at::empty({count + 2 + (is_step ? count : 0)}, op.offsets(call).options().dtype(at::kLong));
+  auto* const numbers = screened.mutable_data_ptr<std::int64_t>();
+  cuda::indices::screen_offsets(sequences, pool_of(call).slots,
+                                {.offsets = numbers,
+                                 .is_wrong = numbers + count + 1,
+                                 .slots = is_step ? numbers + count + 2 : nullptr},
                                 device.stream);
-  offsets = screened.narrow(0, 0, sequences.count + 1);
-  return screened.const_data_ptr<std::int64_t>() + sequences.count + 1;
+  op.offsets(call) = screened.narrow(0, 0, count + 1);
+  if (is_step) op.slots(call) = screened.narrow(0, count + 2, count);
+  return numbers + count + 1;
 }
 
 void spoil_results(const std::int64_t* is_wrong, const Call& call, const Cuda& device) {
@@ -45,26 +55,32 @@ void spoil_results(const std::int64_t* is_wrong, const Call& call, const Cuda& d
   cuda::indices::spoil_results(is_wrong, results, device.stream);
 }
 
-void spoil_rows(const Pool& pool, const Call& call, const Cuda& device) {
-  Targets state;
+void spoil_step(const std::int64_t* is_wrong, const Call& call, const Cuda& device) {
+  cuda::indices::Step step{.sequences = sequences_of(call),
+                           .pool = pool_of(call),
+                           .has_wrong_offsets = is_wrong,
+                           .out = target_of(call.signature->results.front()(call))};
+  if (step.sequences.offsets) {
+    const int token_dim = call.signature->op->table.token_dim;
+    std::swap(step.out.sizes[0], step.out.sizes[token_dim]);
+    std::swap(step.out.strides[0], step.out.strides[token_dim]);
+  }
   for_each_tensor(call, [&](const Parameter& parameter, const at::Tensor& tensor) {
-    if (parameter.is_written) add_target(state, tensor);
+    if (parameter.is_written) add_target(step.state, tensor);
   });
-  const at::Tensor& out = call.signature->results.front()(call);
-  cuda::indices::spoil_rows(pool, out.size(0), target_of(out), state, device.stream);
+  cuda::indices::spoil_step(step, device.stream);
 }
 
 }  // namespace
 
-// A step checks its slots only afterwards, which saves a launch. The kernels skip a slot that is
-// too large, and whatever the sequences of a repeated one leave in its row is overwritten.
+// A step checks its indices only afterwards, which saves a launch. The kernels skip a sequence with
+// one that is out of range, and whatever sequences in conflict leave in their rows is overwritten.
 void run_with_checked_indices(void (*run)(Call&, const Cuda&), Call& call, const Cuda& device) {
-  const Sequences sequences = sequences_of(call);
   const std::int64_t* is_wrong =
-      sequences.offsets ? screen_offsets(sequences, call, device) : nullptr;
+      sequences_of(call).offsets ? screen_offsets(call, device) : nullptr;
   run(call, device);
-  if (is_wrong != nullptr) spoil_results(is_wrong, call, device);
-  if (const Pool pool = pool_of(call); pool.slots) spoil_rows(pool, call, device);
+  if (is_wrong == nullptr && !has_indices(pool_of(call))) return;
+  (call.form == Form::kStep ? spoil_step : spoil_results)(is_wrong, call, device);
 }
 
 }  // namespace linattn::ops

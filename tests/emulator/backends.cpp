@@ -33,7 +33,8 @@ Backend screening(Backend backend) {
   backend.attend = [attend = backend.attend](Problem problem) {
     std::vector<std::int64_t> screened(problem.sequences + 2);
     if (problem.offsets) {
-      cuda::indices::screen_offsets(problem.key_sequences(), screened.data(), nullptr);
+      cuda::indices::screen_offsets(problem.key_sequences(), {},
+                                    {screened.data(), &screened.back()}, nullptr);
       problem.offsets = {screened.data(), 1, true};
     }
     attend(problem);
@@ -59,7 +60,8 @@ TEST(Indices, OneWrongOffsetAmongManySpoilsTheResults) {
     expected.push_back(wrong >= 0 ? 1 : 0);
     std::vector<std::int64_t> screened(602);
     std::vector<float> result(5000);
-    cuda::indices::screen_offsets({{offsets.data(), 1, false}, 600, 600}, screened.data(), nullptr);
+    cuda::indices::screen_offsets({{offsets.data(), 1, false}, 600, 600}, {},
+                                  {screened.data(), &screened.back()}, nullptr);
     cuda::indices::spoil_results(&screened.back(), {{target_of(result, 5)}, 1}, nullptr);
     EXPECT_EQ(screened, expected);
     EXPECT_EQ(std::ranges::count(result, 0.0F), wrong >= 0 ? 0 : 5000);
@@ -75,8 +77,11 @@ TEST(Indices, WrongSlotsSpoilTheirRowsAlone) {
   slots[50] = 100;
   std::vector<float> out(300);
   std::vector<float> state(7000);
-  cuda::indices::spoil_rows({{slots.data(), 1, false}, 100}, 100, target_of(out, 100),
-                            {{target_of(state, 100)}, 1}, nullptr);
+  cuda::indices::spoil_step({.sequences = {{}, 100, 1},
+                             .pool = {{slots.data(), 1, false}, 100},
+                             .out = target_of(out, 100),
+                             .state = {{target_of(state, 100)}, 1}},
+                            nullptr);
   for (int i = 0; i < 300; ++i)
     EXPECT_EQ(std::isnan(out[i]), i / 3 == 7 || i / 3 == 40 || i / 3 == 50 || i / 3 == 99) << i;
   for (int i = 0; i < 7000; ++i) EXPECT_EQ(std::isnan(state[i]), i / 70 == 7) << i;
