@@ -68,6 +68,13 @@ def seed():
 
 
 @pytest.fixture
+def gpu(device):
+    if device != "cuda":
+        pytest.skip("needs a GPU")
+    return device
+
+
+@pytest.fixture
 def fresh_memory_holds_nan(device):
     """Makes torch.empty fill its tensors on the CPU, so that an unwritten result shows."""
     torch.use_deterministic_algorithms(device == "cpu")

@@ -4,6 +4,7 @@ import pytest
 import torch
 from contract import (
     BF16,
+    captured,
     random_mask,
     random_state,
     single_and_half,
@@ -15,13 +16,6 @@ from descriptions.attention import check
 from descriptions.scans import every_scan
 
 import linattn
-
-
-@pytest.fixture
-def gpu(device):
-    if device != "cuda":
-        pytest.skip("needs a GPU")
-    return device
 
 
 def attend_and_differentiate(inputs, **options):
@@ -49,14 +43,6 @@ def test_a_side_stream(gpu, dtype):
         )
     torch.cuda.synchronize()
     assert all(map(torch.equal, results, expected))
-
-
-def captured(call):
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = call()
-    return graph, results
 
 
 @single_and_half

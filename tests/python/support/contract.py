@@ -47,6 +47,15 @@ def script(thing):
     return torch.jit.script(thing)
 
 
+def captured(call):
+    """A CUDA graph of the call, and its results. The call runs once before, to load its kernels."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+    return graph, results
+
+
 def tokens(shape, device, dtype=F32, *, heads=None, value_dim=None, query_length=None, mean=0.0):
     """Random query, key and value for shape B,H,T,K. `heads` is (Hq, Hk)."""
     batch, value_heads, length, key_dim = shape

@@ -1,5 +1,6 @@
 """One description of each operator. Listing it here gives it all the shared tests:
-kernels/test_shared*.py, torch/test_shared_machinery.py and api/test_shared_refusals.py."""
+kernels/test_{shared*,serving,invariance}.py, torch/test_shared_machinery.py and
+api/test_shared_refusals.py."""
 
 from descriptions.attention import ATTENTION
 from descriptions.conv import CONV

@@ -60,7 +60,7 @@ class Operator:
         return getattr(library or self.library, self.schemas[0])(**inputs), None
 
     def step(self, inputs):
-        """The output for one token. It updates the state in place."""
+        """The output for the tokens. It updates the state in place."""
         return getattr(self.library, self.schemas[2])(**inputs)
 
     def vary(self, random):
@@ -82,6 +82,10 @@ class Operator:
     def norm(self, name, norm_of, inputs, floor):
         """What an error is relative to. `norm_of` gives that of any exact result by name."""
         return max(floor, norm_of(name))
+
+    def in_order(self, inputs):
+        """The state that a step has left, in the form in which a call returns it."""
+        return inputs["state"]
 
     def comparable(self, inputs):
         """A function that puts a state's part into the form to compare, the reference's first."""

@@ -86,10 +86,13 @@ class Window(Operator):
             "weighted_heads": random.choice([None, heads]),
         }
 
+    def in_order(self, inputs):
+        return inputs["state"].in_order(inputs.get("sinks", 0))
+
     def decode(self, inputs):
         """Afterwards it puts the state in order, as the whole calls return theirs."""
         out, state = super().decode(inputs), inputs["state"]
-        for field, ordered in zip(state, state.in_order(inputs.get("sinks", 0)), strict=True):
+        for field, ordered in zip(state, self.in_order(inputs), strict=True):
             field.copy_(ordered)
         return out
 
