@@ -20,6 +20,7 @@ from linattn._ops.window import (
 from linattn.nn._options import stored_float
 from linattn.nn._parameters import KeepsFloat32, wide_parameter
 from linattn.nn._projected import ProjectedAttention
+from linattn.nn._serving import Vector, vector
 
 
 class WindowedAttention(ProjectedAttention, KeepsFloat32):
@@ -152,21 +153,26 @@ class WindowedAttention(ProjectedAttention, KeepsFloat32):
         x: Tensor,
         state: WindowState,
         key_padding_mask: Tensor | None = None,
-        slots: Tensor | None = None,
+        slots: Vector | None = None,
+        cu_seqlens: Vector | None = None,
+        read_slots: Vector | None = None,
+        snapshot_at: Vector | None = None,
+        snapshot_slots: Vector | None = None,
     ) -> Tensor:
-        """Take one token, and update ``state`` in place. Not differentiable.
+        """Take any number of tokens, and update ``state`` in place. Not differentiable.
 
-        Args:
-            x: ``[B, 1, E]``, as is the output.
-            state: as for :meth:`step`, with N = B, or with ``slots`` any N.
-            key_padding_mask: bool ``[B, 1]``, True where the state is to stay as it is.
-            slots: int32 or int64 ``[B]``, each sequence's row of the state. A negative slot skips
-                the sequence, whose output is 0.
+        The arguments are those of :meth:`LinearAttention.step_`.
         """
         q, k, v = self._project(x)
+        rows, offsets = vector("slots", slots, x), vector("cu_seqlens", cu_seqlens, x)
+        read_rows = vector("read_slots", read_slots, x)
+        positions = vector("snapshot_at", snapshot_at, x)
+        snapshot_rows = vector("snapshot_slots", snapshot_slots, x)
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            evicted, _ = calls.keys_of_step(k, state, self.window, self.sinks, slots, None, None)
-            features, name, eps = self._features(q, evicted, None, None, None)
+            keys, held = calls.keys_of_step(
+                k, state, self.window, self.sinks, rows, read_rows, offsets
+            )
+            features, name, eps = self._features(q, keys, held, key_padding_mask, offsets)
             tokens = _in_features_dtype(features, q, k, v)
             out = calls.step(
                 tokens[0],
@@ -180,20 +186,35 @@ class WindowedAttention(ProjectedAttention, KeepsFloat32):
                 eps,
                 key_padding_mask,
                 self.sinks,
-                slots,
+                rows,
                 features,
+                offsets,
+                read_rows,
+                positions,
+                snapshot_rows,
             )
         else:
-            out = self._with_options(windowed_decode_step)(
-                q, k, v, state, key_padding_mask=key_padding_mask, slots=slots
+            out = self._step_projected(
+                q,
+                k,
+                v,
+                state,
+                key_padding_mask=key_padding_mask,
+                slots=rows,
+                cu_seqlens=offsets,
+                read_slots=read_rows,
+                snapshot_at=positions,
+                snapshot_slots=snapshot_rows,
             )
-        out = self._merge(out.to(q.dtype))
-        return out if slots is None else out.masked_fill((slots < 0)[:, None, None], 0.0)
+        return self._merge_step(out.to(q.dtype), rows, offsets)
 
     @scripted_too
-    def init_state(self, n: int) -> WindowState:
-        """The state of ``n`` sequences before any token, on the layer's device."""
-        kv, z = self._empty_state(n, True)
+    def init_state(self, n: int, dtype: torch.dtype | None = None) -> WindowState:
+        """The state of ``n`` sequences before any token, on the layer's device.
+
+        A ``dtype`` of bfloat16 or float16 makes a pool for the in-place calls only.
+        """
+        kv, z = self._empty_state(n, True, dtype)
         key = kv.new_zeros([n, self.num_kv_heads, self.sinks + self.window, self.head_dim])
         state = WindowState(kv, z, key, torch.zeros_like(key), kv.new_zeros([n], dtype=torch.int64))
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
@@ -203,6 +224,11 @@ class WindowedAttention(ProjectedAttention, KeepsFloat32):
     def extra_repr(self) -> str:
         sinks = f", sinks={self.sinks}" if self.sinks else ""
         return f"{self.embed_dim}, {self.num_heads}, window={self.window}{sinks}"
+
+    def _step_projected(
+        self, q: Tensor, k: Tensor, v: Tensor, state: Any, **serving: Any
+    ) -> Tensor:
+        return self._with_options(windowed_decode_step)(q, k, v, state, **serving)
 
     def _with_options(self, call: Callable[..., Any]) -> Callable[..., Any]:
         names = ("window", "sinks", "feature_map", "softmax_scale", "linear_log_weight", "eps")
