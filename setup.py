@@ -57,7 +57,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
 
 
 setup(
-    install_requires=[torch_requirement()],
+    install_requires=[torch_requirement(), "typing_extensions"],
     ext_modules=[Extension("linattn._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -15,7 +15,6 @@ _MISMATCH = re.compile(
 _KINDS = {"Tensor": "a tensor", "float": "a float", "int": "an int", "bool": "a bool"}
 _STATE_FIELDS = ("kv", "state_key", "state_value", "length")
 _NUMBER = (int, float)
-_INDICES = ("slots", "cu_seqlens")
 
 
 def check_tensors(**tensors: object) -> None:
@@ -79,6 +78,6 @@ def reword(error: RuntimeError) -> NoReturn:
 
 
 def _refuse(name: str, kind: str, given: str) -> NoReturn:
-    hint = f"; pass torch.tensor({name}) on the tokens' device" if name in _INDICES else ""
+    hint = f"; pass torch.tensor({name}) on the tokens' device" if name == "cu_seqlens" else ""
     wanted = _KINDS.get(kind, f"a {kind}")
     raise TypeError(f"linattn: {name} must be {wanted}, got {given}{hint}") from None

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from linattn.check._operators import Call, Draw, Operator, Tensors, state_parts
+from linattn.check._operators import Call, Draw, Operator, Tensors, map_state, state_parts
+from linattn.check._serving import serve, serve_exactly
 
 # The bounds of docs/numerics.md. In float32 a decay's gradient has wider ones.
 BOUNDS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}
@@ -23,7 +24,8 @@ STEPS = 3
 class Case(NamedTuple):
     """An operator with ``heads`` heads of ``size`` numbers, on ``batch`` rows of ``length`` tokens.
 
-    ``variant`` changes how the kernels are called, but not what they must compute.
+    ``variant`` changes how the kernels are called, but not what they must compute. ``serves``
+    adds the steps of a server.
     """
 
     operator: Callable[[Draw], Operator]
@@ -33,6 +35,7 @@ class Case(NamedTuple):
     heads: int = 2
     batch: int = 2
     variant: Callable[[Operator], Operator] | None = None
+    serves: bool = False
 
     def draw(self) -> Operator:
         """The operator with its inputs, which are the same on every device."""
@@ -95,7 +98,10 @@ def measure(case: Case, device: torch.device) -> list[Phase]:
     ]
     if operator.step is not None:
         forward.append(Error("state", _state_error(operator, actual.state, expected.state), bound))
+        prefix = map_state(lambda x: x[:1].detach().to("cpu", copy=True), actual.state)
         phases.append(_measure_steps(operator, operator.step, actual, expected))
+        if case.serves:
+            phases.append(_measure_serving(operator, operator.step, prefix, device))
     return phases
 
 
@@ -162,6 +168,21 @@ def _measure_steps(
         Error("state", _state_error(operator, state, expected_state), state_bound),
     ]
     return Phase("step", seconds, errors)
+
+
+def _measure_serving(
+    operator: Operator, step: Callable[..., Tensor], prefix: Any, device: torch.device
+) -> Phase:
+    with _one_thread():
+        expected_out, expected_rows = serve_exactly(operator, prefix)
+    for _ in range(2):
+        start = _clock(device)
+        out, rows = serve(operator, step, prefix, device)
+        seconds = _clock(device) - start
+    pool = _worst([_state_error(operator, *pair) for pair in zip(rows, expected_rows, strict=True)])
+    bound = BOUNDS[out.dtype]
+    errors = [Error("out", _error(out, expected_out), bound), Error("pool", pool, bound)]
+    return Phase("serving", seconds, errors)
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:

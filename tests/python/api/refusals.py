@@ -8,10 +8,12 @@ import re
 
 import pytest
 import torch
-from contract import DTYPES, F32, F64, assert_equal
+from contract import BF16, DTYPES, F16, F32, F64, assert_equal
 from descriptions.arguments import on_state, parts
 
 FIRSTS = {"query", "q", "x", "r", "k"}  # what an operator's first tensor may be called
+INDICES = ("slots", "read_slots", "snapshot_at", "snapshot_slots", "accepted")
+INTEGERS = [torch.int32, torch.int64]
 
 
 def assert_refused(run, good, changes, error, message):
@@ -129,8 +131,9 @@ def of_the_rest(given):
     rows = yield from of_the_rows(given, given.get("kv"), batch, length)
     out_heads, per_token = max(query_heads, heads), (batch, heads, length)
     state_dtype = torch.promote_types(query.dtype, F32)
-    kv = ([state_dtype], [(rows, heads, key_dim, value_dim)])
-    z = ([state_dtype], [(rows, heads, key_dim * normalize)])
+    yield from of_one_dtype(given, ("kv", "z"))
+    kv = (state_dtypes(given, state_dtype), [(rows, heads, key_dim, value_dim)])
+    z = (state_dtypes(given, state_dtype), [(rows, heads, key_dim * normalize)])
     allowed = {
         "key": ([query.dtype], [(batch, key_heads, length, key_dim)]),
         "value": ([query.dtype], [(*per_token, value_dim)]),
@@ -167,12 +170,13 @@ def of_the_window(given):
     rows = yield from of_the_rows(given, parts[0], batch, length)
     out_heads, held = max(query_heads, heads), given["window"] + given["sinks"]
     state_dtype = torch.promote_types(query.dtype, F32)
+    yield from of_one_dtype(given, ("kv", "z", "state_key", "state_value"))
     out = ([query.dtype], [(batch, out_heads, length, value_dim)])
     allowed = {
-        "kv": ([state_dtype], [(rows, heads, key_dim, value_dim)]),
-        "z": ([state_dtype], [(rows, heads, key_dim)]),
-        "state_key": ([state_dtype], [(rows, key_heads, held, key_dim)]),
-        "state_value": ([state_dtype], [(rows, heads, held, value_dim)]),
+        "kv": (state_dtypes(given, state_dtype), [(rows, heads, key_dim, value_dim)]),
+        "z": (state_dtypes(given, state_dtype), [(rows, heads, key_dim)]),
+        "state_key": (state_dtypes(given, state_dtype), [(rows, key_heads, held, key_dim)]),
+        "state_value": (state_dtypes(given, state_dtype), [(rows, heads, held, value_dim)]),
     }
     allowed |= {f"grad_{name}": rule for name, rule in allowed.items()} | {
         "key": ([query.dtype], [(batch, key_heads, length, key_dim)]),
@@ -208,15 +212,16 @@ def of_x(given):
 def of_the_convolution(given):
     x, taps = given["x"], given["weight"].size(1)
     batch, length, channels = x.shape
-    if "slots" in given and length != 1:
-        yield ValueError, "causal_conv1d_step takes one token"
     rows = yield from of_the_rows(given, given.get("state"), batch, length)
     dtypes = [x.dtype, torch.promote_types(x.dtype, F32)]
     allowed = {
         "weight": (dtypes, [(channels, taps)]),
         "bias": (dtypes, [(channels,)]),
         "key_padding_mask": ([torch.bool], [(batch, length)]),
-        "state": (dtypes, [(rows, channels, taps if given.get("keeps_oldest") else taps - 1)]),
+        "state": (
+            dtypes + state_dtypes(given, dtypes[1]),
+            [(rows, channels, taps if given.get("keeps_oldest") else taps - 1)],
+        ),
         "grad_state": (dtypes, [(rows, channels, taps - 1)]),
         "grad_out": ([x.dtype], [x.shape]),
     }
@@ -276,8 +281,6 @@ def of_gated_attention(given):
     q, g = given["q"], given["g"]
     batch, length, query_heads, key_dim = q.shape
     key_heads, (heads, value_dim) = given["k"].size(2), given["v"].shape[2:]
-    if "slots" in given and length != 1:
-        yield ValueError, "gated_attention_step takes one token"
     if heads % key_heads or (heads % query_heads and query_heads % heads):
         yield ValueError, "'s heads must divide value's"
     if not given["use_gate_in_kernel"]:
@@ -295,7 +298,10 @@ def of_gated_attention(given):
         "A_log": ([q.dtype, wide], [(heads,)]),
         "dt_bias": ([q.dtype, wide], [(heads * width,)]),
         "key_padding_mask": ([torch.bool], [(batch, length)]),
-        **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, key_dim, value_dim)])),
+        **dict.fromkeys(
+            ["state", "grad_state"],
+            (state_dtypes(given, wide), [(rows, heads, key_dim, value_dim)]),
+        ),
         "grad_out": ([q.dtype], [(batch, length, out_heads, value_dim)]),
         "saved": ([wide], [(rows, out_heads, 0)]),
     }
@@ -307,8 +313,6 @@ def of_rwkv6(given):
     batch, length, query_heads, key_dim = r.shape
     key_heads, (heads, value_dim) = given["k"].size(2), given["v"].shape[2:]
     wide, out_heads = torch.promote_types(r.dtype, F32), max(query_heads, heads)
-    if "slots" in given and length != 1:
-        yield ValueError, "rwkv6_step takes one token"
     if heads % key_heads or {query_heads, key_heads, heads} - {1, out_heads}:
         yield ValueError, "'s heads must divide value's|must have the same number of heads, or one"
     rows = yield from of_the_rows(given, given.get("state"), batch, length)
@@ -318,7 +322,10 @@ def of_rwkv6(given):
         "w": ([r.dtype, wide], [(batch, length, heads, key_dim)]),
         "u": ([r.dtype, wide], [(query_heads, key_dim)]),
         "key_padding_mask": ([torch.bool], [(batch, length)]),
-        **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, key_dim, value_dim)])),
+        **dict.fromkeys(
+            ["state", "grad_state"],
+            (state_dtypes(given, wide), [(rows, heads, key_dim, value_dim)]),
+        ),
         "grad_out": ([r.dtype], [(batch, length, out_heads, value_dim)]),
         "saved": ([wide], [(rows, out_heads, 0)]),
     }
@@ -328,14 +335,15 @@ def of_rwkv6(given):
 def of_rwkv7(given):
     r, value_dim = given["r"], given["v"].size(3)
     batch, length, heads, key_dim = r.shape
-    if "slots" in given and length != 1:
-        yield ValueError, "rwkv7_step takes one token"
     rows = yield from of_the_rows(given, given.get("state"), batch, length)
     wide = torch.promote_types(r.dtype, F32)
     allowed = {
         **dict.fromkeys("kab", ([r.dtype], [r.shape])),
         **dict.fromkeys(["v", "grad_out"], ([r.dtype], [(batch, length, heads, value_dim)])),
-        **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, key_dim, value_dim)])),
+        **dict.fromkeys(
+            ["state", "grad_state"],
+            (state_dtypes(given, wide), [(rows, heads, key_dim, value_dim)]),
+        ),
         "w": ([r.dtype, wide], [r.shape]),
         "key_padding_mask": ([torch.bool], [(batch, length)]),
     }
@@ -345,15 +353,16 @@ def of_rwkv7(given):
 def of_ssd(given):
     x, key_dim = given["x"], given["B"].size(3)
     batch, length, heads, value_dim = x.shape
-    if "slots" in given and length != 1:
-        yield ValueError, "ssd_step takes one token"
     if given["dt"].shape != x.shape[:3] or given["A"].shape != (heads,):
         yield ValueError, "dt and A must have shapes"
     rows = yield from of_the_rows(given, given.get("state"), batch, length)
     wide = torch.promote_types(x.dtype, F32)
     allowed = {
         **dict.fromkeys(["z", "grad_out"], ([x.dtype], [x.shape])),
-        **dict.fromkeys(["state", "grad_state"], ([wide], [(rows, heads, value_dim, key_dim)])),
+        **dict.fromkeys(
+            ["state", "grad_state"],
+            (state_dtypes(given, wide), [(rows, heads, value_dim, key_dim)]),
+        ),
         **{name: ([x.dtype, wide], [given[name].shape]) for name in ("dt", "A")},
         "saved": ([wide], [(rows, heads, 0)]),
         "dt_bias": ([x.dtype, wide], [(heads,)]),
@@ -377,8 +386,6 @@ def of_the_ranks(given):
 
 def of_a_scan(given):
     batch, length, channels = shape = given["x" if "x" in given else "v"].shape
-    if "slots" in given and length != 1:
-        yield ValueError, "_step takes one token"
     rows = yield from of_the_rows(given, given.get("state"), batch, length)
     shapes = dict.fromkeys(["x", "v", "g", "k", "dt", "z", "grad_out"], shape)
     shapes |= dict.fromkeys(["w", "u", "D", "dt_bias"], (channels,))
@@ -398,22 +405,59 @@ def of_a_scan(given):
     allowed["key_padding_mask"] = ([torch.bool], [(batch, length)])
     if "slots" in given:
         wide = any(given[name].dtype == F64 for name in given.keys() & set("xBCkv"))
-        allowed["state"] = ([F64 if wide else F32], [state])
+        allowed["state"] = (state_dtypes(given, F64 if wide else F32), [state])
     yield from of_dtypes_and_shapes(given, allowed)
 
 
 def of_the_rows(given, state, batch, length):
     """Returns how many rows the state must have."""
-    if (offsets := given.get("cu_seqlens")) is not None:
-        yield from of_the_offsets(offsets, batch, length)
-        return offsets.numel() - 1
-    if (slots := given.get("slots")) is None:
-        return batch
-    rows = len(state) if state.dim() else batch
-    yield from of_dtypes_and_shapes(given, {"slots": ([torch.int32, torch.int64], [(batch,)])})
-    if slots.dtype == torch.int64 and (slots >= rows).any():
-        yield ValueError, "slots must be below the state's"
+    offsets = given.get("cu_seqlens")
+    count = batch if offsets is None else offsets.numel() - 1
+    rows = len(state) if given.get("slots") is not None and state.dim() else count
+    found = [] if offsets is None else list(of_the_offsets(offsets, batch, length))
+    found += of_dtypes_and_shapes(given, dict.fromkeys(INDICES, (INTEGERS, [(count,)])))
+    if "slots" in given and not found:
+        lengths = [length] * batch if offsets is None else offsets.diff().tolist()
+        found += of_the_indices(given, rows, lengths)
+    yield from found
     return rows
+
+
+def of_the_indices(given, rows, lengths):
+    """A step's vectors, which have the right dtypes and shapes."""
+    lists = {name: given[name].tolist() for name in INDICES if given[name] is not None}
+    if ("snapshot_at" in lists) != ("snapshot_slots" in lists):
+        yield ValueError, "snapshot_at and snapshot_slots must be given together"
+    if given["dry_run"] and lists.keys() & {"accepted", "snapshot_at"}:
+        yield ValueError, "dry_run=True writes no state"
+    for name in lists.keys() & {"slots", "read_slots", "snapshot_slots"}:
+        if max(lists[name], default=-1) >= rows:
+            yield ValueError, f"{name} must be below the state's"
+    slots, none = lists.get("slots", range(len(lengths))), [-1] * len(lengths)
+    counts, ats = lists.get("accepted", lengths), lists.get("snapshot_at", none)
+    written = list(enumerate(slots))
+    written += [(n, row) for n, row in enumerate(lists.get("snapshot_slots", none)) if ats[n] >= 0]
+    written = [(n, row) for n, row in written if row >= 0]
+    if len({row for _, row in written}) < len(written):
+        yield ValueError, "slots must not (repeat|name a row that gets a final state)"
+    for n, read in enumerate(lists.get("read_slots", none)):
+        if any(row == read and writer != n for writer, row in written):
+            yield ValueError, "read_slots must not name a row that another sequence writes"
+        if counts[n] > lengths[n]:
+            yield ValueError, "accepted must be from 0 to the length"
+        if ats[n] > counts[n]:
+            yield ValueError, "snapshot_at must be at most"
+
+
+def state_dtypes(given, dtype):
+    """What a state of `dtype` may be: in a step, half precision in place of float32."""
+    return [dtype, BF16, F16] if "slots" in given and dtype == F32 else [dtype]
+
+
+def of_one_dtype(given, names):
+    """The floating parts of a state, which must be alike."""
+    if len({x.dtype for name in names if (x := given.get(name)) is not None}) > 1:
+        yield TypeError, r"state\.\w+ must (be|have) .*, got"
 
 
 def of_dtypes_and_shapes(given, allowed):
@@ -432,7 +476,7 @@ def of_dtypes_and_shapes(given, allowed):
 def of_the_offsets(offsets, batch, length):
     if batch != 1:
         yield ValueError, "cu_seqlens needs a batch of 1"
-    if offsets.dtype not in (torch.int32, torch.int64):
+    if offsets.dtype not in INTEGERS:
         yield TypeError, "cu_seqlens must be int32 or int64"
     elif offsets.dim() != 1 or offsets.numel() == 0:
         yield ValueError, r"cu_seqlens must have shape \[N \+ 1\]"

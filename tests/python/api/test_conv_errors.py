@@ -20,14 +20,14 @@ BAD_ARGUMENTS = [
     ({"bias": BIAS[:1]}, ValueError, "bias must have shape [C] = [4], got [1]"),
     ({"bias": BIAS.double()}, TypeError, "bias must be float32, got float64"),
     ({"state": STATE.mT}, ValueError, "[N, C, W - 1] = [2, 4, 2], got [2, 2, 4]"),
-    ({"state": STATE.half()}, TypeError, "state must be float32, got float16"),
     ({"activation": "gelu"}, ValueError, "activation must be None or 'silu', got 'gelu'"),
     ({"key_padding_mask": X[..., 0]}, TypeError, "(True = ignore) must be bool, got float32"),
     ({"key_padding_mask": X[0] > 0}, ValueError, "key_padding_mask must have shape [B, T]"),
+    ({"cu_seqlens": torch.tensor([0, 1])}, ValueError, "cu_seqlens needs a batch of 1"),
 ]
-WHOLE = [({"cu_seqlens": torch.tensor([0, 1])}, ValueError, "cu_seqlens needs a batch of 1")]
+WHOLE = [({"state": STATE.half()}, TypeError, "state must be float32, got float16")]
 IN_PLACE = [
-    ({"x": X.repeat(1, 2, 1)}, ValueError, "causal_conv1d_step takes one token, got x of length 2"),
+    ({"state": STATE.double()}, TypeError, "must be float32, bfloat16 or float16, got float64"),
     ({"state": None}, ValueError, "state must be a tensor, got None"),
     ({"state": STATE[:1].expand_as(STATE)}, ValueError, "must not overlap itself"),
     ({"bias": STATE.flatten()[:4]}, ValueError, "must not share memory with bias"),

@@ -133,11 +133,9 @@ def test_bad_states_are_refused_and_left_alone(device, call, spoil, error, messa
     assert state.kv._version == version
 
 
-def test_decode_step_takes_one_token_and_no_gradient(device):
+def test_decode_step_takes_no_gradient(device):
     query, key, value = tokens((1, 2, 2, 8), device)
     state = linattn.State.zeros(1, 2, 8, 8, device=device)
-    with pytest.raises(ValueError, match="takes one token, got query of length 2"):
-        linattn.decode_step(query, key, value, state)
     token = [query[:, :, :1], key[:, :, :1].requires_grad_(), value[:, :, :1]]
     with pytest.raises(RuntimeError, match="but key requires a gradient"):
         linattn.decode_step(*token, state)

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
+from descriptions import SSD
 from named_models import NAMES, STEPS, B, H, K, V, draw, on, one_token
 
 from linattn import models
@@ -98,9 +99,10 @@ def test_a_refused_step_changes_nothing(name):
             {"slots": torch.tensor([1, 1])},
             {"slots": torch.tensor([0, 2])},
             {"slots": torch.tensor([0.0, 1.0])},
+            {"accepted": [1, 2]},
+            {"keeps_oldest": True},
         )
     ]
-    calls.append(partial(STEPS[name], *(torch.cat([x, x], 1) for x in tokens), *parameters, state))
     for call in calls:
         with pytest.raises((TypeError, ValueError, RuntimeError), match="linattn: "):
             call()
@@ -110,10 +112,39 @@ def test_a_refused_step_changes_nothing(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_state_that_would_need_converting_is_refused(name):
     _, tokens, parameters, state = one_token(name, 2, 2)
-    with pytest.raises(TypeError, match=r"linattn: state.* must be float32, got bfloat16"):
-        STEPS[name](*tokens, *parameters, state.bfloat16())
+    with pytest.raises(TypeError, match=r"linattn: state.* must be float32, .*, got float64"):
+        STEPS[name](*tokens, *parameters, state.double())
     with pytest.raises(ValueError, match="linattn: state must be a tensor of 4 dimensions"):
         STEPS[name](*tokens, *parameters, None)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_mixed_dtypes_are_served_on_a_half_precision_pool(device, name):
+    call, _, per_token, parameters, shape = draw(name, 1)
+    tokens, parameters = on(device, F32, per_token), on(device, F32, parameters)
+    tokens[::2] = on(device, BF16, tokens[::2])
+    pool, offsets = torch.randn(3, *shape).to(device, F16), [0, 1, 30]
+    packing = {"cu_seqlens": torch.tensor(offsets, device=device), "output_final_state": True}
+    expected, final = call(*tokens, *parameters, initial_state=pool[[2, 2]].float(), **packing)
+    out = STEPS[name](
+        *tokens, *parameters, pool, cu_seqlens=offsets, slots=[1, 0], read_slots=[2, 2]
+    )
+    assert out.dtype == expected.dtype
+    assert_within(out, expected, BOUNDS[out.dtype])
+    assert_within(pool[[1, 0]], final, BOUNDS[F16])
+
+
+def test_a_skip_that_varies_by_token_leaves_out_what_a_step_skips(device):
+    """Python applies such a D, and then z, after the operator."""
+    inputs = SSD.draw(device, (1, 9), rows=2)
+    inputs["D"] = torch.randn_like(inputs["x"])
+    expected = SSD.call(SSD.cut(SSD.pick(inputs, [0]), slice(3)) | {"D": inputs["D"][:, :3]})[0]
+    inputs["x"][:, 3:] = torch.nan
+    inputs |= {"cu_seqlens": [0, 3, 7], "slots": [0, -1]}
+    out = SSD.step(inputs | {"dry_run": True})
+    assert_within(out[:, :3], expected, BOUNDS[F32])
+    assert not out[:, 3:].any()
+    assert SSD.step(inputs | {"accepted": [2, 0]}).size(1) == 0
 
 
 def test_the_keywords_of_a_step_are_used():

@@ -33,13 +33,21 @@ NAMES = sorted(
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("linattn::") and name not in WITHOUT_KERNELS
 )
+SERVING = {
+    "slots": [0, 1],
+    "read_slots": [3, 1],
+    "snapshot_at": [3, -1],
+    "snapshot_slots": [2, -1],
+    "accepted": [5, 9],
+}
 
 
 def well_formed(op, rule):
     """A value for each of the operator's arguments."""
-    length = 1 if op.__name__.endswith("_step") else 20
+    serves = op.__name__.endswith("_step") and rule == "constant"
+    length = 1 if op.__name__.endswith("_step") and not serves else 20
     query, key, value = inputs = tokens((1, 2, length, 8), "cpu", heads=(4, 1), value_dim=6)
-    normalize, rows = not rule.startswith("delta"), 1 if length == 1 else 2
+    normalize, rows = not rule.startswith("delta"), 4 if serves else min(length, 2)
     kv, z = random_state(key, value, rows=rows, normalize=normalize)
     values = gates(rule, inputs) | {
         "query": query,
@@ -55,13 +63,13 @@ def well_formed(op, rule):
         "returns_state": True,
         "wants_decay_grad": True,
         "key_padding_mask": torch.rand(1, length) < 0.3,
-        "cu_seqlens": torch.tensor([0, 7, 19]),
+        "cu_seqlens": None if length == 1 else torch.tensor([0, 7, 19]),
         "mask": torch.zeros(1, 1),
         "queries": 1,
         "keys": 1,
     }
-    if rule == "constant":
-        values["slots"] = torch.tensor([0])
+    if serves:
+        values |= {name: torch.tensor(x) for name, x in SERVING.items()}
     if "conv1d" in op.__name__:
         values |= CONV.draw("cpu", (1, length), rows=rows, channels=6, taps=5)
         values |= {"grad_out": values["x"].clone(), "grad_state": values["state"].clone()}
@@ -86,7 +94,7 @@ def well_formed(op, rule):
         values |= {"grad_state": values["state"].clone(), "grad_out": values["x"].clone()}
         values["saved"] = torch.zeros(rows, 2, 0)
     if "windowed" in op.__name__:
-        state = used_state(inputs, [9, 2][:rows], window=3, sinks=1)
+        state = used_state(inputs, [9, 2, 0, 5][:rows], window=3, sinks=1)
         parts = {"kv": state.kv, "z": state.z, "state_key": state.key, "state_value": state.value}
         values |= parts | {f"grad_{name}": x.clone() for name, x in parts.items()}
         values |= {name: values["grad_out"].clone() for name in ("near", "far")}

@@ -39,12 +39,7 @@ BAD_ARGUMENTS = {
     ],
 }
 IN_PLACE = [
-    (
-        {"x": X.repeat(1, 2, 1)},
-        ValueError,
-        "selective_scan_step takes one token, got x of length 2",
-    ),
-    ({"state": STATE.half()}, TypeError, "state must be float32, got float16"),
+    ({"state": STATE.double()}, TypeError, "must be float32, bfloat16 or float16, got float64"),
     ({"state": STATE[:1].expand_as(STATE)}, ValueError, "must not overlap itself"),
     ({"A": STATE[0]}, ValueError, "must not share memory with A"),
     ({"A": A.clone().requires_grad_()}, RuntimeError, "but A requires a gradient"),

@@ -1,10 +1,14 @@
 """What every operator's step refuses, and what it allocates."""
 
+from functools import partial
+
 import pytest
 import torch
 from cases import every_operator, grid
-from contract import random_state, tokens
+from contract import BF16, F32, random_state, short, tokens
+from descriptions.arguments import on_state
 from refusals import assert_refused
+from serving import with_pool
 
 import linattn
 
@@ -41,10 +45,20 @@ def test_a_pool_needs_slots(op, draw, message):
     assert_refused(op.step, draw("cpu"), {}, ValueError, message)
 
 
-@every_operator({"shape": (2, 5)})
-def test_a_step_takes_one_token(op, draw):
-    message = f"{op.schemas[2]} takes one token, got {op.tokens[0]} of length 5"
-    assert_refused(op.step, draw("cpu"), {}, ValueError, message)
+@every_operator(STEP)
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"slot": [0, 1, 2, 3]}, TypeError, "a step got an unexpected keyword argument 'slot'"),
+        ({"slots": [0, 1, 2.0, 3]}, TypeError, "slots[2] must be an int, got 2.0"),
+        ({"read_slots": [0, True, 2, 3]}, TypeError, "read_slots[1] must be an int, got True"),
+        ({"accepted": 1}, TypeError, "accepted must be a tensor, got int"),
+        ({"accepted": []}, ValueError, "accepted must have shape [B] = [4], got [0]"),
+        ({"dry_run": "yes"}, TypeError, "dry_run must be a bool, got str"),
+    ],
+)
+def test_bad_keywords_are_refused_and_change_nothing(op, draw, changes, error, message):
+    assert_refused(op.step, draw("cpu") | {"slots": range(4)}, changes, error, message)
 
 
 def allocated_bytes(call):
@@ -60,6 +74,18 @@ def test_a_step_allocates_only_its_output(op, draw):
     inputs = draw("cpu") | {"slots": torch.tensor([5, -1, 0, 2])}
     out, size = allocated_bytes(lambda: op.step(inputs))
     assert size == out.nbytes
+
+
+@every_operator({"shape": (1, 100), "rows": 300})
+@pytest.mark.parametrize("pool", [F32, BF16], ids=short)
+def test_a_long_step_does_not_copy_the_pool(op, draw, pool):
+    inputs = with_pool(draw("cpu"), pool)
+    few = on_state(lambda x: x[:3], inputs)
+    keywords = {"slots": [0], "read_slots": [1], "snapshot_at": [40], "snapshot_slots": [2]}
+    op.step(few | keywords)
+    with torch.autocast("cpu", BF16):  # which takes the paths that convert dtypes
+        sizes = [allocated_bytes(partial(op.step, x | keywords))[1] for x in (few, inputs)]
+    assert sizes[1] <= sizes[0]
 
 
 def test_attention_allocates_only_its_output():

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from descriptions.arguments import without
 
 import linattn
 from linattn import models
@@ -101,6 +102,17 @@ def test_a_planted_fault_is_named(monkeypatch, capsys, name, fault, expected):
     assert misses(report) == expected
     assert "1 of 2 cases passed" in report
     assert report.endswith(f"FAILED: {SMALL[0]}\n")
+
+
+@pytest.mark.parametrize(
+    ("dropped", "expected"),
+    [("read_slots", {"out", "pool"}), ("dry_run", {"pool"}), ("accepted", {"pool"})],
+)
+def test_a_step_that_drops_a_keyword_of_serving_is_named(monkeypatch, capsys, dropped, expected):
+    plant(monkeypatch, "gla_step", lambda step, *xs, **more: step(*xs, **without(more, dropped)))
+    case = Case(operators.gla, torch.float32, 8, length=80, serves=True)
+    assert main(["--device=cpu"], [case]) == 1
+    assert misses(capsys.readouterr().out) == {f"serving {name}" for name in expected}
 
 
 def test_it_goes_on_after_a_case_that_raises(monkeypatch, capsys):

@@ -18,6 +18,7 @@ from descriptions.arguments import (
 )
 from layouts import LAYOUTS
 from programs import exported
+from serving import Request, keywords, with_pool
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from linattn.feature_maps import Learned
@@ -100,6 +101,38 @@ def test_a_compiled_step_updates_the_pool(device, op, draw):
         assert torch.equal(x[1], before[name][1]), name
 
 
+REQUESTS = [Request(9, 0, read=3, snapshot=(4, 2)), Request(1, 1, read=-1)]
+DRAFTS = [Request(9, 0, accepted=2), Request(1, 1, accepted=0)]
+
+
+class Serve(torch.nn.Module):
+    """Verifies the drafts, commits them, and then serves the requests."""
+
+    def __init__(self, op, example):
+        super().__init__()
+        self.op, self.example = op, example
+        self.requests, self.drafts = keywords(REQUESTS, True), keywords(DRAFTS, True)
+
+    def forward(self, given):
+        inputs = replace(self.example, given)
+        verified = self.op.step(inputs | without(self.drafts, "accepted") | {"dry_run": True})
+        committed = self.op.step(inputs | self.drafts)
+        return verified, committed, self.op.step(inputs | self.requests)
+
+
+@every_operator({"shape": (1, 10), "rows": 4})
+@torch.no_grad()
+def test_serving_is_compiled_and_exported(op, draw):
+    inputs = with_pool(draw("cpu"), BF16)
+    module, eager = Serve(op, inputs), tensors(with_pool(inputs))
+    expected = module(eager)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    for program in (compiled, exported(module, (tensors(with_pool(inputs)),)).module()):
+        given = tensors(with_pool(inputs))
+        assert all(map(torch.equal, program(given), expected))
+        assert_equal(given, eager)
+
+
 class EveryCall(torch.nn.Module):
     """The call with a state, a step from that state, and the call without one."""
 
@@ -178,8 +211,9 @@ def test_vmap_and_grad_change_no_bit(device, op, draw):
     assert_equal(grads, {name: expected["d" + name] for name in grads})
 
     token, twin = (on_tensors(torch.clone, op.cut(inputs, slice(1))) for _ in range(2))
-    out = torch.vmap(lambda x: op.step(replace(token, x)))(as_samples(op, token))
-    assert torch.equal(out[:, 0], op.step(twin))
+    for serving in ({"dry_run": True, "slots": [0]}, {}):
+        out = torch.vmap(lambda x, s=serving: op.step(replace(token, x) | s))(as_samples(op, token))
+        assert torch.equal(out[:, 0], op.step(twin | without(serving, "slots")))
     assert_equal(parts(token["state"]), parts(twin["state"]))
 
 
