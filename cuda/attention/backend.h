@@ -55,7 +55,7 @@ void finish_raw_gates(const Problem& problem, const RawGateTotals& totals, std::
 void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, void* stream);
 
 // The most tokens of a sequence for which step() is faster than attend().
-inline std::int64_t most_steps(const Problem& /*problem*/) { return 1; }
+inline std::int64_t most_steps(const Problem& /*problem*/) { return 8; }
 
 // Runs a step's sequences that go token by token, and attend() its others; see
 // attention/stepping.h.

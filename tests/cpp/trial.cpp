@@ -271,23 +271,27 @@ Results run_steps(const Backend& backend, const Case& of, Inputs& inputs) {
   return run_steps_on({}, backend, of, inputs);
 }
 
-Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, Inputs& inputs) {
+Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, Inputs& inputs,
+                     int tokens) {
   Results results(of, of.dtype);
   results.kv = of.values_first ? transposed(inputs.kv) : inputs.kv;
   results.z = inputs.z;
   Problem problem = describe(of, inputs, results);
-  problem.query_length = problem.key_length = 1;
+  problem.query_length = problem.key_length = problem.most_steps = tokens;
+  problem.in_place = true;
+  problem.initial = problem.final;
   problem.pool = pool;
+  problem.pool_dtype = inputs.kv.dtype();
   problem.values_first = of.values_first;
-  for (int t = 0; t < of.length; ++t) {
+  for (int t = 0; t < of.length; t += tokens) {
     backend.step(problem);
     for (Rows* rows :
          {&problem.query, &problem.key, &problem.value, &problem.out, &problem.log_decay.rows,
           &problem.beta.rows, &problem.low_rank.a, &problem.low_rank.b,
           &problem.state_space.dt.rows, &problem.state_space.gate}) {
-      rows->data += rows->row_stride;
+      rows->data += tokens * rows->row_stride;
     }
-    if (of.masked) ++problem.mask.data;
+    if (of.masked) problem.mask.data += tokens;
   }
   if (of.values_first) results.kv = transposed(results.kv);
   return results;

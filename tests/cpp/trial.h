@@ -122,9 +122,10 @@ struct Results {
 // The forward and the backward call.
 Results run(const Backend& backend, const Case& of, Inputs& inputs);
 
-// The forward results alone, from one step per token.
+// The forward results alone, from one step per token, or per `tokens`, which divides the length.
 Results run_steps(const Backend& backend, const Case& of, Inputs& inputs);
-Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, Inputs& inputs);
+Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, Inputs& inputs,
+                     int tokens = 1);
 
 // The recurrence and its derivative in float64, token by token.
 Results run_reference(const Case& of, const Inputs& inputs);

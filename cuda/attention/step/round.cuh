@@ -1,0 +1,186 @@
+// A round of a sequence's tokens in shared memory: loading them, and storing their outputs.
+#pragma once
+
+#include "attention/normalizer.h"
+#include "attention/rules.h"
+#include "cuda/attention/features.cuh"
+#include "cuda/attention/step/shape.h"
+
+namespace linattn::cuda::attention::stepping {
+
+// For one output head, and the band that starts at column `left`. Tokens are numbered from the
+// round's first, which is at position `first` of the batch's row.
+template <class T, class Rule>
+class Round {
+  static constexpr int kSize = Pack<T>::kSize;
+
+ public:
+  LINATTN_DEVICE Round(const Problem& problem, const Shape& shape, std::int64_t batch, int head,
+                       int left)
+      : problem_(problem), shape_(shape), batch_(batch), head_(head), left_(left) {}
+
+  LINATTN_DEVICE Token<T>& token(int t) const {
+    return *reinterpret_cast<Token<T>*>(ptx::shared_memory() + t * shape_.token_bytes);
+  }
+
+  LINATTN_DEVICE Vector<T> operand(int t, Operand which) const {
+    return {reinterpret_cast<T*>(&token(t) + 1) + which * shape_.rows};
+  }
+
+  LINATTN_DEVICE DecayFactor<T> decay(int t, int k) const {
+    return {operand(t, kDecayHigh)[k], operand(t, kDecayLow)[k]};
+  }
+
+  LINATTN_DEVICE Vector<T> z() const { return {reinterpret_cast<T*>(&token(shape_.round))}; }
+
+  LINATTN_DEVICE bool has_state_space() const { return !Rule::kErases && problem_.state_space; }
+  LINATTN_DEVICE bool has_bonus() const { return !Rule::kErases && problem_.bonus; }
+
+  // Each input of each token is one warp's job, so that the waits for memory overlap.
+  LINATTN_DEVICE void load(std::int64_t first, int count) const {
+    constexpr int kJobs = Rule::kWrites == 2 ? 6 : 4;
+#pragma unroll 1
+    for (int job = uniform_warp(); job < count * kJobs; job += warp_count()) {
+      const int t = job / kJobs;
+      const int kind = job % kJobs;
+      if (kind == kDecayHigh) {
+        load_values(t, first + t);
+      } else if (kind == kDecayLow) {
+        load_decays(t, first + t);
+      } else {
+        load_features(t, first + t, static_cast<Operand>(kind));
+      }
+    }
+  }
+
+  // One warp finds q . u k.
+  LINATTN_DEVICE void score_own_write(int t) const {
+    T sum = 0;
+    for (int k = lane(); k < problem_.key_dim; k += kWarp)
+      sum += operand(t, kQuery)[k] * problem_.bonus.of_head<T>(head_, k) * operand(t, kKey)[k];
+    sum = sum_lanes(sum);
+    if (lane() == 0) token(t).own_score = sum;
+  }
+
+  // The total of the warps' shares, for the band's p-th pack of columns.
+  LINATTN_DEVICE Pack<T> total(const Pack<T>* shares, int p) const {
+    Pack<T> sum = shares[p];
+#pragma unroll 1
+    for (int d = 1; d < shape_.depth; ++d) sum += shares[d * shape_.width * kColumnLanes + p];
+    return sum;
+  }
+
+  LINATTN_DEVICE void store_outputs(std::int64_t first, int count) const {
+#pragma unroll 1
+    for (int t = uniform_warp(); t < count; t += warp_count()) {
+      if (lane() * kSize >= shape_.band) continue;
+      const bool is_zero = problem_.masks_queries() && token(t).is_ignored;
+      band_of(problem_.out, first + t).store(lane(), is_zero ? Pack<T>{} : output(t, first + t));
+    }
+  }
+
+ private:
+  // A row of V numbers, from the band on. It has at most one pack of the band for each lane.
+  LINATTN_DEVICE GlobalRow<T> band_of(const Rows& rows, std::int64_t position) const {
+    return {rows.at(batch_, head_, position) + left_ * size_of(problem_.dtype),
+            lesser(problem_.value_dim - left_, shape_.band), problem_.dtype};
+  }
+
+  // A rule with two writes has no feature map.
+  LINATTN_DEVICE void load_features(int t, std::int64_t position, Operand which) const {
+    const Rows* rows = which == kQuery ? &problem_.query : &problem_.key;
+    if (Rule::kWrites == 2 && which > kKey)
+      rows = which == kSecondReader ? &problem_.low_rank.a : &problem_.low_rank.b;
+    const GlobalRow<T> from(rows->at(batch_, head_, position), problem_.key_dim, problem_.dtype);
+    const Vector<T> to = operand(t, which);
+    T squares = 0;
+#pragma unroll 1
+    for (int p = lane(); p * kSize < shape_.rows; p += kWarp) {
+      Pack<T> x = from.load(p);
+      if (problem_.feature_map == FeatureMap::kElu || problem_.feature_map == FeatureMap::kRelu) {
+        x = Pack<T>::of([&](int e) {
+          return p * kSize + e < problem_.key_dim ? feature(problem_.feature_map, x[e], T(1)) : 0;
+        });
+      }
+      to.pack(p) = x;
+      squares += (x * x).sum();
+    }
+    if (problem_.feature_map != FeatureMap::kL2Norm) return;
+    const T factor = l2_factor(sum_lanes(squares));
+#pragma unroll 1
+    for (int p = lane(); p * kSize < shape_.rows; p += kWarp) to.pack(p) = to.pack(p) * factor;
+  }
+
+  LINATTN_DEVICE void load_values(int t, std::int64_t position) const {
+    token(t).values[lane()] = band_of(problem_.value, position).load(lane());
+  }
+
+  // Also the token's gain, and whether it is ignored.
+  LINATTN_DEVICE void load_decays(int t, std::int64_t position) const {
+    T gain = 1;
+    T log = 0;
+    if constexpr (std::is_same_v<Rule, DeltaRule>)
+      gain = Rule::template beta_of<T>(problem_, batch_, head_)(position);
+    if (has_state_space()) {
+      const auto gate = StateSpaceRule::Decays<T>(problem_, batch_, head_).gate(position);
+      gain = gate.step.size;
+      log = gate.log;
+    }
+    const auto log_decay = decay_reader();
+    const bool is_per_channel = problem_.log_decay.width > 1;
+    DecayFactor<T> factor{};
+#pragma unroll 1
+    for (int k = lane(); k < shape_.rows; k += kWarp) {
+      if (k == lane() || is_per_channel) {
+        const int channel = is_per_channel ? lesser(k, problem_.key_dim - 1) : 0;
+        factor = decay_factor(has_state_space() ? log : log_decay(position, channel));
+      }
+      operand(t, kDecayHigh)[k] = factor.high;
+      operand(t, kDecayLow)[k] = factor.low;
+    }
+    if (lane() != 0) return;
+    token(t).gain = gain;
+    token(t).is_ignored = problem_.mask.ignores(batch_, position);
+  }
+
+  // Only the delta rule has raw gates.
+  LINATTN_DEVICE auto decay_reader() const {
+    if constexpr (std::is_same_v<Rule, DeltaRule>) {
+      return problem_.log_decay_of<T>(batch_, head_);
+    } else {
+      return GateReader<T>(problem_.log_decay, problem_.mask, batch_, head_);
+    }
+  }
+
+  // This lane's pack of the band.
+  LINATTN_DEVICE Pack<T> output(int t, std::int64_t position) const {
+    const Token<T>& own = token(t);
+    Pack<T> out = total(own.outputs, lane());
+    if (has_bonus()) out += own.values[lane()] * own.own_score;
+    if (has_state_space()) return skip_and_gate(out, own.values[lane()], position);
+    if (!problem_.normalize) return out * T(problem_.scale);
+    if (left_ + lane() == 0) save_denominator(problem_, batch_, head_, position, own.query_dot_z);
+    return out * output_weight<T>(problem_, own.query_dot_z);
+  }
+
+  LINATTN_DEVICE Pack<T> skip_and_gate(Pack<T> y, Pack<T> values, std::int64_t position) const {
+    const StateSpace& space = problem_.state_space;
+    if (space.skip) {
+      y += values * Pack<T>::of([&](int e) {
+             return space.skip_of<T>(head_,
+                                     lesser(left_ + lane() * kSize + e, problem_.value_dim - 1));
+           });
+    }
+    if (!space.gate) return y;
+    const Pack<T> gate = band_of(space.gate, position).load(lane());
+    return y * Pack<T>::of([&](int e) { return gate[e] * sigmoid(gate[e]); });
+  }
+
+  const Problem& problem_;
+  const Shape& shape_;
+  const std::int64_t batch_;
+  const int head_;
+  const int left_;
+};
+
+}  // namespace linattn::cuda::attention::stepping
