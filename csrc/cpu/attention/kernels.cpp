@@ -70,8 +70,8 @@ void pass_as(Pass pass, const Problem& problem, const Plan& plan, const Pairing&
 }
 
 template <class T>
-void step_as(const Problem& problem, bool starts_state, Queue& queue) {
-  Step<T>(problem, starts_state).run(queue);
+void step_as(const Problem& problem, bool starts_state, bool has_pairs, Queue& queue) {
+  Step<T>(problem, starts_state, has_pairs).run(queue);
 }
 
 template <class T>
@@ -88,10 +88,11 @@ void run_pass(Pass pass, const Problem& problem, const Plan& plan, const PairGem
   run(pass, problem, plan, {kAllowsPairs, gemm}, queue);
 }
 
+template <bool kAllowsPairs>
 void run_step(const Problem& problem, bool starts_state, Queue& queue) {
   const FlushSubnormals flush;
-  (problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>)(problem, starts_state,
-                                                                        queue);
+  const auto run = problem.dtype == DType::kFloat64 ? step_as<double> : step_as<float>;
+  run(problem, starts_state, kAllowsPairs, queue);
 }
 
 void run_finish(const Problem& problem, const RawGateTotals& totals, Queue& queue) {
@@ -101,9 +102,9 @@ void run_finish(const Problem& problem, const RawGateTotals& totals, Queue& queu
 
 }  // namespace
 
-extern const Kernels kKernels{run_pass<false>, run_step, run_finish, shift_segments};
+extern const Kernels kKernels{run_pass<false>, run_step<false>, run_finish, shift_segments};
 #if LINATTN_VECTOR_BYTES == 64
-extern const Kernels kPairedKernels{run_pass<true>, run_step, run_finish, shift_segments};
+extern const Kernels kPairedKernels{run_pass<true>, run_step<true>, run_finish, shift_segments};
 #endif
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA
