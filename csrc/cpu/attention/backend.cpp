@@ -3,9 +3,11 @@
 
 #include <cstring>
 #include <memory>
+#include <optional>
 
 #include "attention/passes.h"
 #include "cpu/attention/kernels.h"
+#include "cpu/attention/read_rows.h"
 #include "cpu/tiles/sizes.h"
 
 namespace linattn::cpu::attention {
@@ -15,6 +17,7 @@ namespace {
 constexpr std::int64_t kChunkedWorkPerThread = 1 << 18;
 constexpr std::int64_t kStepWorkPerThread = 1 << 15;
 
+// `tokens` are those in a row of the batch.
 int worker_count(const Threads& threads, const Problem& problem, std::int64_t tokens,
                  std::int64_t work_per_thread) {
   const std::int64_t work = problem.batch * problem.heads * tokens *
@@ -22,7 +25,9 @@ int worker_count(const Threads& threads, const Problem& problem, std::int64_t to
   return static_cast<int>(clamped<std::int64_t>(work / work_per_thread, 1, threads.count));
 }
 
+// Stores zeros for the tokens past the last packed sequence.
 void clear_tail(const Problem& problem) {
+  if (!problem.offsets) return;
   const Range tail = problem.key_sequences().packed_tail();
   for_each_token_result(problem, [&](const Rows& rows, std::size_t bytes) {
     for (int head = 0; rows && head < problem.heads; ++head) {
@@ -44,11 +49,11 @@ void run_steps(const Problem& problem, std::int64_t sequences, bool starts_state
 
 // Whether the call returns a state after so few tokens that steps on it cost less than a chunk.
 bool is_short(const Problem& problem) {
-  if (!problem.final.kv || !problem.causal || problem.in_place || problem.is_invariant)
-    return false;
-  if (!problem.offsets) return problem.key_length <= most_steps(problem);
+  if (!problem.final.kv || !problem.causal || problem.in_place) return false;
+  const std::int64_t most = problem.is_invariant ? 0 : most_steps(problem);
+  if (!problem.offsets) return problem.key_length <= most;
   for (std::int64_t n = 0; n < problem.sequences; ++n) {
-    if (problem.key_sequences().packed_tokens(n).size() > most_steps(problem)) return false;
+    if (positions_of(problem, n).size() > most) return false;
   }
   return true;
 }
@@ -62,17 +67,35 @@ void keep_forward_sums(const Problem& problem, Plan& plan) {
   plan.sums *= 2;
 }
 
-void run_chunks(const Problem& problem, const Threads& threads, const Kernels& kernels,
+// The tokens that the chunked kernels work on, padding included, in an average row of the batch.
+std::int64_t chunked_tokens(const Problem& problem) {
+  if (!problem.in_place) {
+    const std::int64_t longest = greater(problem.key_length, problem.query_length);
+    return round_up<std::int64_t>(greater<std::int64_t>(longest, 1), kChunk);
+  }
+  std::int64_t tokens = 0;
+  for (std::int64_t n = 0; n < problem.sequences; ++n) {
+    const PoolRows rows = rows_of(problem, n);
+    if (!is_stepped(problem, rows)) tokens += round_up<std::int64_t>(rows.tokens, kChunk);
+  }
+  return ceil_div(tokens, greater<std::int64_t>(problem.batch, 1));
+}
+
+void run_chunks(Problem problem, const Threads& threads, const Kernels& kernels,
                 const PairGemm& gemm) {
   constexpr std::int64_t kMinSegment = 128;
-  const std::int64_t longest = greater(problem.key_length, problem.query_length);
-  const auto tokens = round_up<std::int64_t>(greater<std::int64_t>(longest, 1), kChunk);
+  const std::int64_t tokens = chunked_tokens(problem);
+  if (tokens == 0) return clear_tail(problem);
   const int workers = worker_count(threads, problem, tokens, kChunkedWorkPerThread);
   Plan plan = make_plan(problem, workers, kMinSegment, kChunk, /*can_use_transitions=*/true);
   if (problem.dtype == DType::kBFloat16) keep_forward_sums(problem, plan);
   const auto workspace =
       std::make_unique_for_overwrite<std::byte[]>(workspace_bytes(problem, plan));
   attach_workspace(problem, plan, workspace.get());
+  std::optional<ReadRowCopies> copies;
+  if (problem.in_place && !problem.pool.dry_run &&
+      (plan.split.splits() || problem.value.sharing > 1))
+    copies.emplace(problem, threads, workers);
 
   run_passes(problem, plan, [&](Pass pass) {
     if (pass == Pass::kClearTail) return clear_tail(problem);
@@ -115,7 +138,7 @@ void attend(const Problem& given, const Threads& threads, const Kernels& kernels
   const Problem problem = StateSpaceRule::for_passes(given);
   if (is_short(problem)) {
     run_steps(problem, problem.sequences, true, threads, kernels);
-    if (problem.offsets) clear_tail(problem);
+    clear_tail(problem);
   } else if (!problem.causal && !problem.backward && problem.value.sharing > 1) {
     run_shared_heads(problem, threads, kernels, gemm);
   } else {
@@ -135,14 +158,14 @@ void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, const
   share_tasks(threads, worker_count(threads, problem, problem.key_length, kChunkedWorkPerThread),
               Shift::segments(problem),
               [&](Queue& queue) { kernels.shift(pass, problem, shift, queue); });
-  if (pass == ShiftPass::kAfter && problem.offsets) clear_tail(problem);
+  if (pass == ShiftPass::kAfter) clear_tail(problem);
 }
 
 std::int64_t most_steps(const Problem& /*problem*/) { return 6; }
 
 void step(const Problem& problem, const Threads& threads, const Kernels& kernels) {
   run_steps(problem, problem.sequences, false, threads, kernels);
-  if (problem.offsets && !may_chunk(problem)) clear_tail(problem);
+  if (!may_chunk(problem)) clear_tail(problem);
 }
 
 }  // namespace linattn::cpu::attention

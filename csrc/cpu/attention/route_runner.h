@@ -17,26 +17,11 @@ class RouteRunner : SweepPass {
   }
 
   __attribute__((noinline)) void run(const Route& route) {
-    const Task& task = route.task;
     start(route);
-    this->open(route);
-    // A call without keys only reads its initial state, and one without queries only sums.
-    const Range written = problem_.key || problem_.backward ? route.written : Range{};
-    const Range read = problem_.query || problem_.backward ? route.read : Range{};
-    for_each_chunk_of(route, written, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
-      this->load_writers(chunk, next);
-      this->write_state(chunk, next);
-    });
-
-    this->take_state();
-    const Sees sees = problem_.causal ? sees_of(kSweep) : Sees::kNone;
-    for_each_chunk_of(route, read, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
-      if (problem_.causal) this->load_writers(chunk, next);
-      this->advance(chunk, next, sees);
-    });
-    this->close();
+    const bool is_causal_output = problem_.causal && !problem_.backward && route.target < 0;
+    is_causal_output ? sweep_in_pieces(route) : sweep_route(route);
     if (route.target >= 0) return store_sum(route);
-    if (task.is_last(kSweep)) finish(route);
+    if (route.task.is_last(kSweep)) finish(route);
   }
 
  private:
@@ -45,13 +30,53 @@ class RouteRunner : SweepPass {
 
   void start(const Route& route) {
     const Origin origin = origin_of(problem_, plan_, route);
-    state_.load_from(origin.state, origin.row, route.task.head);
+    state_.load_from(origin.state, origin.row, route.task.head,
+                     origin.is_pool ? callers_format(problem_) : StateFormat{});
     multiplier_->take_state();
     if (!is_centred(problem_)) return;
     const T* centre = first_centre<T>(problem_, plan_, route);
     const bool uncentred = origin.state.kv && must_centre(problem_, route);
     centre_.set(uncentred ? nullptr : centre);
     if (uncentred) centre_.move(state_, kSweep, centre);
+  }
+
+  // A forward sweep prefetches up to the token `horizon`, if that is beyond its own.
+  __attribute__((noinline)) void sweep_route(const Route& route, std::int64_t horizon = 0) {
+    this->open(route);
+    // A call without keys only reads its initial state, and one without queries only sums.
+    const Range written = problem_.key || problem_.backward ? route.written : Range{};
+    const Range read = problem_.query || problem_.backward ? route.read : Range{};
+    for_each_chunk_of(route, written, horizon, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+      this->load_writers(chunk, next);
+      this->write_state(chunk, next);
+    });
+
+    this->take_state();
+    const Sees sees = problem_.causal ? sees_of(kSweep) : Sees::kNone;
+    for_each_chunk_of(route, read, horizon, [&](const Chunk<T>& chunk, const Chunk<T>& next) {
+      if (problem_.causal) this->load_writers(chunk, next);
+      this->advance(chunk, next, sees);
+    });
+    this->close();
+  }
+
+  // Sweeps a segment in pieces, each as if it were a call of its own, with nothing but the state
+  // between them. A piece ends at the snapshot, and wherever an invariant call might have been cut.
+  void sweep_in_pieces(Route route) {
+    constexpr std::int64_t kCut = 64;
+    const Range all = route.task.keys;
+    const Snapshot snapshot = snapshot_in(problem_, route.task.sequence, all);
+    for (Range piece{all.begin, all.begin};;) {
+      if (snapshot && snapshot.token == piece.end)
+        state_.store_to(problem_.final, snapshot.row, route.task.head, callers_format(problem_));
+      if (piece.end == all.end) return;
+      piece = {piece.end, snapshot && snapshot.token > piece.end ? snapshot.token : all.end};
+      if (problem_.is_invariant) piece = piece.slice(0, kCut - (piece.begin - all.begin) % kCut);
+      route.task.keys = route.task.queries = piece;
+      route.written = route.read = {};
+      (problem_.pool.needs_outputs() ? route.read : route.written) = piece;
+      sweep_route(route, all.end);
+    }
   }
 
   // At the end of a sequence.
@@ -74,10 +99,11 @@ class RouteRunner : SweepPass {
   }
 
   template <class Visit>
-  void for_each_chunk_of(const Route& route, Range tokens, Visit visit) {
+  void for_each_chunk_of(const Route& route, Range tokens, std::int64_t horizon, Visit visit) {
     const Task& task = route.task;
+    const Range all{tokens.begin, greater(tokens.end, horizon)};
     const auto sweep = [&](Range part) {
-      for_each_chunk<T>(problem_, task, part, tokens, kSweep,
+      for_each_chunk<T>(problem_, task, part, all, kSweep,
                         [&](const Chunk<T>& chunk, const Chunk<T>& next) {
                           ahead_.clear();
                           visit(chunk, next);

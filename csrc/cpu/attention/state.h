@@ -1,10 +1,23 @@
 // A worker's copy of one head's state, or of its gradient.
 #pragma once
 
+#include <optional>
+
 #include "cpu/attention/features.h"
 #include "cpu/attention/products.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
+
+// How a state lies in memory. By default it is in the state dtype, with K before V.
+struct StateFormat {
+  DType dtype = DType::kFloat32;  // only half precision makes a difference
+  bool values_first = false;
+};
+
+// The format of Problem::initial and Problem::final.
+LINATTN_INLINE StateFormat callers_format(const Problem& problem) {
+  return {problem.pool_dtype, problem.values_first};
+}
 
 template <class T>
 class State {
@@ -22,25 +35,40 @@ class State {
   }
 
   // What `from` lacks is zero.
-  void load_from(const StateRows& from, std::int64_t row, int head) {
+  void load_from(const StateRows& from, std::int64_t row, int head, StateFormat format = {}) {
     const auto same = [](Vec<T> x, int) LINATTN_LAMBDA { return x; };
-    clear();
-    for (int k = 0; from.kv && k < key_dim_; ++k) {
-      read_row(from.kv.at<T>(row, head, k), value_dim_, kv[k], same);
-    }
-    if (from.z) read_row(from.z.at<T>(row, head), key_dim_, z[0], same);
+    const bool transposes = from.kv && format.values_first;
+    Matrix<T>& to = transposes ? transposed() : kv;
+    if (!from.kv || kv.rows != key_dim_ || kv.columns != value_dim_) to.clear();
+    z.clear();
+    with_storage<T>(format.dtype, [&]<class Stored>() {
+      for_each_row<Stored>(from.kv, row, head, format, [&](const Stored* stored, int r) {
+        read_row(stored, to.width, to[r], same);
+      });
+      if (from.z) read_row(from.z.at<Stored>(row, head), key_dim_, z[0], same);
+    });
+    if (transposes) kv.transpose_from(to);
   }
 
-  void store_to(const StateRows& to, std::int64_t row, int head) const {
-    for (int k = 0; to.kv.owned_by(head) && k < key_dim_; ++k) {
-      std::memcpy(to.kv.at(row, head, k), kv[k], value_dim_ * sizeof(T));
-    }
-    if (to.z.owned_by(head)) std::memcpy(to.z.at(row, head), z[0], key_dim_ * sizeof(T));
+  // Of the heads that share a state, only the first stores it.
+  void store_to(const StateRows& to, std::int64_t row, int head, StateFormat format = {}) {
+    with_storage<T>(format.dtype, [&]<class Stored>() {
+      const auto store_row = [](Stored* stored, const T* from, int width) LINATTN_LAMBDA {
+        write_row<T>(stored, width, [=](int c) LINATTN_LAMBDA { return load(from + c); });
+      };
+      if (to.z.owned_by(head)) store_row(to.z.at<Stored>(row, head), z[0], key_dim_);
+      if (!to.kv.owned_by(head)) return;
+      if (format.values_first) transposed().transpose_from(kv);
+      const Matrix<T>& from = format.values_first ? transposed() : kv;
+      for_each_row<Stored>(to.kv, row, head, format,
+                           [&](Stored* stored, int r) { store_row(stored, from[r], from.width); });
+    });
   }
 
   // What the forward pass leaves at the end of a sequence.
-  void store_final(const Problem& problem, const Task& task) const {
-    store_to(problem.final, task.sequence, task.head);
+  void store_final(const Problem& problem, const Task& task) {
+    if (const std::int64_t row = final_row(problem, task.sequence); row != kNoRow)
+      store_to(problem.final, row, task.head, callers_format(problem));
     if (problem.centre) mean_value(problem.centre.at<T>(task.sequence, task.head));
   }
 
@@ -81,6 +109,22 @@ class State {
   Matrix<T> z;
 
  private:
+  // Calls visit(the row in memory, its index) for the rows of one stored kv, if there is one.
+  template <class Stored, class Visit>
+  LINATTN_INLINE void for_each_row(Rows stored, std::int64_t row, int head, StateFormat format,
+                                   Visit visit) const {
+    if (!stored) return;
+    std::byte* first = stored.at(row, head);
+    const int count = format.values_first ? value_dim_ : key_dim_;
+    for (int r = 0; r < count; ++r)
+      visit(reinterpret_cast<Stored*>(first + r * stored.row_stride), r);
+  }
+
+  Matrix<T>& transposed() {
+    return transposed_ ? *transposed_ : transposed_.emplace(padded(value_dim_), key_dim_);
+  }
+
+  std::optional<Matrix<T>> transposed_;  // kv on its way from or to a pool that has V before K
   int key_dim_;
   int value_dim_;
   bool normalize_;

@@ -30,8 +30,14 @@ void sum_columns(Problem problem, Plan plan, Route route, bool is_second, SumRou
       if (rows && is_second) rows.data += middle * size_of(dtype);
     };
     for (Rows* rows : {&problem.value, &problem.grad.out}) skip_half(*rows, problem.dtype);
-    for (Rows* rows : {&problem.initial.kv, &problem.grad.final.kv, &plan.states.kv})
-      skip_half(*rows, state_dtype(problem.dtype));
+    const DType wide = state_dtype(problem.dtype);
+    for (Rows* rows : {&problem.grad.final.kv, &plan.states.kv}) skip_half(*rows, wide);
+    Rows& initial = problem.initial.kv;
+    if (!problem.values_first) {
+      skip_half(initial, problem.has_half_pool() ? problem.pool_dtype : wide);
+    } else if (is_second) {
+      initial.data += middle * initial.row_stride;
+    }
     problem.value_dim = is_second ? problem.value_dim - middle : middle;
     if (problem.value_dim > 0) sum(problem, plan, route);
   } else if (is_second) {
@@ -43,6 +49,7 @@ void sum_columns(Problem problem, Plan plan, Route route, bool is_second, SumRou
     problem.initial = {{reinterpret_cast<std::byte*>(identity.data), 0, 0,
                         identity.stride * std::int64_t{sizeof(T)}},
                        {}};
+    problem.in_place = false;
     route.source = Route::kCallers;
     plan.states.kv = plan.transitions;
     sum(problem, plan, route);

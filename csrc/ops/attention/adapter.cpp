@@ -191,8 +191,10 @@ bool needs_shift(const Backend& backend, const Problem& problem) {
 }
 
 void attend(const Backend& backend, const AttentionCall& call, Views& views, Problem& problem) {
-  if (!problem.pool.needs_outputs()) problem.bonus = {};
-  if (needs_shift(backend, problem)) return attend_shifted(backend, call, views, problem);
+  if (needs_shift(backend, problem)) {
+    if (problem.pool.needs_outputs()) return attend_shifted(backend, call, views, problem);
+    problem.bonus = {};  // which changes only the outputs
+  }
   std::optional<StateSpaceShares> shares;
   if (problem.backward && problem.state_space) shares.emplace(backend, call, views, problem);
   std::byte* workspace = lend_memory(backend, views, problem);

@@ -65,7 +65,7 @@ class DplrSweep : public SweepBase<T, kDirection> {
 
   void open(const Route& route) {
     task_ = &route.task;
-    only_sums_ = route.target >= 0;
+    only_sums_ = route.target >= 0 || !problem_.pool.needs_outputs();
     fed_back_.clear();
     if (kForward) take_tokens(task_->keys.begin - kTokens);  // the lead-in
   }
