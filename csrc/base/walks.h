@@ -20,6 +20,11 @@ LINATTN_INLINE Segment segment_of(const Sequences& sequences, const Split& split
   return walk < split.slots(sequences) ? split.locate(sequences, walk) : Segment{};
 }
 
+// All tokens of sequence n, in its row of the batch.
+LINATTN_INLINE Range sequence_tokens(const Sequences& sequences, std::int64_t n) {
+  return sequences.offsets ? sequences.packed_tokens(n) : Range{0, sequences.length};
+}
+
 // This walk's share of the tokens that lie outside all packed sequences.
 struct Margins {
   Range before;

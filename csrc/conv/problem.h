@@ -22,8 +22,8 @@ namespace linattn::conv {
 
 inline constexpr int kMaxTaps = 8;  // the adapter runs a wider convolution in parts
 
-// A state, or the one row of the weight or the bias, with a plane for each tap. Its dtype is the
-// tokens' or the state dtype for them.
+// A state, or the one row of the weight or the bias, with a plane for each tap. Beside float32
+// arithmetic it may have any dtype but float64.
 using Taps = Planes;
 
 struct Gradients {
@@ -52,18 +52,18 @@ struct Problem {
   Mask mask;
   Taps initial;  // absent is zeros
   Taps final;    // in a step, the same as `initial`
-  // A step's state may have W inputs. This is then the first of them, which no tap reads, and
-  // `initial` and `final` are the others.
-  Taps oldest;
+  // A step's state may have W inputs, of which no tap reads the first.
+  bool keeps_oldest = false;
   Pool pool;
 
   bool backward = false;
   Gradients grad;
 
-  // Whether this sequence's step moves an input out of the window and into `oldest`.
-  LINATTN_INLINE bool stores_oldest(std::int64_t sequence) const {
-    return oldest && !mask.ignores(sequence, 0);
-  }
+  LINATTN_INLINE bool is_in_place() const { return final && final.data == initial.data; }
+
+  // The planes of a state: those before the window's inputs, and all of them.
+  LINATTN_INLINE int unread_inputs() const { return keeps_oldest ? 1 : 0; }
+  LINATTN_INLINE int kept_inputs() const { return unread_inputs() + taps - 1; }
 
   // The result that has a row for each token.
   LINATTN_INLINE const Rows& token_result() const { return backward ? grad.x : out; }

@@ -10,17 +10,18 @@ constexpr int kThreads = 128;
 constexpr int kPackChannels = 4;
 constexpr int kPackTaps = 4;  // with more, four channels' windows would not fit the registers
 
-template <template <class> class Pass, class Shape>
+template <template <class> class Sliding, class Shape>
 __global__ void __launch_bounds__(kThreads)
-    conv_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Split split) {
+    conv_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
   const unsigned threads_per_walk = problem.channels / Shape::kChannels;
   const std::uint64_t thread = std::uint64_t{blockIdx.x} * kThreads + thread_index();
   const auto index = static_cast<std::int64_t>(thread / threads_per_walk);
-  if (index >= walk_count(problem.sequences, split)) return;
-  const Walk walk(problem, split, index);
+  if (index >= walk_count(problem.sequences, pass.split)) return;
+  const Walk walk(problem, pass, index);
   const int first_channel = static_cast<int>(thread % threads_per_walk) * Shape::kChannels;
-  Pass<Shape> window(problem, {walk.batch(), first_channel});
-  walk.run(window, window.lead());
+  Sliding<Shape> window(problem, {walk.batch(), first_channel});
+  walk.clear_margins(window);
+  walk.run(window);
   window.store_share(index);
 }
 
@@ -41,10 +42,11 @@ Split split_of(const Problem& problem) {
 
 template <class Shape>
 void launch_as(const Problem& problem, cudaStream_t stream) {
-  const Split split = split_of(problem);
-  const std::int64_t threads = walk_count(problem.sequences, split) * threads_per_walk(problem);
-  launch(problem.backward ? conv_kernel<Backward, Shape> : conv_kernel<Forward, Shape>,
-         {ceil_div<std::int64_t>(threads, kThreads), kThreads}, stream, problem, split);
+  for_each_pass(problem, split_of(problem), [&](const Problem& part, const Pass& pass) {
+    const std::int64_t threads = walk_count(part.sequences, pass.split) * threads_per_walk(part);
+    launch(part.backward ? conv_kernel<Backward, Shape> : conv_kernel<Forward, Shape>,
+           {ceil_div<std::int64_t>(threads, kThreads), kThreads}, stream, part, pass);
+  });
 }
 
 template <DType kDType>

@@ -70,29 +70,28 @@ class Channels {
       to[i] = i < count ? *reinterpret_cast<const Stored*>(from) : Stored{};
   }
 
-  // An absent tensor, a skipped row or a negative tap gives zeros.
+  // An absent tensor, kNoRow or a negative tap gives zeros.
   LINATTN_DEVICE void load_tap(const Taps& from, std::int64_t row, int tap,
                                T (&to)[kChannels]) const {
-    const bool exists = from && row != Pool::kSkipped && tap >= 0;
+    const bool exists = from && row != kNoRow && tap >= 0;
     const std::byte* first = exists ? from.at(row, first_, tap) : nullptr;
     const auto load = [&](DType dtype) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c)
         to[c] = exists ? load_element<T>(dtype, first + c * from.channel_stride, 0) : 0;
     };
-    from.dtype == Shape::kDType ? load(Shape::kDType) : load(state_dtype(Shape::kDType));
+    if (from.dtype == Shape::kDType) return load(Shape::kDType);
+    from.dtype == DType::kFloat32 ? load(DType::kFloat32) : load(from.dtype);
   }
 
   LINATTN_DEVICE void store_tap(const T (&from)[kChannels], const Taps& to, std::int64_t row,
                                 int tap) const {
     if (!to || tap < 0) return;
-    const DType dtype = to.dtype == Shape::kDType ? Shape::kDType : state_dtype(Shape::kDType);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c)
-      store_element(dtype, to.at(row, first_ + c, tap), 0, from[c]);
+      store_element(to.dtype, to.at(row, first_ + c, tap), 0, from[c]);
   }
 
-  LINATTN_DEVICE std::int64_t batch() const { return batch_; }
   LINATTN_DEVICE int first() const { return first_; }
 
  private:

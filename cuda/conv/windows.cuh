@@ -26,7 +26,7 @@ class Window {
 
   LINATTN_DEVICE void start(std::int64_t row) {
     unrolled<kTaps - 1>(
-        [&](int j) { channels_.load_tap(problem_.initial, row, tap_of(j), inputs_[j]); });
+        [&](int j) { channels_.load_tap(problem_.initial, row, plane_of(j), inputs_[j]); });
   }
 
  protected:
@@ -37,6 +37,9 @@ class Window {
 
   // Negative for a place that is not used.
   LINATTN_DEVICE int tap_of(int place) const { return place - (kTaps - problem_.taps); }
+
+  // The plane of a state that has this place's input, or a negative number.
+  LINATTN_DEVICE int plane_of(int place) const { return tap_of(place) + problem_.unread_inputs(); }
 
   // Whether a run is the usual one: as long as can be, with all taps and SiLU, and stored. Such a
   // run has code without branches, in which the window slides by renaming registers.
@@ -93,7 +96,12 @@ class Forward : public Window<Shape> {
 
   using Base::Base;
 
-  LINATTN_DEVICE int lead() const { return problem_.taps - 1; }
+  LINATTN_DEVICE int lead() const { return problem_.kept_inputs(); }
+
+  LINATTN_DEVICE void start(std::int64_t row) {
+    Base::start(row);
+    channels_.load_tap(problem_.initial, row, this->plane_of(-1), dropped_);
+  }
 
   LINATTN_DEVICE void advance(Range run, bool stores) {
     if (this->is_usual(run, kLongestRun, stores)) return slide<true>(run.begin, kLongestRun, true);
@@ -104,9 +112,9 @@ class Forward : public Window<Shape> {
   LINATTN_DEVICE void clear(Range tokens) const { this->clear_in(problem_.out, tokens); }
 
   LINATTN_DEVICE void finish(std::int64_t row) const {
-    if (problem_.stores_oldest(channels_.batch())) store_oldest(row);
+    channels_.store_tap(dropped_, problem_.final, row, this->plane_of(-1));
     unrolled<kTaps - 1>(
-        [&](int j) { channels_.store_tap(inputs_[j], problem_.final, row, this->tap_of(j)); });
+        [&](int j) { channels_.store_tap(inputs_[j], problem_.final, row, this->plane_of(j)); });
   }
 
   LINATTN_DEVICE void store_share(std::int64_t /*walk*/) const {}
@@ -125,17 +133,12 @@ class Forward : public Window<Shape> {
       this->template weigh<kUsual>(y);
       if (kUsual || problem_.silu) unrolled<kChannels>([&](int c) { y[c] *= fast_sigmoid(y[c]); });
       if (stores) *reinterpret_cast<Stored*>(out) = Stored::of(y);
+      unrolled<kChannels>([&](int c) { dropped_[c] = inputs_[0][c]; });
       this->shift(inputs_);
     }
   }
 
-  // The input that has left the window is the state's first, or with one tap the token itself.
-  LINATTN_DEVICE void store_oldest(std::int64_t row) const {
-    T left[kChannels];
-    unrolled<kChannels>([&](int c) { left[c] = inputs_[kTaps - 1][c]; });
-    if (problem_.taps > 1) channels_.load_tap(problem_.initial, row, 0, left);
-    channels_.store_tap(left, problem_.oldest, row, 0);
-  }
+  T dropped_[kChannels] = {};  // the input that last left place 0, so place -1
 };
 
 template <class Shape>

@@ -95,6 +95,29 @@ TEST(Conv, FollowsTorchsOwnAndContinuesByAStep) {
   EXPECT_THROW(causal_conv1d_step(last, weight, {}, state, {.cu_seqlens = rows}), c10::ValueError);
 }
 
+TEST(Conv, AStepServesAPool) {
+  const at::Tensor x = at::rand({1, 6, 5});
+  const at::Tensor weight = at::rand({5, 3});
+  const auto inputs_before = [&](int token) { return x[0].narrow(0, token - 2, 2).t(); };
+  const auto one = [](int number) { return torch::tensor({number}); };
+  const at::Tensor pool = at::rand({3, 5, 2});
+  const at::Tensor out = causal_conv1d_step(
+      x, weight, {}, pool,
+      {.cu_seqlens = torch::tensor({0, 6}),
+       .slots = one(2),
+       .serving = {.read_slots = one(-1), .snapshot_at = one(3), .snapshot_slots = one(0)}});
+  EXPECT_TRUE(out.equal(causal_conv1d(x, weight)));
+  EXPECT_TRUE(pool[2].equal(inputs_before(6)));
+
+  const at::Tensor draft = x.narrow(1, 3, 3);
+  const ConvOptions verify{.slots = one(0), .serving = {.dry_run = true}};
+  EXPECT_TRUE(causal_conv1d_step(draft, weight, {}, pool, verify).equal(out.narrow(1, 3, 3)));
+  EXPECT_TRUE(pool[0].equal(inputs_before(3)));
+  causal_conv1d_step(draft, weight, {}, pool, {.slots = one(0), .serving = {.accepted = one(1)}});
+  EXPECT_TRUE(pool[0].equal(inputs_before(4)));
+  EXPECT_THROW(causal_conv1d(x, weight, {}, {.serving = {.dry_run = true}}), c10::ValueError);
+}
+
 TEST(Rwkv6, ContinuesByAStep) {
   const at::Tensor x = at::rand({4, 2, 9, 3, 4}, at::kDouble) - 1;
   const at::Tensor u = at::rand({3, 4}, at::kDouble);

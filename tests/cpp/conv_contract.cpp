@@ -6,6 +6,7 @@
 
 #include "contract.h"
 #include "planes_of.h"
+#include "pool_case.h"
 
 namespace linattn::test {
 namespace {
@@ -249,6 +250,62 @@ TEST_P(ConvContract, AStepSkipsSlotsOutsideThePool) {
         EXPECT_EQ(results.state.row(b, 0, 5), (b == 1 ? plain.state : inputs.state).row(b, 0, 5));
       }
     }
+  }
+}
+
+// The states' rows are the last inputs, whichever kernel stores them.
+TEST_P(ConvContract, AStepServesAPool) {
+  const auto serve = [](ConvCase of, DType stored, bool keeps_oldest, PoolCase::Use use) {
+    const PoolCase served(use);
+    of.offsets = served.offsets;
+    of.length = served.length();
+    ConvInputs inputs(of);
+    const int kept = of.taps - (keeps_oldest ? 0 : 1);
+    Array pool(stored, {PoolCase::kRows, 1, of.channels, kept});
+    for (std::size_t i = 0; i < pool.size(); ++i) pool.set(i, std::sin(i));
+    Array expected = pool;
+    for (int n = 0; n < of.sequences(); ++n) {
+      const PoolRows rows = served.rows_of(n);
+      for (int c = 0; c < of.channels && !rows.is_skipped; ++c) {
+        auto e = rows.read == kNoRow ? std::vector<double>(kept) : pool.row(int(rows.read), 0, c);
+        inputs.state.set_row(n, 0, c, {e.end() - (of.taps - 1), e.end()});
+        for (int i = 0;; ++i) {
+          const std::vector<double> last(e.end() - kept, e.end());
+          if (rows.snapshot != kNoRow && i == rows.snapshot_at)
+            expected.set_row(int(rows.snapshot), 0, c, last);
+          if (i == rows.tokens) {
+            if (rows.written != kNoRow) expected.set_row(int(rows.written), 0, c, last);
+            break;
+          }
+          const int t = of.offsets[n] + i;
+          if (inputs.mask[t] == 0) e.push_back(inputs.x.get(t * of.channels + c));
+        }
+      }
+    }
+    ConvResults whole(of, of.dtype);
+    GetParam().convolve(describe(of, inputs, whole));
+    served.clear_skipped(whole.out);
+
+    ConvResults results(of, of.dtype);
+    conv::Problem problem = describe(of, inputs, results);
+    problem.pool = served.pool();
+    problem.initial = problem.final = planes_of(pool);
+    problem.keeps_oldest = keeps_oldest;
+    GetParam().convolve(problem);
+    EXPECT_EQ(distance(pool, expected), 0);
+    EXPECT_TRUE(!problem.pool.needs_outputs() || distance(results.out, whole.out) == 0);
+  };
+  // The long sequence begins with a whole segment that is ignored.
+  const auto ignores = [](int t) { return t % 7 == 3 || (t > 20 && t < 300); };
+  for (const PoolCase::Use use : PoolCase::kUses) {
+    for (const bool keeps_oldest : {false, true}) {
+      SCOPED_TRACE(testing::Message() << "use " << int(use) << ", oldest " << keeps_oldest);
+      serve({.channels = 16}, kFloat32, keeps_oldest, use);
+      serve({.dtype = kBFloat16, .channels = 16, .ignores = ignores}, kBFloat16, keeps_oldest, use);
+      serve({.channels = 4, .taps = 2, .ignores = ignores}, kFloat16, keeps_oldest, use);
+      serve({.channels = 3, .taps = 8}, kFloat32, keeps_oldest, use);
+    }
+    serve({.channels = 4, .taps = 1}, kFloat32, true, use);
   }
 }
 

@@ -14,20 +14,58 @@ bool is_interleaved(const Taps& tensor, int taps) {
   return tensor.plane_stride == size && tensor.channel_stride == taps * size;
 }
 
+// The kernel keeps its inputs in the state, so that must hold them exactly.
 bool fits_step_kernel(const Problem& problem) {
-  const bool is_step = problem.final && problem.final.data == problem.initial.data;
-  return is_step && problem.taps == kStepTaps && problem.channels % kStepChannels == 0 &&
+  const DType stored = problem.final.dtype;
+  return problem.is_in_place() && problem.taps == kStepTaps &&
+         problem.channels % kStepChannels == 0 &&
+         (stored == problem.dtype || stored == state_dtype(problem.dtype)) &&
          is_interleaved(problem.weight, kStepTaps) &&
-         is_interleaved(problem.final, problem.oldest ? kStepTaps : kStepTaps - 1);
+         is_interleaved(problem.final, problem.kept_inputs());
 }
 
-void step(const Problem& problem, const Threads& threads, const Kernels& kernels) {
+// Some of a call's sequences, and the tokens whose outputs are stored with them.
+struct Work {
+  std::int64_t sequences = 0;
+  std::int64_t tokens = 0;
+};
+
+Work stepped_work(const Problem& problem) {
+  Work work;
+  for (std::int64_t n = 0; n < problem.sequences.count; ++n) {
+    const std::int64_t length = sequence_tokens(problem.sequences, n).size();
+    if (is_stepped(problem.pool.rows_of(n, length)))
+      work = {work.sequences + 1, work.tokens + length};
+  }
+  return work;
+}
+
+void step(const Problem& problem, const Work& work, const Threads& threads,
+          const Kernels& kernels) {
   constexpr std::int64_t kOutputsPerThread = 1 << 13;
   const auto workers =
-      clamped<std::int64_t>(problem.batch * problem.channels / kOutputsPerThread, 1, threads.count);
+      clamped<std::int64_t>(work.tokens * problem.channels / kOutputsPerThread, 1, threads.count);
   share_tasks(
-      threads, static_cast<int>(workers), problem.batch * ceil_div(problem.channels, kStepBand),
+      threads, static_cast<int>(workers),
+      problem.sequences.count * ceil_div(problem.channels, kStepBand),
       [&](Queue& queue) { kernels.step(problem, queue); }, Stealing::kReluctant);
+}
+
+// Runs all that is not `stepped`.
+void walk(const Problem& problem, const Pass& pass, const Work& stepped, const Threads& threads,
+          const Kernels& kernels) {
+  // In outputs. A channel's weights and state take as long as kSetup of them.
+  constexpr std::int64_t kWorkPerThread = 1 << 15;
+  constexpr std::int64_t kSetup = 16;
+  const std::int64_t walks = walk_count(problem.sequences, pass.split);
+  const std::int64_t tokens =
+      problem.token_result() ? problem.batch * problem.sequences.length - stepped.tokens : 0;
+  const bool after_steps = stepped.sequences > 0;
+  if (after_steps && stepped.sequences == problem.sequences.count && tokens == 0) return;
+  const std::int64_t work = (tokens + (walks - stepped.sequences) * kSetup) * problem.channels;
+  const auto workers = clamped<std::int64_t>(work / kWorkPerThread, 1, threads.count);
+  share_tasks(threads, static_cast<int>(workers), walks * ceil_div(problem.channels, kBand),
+              [&](Queue& queue) { kernels.convolve(problem, pass, after_steps, queue); });
 }
 
 }  // namespace
@@ -37,17 +75,11 @@ std::int64_t share_count(const Problem& problem) {
 }
 
 void convolve(const Problem& problem, const Threads& threads, const Kernels& kernels) {
-  if (fits_step_kernel(problem)) return step(problem, threads, kernels);
-  // In outputs. A channel's weights and state take as long as kSetup of them.
-  constexpr std::int64_t kWorkPerThread = 1 << 15;
-  constexpr std::int64_t kSetup = 16;
-  const Split split = split_of(problem);
-  const std::int64_t walks = walk_count(problem.sequences, split);
-  const std::int64_t work =
-      (problem.batch * problem.sequences.length + walks * kSetup) * problem.channels;
-  const auto workers = clamped<std::int64_t>(work / kWorkPerThread, 1, threads.count);
-  share_tasks(threads, static_cast<int>(workers), walks * ceil_div(problem.channels, kBand),
-              [&](Queue& queue) { kernels.convolve(problem, split, queue); });
+  const Work stepped = fits_step_kernel(problem) ? stepped_work(problem) : Work{};
+  if (stepped.sequences > 0) step(problem, stepped, threads, kernels);
+  for_each_pass(problem, split_of(problem), [&](const Problem& part, const Pass& pass) {
+    walk(part, pass, stepped, threads, kernels);
+  });
 }
 
 }  // namespace linattn::cpu::conv

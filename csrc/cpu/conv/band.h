@@ -33,9 +33,9 @@ struct Band : Channels<T> {
       std::memset(row_of(rows, token), 0, std::size_t(this->width) * size_of(dtype));
   }
 
-  // An absent tensor or a skipped row gives zeros.
+  // An absent tensor or kNoRow gives zeros.
   void load_tap(const Taps& from, std::int64_t row, int tap, T* to) const {
-    this->load_plane(row == Pool::kSkipped ? Taps{} : from, row, tap, to);
+    this->load_plane(row == kNoRow ? Taps{} : from, row, tap, to);
   }
 };
 

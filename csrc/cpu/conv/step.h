@@ -1,4 +1,5 @@
-// A step of four taps in one pass over its state. kernels.h says which steps it takes.
+// A step of four taps, in one pass over its state for each token. kernels.h says which steps it
+// takes.
 #pragma once
 
 #include "cpu/conv/band.h"
@@ -13,19 +14,68 @@ class Step {
   explicit Step(const Problem& problem) : problem_(problem) {}
 
   void run(int first_channel, std::int64_t sequence) {
+    const Range tokens = sequence_tokens(problem_.sequences, sequence);
+    const PoolRows rows = problem_.pool.rows_of(sequence, tokens.size());
+    if (!is_stepped(rows)) return;
     if (band_.width == 0 || band_.first != first_channel) load_weights(first_channel);
-    band_.batch = sequence;
-    const std::int64_t row = problem_.pool.row_of(sequence);
-    if (row == Pool::kSkipped || problem_.mask.ignores(sequence, 0))
-      return band_.clear_tokens(problem_.out, {0, 1});
-    with_storage<T>(problem_.dtype, [&]<class Token>() LINATTN_LAMBDA {
-      problem_.final.dtype == problem_.dtype ? advance_as<Token, Token>(row)
-                                             : advance_as<Token, T>(row);
-    });
+    band_.batch = batch_of(sequence);
+    if (rows.is_skipped) return clear_outputs(tokens);
+
+    // The tokens advance the row that is written, or in a dry run a copy.
+    const std::size_t bytes = band_.width * problem_.final.channel_stride;
+    std::byte* state = rows.written == kNoRow ? copy_ : state_of(rows.written);
+    if (rows.read == kNoRow) {
+      std::memset(state, 0, bytes);
+    } else if (rows.read != rows.written) {
+      std::memcpy(state, state_of(rows.read), bytes);
+    }
+    const Operands next = first_operands(lesser(sequence + 1, problem_.sequences.count - 1));
+    for (std::int64_t i = 0; i <= rows.tokens; ++i) {
+      if (rows.snapshot != kNoRow && i == rows.snapshot_at)
+        std::memcpy(state_of(rows.snapshot), state, bytes);
+      if (i < rows.tokens) take(tokens.begin + i, state, next);
+    }
   }
 
  private:
   static constexpr int kN = kLanes<T>;
+
+  // The band's part of a token and of a state.
+  struct Operands {
+    std::byte *x, *out, *state;
+  };
+
+  std::int64_t batch_of(std::int64_t sequence) const {
+    return problem_.sequences.offsets ? 0 : sequence;
+  }
+
+  std::byte* state_of(std::int64_t row) const { return problem_.final.at(row, band_.first, 0); }
+
+  // To prefetch. The next task is usually this band of the next sequence, which the processor
+  // cannot foresee.
+  Operands first_operands(std::int64_t sequence) const {
+    if (problem_.sequences.length == 0) return {};
+    const Range tokens = sequence_tokens(problem_.sequences, sequence);
+    const std::int64_t token = lesser(tokens.begin, problem_.sequences.length - 1);
+    const std::int64_t row = problem_.pool.rows_of(sequence, tokens.size()).read;
+    Band<T> band = band_;
+    band.batch = batch_of(sequence);
+    return {band.row_of(problem_.x, token), band.row_of(problem_.out, token),
+            state_of(greater<std::int64_t>(0, row))};
+  }
+
+  void clear_outputs(Range tokens) const {
+    if (problem_.pool.needs_outputs()) band_.clear_tokens(problem_.out, tokens);
+  }
+
+  void take(std::int64_t token, std::byte* state, const Operands& next) const {
+    if (problem_.mask.ignores(band_.batch, token)) return clear_outputs({token, token + 1});
+    const Operands own{band_.row_of(problem_.x, token), band_.row_of(problem_.out, token), state};
+    with_storage<T>(problem_.dtype, [&]<class Token>() LINATTN_LAMBDA {
+      problem_.final.dtype == problem_.dtype ? advance_as<Token, Token>(own, next)
+                                             : advance_as<Token, T>(own, next);
+    });
+  }
 
   void load_weights(int first_channel) {
     band_ = {{first_channel, lesser(kStepBand, problem_.channels - first_channel)}, problem_.dtype};
@@ -43,28 +93,23 @@ class Step {
   }
 
   template <class Token, class Stored>
-  LINATTN_INLINE void advance_as(std::int64_t row) const {
-    problem_.oldest ? advance<Token, Stored, kStepTaps>(problem_.oldest, row)
-                    : advance<Token, Stored, kStepTaps - 1>(problem_.final, row);
+  LINATTN_INLINE void advance_as(const Operands& own, const Operands& next) const {
+    problem_.keeps_oldest ? advance<Token, Stored, kStepTaps>(own, next)
+                          : advance<Token, Stored, kStepTaps - 1>(own, next);
   }
 
   // The state has kKept inputs for each channel.
   template <class Token, class Stored, int kKept>
-  __attribute__((noinline)) void advance(const Taps& states, std::int64_t row) const {
-    const auto* x = reinterpret_cast<const Token*>(band_.row_of(problem_.x, 0));
-    auto* out = reinterpret_cast<Token*>(band_.row_of(problem_.out, 0));
-    auto* state = reinterpret_cast<Stored*>(states.at(row, band_.first, 0));
-    const bool silu = problem_.silu;
+  __attribute__((noinline)) void advance(const Operands& own, const Operands& next) const {
+    const auto* x = reinterpret_cast<const Token*>(own.x);
+    auto* out = reinterpret_cast<Token*>(own.out);
+    auto* state = reinterpret_cast<Stored*>(own.state);
+    const auto* next_x = reinterpret_cast<const Token*>(next.x);
+    const auto* next_out = reinterpret_cast<const Token*>(next.out);
+    const auto* next_state = reinterpret_cast<const Stored*>(next.state);
+    const bool silu = problem_.silu && problem_.pool.needs_outputs();
 
-    // The next task is usually this band of the next sequence, which the processor cannot foresee.
-    Band<T> next = band_;
-    next.batch = lesser(band_.batch + 1, problem_.batch - 1);
-    const std::int64_t next_row = greater<std::int64_t>(0, problem_.pool.row_of(next.batch));
-    const auto* next_x = reinterpret_cast<const Token*>(next.row_of(problem_.x, 0));
-    const auto* next_out = reinterpret_cast<const Token*>(next.row_of(problem_.out, 0));
-    const auto* next_state = reinterpret_cast<const Stored*>(states.at(next_row, band_.first, 0));
-
-    const auto take = [&]<int kCount>(int first) LINATTN_LAMBDA {
+    const auto take_vectors = [&]<int kCount>(int first) LINATTN_LAMBDA {
       prefetch<kCount * kN>(next_x + first);
       prefetch<kCount * kN>(next_out + first);
       prefetch<kCount * kN * kKept>(next_state + first * kKept);
@@ -78,8 +123,8 @@ class Step {
     };
     const int width = band_.width;
     int c = 0;
-    for (; c + kGroup * kN <= width; c += kGroup * kN) take.template operator()<kGroup>(c);
-    for (; c < width; c += kN) take.template operator()<1>(c);
+    for (; c + kGroup * kN <= width; c += kGroup * kN) take_vectors.template operator()<kGroup>(c);
+    for (; c < width; c += kN) take_vectors.template operator()<1>(c);
   }
 
   // Returns p for one vector of channels, from channel c of the band on, and updates their state.
@@ -112,6 +157,7 @@ class Step {
   const Problem& problem_;
   Band<T> band_;
   alignas(kVectorBytes) T weights_[kStepTaps + 1][kStepBand + kPad];  // the bias last
+  alignas(kVectorBytes) std::byte copy_[sizeof(T) * kStepTaps * kStepBand];
 };
 
 }  // namespace linattn::cpu::conv::LINATTN_ISA

@@ -27,13 +27,19 @@ class Window {
   }
 
   void start(std::int64_t row) {
-    for (int j = 0; j + 1 < taps_; ++j) band_.load_tap(problem_.initial, row, j, inputs_[j]);
+    for (int j = 0; j < problem_.kept_inputs(); ++j)
+      band_.load_tap(problem_.initial, row, j, kept_input(j));
   }
 
   void clear(Range tokens) const { band_.clear_tokens(problem_.token_result(), tokens); }
 
  protected:
   static constexpr int kAhead = 4;  // tokens
+
+  // Plane j of a state. The ring's last row is the input that has just left the window.
+  T* kept_input(int j) const {
+    return inputs_[j < problem_.unread_inputs() ? taps_ - 1 : j - problem_.unread_inputs()];
+  }
 
   // p, before the activation. p[i] is of new token i * kTokens, from channel c + i * kChannels on.
   template <int kTokens, int kChannels, int kCount>
@@ -76,7 +82,7 @@ class Forward : public Window<T> {
  public:
   explicit Forward(const Problem& problem) : Window<T>(problem, 1) {}
 
-  int lead() const { return taps_ - 1; }
+  int lead() const { return problem_.kept_inputs(); }
 
   void advance(Range run, bool stores) {
     for (std::int64_t token = run.begin; token < run.end; ++token) {
@@ -89,10 +95,8 @@ class Forward : public Window<T> {
   void restart_sums() {}
 
   void finish(std::int64_t row) const {
-    for (int j = 0; j + 1 < taps_; ++j) band_.store_plane(inputs_[j], problem_.final, row, j);
-    // The ring's last row is the input that has just left the window.
-    if (problem_.stores_oldest(band_.batch))
-      band_.store_plane(inputs_[taps_ - 1], problem_.oldest, row, 0);
+    for (int j = 0; j < problem_.kept_inputs(); ++j)
+      band_.store_plane(this->kept_input(j), problem_.final, row, j);
   }
 
  private:

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "linattn/export.h"
+#include "linattn/serving.h"
 
 namespace linattn {
 
@@ -16,8 +17,9 @@ namespace linattn {
 struct ConvOptions {
   std::optional<std::string> activation = std::nullopt;  // or "silu"
   at::Tensor key_padding_mask = {};
-  at::Tensor cu_seqlens = {};  // not for the step
-  at::Tensor slots = {};       // only for the step
+  at::Tensor cu_seqlens = {};
+  at::Tensor slots = {};  // only for the step
+  Serving serving = {};
 };
 
 // x and the output are [B, T, C], weight is [C, W] and bias is [C].
@@ -30,7 +32,7 @@ LINATTN_API std::tuple<at::Tensor, at::Tensor> causal_conv1d_with_state(
     const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {},
     const at::Tensor& state = {}, const ConvOptions& options = {});
 
-// One token. Updates `state` in place, and is not differentiable.
+// Any number of tokens. Updates `state` in place, and is not differentiable.
 LINATTN_API at::Tensor causal_conv1d_step(const at::Tensor& x, const at::Tensor& weight,
                                           const at::Tensor& bias, const at::Tensor& state,
                                           const ConvOptions& options = {});

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "linattn/export.h"
+#include "linattn/serving.h"
 
 namespace linattn {
 
@@ -27,6 +28,7 @@ struct Options {
   at::Tensor log_decay = {};
   at::Tensor beta = {};
   at::Tensor slots = {};  // of decode_step
+  Serving serving = {};
 };
 
 // kv is [N, H, K, V]. z is [N, H, K], or [N, H, 0] when not normalising.
@@ -45,7 +47,7 @@ LINATTN_API std::tuple<at::Tensor, State> linear_attention_with_state(
     const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
     const std::optional<State>& state = std::nullopt, const Options& options = {});
 
-// One token. Updates the tensors of `state` in place, and is not differentiable.
+// Any number of tokens. Updates the tensors of `state` in place, and is not differentiable.
 LINATTN_API at::Tensor decode_step(const at::Tensor& query, const at::Tensor& key,
                                    const at::Tensor& value, State& state,
                                    const Options& options = {});
@@ -53,8 +55,9 @@ LINATTN_API at::Tensor decode_step(const at::Tensor& query, const at::Tensor& ke
 struct Rwkv7Options {
   double scale = 1;
   at::Tensor key_padding_mask = {};
-  at::Tensor cu_seqlens = {};  // not for the step
-  at::Tensor slots = {};       // only for the step
+  at::Tensor cu_seqlens = {};
+  at::Tensor slots = {};  // only for the step
+  Serving serving = {};
 };
 
 // r, k, w, a and b are [B, T, H, K], and v and the output are [B, T, H, V].
@@ -77,9 +80,10 @@ struct SsdOptions {
   bool dt_softplus = false;
   std::pair<double, double> dt_limit = {0, std::numeric_limits<double>::infinity()};
   at::Tensor key_padding_mask = {};
-  at::Tensor cu_seqlens = {};  // not for the step
-  at::Tensor slots = {};       // only for the step
-  bool A_is_log = false;       // A holds log(-A), as a layer stores it
+  at::Tensor cu_seqlens = {};
+  at::Tensor slots = {};  // only for the step
+  bool A_is_log = false;  // A holds log(-A), as a layer stores it
+  Serving serving = {};
 };
 
 // x, z and the output are [batch, T, H, V], and B and C are [batch, T, groups, K], all in one

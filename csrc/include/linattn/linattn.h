@@ -8,4 +8,5 @@
 #include "linattn/nn.h"
 #include "linattn/norm.h"
 #include "linattn/scan.h"
+#include "linattn/serving.h"
 #include "linattn/window.h"

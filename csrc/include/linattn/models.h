@@ -2,7 +2,7 @@
 //
 // q is [B, T, Hq, K], k is [B, T, Hk, K] and v is [B, T, H, V], all in one dtype. The output is
 // [B, T, max(Hq, H), V], and a state is [N, H, K, V]. Each recurrence has a plain call, one that
-// continues from `state` and returns the new one too, and a step of one token in place.
+// continues from `state` and returns the new one too, and a step that updates it in place.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "linattn/export.h"
+#include "linattn/serving.h"
 
 namespace linattn {
 
@@ -19,8 +20,9 @@ struct RetentionOptions {
   at::Tensor gamma = {};                       // [H]; by default 1 - 2^(-5 - h) for head h
   std::optional<double> scale = std::nullopt;  // by default 1 / sqrt(K)
   at::Tensor key_padding_mask = {};
-  at::Tensor cu_seqlens = {};  // not for the step
-  at::Tensor slots = {};       // only for the step
+  at::Tensor cu_seqlens = {};
+  at::Tensor slots = {};  // only for the step
+  Serving serving = {};
 };
 
 LINATTN_API at::Tensor retention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
@@ -37,6 +39,7 @@ struct GlaOptions {
   at::Tensor key_padding_mask = {};
   at::Tensor cu_seqlens = {};
   at::Tensor slots = {};
+  Serving serving = {};
 };
 
 // The log decay g is [B, T, H, K].
@@ -61,6 +64,7 @@ struct DeltaOptions {
   at::Tensor key_padding_mask = {};
   at::Tensor cu_seqlens = {};
   at::Tensor slots = {};
+  Serving serving = {};
 };
 
 // The log decay g and beta are [B, T, H]. An undefined g is no decay, and an undefined beta is 1.
@@ -91,6 +95,7 @@ struct Rwkv6Options {
   at::Tensor key_padding_mask = {};
   at::Tensor cu_seqlens = {};
   at::Tensor slots = {};
+  Serving serving = {};
 };
 
 // r is the query, and the log decay w is [B, T, H, K]. The bonus u is [Hq, K]. Each of Hq, Hk and H

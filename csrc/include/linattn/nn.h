@@ -68,11 +68,16 @@ class LinearAttentionImpl : public torch::nn::Cloneable<LinearAttentionImpl> {
     return {merge(out), std::move(next)};
   }
 
-  // One token. Updates `state` in place, and is not differentiable.
-  at::Tensor step_(const at::Tensor& x, State& state, const at::Tensor& key_padding_mask = {}) {
+  // Any number of tokens. Updates `state` in place, and is not differentiable.
+  at::Tensor step_(const at::Tensor& x, State& state, const at::Tensor& key_padding_mask = {},
+                   const at::Tensor& slots = {}, const at::Tensor& cu_seqlens = {},
+                   const Serving& serving = {}) {
     require_causal();
     const auto [q, k, v] = project(x);
-    return merge(decode_step(q, k, v, state, call_options(key_padding_mask, {})));
+    Options step_options = call_options(key_padding_mask, cu_seqlens);
+    step_options.slots = slots;
+    step_options.serving = serving;
+    return merge(decode_step(q, k, v, state, step_options));
   }
 
   LinearAttentionOptions options;

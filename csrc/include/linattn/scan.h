@@ -2,7 +2,7 @@
 // operators, autograd included. docs/scans.md describes the arguments.
 //
 // A call with a state continues from it, leaves it alone, and returns the output and the new state.
-// A step takes one token, updates the state in place, and is not differentiable.
+// A step takes any number of tokens, updates the state in place, and is not differentiable.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,14 +12,16 @@
 #include <utility>
 
 #include "linattn/export.h"
+#include "linattn/serving.h"
 
 namespace linattn {
 
 // New options are only ever added at the end. An undefined tensor means none, here and below.
 struct ScanOptions {
   at::Tensor key_padding_mask = {};
-  at::Tensor cu_seqlens = {};  // not for a step
-  at::Tensor slots = {};       // only for a step
+  at::Tensor cu_seqlens = {};
+  at::Tensor slots = {};  // only for a step
+  Serving serving = {};
 };
 
 struct SelectiveScanOptions {
@@ -31,6 +33,7 @@ struct SelectiveScanOptions {
   at::Tensor key_padding_mask = {};
   at::Tensor cu_seqlens = {};
   at::Tensor slots = {};
+  Serving serving = {};
 };
 
 // Mamba-1. x and dt are [B, T, C], A is [C, S], B and C are [B, T, groups, S], and a state is

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "linattn/export.h"
+#include "linattn/serving.h"
 
 namespace linattn {
 
@@ -20,7 +21,7 @@ struct WindowOptions {
   double linear_log_weight = 0;
   double eps = 1e-6;
   at::Tensor key_padding_mask = {};
-  at::Tensor cu_seqlens = {};        // not for the step
+  at::Tensor cu_seqlens = {};
   at::Tensor slots = {};             // only for the step
   at::Tensor head_log_weights = {};  // [heads], added to linear_log_weight
   // For features of your own, with feature_map "identity": those of query, key and state.key. A
@@ -31,6 +32,7 @@ struct WindowOptions {
   at::Tensor state_key_features = {};
   // Only for the step: it turns the window's rows as a ring, as Python's does, and moves none.
   bool ring = false;
+  Serving serving = {};
 };
 
 // kv is [N, H, F, V] and z is [N, H, F], for F features. key is [N, Hk, sinks + window, K] and
@@ -57,7 +59,7 @@ LINATTN_API std::tuple<at::Tensor, WindowState> windowed_attention_with_state(
     const std::optional<WindowState>& state, std::int64_t window,
     const WindowOptions& options = {});
 
-// One token. Updates `state` in place, and is not differentiable.
+// Any number of tokens. Updates `state` in place, and is not differentiable.
 LINATTN_API at::Tensor windowed_decode_step(const at::Tensor& query, const at::Tensor& key,
                                             const at::Tensor& value, WindowState& state,
                                             std::int64_t window, const WindowOptions& options = {});

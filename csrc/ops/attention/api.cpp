@@ -2,7 +2,7 @@
 #include "linattn/functional.h"
 #include "ops/attention/call.h"
 #include "ops/attention/operator.h"
-#include "ops/dispatch.h"
+#include "ops/public_call.h"
 #include "ops/signature.h"
 
 namespace linattn {
@@ -23,11 +23,9 @@ ops::attention::AttentionCall call_as(ops::Form form, const at::Tensor& query,
   call.eps = options.eps;
   call.scale = options.scale;
   call.key_padding_mask = options.key_padding_mask;
-  call.cu_seqlens = options.cu_seqlens;
   call.log_decay = options.log_decay;
   call.beta = options.beta;
-  call.slots = options.slots;
-  ops::dispatch_public(ops::attention::get_operator()[form], call);
+  ops::dispatch_recurrent(ops::attention::get_operator()[form], call, options);
   return call;
 }
 

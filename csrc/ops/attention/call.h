@@ -85,8 +85,6 @@ struct AttentionCall : RecurrentCall {
     kv = state;
     scale = options.scale;
     key_padding_mask = options.key_padding_mask;
-    cu_seqlens = options.cu_seqlens;
-    slots = options.slots;
   }
 };
 

@@ -6,7 +6,7 @@
 #include "ops/attention/gated.h"
 #include "ops/attention/operator.h"
 #include "ops/check.h"
-#include "ops/dispatch.h"
+#include "ops/public_call.h"
 #include "ops/signature.h"
 
 namespace linattn {
@@ -26,7 +26,7 @@ GatedCall run_gated(GatedCall call, Form form, const Tokens& tokens, const at::T
   call.k = tokens.k;
   call.v = tokens.v;
   call.take(state, options);
-  ops::dispatch_public(ops::attention::gated_operator()[form], call);
+  ops::dispatch_recurrent(ops::attention::gated_operator()[form], call, options);
   return call;
 }
 

@@ -4,7 +4,7 @@
 #include "ops/attention/gated.h"
 #include "ops/attention/operator.h"
 #include "ops/check.h"
-#include "ops/dispatch.h"
+#include "ops/public_call.h"
 #include "ops/signature.h"
 #include "ops/views.h"
 
@@ -45,7 +45,7 @@ Rwkv6Call call_rwkv6(Form form, const std::array<at::Tensor, 5>& operands, const
   Rwkv6Call call;
   std::tie(call.q, call.k, call.v, call.g, call.u) = std::tuple_cat(operands);
   call.take(state, options);
-  dispatch_public(rwkv6_operator()[form], call);
+  dispatch_recurrent(rwkv6_operator()[form], call, options);
   return call;
 }
 

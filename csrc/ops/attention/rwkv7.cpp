@@ -4,7 +4,7 @@
 #include "ops/attention/call.h"
 #include "ops/attention/operator.h"
 #include "ops/check.h"
-#include "ops/dispatch.h"
+#include "ops/public_call.h"
 #include "ops/signature.h"
 #include "ops/views.h"
 
@@ -87,7 +87,7 @@ Rwkv7Call call_rwkv7(Form form, const std::array<at::Tensor, 6>& tokens, const a
   Rwkv7Call call;
   std::tie(call.r, call.k, call.v, call.w, call.a, call.b) = std::tuple_cat(tokens);
   call.take(state, options);
-  dispatch_public(rwkv7_operator()[form], call);
+  dispatch_recurrent(rwkv7_operator()[form], call, options);
   return call;
 }
 

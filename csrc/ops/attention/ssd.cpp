@@ -7,7 +7,7 @@
 #include "ops/attention/call.h"
 #include "ops/attention/operator.h"
 #include "ops/check.h"
-#include "ops/dispatch.h"
+#include "ops/public_call.h"
 #include "ops/signature.h"
 #include "ops/views.h"
 
@@ -167,9 +167,7 @@ SsdCall call_ssd(Form form, const std::array<at::Tensor, 5>& operands, const at:
   std::tie(call.dt_min, call.dt_max) = options.dt_limit;
   call.rate_is_log = options.A_is_log;
   call.key_padding_mask = options.key_padding_mask;
-  call.cu_seqlens = options.cu_seqlens;
-  call.slots = options.slots;
-  dispatch_public(ssd_operator()[form], call);
+  dispatch_recurrent(ssd_operator()[form], call, options);
   return call;
 }
 

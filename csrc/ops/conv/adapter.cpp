@@ -18,10 +18,10 @@ Problem make_problem(const ConvCall& call, Views& views) {
   problem.channels = c10::checked_convert<int>(call.x.size(2), "a number of channels");
   problem.batch = call.x.size(0);
   const std::int64_t length = call.x.size(1);
-  const std::int64_t rows = call.state_shape[0].expect_int();
-  problem.sequences = {view_integers(call.cu_seqlens),
-                       call.form == Form::kStep ? problem.batch : rows, length};
-  problem.pool = {view_integers(call.slots), rows};
+  const std::int64_t sequences =
+      call.cu_seqlens.defined() ? call.cu_seqlens.size(0) - 1 : problem.batch;
+  problem.sequences = {view_integers(call.cu_seqlens), sequences, length};
+  problem.pool = call.pool(call.state);
   problem.mask = view_mask(call.key_padding_mask);
   problem.x = views.input(with_head(call.x));
   problem.weight = input_planes(call.weight);
@@ -33,10 +33,7 @@ void run_forward(const Backend& backend, const ConvCall& call, Views& views, Pro
   const bool is_step = call.form == Form::kStep;
   problem.out = views.result(with_head(call.out));
   problem.final = written_planes(is_step ? call.state : call.final_state);
-  if (call.keeps_oldest) {
-    problem.oldest = problem.final;
-    problem.final.data = problem.taps > 1 ? problem.oldest.at(0, 0, 1) : nullptr;
-  }
+  problem.keeps_oldest = call.keeps_oldest;
   problem.initial = is_step ? problem.final : input_planes(call.state);
   backend.convolve(problem);
 }

@@ -2,7 +2,7 @@
 #include "linattn/conv.h"
 #include "ops/conv/call.h"
 #include "ops/conv/operator.h"
-#include "ops/dispatch.h"
+#include "ops/public_call.h"
 #include "ops/signature.h"
 
 namespace linattn {
@@ -18,9 +18,7 @@ ops::conv::ConvCall call_as(ops::Form form, const at::Tensor& x, const at::Tenso
   call.state = state;
   call.activation = options.activation;
   call.key_padding_mask = options.key_padding_mask;
-  call.cu_seqlens = options.cu_seqlens;
-  call.slots = options.slots;
-  ops::dispatch_public(ops::conv::get_operator()[form], call);
+  ops::dispatch_recurrent(ops::conv::get_operator()[form], call, options);
   return call;
 }
 

@@ -18,10 +18,11 @@ void check_parameters(const ConvCall& call) {
 }
 
 // For the state, and for the final state's gradient. Either may be float32 beside half precision,
-// as a state that was made outside autocast is.
+// as a state that was made outside autocast is. A step's may also be in half precision.
 void check_state(const ConvCall& call, const char* name, const at::Tensor& state) {
   if (!state.defined()) return;
-  check_gate_dtype(name, state, call.x);
+  call.form == Form::kStep ? check_pool_dtype(name, state, state_dtype_for(call.x))
+                           : check_gate_dtype(name, state, call.x);
   check_shape(name, state, call.keeps_oldest ? "[N, C, W]" : "[N, C, W - 1]", call.state_shape);
 }
 
@@ -33,11 +34,6 @@ void ConvCall::check() {
                   activation.value_or(""), "'");
   check_rank("x", x, "[B, T, C]", 3);
   const auto sizes = x.sym_sizes();
-  if (form == Form::kStep) {
-    LINATTN_REQUIRE(holds(sizes[1].sym_eq(1)),
-                    "causal_conv1d_step takes one token, got x of length ", sizes[1],
-                    "; causal_conv1d_with_state takes any number");
-  }
   check_parameters(*this);
   check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
   const c10::SymInt rows = check_sequences(sizes[0], state);

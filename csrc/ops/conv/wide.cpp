@@ -3,7 +3,7 @@
 // Part 0 has the newest kMaxTaps taps. Each further part has up to kMaxTaps - 1 older ones, and its
 // input is the previous part's, delayed by as many tokens. That delay is a convolution too, so it
 // skips ignored tokens and stays within each sequence. All of it runs in the state dtype.
-#include <ATen/ops/silu.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/zeros.h>
 
@@ -30,19 +30,17 @@ class WideConvolution {
       part.weight = copy_of(call.weight, {part.columns.begin, end + 1});
       if (parts_.empty()) part.bias = copy_of(call.bias, {0, call.x.size(2)});
       if (!parts_.empty()) part.weight.select(1, -1).zero_();  // the previous part has that tap
-      if (part.columns.begin > 0) x = run(prepared(as_delay(part), forward_form())).out;
+      if (part.columns.begin > 0) x = delayed(part);
       parts_.push_back(part);
     }
   }
 
   void forward() const {
-    const bool is_step = call_.form == Form::kStep;
-    const at::Tensor& state = is_step ? call_.state : call_.final_state;
     const at::Tensor sum = sum_parts([&](const Part& part, const ConvCall& done) {
-      if (state.defined())
-        columns_of(state, state_columns(part)).copy_(is_step ? done.state : done.final_state);
+      if (call_.final_state.defined())
+        columns_of(call_.final_state, part.columns).copy_(done.final_state);
     });
-    call_.out.copy_(call_.activation ? at::silu(sum) : sum);
+    if (!call_.accepted.defined()) call_.out.copy_(call_.activation ? activated(sum) : sum);
   }
 
   void backward() const {
@@ -53,9 +51,9 @@ class WideConvolution {
       const Range columns = part->columns;
       ConvCall own = differentiate(*part, grad_sum, copy_of(call_.grad_final_state, columns));
       if (grad_x.defined()) {
-        const ConvCall delayed = differentiate(as_delay(*part), grad_x, {});
-        own.grad_x.add_(delayed.grad_x);
-        if (own.grad_state.defined()) own.grad_state.add_(delayed.grad_state);
+        const ConvCall delay = differentiate(as_delay(*part), grad_x, {});
+        own.grad_x.add_(delay.grad_x);
+        if (own.grad_state.defined()) own.grad_state.add_(delay.grad_state);
       }
       grad_x = own.grad_x;
       // The last column is overwritten by the part that has that tap, which comes next.
@@ -94,19 +92,19 @@ class WideConvolution {
 
   Form forward_form() const { return call_.form == Form::kStep ? Form::kStep : Form::kWithState; }
 
-  // A call on one part, with its own copy of its columns of the state.
+  // A call on one part. A step works on its columns of the state, and the others on a copy.
   ConvCall prepared(const Part& part, Form form) const {
     ConvCall call;
+    static_cast<RecurrentCall&>(call) = call_;
     call.form = form;
     call.returns_state = call_.final_state.defined();
     call.x = part.x;
     call.weight = part.weight;
     call.bias = part.bias;
-    call.state = copy_of(call_.state, state_columns(part));
+    call.state = form == Form::kStep ? columns_of(call_.state, state_columns(part))
+                                     : copy_of(call_.state, state_columns(part));
     call.keeps_oldest = call_.keeps_oldest && part.columns.begin == 0;
     call.key_padding_mask = call_.key_padding_mask;
-    call.cu_seqlens = call_.cu_seqlens;
-    call.slots = call_.slots;
     return call;
   }
 
@@ -115,6 +113,23 @@ class WideConvolution {
     call.allocate_results();
     run_on(backend_, call);
     return call;
+  }
+
+  // The next part's input. A step leaves the state to this part's own call.
+  at::Tensor delayed(const Part& part) const {
+    ConvCall call = prepared(as_delay(part), forward_form());
+    call.dry_run = call.form == Form::kStep;
+    call.snapshot_at = call.snapshot_slots = call.accepted = at::Tensor();
+    return run(call).out;
+  }
+
+  // SiLU as a convolution of one tap, since the bits of torch's depend on an element's place.
+  at::Tensor activated(const at::Tensor& sum) const {
+    ConvCall call;
+    call.x = sum;
+    call.weight = at::ones({sum.size(2), 1}, sum.options());
+    call.activation = call_.activation;
+    return run(call).out;
   }
 
   ConvCall differentiate(const Part& part, const at::Tensor& grad_out,

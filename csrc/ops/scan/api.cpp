@@ -1,6 +1,6 @@
 // The public C++ calls.
 #include "linattn/scan.h"
-#include "ops/dispatch.h"
+#include "ops/public_call.h"
 #include "ops/scan/call.h"
 #include "ops/scan/operator.h"
 #include "ops/signature.h"
@@ -16,9 +16,7 @@ Pair call_as(const ops::Signature& signature, ScanCall& call, const Tensor& stat
              const ScanOptions& options) {
   call.state = state;
   call.key_padding_mask = options.key_padding_mask;
-  call.cu_seqlens = options.cu_seqlens;
-  call.slots = options.slots;
-  ops::dispatch_public(signature, call);
+  ops::dispatch_recurrent(signature, call, options);
   return {call.out, call.final_state};
 }
 
@@ -37,7 +35,7 @@ Pair selective_as(Form form, const Tensor& x, const Tensor& dt, const Tensor& A,
   call.dt_min = options.dt_limit.first;
   call.dt_max = options.dt_limit.second;
   return call_as(ops::scan::selective_operator()[form], call, state,
-                 {options.key_padding_mask, options.cu_seqlens, options.slots});
+                 {options.key_padding_mask, options.cu_seqlens, options.slots, options.serving});
 }
 
 Pair gated_as(Form form, const Tensor& x, const Tensor& g, const Tensor& state,

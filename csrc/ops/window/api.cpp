@@ -1,7 +1,7 @@
 // The public C++ calls.
 #include "linattn/window.h"
 #include "ops/check.h"
-#include "ops/dispatch.h"
+#include "ops/public_call.h"
 #include "ops/signature.h"
 #include "ops/window/call.h"
 #include "ops/window/operator.h"
@@ -31,14 +31,12 @@ ops::window::WindowCall call_as(ops::Form form, const at::Tensor& query, const a
   call.linear_log_weight = options.linear_log_weight;
   call.eps = options.eps;
   call.key_padding_mask = options.key_padding_mask;
-  call.cu_seqlens = options.cu_seqlens;
-  call.slots = options.slots;
   call.head_log_weights = options.head_log_weights;
   call.query_features = options.query_features;
   call.key_features = options.key_features;
   call.state_key_features = options.state_key_features;
   call.ring = options.ring;
-  ops::dispatch_public(ops::window::get_operator()[form], call);
+  ops::dispatch_recurrent(ops::window::get_operator()[form], call, options);
   return call;
 }
 
