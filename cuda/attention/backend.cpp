@@ -84,12 +84,18 @@ std::int64_t lay_out_scratch(Problem& problem, Visit visit) {
 
 bool is_empty(const Problem& problem) { return problem.sequences * problem.heads == 0; }
 
+PoolWork plan_pool(const Problem& problem, const Plan& plan, Workspace& workspace) {
+  return plan_copies(problem, {.segment = plan.split.splits() ? plan.split.length : 0}, workspace);
+}
+
 std::int64_t attend_bytes(const Problem& problem) {
   const Device device = current_device();
   if (is_gated(problem)) return is_empty(problem) ? 0 : gated::workspace_bytes(problem, device);
   Problem swept = StateSpaceRule::for_passes(problem);
   const Plan plan = plan_for(swept, device);
-  return lay_out_scratch(swept, [](auto&&...) {}) + workspace_bytes(swept, plan) +
+  Workspace copies(std::nullopt);
+  plan_pool(swept, plan, copies);
+  return lay_out_scratch(swept, [](auto&&...) {}) + copies.bytes() + workspace_bytes(swept, plan) +
          (is_fused(swept) ? 0 : general_scratch_bytes(swept, plan, device));
 }
 
@@ -122,15 +128,19 @@ void attend(const Problem& given, std::byte* workspace, void* stream) {
     rows = {workspace + offset, problem.heads * head, head, row};
   });
   Plan plan = plan_for(problem, device);
+  Workspace copies(workspace);
+  const PoolWork pool = plan_pool(problem, plan, copies);
+  workspace += copies.bytes();
   attach_workspace(problem, plan, workspace);
   std::byte* scratch = workspace + workspace_bytes(problem, plan);
+  if (!is_empty(problem)) launch_open_pool(problem, pool, queue);
   run_passes(problem, plan, [&](Pass pass) {
     if (is_scan(pass)) return launch_scan({problem, plan, pass}, queue);
     if (pass == Pass::kDecayGrad) return launch_decay_grad({problem, plan, pass}, queue);
     if (pass == Pass::kClearTail) return launch_clear_tail(problem, device, queue);
     if (only_sums(pass) && problem.log_decay) launch_sum_decay({problem, plan, pass}, queue);
     for_each_launch(problem, pass, [&](Role even, Role odd) {
-      launch_sweep({problem, plan, pass, even, odd}, device, scratch, queue);
+      launch_sweep({problem, plan, pass, even, odd, pool}, device, scratch, queue);
     });
   });
 }

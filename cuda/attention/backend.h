@@ -27,7 +27,10 @@ inline Kernels kernels_for(const Problem& problem) {
   const bool is_aligned = problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0;
   if (problem.state_space) return is_aligned ? Kernels::kGated : Kernels::kGeneral;
   const bool fits = is_aligned && greater(problem.key_dim, problem.value_dim) <= 128;
-  return fits && !decays(problem) ? Kernels::kFused : Kernels::kGated;
+  // Only the gated kernels take a pool, and an invariant call must give a step's bits.
+  const bool is_like_step =
+      problem.in_place || (problem.is_invariant && problem.causal && !problem.backward);
+  return fits && !decays(problem) && !is_like_step ? Kernels::kFused : Kernels::kGated;
 }
 
 // What attend() needs for this problem, a backward pass's scratch included. Its contents do not

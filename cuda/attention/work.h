@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/route.h"
-#include "cuda/launch.h"
+#include "cuda/attention/pool.h"
 
 namespace linattn::cuda::attention {
 
@@ -19,6 +19,7 @@ struct Work {
   Pass pass;
   Role even_role = Role::kOutput;
   Role odd_role = even_role;
+  PoolWork pool = {};  // of a step
 
   LINATTN_INLINE int roles() const { return even_role == odd_role ? 1 : 2; }
   LINATTN_INLINE std::int64_t jobs() const { return task_count(problem, plan, pass) * roles(); }

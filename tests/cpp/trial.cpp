@@ -96,6 +96,8 @@ void sum_rows(const Array& shares, Array& sums) {
   }
 }
 
+}  // namespace
+
 Array transposed(const Array& array) {
   const auto [batch, heads, rows, columns] = array.shape();
   Array result(array.dtype(), {batch, heads, columns, rows});
@@ -136,8 +138,6 @@ Problem describe(const Case& of, Inputs& inputs, Results& results) {
   problem.final = {results.kv.rows(of.heads), results.z.rows(of.heads)};
   return problem;
 }
-
-}  // namespace
 
 Inputs::Inputs(const Case& of)
     : query(of.dtype, {of.batch, of.heads / of.query_sharing, of.queries(), of.key_dim}),

@@ -119,6 +119,12 @@ struct Results {
   Array grad_raw_decay, grad_raw_beta, grad_log_rate, grad_decay_bias;  // like their operands
 };
 
+// With the last two dimensions swapped.
+Array transposed(const Array& array);
+
+// A forward call into `results`, without an initial state.
+Problem describe(const Case& of, Inputs& inputs, Results& results);
+
 // The forward and the backward call.
 Results run(const Backend& backend, const Case& of, Inputs& inputs);
 

@@ -21,7 +21,7 @@ function(linattn_emulated_kernels target)
     <algorithm> <array> <cmath> <functional> <map> <span> <stdexcept> <string>)
 endfunction()
 
-set(kernel_tests backends.cpp cuts_test.cpp step_test.cpp)
+set(kernel_tests backends.cpp cuts_test.cpp pool_test.cpp step_test.cpp)
 set(fault_tests barriers_test.cpp faults_test.cpp)
 
 linattn_emulated_kernels(emulated_plain)

@@ -13,11 +13,38 @@ namespace {
 
 namespace gated = cuda::attention::gated;
 
-struct Cuts {
-  int segments;
-  int stretches;  // in each
-  int block_tiles = 4;
-};
+// Neither the order of the threads nor a second forward sweep may change a bit.
+void check(const Case& of, Inputs& inputs, Cuts cuts) {
+  const Results results = run(cutting(cuts, false), of, inputs);
+  expect_within_bounds(of, inputs, results);
+  EXPECT_TRUE(results == run(recomputing(cutting(cuts, true)), of, inputs));
+}
+
+// Replaces each entry x of a token's row with change(x, token). Ignored tokens keep their NaN.
+template <class Change>
+void change_tokens(Array& array, Change change) {
+  const auto [batch, heads, tokens, width] = array.shape();
+  for (std::size_t i = 0; i < array.size(); ++i) {
+    if (!std::isnan(array.get(i)))
+      array.set(i, change(array.get(i), static_cast<int>(i / width % tokens)));
+  }
+}
+
+Case bare(Case of) {
+  of.feature_map = FeatureMap::kIdentity;
+  of.normalize = false;
+  return of;
+}
+
+Case gated_delta(Case of) {
+  of.feature_map = FeatureMap::kL2Norm;
+  of.normalize = false;
+  of.decay = Decay::kPerToken;
+  of.delta = true;
+  return of;
+}
+
+}  // namespace
 
 Backend cutting(Cuts cuts, bool reverse) {
   // With one multiprocessor, a block sums the gradients of all heads that share a key.
@@ -40,24 +67,6 @@ Backend cutting(Cuts cuts, bool reverse) {
   return backend;
 }
 
-// Neither the order of the threads nor a second forward sweep may change a bit.
-void check(const Case& of, Inputs& inputs, Cuts cuts) {
-  const Results results = run(cutting(cuts, false), of, inputs);
-  expect_within_bounds(of, inputs, results);
-  EXPECT_TRUE(results == run(recomputing(cutting(cuts, true)), of, inputs));
-}
-
-// Replaces each entry x of a token's row with change(x, token). Ignored tokens keep their NaN.
-template <class Change>
-void change_tokens(Array& array, Change change) {
-  const auto [batch, heads, tokens, width] = array.shape();
-  for (std::size_t i = 0; i < array.size(); ++i) {
-    if (!std::isnan(array.get(i)))
-      array.set(i, change(array.get(i), static_cast<int>(i / width % tokens)));
-  }
-}
-
-// Inputs under which the first token still counts at the last, so that any wrong carry shows.
 Inputs lasting_inputs(const Case& of) {
   Inputs inputs(of);
   change_tokens(inputs.log_decay, [](double g, int) { return std::isinf(g) ? 0 : g / 20; });
@@ -66,19 +75,7 @@ Inputs lasting_inputs(const Case& of) {
   return inputs;
 }
 
-Case bare(Case of) {
-  of.feature_map = FeatureMap::kIdentity;
-  of.normalize = false;
-  return of;
-}
-
-Case gated_delta(Case of) {
-  of.feature_map = FeatureMap::kL2Norm;
-  of.normalize = false;
-  of.decay = Decay::kPerToken;
-  of.delta = true;
-  return of;
-}
+namespace {
 
 // The first cut falls on two empty sequences, and the others inside the next one.
 TEST(Cuts, EveryRuleCarriesItsStateInsidePackedSequences) {

@@ -9,6 +9,7 @@ namespace linattn::cuda::attention {
 template <class First, class Second>
 __global__ void __launch_bounds__(First::Shape::kThreads, 1)
     fused_kernel(const __grid_constant__ Work work) {
+  if (work.problem.in_place) __builtin_unreachable();  // which drops the routes' code for a pool
   const Route route = work.route(blockIdx.x);
   if (!route.task) return;
   if (std::is_same_v<First, Second> || work.role(blockIdx.x) == First::kRole) {

@@ -9,29 +9,6 @@ namespace {
 
 constexpr std::int64_t kFloat = sizeof(float);
 
-// Hands out the workspace. Without memory it only counts bytes, and its Rows point to a
-// placeholder. A null pointer is memory too: that of a call which needs none.
-class Workspace {
- public:
-  explicit Workspace(std::optional<std::byte*> memory) : memory_(memory) {}
-
-  bool only_counts() const { return !memory_.has_value(); }
-  std::int64_t bytes() const { return bytes_; }
-
-  // A dense [batch, heads, rows, row_bytes].
-  Rows take(std::int64_t batch, int heads, std::int64_t rows, std::int64_t row_bytes) {
-    static std::byte placeholder;
-    std::byte* const start = memory_.has_value() ? *memory_ + bytes_ : &placeholder;
-    bytes_ +=
-        round_up<std::int64_t>(greater<std::int64_t>(batch * heads * rows * row_bytes, 1), 256);
-    return {start, heads * rows * row_bytes, rows * row_bytes, row_bytes};
-  }
-
- private:
-  std::optional<std::byte*> memory_;
-  std::int64_t bytes_ = 0;
-};
-
 // One forward or backward call that is swept causally.
 class CausalCall {
  public:
@@ -42,6 +19,9 @@ class CausalCall {
         work_{.problem = problem},
         segments_(segments) {
     work_.problem.ignores_queries = problem.masks_queries() && problem.mask.data != nullptr;
+    // With raw operands, a sweep without queries runs other code, which may round otherwise.
+    if (!problem.pool.needs_outputs() && !problem.is_invariant) work_.problem.query = {};
+    if (problem.in_place) take_pool(workspace);
     if (segments_.have_carries()) take_summaries(workspace);
     const bool has_tokens = problem.key_length > 0;
     if (has_tokens && (problem.saved || problem.backward))
@@ -58,6 +38,7 @@ class CausalCall {
 
   void run(cudaStream_t stream) {
     Problem& problem = work_.problem;
+    launch_open_pool(problem, pool_, stream);
     if (!problem.backward) return sweep(Sweep::kForward, problem.out, stream);
     if (!problem.saved) sweep(Sweep::kForward, {}, stream);
     if (ungated_) {
@@ -74,12 +55,22 @@ class CausalCall {
     const auto launch = sweep_launcher(format_, work_.problem.key_dim);
     if (segments_.have_carries()) {
       SweepWork summaries{
-          {.problem = work_.problem, .dots = work_.dots}, segments_, summaries_, true, {}};
+          {.problem = work_.problem, .dots = work_.dots}, segments_, summaries_, true, {}, pool_};
       if (direction == Sweep::kReverse) summaries.forward.sums = work_.forward.sums;
       launch(summaries, direction, stream);
       launch_chain(summaries, stream);
     }
-    launch({work_, segments_, summaries_, false, results}, direction, stream);
+    launch({work_, segments_, summaries_, false, results, pool_}, direction, stream);
+  }
+
+  void take_pool(Workspace& workspace) {
+    const Problem& problem = work_.problem;
+    const std::int64_t segment = segments_.stretches * segments_.stretch_length;
+    pool_ = plan_copies(problem,
+                        {.segment = segments_.have_carries() ? segment : 0,
+                         .splits_columns = problem.value_dim > 16 * segments_.block_tiles},
+                        workspace);
+    plan_swept(problem, pool_, workspace);
   }
 
   void take_summaries(Workspace& workspace) {
@@ -125,6 +116,7 @@ class CausalCall {
   Work work_;
   const Segments segments_;
   Summaries summaries_;
+  PoolWork pool_;
   Rows ungated_;  // d(out) before Mamba-2's gate
 };
 

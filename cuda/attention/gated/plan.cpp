@@ -6,7 +6,8 @@ namespace linattn::cuda::attention::gated {
 namespace {
 
 // Estimates times, in units of a block's time for one token. The host does not know the gates, so
-// it expects that nothing is forgotten, and takes all packed sequences to be equally long.
+// it expects that nothing is forgotten, and takes all packed sequences to be equally long. In a
+// step it expects one prompt instead, since the other sequences are usually stepped.
 class Estimate {
   static constexpr double kLaunch = 150;
   static constexpr double kChainStep = 40;
@@ -15,6 +16,7 @@ class Estimate {
   Estimate(const Problem& problem, const Device& device)
       : problem_(problem),
         multiprocessors_(device.multiprocessors),
+        sequences_(problem.in_place && problem.offsets ? 1 : problem.sequences),
         tokens_(problem.batch * problem.key_length),
         state_blocks_(std::int64_t{problem.heads} * ceil_div(problem.value_dim, kBlockColumns)),
         transition_blocks_(erases(problem) ? std::int64_t{problem.heads} *
@@ -26,7 +28,7 @@ class Estimate {
 
   // With a segment for each sequence. One packed sequence may well have half of all tokens.
   double unsplit() const {
-    const double usual = waves(problem_.sequences * state_blocks_) * usual_length();
+    const double usual = waves(sequences_ * state_blocks_) * usual_length();
     return problem_.offsets ? greater(usual, static_cast<double>(tokens_) / 2) : usual;
   }
 
@@ -39,7 +41,7 @@ class Estimate {
     const std::int64_t cuts = segments.count - (cuts_at_rows ? problem_.batch : 1);
     const double length = lesser(stretch, usual_length());
     const std::int64_t used = cuts * (usual_length() > stretch ? segments.stretches : 1);
-    const std::int64_t continuing = used - lesser(cuts, problem_.sequences);
+    const std::int64_t continuing = used - lesser(cuts, sequences_);
     const double summaries =
         waves(used * state_blocks_ + continuing * transition_blocks_) * summary_share() * length;
     return sweep + summaries + 2 * kLaunch + kChainStep * static_cast<double>(segments.summaries());
@@ -52,11 +54,12 @@ class Estimate {
   // Of a token's time, which a summary takes without the queries.
   double summary_share() const { return format_of(problem_).is_raw() ? 0.75 : 0.9; }
   double usual_length() const {
-    return static_cast<double>(tokens_) / static_cast<double>(problem_.sequences);
+    return static_cast<double>(tokens_) / static_cast<double>(sequences_);
   }
 
   const Problem& problem_;
   const std::int64_t multiprocessors_;
+  const std::int64_t sequences_;
   const std::int64_t tokens_;
   const std::int64_t state_blocks_;  // of all heads, for one segment
   const std::int64_t transition_blocks_;
@@ -71,8 +74,13 @@ Segments plan_segments(const Problem& problem, const Device& device) {
 
   const Estimate estimate(problem, device);
   const std::int64_t tokens = problem.batch * problem.key_length;
+  // A block for each sequence of a packed step would mostly find nothing to do.
+  if (problem.in_place && problem.offsets)
+    best.count = clamped<std::int64_t>(estimate.segments_in(kMostWaves), 1, problem.sequences);
+
   double least = estimate.unsplit();
   const auto consider = [&](std::int64_t count) {
+    if (problem.is_invariant && !problem.backward) return;
     for (const int stretches : {1, 2}) {
       if (count == 0 || tokens < count * stretches * span) return;
       const Segments segments{count, stretches, ceil_div(tokens, count * stretches), span};

@@ -22,7 +22,8 @@ LINATTN_INLINE bool can_forget(const linattn::attention::Problem& problem) {
          (!erases(problem) || problem.feature_map == FeatureMap::kL2Norm);
 }
 
-// A place among all tokens. It is always at the start of a span.
+// A place among all tokens. It is always at the start of a span. In a step, a block's Task counts
+// only the sequences in PoolWork::swept.
 struct Cut {
   std::int64_t sequence;
   std::int64_t offset;  // from the sequence's first token
@@ -31,7 +32,7 @@ struct Cut {
 struct Segments {
   std::int64_t count = 0;
   int stretches = 1;                // in each segment
-  std::int64_t stretch_length = 0;  // 0 if each sequence is a segment
+  std::int64_t stretch_length = 0;  // 0 if each segment is a sequence, or in a step several
   int span = 1;                     // a power of two
   int block_tiles = 4;              // of 16 columns of the state, that a block sweeps: 4 or 2
 
@@ -40,10 +41,6 @@ struct Segments {
   // The stretches before the last cut, or in reverse those after the first.
   LINATTN_INLINE std::int64_t summaries() const {
     return have_carries() ? (count - 1) * stretches : 0;
-  }
-
-  LINATTN_INLINE static Range tokens_of(const Sequences& sequences, std::int64_t n) {
-    return sequences.offsets ? sequences.packed_tokens(n) : Range{0, sequences.length};
   }
 
   // The start of a stretch, or for the one after the last the end of all sequences.

@@ -3,7 +3,7 @@
 
 #include "cuda/attention/gated/saved.h"
 #include "cuda/attention/gated/segments.h"
-#include "cuda/launch.h"
+#include "cuda/attention/pool.h"
 
 namespace linattn::cuda::attention::gated {
 
@@ -29,6 +29,7 @@ struct SweepWork : Work {
   Summaries summaries;
   bool summarises = false;  // the launch fills `summaries`, and stores nothing else
   Rows results;             // where the output goes, or in reverse dv, unless that is absent
+  PoolWork pool;            // of a step
 
   // The blocks that share the columns of one head's state, and those of its transition.
   LINATTN_INLINE int block_columns() const { return 16 * segments.block_tiles; }

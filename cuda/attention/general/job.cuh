@@ -107,10 +107,11 @@ struct GeneralJob {
     return unshared.at<Element>(task.batch, task.head, tokens.token(row));
   }
 
-  // The same for rows like those of `result`. Past the chunk's last token they are empty.
+  // The same for rows like those of `result`. Past the chunk's last token they are empty, and so
+  // is an output that no one reads.
   LINATTN_DEVICE GlobalRow<T> row_in(const Rows& rows, DType dtype, const GeneralTokens& tokens,
                                      int row) const {
-    const int width = row < tokens.size() ? width_of(problem, operands.content) : 0;
+    const int width = rows && row < tokens.size() ? width_of(problem, operands.content) : 0;
     return {address_in<std::byte>(rows, tokens, row), width, dtype};
   }
 

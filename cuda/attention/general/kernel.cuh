@@ -5,8 +5,8 @@
 #include "attention/rules.h"
 #include "cuda/attention/general/chunk.cuh"
 #include "cuda/attention/general/loader.cuh"
+#include "cuda/attention/general/pool_io.cuh"
 #include "cuda/attention/general/results.cuh"
-#include "cuda/attention/state.cuh"
 
 namespace linattn::cuda::attention {
 
@@ -57,18 +57,49 @@ LINATTN_DEVICE State<T> state_of(const GeneralJob<T>& job) {
           job.scratch.norms().data};
 }
 
+// Takes a route's tokens in parts, by changing the route in shared memory. A part ends at a
+// snapshot. A rule with two writes reads for a call's first token otherwise than for later ones,
+// so an invariant call starts anew wherever another call might.
 template <class T, class Rule>
-LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
+class Parts {
+  static constexpr int kInvariantCuts = 64;
+
+ public:
+  // Otherwise the route is swept as it is.
+  LINATTN_DEVICE static bool are_needed(const Problem& problem, const Route& route) {
+    return route.target < 0 && (problem.in_place || restarts(problem));
+  }
+
+  // Stores any state that is due where the last part ended, and moves to the next part, if there
+  // is one. Before the first, `route.read` is empty. It starts after a barrier and ends with one.
+  LINATTN_DEVICE static bool advance(const Work& work, Route& route, const State<T>& state) {
+    const Problem& problem = work.problem;
+    const Task& task = route.task;
+    const Range all = task.queries;
+    const Snapshot snapshot = snapshot_in(problem, task.sequence, all);
+    Range next{route.read.end, all.end};
+    if (snapshot && snapshot.token == next.begin) PoolIo<T>(work, task, state).store(snapshot.row);
+    if (snapshot && snapshot.token > next.begin) next.end = snapshot.token;
+    if (restarts(problem))
+      next = next.slice(0, kInvariantCuts - (next.begin - all.begin) % kInvariantCuts);
+    __syncthreads();
+    if (reread::thread_index() == 0) route.read = route.task.keys = next;
+    __syncthreads();
+    return next.size() > 0;
+  }
+
+ private:
+  LINATTN_DEVICE static bool restarts(const Problem& problem) {
+    return Rule::kWrites == 2 && problem.is_invariant && !problem.backward;
+  }
+};
+
+template <class T, class Rule>
+LINATTN_DEVICE void sweep_route(GeneralJob<T>& job, const GeneralSweep<T, Rule>& sweep,
+                                const State<T>& state) {
   const Work& work = job.work;
   const Problem& problem = work.problem;
   const Route& route = job.route;
-  const State<T> state = state_of(job);
-  const GeneralDecay<T> decay(job);
-  const GeneralLoader<T> loader(job);
-  decay.start();
-  loader.start();
-  const GeneralSweep<T, Rule> sweep(job, loader, decay);
-  state.start(work, route);
   const bool sums = route.target >= 0;
   const bool stops = (takes_spans(job.role) || sums) && stops_at_spans(problem, route);
   // The route's written tokens, then those that read. One loop keeps the code to one copy.
@@ -90,7 +121,31 @@ LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
             __attribute__((always_inline)) { sweep(GeneralTokens::first_of(part, route.sweep)); },
         [&](std::int64_t entry) { checkpoint(state, work, route, entry); });
   }
-  if (State<T>::is_wanted(problem, route, job.role)) state.finish(work, route, job.role);
+}
+
+template <class T, class Rule>
+LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
+  const Work& work = job.work;
+  const Problem& problem = work.problem;
+  const Route& route = job.route;
+  const State<T> state = state_of(job);
+  const GeneralDecay<T> decay(job);
+  const GeneralLoader<T> loader(job);
+  const PoolIo<T> pool(work, route.task, state);
+  decay.start();
+  loader.start();
+  const GeneralSweep<T, Rule> sweep(job, loader, decay);
+  problem.in_place&& route.source == Route::kCallers ? pool.load() : state.start(work, route);
+  const auto has_parts = [&] { return Parts<T, Rule>::are_needed(problem, route); };
+#pragma unroll 1
+  while (!has_parts() || Parts<T, Rule>::advance(work, job.scratch.route(), state)) {
+    sweep_route(job, sweep, state);
+    if (!has_parts()) break;
+  }
+  if (State<T>::is_wanted(problem, route, job.role)) {
+    problem.in_place&& route.target < 0 ? pool.store(final_row(problem, route.task.sequence))
+                                        : state.finish(work, route, job.role);
+  }
   __syncthreads();
 }
 
@@ -109,8 +164,9 @@ __global__ void __launch_bounds__(kPanelThreads, 2)
   std::byte* global_end = scratch + placement.global_bytes * (std::int64_t{blockIdx.x} + 1);
   const Scratch<T> arrays(placement, shared, kMemory == Memory::kShared ? shared : global_end);
   for (std::int64_t job = blockIdx.x; job < work.jobs(); job += gridDim.x) {
-    const Route route = work.route(job);
+    Route route = work.route(job);
     if (!route.task) continue;
+    if (Parts<T, Rule>::are_needed(work.problem, route)) route.read.end = route.read.begin;
     clear_scratch(shared, placement.shared_bytes);
     if constexpr (kMemory == Memory::kAny)
       clear_scratch(global_end - placement.global_bytes, placement.global_bytes);

@@ -28,6 +28,8 @@ class Assignment {
     const bool wants_reads = V::kRaw || work_.results || work_.dots || work_.forward.sums;
     task_.has_queries =
         problem_.query && (kForward ? wants_reads && !work_.summarises : !task_.of_transition);
+    task_.has_snapshots =
+        kTakesPool<V, kSweep> && problem_.pool.snapshot_slots && !work_.summarises;
 
     // The block's tokens lie between two cuts. A summary also needs the cut that it is for.
     // Lanes 0, 1 and 2 search for one each.
@@ -47,13 +49,28 @@ class Assignment {
     if (work_.summarises) return take_stretch(of_lane(own, 0), of_lane(own, 1), of_lane(own, 2));
     task_.begin = of_lane(own, kForward ? 0 : 1);
     task_.end = of_lane(own, kForward ? 1 : 0);
-    return true;
+    return task_.pieces() > 0;
   }
 
  private:
   LINATTN_DEVICE Cut cut_after(std::int64_t stretches) const {
-    return segments_.cut(problem_.key_sequences(),
-                         kForward ? stretches : segments_.count * segments_.stretches - stretches);
+    const Cut cut =
+        segments_.cut(problem_.key_sequences(),
+                      kForward ? stretches : segments_.count * segments_.stretches - stretches);
+    return kTakesPool<V, kSweep> && problem_.in_place ? among_swept(cut) : cut;
+  }
+
+  // Turns a cut among all of a step's sequences into one among those that are swept.
+  LINATTN_DEVICE Cut among_swept(const Cut& cut) const {
+    const std::int64_t* before = work_.pool.swept_before;
+    if (segments_.stretch_length == 0) {  // the first segments take one each, or all take several
+      const std::int64_t swept = before[problem_.sequences];
+      return {lesser(swept, cut.sequence * greater(swept, segments_.count) / segments_.count), 0};
+    }
+    const Cut inside{before[cut.sequence], cut.offset};
+    const Cut next{before[cut.sequence + 1], 0};
+    if (inside.sequence == next.sequence) return next;
+    return cut.offset < work_.pool.swept[inside.sequence].tokens.size() ? inside : next;
   }
 
   LINATTN_DEVICE static Cut of_lane(const Cut& own, int lane) {
@@ -71,7 +88,8 @@ class Assignment {
   LINATTN_DEVICE bool take_stretch(const Cut& from, const Cut& to, const Cut& target) {
     Link link = Link::kUnused;
     if (target.offset > 0) {
-      const Range whole = Segments::tokens_of(problem_.key_sequences(), target.sequence);
+      const SequencePart sequence = whole_sequence<V, kSweep>(work_, target.sequence);
+      const Range whole = sequence.whole;
       const std::int64_t all = kForward ? target.offset : whole.size() - target.offset;
       // In tokens of the sequence, from the target.
       const auto distance = [&](const Cut& cut) {
@@ -79,7 +97,7 @@ class Assignment {
       };
       const std::int64_t near = distance(to);
       std::int64_t far = distance(from);
-      const Horizon<V, kSweep> horizon(problem_, problem_.offsets ? 0 : target.sequence, task_.head,
+      const Horizon<V, kSweep> horizon(problem_, sequence.batch, task_.head,
                                        whole.begin + target.offset);
       const std::int64_t remembered = horizon.within(near < far ? far : 0);
       const bool forgets = remembered != Horizon<V, kSweep>::kNone;

@@ -59,14 +59,13 @@ LINATTN_DEVICE void sweep_tokens(const SweepWork& work, BlockMemory& memory, con
 
 template <class V, Sweep kSweep, class Receiver>
 LINATTN_DEVICE void sweep_piece(const SweepWork& work, BlockMemory& memory, int n,
-                                Receiver& receiver) {
+                                Receiver& receiver, StateColumns<V>& state) {
   const Task& task = memory.task;
-  StateColumns<V> state(work.problem.key_dim);
-  const Piece piece = task.piece(work.problem, n);
-  StateIo<V, kSweep>(work, task, piece, state).open();
+  const Piece piece = task.piece<V, kSweep>(work, n);
+  if (!piece.resumes) StateIo<V, kSweep>(work, task, piece, state).open();
   if (piece.tokens.size() > 0) sweep_tokens<V, kSweep>(work, memory, piece, receiver, state);
   // The piece is found anew, to spare the loop's registers.
-  StateIo<V, kSweep>(work, task, task.piece(work.problem, n), state).close();
+  StateIo<V, kSweep>(work, task, task.piece<V, kSweep>(work, n), state).close();
 }
 
 // A warp without columns only keeps the barriers going.
@@ -94,17 +93,18 @@ __global__ void __launch_bounds__(kSweepThreads, Pipeline::kBlocksPerMultiproces
 
   if (uniform_warp() >= kSweepingWarps) {
     typename Pipeline::Preparer preparer(work, task);
-    for (int n = 0; n < task.pieces(); ++n) preparer.prepare(task.piece(problem, n));
+    for (int n = 0; n < task.pieces(); ++n) preparer.prepare(task.piece<V, kSweep>(work, n));
     return;
   }
   typename Pipeline::Receiver receiver;
   const int tiles = V::kErases && task.of_transition ? key_tiles(problem.key_dim)
                                                      : value_tiles(problem.value_dim);
   if (uniform_warp() >= work.segments.block_tiles || task.first_tile + uniform_warp() >= tiles) {
-    for (int n = 0; n < task.pieces(); ++n) skip_piece<V>(task.piece(problem, n), receiver);
+    for (int n = 0; n < task.pieces(); ++n) skip_piece<V>(task.piece<V, kSweep>(work, n), receiver);
     return;
   }
-  for (int n = 0; n < task.pieces(); ++n) sweep_piece<V, kSweep>(work, memory, n, receiver);
+  StateColumns<V> state(problem.key_dim);
+  for (int n = 0; n < task.pieces(); ++n) sweep_piece<V, kSweep>(work, memory, n, receiver, state);
 }
 
 template <class Pipeline, Sweep kSweep>

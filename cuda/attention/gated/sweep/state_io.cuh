@@ -2,31 +2,32 @@
 // caller's states, or the summaries and carries of a split.
 #pragma once
 
+#include "cuda/attention/gated/sweep/callers_states.cuh"
 #include "cuda/attention/gated/sweep/state.cuh"
-#include "cuda/attention/gated/sweep/task.cuh"
 
 namespace linattn::cuda::attention::gated {
 
 template <class V, Sweep kSweep>
 class StateIo {
-  static constexpr bool kForward = kSweep == Sweep::kForward;
-
  public:
   LINATTN_DEVICE StateIo(const SweepWork& work, const Task& task, const Piece& piece,
                          StateColumns<V>& state)
-      : work_(work), problem_(work.problem), task_(task), piece_(piece), state_(state) {}
+      : work_(work),
+        problem_(work.problem),
+        task_(task),
+        piece_(piece),
+        callers_(work, piece, task.head),
+        state_(state) {}
 
   LINATTN_DEVICE void open() {
+    for_each_register([](float& own) { own = 0; });
     if (V::kErases && task_.of_transition) {
       const Floats identity =
           Floats::of([](int e) { return reread::row_of(e) == reread::column_of(e) ? 1.0F : 0.0F; });
       const int own = tile();
       state_.for_each_key_tile([&](int c) { state_.tiles[c] = c == own ? identity : Floats{}; });
     } else if (piece_.opens(kSweep)) {
-      // Of the output heads that share a state, the first takes its gradient.
-      const Rows& given = kForward ? problem_.initial.kv : problem_.grad.final.kv;
-      if (kForward ? bool(given) : given.owned_by(task_.head))
-        for_each_element(given, [](float& own, const float& stored) { own = stored; });
+      if (const HeadState from = callers_.source(kKv)) load(from);
     } else if (!work_.summarises) {
       const Floats* carry = summary_tiles(work_.summaries.states);
       state_.for_each_key_tile([&](int c) { state_.tiles[c] = carry[c * kWarp]; });
@@ -38,11 +39,10 @@ class StateIo {
       const Summaries& all = work_.summaries;
       Floats* summary = summary_tiles(task_.of_transition ? all.transitions : all.states);
       state_.for_each_key_tile([&](int c) { summary[c * kWarp] = state_.tiles[c]; });
-    } else if (piece_.closes(kSweep)) {
-      const Rows& result = kForward ? problem_.final.kv : problem_.grad.initial.kv;
-      if (result.owned_by(task_.head))
-        for_each_element(result, [](float own, float& stored) { stored = own; });
-      if (!V::kRaw && !problem_.backward && problem_.centre) clear_centre();
+    } else {
+      if (const HeadState to = callers_.target(kKv)) store(to);
+      if (!V::kRaw && !problem_.backward && problem_.centre && piece_.closes(kSweep))
+        clear_centre();
     }
   }
 
@@ -63,26 +63,58 @@ class StateIo {
       problem_.centre.at<float>(piece_.sequence, task_.head)[value] = 0;
   }
 
+  // Halves are widened only once all are there, so that no load waits for the one before.
+  LINATTN_DEVICE void load(HeadState from) {
+    if (callers_.dtype() == DType::kFloat32)
+      return for_each_element<float>(from, [](float& own, float stored) { own = stored; });
+    for_each_element<std::uint16_t>(
+        from, [](float& own, std::uint16_t bits) { own = __uint_as_float(bits); });
+    for_each_register([&](float& own) {
+      const std::uint32_t bits = __float_as_uint(own);
+      own = callers_.dtype() == DType::kFloat16 ? unpack<DType::kFloat16>(bits, 0)
+                                                : unpack<DType::kBFloat16>(bits, 0);
+    });
+  }
+
+  LINATTN_DEVICE void store(HeadState to) {
+    if (callers_.dtype() == DType::kFloat32)
+      return for_each_element<float>(to, [](float own, float& stored) { stored = own; });
+    for_each_element<std::uint16_t>(to, [&](float own, std::uint16_t& bits) {
+      bits = callers_.dtype() == DType::kFloat16 ? pack<DType::kFloat16>(own, 0)
+                                                 : pack<DType::kBFloat16>(own, 0);
+    });
+  }
+
+  template <class Visit>
+  LINATTN_DEVICE void for_each_register(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < V::kKeyTiles * kPerLane; ++n)
+      visit(state_.tiles[n / kPerLane].x[n % kPerLane]);
+  }
+
   // Calls visit(register, element) for this lane's part of one of the caller's states. The lane's
   // four keys of each tile rotate through the first one's registers. Unrolled, this loop's bounds
   // and addresses would crowd the state out of the registers.
-  template <class Visit>
-  LINATTN_DEVICE void for_each_element(const Rows& rows, Visit visit) {
+  template <class Element, class Visit>
+  LINATTN_DEVICE void for_each_element(HeadState stored, Visit visit) {
+    constexpr std::int64_t kAdjacent = sizeof(Element);
+    const std::int64_t key_stride = callers_.values_first() ? kAdjacent : stored.row_stride;
+    const std::int64_t value_stride = callers_.values_first() ? stored.row_stride : kAdjacent;
     const int value = tile() * kTile + channel_at(reread::lane() / 4);
-    std::byte* const first = rows.at(piece_.sequence, task_.head) + value * sizeof(float);
+    std::byte* const first = stored.data + value * value_stride;
 #pragma unroll 1
     for (int n = 0; n < 4; ++n) {
       const int column = reread::column_of(element_at(0, n));
       const int key = V::kRaw ? column : channel_at(column);
-      std::byte* address = first + key * rows.row_stride;
+      std::byte* address = first + key * key_stride;
 #pragma unroll
-      for (int c = 0; c < V::kKeyTiles; ++c, address += kTile * rows.row_stride) {
+      for (int c = 0; c < V::kKeyTiles; ++c, address += kTile * key_stride) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           float* x = state_.tiles[c].x + 2 * half;
           float own = x[0];
           if (c * kTile < problem_.key_dim - key && value + 2 * half < problem_.value_dim)
-            visit(own, reinterpret_cast<float*>(address)[2 * half]);
+            visit(own, *reinterpret_cast<Element*>(address + 2 * half * value_stride));
           x[0] = x[1];
           x[1] = x[4];
           x[4] = x[5];
@@ -96,6 +128,7 @@ class StateIo {
   const Problem& problem_;
   const Task& task_;
   const Piece& piece_;
+  const CallersStates<V, kSweep> callers_;
   StateColumns<V>& state_;
 };
 

@@ -5,9 +5,19 @@
 
 namespace linattn::cuda::attention::gated {
 
-// The part of one sequence that a block takes. It starts at the start of a span, and is empty only
-// if the sequence is.
+// Whether the sweep may be a step's. A quotient is swept only for gradients.
+template <class V, Sweep kSweep>
+inline constexpr bool kTakesPool = kSweep == Sweep::kForward && V::kKind != Kind::kQuotient;
+
+// The part of one sequence that a block takes. It starts at the start of a span.
+//
+// A step with snapshots takes each such part as two pieces, which meet at the snapshot, or else at
+// the part's end. The state stays in the block between them.
 struct Piece : SequencePart {
+  bool pauses = false;             // the first of two
+  bool resumes = false;            // the second
+  std::int64_t snapshot = kNoRow;  // the row of the pool that gets the state at the pause
+
   template <int kChunk>
   LINATTN_DEVICE int chunks() const {
     return static_cast<int>(ceil_div<std::int64_t>(tokens.size(), kChunk));
@@ -54,28 +64,57 @@ struct ChunkCursor {
   LINATTN_DEVICE LiveRows rows() const { return LiveRows::first(tokens()); }
 };
 
+// All tokens that the sweep takes of a sequence, which is numbered as in a Cut.
+template <class V, Sweep kSweep>
+LINATTN_DEVICE SequencePart whole_sequence(const SweepWork& work, std::int64_t n) {
+  if (kTakesPool<V, kSweep> && work.problem.in_place) {
+    const SweptSequence& swept = work.pool.swept[n];
+    return {n, swept.batch, swept.tokens, swept.tokens};
+  }
+  const Range tokens = positions_of(work.problem, n);
+  return {n, work.problem.offsets ? 0 : n, tokens, tokens};
+}
+
 // The same in all threads of a block. It lies in shared memory, to spare the loops' registers.
 struct Task {
   int head;
-  int first_tile;        // of the columns. The block that has tile 0 stores what all would.
-  bool of_transition;    // the columns are P's, so all values are 0 and no query reads
-  bool has_queries;      // or else the sweep only moves the state on
+  int first_tile;      // of the columns. The block that has tile 0 stores what all would.
+  bool of_transition;  // the columns are P's, so all values are 0 and no query reads
+  bool has_queries;    // or else the sweep only moves the state on
+  bool has_snapshots;
   std::int64_t summary;  // the one that the block fills, or whose row holds its carry
   Cut begin;
   Cut end;
 
-  // One of each sequence between its cuts.
+  // One or two of each sequence between its cuts.
   LINATTN_DEVICE int pieces() const {
-    return static_cast<int>(end.sequence - begin.sequence) + (end.offset > 0 ? 1 : 0);
+    const int sequences =
+        static_cast<int>(end.sequence - begin.sequence) + (end.offset > 0 ? 1 : 0);
+    return has_snapshots ? 2 * sequences : sequences;
   }
 
-  LINATTN_DEVICE Piece piece(const Problem& problem, int index) const {
-    const std::int64_t n = begin.sequence + index;
-    const Range whole = Segments::tokens_of(problem.key_sequences(), n);
+  template <class V, Sweep kSweep>
+  LINATTN_DEVICE Piece piece(const SweepWork& work, int index) const {
+    const bool has_two = kTakesPool<V, kSweep> && has_snapshots;
+    const std::int64_t n = begin.sequence + (has_two ? index / 2 : index);
+    Piece piece{whole_sequence<V, kSweep>(work, n)};
+    const Range whole = piece.whole;
     const auto at = [&](const Cut& cut) { return lesser(whole.begin + cut.offset, whole.end); };
-    const Range tokens{n == begin.sequence ? at(begin) : whole.begin,
-                       n == end.sequence ? at(end) : whole.end};
-    return {{n, problem.offsets ? 0 : n, whole, tokens}};
+    if (n == begin.sequence) piece.tokens.begin = at(begin);
+    if (n == end.sequence) piece.tokens.end = at(end);
+    if (!has_two) return piece;
+
+    // A snapshot at a cut belongs to the block before it.
+    Snapshot snapshot = work.pool.swept[n].snapshot;
+    const bool has_begun = piece.opens(kSweep) || piece.tokens.begin < snapshot.token;
+    if (!snapshot || !has_begun || snapshot.token > piece.tokens.end)
+      snapshot = {kNoRow, piece.tokens.end};
+    piece.pauses = index % 2 == 0;
+    piece.resumes = !piece.pauses;
+    piece.snapshot = snapshot.row;
+    piece.tokens = piece.pauses ? Range{piece.tokens.begin, snapshot.token}
+                                : Range{snapshot.token, piece.tokens.end};
+    return piece;
   }
 
   // Where the preparing warps leave the piece's total log decay for each channel, or null.

@@ -6,7 +6,7 @@
 
 #include "cuda/attention/gated/computed/preparation/slot.cuh"
 #include "cuda/attention/gated/computed/token_weights.cuh"
-#include "cuda/attention/gated/sweep/task.cuh"
+#include "cuda/attention/gated/sweep/callers_states.cuh"
 
 namespace linattn::cuda::attention::gated {
 
@@ -24,26 +24,24 @@ class Normalizer {
 
   // All preparing warps call these two. A thread takes the same channels in both.
   LINATTN_DEVICE void open() const {
-    const Rows& given = kForward ? problem_.initial.z : problem_.grad.final.z;
-    const float* from = nullptr;
-    if (!piece_.opens(kSweep)) {
-      if (!work_.summarises) from = summary();
-    } else if (kForward ? bool(given) : given.owned_by(task_.head)) {
-      from = given.at<float>(piece_.sequence, task_.head);
-    }
+    if (piece_.resumes) return;
+    const bool opens = piece_.opens(kSweep);
+    const std::byte* from = opens              ? callers().source(kZ).data
+                            : work_.summarises ? nullptr
+                                               : summary();
+    const DType dtype = opens ? callers().dtype() : DType::kFloat32;
 #pragma unroll 1
     for (int k = thread_index() % kThreads; k < channels(); k += kThreads)
-      z_[k] = from != nullptr && k < problem_.key_dim ? from[k] : 0;
+      z_[k] = from != nullptr && k < problem_.key_dim ? load_element<float>(dtype, from, k) : 0;
   }
 
   LINATTN_DEVICE void close() const {
-    const Rows& result = kForward ? problem_.final.z : problem_.grad.initial.z;
-    const bool is_wanted =
-        work_.summarises || (piece_.closes(kSweep) && result.owned_by(task_.head));
-    if (!is_wanted || task_.first_tile != 0) return;
-    float* to = work_.summarises ? summary() : result.at<float>(piece_.sequence, task_.head);
+    if (task_.first_tile != 0) return;
+    std::byte* to = work_.summarises ? summary() : callers().target(kZ).data;
+    const DType dtype = work_.summarises ? DType::kFloat32 : callers().dtype();
 #pragma unroll 1
-    for (int k = thread_index() % kThreads; k < problem_.key_dim; k += kThreads) to[k] = z_[k];
+    for (int k = thread_index() % kThreads; to != nullptr && k < problem_.key_dim; k += kThreads)
+      store_element(dtype, to, k, z_[k]);
   }
 
   // One warp calls the rest, for a chunk that is otherwise complete. This part does not touch z. It
@@ -108,8 +106,9 @@ class Normalizer {
 
  private:
   LINATTN_DEVICE int channels() const { return key_tiles(problem_.key_dim) * kTile; }
-  LINATTN_DEVICE float* summary() const {
-    return own_row<float>(work_.summaries.z, 0, task_.head, task_.summary);
+  LINATTN_DEVICE CallersStates<V, kSweep> callers() const { return {work_, piece_, task_.head}; }
+  LINATTN_DEVICE std::byte* summary() const {
+    return own_row(work_.summaries.z, 0, task_.head, task_.summary);
   }
 
   // Returns z after the chunk, for channel tile c.
