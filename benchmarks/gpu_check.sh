@@ -45,7 +45,7 @@ carry() {
   local folder=$WORK/$1 wheels
   shift
   [[ -n ${WHEELS:-} ]] || return 0
-  mapfile -t wheels < <(find "$WHEELS/" -name '*.whl' "$@")
+  mapfile -t wheels < <(find "$WHEELS/" -type f -name '*.whl' "$@")
   rm -rf "$folder"
   ((${#wheels[@]} == 0)) || install --quiet --no-compile --target "$folder" "${wheels[@]}" || return
   PYTHONPATH=$folder:$PYTHONPATH
