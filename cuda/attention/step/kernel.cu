@@ -29,19 +29,18 @@ LINATTN_DEVICE void clear_outputs(const Problem& problem, std::int64_t batch, in
 template <class T, class Rule, bool kValuesFirst>
 __global__ void __launch_bounds__(kMostWarps* kWarp, sizeof(T) == 4 ? 2 : 1)
     step_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Shape shape) {
-  const unsigned states = problem.heads / problem.value.sharing;  // of a sequence
-  const unsigned state = blockIdx.x / shape.blocks;
-  const std::int64_t sequence = state / states;
+  const int state = shape.blocks.quotient(blockIdx.x);
+  const std::int64_t sequence = shape.states.quotient(state);
   const std::int64_t batch = problem.offsets ? 0 : sequence;
   const bool is_tail = sequence == problem.sequences;
   const Range positions =
       is_tail ? problem.key_sequences().packed_tail() : positions_of(problem, sequence);
   const PoolRows rows = is_tail ? PoolRows{} : rows_of(problem, sequence);
   if (!is_stepped(problem, rows)) return;
-  const int left = static_cast<int>(blockIdx.x % shape.blocks) * shape.band;
+  const int left = shape.blocks.remainder(blockIdx.x) * shape.band;
   const int right =
-      shape.blocks == 1 ? problem.value_dim : lesser(left + shape.band, problem.value_dim);
-  const int last_head = static_cast<int>(state % states + 1) * problem.value.sharing - 1;
+      shape.blocks.value() == 1 ? problem.value_dim : lesser(left + shape.band, problem.value_dim);
+  const int last_head = (shape.states.remainder(state) + 1) * problem.value.sharing - 1;
   const int heads = problem.pool.needs_outputs() ? problem.value.sharing : 1;
 #pragma unroll 1
   for (int head = last_head - heads + 1; head <= last_head; ++head) {
@@ -68,8 +67,8 @@ void launch_as(const Problem& problem, cudaStream_t stream) {
     const Shape shape = shape_of<T, Rule>(problem);
     const std::size_t shared_bytes = shape.round * shape.token_bytes + shape.rows * sizeof(T);
     launch(problem.values_first ? step_kernel<T, Rule, true> : step_kernel<T, Rule, false>,
-           {states * shape.blocks, shape.depth * shape.width * kWarp, shared_bytes}, stream,
-           problem, shape);
+           {states * shape.blocks.value(), shape.depth * shape.width.value() * kWarp, shared_bytes},
+           stream, problem, shape);
   });
 }
 

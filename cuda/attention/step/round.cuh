@@ -36,19 +36,24 @@ class Round {
   LINATTN_DEVICE bool has_state_space() const { return !Rule::kErases && problem_.state_space; }
   LINATTN_DEVICE bool has_bonus() const { return !Rule::kErases && problem_.bonus; }
 
-  // Each input of each token is one warp's job, so that the waits for memory overlap.
+  // Each input of each token is one warp's job, so that the waits for memory overlap. A decay per
+  // channel costs more, and has a job for every 32 channels.
   LINATTN_DEVICE void load(std::int64_t first, int count) const {
-    constexpr int kJobs = Rule::kWrites == 2 ? 6 : 4;
+    constexpr int kFeatures = Rule::kWrites == 2 ? 4 : 2;
+    const int jobs =
+        kFeatures + 1 + (problem_.log_decay.width > 1 ? ceil_div(shape_.rows, kWarp) : 1);
+    int job = uniform_warp();
 #pragma unroll 1
-    for (int job = uniform_warp(); job < count * kJobs; job += warp_count()) {
-      const int t = job / kJobs;
-      const int kind = job % kJobs;
-      if (kind == kDecayHigh) {
-        load_values(t, first + t);
-      } else if (kind == kDecayLow) {
-        load_decays(t, first + t);
-      } else {
-        load_features(t, first + t, static_cast<Operand>(kind));
+    for (int t = 0; t < count; ++t, job -= jobs) {
+#pragma unroll 1
+      for (; job < jobs; job += warp_count()) {
+        if (job < kFeatures) {
+          load_features(t, first + t, static_cast<Operand>(kQuery + job));
+        } else if (job == kFeatures) {
+          load_values(t, first + t);
+        } else {
+          load_decays(t, first + t, (job - kFeatures - 1) * kWarp + lane());
+        }
       }
     }
   }
@@ -66,7 +71,8 @@ class Round {
   LINATTN_DEVICE Pack<T> total(const Pack<T>* shares, int p) const {
     Pack<T> sum = shares[p];
 #pragma unroll 1
-    for (int d = 1; d < shape_.depth; ++d) sum += shares[d * shape_.width * kColumnLanes + p];
+    for (int d = 1; d < shape_.depth; ++d)
+      sum += shares[d * shape_.width.value() * kColumnLanes + p];
     return sum;
   }
 
@@ -82,7 +88,7 @@ class Round {
  private:
   // A row of V numbers, from the band on. It has at most one pack of the band for each lane.
   LINATTN_DEVICE GlobalRow<T> band_of(const Rows& rows, std::int64_t position) const {
-    return {rows.at(batch_, head_, position) + left_ * size_of(problem_.dtype),
+    return {row_at(rows, batch_, head_, position) + left_ * size_of(problem_.dtype),
             lesser(problem_.value_dim - left_, shape_.band), problem_.dtype};
   }
 
@@ -91,7 +97,8 @@ class Round {
     const Rows* rows = which == kQuery ? &problem_.query : &problem_.key;
     if (Rule::kWrites == 2 && which > kKey)
       rows = which == kSecondReader ? &problem_.low_rank.a : &problem_.low_rank.b;
-    const GlobalRow<T> from(rows->at(batch_, head_, position), problem_.key_dim, problem_.dtype);
+    const GlobalRow<T> from(row_at(*rows, batch_, head_, position), problem_.key_dim,
+                            problem_.dtype);
     const Vector<T> to = operand(t, which);
     T squares = 0;
 #pragma unroll 1
@@ -111,36 +118,41 @@ class Round {
     for (int p = lane(); p * kSize < shape_.rows; p += kWarp) to.pack(p) = to.pack(p) * factor;
   }
 
+  // Also whether the token is ignored, and its beta.
   LINATTN_DEVICE void load_values(int t, std::int64_t position) const {
-    token(t).values[lane()] = band_of(problem_.value, position).load(lane());
-  }
-
-  // Also the token's gain, and whether it is ignored.
-  LINATTN_DEVICE void load_decays(int t, std::int64_t position) const {
+    const bool is_ignored = problem_.mask.ignores(batch_, position);
     T gain = 1;
-    T log = 0;
     if constexpr (std::is_same_v<Rule, DeltaRule>)
       gain = Rule::template beta_of<T>(problem_, batch_, head_)(position);
+    token(t).values[lane()] = band_of(problem_.value, position).load(lane());
+    if (lane() != 0) return;
+    token(t).is_ignored = is_ignored;
+    if (!has_state_space()) token(t).gain = gain;
+  }
+
+  // Channel k of a decay per channel, or else all channels. Also Mamba-2's step size.
+  LINATTN_DEVICE void load_decays(int t, std::int64_t position, int k) const {
+    const bool is_per_channel = problem_.log_decay.width > 1;
+    T log = 0;
     if (has_state_space()) {
       const auto gate = StateSpaceRule::Decays<T>(problem_, batch_, head_).gate(position);
-      gain = gate.step.size;
+      if (lane() == 0) token(t).gain = gate.step.size;
       log = gate.log;
+    } else {
+      log = decay_reader()(position, is_per_channel ? lesser(k, problem_.key_dim - 1) : 0);
     }
-    const auto log_decay = decay_reader();
-    const bool is_per_channel = problem_.log_decay.width > 1;
-    DecayFactor<T> factor{};
-#pragma unroll 1
-    for (int k = lane(); k < shape_.rows; k += kWarp) {
-      if (k == lane() || is_per_channel) {
-        const int channel = is_per_channel ? lesser(k, problem_.key_dim - 1) : 0;
-        factor = decay_factor(has_state_space() ? log : log_decay(position, channel));
-      }
+    const DecayFactor<T> factor = decay_factor(log);
+    if (is_per_channel) {
+      if (k >= shape_.rows) return;
       operand(t, kDecayHigh)[k] = factor.high;
       operand(t, kDecayLow)[k] = factor.low;
+      return;
     }
-    if (lane() != 0) return;
-    token(t).gain = gain;
-    token(t).is_ignored = problem_.mask.ignores(batch_, position);
+#pragma unroll 1
+    for (int p = lane(); p * kSize < shape_.rows; p += kWarp) {
+      operand(t, kDecayHigh).pack(p) = Pack<T>::of([&](int) { return factor.high; });
+      operand(t, kDecayLow).pack(p) = Pack<T>::of([&](int) { return factor.low; });
+    }
   }
 
   // Only the delta rule has raw gates.

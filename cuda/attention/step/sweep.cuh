@@ -22,8 +22,8 @@ class Sweep {
         head_(head),
         is_last_band_(left + shape.band >= problem.value_dim),
         round_(problem, shape, batch, head, left),
-        tile_(problem, warp() / shape.width * kTileRows,
-              left + warp() % shape.width * kTileColumns<T>) {}
+        tile_(problem, shape.width.quotient(warp()) * kTileRows,
+              left + shape.width.remainder(warp()) * kTileColumns<T>) {}
 
   // The sequence starts at position `begin` of its row of the batch.
   LINATTN_DEVICE void run(std::int64_t begin, const PoolRows& rows) {
@@ -35,10 +35,18 @@ class Sweep {
       round_.load(begin + done, count);
       __syncthreads();
       if (done == 0) tile_.finish_load();
+      // The round's tokens before each store, or -1.
+      const int before_final = is_last && rows.written != kNoRow ? count : -1;
+      const int before_snapshot =
+          rows.snapshot == kNoRow
+              ? -1
+              : static_cast<int>(clamped<std::int64_t>(rows.snapshot_at - done, -1, count + 1));
 #pragma unroll 1
       for (int t = 0; t < count + (is_last ? 1 : 0); ++t) {
-        store(done + t == rows.snapshot_at ? rows.snapshot : kNoRow,
-              t == count ? rows.written : kNoRow);
+        // One call, in a loop, keeps a single copy of the stores in the kernel.
+#pragma unroll 1
+        for (int n = t == before_snapshot ? 0 : 1; n < (t == before_final ? 2 : 1); ++n)
+          store(n == 0 ? rows.snapshot : rows.written);
         if (t < count) run_token(t);
       }
       __syncthreads();
@@ -49,7 +57,9 @@ class Sweep {
   }
 
  private:
-  LINATTN_DEVICE std::byte* kv(std::int64_t row) const { return problem_.final.kv.at(row, head_); }
+  LINATTN_DEVICE std::byte* kv(std::int64_t row) const {
+    return row_at(problem_.final.kv, row, head_);
+  }
 
   // The last warp keeps z, in shared memory. Every band needs all of it, and the last stores it.
   LINATTN_DEVICE bool holds_z() const {
@@ -58,9 +68,9 @@ class Sweep {
 
   LINATTN_DEVICE void load_z(std::int64_t row) const {
     for (int k = lane(); k < problem_.key_dim; k += kWarp) {
-      round_.z()[k] =
-          row == kNoRow ? 0
-                        : load_element<T>(problem_.pool_dtype, problem_.final.z.at(row, head_), k);
+      round_.z()[k] = row == kNoRow ? 0
+                                    : load_element<T>(problem_.pool_dtype,
+                                                      row_at(problem_.final.z, row, head_), k);
     }
   }
 
@@ -76,19 +86,11 @@ class Sweep {
     if (lane() == 0) round_.token(t).query_dot_z = sum;
   }
 
-  // Stores the state in both rows, either of which may be kNoRow. The loop keeps the code single.
-  LINATTN_DEVICE void store(std::int64_t row, std::int64_t next) {
-    if (row == kNoRow) {
-      row = next;
-      next = kNoRow;
-    }
-#pragma unroll 1
-    for (; row != kNoRow; row = next, next = kNoRow) {
-      tile_.store(kv(row), problem_.final.kv.row_stride);
-      if (!holds_z() || !is_last_band_) continue;
-      for (int k = lane(); k < problem_.key_dim; k += kWarp)
-        store_element(problem_.pool_dtype, problem_.final.z.at(row, head_), k, round_.z()[k]);
-    }
+  LINATTN_DEVICE void store(std::int64_t row) {
+    tile_.store(kv(row), problem_.final.kv.row_stride);
+    if (!holds_z() || !is_last_band_) return;
+    for (int k = lane(); k < problem_.key_dim; k += kWarp)
+      store_element(problem_.pool_dtype, row_at(problem_.final.z, row, head_), k, round_.z()[k]);
   }
 
   LINATTN_DEVICE void run_token(int t) {
@@ -103,7 +105,7 @@ class Sweep {
 
   // This lane's pack of the band's columns.
   LINATTN_DEVICE int column_pack() const {
-    return warp() % shape_.width * kColumnLanes + Tile::column_lane();
+    return shape_.width.remainder(warp()) * kColumnLanes + Tile::column_lane();
   }
 
   LINATTN_DEVICE static void leave_share(Pack<T>* shares, Pack<T> share) {

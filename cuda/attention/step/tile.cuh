@@ -23,14 +23,13 @@ class Tile {
   LINATTN_DEVICE Tile(const Problem& problem, int top, int left)
       : problem_(problem), top_(top), column_(left + column_lane() * kSize) {}
 
-  // Starts to load the tile from one head's state, or zeros if that is null. Nothing waits for the
+  // Starts to load the tile from one head's state; without this it is zeros. Nothing waits for the
   // loads before finish_load(), so a pool in half precision stays narrow until then.
   LINATTN_DEVICE void start_load(const std::byte* state, std::int64_t stride) {
-    if (state == nullptr) return;
     if (is_half()) {
-      load<std::uint16_t>(state, stride);
+      load<Narrow, std::uint16_t>(state, stride);
     } else {
-      load<T>(state, stride);
+      load<Pack<T>, T>(state, stride);
     }
   }
 
@@ -42,12 +41,11 @@ class Tile {
   }
 
   LINATTN_DEVICE void store(std::byte* state, std::int64_t stride) {
-    if (!has_whole_packs(state, stride, is_half() ? 2 : sizeof(T))) {
+    if (!has_whole_squares(state, stride, is_half() ? 2 : sizeof(T))) {
       store_elements(state, stride);
     } else if (!is_half()) {
-      for_each_pack<T>(state, stride, [](const Pack<T>& held, T* to, int count) {
-        if (count > 0) *reinterpret_cast<Pack<T>*>(to) = held;
-      });
+      for_each_whole_pack<Pack<T>>(state, stride,
+                                   [](const Pack<T>& held, Pack<T>& to) { to = held; });
     } else if constexpr (kMayBeHalf) {
       problem_.pool_dtype == DType::kFloat16 ? store_narrow<DType::kFloat16>(state, stride)
                                              : store_narrow<DType::kBFloat16>(state, stride);
@@ -92,11 +90,12 @@ class Tile {
     return top_ + group * kGroupRows<T> + row_lane() * kSize;
   }
 
-  LINATTN_DEVICE bool has_whole_packs(const std::byte* state, std::int64_t stride,
-                                      unsigned element_bytes) const {
-    const unsigned adjacent = kValuesFirst ? problem_.key_dim : problem_.value_dim;
+  // Whether each lane's square lies wholly inside or outside the state, with its packs aligned.
+  LINATTN_DEVICE bool has_whole_squares(const std::byte* state, std::int64_t stride,
+                                        unsigned element_bytes) const {
+    const unsigned sizes = (problem_.key_dim | problem_.value_dim) * element_bytes;
     const auto address = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(state) | stride);
-    return ((address | adjacent * element_bytes) & (kSize * element_bytes - 1)) == 0;
+    return ((address | sizes) & (kSize * element_bytes - 1)) == 0;
   }
 
   template <class Visit>
@@ -118,43 +117,60 @@ class Tile {
     }
   }
 
-  // Calls visit(held, address, count) for each of the lane's packs, of which the state has the
-  // first `count` elements. That may be below 0 or beyond a pack.
+  // Calls visit(group, address) for the lane's squares that start inside the state.
+  template <int kElementBytes, class Byte, class Visit>
+  LINATTN_DEVICE void for_each_square(Byte* state, std::int64_t stride, Visit visit) {
+    const std::int64_t row_bytes = kValuesFirst ? kElementBytes : stride;
+    const int rows = column_ < problem_.value_dim ? problem_.key_dim - first_row(0) : 0;
+    state += first_row(0) * row_bytes + column_ * (kValuesFirst ? stride : kElementBytes);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group, state += kGroupRows<T> * row_bytes) {
+      if (group * kGroupRows<T> < rows) visit(group, state);
+    }
+  }
+
+  // Calls visit(held, stored) for each pack, if has_whole_squares().
   template <class Stored, class Byte, class Visit>
-  LINATTN_DEVICE void for_each_pack(Byte* state, std::int64_t stride, Visit visit) {
-    for_each_group([&](int group) {
-      const int line = kValuesFirst ? column_ : first_row(group);
-      const int first = kValuesFirst ? first_row(group) : column_;
-      const int lines = (kValuesFirst ? problem_.value_dim : problem_.key_dim) - line;
-      const int count = (kValuesFirst ? problem_.key_dim : problem_.value_dim) - first;
-      Byte* address = state + line * stride + first * sizeof(Stored);
+  LINATTN_DEVICE void for_each_whole_pack(Byte* state, std::int64_t stride, Visit visit) {
+    for_each_square<sizeof(Stored) / kSize>(state, stride, [&](int group, Byte* address) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i, address += stride)
-        visit(packs_[group][i], reinterpret_cast<Stored*>(address), i < lines ? count : 0);
+        visit(packs_[group][i], *reinterpret_cast<Stored*>(address));
     });
   }
 
-  // In half precision, a pack's first two elements get the bits of all four.
-  template <class Stored>
+  // Calls visit(held, address, count) for each pack. The state has its first `count` elements.
+  template <class Element, class Byte, class Visit>
+  LINATTN_DEVICE void for_each_pack(Byte* state, std::int64_t stride, Visit visit) {
+    for_each_square<sizeof(Element)>(state, stride, [&](int group, Byte* address) {
+      const int rows = problem_.key_dim - first_row(group);
+      const int columns = problem_.value_dim - column_;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i, address += stride) {
+        const int count = i >= (kValuesFirst ? columns : rows) ? 0 : kValuesFirst ? rows : columns;
+        visit(packs_[group][i], reinterpret_cast<Element*>(address), count);
+      }
+    });
+  }
+
+  template <class Stored, class Element>
   LINATTN_DEVICE void load(const std::byte* state, std::int64_t stride) {
-    const auto load_packs = [&](auto load_pack) {
-      for_each_pack<const Stored>(state, stride, [&](Pack<T>& held, const Stored* from, int count) {
-        if (count <= 0) return;
-        if constexpr (sizeof(Stored) == sizeof(T)) {
-          held = load_pack(from, count);
-        } else if constexpr (kMayBeHalf) {
-          const Narrow narrow = load_pack(from, count);
-          held.elements[0] = __uint_as_float(narrow.pairs[0]);
-          held.elements[1] = __uint_as_float(narrow.pairs[1]);
-        }
-      });
-    };
-    using Loaded = std::conditional_t<sizeof(Stored) == sizeof(T), Pack<T>, Narrow>;
-    if (has_whole_packs(state, stride, sizeof(Stored))) {
-      load_packs([](const Stored* from, int) { return *reinterpret_cast<const Loaded*>(from); });
+    if (has_whole_squares(state, stride, sizeof(Element))) {
+      for_each_whole_pack<const Stored>(state, stride,
+                                        [](Pack<T>& held, Stored from) { keep(held, from); });
     } else {
-      load_packs([](const Stored* from, int count) { return gather(from, count); });
+      for_each_pack<const Element>(
+          state, stride,
+          [](Pack<T>& held, const Element* from, int count) { keep(held, gather(from, count)); });
     }
+  }
+
+  LINATTN_DEVICE static void keep(Pack<T>& held, Pack<T> loaded) { held = loaded; }
+
+  // The pack's first two elements get the bits of all four, for widen().
+  LINATTN_DEVICE static void keep(Pack<T>& held, Narrow loaded) {
+    held.elements[0] = __uint_as_float(loaded.pairs[0]);
+    held.elements[1] = __uint_as_float(loaded.pairs[1]);
   }
 
   LINATTN_DEVICE static Pack<T> gather(const T* from, int count) {
@@ -178,11 +194,9 @@ class Tile {
 
   template <DType kDType>
   LINATTN_DEVICE void store_narrow(std::byte* state, std::int64_t stride) {
-    for_each_pack<std::uint16_t>(
-        state, stride, [](const Pack<T>& held, std::uint16_t* to, int count) {
-          const Narrow narrow{{pack<kDType>(held[0], held[1]), pack<kDType>(held[2], held[3])}};
-          if (count > 0) *reinterpret_cast<Narrow*>(to) = narrow;
-        });
+    for_each_whole_pack<Narrow>(state, stride, [](const Pack<T>& held, Narrow& to) {
+      to = {{pack<kDType>(held[0], held[1]), pack<kDType>(held[2], held[3])}};
+    });
   }
 
   LINATTN_DEVICE void store_elements(std::byte* state, std::int64_t stride) {
