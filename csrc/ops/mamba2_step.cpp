@@ -18,24 +18,27 @@ struct Mamba2Step {
   at::Tensor key_padding_mask, slots;
   double eps;
   std::optional<std::int64_t> group_size;
+  at::Tensor cu_seqlens;
+  Serving serving;
 };
 
-// `count` channels of x, [B, 1, C], from `first` on.
+// `count` channels of x, [B, T, C], from `first` on.
 at::Tensor channels_of(const at::Tensor& x, std::int64_t first, std::int64_t count) {
-  return x.as_strided({x.size(0), 1, count}, x.strides(), x.storage_offset() + first * x.stride(2));
+  return x.as_strided({x.size(0), x.size(1), count}, x.strides(),
+                      x.storage_offset() + first * x.stride(2));
 }
 
-// The same as [B, 1, heads, width].
+// The same as [B, T, heads, width].
 at::Tensor heads_of(const at::Tensor& x, std::int64_t first, std::int64_t heads,
                     std::int64_t width) {
   const auto strides = x.strides();
-  return x.as_strided({x.size(0), 1, heads, width},
+  return x.as_strided({x.size(0), x.size(1), heads, width},
                       {strides[0], strides[1], width * strides[2], strides[2]},
                       x.storage_offset() + first * strides[2]);
 }
 
 at::Tensor run_step(const Mamba2Step& step) {
-  check_rank("in_proj's output", step.projected, "[B, 1, C]", 3);
+  check_rank("in_proj's output", step.projected, "[B, T, C]", 3);
   check_rank("state.kv", step.kv, "[N, H, K, V]", 4);
   check_rank("conv1d.weight", step.conv_weight, "[C, 1, W]", 3);
   const std::int64_t heads = step.kv.size(1);
@@ -46,13 +49,17 @@ at::Tensor run_step(const Mamba2Step& step) {
   LINATTN_REQUIRE(state_size > 0 && channels > inner && (channels - inner) % (2 * state_size) == 0,
                   "conv1d's ", channels, " channels do not fit state.kv's shape ", step.kv.sizes());
   const std::int64_t groups = (channels - inner) / (2 * state_size);
-  check_shape("in_proj's output", step.projected, "[B, 1, C]",
-              {step.projected.size(0), 1, inner + channels + heads});
+  check_shape("in_proj's output", step.projected, "[B, T, C]",
+              {step.projected.size(0), step.projected.size(1), inner + channels + heads});
 
-  const at::Tensor mixed = causal_conv1d_step(
-      channels_of(step.projected, inner, channels), step.conv_weight.squeeze(1), step.conv_bias,
-      step.conv_state,
-      {.activation = "silu", .key_padding_mask = step.key_padding_mask, .slots = step.slots});
+  const at::Tensor mixed =
+      causal_conv1d_step(channels_of(step.projected, inner, channels), step.conv_weight.squeeze(1),
+                         step.conv_bias, step.conv_state,
+                         {.activation = "silu",
+                          .key_padding_mask = step.key_padding_mask,
+                          .cu_seqlens = step.cu_seqlens,
+                          .slots = step.slots,
+                          .serving = step.serving});
   const at::Tensor y = ssd_step(
       heads_of(mixed, 0, heads, head_dim), channels_of(step.projected, inner + channels, heads),
       step.A_log, heads_of(mixed, inner, groups, state_size),
@@ -61,11 +68,13 @@ at::Tensor run_step(const Mamba2Step& step) {
        .dt_bias = step.dt_bias,
        .dt_softplus = true,
        .key_padding_mask = step.key_padding_mask,
+       .cu_seqlens = step.cu_seqlens,
        .slots = step.slots,
-       .A_is_log = true});
+       .A_is_log = true,
+       .serving = step.serving});
   step.kv.unsafeGetTensorImpl()->bump_version();  // ssd_step saw only an alias
-  return gated_rms_norm(y.view({y.size(0), 1, inner}), channels_of(step.projected, 0, inner),
-                        step.norm_weight,
+  return gated_rms_norm(y.view({y.size(0), y.size(1), inner}),
+                        channels_of(step.projected, 0, inner), step.norm_weight,
                         {.eps = step.eps, .group_size = step.group_size, .gate_first = true});
 }
 
@@ -76,17 +85,32 @@ void define_mamba2_step(Library& library) {
       "_mamba2_step",
       "(Tensor projected, Tensor(a!) conv_state, Tensor(b!) kv, Tensor conv_weight, "
       "Tensor? conv_bias, Tensor A_log, Tensor D, Tensor dt_bias, Tensor? norm_weight, "
-      "Tensor? key_padding_mask, Tensor? slots, float eps, int? group_size) -> Tensor",
+      "Tensor? key_padding_mask, Tensor? slots, float eps, int? group_size, "
+      "Tensor? cu_seqlens=None, Tensor? read_slots=None, Tensor? snapshot_at=None, "
+      "Tensor? snapshot_slots=None) -> Tensor",
       [](torch::jit::Stack& stack) {
-        constexpr int kArguments = 13;
+        constexpr int kArguments = 17;
         const auto given = torch::jit::last(stack, kArguments);
         const auto x = [&](int i) {
           return given[i].isNone() ? at::Tensor() : given[i].toTensor();
         };
         const at::AutoDispatchBelowADInplaceOrView not_differentiable;
         at::Tensor out =
-            run_step({x(0), x(1), x(2), x(3), x(4), x(5), x(6), x(7), x(8), x(9), x(10),
-                      given[11].toDouble(), given[12].toOptional<std::int64_t>()});
+            run_step({x(0),
+                      x(1),
+                      x(2),
+                      x(3),
+                      x(4),
+                      x(5),
+                      x(6),
+                      x(7),
+                      x(8),
+                      x(9),
+                      x(10),
+                      given[11].toDouble(),
+                      given[12].toOptional<std::int64_t>(),
+                      x(13),
+                      {.read_slots = x(14), .snapshot_at = x(15), .snapshot_slots = x(16)}});
         torch::jit::drop(stack, kArguments);
         stack.emplace_back(std::move(out));
       });

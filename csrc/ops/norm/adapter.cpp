@@ -108,9 +108,10 @@ void run_on(const Backend& backend, const Call& any_call) {
   problem.weight = input_of(weight);
   Tokens tokens{readable(call.x, call.x), readable(call.gate, call.x),
                 readable(call.grad_out, call.x)};
-  if (!view_tokens(tokens, problem)) {
+  // On a GPU the order of a sum depends on how the rows are aligned. Copies are all aligned alike.
+  if ((call.is_invariant && !call.x.is_cpu()) || !view_tokens(tokens, problem)) {
     for (at::Tensor& tensor : tokens) {
-      if (tensor.defined()) tensor = tensor.contiguous();
+      if (tensor.defined()) tensor = tensor.clone(at::MemoryFormat::Contiguous);
     }
     view_tokens(tokens, problem);
   }

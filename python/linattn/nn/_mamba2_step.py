@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core import torch_private
+from linattn._core.dtypes import state_dtype
 from linattn._core.kinds import with_kind_errors
 from linattn._core.torch_private import member
 from linattn.nn._convolution import ShortConvolution
@@ -22,7 +23,10 @@ def step_in_one_call(
     kv: Tensor,
     key_padding_mask: Tensor | None,
     slots: Tensor | None = None,
-    **serving: Tensor,
+    cu_seqlens: Tensor | None = None,
+    read_slots: Tensor | None = None,
+    snapshot_at: Tensor | None = None,
+    snapshot_slots: Tensor | None = None,
 ) -> Tensor | None:
     """The norm's output for ``in_proj``'s, with the bits of the separate calls.
 
@@ -30,8 +34,6 @@ def step_in_one_call(
     """
     if (
         torch.compiler.is_compiling()
-        or serving
-        or projected.size(1) != 1
         or not projected.is_cpu
         or projected.dtype == torch.float16
         or torch.is_autocast_enabled("cpu")
@@ -50,11 +52,12 @@ def step_in_one_call(
     tensors = (projected, conv_state, kv, taps, bias, A_log, D, dt_bias, norm_weight)
     if D is None or dt_bias is None or not _PLAIN.issuperset(map(type, tensors)):
         return None
-    if not (kv.dtype == A_log.dtype == D.dtype == dt_bias.dtype):
+    if not (state_dtype(projected.dtype) == A_log.dtype == D.dtype == dt_bias.dtype):
         return None
     if not A_log.shape == D.shape == dt_bias.shape:
         return None
-    return _step(*tensors, key_padding_mask, slots, norm.eps, norm.group_size)
+    serving = (cu_seqlens, read_slots, snapshot_at, snapshot_slots)
+    return _step(*tensors, key_padding_mask, slots, norm.eps, norm.group_size, *serving)
 
 
 def _is_unobserved(module: nn.Module, kind: type) -> bool:

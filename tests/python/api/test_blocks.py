@@ -224,6 +224,9 @@ def test_mamba2_steps_in_one_call_unless_a_hook_watches(dtype, groups, mode):
         def step():
             state = pool.clone()
             outs = [layer.step_(x, state, mask, torch.tensor(y)) for y in ([4, 0, -1], [2, 1, 4])]
+            snapshots = {"snapshot_at": [1, -1], "snapshot_slots": [3, -1]}
+            row = x.transpose(0, 1)
+            outs.append(layer.step_(row, state, None, [0, 1], [0, 2, 3], [-1, 4], **snapshots))
             return *outs, *state
 
         together, names = operators_in(step)
@@ -232,7 +235,7 @@ def test_mamba2_steps_in_one_call_unless_a_hook_watches(dtype, groups, mode):
             seen = []
             with module.register_forward_hook(lambda *_, seen=seen: seen.append(1)):
                 apart = step()
-            assert len(seen) == 2
+            assert len(seen) == 3
             assert all(map(torch.equal, together, apart))
 
 
@@ -252,7 +255,6 @@ def test_autograd_notices_that_mamba2_overwrote_a_saved_state():
     [
         ("projected", (1, 42), "in_proj's output must have 3 dimensions"),
         ("projected", (1, 1, 41), "in_proj's output must have shape"),
-        ("projected", (1, 2, 42), "in_proj's output must have shape"),
         ("conv_state", (1, 27, 3), "state must have shape"),
         ("kv", (2, 8, 6), "state.kv must have 4 dimensions"),
         ("kv", (1, 2, 0, 6), "channels do not fit"),

@@ -89,7 +89,6 @@ def test_a_refused_step_changes_nothing(name):
     with torch.inference_mode():
         locked = state.clone()
     calls = [
-        partial(layer.step_, x.repeat(1, 2, 1), state),
         partial(layer.step_, x[:1], state),
         partial(layer.step_, x, None),
         partial(layer.step_, x, state, torch.zeros(2, 1)),

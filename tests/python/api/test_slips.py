@@ -141,10 +141,10 @@ def test_a_slip_gives_a_result_or_an_error_that_names_the_argument(call, good):
 
 @each_layer
 @torch.no_grad()
-def test_a_list_of_slots_is_refused_with_the_way_out_and_changes_nothing(name):
+def test_a_list_of_other_things_than_slots_is_refused_and_changes_nothing(name):
     layer = LAYERS[name]()
     pool = used_pool(layer, 2)
     before = pool.clone()
-    with pytest.raises(TypeError, match=r"slots must be a tensor, got list; pass torch\.tensor"):
-        layer.step_(torch.rand(1, 1, E), pool, slots=[1])
+    with pytest.raises(TypeError, match=r"slots\[0\] must be an int, got 1\.0"):
+        layer.step_(torch.rand(1, 1, E), pool, slots=[1.0])
     assert all(map(torch.equal, pool, before))

@@ -37,8 +37,8 @@ def assert_same(actual, expected, bound=1e-5):
         assert_within(x, wanted, bound)
 
 
-def used_pool(layer, rows, device="cpu"):
+def used_pool(layer, rows, device="cpu", dtype=None):
     """Each row has seen another number of tokens."""
     mask = torch.arange(rows, device=device) > torch.arange(rows, device=device)[:, None]
     with torch.no_grad():
-        return layer.step(torch.randn(rows, rows, E, device=device), None, mask)[1]
+        return layer.step(torch.randn(rows, rows, E, device=device, dtype=dtype), None, mask)[1]

@@ -53,7 +53,7 @@ def in_pieces(function: Callable[[Tensor], Tensor], x: Tensor, size: int, unit: 
     count = x.size(0)
     padded = x.new_empty(count + -count % unit, *x.shape[1:])
     padded[:count] = x
-    padded[count:] = 0
+    padded[count:].zero_()
     results = [function(piece) for piece in padded.split(size)]
     return (results[0] if len(results) == 1 else torch.cat(results))[:count]
 

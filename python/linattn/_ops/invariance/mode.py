@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from linattn._core.library import set_batch_invariant
@@ -31,6 +32,8 @@ class _Replacing(TorchFunctionMode):
                 out = replacement(*args, **kwargs)
                 if out is not None:
                     return out
+        if func is torch.Tensor.unflatten:  # which torch.compile cannot trace from inside a mode
+            return torch.unflatten(*args, **kwargs)
         return func(*args, **kwargs)
 
 
