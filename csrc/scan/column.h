@@ -14,6 +14,7 @@
 //   problem(), and repeat<count>(step) for a loop that a GPU unrolls
 //   exp(x, rate, to)           exp(x[i] rate) for each token
 //   exp(x) for x < 80, decay(log) and reciprocal(x), which are static and take Lanes
+//   rounded(dtype, x)          the nearest number of a half-precision dtype; also static
 //
 // Inside a chunk a decay is one rounded number. What passes to the next chunk is formed apart, from
 // the chunk's own sum and one DecayFactor for all of its tokens, so those roundings never add up.

@@ -54,7 +54,7 @@ struct Gradients {
 
 struct Problem {
   Kind kind = Kind::kGated;
-  DType dtype = DType::kFloat32;  // of the states, the rate and all arithmetic
+  DType dtype = DType::kFloat32;  // of the rate and all arithmetic
   int channels = 0;
   int groups = 1;
   int planes = 1;
@@ -62,18 +62,20 @@ struct Problem {
   Sequences sequences;
   Mask mask;
   Pool pool;
+  bool is_invariant = false;  // of a forward call; see linattn/invariance.h
 
   Tokens tokens[kFields];
   Tokens bases[kBases];
   Planes rate, bias, skip;  // absent is zeros
   StepSize step_size;
-  Planes initial;  // absent is the empty state
+  Planes initial;  // absent is the empty state; a step's may be in half precision
   Planes final;    // in a step, the same as `initial`; in a backward call, what the forward gave
 
   bool backward = false;
   Gradients grad;
   std::byte* workspace = nullptr;  // Plan::workspace_bytes, aligned for any vector
 
+  LINATTN_INLINE bool is_in_place() const { return final && final.data == initial.data; }
   LINATTN_INLINE bool has_bases() const { return kind == Kind::kSelective; }
 
   // The parts of a channel's state that do not depend on each other.

@@ -35,26 +35,43 @@ class Task {
   LINATTN_COLUMN bool is_last() const { return segment_.index + 1 == segment_.count; }
 
   // The state at the segment's end. The first segment starts from the true state, so it can store
-  // its outputs as well.
+  // its outputs as well. If it does not, it saves that state, which a step's last segment
+  // overwrites.
   template <bool kStores = false>
   LINATTN_SWEEP void summarize() {
     if (segment_.index + 1 >= segment_.count) return;
-    is_first() ? start_state() : fill_state();
-    advance<kStores>(false);
+    if (rows().is_skipped) {
+      if constexpr (kStores) band_.clear(segment_.tokens);
+      return;
+    }
+    is_first() ? start_state(rows().read) : fill_state();
+    if constexpr (kStores) {
+      advance_and_store();
+    } else {
+      if (is_first() && problem_.is_in_place())
+        copy(band_.running(), saved_start(), summary_planes());
+      advance<false>(accepted_tokens(), false);
+    }
     copy(band_.running(), summary(Sweep::kForward, 0), summary_planes());
   }
 
   LINATTN_SWEEP void forward() {
     if (segment_.count == 0) return;
-    if (row() == Pool::kSkipped) return band_.clear(segment_.tokens);
-    start_state();
-    advance<true>(false);
-    if (!is_last() || !problem_.final) return;
-    if constexpr (Recurrence::kConvertsStates) {
-      band_.each_column([&](const Column& column)
-                            LINATTN_LAMBDA { Recurrence::export_state(column, band_.running()); });
+    if (rows().is_skipped) return band_.clear(segment_.tokens);
+    if (is_first() && !is_last() && problem_.is_in_place()) {
+      copy(saved_start(), band_.running(), summary_planes());
+    } else {
+      start_state(rows().read);
     }
-    band_.write(band_.running(), problem_.planes, problem_.final, row());
+    advance_and_store();
+  }
+
+  // forward() for a whole sequence that runs all its tokens, and has no snapshot.
+  LINATTN_SWEEP void step(const PoolRows& own) {
+    if (own.is_skipped) return band_.clear(segment_.tokens);
+    start_state(own.read);
+    advance<true>(segment_.tokens, false);
+    store_state(own.written);
   }
 
   // The gradient at the segment's start. Here it is the last one that can store its results.
@@ -74,12 +91,12 @@ class Task {
     retreat<true>();
     if (!is_first() || !problem_.grad.initial) return;
     if constexpr (Recurrence::kGradientNeedsStates) {
-      band_.read(problem_.initial, row(), problem_.planes, spare());
+      band_.read(problem_.initial, segment_.sequence, problem_.planes, spare());
       band_.each_column([&](const Column& column) LINATTN_LAMBDA {
         Recurrence::export_gradient(column, band_.running());
       });
     }
-    band_.write(band_.running(), problem_.planes, problem_.grad.initial, row());
+    band_.write(band_.running(), problem_.planes, problem_.grad.initial, segment_.sequence);
   }
 
   LINATTN_COLUMN void clear_margins() {
@@ -89,7 +106,34 @@ class Task {
   }
 
  private:
-  LINATTN_COLUMN std::int64_t row() const { return problem_.pool.row_of(segment_.sequence); }
+  // A cut between calls at a multiple of this many tokens keeps the bits of an invariant call.
+  static constexpr int kInvariantCut = 64;
+  static_assert(kInvariantCut % kChunk == 0);
+
+  LINATTN_COLUMN Range sequence() const {
+    return sequence_tokens(problem_.sequences, segment_.sequence);
+  }
+
+  // Found anew each time, since a GPU has no registers to keep them.
+  LINATTN_COLUMN PoolRows rows() const {
+    return problem_.pool.rows_of(segment_.sequence, sequence().size());
+  }
+
+  // The segment's tokens among the sequence's first `count`.
+  LINATTN_COLUMN Range tokens_within(std::int64_t count) const {
+    const Range own = segment_.tokens;
+    return {own.begin, clamped(sequence().begin + count, own.begin, own.end)};
+  }
+
+  LINATTN_COLUMN Range accepted_tokens() const { return tokens_within(rows().tokens); }
+
+  // A snapshot between two segments belongs to the earlier one.
+  LINATTN_COLUMN bool has_snapshot() const {
+    const PoolRows own = rows();
+    const std::int64_t cut = sequence().begin + own.snapshot_at;
+    return own.snapshot != kNoRow && (is_first() || cut > segment_.tokens.begin) &&
+           cut <= segment_.tokens.end;
+  }
 
   // A carried state, and then the time that has elapsed.
   LINATTN_COLUMN int summary_planes() const { return problem_.carried_planes() + 1; }
@@ -104,6 +148,11 @@ class Task {
   LINATTN_COLUMN Tile<T> summary(Sweep sweep, int offset) const {
     return plan_.summary<T>(problem_, sweep, segment_.first_partial + segment_.index + offset,
                             band_.index());
+  }
+
+  // For the first segment: the place of the last one's summary, which no segment needs.
+  LINATTN_COLUMN Tile<T> saved_start() const {
+    return summary(Sweep::kForward, segment_.count - 1);
   }
 
   LINATTN_COLUMN Tile<T> weight_grads() const {
@@ -138,21 +187,34 @@ class Task {
     });
   }
 
-  LINATTN_SWEEP void start_state() {
+  LINATTN_SWEEP void start_state(std::int64_t row) {
     if (!is_first()) return copy(summary(Sweep::kForward, -1), band_.running(), summary_planes());
-    if (!problem_.initial) return fill_state();
-    band_.read(problem_.initial, row(), problem_.planes, band_.running());
+    if (!problem_.initial || row == kNoRow) return fill_state();
+    band_.read(problem_.initial, row, problem_.planes, band_.running());
     fill(band_.running().from(problem_.planes), summary_planes() - problem_.planes,
          [](int) LINATTN_LAMBDA { return T{0}; });
+  }
+
+  // Leaves the running state as it is.
+  LINATTN_SWEEP void store_state(std::int64_t row) {
+    if (!problem_.final || row == kNoRow) return;
+    Tile<T> state = band_.running();
+    if constexpr (Recurrence::kConvertsStates) {
+      state = spare();
+      band_.each_column([&](const Column& column) LINATTN_LAMBDA {
+        Recurrence::export_state(column, band_.running(), state, problem_.final.dtype);
+      });
+    }
+    band_.write(state, problem_.planes, problem_.final, row);
   }
 
   LINATTN_SWEEP void start_gradient() {
     if (!is_last()) return copy(summary(Sweep::kReverse, 1), band_.running(), gradient_planes());
     fill_gradient();
     if (!problem_.grad.final) return;
-    band_.read(problem_.grad.final, row(), problem_.planes, band_.running());
+    band_.read(problem_.grad.final, segment_.sequence, problem_.planes, band_.running());
     if constexpr (Recurrence::kGradientNeedsStates) {
-      band_.read(problem_.final, row(), problem_.planes, spare());
+      band_.read(problem_.final, segment_.sequence, problem_.planes, spare());
       band_.each_column([&](const Column& column) LINATTN_LAMBDA {
         Recurrence::import_gradient(column, band_.running());
       });
@@ -164,30 +226,56 @@ class Task {
   }
 
   LINATTN_COLUMN void take_checkpoints() {
-    start_state();
-    advance<false>(true);
+    start_state(segment_.sequence);
+    advance<false>(segment_.tokens, true);
+  }
+
+  // Stores the outputs, the snapshot if it lies in this segment, and in the last one the final
+  // state.
+  LINATTN_SWEEP void advance_and_store() {
+    Range tokens{segment_.tokens.begin, segment_.tokens.begin};
+#ifdef __CUDACC__
+#pragma unroll 1
+#endif
+    for (int stops = has_snapshot() ? 2 : 1; stops > 0; --stops) {
+      tokens = {tokens.end, tokens_within(stops == 2 ? rows().snapshot_at : rows().tokens).end};
+      advance<true>(tokens, false);
+      if (stops == 2 || is_last()) store_state(stops == 2 ? rows().snapshot : rows().written);
+    }
   }
 
   template <bool kStores>
-  LINATTN_SWEEP void advance(bool takes_checkpoints) {
-    const std::int64_t chunks = chunk_count();
+  LINATTN_SWEEP void advance(Range range, bool takes_checkpoints) {
+    const auto chunks = ceil_div<std::int64_t>(range.size(), kChunk);
     for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
       if (takes_checkpoints) {
         copy(band_.running(), band_.checkpoint(chunk), problem_.carried_planes());
         if (chunk + 1 == chunks) break;
       }
-      const Range tokens = segment_.tokens.slice(chunk, kChunk);
-      if (!band_.begin_chunk(tokens, kStores ? Needs::kOutputs : Needs::kStates)) {
-        if constexpr (kStores) band_.clear(tokens);
-        continue;
+      const Range tokens = range.slice(chunk, kChunk);
+      advance_chunk<kStores>(tokens);
+      // An invariant call rounds its state wherever a cut between calls would.
+      if constexpr (kStores && Recurrence::kConvertsStates && kChunk > 1) {
+        if (!problem_.is_invariant || (tokens.end - segment_.tokens.begin) % kInvariantCut != 0)
+          continue;
+        band_.each_column([&](const Column& column)
+                              LINATTN_LAMBDA { Recurrence::settle(column, band_.running()); });
       }
-      band_.each_column([&](const Column& column) LINATTN_LAMBDA {
-        const auto elapsed = Recurrence::template forward<kStores>(column, band_.running());
-        if constexpr (!kStores)
-          Recurrence::add(column, band_.running(), problem_.carried_planes(), elapsed);
-      });
-      if constexpr (kStores) band_.end_chunk();
     }
+  }
+
+  template <bool kStores>
+  LINATTN_COLUMN void advance_chunk(Range tokens) {
+    if (!band_.begin_chunk(tokens, kStores ? Needs::kOutputs : Needs::kStates)) {
+      if constexpr (kStores) band_.clear(tokens);
+      return;
+    }
+    band_.each_column([&](const Column& column) LINATTN_LAMBDA {
+      const auto elapsed = Recurrence::template forward<kStores>(column, band_.running());
+      if constexpr (!kStores)
+        Recurrence::add(column, band_.running(), problem_.carried_planes(), elapsed);
+    });
+    if constexpr (kStores) band_.end_chunk();
   }
 
   template <bool kStores>

@@ -15,7 +15,7 @@ std::int64_t segment_length(const Problem& problem, int bands) {
   const std::int64_t multiprocessors = current_device().multiprocessors;
   const std::int64_t length = problem.sequences.length;
   const std::int64_t blocks = greater<std::int64_t>(1, problem.batch * bands);
-  if (2 * blocks >= 3 * multiprocessors) return length;
+  if (problem.is_invariant || 2 * blocks >= 3 * multiprocessors) return length;
   const std::int64_t segments = ceil_div(kBlocksPerMultiprocessor * multiprocessors, blocks);
   return lesser(
       length, round_up<std::int64_t>(greater(ceil_div(length, segments), kShortest), chunk_for(4)));

@@ -41,10 +41,13 @@ class Band : Column<T, kTokens> {
     __syncthreads();
     for (int first = 0; first < count; first += kAhead) {
       T values[kAhead];
-      Base::template repeat<kAhead>([&](int i) {
-        values[i] = first + i < share.present ? *share.in_tensor : 0;
-        share.in_tensor += share.tensor_step;
-      });
+      const auto load_as = [&](DType dtype) {
+        Base::template repeat<kAhead>([&](int i) {
+          values[i] = first + i < share.present ? load_element<T>(dtype, share.in_tensor, 0) : 0;
+          share.in_tensor += share.tensor_step;
+        });
+      };
+      Base::with_dtype(from.dtype, load_as);
       Base::template repeat<kAhead>([&](int i) {
         if (first + i < count) share.in_tile[(first + i) * share.tile_step] = values[i];
       });
@@ -55,8 +58,12 @@ class Band : Column<T, kTokens> {
   LINATTN_DEVICE void write(Tile<T> from, int count, const Planes& to, std::int64_t row) const {
     const Share share(to, row, place_, count, from);
     __syncthreads();
-    for (int i = 0; i < share.present; ++i)
-      share.in_tensor[i * share.tensor_step] = share.in_tile[i * share.tile_step];
+    Base::with_dtype(to.dtype, [&](DType dtype) {
+      for (int i = 0; i < share.present; ++i)
+        store_element(dtype, share.in_tensor + i * share.tensor_step, 0,
+                      share.in_tile[i * share.tile_step]);
+    });
+    __syncthreads();  // the tokens after a snapshot change the tile
   }
 
   LINATTN_DEVICE bool begin_chunk(Range tokens, Needs needs) {
@@ -104,7 +111,7 @@ class Band : Column<T, kTokens> {
   // They are its own channel's planes, unless those are adjacent in memory: then it takes one plane
   // of several channels, so that neighbouring threads take neighbouring memory.
   struct Share {
-    T* in_tensor;
+    std::byte* in_tensor;
     T* in_tile;
     std::int64_t tensor_step;
     int tile_step;
@@ -113,13 +120,14 @@ class Band : Column<T, kTokens> {
     LINATTN_DEVICE Share(const Planes& tensor, std::int64_t row, const BandPlace& band, int count,
                          Tile<T> tile) {
       const bool is_power_of_two = (count & (count - 1)) == 0;
-      const bool across = tensor.plane_stride == sizeof(T) && is_power_of_two && count <= kWidth;
+      const bool across =
+          tensor.plane_stride == size_of(tensor.dtype) && is_power_of_two && count <= kWidth;
       const int channel = across ? thread_index() / count : thread_index();
       const int plane = across ? thread_index() & (count - 1) : 0;
       tile_step = across ? kWidth / count : static_cast<int>(tile.stride);
       in_tile = tile[plane] + channel;
-      in_tensor = reinterpret_cast<T*>(tensor.at(row, band.first + channel, plane));
-      tensor_step = (across ? tile_step * tensor.channel_stride : tensor.plane_stride) / sizeof(T);
+      in_tensor = tensor.at(row, band.first + channel, plane);
+      tensor_step = across ? tile_step * tensor.channel_stride : tensor.plane_stride;
       const int channels_left = greater(0, band.count - channel);
       present = across ? ceil_div(channels_left, tile_step) : lesser(channels_left, 1) * count;
     }

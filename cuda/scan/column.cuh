@@ -66,13 +66,11 @@ class Column {
 
   LINATTN_DEVICE void store(Field field, const T (&from)[kChunk]) const {
     const Tokens& to = problem_.tokens[field];
-    const auto store_as = [&](DType dtype) {
+    with_dtype(to.dtype, [&](DType dtype) {
       each_element(to, [&](int i, std::byte* element, bool whole) {
         if (whole || i < stored_) store_element(dtype, element, 0, whole || kept(i) ? from[i] : 0);
       });
-    };
-    if (!is_half(to.dtype)) return store_as(DType::kFloat32);
-    to.dtype == DType::kFloat16 ? store_as(DType::kFloat16) : store_as(DType::kBFloat16);
+    });
   }
 
   LINATTN_DEVICE T get(Tile<T> tile, int plane) const { return tile[plane][thread_index()]; }
@@ -130,6 +128,7 @@ class Column {
     if constexpr (sizeof(T) == 4) return ptx::reciprocal(x);
     return 1 / x;
   }
+  LINATTN_DEVICE static T rounded(DType dtype, T x) { return rounded_to(dtype, x); }
 
  protected:
   static constexpr int kParts = kWidth / (kBases * kChunk);  // threads that sum a row of terms
@@ -137,6 +136,13 @@ class Column {
 
   LINATTN_DEVICE static T* shared() { return reinterpret_cast<T*>(ptx::shared_memory()); }
   LINATTN_DEVICE static bool is_half(DType dtype) { return sizeof(T) == 4 && size_of(dtype) == 2; }
+
+  // step(dtype) as a constant, so that its loops do not branch. kFloat32 stands for T.
+  template <class Step>
+  LINATTN_DEVICE static void with_dtype(DType dtype, Step step) {
+    if (!is_half(dtype)) return step(DType::kFloat32);
+    dtype == DType::kFloat16 ? step(DType::kFloat16) : step(DType::kBFloat16);
+  }
 
   LINATTN_DEVICE Pack<T, kChunk>* bases() const {
     return reinterpret_cast<Pack<T, kChunk>*>(shared() + layout_.bases);

@@ -15,6 +15,22 @@ constexpr int blocks_to_fit(Pass pass) {
   return rebuilds || sizeof(T) == 8 ? 1 : 4;
 }
 
+// Whether the forward pass launches step_kernel, which spends no whole chunk on a single token.
+LINATTN_INLINE bool has_steps(const Problem& problem) {
+  if (problem.is_invariant) return false;
+  return problem.sequences.offsets ? problem.is_in_place() : problem.sequences.length == 1;
+}
+
+// Whether that kernel then takes this sequence of `length` tokens.
+LINATTN_INLINE bool is_stepped(const PoolRows& rows, std::int64_t length) {
+  return length == 1 && (rows.is_skipped || (rows.tokens == 1 && rows.snapshot == kNoRow));
+}
+
+LINATTN_INLINE bool has_only_steps(const Problem& problem) {
+  const Pool& pool = problem.pool;
+  return has_steps(problem) && !problem.sequences.offsets && !pool.snapshot_slots && !pool.accepted;
+}
+
 // Neighbouring blocks have neighbouring bands of one walk.
 template <template <class> class Recurrence, class T, Pass kPass>
 __global__ void __launch_bounds__(width_for(sizeof(T)), blocks_to_fit<Recurrence, T>(kPass))
@@ -31,22 +47,31 @@ __global__ void __launch_bounds__(width_for(sizeof(T)), blocks_to_fit<Recurrence
     task.summarize_gradient();
   } else if constexpr (kPass == Pass::kForward) {
     task.clear_margins();
-    task.forward();
+    const std::int64_t length = segment.tokens.size();
+    const bool may_be_stepped = segment.count == 1 && has_steps(problem);
+    if (!may_be_stepped || !is_stepped(problem.pool.rows_of(segment.sequence, length), length))
+      task.forward();
   } else {
     task.clear_margins();
     task.backward();
   }
 }
 
-// One token for each row of the batch. So little work would not pay for finding a segment.
+// A block for each sequence and band. So little work would not pay for finding a segment.
 template <template <class> class Recurrence, class T>
 __global__ void __launch_bounds__(width_for(sizeof(T)), 8)
     step_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
-  const unsigned row = blockIdx.x / plan.bands;
-  const Segment segment{.sequence = row, .batch = row, .count = 1, .tokens = {0, 1}};
-  Band<T, 1> band(problem, plan, static_cast<int>(blockIdx.x % plan.bands), row, segment,
+  const unsigned n = blockIdx.x / plan.bands;
+  const Range tokens = sequence_tokens(problem.sequences, n);
+  const PoolRows rows = problem.pool.rows_of(n, 1);
+  if (!is_stepped(rows, tokens.size())) return;
+  const Segment segment{.sequence = n,
+                        .batch = problem.sequences.offsets ? 0 : n,
+                        .count = 1,
+                        .tokens = {tokens.begin, tokens.begin + 1}};
+  Band<T, 1> band(problem, plan, static_cast<int>(blockIdx.x % plan.bands), n, segment,
                   Pass::kForward);
-  Task<Recurrence, Band<T, 1>>(problem, plan, band, row, segment).forward();
+  Task<Recurrence, Band<T, 1>>(problem, plan, band, n, segment).step(rows);
 }
 
 // A block for each sequence, cell and band.
@@ -62,11 +87,11 @@ __global__ void __launch_bounds__(width_for(sizeof(T)))
 
 template <template <class> class Recurrence, class T>
 void launch_pass(const Problem& problem, const Plan& plan, Pass pass, cudaStream_t stream) {
-  const auto sweep = [&](auto* kernel, int chunk = chunk_for(sizeof(T))) {
+  const auto launch_on = [&](std::int64_t walks, int chunk, auto* kernel) {
     const SharedLayout layout(problem, plan.width, chunk, pass == Pass::kBackward);
-    launch(kernel, {plan.walks * plan.bands, plan.width, layout.end * sizeof(T)}, stream, problem,
-           plan);
+    launch(kernel, {walks * plan.bands, plan.width, layout.end * sizeof(T)}, stream, problem, plan);
   };
+  const auto sweep = [&](auto* kernel) { launch_on(plan.walks, chunk_for(sizeof(T)), kernel); };
   const Grid carries{problem.sequences.count * problem.cells() * plan.bands, plan.width};
   switch (pass) {
     case Pass::kSummarize:
@@ -78,8 +103,8 @@ void launch_pass(const Problem& problem, const Plan& plan, Pass pass, cudaStream
     case Pass::kCarryGradient:
       return launch(carry_kernel<Recurrence, T, Sweep::kReverse>, carries, stream, problem, plan);
     case Pass::kForward:
-      if (problem.sequences.length == 1 && !problem.sequences.offsets)
-        return sweep(step_kernel<Recurrence, T>, 1);
+      if (has_steps(problem)) launch_on(problem.sequences.count, 1, step_kernel<Recurrence, T>);
+      if (has_only_steps(problem)) return;
       return sweep(sweep_kernel<Recurrence, T, Pass::kForward>);
     case Pass::kBackward:
       return sweep(sweep_kernel<Recurrence, T, Pass::kBackward>);

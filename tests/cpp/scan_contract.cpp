@@ -10,6 +10,7 @@
 
 #include "contract.h"
 #include "planes_of.h"
+#include "pool_case.h"
 
 namespace linattn::test {
 namespace {
@@ -379,6 +380,97 @@ TEST_P(ScanContract, AStepSkipsSlotsOutsideThePool) {
       EXPECT_EQ(results.state.row(b, 0, 5),
                 (b == 1 ? plain.state : inputs.values[kState]).row(b, 0, 5));
     }
+  }
+}
+
+// One channel of a state. RWKV-4's exponent is free, so its sums are given without it.
+std::vector<double> meaning_of(Kind kind, std::vector<double> state) {
+  if (kind != Kind::kRwkv4) return state;
+  return {state[0] * std::exp(state[2]), state[1] * std::exp(state[2]), 0};
+}
+
+void serve(const Backend& backend, ScanCase of, DType stored, const PoolCase& served) {
+  of.offsets = served.offsets;
+  of.length = served.length();
+  ScanInputs inputs(of);
+  Array pool(stored, {PoolCase::kRows, 1, of.channels, of.planes()});
+  for (std::size_t i = 0; i < pool.size(); ++i) pool.set(i, 1.5 + std::sin(i));
+  const auto meanings = [&](const Array& states) {
+    Array all(kFloat64, states.shape());
+    for (int row = 0; row < states.shape()[0] * of.channels; ++row) {
+      const int n = row / of.channels, c = row % of.channels;
+      all.set_row(n, 0, c, meaning_of(of.kind, states.row(n, 0, c)));
+    }
+    return all;
+  };
+  std::vector<double> empty(of.planes());
+  if (of.kind == Kind::kRwkv4) empty[2] = -40;  // the reference would overflow at -inf
+  for (int n = 0; n < of.sequences(); ++n) {
+    const auto row = static_cast<int>(served.rows_of(n).read);
+    for (int c = 0; c < of.channels; ++c)
+      inputs.values[kState].set_row(n, 0, c, row == kNoRow ? empty : pool.row(row, 0, c));
+  }
+  Array expected = meanings(pool);
+  const auto expect = [&](int n, std::int64_t row, std::int64_t tokens) {
+    if (row == kNoRow) return;
+    ScanCase cut = of;
+    cut.offsets.assign(of.offsets.size(), of.offsets[n] + static_cast<int>(tokens));
+    std::fill_n(cut.offsets.begin(), n + 1, of.offsets[n]);
+    const Array states = meanings(Reference(cut, inputs).state);
+    for (int c = 0; c < of.channels; ++c) expected.set_row(int(row), 0, c, states.row(n, 0, c));
+  };
+  for (int n = 0; n < of.sequences(); ++n) {
+    const PoolRows rows = served.rows_of(n);
+    expect(n, rows.written, rows.tokens);
+    expect(n, rows.snapshot, rows.snapshot_at);
+  }
+  Reference whole(of, inputs);
+  served.clear_skipped(whole.out);
+
+  ScanResults results(of);
+  scan::Problem problem = describe(of, inputs, results);
+  problem.pool = served.pool();
+  problem.initial = problem.final = planes_of(pool);
+  run_in_workspace(backend, problem);
+  EXPECT_LE(distance(meanings(pool), expected), bound_of(stored) * norm_of(expected));
+  if (problem.pool.needs_outputs()) {
+    EXPECT_LE(distance(results.out, whole.out), bound_of(of.dtype) * norm_of(whole.out));
+  }
+}
+
+TEST_P(ScanContract, AStepServesAPool) {
+  const auto ignores = [](int t) { return t % 7 == 3 || (t > 60 && t < 250); };
+  for (const PoolCase::Use use : PoolCase::kUses) {
+    SCOPED_TRACE(testing::Message() << "use " << int(use));
+    const PoolCase served(use);
+    serve(GetParam(), {.kind = Kind::kGated, .ignores = ignores}, kFloat32, served);
+    serve(GetParam(), {.kind = Kind::kRwkv4, .ignores = ignores}, kFloat16, served);
+    // With planes enough for the CPU to split it too.
+    serve(GetParam(),
+          {.kind = Kind::kSelective, .channels = 16, .state_size = 16, .ignores = ignores},
+          use == PoolCase::Use::kUpdate ? kBFloat16 : kFloat32, served);
+  }
+}
+
+// One call of 129 tokens, against steps of 128 and 1.
+TEST_P(ScanContract, AnInvariantCallMayBeCut) {
+  for (const Kind kind : kKinds) {
+    const ScanCase of{.kind = kind, .length = 129};
+    ScanInputs inputs(of);
+    ScanResults whole(of);
+    scan::Problem problem = describe(of, inputs, whole);
+    problem.is_invariant = true;
+    run_in_workspace(GetParam(), problem);
+    ScanResults cut(of);
+    cut.state = inputs.values[kState];
+    problem.initial = problem.final = planes_of(cut.state);
+    for (const std::array<std::int32_t, 2> offsets : {std::array{0, 128}, {128, 129}}) {
+      problem.sequences.offsets = {offsets.data(), 1, false};
+      problem.tokens[scan::kOut] = tokens_of(cut.out);
+      run_in_workspace(GetParam(), problem);
+      EXPECT_EQ(cut.out.row(0, 0, offsets[1] - 1), whole.out.row(0, 0, offsets[1] - 1));
+    }
+    EXPECT_TRUE(cut.state == whole.state);
   }
 }
 

@@ -44,7 +44,9 @@ Plan plan_for(const Problem& problem, int threads) {
   const std::int64_t ways = workers / (rows * ceil_div<std::int64_t>(group_size, width));
   const std::int64_t length = problem.sequences.length;
   Plan plan(problem, static_cast<int>(width),
-            ways < 2 ? length : round_up<std::int64_t>(ceil_div(length, ways + 1), kChunk));
+            ways < 2 || problem.is_invariant
+                ? length
+                : round_up<std::int64_t>(ceil_div(length, ways + 1), kChunk));
   plan.workspace_bytes += workers * checkpoint_bytes(problem, plan);
   return plan;
 }

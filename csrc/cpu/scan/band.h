@@ -82,7 +82,8 @@ class Band {
       if (!problem_.mask.ignores(batch_, token)) kept_[loaded_.count++] = token;
     }
     const std::int64_t next = tokens.begin + (needs == Needs::kGradients ? -kChunk : kChunk);
-    const bool has_next = next >= 0 && next + kChunk <= problem_.sequences.length;
+    const bool has_next =
+        tokens.size() > 1 && next >= 0 && next + kChunk <= problem_.sequences.length;
     ahead_.clear(ceil_div(place_.count, kLanes<T>));
     for (int f = 0; f < kFields; ++f) {
       const Tokens& field = problem_.tokens[f];

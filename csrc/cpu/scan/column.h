@@ -4,6 +4,7 @@
 #include "cpu/scan/kernels.h"
 #include "cpu/tiles/exp.h"
 #include "cpu/tiles/matrix.h"
+#include "cpu/tiles/storage.h"
 
 namespace linattn::cpu::scan::LINATTN_ISA {
 
@@ -68,7 +69,7 @@ class Column {
     while (--i >= 0);
   }
 
-  LINATTN_INLINE bool has_one_token() const { return count_ == 1; }
+  LINATTN_INLINE bool has_one_token() const { return count_ == 1 && !problem().is_invariant; }
   LINATTN_INLINE static constexpr bool kept(int /*token*/) { return true; }
 
   template <class... Chunks>
@@ -119,6 +120,14 @@ class Column {
   }
   LINATTN_INLINE static DecayFactor<Lanes> decay(Lanes log) { return decay_factor<T>(log); }
   LINATTN_INLINE static Lanes reciprocal(Lanes x) { return 1 / x; }
+  LINATTN_INLINE static Lanes rounded(DType dtype, Lanes x) {
+    with_storage<T>(dtype, [&]<class Stored>() LINATTN_LAMBDA {
+      Stored stored[kLanes<T>];
+      simd::store(stored, x);
+      x = simd::load(stored);
+    });
+    return x;
+  }
 
  private:
   LINATTN_INLINE void load_rows(View<T> rows, Lanes (&to)[kChunk]) const {

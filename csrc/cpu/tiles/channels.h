@@ -56,43 +56,48 @@ struct Channels {
   // The first `count` planes, each as a row of `to`.
   void load_planes(const Planes& from, std::int64_t row, int count, View<T> to) const {
     const int squares = transposable(from, count);
-    for (int p = 0; p < squares; p += kLanes<T>) {
-      for (int c = 0; c < width; c += kLanes<T>) {
-        transpose_square({reinterpret_cast<T*>(from.at(row, first + c, p)), stride_of(from)},
-                         {to[p] + c, to.stride});
-      }
-    }
+    each_square(from, row, squares,
+                [&](auto* square, std::int64_t stride, int p, int c)
+                    LINATTN_LAMBDA { transpose_square(square, stride, to[p] + c, to.stride); });
     for (int p = squares; p < count; ++p) load_plane(from, row, p, to[p]);
   }
 
   void store_planes(View<T> from, int count, const Planes& to, std::int64_t row) const {
     const int squares = transposable(to, count);
-    for (int p = 0; p < squares; p += kLanes<T>) {
-      for (int c = 0; c < width; c += kLanes<T>) {
-        transpose_square({from[p] + c, from.stride},
-                         {reinterpret_cast<T*>(to.at(row, first + c, p)), stride_of(to)});
-      }
-    }
+    each_square(to, row, squares,
+                [&](auto* square, std::int64_t stride, int p, int c)
+                    LINATTN_LAMBDA { transpose_square(from[p] + c, from.stride, square, stride); });
     for (int p = squares; p < count; ++p) store_plane(from[p], to, row, p);
   }
 
  private:
   // How many planes can go as squares of vectors, because a channel's are adjacent.
   int transposable(const Planes& planes, int count) const {
-    const bool fits = planes && size_of(planes.dtype) == sizeof(T) &&
-                      planes.plane_stride == sizeof(T) && width % kLanes<T> == 0;
+    const bool fits =
+        planes && planes.plane_stride == size_of(planes.dtype) && width % kLanes<T> == 0;
     return fits ? count / kLanes<T> * kLanes<T> : 0;
   }
 
-  static std::int64_t stride_of(const Planes& planes) {
-    return planes.channel_stride / std::int64_t{sizeof(T)};
+  // visit(first element, elements between channels, plane, channel of the band) for each square.
+  template <class Visit>
+  LINATTN_INLINE void each_square(const Planes& planes, std::int64_t row, int count,
+                                  Visit visit) const {
+    with_storage<T>(planes.dtype, [&]<class Stored>() LINATTN_LAMBDA {
+      const std::int64_t stride = planes.channel_stride / std::int64_t{sizeof(Stored)};
+      for (int p = 0; p < count; p += kLanes<T>) {
+        for (int c = 0; c < width; c += kLanes<T>)
+          visit(reinterpret_cast<Stored*>(planes.at(row, first + c, p)), stride, p, c);
+      }
+    });
   }
 
-  static void transpose_square(View<T> from, View<T> to) {
+  template <class From, class To>
+  static void transpose_square(const From* from, std::int64_t from_stride, To* to,
+                               std::int64_t to_stride) {
     Vec<T> square[kLanes<T>];
-    each<kLanes<T>>([&](int i) LINATTN_LAMBDA { square[i] = load(from[i]); });
+    each<kLanes<T>>([&](int i) LINATTN_LAMBDA { square[i] = load(from + i * from_stride); });
     transpose<T>(square);
-    each<kLanes<T>>([&](int i) LINATTN_LAMBDA { store(to[i], square[i]); });
+    each<kLanes<T>>([&](int i) LINATTN_LAMBDA { store(to + i * to_stride, square[i]); });
   }
 
   void copy(DType stored, const std::byte* from, std::int64_t from_stride, std::byte* to,

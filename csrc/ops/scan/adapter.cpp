@@ -21,6 +21,7 @@ class Adapter {
 
   void forward(const Backend& backend) {
     const bool is_step = call_.form == Form::kStep;
+    problem_.is_invariant = call_.is_invariant;
     problem_.tokens[kOut] = result(call_.out);
     problem_.final = written_planes(channels_first(is_step ? call_.state : call_.final_state));
     problem_.initial = is_step ? problem_.final : input_state(call_.state);
@@ -65,10 +66,10 @@ class Adapter {
     }
     problem_.batch = call_.x.size(0);
     const std::int64_t length = call_.x.size(1);
-    const std::int64_t rows = call_.state_shape[0].expect_int();
-    problem_.sequences = {view_integers(call_.cu_seqlens),
-                          call_.form == Form::kStep ? problem_.batch : rows, length};
-    problem_.pool = {view_integers(call_.slots), rows};
+    const std::int64_t sequences =
+        call_.cu_seqlens.defined() ? call_.cu_seqlens.size(0) - 1 : problem_.batch;
+    problem_.sequences = {view_integers(call_.cu_seqlens), sequences, length};
+    problem_.pool = call_.pool(call_.state);
     problem_.mask = view_mask(call_.key_padding_mask);
     problem_.step_size = {call_.dt_softplus, call_.dt_min, call_.dt_max.value_or(StepSize{}.high)};
   }

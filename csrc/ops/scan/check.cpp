@@ -1,7 +1,6 @@
 #include "ops/check.h"
 
 #include "ops/scan/call.h"
-#include "ops/signature.h"
 
 namespace linattn::ops::scan {
 namespace {
@@ -76,14 +75,11 @@ void ScanCall::check() {
   kernel_dtype(recurrence.values, x);
   check_rank(recurrence.values, x, "[B, T, C]", 3);
   const auto sizes = x.sym_sizes();
-  const bool is_step = form == Form::kStep;
-  LINATTN_REQUIRE(!is_step || holds(sizes[1].sym_eq(1)), signature->name, " takes one token, got ",
-                  recurrence.values, " of length ", sizes[1]);
   check_key_padding_mask(key_padding_mask, sizes[0], sizes[1]);
   state_shape = {check_sequences(sizes[0], state)};
   state_dtype = recurrence.check(*this) ? at::kDouble : at::kFloat;
   check_operand("state", state, recurrence.state_layout, state_shape);
-  if (is_step) check_dtype("state", state, state_dtype);  // which cannot be converted
+  if (form == Form::kStep) check_pool_dtype("state", state, state_dtype);
   if (form != Form::kBackward) return;
   check_operand("grad_out", grad_out, "[B, T, C]", sizes);
   check_operand("grad_final_state", grad_final_state, recurrence.state_layout, state_shape);

@@ -149,25 +149,21 @@ struct Rwkv4 : Algebra<Column> {
     later[kGradM] *= summary[kPasses];
   }
 
-  // Makes a carried state the caller's, by multiplying n and d by exp of m's remainder.
-  //
-  // Over many steps those factors could take d out of range, so m moves to bring a far d back. In
-  // float32, an m beyond 2^28 may be too coarse for that. d then stays in range by dropping the
-  // remainder, which is less than half a unit in m's last place.
-  LINATTN_COLUMN static void export_state(const Column& column, Tile<T> tile) {
-    constexpr T kMove = 9;
-    const State state = get_state(column, tile);
-    const auto is_small = state.d < T(1e-4);
-    const auto is_large = state.d > T(1e8);
-    const Lanes move = is_small ? Base::all(-kMove) : (is_large ? Base::all(kMove) : Lanes{});
-    const Lanes m = state.m.rounded + (state.m.remainder + move);
-    const Lanes exact = state.m.above({m, Lanes{}});
-    const Lanes log = Base::at_most(Base::at_least(exact, -kLargestRescale), kLargestRescale);
-    const Decay factor = Column::decay(log * move > 0 ? Lanes{} : log);
-    const auto is_done = state.m.remainder == 0;  // as after no token at all
-    column.set(tile, kN, is_done ? state.n : factor(state.n, Lanes{}));
-    column.set(tile, kD, is_done ? state.d : factor(state.d, Lanes{}));
-    column.set(tile, kM, is_done ? state.m.rounded : m);
+  // Makes a carried state the caller's, in `to`, to be stored as `dtype`.
+  LINATTN_COLUMN static void export_state(const Column& column, Tile<T> from, Tile<T> to,
+                                          DType dtype) {
+    State state = settled(get_state(column, from));
+    if constexpr (sizeof(T) == 4) {
+      if (size_of(dtype) == 2) state = for_half_precision(state, dtype);
+    }
+    column.set(to, kN, state.n);
+    column.set(to, kD, state.d);
+    column.set(to, kM, state.m.rounded);
+  }
+
+  // Makes a carried state the one that another call would continue from.
+  LINATTN_COLUMN static void settle(const Column& column, Tile<T> tile) {
+    set_state(column, tile, settled(get_state(column, tile)));
   }
 
   // From the caller's gradient of (n, d, m), with that state in kSpare.
@@ -266,6 +262,52 @@ struct Rwkv4 : Algebra<Column> {
     return {kept ? token.decay * state.n + token.weight * v : state.n,
             kept ? token.decay * state.d + token.weight : state.d,
             {kept ? m.rounded : state.m.rounded, kept ? m.remainder : state.m.remainder}};
+  }
+
+  // The state without a remainder: n and d are multiplied by exp of it.
+  //
+  // Over many steps those factors could take d out of range, so m moves to bring a far d back. In
+  // float32, an m beyond 2^28 may be too coarse for that. d then stays in range by dropping the
+  // remainder, which is less than half a unit in m's last place.
+  LINATTN_COLUMN static State settled(const State& state) {
+    constexpr T kMove = 9;
+    const auto is_small = state.d < T(1e-4);
+    const auto is_large = state.d > T(1e8);
+    const Lanes move = is_small ? Base::all(-kMove) : (is_large ? Base::all(kMove) : Lanes{});
+    const Lanes m = state.m.rounded + (state.m.remainder + move);
+    const Lanes exact = state.m.above({m, Lanes{}});
+    const Lanes log = Base::at_most(Base::at_least(exact, -kLargestRescale), kLargestRescale);
+    const Decay factor = Column::decay(log * move > 0 ? Lanes{} : log);
+    const auto is_done = state.m.remainder == 0;  // as after no token at all
+    return {is_done ? state.n : factor(state.n, Lanes{}),
+            is_done ? state.d : factor(state.d, Lanes{}),
+            {is_done ? state.m.rounded : m, Lanes{}}};
+  }
+
+  // The same state with an m that `dtype` holds exactly: n and d take up its rounding. A d that is
+  // far from 1 first moves m, so that n and d stay in float16's range. An m so large that its
+  // rounding would take them out of range leaves them alone.
+  LINATTN_COLUMN static State for_half_precision(const State& state, DType dtype) {
+    const auto is_far = (state.d > 0 && state.d < T(0x1p-4)) || state.d > T(0x1p10);
+    const Lanes m =
+        Column::rounded(dtype, state.m.rounded + (is_far ? coarse_log(state.d) : Lanes{}));
+    const Lanes log = state.m.rounded - m;
+    const T limit = dtype == DType::kFloat16 ? 20 : 2 * kLargestRescale;
+    const Lanes factor = Column::exp(Base::absolute(log) < limit ? log : Lanes{});
+    return {state.n * factor, state.d * factor, {m, Lanes{}}};
+  }
+
+  // log(x) to within log 2, for x between 2^-64 and 2^64.
+  LINATTN_COLUMN static Lanes coarse_log(Lanes x) {
+    Lanes log = x < 1 ? Base::all(-64) : Lanes{};
+    x = x < 1 ? x * T(0x1p64) : x;
+    Column::template repeat<6>([&](int i) LINATTN_LAMBDA {
+      const int bits = 32 >> i;
+      const auto power = static_cast<T>(std::uint64_t{1} << bits);
+      log += x >= power ? Base::all(static_cast<T>(bits)) : Lanes{};
+      x = x >= power ? x * (1 / power) : x;
+    });
+    return log * T(0.693147);
   }
 
   LINATTN_COLUMN static void bound_keys(const Column& column, Chunk& k) {
