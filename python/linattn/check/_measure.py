@@ -174,14 +174,16 @@ def _measure_serving(
     operator: Operator, step: Callable[..., Tensor], prefix: Any, device: torch.device
 ) -> Phase:
     with _one_thread():
-        expected_out, expected_rows = serve_exactly(operator, prefix)
+        expected_out, expected_pool = serve_exactly(operator, prefix)
     for _ in range(2):
         start = _clock(device)
-        out, rows = serve(operator, step, prefix, device)
+        out, pool = serve(operator, step, prefix, device)
         seconds = _clock(device) - start
-    pool = _worst([_state_error(operator, *pair) for pair in zip(rows, expected_rows, strict=True)])
     bound = BOUNDS[out.dtype]
-    errors = [Error("out", _error(out, expected_out), bound), Error("pool", pool, bound)]
+    errors = [
+        Error("out", _error(out, expected_out), bound),
+        Error("pool", _state_error(operator, pool, expected_pool), bound),
+    ]
     return Phase("serving", seconds, errors)
 
 

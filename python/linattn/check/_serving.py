@@ -10,7 +10,7 @@ from linattn.check._operators import Operator, map_state
 
 PROMPT, SNAPSHOT, DRAFT, ACCEPTED = 70, 37, 4, 3  # tokens
 
-Results = tuple[Tensor, list[Any]]  # the outputs, and some states of one row each
+Results = tuple[Tensor, Any]  # the outputs and the pool
 
 
 @torch.no_grad()
@@ -39,7 +39,7 @@ def serve(
     )
     verified = run(DRAFT, slots=[0], dry_run=True)
     run(DRAFT, slots=[0], accepted=[ACCEPTED])
-    return torch.cat([served, verified], 1), [_row(pool, n) for n in range(5)]
+    return torch.cat([served, verified], 1), pool
 
 
 def serve_exactly(operator: Operator, prefix: Any) -> Results:
@@ -57,8 +57,10 @@ def serve_exactly(operator: Operator, prefix: Any) -> Results:
     fresh, new = run(None, PROMPT + 1, DRAFT)
     verified, committed = run(prefix, 0, DRAFT)[0], run(prefix, 0, ACCEPTED)[1]
     out = torch.cat([first, second, token, fresh, verified], 1)
-    return out, [committed, prompt, snapshot, decoded, new]
+    return out, _stacked([committed, prompt, snapshot, decoded, new])
 
 
-def _row(pool: Any, n: int) -> Any:
-    return map_state(lambda x: x[n : n + 1], pool)
+def _stacked(states: list[Any]) -> Any:
+    if isinstance(states[0], Tensor):
+        return torch.cat(states)
+    return type(states[0])(*map(torch.cat, zip(*states, strict=True)))

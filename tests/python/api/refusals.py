@@ -492,7 +492,7 @@ def of_a_step(given):
         if dense[name].requires_grad:
             yield RuntimeError, f"_step is not differentiable, but {name} requires a gradient"
     for name in dense.keys() & (
-        {"kv", "z", "state_key", "state_value"} if "kv" in given else {"state"}
+        {"kv", "z", "state_key", "state_value", "length"} if "kv" in given else {"state"}
     ):
         if dense[name].numel() > 1 and not any(dense[name].stride()):
             yield (

@@ -101,11 +101,15 @@ def test_packing_needs_a_batch_of_one():
 BAD_STATES = [
     (lambda kv, z: kv, TypeError, "state must be a (kv, z) pair, got Tensor"),
     (lambda kv, z: (kv, None), ValueError, "got None for z"),
-    (lambda kv, z: (kv.half(), z), TypeError, "state.kv must be float32, got float16"),
+    (lambda kv, z: (kv.double(), z), TypeError, "state.kv must be float32"),
     (lambda kv, z: (kv[:1], z), ValueError, "[N, H, K, V] = [2, 2, 8, 8], got [1, 2, 8, 8]"),
     (lambda kv, z: (kv, z[..., :0]), ValueError, "state.z must have shape [N, H, K] = [2, 2, 8]"),
 ]
+BAD_TO_CONTINUE = [
+    (lambda kv, z: (kv.half(), z.half()), TypeError, "state.kv must be float32, got float16"),
+]
 BAD_IN_PLACE = [
+    (lambda kv, z: (kv.half(), z), TypeError, "state.z must be float16, got float32"),
     (
         lambda kv, z: (kv[:1].expand_as(kv), z),
         ValueError,
@@ -120,7 +124,7 @@ BAD_IN_PLACE = [
 
 @pytest.mark.parametrize(
     ("call", "spoil", "error", "message"),
-    [(linattn.linear_attention_with_state, *row) for row in BAD_STATES]
+    [(linattn.linear_attention_with_state, *row) for row in BAD_STATES + BAD_TO_CONTINUE]
     + [(linattn.decode_step, *row) for row in BAD_STATES + BAD_IN_PLACE],
 )
 def test_bad_states_are_refused_and_left_alone(device, call, spoil, error, message):

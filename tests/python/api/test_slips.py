@@ -15,6 +15,7 @@ X = torch.rand(1, 1, 1, 4)  # one token of one head, in either layout
 ROW, ONE, FOUR = X[0], X[0, 0, :, 0], X[0, 0, 0]
 MASK = torch.zeros(1, 1, dtype=torch.bool)
 INDICES = {"key_padding_mask": MASK, "cu_seqlens": torch.tensor([0, 1]), "slots": torch.tensor([0])}
+INDICES["read_slots"] = INDICES["slots"]
 QKV = dict.fromkeys(("query", "key", "value", "q", "k", "v", "r"), X)
 KV = torch.zeros(1, 1, 4, 4)
 NUMBERS = {"scale": 1.0, "eps": 0.1, "softmax_scale": 1.0}
@@ -91,7 +92,9 @@ def constructors():
 def cases():
     for label, calls, given in (*functions(), *methods(), *constructors()):
         for call in calls:
-            parameters = inspect.signature(call).parameters
+            parameters = {*inspect.signature(call).parameters}
+            if "serving" in parameters:
+                parameters |= {"cu_seqlens", "read_slots"}
             good = {
                 name: x for name, x in (INDICES | NUMBERS | given).items() if name in parameters
             }
