@@ -61,6 +61,50 @@ def test_bad_keywords_are_refused_and_change_nothing(op, draw, changes, error, m
     assert_refused(op.step, draw("cpu") | {"slots": range(4)}, changes, error, message)
 
 
+def snapshots(at, slots, **others):
+    return {"snapshot_at": at, "snapshot_slots": slots} | others
+
+
+# For four sequences of two tokens, in the first rows of a pool of six.
+WRONG_INDICES = [
+    ({"read_slots": [0, 1, 6, 3]}, "read_slots must be below the state's 6 rows, got 6 for "),
+    ({"accepted": [0, 3, 2, 1]}, "accepted must be from 0 to the length, 2, got 3 for sequence 1"),
+    ({"accepted": [0, 1, 2, -1]}, "accepted must be from 0 to the length, 2, got -1 for "),
+    (snapshots([0, 0, 0, 0], [4, 6, -1, -1]), "snapshot_slots must be below the state's 6 rows"),
+    (snapshots([9, 3, 0, 0], [-1, 4, 5, -1]), "snapshot_at must be at most the length, 2, got 3"),
+    (
+        snapshots([2, 0, 0, 0], [4, -1, -1, -1], accepted=[1, 1, 1, 1]),
+        "snapshot_at must be at most accepted, 1, got 2 for sequence 0",
+    ),
+    (snapshots([1, 1, -1, 1], [4, 5, 4, 5]), "snapshot_slots must not repeat, got 5 twice"),
+    (
+        snapshots([1, 1, 1, 1], [-1, 3, -1, -1]),
+        "gets a final state, got 3 for sequence 1, which is the slot of sequence 3",
+    ),
+    (
+        snapshots([1, 1, 1, 1], [-1, -1, 2, -1]),
+        "gets a final state, got 2 for sequence 2, which is the slot of sequence 2",
+    ),
+    (
+        {"read_slots": [5, 5, 2, 0]},
+        "another sequence writes, got 0 for sequence 3, which is the slot of sequence 0",
+    ),
+    (
+        snapshots([1, 1, 1, 1], [4, -1, -1, -1], read_slots=[4, 4, -1, -1]),
+        "another sequence writes, got 4 for sequence 1, which is the snapshot slot of sequence 0",
+    ),
+]
+
+
+@every_operator({"is_packed": [False, True]})
+def test_wrong_indices_are_refused_and_change_nothing(op, draw, is_packed):
+    inputs = draw("cpu", (1, 9) if is_packed else (4, 2), rows=6) | {"slots": range(4)}
+    if is_packed:
+        inputs["cu_seqlens"] = [0, 2, 4, 6, 8]
+    for changes, message in WRONG_INDICES:
+        assert_refused(op.step, inputs, changes, ValueError, message)
+
+
 def allocated_bytes(call):
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
