@@ -28,6 +28,8 @@ WITHOUT_KERNELS = tuple(
     f"linattn::_{x}"
     for x in ("autocast", "tables", "refuse_if", "saving_devices", "streamed_linear", "mamba2_step")
 )
+# Python defines these two, for the calls of torch's functions that batch_invariant has checked.
+WITHOUT_KERNELS += ("linattn::_invariant_linear", "linattn::_invariant_pointwise")
 NAMES = sorted(
     name.removeprefix("linattn::")
     for name in torch._C._dispatch_get_all_op_names()
