@@ -52,7 +52,8 @@ def skipped_tokens(
     if slots is None:
         return ignored
     if cu_seqlens is None:
-        no_slot = (slots < 0).unsqueeze(1).expand(x.shape[:2])
+        no_slot = (slots < 0).unsqueeze(1)
+        no_slot = no_slot if x.size(1) == 1 else no_slot.expand(x.shape[:2])
     else:
         positions = torch.arange(x.size(1), device=x.device).unsqueeze(0)
         sequences = torch.searchsorted(cu_seqlens[1:].long().contiguous(), positions, right=True)

@@ -52,13 +52,19 @@ def as_step(operator: Any) -> Callable[..., Any]:
 
 
 def read_serving(serving: Mapping[str, Any], tokens: Tensor) -> dict[str, Any]:
-    """The keywords as an operator takes them, with tensors for lists. Refuses unknown ones."""
-    for name in serving:
+    """The keywords as an operator takes them, with tensors for lists. Refuses unknown ones.
+
+    Those that are None are left out, since torch takes a microsecond to convert each.
+    """
+    given = {}
+    for name, x in serving.items():
         if name not in _KEYWORDS:
             raise TypeError(f"linattn: a step got an unexpected keyword argument '{name}'")
-    return {
-        name: x if name == "dry_run" else as_vector(name, x, tokens) for name, x in serving.items()
-    }
+        if name == "dry_run":
+            given[name] = x
+        elif x is not None:
+            given[name] = as_vector(name, x, tokens)
+    return given
 
 
 def as_vector(name: str, numbers: Any, tokens: Tensor) -> Any:

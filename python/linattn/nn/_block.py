@@ -119,14 +119,7 @@ class Block(KeepsFloat32, ABC):
         """
         self._check_input(x)
         conv, kv = self._checked_for_step(state, x)
-        vectors = given_vectors(
-            x,
-            slots=slots,
-            cu_seqlens=cu_seqlens,
-            read_slots=read_slots,
-            snapshot_at=snapshot_at,
-            snapshot_slots=snapshot_slots,
-        )
+        vectors = given_vectors(x, slots, cu_seqlens, read_slots, snapshot_at, snapshot_slots)
         out = self._mix_step(x, conv, kv, key_padding_mask=key_padding_mask, **vectors)
         slots, offsets = vectors.get("slots"), vectors.get("cu_seqlens")
         return self._project_back(out, skipped_tokens(x, key_padding_mask, slots, offsets))
@@ -145,7 +138,7 @@ class Block(KeepsFloat32, ABC):
         """
         self._check_input(x)
         conv, kv = self._checked_for_step(state, x)
-        options = given_vectors(x, slots=slots) | {"key_padding_mask": key_padding_mask}
+        options = given_vectors(x, slots) | {"key_padding_mask": key_padding_mask}
         mixed, z, gates = self._project(x)
         mixed, inputs = self._convolution().verify(mixed, conv, activation="silu", **options)
         out = self._normalize(self._step_in_range(mixed, gates, kv, dry_run=True, **options), z)

@@ -114,14 +114,7 @@ class ShortConvolution(_Adaptable):
 
         The arguments are those of :func:`linattn.causal_conv1d_step`.
         """
-        vectors = given_vectors(
-            x,
-            slots=slots,
-            cu_seqlens=cu_seqlens,
-            read_slots=read_slots,
-            snapshot_at=snapshot_at,
-            snapshot_slots=snapshot_slots,
-        )
+        vectors = given_vectors(x, slots, cu_seqlens, read_slots, snapshot_at, snapshot_slots)
         operator = partial(causal_conv1d_step, state=state, **vectors)
         return self(x, key_padding_mask=key_padding_mask, activation=activation, _operator=operator)
 

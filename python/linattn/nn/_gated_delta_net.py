@@ -124,8 +124,9 @@ class GatedDeltaNet(Block):
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         a, b = project(self.in_proj_a, x), project(self.in_proj_b, x)
         if self.decay == "channel":
-            a = a.unflatten(2, (self.num_value_heads, self.head_dim))
-        z = project(self.in_proj_z, x).unflatten(2, (self.num_value_heads, self.value_head_dim))
+            a = torch.unflatten(a, 2, (self.num_value_heads, self.head_dim))
+        heads = (self.num_value_heads, self.value_head_dim)
+        z = torch.unflatten(project(self.in_proj_z, x), 2, heads)
         return project(self.in_proj_qkv, x), z, (a, b)
 
     def _rule_options(self) -> dict[str, Any]:

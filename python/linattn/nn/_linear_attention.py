@@ -3,6 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linattn._core.dtypes import cast
 from linattn._core.torchscript import scripted_too
 from linattn._ops.attention import decode_step, linear_attention, linear_attention_with_state
 from linattn._ops.features import FeatureMap
@@ -154,7 +155,7 @@ class LinearAttention(ProjectedAttention):
             snapshot_at=vector("snapshot_at", snapshot_at, x),
             snapshot_slots=vector("snapshot_slots", snapshot_slots, x),
         )
-        return self._merge_step(out.to(query.dtype), rows, offsets)
+        return self._merge_step(cast(out, query.dtype), rows, offsets)
 
     @scripted_too
     def init_state(self, n: int, dtype: torch.dtype | None = None) -> State:

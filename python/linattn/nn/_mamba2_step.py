@@ -13,6 +13,7 @@ from linattn.nn._convolution import ShortConvolution
 from linattn.nn._norm import GatedRMSNorm
 
 _step = with_kind_errors(torch.ops.linattn._mamba2_step.default)
+_VECTORS = ("cu_seqlens", "read_slots", "snapshot_at", "snapshot_slots")  # the last arguments
 _PLAIN = {Tensor, nn.Parameter, type(None)}
 
 
@@ -23,10 +24,7 @@ def step_in_one_call(
     kv: Tensor,
     key_padding_mask: Tensor | None,
     slots: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    read_slots: Tensor | None = None,
-    snapshot_at: Tensor | None = None,
-    snapshot_slots: Tensor | None = None,
+    **serving: Tensor,
 ) -> Tensor | None:
     """The norm's output for ``in_proj``'s, with the bits of the separate calls.
 
@@ -56,8 +54,8 @@ def step_in_one_call(
         return None
     if not A_log.shape == D.shape == dt_bias.shape:
         return None
-    serving = (cu_seqlens, read_slots, snapshot_at, snapshot_slots)
-    return _step(*tensors, key_padding_mask, slots, norm.eps, norm.group_size, *serving)
+    vectors = map(serving.get, _VECTORS) if serving else ()
+    return _step(*tensors, key_padding_mask, slots, norm.eps, norm.group_size, *vectors)
 
 
 def _is_unobserved(module: nn.Module, kind: type) -> bool:

@@ -71,7 +71,7 @@ def stored_float(name: str, x: float) -> float:
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
     """``[B, T, H * D]`` as ``[B, H, T, D]``."""
-    return x.unflatten(2, (x.size(2) // head_dim, head_dim)).transpose(1, 2)
+    return torch.unflatten(x, 2, (x.size(2) // head_dim, head_dim)).transpose(1, 2)
 
 
 def merge_heads(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.kinds import check_tensors
-from linattn._core.serving import as_vector
+from linattn._core.serving import as_vector, read_serving
 from linattn._core.torch_private import name_for_export
 from linattn._core.torchscript import scripted_as
 
@@ -35,12 +35,24 @@ def _scriptable_vector(name: str, numbers: Vector | None, x: Tensor) -> Tensor |
 @scripted_as(_scriptable_vector)
 def vector(name: str, numbers: Vector | None, x: Tensor) -> Tensor | None:
     """A list as a tensor on x's device."""
-    return as_vector(name, numbers, x)
+    return None if numbers is None else as_vector(name, numbers, x)
 
 
-def given_vectors(x: Tensor, **vectors: Vector | None) -> dict[str, Any]:
-    """The keywords that are not None, with lists as tensors on x's device."""
-    return {name: as_vector(name, y, x) for name, y in vectors.items() if y is not None}
+def given_vectors(
+    x: Tensor,
+    slots: Vector | None,
+    cu_seqlens: Vector | None = None,
+    read_slots: Vector | None = None,
+    snapshot_at: Vector | None = None,
+    snapshot_slots: Vector | None = None,
+) -> dict[str, Any]:
+    """A step's keywords for those that are not None, with lists as tensors on x's device."""
+    given = {} if slots is None else {"slots": as_vector("slots", slots, x)}
+    if cu_seqlens is None and read_slots is None and snapshot_at is None and snapshot_slots is None:
+        return given  # spares plain decoding a microsecond
+    sources = {"cu_seqlens": cu_seqlens, "read_slots": read_slots}
+    snapshots = {"snapshot_at": snapshot_at, "snapshot_slots": snapshot_slots}
+    return given | read_serving(sources | snapshots, x)
 
 
 def read_pending(
@@ -50,6 +62,8 @@ def read_pending(
     if not isinstance(pending, Pending) or len(pending.tokens) != count:
         given = "another layer's" if isinstance(pending, Pending) else type(pending).__name__
         raise TypeError(f"linattn: pending must come from this layer's verify, got {given}")
-    options = given_vectors(pending.tokens[0], accepted=accepted, slots=slots)
-    check_tensors(accepted=options.get("accepted"))
-    return pending.tokens, options | {"key_padding_mask": pending.key_padding_mask}
+    x = pending.tokens[0]
+    accepted = as_vector("accepted", accepted, x)
+    check_tensors(accepted=accepted)
+    options = {"key_padding_mask": pending.key_padding_mask, "accepted": accepted}
+    return pending.tokens, options | given_vectors(x, slots)
