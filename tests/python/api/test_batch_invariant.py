@@ -168,7 +168,7 @@ def test_gradients_by_autograd_checkpoints_and_torch_func(device):
 
 def test_a_compiled_model_follows_the_mode():
     torch.compiler.reset()
-    module, x = model().append(Function(lambda x: x.unflatten(2, (2, -1)))), torch.randn(2, 70, E)
+    module, x = model().append(nn.Unflatten(2, (2, -1))), torch.randn(2, 70, E)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     usual = compiled(x)
     with batch_invariant():
