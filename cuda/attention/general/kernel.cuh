@@ -156,8 +156,13 @@ LINATTN_DEVICE void clear_scratch(std::byte* memory, int bytes) {
     *reinterpret_cast<Pack<float>*>(memory + at) = {};
 }
 
+// The blocks that a multiprocessor's registers must hold.
+template <Memory kMemory>
+inline constexpr int kGeneralBlocks =
+    kMemory == Memory::kShared && kComputeCapability >= 90 ? 3 : 2;
+
 template <class T, class Rule, Memory kMemory>
-__global__ void __launch_bounds__(kPanelThreads, 2)
+__global__ void __launch_bounds__(kPanelThreads, kGeneralBlocks<kMemory>)
     general_kernel(const __grid_constant__ Work work, const __grid_constant__ Placement placement,
                    std::byte* scratch) {
   std::byte* shared = ptx::shared_memory();

@@ -3,6 +3,7 @@
 They run no reference, whose launches the sanitizer would have to follow too.
 """
 
+import itertools
 import re
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def decay_on_shared_keys(draw):
 # The gated sweeps have an instance for each dtype and for 64, 128 and 256 channels.
 GATED_WIDTHS = [(BF16, 64), (BF16, 128), (BF16, 256), (F16, 24), (F16, 72), (F16, 200)]
 TENSOR_CORE_WIDTHS = [(BF16, 48), (BF16, 128), (F16, 64), (F16, 72)]
+PROMPT = 20  # a step of this many tokens takes the chunked kernels
 SPLIT = 300  # two sequences of this length are split into segments
 
 CASES = [
@@ -92,17 +94,17 @@ def with_values_first(state):
 
 
 def launch(case, device):
-    """Every result of a forward pass, a backward pass, and a step on each layout of the state."""
+    """Every result of a forward pass, a backward pass, and steps on each layout of the state."""
     operator = case.draw()
     run = run_kernels(operator, torch.device(device))
     results = [run.out, *run.gradients.values()]
     if operator.step is not None:
-        token = {name: x[:, :1].to(device) for name, x in operator.tokens.items()}
         weights = {name: x.to(device) for name, x in operator.weights.items()}
         slots = torch.arange(case.batch).flip(0).to(device)
         state = operators.map_state(torch.Tensor.detach, run.state)
-        for pool in (state, with_values_first(state)):
-            results.append(operator.step(pool, token, weights, slots=slots))
+        for pool, length in itertools.product((state, with_values_first(state)), (1, PROMPT)):
+            tokens = {name: x[:, :length].to(device) for name, x in operator.tokens.items()}
+            results.append(operator.step(pool, tokens, weights, slots=slots))
             results += operators.state_parts(pool)
     return results
 

@@ -9,6 +9,10 @@ namespace linattn::cuda::attention::gated {
 
 template <class V, Sweep kSweep>
 class StateIo {
+  // Whether all of a state's loads are in flight at once, and not a quarter at a time. That takes
+  // more code and registers, and pays for short prompts.
+  static constexpr bool kLoadsAtOnce = kTakesPool<V, kSweep> && V::kKeyTiles <= 8;
+
  public:
   LINATTN_DEVICE StateIo(const SweepWork& work, const Task& task, const Piece& piece,
                          StateColumns<V>& state)
@@ -66,22 +70,25 @@ class StateIo {
   // Halves are widened only once all are there, so that no load waits for the one before.
   LINATTN_DEVICE void load(HeadState from) {
     if (callers_.dtype() == DType::kFloat32)
-      return for_each_element<float>(from, [](float& own, float stored) { own = stored; });
-    for_each_element<std::uint16_t>(
+      return for_each_element<float, kLoadsAtOnce>(from,
+                                                   [](float& own, float stored) { own = stored; });
+    for_each_element<std::uint16_t, kLoadsAtOnce>(
         from, [](float& own, std::uint16_t bits) { own = __uint_as_float(bits); });
-    for_each_register([&](float& own) {
-      const std::uint32_t bits = __float_as_uint(own);
-      own = callers_.dtype() == DType::kFloat16 ? unpack<DType::kFloat16>(bits, 0)
-                                                : unpack<DType::kBFloat16>(bits, 0);
-    });
+    callers_.dtype() == DType::kFloat16 ? widen<DType::kFloat16>() : widen<DType::kBFloat16>();
+  }
+
+  template <DType kDType>
+  LINATTN_DEVICE void widen() {
+    for_each_register([](float& own) { own = unpack<kDType>(__float_as_uint(own), 0); });
   }
 
   LINATTN_DEVICE void store(HeadState to) {
     if (callers_.dtype() == DType::kFloat32)
       return for_each_element<float>(to, [](float own, float& stored) { stored = own; });
     for_each_element<std::uint16_t>(to, [&](float own, std::uint16_t& bits) {
-      bits = callers_.dtype() == DType::kFloat16 ? pack<DType::kFloat16>(own, 0)
-                                                 : pack<DType::kBFloat16>(own, 0);
+      const std::uint32_t float16 = pack<DType::kFloat16>(own, 0);
+      const std::uint32_t bfloat16 = pack<DType::kBFloat16>(own, 0);
+      bits = callers_.dtype() == DType::kFloat16 ? float16 : bfloat16;
     });
   }
 
@@ -94,15 +101,15 @@ class StateIo {
 
   // Calls visit(register, element) for this lane's part of one of the caller's states. The lane's
   // four keys of each tile rotate through the first one's registers. Unrolled, this loop's bounds
-  // and addresses would crowd the state out of the registers.
-  template <class Element, class Visit>
+  // and addresses would crowd a wide state out of the registers.
+  template <class Element, bool kUnrolls = false, class Visit>
   LINATTN_DEVICE void for_each_element(HeadState stored, Visit visit) {
     constexpr std::int64_t kAdjacent = sizeof(Element);
     const std::int64_t key_stride = callers_.values_first() ? kAdjacent : stored.row_stride;
     const std::int64_t value_stride = callers_.values_first() ? stored.row_stride : kAdjacent;
     const int value = tile() * kTile + channel_at(reread::lane() / 4);
     std::byte* const first = stored.data + value * value_stride;
-#pragma unroll 1
+#pragma unroll(kUnrolls ? 4 : 1)
     for (int n = 0; n < 4; ++n) {
       const int column = reread::column_of(element_at(0, n));
       const int key = V::kRaw ? column : channel_at(column);
