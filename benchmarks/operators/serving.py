@@ -1,9 +1,9 @@
 """Steps as a server makes them: drafts, prompts beside decoding, snapshots, half-precision pools
 and batch invariance. On a GPU the tokens are bfloat16, and every call is a graph's replay."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from operators._rules import USUAL_DECAY
 from peers import onnx_runtime
 
 HALF = (torch.bfloat16, torch.float16)
-# B, T, and the heads if they are not the model's. Otherwise one long head would be split.
+# B, T and H, which is the model's where it is 0. By default a single long head is split.
 INVARIANT_CASES = [(1, 4096, 1), (1, 4096, 0), (8, 512, 0), (8, 1, 0)]
 WEAK_DECAY = 1e-3  # a token then takes less from the state than bfloat16 resolves
 
@@ -156,8 +156,10 @@ def invariance(device: str, bench: Bench, name: str, sizes: tuple[int, int, int]
 
 
 def token_by_token(load: Load) -> Tensor:
-    times = (slice(t, t + 1) for t in range(load.operands[0].size(1)))
-    return torch.cat([load.on_tokens(itemgetter((slice(None), t))).step()() for t in times], 1)
+    each = (
+        partial(Tensor.narrow, dim=1, start=t, length=1) for t in range(load.operands[0].size(1))
+    )
+    return torch.cat([load.on_tokens(token).step()() for token in each], 1)
 
 
 def drift(bench: Bench, name: str, decay: float) -> Rows:
@@ -176,7 +178,7 @@ def drift(bench: Bench, name: str, decay: float) -> Rows:
 
 def timed_tables(device: str) -> list[Table]:
     each = grid(RECURRENCES)
-    tables = [
+    tables: list[tuple[str, str, Callable[..., Rows], list[Any]]] = [
         ("drafts", "Verifying and committing 4 tokens at batch 8", drafts, each),
         ("mixed", "A prompt of 512 and 31 decoding requests", prompt_beside_decoding, each),
         ("snapshots", "Two sequences of 2,048 tokens, with a snapshot each", snapshots, each),

@@ -38,8 +38,9 @@ def as_step(operator: Any) -> Callable[..., Any]:
     slots_at = [argument.name for argument in schema(operator).arguments].index("slots")
 
     def call(*arguments: Any, **serving: Any) -> Any:
-        if isinstance(arguments[slots_at], _LISTS):
-            slots = as_vector("slots", arguments[slots_at], arguments[0])
+        slots = arguments[slots_at]
+        if slots is not None and type(slots) is not Tensor:  # isinstance would take longer
+            slots = as_vector("slots", slots, arguments[0])
             arguments = (*arguments[:slots_at], slots, *arguments[slots_at + 1 :])
         try:
             if serving:

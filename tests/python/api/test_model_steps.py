@@ -5,10 +5,12 @@ from functools import partial
 import pytest
 import torch
 from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
-from descriptions import SSD
+from descriptions import ATTENTION, SSD
 from named_models import NAMES, STEPS, B, H, K, V, draw, on, one_token
+from serving import Request, keywords, with_pool
 
 from linattn import models
+from linattn.feature_maps import RandomFeatures
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -145,6 +147,24 @@ def test_a_skip_that_varies_by_token_leaves_out_what_a_step_skips(device):
     assert_within(out[:, :3], expected, BOUNDS[F32])
     assert not out[:, 3:].any()
     assert SSD.step(inputs | {"accepted": [2, 0]}).size(1) == 0
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=short)
+@pytest.mark.parametrize(
+    "feature_map", [torch.sigmoid, RandomFeatures(16, 16)], ids=["plain", "exp"]
+)
+def test_a_callable_feature_map_serves_a_half_precision_pool(dtype, feature_map):
+    inputs = ATTENTION.draw("cpu", (1, 24), dtype, rows=4) | {"feature_map": feature_map}
+    requests = [Request(20, 0, read=3, snapshot=(9, 2)), Request(1, 1), Request(2, -1)]
+    lists, pool = keywords(requests, is_packed=True), with_pool(inputs, BF16)
+    expected = ATTENTION.results(
+        with_pool(ATTENTION.pick(ATTENTION.cut(pool, slice(20)), [0], [3]), F32)
+    )
+    out = ATTENTION.step(pool | lists)
+    assert out.dtype == dtype
+    assert_within(out[:, :, :20], expected["out"], BOUNDS[dtype])
+    assert not out[:, :, 21:].any()
+    assert_within(pool["state"].kv[:1], expected["state.kv"], BOUNDS[BF16])
 
 
 def test_the_keywords_of_a_step_are_used():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import every_operator, grid
-from contract import BF16, F32, F64, assert_equal, assert_within, random_mask
+from contract import BF16, F32, F64, assert_equal, assert_within, random_mask, script
 from descriptions.arguments import (
     as_leaves,
     floating,
@@ -21,6 +21,7 @@ from programs import exported
 from serving import Request, keywords, with_pool
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import linattn
 from linattn.feature_maps import Learned
 
 
@@ -131,6 +132,45 @@ def test_serving_is_compiled_and_exported(op, draw):
         given = tensors(with_pool(inputs))
         assert all(map(torch.equal, program(given), expected))
         assert_equal(given, eager)
+
+
+def test_scripted_steps_take_the_keywords_of_serving():
+    def serve(x, weight, conv, kv, z, offsets, rows):
+        slots, cached, snapshots, counts = rows.unbind()
+        y = linattn.causal_conv1d_step(
+            x, weight, None, conv, slots=cached, cu_seqlens=offsets, dry_run=True
+        )[:, None]
+        linattn.causal_conv1d_step(
+            x,
+            weight,
+            None,
+            conv,
+            slots=slots,
+            cu_seqlens=offsets,
+            read_slots=cached,
+            snapshot_at=counts - 1,
+            snapshot_slots=snapshots,
+            accepted=counts,
+        )
+        linattn.decode_step(
+            y,
+            y,
+            y,
+            (kv, z),
+            slots=slots,
+            cu_seqlens=offsets,
+            read_slots=cached,
+            snapshot_at=counts - 1,
+            snapshot_slots=snapshots,
+            accepted=counts,
+        )
+        return linattn.decode_step(y, y, y, (kv, z), slots=slots, cu_seqlens=offsets, dry_run=True)
+
+    eager = [torch.rand(shape) for shape in [(1, 9, 4), (4, 3), (5, 4, 2), (5, 1, 4, 4), (5, 1, 4)]]
+    eager += [torch.tensor([0, 5, 9]), torch.tensor([[0, 1], [4, 4], [2, 3], [3, 2]])]
+    scripted = [x.clone() for x in eager]
+    assert torch.equal(script(serve)(*scripted), serve(*eager))
+    assert all(map(torch.equal, scripted, eager))
 
 
 class EveryCall(torch.nn.Module):
