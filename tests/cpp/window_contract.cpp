@@ -99,6 +99,15 @@ TEST_P(WindowContract, TurnedRings) {
   }
 }
 
+TEST_P(WindowContract, StepsOfSeveralTokens) {
+  WindowCase of{.dtype = kBFloat16, .length = 90, .window = 70, .held = {72, 12, 72, 2}};
+  of.offsets = {0, 1, 6, 9, 90};
+  of.masked = of.is_step = true;
+  check(of);  // which keeps the states in order
+  of.turns = 68;
+  check(of);
+}
+
 // The kernels check neither offsets nor lengths. A sanitizer must see no access out of bounds.
 TEST_P(WindowContract, WrongOffsetsAndLengthsStayInBounds) {
   for (const DType dtype : {kFloat32, kBFloat16}) {

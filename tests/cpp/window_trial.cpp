@@ -63,7 +63,7 @@ struct Tables {
     layout.lengths = {lengths.data(), 1, true};
     if (!of.masked) return;
     layout.mask = {mask.get(), of.length, 1};
-    if (of.is_step) return;
+    if (of.is_step && of.length == 1) return;
     layout.counts = counts.data();
     layout.positions = positions.data();
   }
@@ -187,7 +187,8 @@ WindowResults run(const Backend& backend, const WindowCase& of, WindowInputs inp
   if (of.is_step) {
     problem.step_lengths = results.lengths.data();
     problem.ring = of.ring;
-    backend.window_pass(problem, Pass::kStep);
+    if (of.length > 1) backend.window_pass(problem, Pass::kOutput);
+    backend.window_pass(problem, of.length > 1 ? Pass::kAdvance : Pass::kStep);
     results.moved_key.state = inputs.key.state;
     results.moved_value.state = inputs.value.state;
     return results;
@@ -248,9 +249,13 @@ WindowResults by_definition(const WindowCase& of, const WindowInputs& inputs) {
     const auto held = static_cast<int>(lesser<std::int64_t>(of.held[n], rows));
     std::vector<Source> keys(held);
     for (int i = 0; i < held; ++i) keys[i] = {true, n, of.turned(row_of(i, held), of.turns)};
+    int turns = of.is_step ? of.turns : 0;
+    const bool is_turning = of.is_step && (of.ring || turns > 0);
     const int end = of.offsets.empty() ? of.length : of.offsets[n + 1];
     for (int t = of.offsets.empty() ? 0 : of.offsets[n]; t < end; ++t) {
       if (!of.ignores(b, t)) keys.push_back({false, b, t});
+      if (is_turning && !of.ignores(b, t) && std::ssize(keys) > of.sinks)
+        turns = (turns + 1) % of.window;
       if (std::ssize(keys) > rows) {
         move(keys[of.sinks], {false, b, t});
         keys.erase(keys.begin() + of.sinks);
@@ -258,9 +263,6 @@ WindowResults by_definition(const WindowCase& of, const WindowInputs& inputs) {
       for (int head = 0; head < kHeads; ++head) attend(inputs, keys, b, head, t, results);
     }
     const auto count = static_cast<int>(keys.size());
-    int turns = of.is_step ? of.turns : 0;
-    if (of.is_step && (of.ring || turns > 0) && !of.ignores(b, 0) && count > of.sinks)
-      turns = (turns + 1) % of.window;
     results.lengths[n] = of.length_of(count, turns);
     for (int i = 0; i < count; ++i) move(keys[i], {true, n, of.turned(row_of(i, count), turns)});
   }

@@ -191,6 +191,27 @@ def test_a_float32_states_gradient_keeps_its_range(device):
     assert state.key.grad[0, 0, :, 0].tolist() == [1e5, 0, 0, 1e5, 1e5]
 
 
+@single_and_half
+@pytest.mark.parametrize(
+    ("window", "sinks"),
+    [(0, 0), (0, 3), (1, 0), (37, 70), pytest.param(230, 5, marks=pytest.mark.beyond_emulation)],
+)
+def test_invariant_cuts_keep_the_bits_beside_any_window(device, dtype, window, sinks):
+    """The linear part lags the tokens by the window, and a long window has several tiles."""
+    length = 321 if window > 100 else 129
+    inputs = tokens((1, 1, length, 16), device, dtype)
+    options = {"window": window, "sinks": sinks, "linear_log_weight": -4.0}
+    pool = WindowState.zeros(1, 1, 16, 16, window=window, sinks=sinks, device=device)
+    with linattn.batch_invariant():
+        whole = windowed_attention(*inputs, **options)
+        same, state = windowed_attention_with_state(*inputs, **options)
+        pieces = zip(*(x.split([64, length - 65, 1], 2) for x in inputs), strict=True)
+        steps = [linattn.windowed_decode_step(*x, pool, **options) for x in pieces]
+    assert torch.equal(same, whole)
+    assert torch.equal(torch.cat(steps, 2), whole)
+    assert all(map(torch.equal, pool.in_order(), state))
+
+
 def test_the_output_may_be_changed_in_place(device):
     inputs = [x.requires_grad_() for x in tokens((1, 1, 20, 8), device)]
     windowed_attention(*inputs, window=4).mul_(2).sum().backward()

@@ -83,6 +83,32 @@ def test_a_step_without_the_ring_keeps_order_and_goes_on_with_a_turned_one(devic
     assert all(map(torch.equal, turned.in_order(), ordered))
 
 
+@pytest.mark.parametrize("feature_map", ["elu", squares])
+@pytest.mark.parametrize("length", [2, 8])
+def test_several_tokens_turn_a_ring_as_single_ones_do(device, feature_map, length):
+    inputs, options = tokens((4, 1, length, 8), device), SIZES | {"feature_map": feature_map}
+    state = turned_state(inputs, **options)
+    pool, expected = state.select([3, 2, 1, 0, 0, 0, 0, 0]), []
+    for t in range(length):
+        if t == 1:
+            snapshot = state.clone()
+        expected.append(windowed_decode_step(*[x[:, :, t, None] for x in inputs], state, **options))
+    options |= {"slots": [3, 4, 1, 5], "read_slots": [3, 2, 1, 0]}
+    options |= {"snapshot_at": [1] * 4, "snapshot_slots": [6, 2, 7, 0]}
+    assert_within(windowed_decode_step(*inputs, pool, **options), torch.cat(expected, 2), 1e-5)
+    for rows, same in ((options["slots"], state), (options["snapshot_slots"], snapshot)):
+        assert all(map(torch.equal, pool.select(rows)[2:], same[2:]))
+
+
+@pytest.mark.parametrize("length", [3, 9])
+def test_several_tokens_without_the_ring_keep_order(device, length):
+    inputs = tokens((4, 1, length, 8), device)
+    state = used_state(inputs, [20, 5, 1, 0], **SIZES)
+    expected, after = windowed_attention_with_state(*inputs, state, **SIZES)
+    assert_within(bare_step(inputs, state, False), expected, 1e-5)
+    assert all(map(torch.equal, state[2:], after[2:]))
+
+
 def test_features_from_a_fixed_row_of_a_turned_ring_are_refused_or_nan(device, pytestconfig):
     token = tokens((4, 2, 1, 8), device)
     state = turned_state(token, **SIZES)
