@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from linattn._core.dtypes import may_store, state_dtype
 from linattn._core.torch_private import transforms_are_active
 
 
@@ -17,6 +18,18 @@ def may_overwrite(state: Tensor, *inputs: object) -> bool:
         and not transforms_are_active()  # requires_grad hides an outer transform's gradient
         and is_writable(state)
     )
+
+
+def may_step(state: Tensor, dtype: torch.dtype, is_one_token: bool, *inputs: object) -> bool:
+    """Whether a step can stand in for a call that returns a new state of ``dtype``.
+
+    ONNX has no steps, so a trace takes one only for one token on a state of that very dtype.
+    """
+    if torch.compiler.is_compiling():
+        fits = is_one_token and state.dtype == dtype
+    else:
+        fits = state.dtype == dtype or may_store(state_dtype(dtype), state.dtype)
+    return fits and may_overwrite(state, *inputs)
 
 
 def may_reuse_temporaries() -> bool:

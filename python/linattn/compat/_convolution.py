@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from linattn._core.dtypes import state_dtype, without_autocast
-from linattn._core.in_place import may_overwrite
+from linattn._core.in_place import may_step
 from linattn._core.indices import are_out_of_order, refused_or_nan
 from linattn._ops.convolution import (
     causal_conv1d,
@@ -85,14 +85,10 @@ def advance(
     weight, bias, activation = _operands(x, weight, bias, activation)
     unread, length = _count_unread(history, weight), history.size(2)
     check_slots("conv_state_indices", slots, x.size(0), history)
-    can_step = (
-        x.size(1) == 1
-        and positions is None
-        and (unread <= 1 or slots is None)
-        and _is_accepted_dtype(x, history)
-        and may_overwrite(history, x, weight, bias)
-    )
-    if can_step:
+    is_one_token = x.size(1) == 1
+    fits = positions is None and (unread <= 1 or (is_one_token and slots is None))
+    dtype = history.dtype if _is_accepted_dtype(x, history) else x.dtype
+    if fits and may_step(history, dtype, is_one_token, x, weight, bias):
         with without_autocast(x):
             return _step(x, weight, bias, activation, history, unread, slots)
 
@@ -115,7 +111,7 @@ def _step(
     unread: int,
     slots: Tensor | None,
 ) -> Tensor:
-    """One token, in place. The operator moves the history's last W inputs at most."""
+    """The operator moves the history's last W inputs at most. Older ones move by one token."""
     if unread == 0:
         return causal_conv1d_step(x, weight, bias, history, activation=activation, slots=slots)
     if unread == 1:

@@ -1,5 +1,5 @@
-"""Updates in place that linattn's steps cannot make: of a state that needs converting, over
-several tokens, or with gradients. They run a whole-sequence function on a copy of the rows."""
+"""Updates in place that linattn's steps cannot make: with gradients, or of a state in a dtype or
+layout that they lack. They run a whole-sequence function on a copy of the rows."""
 
 from collections.abc import Callable
 

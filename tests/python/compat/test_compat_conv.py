@@ -7,6 +7,7 @@ import pytest
 import torch
 from compat_contract import assert_same
 from contract import BF16, F16, F32, assert_within
+from tiny_models import our_calls
 from torch.nn.functional import pad
 from transformers.models.mamba import modeling_mamba as plain
 
@@ -102,6 +103,13 @@ def test_updates(dtype, width, kept, length, slots):
     y = causal_conv1d_update(x, pool, **given, conv_state_indices=slots and torch.tensor(slots))
     assert_within(y, expected, 1e-6)
     assert torch.equal(pool, final)
+
+
+@pytest.mark.parametrize("kept", [3, 4])
+def test_several_tokens_on_a_half_pool_take_the_step_kernel(kept):
+    x, pool = torch.randn(2, C, 5), torch.zeros(3, C, kept, dtype=F16)
+    given = weights() | {"conv_state_indices": torch.tensor([2, 0])}
+    assert our_calls(lambda: causal_conv1d_update(x, pool, **given)) == {"causal_conv1d_step"}
 
 
 def test_what_the_unread_input_holds_does_not_matter():

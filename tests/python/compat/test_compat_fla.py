@@ -142,10 +142,11 @@ def test_a_state_with_v_first_is_read_and_left_alone(name, function, layout, off
         assert_within(x, y, 1e-5)
 
 
-@pytest.mark.parametrize("offsets", [None, [0, 1]], ids=str)
-def test_decoding_takes_the_step_unless_it_needs_gradients(offsets):
-    case = CASES["gdn raw"]
-    given = inputs(case, 1, 1, 1) | {"scale": 0.7}
+@pytest.mark.parametrize("length", [1, 9])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_state_with_v_first_takes_the_step_unless_it_needs_gradients(is_packed, length):
+    case, offsets = CASES["gdn raw"], [0, length] if is_packed else None
+    given = inputs(case, 1, length, 1) | {"scale": 0.7}
     ours = partial(run, case, "fused_recurrent_gdn", layout="state_v_first")
     ours = partial(ours, cu_seqlens=offsets and torch.tensor(offsets))
     assert our_calls(lambda: ours(**given)) == {"gated_attention_step"}

@@ -40,8 +40,9 @@ def test_offsets_that_differ_from_seq_idx_give_nan_states(device):
 
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_wrong_slots_give_nan_in_their_rows_alone(device):
+    """No step takes rows of six inputs, so Python copies them."""
     x, weight = randn(5, 3, 2, device=device), randn(3, 4, device=device)
-    pool, slots = randn(4, 3, 4, device=device), torch.tensor([2, 4, 0, -1, 2], device=device)
+    pool, slots = randn(4, 3, 6, device=device), torch.tensor([2, 4, 0, -1, 2], device=device)
     expected = pool.clone()
     alone = causal_conv1d.causal_conv1d_update(x[2:3], expected[:1], weight)
     expected[2] = math.nan

@@ -153,9 +153,10 @@ def test_selective_state_update(form, softplus, dtype, state_dtype, slots):
 @pytest.mark.parametrize(
     ("form", "operator"), [("mamba", "selective_scan_step"), ("mamba2", "ssd_step")]
 )
-def test_a_float32_state_takes_the_step_kernel(form, operator):
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_an_update_takes_the_step_kernel(form, operator, dtype):
     given = step_inputs(form, BF16)
-    state = torch.zeros(3, *given["A"].shape)
+    state = torch.zeros(3, *given["A"].shape, dtype=dtype)
     assert our_calls(lambda: mamba_ssm.selective_state_update(state, **given)) == {operator}
 
 

@@ -188,18 +188,18 @@ def operators(name):
 
 
 def generating_operators(name):
-    """Without gradients the plain RMS norms are ours too. Only RWKV has none."""
-    return set.union(*operators(name), set() if name == "rwkv" else {"gated_rms_norm"})
+    """Without gradients the plain RMS norms are ours too. RWKV has none, and since it has a state
+    from the start, its prompt is a step as well."""
+    return operators(name)[1] if name == "rwkv" else set.union(*operators(name), {"gated_rms_norm"})
 
 
 def _operators_with_states(name):
     if name == "minimax":
         return {"gated_attention_with_state"}, {"gated_attention_step"}
     conv = "causal_conv1d_with_state" if name == "rwkv" else "causal_conv1d"
-    conv_step = conv if name == "rwkv" else "causal_conv1d_step"
     if scan := SCANS.get(name):
-        return {conv, f"{scan}_with_state"}, {conv_step, f"{scan}_step"}
-    return {conv, "gated_attention_with_state"}, {conv_step, "gated_attention_step"}
+        return {conv, f"{scan}_with_state"}, {"causal_conv1d_step", f"{scan}_step"}
+    return {conv, "gated_attention_with_state"}, {"causal_conv1d_step", "gated_attention_step"}
 
 
 def our_calls(run):

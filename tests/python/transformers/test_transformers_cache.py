@@ -1,6 +1,7 @@
 """What accelerated models leave in their caches, and how they continue from it."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -83,12 +84,13 @@ def test_a_padded_batch_generates_what_each_row_would_alone(name, options):
 def test_a_step_updates_the_cache_in_place(name):
     pair, ids = make_pair(name), tokens(2, 7)
     ours, theirs = (model(ids[:, :2], use_cache=True).cache for model in pair)
-    for t in range(2, 7):
-        pair[1](ids[:, t : t + 1], cache=theirs)
+    for first, end in pairwise([2, 3, 6, 7]):
+        for token in ids[:, first:end].split(1, 1):
+            pair[1](token, cache=theirs)
         with torch.profiler.profile(acc_events=True, profile_memory=True) as profile:
-            pair[0](ids[:, t : t + 1], cache=ours)
+            pair[0](ids[:, first:end], cache=ours)
         assert states(ours)[1].nbytes not in [x.self_cpu_memory_usage for x in profile.events()]
-        assert ours.get_seq_length() == t + 1
+        assert ours.get_seq_length() == end
         for mine, other in zip(states(ours), states(theirs), strict=True):
             assert_within(mine, other, 1e-5)
 

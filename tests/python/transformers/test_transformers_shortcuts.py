@@ -45,7 +45,7 @@ def operators_in(module, run):
 def test_each_shortcut_is_tested_and_equals_the_untouched_forward():
     met = set()
     for name in CONFIGS:
-        model, ids = randomised(make_model(name)), tokens(2, 4)
+        model, ids = randomised(make_model(name)), tokens(2, 6)
         found = {type(x).__name__ for x in model.modules()} & TABLE.shortcuts.keys()
         if found <= met:
             continue
@@ -56,7 +56,7 @@ def test_each_shortcut_is_tested_and_equals_the_untouched_forward():
             assert_within(model(ids, use_cache=False).logits, expected, 1e-5, name)
             continue
         cache = model(ids[:, :2], use_cache=True).cache
-        steps = [model(x, cache=cache).logits for x in ids[:, 2:].split(1, 1)]
+        steps = [model(x, cache=cache).logits for x in ids[:, 2:].split([1, 2, 1], 1)]
         assert_within(torch.cat(steps, 1), expected[:, 2:], 1e-5, name)
     assert met == TABLE.shortcuts.keys()
 

@@ -1,15 +1,15 @@
 """flash-linear-attention's conventions for states, and what its kernels do before a recurrence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from linattn._core.checks import check_layout, check_state, describe, has_values
+from linattn._core.checks import check_layout, check_state, describe
 from linattn._core.dtypes import common_dtype, state_dtype, widen
-from linattn._core.in_place import may_overwrite
+from linattn._core.in_place import may_step
 from linattn._core.padding import ignored_tokens, zeroed
 from linattn.compat._checks import check_dims, check_shape
 from linattn.models._attend import Result
@@ -17,7 +17,7 @@ from linattn.models._attend import Result
 
 def call(
     recurrence: Callable[..., Result],
-    tokens: tuple[Tensor | None, ...],
+    tokens: tuple[Any, ...],
     scale: float | None,
     initial_state: Tensor | None,
     output_final_state: bool,
@@ -28,16 +28,19 @@ def call(
 ) -> Result:
     """Run one of :mod:`linattn.models`. Both results are contiguous, since layers view them.
 
-    A state with V first is transposed on the way in and out, which takes several times as long as
-    one token. So decoding runs the recurrence's ``step`` on a plain copy of it.
+    ``tokens`` start with q, k and v. A state with V first is transposed on the way in and out,
+    which takes several times as long as one token. The recurrence's ``step`` takes it as it lies,
+    so without gradients that runs on a plain copy.
     """
     if initial_state is not None and state_v_first:
         check_state("initial_state", initial_state)
-        rows = _one_token_each(tokens, initial_state, cu_seqlens, options)
-        if step is not None and rows is not None:
-            final = initial_state.clone(memory_format=torch.contiguous_format)
-            out = step(*rows, final.mT, scale=scale, **options)
-            out = out if cu_seqlens is None else out.transpose(0, 1)
+        q, k, v = tokens[:3]
+        check_layout(q=q, k=k, v=v)
+        dtype = state_dtype(common_dtype(q, k, v))
+        is_one_token = cu_seqlens is None and v.size(1) == 1
+        if step and may_step(initial_state, dtype, is_one_token, *tokens, *options.values()):
+            final = initial_state.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            out = step(*tokens, final.mT, scale=scale, cu_seqlens=cu_seqlens, **options)
             return out.contiguous(), final if output_final_state else None
         initial_state = initial_state.mT
     out, state = recurrence(
@@ -51,28 +54,6 @@ def call(
     if state is not None:
         state = (state.mT if state_v_first else state).contiguous()
     return out.contiguous(), state
-
-
-def _one_token_each(
-    tokens: tuple[Any, ...], state: Tensor, cu_seqlens: Tensor | None, options: dict[str, Any]
-) -> Sequence[Tensor | None] | None:
-    """The arguments of a step, or None if the call is not one. They start with q, k and v."""
-    q, k, v = tokens[:3]
-    check_layout(q=q, k=k, v=v)
-    count = state.size(0)
-    if (
-        v.shape[:2] != ((count, 1) if cu_seqlens is None else (1, count))
-        or state.dtype != state_dtype(common_dtype(q, k, v))
-        or not may_overwrite(state, *tokens, *options.values())
-    ):
-        return None
-    if cu_seqlens is None:
-        return tokens
-    # Layers pack a padded batch, also to decode. Reading the offsets would wait for a GPU.
-    is_readable = isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cpu and has_values(cu_seqlens)
-    if not is_readable or cu_seqlens.tolist() != list(range(count + 1)):
-        return None
-    return [x.transpose(0, 1) if isinstance(x, Tensor) and x.dim() > 1 else x for x in tokens]
 
 
 def as_pair(state: Any) -> tuple[Any, Any]:

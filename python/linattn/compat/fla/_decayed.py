@@ -1,6 +1,5 @@
 """The recurrences whose state decays and is added to: GLA, Simple GLA, RetNet and Lightning."""
 
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -9,11 +8,15 @@ from torch import Tensor
 from linattn import models
 from linattn._core.checks import check_layout
 from linattn._core.dtypes import state_dtype, widen
+from linattn._core.serving import Serving
 from linattn.compat._checks import check_dims, check_given, refuse
 from linattn.compat.fla._call import call
 from linattn.models._attend import Result, attend, attend_step
 
-_decayed_step = partial(attend_step, key_padding_mask=None, slots=None)
+
+def _decayed_step(*arguments: Any, scale: float | None, cu_seqlens: Tensor | None) -> Tensor:
+    serving: Serving = {"cu_seqlens": cu_seqlens}
+    return attend_step(*arguments, scale=scale, key_padding_mask=None, slots=None, serving=serving)
 
 
 def chunk_gla(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from linattn import models
 from linattn._core.dtypes import cast, common_dtype, state_dtype
-from linattn._core.in_place import may_overwrite
+from linattn._core.in_place import may_step
 from linattn.compat._checks import check_dims, check_given, check_shape
 from linattn.compat._in_place import check_slots, update_rows
 from linattn.compat.mamba_ssm._arithmetic import NO_LIMIT
@@ -47,8 +47,8 @@ def selective_state_update(
     check_given((batch, *stored[:-1]), z=z)
     check_given(stored[:-1], D=D, dt_bias=dt_bias)
     check_slots("state_batch_indices", state_batch_indices, batch, state)
-    can_step = state.dtype == state_dtype(common_dtype(x, B, C))
-    can_step = can_step and may_overwrite(state, x, dt, A, B, C, D, z, dt_bias)
+    dtype = state_dtype(common_dtype(x, B, C))
+    can_step = may_step(state, dtype, True, x, dt, A, B, C, D, z, dt_bias)
     groups = (B.size(0), 1, B.size(1) if B.dim() == 3 else 1, B.size(-1))
     B, C = B.view(*groups), C.view(*groups)
     like, has_heads = x, len(stored) == 3

@@ -16,7 +16,7 @@ from linattn._core.torch_private import member
 from linattn._ops.convolution import causal_conv1d, causal_conv1d_with_state, step_on_last_inputs
 from linattn._pickles import pickled
 
-from .._calls.caches import RecurrentCache
+from .._calls.caches import RecurrentCache, count_tokens
 from .family import Slot
 from .layer_call import LayerCall, layer_call, refuse_arguments
 from .submodules import on_each_document, plain
@@ -102,7 +102,7 @@ def convolve_tokens(
 
     if fits and cache is not None and past is not None and call.can_step_convolution(x, past):
         y = _step(x, conv, past, fused, call.padding)
-        cache.increase_count(layer_idx, state_idx)
+        count_tokens(cache, layer_idx, state_idx, x.size(1))
     else:
         # A copy of W - 1 columns, since the cache overwrites its own before the backward pass.
         start = None if past is None else pad(past, (width - 1 - past.size(2), 0)).to(x.dtype)

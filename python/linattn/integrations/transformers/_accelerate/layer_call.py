@@ -12,7 +12,7 @@ from torch import Tensor
 
 from linattn._core.documents import Documents, end_to_end
 from linattn._core.dtypes import device_type, is_autocasting, state_dtype
-from linattn._core.in_place import may_overwrite
+from linattn._core.in_place import may_step
 from linattn._core.torch_private import member
 from linattn._pickles import pickled
 
@@ -54,8 +54,8 @@ class LayerCall:
         return self._steps(tokens, state, tokens.dtype)
 
     def _steps(self, tokens: Tensor, state: Tensor, dtype: torch.dtype) -> bool:
-        fits = tokens.size(1) == 1 and state.dtype == dtype
-        return self.in_place and fits and may_overwrite(state)
+        is_allowed = self.in_place and self.documents is None
+        return is_allowed and may_step(state, dtype, tokens.size(1) == 1)
 
     def start(self, state: Tensor | None) -> Tensor | None:
         """The state to begin from. For packed documents it is None: they only go into an empty

@@ -55,6 +55,13 @@ def place_in(cache: Any, layer_idx: int) -> Any:
     return cache.layers[layer_idx]
 
 
+def count_tokens(cache: RecurrentCache, layer_idx: int, state_idx: int, count: int) -> None:
+    """Add the tokens of a step in place to the cache's length. Its own method adds only one."""
+    cache.increase_count(layer_idx, state_idx)
+    if count != 1 and state_idx == 0:
+        place_in(cache, layer_idx).cumulative_length_linear.add_(count - 1)
+
+
 def holds_tokens(cache: Any, layer_idx: int | None) -> bool:
     """True also for a cache that does not show it."""
     if cache is None:

@@ -61,20 +61,20 @@ def delta_rule(
 def gated_delta_step(
     layer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, **options: Any
 ) -> Tensor | None:
-    """A decode step of Qwen3.5's whole layer, whose gates the kernel computes."""
+    """Qwen3.5's whole layer as an in-place step, whose gates the kernel computes."""
     found = decode_call(layer, hidden_states, cache, attention_mask, options)
     if found is None:
         return None
-    (call, state), rows = found, hidden_states.size(0)
+    (call, state), (rows, length, _) = found, hidden_states.shape
     mixed, z, b, a = (member(layer, name)(hidden_states) for name in _PROJECTIONS)
     conv = member(layer, "conv1d")
     mixed = convolve_tokens(conv, mixed, cache, layer.layer_idx, layer.activation, call)
     q, k, v = mixed.split_with_sizes((layer.key_dim, layer.key_dim, layer.value_dim), 2)
-    keys, size = (rows, 1, layer.num_k_heads, layer.head_k_dim), layer.head_v_dim
+    keys, size = (rows, length, layer.num_k_heads, layer.head_k_dim), layer.head_v_dim
     out = models.gated_delta_rule_step(
         q.view(keys),
         k.view(keys),
-        v.view(rows, 1, layer.num_v_heads, size),
+        v.view(rows, length, layer.num_v_heads, size),
         a,
         b,
         state,
@@ -86,7 +86,7 @@ def gated_delta_step(
         key_padding_mask=call.padding,
     )
     out = member(layer, "norm")(out.reshape(-1, size), z.reshape(-1, size))
-    return member(layer, "out_proj")(out.reshape(rows, 1, layer.value_dim))
+    return member(layer, "out_proj")(out.reshape(rows, length, layer.value_dim))
 
 
 @pickled

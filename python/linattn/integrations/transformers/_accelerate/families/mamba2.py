@@ -61,19 +61,19 @@ def _scan(
 def mamba2_step(
     layer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, **options: Any
 ) -> Tensor | None:
-    """A decode step of the whole layer. float16 is left to ``mamba2_scan``, which widens it."""
+    """The whole layer as an in-place step. float16 is left to ``mamba2_scan``, which widens it."""
     found = decode_call(layer, hidden_states, cache, attention_mask, options)
     if found is None or hidden_states.dtype == torch.float16:
         return None
-    (call, state), rows, inner = found, hidden_states.size(0), layer.intermediate_size
+    (call, state), (rows, length, _), inner = found, hidden_states.shape, layer.intermediate_size
     heads, groups, size = layer.num_heads, layer.n_groups, layer.ssm_state_size
     projected = member(layer, "in_proj")(hidden_states)
     z, mixed, dt = projected.split_with_sizes((inner, layer.conv_dim, heads), 2)
     conv = member(layer, "conv1d")
     mixed = convolve_tokens(conv, mixed, cache, layer.layer_idx, layer.activation, call)
     x, B, C = mixed.split_with_sizes((inner, groups * size, groups * size), 2)
-    x = x.view(rows, 1, heads, layer.head_dim)
-    B, C = B.view(rows, 1, groups, size), C.view(rows, 1, groups, size)
+    x = x.view(rows, length, heads, layer.head_dim)
+    B, C = B.view(rows, length, groups, size), C.view(rows, length, groups, size)
     A, shared = _weights(layer)
     y = models.ssd_step(x, dt, A, B, C, state, key_padding_mask=call.padding, **shared)
     out = member(layer, "norm")(y.flatten(2), z)

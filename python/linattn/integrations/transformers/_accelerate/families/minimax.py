@@ -36,7 +36,8 @@ def lightning_attention(
     # A state for each packed document is made only for a cache, or for the hook that reports it.
     is_wanted = call.documents is None or cache is not None or has_forward_hooks(layer)
     with context:
-        if is_cache_only and call.can_step(v, state):
+        # An untouched model's half-precision state gives way to a float32 one, which cannot drift.
+        if is_cache_only and state.dtype == g.dtype and call.can_step(v, state):
             out = attend_step(
                 q, k, v, g, state, scale=1.0, key_padding_mask=call.padding, slots=None
             )

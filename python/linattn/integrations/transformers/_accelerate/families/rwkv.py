@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from linattn import models
 from linattn._core.dtypes import state_dtype, without_autocast
-from linattn._ops.convolution import causal_conv1d_with_state
+from linattn._ops.convolution import causal_conv1d_step, causal_conv1d_with_state
 
 from ..family import Family
 from ..layer_call import LayerCall, layer_call
@@ -71,23 +71,29 @@ def _mixed(
     layer: Any, x: Tensor, mixes: tuple[Tensor, ...], last: Tensor | None, call: LayerCall
 ) -> list[Tensor]:
     """``mix·x[t] + (1 - mix)·x[t - 1]`` for each mix. ``last``, ``[B, C]``, is the token before
-    the first, and is overwritten with this call's last.
+    the first, and is overwritten with this call's last."""
+    previous = _shifted(layer, x, None if last is None else last.unsqueeze(2), call)
+    difference = x - previous
+    return [torch.addcmul(previous, mix, difference) for mix in mixes]
 
-    x[t - 1] comes from a convolution with the taps (1, 0), which skips padding and stays within
-    each document, unless the layer's ``time_shift`` is hooked or replaced.
-    """
+
+def _shifted(layer: Any, x: Tensor, last: Tensor | None, call: LayerCall) -> Tensor:
+    """x[t - 1], from a convolution with the taps (1, 0), which skips padding and stays within each
+    document, unless the layer's ``time_shift`` is hooked or replaced. ``last`` is its state."""
     shift = torch.eye(1, 2, dtype=x.dtype, device=x.device).expand(x.size(2), 2)
-    start = call.start(None if last is None else last.unsqueeze(2).to(x.dtype))
+    is_plain = plain(layer.time_shift, nn.ZeroPad2d) is not None
     with without_autocast(x):
+        if is_plain and last is not None and call.can_step_convolution(x, last):
+            return causal_conv1d_step(x, shift, None, last, key_padding_mask=call.padding)
+        start = call.start(None if last is None else last.to(x.dtype))
         convolution = partial(causal_conv1d_with_state, weight=shift, bias=None, state=start)
         previous, final = call.run(convolution, x)
-    if plain(layer.time_shift, nn.ZeroPad2d) is None:
+    if not is_plain:
         past = None if start is None else start.mT
         previous = on_each_document(layer.time_shift, x, past, 1, call)
     if last is not None:
-        last.copy_(final[..., 0])
-    difference = x - previous
-    return [torch.addcmul(previous, mix, difference) for mix in mixes]
+        last.copy_(final)
+    return previous
 
 
 def _weighted_mean(layer: Any, k: Tensor, v: Tensor, stored: State, call: LayerCall) -> Tensor:
