@@ -31,7 +31,7 @@ add_test(NAME emulator_plain COMMAND emulator_plain_test)
 
 if(LINATTN_PYTHON)
   add_library(emulated_backend MODULE torch_backend.cpp)
-  target_link_libraries(emulated_backend PRIVATE linattn_adapter emulated_plain)
+  target_link_libraries(emulated_backend PRIVATE linattn_adapter emulated_plain ${CMAKE_DL_LIBS})
   add_test(NAME emulator_pytest WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
     COMMAND "${Python_EXECUTABLE}" -m pytest -q -p no:cacheprovider
       --numprocesses=auto --maxprocesses=4 --dist=worksteal
