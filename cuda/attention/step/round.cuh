@@ -27,11 +27,14 @@ class Round {
     return {reinterpret_cast<T*>(&token(t) + 1) + which * shape_.rows};
   }
 
-  LINATTN_DEVICE DecayFactor<T> decay(int t, int k) const {
-    return {operand(t, kDecayHigh)[k], operand(t, kDecayLow)[k]};
-  }
-
   LINATTN_DEVICE Vector<T> z() const { return {reinterpret_cast<T*>(&token(shape_.round))}; }
+
+  // Calls visit(p) for this lane's packs of an operand, or of z.
+  template <class Visit>
+  LINATTN_DEVICE void for_each_pack(Visit visit) const {
+#pragma unroll 1
+    for (int p = lane(); p * kSize < shape_.rows; p += kWarp) visit(p);
+  }
 
   LINATTN_DEVICE bool has_state_space() const { return !Rule::kErases && problem_.state_space; }
   LINATTN_DEVICE bool has_bonus() const { return !Rule::kErases && problem_.bonus; }
@@ -60,9 +63,12 @@ class Round {
 
   // One warp finds q . u k.
   LINATTN_DEVICE void score_own_write(int t) const {
+    const GlobalRow<T> bonus(row_at(problem_.bonus.rows, 0, head_), problem_.key_dim,
+                             problem_.bonus.dtype);
     T sum = 0;
-    for (int k = lane(); k < problem_.key_dim; k += kWarp)
-      sum += operand(t, kQuery)[k] * problem_.bonus.of_head<T>(head_, k) * operand(t, kKey)[k];
+    for_each_pack([&](int p) {
+      sum += (operand(t, kQuery).pack(p) * bonus.load(p) * operand(t, kKey).pack(p)).sum();
+    });
     sum = sum_lanes(sum);
     if (lane() == 0) token(t).own_score = sum;
   }
@@ -92,7 +98,7 @@ class Round {
             lesser(problem_.value_dim - left_, shape_.band), problem_.dtype};
   }
 
-  // A rule with two writes has no feature map.
+  // The query, the key, or an operand of the second write, whose rule has no feature map.
   LINATTN_DEVICE void load_features(int t, std::int64_t position, Operand which) const {
     const Rows* rows = which == kQuery ? &problem_.query : &problem_.key;
     if (Rule::kWrites == 2 && which > kKey)
@@ -101,8 +107,7 @@ class Round {
                             problem_.dtype);
     const Vector<T> to = operand(t, which);
     T squares = 0;
-#pragma unroll 1
-    for (int p = lane(); p * kSize < shape_.rows; p += kWarp) {
+    for_each_pack([&](int p) {
       Pack<T> x = from.load(p);
       if (problem_.feature_map == FeatureMap::kElu || problem_.feature_map == FeatureMap::kRelu) {
         x = Pack<T>::of([&](int e) {
@@ -111,11 +116,10 @@ class Round {
       }
       to.pack(p) = x;
       squares += (x * x).sum();
-    }
+    });
     if (problem_.feature_map != FeatureMap::kL2Norm) return;
     const T factor = l2_factor(sum_lanes(squares));
-#pragma unroll 1
-    for (int p = lane(); p * kSize < shape_.rows; p += kWarp) to.pack(p) = to.pack(p) * factor;
+    for_each_pack([&](int p) { to.pack(p) = to.pack(p) * factor; });
   }
 
   // Also whether the token is ignored, and its beta.
@@ -148,11 +152,10 @@ class Round {
       operand(t, kDecayLow)[k] = factor.low;
       return;
     }
-#pragma unroll 1
-    for (int p = lane(); p * kSize < shape_.rows; p += kWarp) {
+    for_each_pack([&](int p) {
       operand(t, kDecayHigh).pack(p) = Pack<T>::of([&](int) { return factor.high; });
       operand(t, kDecayLow).pack(p) = Pack<T>::of([&](int) { return factor.low; });
-    }
+    });
   }
 
   // Only the delta rule has raw gates.

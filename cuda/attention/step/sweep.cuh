@@ -35,7 +35,7 @@ class Sweep {
       round_.load(begin + done, count);
       __syncthreads();
       if (done == 0) tile_.finish_load();
-      // The round's tokens before each store, or -1.
+      // How many of the round's tokens come before each store. -1 or count + 1 is never.
       const int before_final = is_last && rows.written != kNoRow ? count : -1;
       const int before_snapshot =
           rows.snapshot == kNoRow
@@ -66,31 +66,31 @@ class Sweep {
     return problem_.normalize && uniform_warp() == warp_count() - 1;
   }
 
+  LINATTN_DEVICE GlobalRow<T> z(std::int64_t row) const {
+    return {row_at(problem_.final.z, row, head_), problem_.key_dim, problem_.pool_dtype};
+  }
+
   LINATTN_DEVICE void load_z(std::int64_t row) const {
-    for (int k = lane(); k < problem_.key_dim; k += kWarp) {
-      round_.z()[k] = row == kNoRow ? 0
-                                    : load_element<T>(problem_.pool_dtype,
-                                                      row_at(problem_.final.z, row, head_), k);
-    }
+    round_.for_each_pack(
+        [&](int p) { round_.z().pack(p) = row == kNoRow ? Pack<T>{} : z(row).load(p); });
   }
 
   // Also finds q . z.
   LINATTN_DEVICE void update_z(int t) const {
     T sum = 0;
-    for (int k = lane(); k < problem_.key_dim; k += kWarp) {
-      T& z = round_.z()[k];
-      if (!round_.token(t).is_ignored) z = round_.decay(t, k)(z, round_.operand(t, kKey)[k]);
-      sum += round_.operand(t, kQuery)[k] * z;
-    }
+    round_.for_each_pack([&](int p) {
+      Pack<T>& held = round_.z().pack(p);
+      if (!round_.token(t).is_ignored) held = decays(t, p)(held, round_.operand(t, kKey).pack(p));
+      sum += (round_.operand(t, kQuery).pack(p) * held).sum();
+    });
     sum = sum_lanes(sum);
     if (lane() == 0) round_.token(t).query_dot_z = sum;
   }
 
   LINATTN_DEVICE void store(std::int64_t row) {
     tile_.store(kv(row), problem_.final.kv.row_stride);
-    if (!holds_z() || !is_last_band_) return;
-    for (int k = lane(); k < problem_.key_dim; k += kWarp)
-      store_element(problem_.pool_dtype, row_at(problem_.final.z, row, head_), k, round_.z()[k]);
+    if (holds_z() && is_last_band_)
+      round_.for_each_pack([&](int p) { z(row).store(p, round_.z().pack(p)); });
   }
 
   LINATTN_DEVICE void run_token(int t) {

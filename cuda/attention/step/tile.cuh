@@ -186,9 +186,10 @@ class Tile {
   LINATTN_DEVICE void widen() {
     for_each_group([&](int group) {
 #pragma unroll
-      for (Pack<T>& held : packs_[group])
+      for (Pack<T>& held : packs_[group]) {
         held =
             Pack<T>::of([&](int e) { return unpack<kDType>(__float_as_uint(held[e / 2]), e % 2); });
+      }
     });
   }
 
