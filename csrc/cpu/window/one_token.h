@@ -1,7 +1,5 @@
-// The forward pass of a single token, which reads its history where it lies.
+// The forward pass of a single token, which reads its history where it lies and allocates nothing.
 #pragma once
-
-#include <optional>
 
 #include "cpu/tiles/exp.h"
 #include "cpu/window/rows.h"
@@ -14,10 +12,7 @@ namespace linattn::cpu::window::LINATTN_ISA {
 template <class T, int kHeads>
 class OneToken {
  public:
-  explicit OneToken(const Problem& problem) : problem_(problem) {
-    if (problem.key.state && size_of(problem.key.state_dtype) == 2)
-      widened_.emplace(2 * kBlockKeys, greater(problem.key.width, problem.value.width));
-  }
+  explicit OneToken(const Problem& problem) : problem_(problem) {}
 
   // For `count` heads from `head` on. The last of them stands in for those that are missing.
   void attend(const History& history, int head, int count) {
@@ -30,10 +25,13 @@ class OneToken {
     }
     highest_ = splat(-kInfinity<T>);
     sums_ = Vec<T>{};
+    dtype_ = problem_.key.state_dtype;
     for (const Range keys : {history.sinks_of(token), history.window_of(token)}) {
       const Range held{keys.begin, clamped(history.held(), keys.begin, keys.end)};
       add_held(history, head, held);
       if (held.end == keys.end) continue;
+      if (size_of(dtype_) == 2 && count_ > 0) take_block();  // the new rows are of T
+      dtype_ = state_dtype(problem_.dtype);
       read(history.row(problem_.key, head, held.end), problem_.key.width, new_key_);
       read(history.row(problem_.value, head, held.end), problem_.value.width, new_value_);
       add_rows(reinterpret_cast<std::byte*>(new_key_), reinterpret_cast<std::byte*>(new_value_), 1);
@@ -53,24 +51,12 @@ class OneToken {
   static constexpr int kRow = kMaxWidth + kPad;  // so that the heads' rows use other cache sets
 
   void add_held(const History& history, int head, Range keys) {
-    if (widened_) return add_widened(history, head, keys);
     while (keys.size() > 0) {
       const std::int64_t row = history.state_row(keys.begin);
       const std::int64_t count = lesser(keys.size(), problem_.layout.state_rows() - row);
       add_rows(problem_.key.state.at(history.slot(), head, row),
                problem_.value.state.at(history.slot(), head, row), count);
       keys.begin += count;
-    }
-  }
-
-  // The same for a pool in half precision, whose rows are converted one by one.
-  __attribute__((noinline)) void add_widened(const History& history, int head, Range keys) {
-    for (std::int64_t key = keys.begin; key < keys.end; ++key) {
-      T* wide_key = (*widened_)[count_];
-      T* wide_value = (*widened_)[kBlockKeys + count_];
-      read(history.row(problem_.key, head, key), problem_.key.width, wide_key);
-      read(history.row(problem_.value, head, key), problem_.value.width, wide_value);
-      add_rows(reinterpret_cast<std::byte*>(wide_key), reinterpret_cast<std::byte*>(wide_value), 1);
     }
   }
 
@@ -81,21 +67,26 @@ class OneToken {
     for (std::int64_t r = 0; r < count;) {
       const auto end = static_cast<int>(lesser<std::int64_t>(count_ + count - r, kBlockKeys));
       for (int j = count_; j < end; ++j, ++r) {
-        keys_[j] = reinterpret_cast<const T*>(key + r * key_stride);
-        values_[j] = reinterpret_cast<const T*>(value + r * value_stride);
+        keys_[j] = key + r * key_stride;
+        values_[j] = value + r * value_stride;
       }
       count_ = end;
       if (count_ == kBlockKeys) take_block();
     }
   }
 
-  __attribute__((noinline)) void take_block() {
+  void take_block() {
+    with_storage<T>(dtype_, [&]<class Stored>() LINATTN_LAMBDA { take_block_of<Stored>(); });
+  }
+
+  template <class Stored>
+  __attribute__((noinline)) void take_block_of() {
     const int vectors = ceil_div(count_, kKeys);
     for (int j = count_; j < vectors * kKeys; ++j) keys_[j] = keys_[0];
     Vec<T> highest = highest_;
     for (int v = 0; v < vectors; ++v) {
       const Vec<T> scores = lane_numbers<T>() < T((count_ - v * kKeys) * kHeads)
-                                ? dots(keys_ + v * kKeys) * T(problem_.scale)
+                                ? dots<Stored>(keys_ + v * kKeys) * T(problem_.scale)
                                 : splat(-kInfinity<T>);
       store(weights_ + v * kN, scores);
       highest = larger(highest, scores);
@@ -104,18 +95,20 @@ class OneToken {
 
     const int width = problem_.value.width;
     int c = 0;
-    for (; c + kColumns * kN <= width; c += kColumns * kN) add_values<kColumns>(c, kept, kWhole);
-    for (; c + kN <= width; c += kN) add_values<1>(c, kept, kWhole);
-    if (c < width) add_values<1>(c, kept, part_of(width - c));
+    for (; c + kColumns * kN <= width; c += kColumns * kN)
+      add_values<Stored, kColumns>(c, kept, kWhole);
+    for (; c + kN <= width; c += kN) add_values<Stored, 1>(c, kept, kWhole);
+    if (c < width) add_values<Stored, 1>(c, kept, part_of(width - c));
     count_ = 0;
   }
 
   // Lane j * kHeads + h is the product of keys[j] and query h.
-  LINATTN_INLINE Vec<T> dots(const T* const* keys) const {
+  template <class Stored>
+  LINATTN_INLINE Vec<T> dots(const std::byte* const* keys) const {
     Vec<T> sums[kN] = {};
     const auto add_columns = [&](int c, auto get) LINATTN_LAMBDA {
       each<kKeys>([&](int j) LINATTN_LAMBDA {
-        const Vec<T> key = get(keys[j] + c);
+        const Vec<T> key = get(reinterpret_cast<const Stored*>(keys[j]) + c);
         each<kHeads>([&](int h)
                          LINATTN_LAMBDA { sums[j * kHeads + h] += key * load(queries_[h] + c); });
       });
@@ -148,12 +141,12 @@ class OneToken {
   }
 
   // Adds the weighted values to kCount vectors of each numerator, from column c on.
-  template <int kCount, class Get>
+  template <class Stored, int kCount, class Get>
   LINATTN_INLINE void add_values(int c, Vec<T> kept, Get get) {
     Vec<T> sums[kHeads][kCount] = {};
     for (int j = 0; j < count_; ++j) {
       each<kCount>([&](int i) LINATTN_LAMBDA {
-        const Vec<T> value = get(values_[j] + c + i * kN);
+        const Vec<T> value = get(reinterpret_cast<const Stored*>(values_[j]) + c + i * kN);
         each<kHeads>([&](int h) LINATTN_LAMBDA { sums[h][i] += value * weights_[j * kHeads + h]; });
       });
     }
@@ -165,9 +158,9 @@ class OneToken {
   }
 
   // Loaders of a whole vector, and of the end of a row.
-  static constexpr auto kWhole = [](const T* from) LINATTN_LAMBDA { return load(from); };
+  static constexpr auto kWhole = [](const auto* from) LINATTN_LAMBDA { return load(from); };
   LINATTN_INLINE static auto part_of(int count) {
-    return [count](const T* from) { return load_some<T>(from, count); };
+    return [count](const auto* from) { return load_some<T>(from, count); };
   }
 
   LINATTN_INLINE static Vec<T> larger(Vec<T> a, Vec<T> b) { return a > b ? a : b; }
@@ -199,12 +192,12 @@ class OneToken {
   }
 
   const Problem& problem_;
-  std::optional<Matrix<T>> widened_;  // the block's keys and then its values
   Vec<T> highest_ = {};
-  Vec<T> sums_ = {};  // of the weights, lane by lane
-  int count_ = 0;     // keys in the block
-  const T* keys_[kBlockKeys];
-  const T* values_[kBlockKeys];
+  Vec<T> sums_ = {};               // of the weights, lane by lane
+  int count_ = 0;                  // keys in the block
+  DType dtype_ = DType::kFloat32;  // of its rows
+  const std::byte* keys_[kBlockKeys];
+  const std::byte* values_[kBlockKeys];
   alignas(kVectorBytes) T weights_[kBlockKeys * kHeads];
   alignas(kVectorBytes) T queries_[kHeads][kRow];
   alignas(kVectorBytes) T numerators_[kHeads][kRow];
