@@ -25,8 +25,8 @@ struct WindowOptions {
   at::Tensor slots = {};             // only for the step
   at::Tensor head_log_weights = {};  // [heads], added to linear_log_weight
   // For features of your own, with feature_map "identity": those of query, key and state.key. A
-  // step takes no state_key_features, and as key_features those of the token that leaves the
-  // window.
+  // step's state_key_features have a row for each sequence. Without them, its key_features are
+  // those of the key that each token pushes out of the window.
   at::Tensor query_features = {};
   at::Tensor key_features = {};
   at::Tensor state_key_features = {};
