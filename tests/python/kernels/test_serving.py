@@ -155,6 +155,30 @@ def test_a_sequence_that_is_split_updates_the_row_that_it_reads(
     check_step(op, inputs, requests)
 
 
+@thread_counts(2, 4)
+@every_operator(
+    {"dtype": F32, "pool": [(BF16, False), (F32, True)]},
+    attention=grid(rule=["plain", "delta+token"], heads=1, key_dim=48, value_dim=40, **SLOW),
+    gated_delta_rule=[],
+    rwkv6=[],
+    rwkv7=grid(heads=1, key_dim=48, **SLOW),
+    ssd=[],
+    conv=[],
+    scans=[],
+    window=[],
+)
+def test_segments_share_a_pool_of_any_format(device, threads, count, op, draw, pool):
+    """`pool` is its dtype, and whether it is transposed. On the CPU a segment ends at token 384."""
+    inputs = with_pool(draw(device, (1, 768), rows=3), pool[0], is_transposed=pool[1])
+    threads(count)
+    for request in [
+        Request(768, 0, read=1, snapshot=(384, 1)),
+        Request(768, 1, read=-1, snapshot=(0, 2)),
+        Request(768, 0, snapshot=(5, 2), accepted=401),
+    ]:
+        check_step(op, inputs, [request], is_packed=False)
+
+
 @every_operator({"dtype": F32})
 def test_lists_serve_as_tensors_do(device, op, draw):
     requests = [Request(2, 1, read=3, snapshot=(1, 0)), Request(1, 2)]
