@@ -16,7 +16,13 @@ class Output : public KeySweep<T> {
   using Base = KeySweep<T>;
   using Base::problem_, Base::ahead_, Base::multiplier_, Base::keys_, Base::values_;
 
+  void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
+    multiplier_->use_rows({0, chunk.size()});
+    Base::load_writers(chunk, next);
+  }
+
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
+    multiplier_->use_rows({0, chunk.size()});
     chunk.load_features(problem_.query, Side::kQuery, queries_);
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.out, problem_.value_dim, ahead_);

@@ -20,6 +20,9 @@ class Multiplier {
   // Must be called when a route has loaded the state.
   virtual void take_state() {}
 
+  // Lets the next products skip the rows that hold no token.
+  void use_rows(UsedRows used) { used_ = used; }
+
   // Tells the products of a delta rule's chunk what it erases, so that they can decide what to
   // round. Only a reverse sweep gives queries.
   virtual void inspect(const Features<T>& /*keys*/, const T* /*betas*/,
@@ -53,6 +56,9 @@ class Multiplier {
   // A second write of the chunk, which does not decay the state again. In reverse, a rule that
   // erases must follow each read_then_write() with it, since the first write may wait until then.
   virtual void write_again(const Features<T>& writers, const TokenRows<T>& values) = 0;
+
+ protected:
+  UsedRows used_;
 };
 
 // What a sweep shares with its Multiplier.
@@ -96,7 +102,7 @@ class PlainMultiplier : public Multiplier<T> {
   }
 
   void read(const TokenRows<T>* /*targets*/, TokenRows<T>& out) override {
-    LINATTN_ISA::read(columns_, state_.kv, out, ahead_);
+    LINATTN_ISA::read(columns_, state_.kv, out, ahead_, used_);
   }
 
   void read_then_write(const Features<T>& writers, const TokenRows<T>& values, const T* z_weights,
@@ -104,14 +110,14 @@ class PlainMultiplier : public Multiplier<T> {
                        TokenRows<T>& out) override {
     with_decay(writers, [&](const TokenRows<T>& carried, auto join) {
       LINATTN_ISA::read_then_write(columns_, carried, values, scores, sees, weights, state_.kv, out,
-                                   ahead_, join);
+                                   ahead_, join, used_);
       if (sees != Sees::kNone) state_.add_to_z(carried, z_weights, join.transposed());
     });
   }
 
   void write(const Features<T>& writers, const TokenRows<T>& values, const T* z_weights) override {
     with_decay(writers, [&](const TokenRows<T>& carried, auto join) {
-      LINATTN_ISA::write(carried, values, state_.kv, ahead_, join);
+      LINATTN_ISA::write(carried, values, state_.kv, ahead_, join, used_);
       state_.add_to_z(carried, z_weights, join.transposed());
     });
   }
@@ -121,6 +127,8 @@ class PlainMultiplier : public Multiplier<T> {
   }
 
  protected:
+  using Multiplier<T>::used_;
+
   // Calls visit(the writers as they are at the chunk's end, how they join the state).
   template <class Visit>
   LINATTN_INLINE void with_decay(const TokenRows<T>& writers, Visit visit) {

@@ -20,6 +20,20 @@ LINATTN_INLINE constexpr Sees sees_of(Sweep sweep) {
   return sweep == Sweep::kForward ? Sees::kEarlier : Sees::kLater;
 }
 
+// The rows of a chunk that may hold a token. The products skip the others, which are zeros: that
+// changes no bit of a result, and makes a chunk of one token cheap.
+struct UsedRows {
+  int begin = 0;
+  int end = kChunk;
+
+  LINATTN_INLINE bool are_all() const { return end - begin == kChunk; }
+
+  // The inner size of a reading's tile: `count`, or 0 if none of the tile's rows is used.
+  LINATTN_INLINE int inner(const auto& tile, int count) const {
+    return tile.row < end && tile.row_end() > begin ? count : 0;
+  }
+};
+
 // How a write joins what is in the state: join(before, added, row, column).
 struct NoDecay {
   LINATTN_INLINE static NoDecay transposed() { return {}; }
@@ -72,9 +86,13 @@ void score(const TokenRows<T>& writers, const TokenColumns<T>& readers, Sees see
 // which is ten times more accurate on long sequences than adding token by token.
 template <class T, int kVectors, class Join>
 LINATTN_INLINE void write_band(Band<T, kVectors> band, View<T> keys, View<T> values, int rows,
-                               View<T> state, Lookahead& ahead, Join join) {
+                               View<T> state, Lookahead& ahead, Join join, UsedRows used) {
   band.for_each_tile(rows, [&](auto tile) LINATTN_LAMBDA {
-    tile.add_product(Transposed<T>{keys}, values, kChunk, ahead);
+    if (used.are_all()) [[likely]] {
+      tile.add_product(Transposed<T>{keys}, values, kChunk, ahead);
+    } else {
+      tile.add_product(Transposed<T>{keys}, values, used.begin, used.end);
+    }
     tile.store_to(state, [&](Vec<T> sum, int r, int c)
                              LINATTN_LAMBDA { return join(load(state[r] + c), sum, r, c); });
   });
@@ -82,9 +100,9 @@ LINATTN_INLINE void write_band(Band<T, kVectors> band, View<T> keys, View<T> val
 
 template <class T, class Join = NoDecay>
 void write(const TokenRows<T>& keys, const TokenRows<T>& values, Matrix<T>& state, Lookahead& ahead,
-           Join join = {}) {
+           Join join = {}, UsedRows used = {}) {
   for_each_band<T>(state.columns, [&](auto band) LINATTN_LAMBDA {
-    write_band<T>(band, keys, values, state.rows, state, ahead, join);
+    write_band<T>(band, keys, values, state.rows, state, ahead, join, used);
   });
 }
 
@@ -95,28 +113,30 @@ __attribute__((noinline)) void read_then_write(const TokenColumns<T>& readers,
                                                const TokenRows<T>& keys, const TokenRows<T>& values,
                                                const Matrix<T>& scores, Sees sees, const T* weights,
                                                Matrix<T>& state, TokenRows<T>& out,
-                                               Lookahead& ahead, Join join = {}) {
+                                               Lookahead& ahead, Join join = {},
+                                               UsedRows used = {}) {
   for_each_band<T>(state.columns, [&](auto band) LINATTN_LAMBDA {
     band.for_each_tile(kChunk, [&](auto tile) LINATTN_LAMBDA {
       if (sees != Sees::kNone) {
         tile.add_product(Transposed<T>{scores}, values, sees == Sees::kEarlier ? 0 : tile.row,
                          sees == Sees::kEarlier ? tile.row_end() : kChunk);
       }
-      tile.add_product(Transposed<T>{readers}, state, state.rows, ahead);
+      tile.add_product(Transposed<T>{readers}, state, used.inner(tile, state.rows), ahead);
       tile.store_to(out, [&](Vec<T> sum, int i, int) LINATTN_LAMBDA {
         return weights == nullptr ? sum : sum * weights[i];
       });
     });
-    if (sees != Sees::kNone) write_band<T>(band, keys, values, state.rows, state, ahead, join);
+    if (sees != Sees::kNone)
+      write_band<T>(band, keys, values, state.rows, state, ahead, join, used);
   });
 }
 
 // out[i] = readers[i]^T state
 template <class T>
 __attribute__((noinline)) void read(const TokenColumns<T>& readers, View<T> state,
-                                    TokenRows<T>& out, Lookahead& ahead) {
+                                    TokenRows<T>& out, Lookahead& ahead, UsedRows used = {}) {
   for_each_tile<T>(kChunk, out.columns, [&](auto tile) LINATTN_LAMBDA {
-    tile.add_product(Transposed<T>{readers}, state, readers.rows, ahead);
+    tile.add_product(Transposed<T>{readers}, state, used.inner(tile, readers.rows), ahead);
     tile.store_to(out, [](Vec<T> sum, int, int) LINATTN_LAMBDA { return sum; });
   });
 }

@@ -92,12 +92,14 @@ class TileProducts {
   TileProducts(const TileProducts&) = delete;
   TileProducts& operator=(const TileProducts&) = delete;
 
+  bool lends_pairs() const { return gemm_.multiply != nullptr; }
+
   // Calls finish(tile) for the tiles of left^T right that hold its first `needed` rows. Both have
   // `inner` rows, and `left` has room for a padded number.
   template <class Product, class Finish>
   LINATTN_INLINE void multiply(View<float> left, View<float> right, int inner, int rows, int needed,
                                int columns, Finish finish) {
-    const bool lent = Product::kTerms == 2 && gemm_.multiply != nullptr;
+    const bool lent = Product::kTerms == 2 && lends_pairs();
     if (lent) transpose_into<float>(left, padded(inner), rows, left_);
     for_each_band<float>(columns, [&]<int kVectors>(Band<float, kVectors> band) LINATTN_LAMBDA {
       if (lent) {

@@ -55,7 +55,7 @@ Lanes sum_squares(View<float> pairs, int rows, int columns) {
 template <Sweep kSweep>
 class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
   using Plain = PlainMultiplier<float, kSweep>;
-  using Plain::state_, Plain::decay_, Plain::ahead_, Plain::columns_;
+  using Plain::state_, Plain::decay_, Plain::ahead_, Plain::columns_, Plain::used_;
   using Rows = TokenRows<float>;
   static constexpr bool kForward = kSweep == Sweep::kForward;
 
@@ -144,11 +144,13 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
 
   void write(const Features<float>& writers, const Rows& values, const float* z_weights) override {
     if (!rounds_writes()) {
-      write_tiles<PlainProduct>(decay_->carry(writers), values, kChunk, true);
+      write_tiles<PlainProduct>(decay_->carry(writers), values, used_.end, true);
       return;
     }
     pair_writes(writers, values, 0);
-    write_tiles<PairProduct>(writer_pairs_, value_pairs_, kChunk / 2, decay_ != nullptr);
+    // The lent product generates code for each new shape.
+    const int pairs = ceil_div(products_.lends_pairs() ? kChunk : used_.end, 2);
+    write_tiles<PairProduct>(writer_pairs_, value_pairs_, pairs, decay_ != nullptr);
     if (!problem_.normalize) return;
     this->with_decay(writers, [&](const Rows& carried, auto join) {
       state_.add_to_z(carried, z_weights, join.transposed());
@@ -201,8 +203,10 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
 
   // What `feeds_back` is written into the state again, so its errors may pile up.
   void read_state(const Reading& reading, bool feeds_back, const Rows* targets) {
-    const int rounded = feeds_back ? rounded_readers_ : kChunk;
-    if (rounded < kChunk) read_exactly(reading);
+    for (int i = used_.end; i < kChunk; ++i)
+      std::memset(reading.out[i], 0, state_.kv.columns * sizeof(float));
+    const int rounded = lesser(feeds_back ? rounded_readers_ : kChunk, used_.end);
+    if (rounded < used_.end) read_exactly(reading);
     if (rounded == 0) return;
     if (!has_state_pairs_) pair_rows(state_.kv, state_pairs_);
     has_state_pairs_ = uses_state_pairs_ = true;
@@ -220,7 +224,7 @@ class PairedMultiplier final : public PlainMultiplier<float, kSweep> {
 
   void read_exactly(const Reading& reading) {
     if (factored_) columns_.transpose_from(*readers_);
-    read_tiles<PlainProduct>(columns_, reader_decays(), state_.kv, kChunk, reading);
+    read_tiles<PlainProduct>(columns_, reader_decays(), state_.kv, used_.end, reading);
   }
 
   // Stores the first `count` rows of the reading, for readers that still lack their `factors`.

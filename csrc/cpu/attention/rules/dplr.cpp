@@ -108,6 +108,12 @@ class DplrSweep : public SweepBase<T, kDirection> {
  private:
   __attribute__((noinline)) void take_tokens(std::int64_t first) {
     first_ = first;
+    if constexpr (!kDifferentiates) {
+      const auto row_of = [&](std::int64_t token) {
+        return 2 * static_cast<int>(clamped<std::int64_t>(token - first, 0, kTokens));
+      };
+      multiplier_->use_rows({row_of(task_->keys.begin - 1), row_of(task_->keys.end)});
+    }
     load_rows(writing_.features, writers_);
     load_rows(reading_.features, readers_);
     load_rows(writing_.values.given, 0, values_, writing_.value_scale);
