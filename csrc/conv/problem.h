@@ -22,6 +22,8 @@ namespace linattn::conv {
 
 inline constexpr int kMaxTaps = 8;  // the adapter runs a wider convolution in parts
 
+inline constexpr int kStepTaps = 4;  // of the steps that models make
+
 // A state, or the one row of the weight or the bias, with a plane for each tap. Beside float32
 // arithmetic it may have any dtype but float64.
 using Taps = Planes;
@@ -64,6 +66,17 @@ struct Problem {
   // The planes of a state: those before the window's inputs, and all of them.
   LINATTN_INLINE int unread_inputs() const { return keeps_oldest ? 1 : 0; }
   LINATTN_INLINE int kept_inputs() const { return unread_inputs() + taps - 1; }
+
+  // Whether this is a step as models make it, for which each back end has a kernel: of kStepTaps
+  // taps, with a weight and a state that are contiguous along channels and taps.
+  bool is_interleaved_step() const {
+    const auto is_interleaved = [](const Taps& tensor, int planes) {
+      const std::int64_t size = size_of(tensor.dtype);
+      return tensor.plane_stride == size && tensor.channel_stride == planes * size;
+    };
+    return is_in_place() && taps == kStepTaps && is_interleaved(weight, taps) &&
+           is_interleaved(final, kept_inputs());
+  }
 
   // The result that has a row for each token.
   LINATTN_INLINE const Rows& token_result() const { return backward ? grad.x : out; }

@@ -69,9 +69,9 @@ class Walk {
     const bool is_last = segment_.index + 1 == segment_.count;
     if (own.is_skipped || (!is_last && next_kept(tokens) == tokens.end))
       return window.clear(tokens);
+    const std::int64_t row = !is_last ? kNoRow : (is_snapshot ? own.snapshot : own.written);
     slide(window, tokens, own.read);
-    const std::int64_t row = is_snapshot ? own.snapshot : own.written;
-    if (is_last && row != kNoRow) window.finish(row);
+    if (row != kNoRow) window.finish(row);
   }
 
  private:

@@ -14,7 +14,8 @@
 //   problem(), and repeat<count>(step) for a loop that a GPU unrolls
 //   exp(x, rate, to)           exp(x[i] rate) for each token
 //   exp(x) for x < 80, decay(log) and reciprocal(x), which are static and take Lanes
-//   rounded(dtype, x)          the nearest number of a half-precision dtype; also static
+//   rounded(dtype, x)          the nearest number of a half-precision dtype; static, for float32
+//   binary_exponent(x)         floor(log2 x) for a normal x > 0; likewise
 //
 // Inside a chunk a decay is one rounded number. What passes to the next chunk is formed apart, from
 // the chunk's own sum and one DecayFactor for all of its tokens, so those roundings never add up.

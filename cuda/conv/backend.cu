@@ -1,5 +1,6 @@
 // Chooses a kernel and launches it. A thread walks one segment on its own channels, so the kernels
 // need no shared memory and no barrier.
+#include "cuda/conv/step.cuh"
 #include "cuda/conv/windows.cuh"
 #include "cuda/launch.h"
 
@@ -10,8 +11,16 @@ constexpr int kThreads = 128;
 constexpr int kPackChannels = 4;
 constexpr int kPackTaps = 4;  // with more, four channels' windows would not fit the registers
 
+// On one multiprocessor, or 0 to let ptxas choose. It would spill the kernels for one channel.
 template <template <class> class Sliding, class Shape>
-__global__ void __launch_bounds__(kThreads)
+constexpr int blocks_to_fit() {
+  if (Shape::kChannels > 1) return 0;
+  if (Shape::kDType == DType::kFloat64) return 1;
+  return std::is_same_v<Sliding<Shape>, Forward<Shape>> ? 6 : 3;
+}
+
+template <template <class> class Sliding, class Shape>
+__global__ void __launch_bounds__(kThreads, blocks_to_fit<Sliding, Shape>())
     conv_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
   const unsigned threads_per_walk = problem.channels / Shape::kChannels;
   const std::uint64_t thread = std::uint64_t{blockIdx.x} * kThreads + thread_index();
@@ -58,6 +67,25 @@ void launch_for(const Problem& problem, cudaStream_t stream) {
   launch_as<Shape<kDType, kMaxTaps, 1>>(problem, stream);
 }
 
+bool fits_step_kernel(const Problem& problem) {
+  const auto is_aligned = [](const Taps& x) {
+    return (reinterpret_cast<std::intptr_t>(x.data) | x.row_stride) % sizeof(WordPair) == 0;
+  };
+  const Taps& bias = problem.bias;
+  const std::int64_t length = problem.sequences.length;
+  return problem.is_interleaved_step() && takes_packs(problem) && !problem.sequences.offsets &&
+         length > 0 && length <= kMostSteps && is_aligned(problem.weight) &&
+         is_aligned(problem.final) && is_aligned(bias) &&
+         (!bias || bias.channel_stride == size_of(bias.dtype));
+}
+
+void launch_step(const Problem& problem, cudaStream_t stream) {
+  const auto blocks =
+      static_cast<unsigned>(ceil_div(problem.channels / kStepChannels, kStepThreads));
+  launch(problem.keeps_oldest ? step_kernel<kStepTaps> : step_kernel<kStepTaps - 1>,
+         {problem.batch * blocks, kStepThreads}, stream, problem, blocks);
+}
+
 }  // namespace
 
 bool takes_packs(const Problem& problem) {
@@ -78,6 +106,7 @@ std::int64_t share_count(const Problem& problem) {
 
 void convolve(const Problem& problem, void* stream) {
   auto* const queue = static_cast<cudaStream_t>(stream);
+  if (fits_step_kernel(problem)) return launch_step(problem, queue);
   switch (problem.dtype) {
     case DType::kFloat32:
       return launch_for<DType::kFloat32>(problem, queue);

@@ -9,6 +9,12 @@
 
 namespace linattn::cuda::conv {
 
+template <int kCount, class Step>
+LINATTN_DEVICE void unrolled(Step step) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) step(i);
+}
+
 // What a kernel is compiled for. It serves every W up to kTaps.
 template <DType kDTypeOf, int kTapsOf, int kChannelsOf>
 struct Shape {

@@ -8,12 +8,6 @@
 
 namespace linattn::cuda::conv {
 
-template <int kCount, class Step>
-LINATTN_DEVICE void unrolled(Step step) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) step(i);
-}
-
 // What both passes hold: the weights and the last inputs.
 template <class Shape>
 class Window {

@@ -129,6 +129,9 @@ class Column {
     return 1 / x;
   }
   LINATTN_DEVICE static T rounded(DType dtype, T x) { return rounded_to(dtype, x); }
+  LINATTN_DEVICE static T binary_exponent(T x) {
+    return static_cast<T>(__float_as_uint(x) >> 23) - 127;
+  }
 
  protected:
   static constexpr int kParts = kWidth / (kBases * kChunk);  // threads that sum a row of terms

@@ -255,10 +255,8 @@ TEST_P(ConvContract, AStepSkipsSlotsOutsideThePool) {
 
 // The states' rows are the last inputs, whichever kernel stores them.
 TEST_P(ConvContract, AStepServesAPool) {
-  const auto serve = [](ConvCase of, DType stored, bool keeps_oldest, PoolCase::Use use) {
-    const PoolCase served(use);
-    of.offsets = served.offsets;
-    of.length = served.length();
+  const auto serve = [](ConvCase of, DType stored, bool keeps_oldest, const PoolCase& served) {
+    served.shape(of);
     ConvInputs inputs(of);
     const int kept = of.taps - (keeps_oldest ? 0 : 1);
     Array pool(stored, {PoolCase::kRows, 1, of.channels, kept});
@@ -277,7 +275,7 @@ TEST_P(ConvContract, AStepServesAPool) {
             if (rows.written != kNoRow) expected.set_row(int(rows.written), 0, c, last);
             break;
           }
-          const int t = of.offsets[n] + i;
+          const int t = served.offsets[n] + i;
           if (inputs.mask[t] == 0) e.push_back(inputs.x.get(t * of.channels + c));
         }
       }
@@ -298,14 +296,17 @@ TEST_P(ConvContract, AStepServesAPool) {
   // The long sequence begins with a whole segment that is ignored.
   const auto ignores = [](int t) { return t % 7 == 3 || (t > 20 && t < 300); };
   for (const PoolCase::Use use : PoolCase::kUses) {
-    for (const bool keeps_oldest : {false, true}) {
-      SCOPED_TRACE(testing::Message() << "use " << int(use) << ", oldest " << keeps_oldest);
-      serve({.channels = 16}, kFloat32, keeps_oldest, use);
-      serve({.dtype = kBFloat16, .channels = 16, .ignores = ignores}, kBFloat16, keeps_oldest, use);
-      serve({.channels = 4, .taps = 2, .ignores = ignores}, kFloat16, keeps_oldest, use);
-      serve({.channels = 3, .taps = 8}, kFloat32, keeps_oldest, use);
+    for (const PoolCase& served : {PoolCase(use), PoolCase(use).evened(3)}) {
+      SCOPED_TRACE(testing::Message() << "use " << int(use) << ", even " << served.is_even);
+      for (const bool keeps_oldest : {false, true}) {
+        serve({.channels = 16}, keeps_oldest ? kFloat32 : kBFloat16, keeps_oldest, served);
+        serve({.dtype = kBFloat16, .channels = 16, .ignores = ignores}, kBFloat16, keeps_oldest,
+              served);
+        serve({.channels = 4, .taps = 2, .ignores = ignores}, kFloat16, keeps_oldest, served);
+        serve({.channels = 3, .taps = 8}, kFloat32, keeps_oldest, served);
+      }
+      serve({.channels = 4, .taps = 1}, kFloat32, true, served);
     }
-    serve({.channels = 4, .taps = 1}, kFloat32, true, use);
   }
 }
 

@@ -1,4 +1,4 @@
-// A packed step on a pool, for the convolution's and the scans' contracts.
+// A step on a pool, for the convolution's and the scans' contracts.
 #pragma once
 
 #include <array>
@@ -27,8 +27,27 @@ struct PoolCase {
   std::vector<std::int32_t> accepted       = {1,  0,  0,  3,  1, 11, 300,  2,  70,   5};
   // clang-format on
   Use use;
+  bool is_even = false;
 
-  int length() const { return offsets.back() + 3; }
+  // Gives a contract's case these sequences.
+  template <class Case>
+  void shape(Case& of) const {
+    of.batch = is_even ? static_cast<int>(slots.size()) : 1;
+    of.length = is_even ? offsets[1] : offsets.back() + 3;
+    if (!is_even) of.offsets = offsets;
+  }
+
+  // The same rows for sequences that all have `length` tokens, so that they need no offsets.
+  PoolCase evened(int length) const {
+    PoolCase even = *this;
+    for (std::size_t n = 0; n < slots.size(); ++n) {
+      even.offsets[n + 1] = even.offsets[n] + length;
+      even.accepted[n] = lesser(accepted[n], length);
+      even.snapshot_at[n] = lesser(snapshot_at[n], even.accepted[n]);
+    }
+    even.is_even = true;
+    return even;
+  }
 
   Pool pool() const {
     const auto view = [](const std::vector<std::int32_t>& x, bool is_used = true) {
@@ -46,11 +65,11 @@ struct PoolCase {
 
   PoolRows rows_of(int n) const { return pool().rows_of(n, offsets[n + 1] - offsets[n]); }
 
-  // `out` is [1, 1, T, C].
   void clear_skipped(Array& out) const {
+    const auto [batch, heads, length, channels] = out.shape();
     for (std::size_t n = 0; n < slots.size(); ++n) {
       for (int t = offsets[n]; slots[n] < 0 && t < offsets[n + 1]; ++t)
-        out.set_row(0, 0, t, std::vector<double>(out.shape()[3]));
+        out.set_row(t / length, 0, t % length, std::vector<double>(channels));
     }
   }
 };

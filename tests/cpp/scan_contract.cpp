@@ -390,8 +390,7 @@ std::vector<double> meaning_of(Kind kind, std::vector<double> state) {
 }
 
 void serve(const Backend& backend, ScanCase of, DType stored, const PoolCase& served) {
-  of.offsets = served.offsets;
-  of.length = served.length();
+  served.shape(of);
   ScanInputs inputs(of);
   Array pool(stored, {PoolCase::kRows, 1, of.channels, of.planes()});
   for (std::size_t i = 0; i < pool.size(); ++i) pool.set(i, 1.5 + std::sin(i));
@@ -413,9 +412,9 @@ void serve(const Backend& backend, ScanCase of, DType stored, const PoolCase& se
   Array expected = meanings(pool);
   const auto expect = [&](int n, std::int64_t row, std::int64_t tokens) {
     if (row == kNoRow) return;
-    ScanCase cut = of;
-    cut.offsets.assign(of.offsets.size(), of.offsets[n] + static_cast<int>(tokens));
-    std::fill_n(cut.offsets.begin(), n + 1, of.offsets[n]);
+    ScanCase cut = of;  // in which all other sequences are empty
+    cut.offsets.assign(served.offsets.size(), served.offsets[n] + static_cast<int>(tokens));
+    std::fill_n(cut.offsets.begin(), n + 1, served.offsets[n]);
     const Array states = meanings(Reference(cut, inputs).state);
     for (int c = 0; c < of.channels; ++c) expected.set_row(int(row), 0, c, states.row(n, 0, c));
   };
@@ -445,6 +444,7 @@ TEST_P(ScanContract, AStepServesAPool) {
     const PoolCase served(use);
     serve(GetParam(), {.kind = Kind::kGated, .ignores = ignores}, kFloat32, served);
     serve(GetParam(), {.kind = Kind::kRwkv4, .ignores = ignores}, kFloat16, served);
+    serve(GetParam(), {.kind = Kind::kRwkv4}, kBFloat16, served.evened(1));
     // With planes enough for the CPU to split it too.
     serve(GetParam(),
           {.kind = Kind::kSelective, .channels = 16, .state_size = 16, .ignores = ignores},

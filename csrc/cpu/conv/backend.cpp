@@ -9,19 +9,8 @@ namespace {
 // A fixed length keeps the weight's gradient the same on any number of threads.
 Split split_of(const Problem& problem) { return split_every(256, problem.sequences); }
 
-bool is_interleaved(const Taps& tensor, int taps) {
-  const std::int64_t size = size_of(tensor.dtype);
-  return tensor.plane_stride == size && tensor.channel_stride == taps * size;
-}
-
-// The kernel keeps its inputs in the state, so that must hold them exactly.
 bool fits_step_kernel(const Problem& problem) {
-  const DType stored = problem.final.dtype;
-  return problem.is_in_place() && problem.taps == kStepTaps &&
-         problem.channels % kStepChannels == 0 &&
-         (stored == problem.dtype || stored == state_dtype(problem.dtype)) &&
-         is_interleaved(problem.weight, kStepTaps) &&
-         is_interleaved(problem.final, problem.kept_inputs());
+  return problem.is_interleaved_step() && problem.channels % kStepChannels == 0;
 }
 
 // Some of a call's sequences, and the tokens whose outputs are stored with them.

@@ -11,9 +11,8 @@ using namespace linattn::conv;
 // A task is one walk on a band of channels. On Zen 4, both half and twice this width are slower.
 inline constexpr int kBand = 512;
 
-// Kernels::step takes the short sequences of the steps that models make: those of four taps, whose
-// weight and state are contiguous along channels and taps, on a multiple of kStepChannels channels.
-inline constexpr int kStepTaps = 4;
+// Kernels::step takes the short sequences of an interleaved step, on a multiple of kStepChannels
+// channels.
 inline constexpr int kStepChannels = 16;
 inline constexpr int kStepBand = 1024;  // a task is one sequence's step on this many channels
 

@@ -11,7 +11,9 @@ namespace linattn::cpu::conv::LINATTN_ISA {
 template <class T>
 class Step {
  public:
-  explicit Step(const Problem& problem) : problem_(problem) {}
+  explicit Step(const Problem& problem)
+      : problem_(problem),
+        held_(problem.final.dtype == problem.dtype ? problem.dtype : state_dtype(problem.dtype)) {}
 
   void run(int first_channel, std::int64_t sequence) {
     const Range tokens = sequence_tokens(problem_.sequences, sequence);
@@ -21,20 +23,16 @@ class Step {
     band_.batch = batch_of(sequence);
     if (rows.is_skipped) return clear_outputs(tokens);
 
-    // The tokens advance the row that is written, or in a dry run a copy.
-    const std::size_t bytes = band_.width * problem_.final.channel_stride;
-    std::byte* state = rows.written == kNoRow ? copy_ : state_of(rows.written);
-    if (rows.read == kNoRow) {
-      std::memset(state, 0, bytes);
-    } else if (rows.read != rows.written) {
-      std::memcpy(state, state_of(rows.read), bytes);
-    }
+    // The tokens advance the row that is written, unless there is none or it would round them.
+    const bool in_copy = rows.written == kNoRow || held_ != problem_.final.dtype;
+    std::byte* state = in_copy ? copy_ : state_of(rows.written);
+    if (in_copy || rows.read != rows.written) load_state(rows.read, state);
     const Operands next = first_operands(lesser(sequence + 1, problem_.sequences.count - 1));
     for (std::int64_t i = 0; i <= rows.tokens; ++i) {
-      if (rows.snapshot != kNoRow && i == rows.snapshot_at)
-        std::memcpy(state_of(rows.snapshot), state, bytes);
+      if (i == rows.snapshot_at) store_state(state, rows.snapshot);
       if (i < rows.tokens) take(tokens.begin + i, state, next);
     }
+    if (in_copy) store_state(state, rows.written);
   }
 
  private:
@@ -50,6 +48,29 @@ class Step {
   }
 
   std::byte* state_of(std::int64_t row) const { return problem_.final.at(row, band_.first, 0); }
+
+  // The band's part of a state, as one row of numbers.
+  Channels<T> state_elements() const { return {0, band_.width * problem_.kept_inputs()}; }
+  std::size_t held_bytes() const { return std::size_t(state_elements().width) * size_of(held_); }
+
+  void load_state(std::int64_t row, std::byte* to) const {
+    if (row == kNoRow) {
+      std::memset(to, 0, held_bytes());
+    } else if (held_ == problem_.final.dtype) {
+      std::memcpy(to, state_of(row), held_bytes());
+    } else {
+      state_elements().read(problem_.final.dtype, state_of(row), reinterpret_cast<T*>(to));
+    }
+  }
+
+  void store_state(const std::byte* from, std::int64_t row) const {
+    if (row == kNoRow) return;
+    if (held_ == problem_.final.dtype) {
+      std::memcpy(state_of(row), from, held_bytes());
+    } else {
+      state_elements().write(problem_.final.dtype, reinterpret_cast<const T*>(from), state_of(row));
+    }
+  }
 
   // To prefetch. The next task is usually this band of the next sequence, which the processor
   // cannot foresee.
@@ -72,8 +93,8 @@ class Step {
     if (problem_.mask.ignores(band_.batch, token)) return clear_outputs({token, token + 1});
     const Operands own{band_.row_of(problem_.x, token), band_.row_of(problem_.out, token), state};
     with_storage<T>(problem_.dtype, [&]<class Token>() LINATTN_LAMBDA {
-      problem_.final.dtype == problem_.dtype ? advance_as<Token, Token>(own, next)
-                                             : advance_as<Token, T>(own, next);
+      held_ == problem_.dtype ? advance_as<Token, Token>(own, next)
+                              : advance_as<Token, T>(own, next);
     });
   }
 
@@ -155,6 +176,7 @@ class Step {
   }
 
   const Problem& problem_;
+  const DType held_;  // of the state that the tokens advance, which holds them exactly
   Band<T> band_;
   alignas(kVectorBytes) T weights_[kStepTaps + 1][kStepBand + kPad];  // the bias last
   alignas(kVectorBytes) std::byte copy_[sizeof(T) * kStepTaps * kStepBand];

@@ -128,6 +128,9 @@ class Column {
     });
     return x;
   }
+  LINATTN_INLINE static Lanes binary_exponent(Lanes x) {
+    return __builtin_convertvector(bit_cast<Vec<int>>(x) >> 23, Lanes) - 127;
+  }
 
  private:
   LINATTN_INLINE void load_rows(View<T> rows, Lanes (&to)[kChunk]) const {

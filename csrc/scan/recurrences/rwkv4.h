@@ -288,26 +288,13 @@ struct Rwkv4 : Algebra<Column> {
   // far from 1 first moves m, so that n and d stay in float16's range. An m so large that its
   // rounding would take them out of range leaves them alone.
   LINATTN_COLUMN static State for_half_precision(const State& state, DType dtype) {
+    const Lanes move = Column::binary_exponent(state.d) * T(0.693147);
     const auto is_far = (state.d > 0 && state.d < T(0x1p-4)) || state.d > T(0x1p10);
-    const Lanes m =
-        Column::rounded(dtype, state.m.rounded + (is_far ? coarse_log(state.d) : Lanes{}));
+    const Lanes m = Column::rounded(dtype, state.m.rounded + (is_far ? move : Lanes{}));
     const Lanes log = state.m.rounded - m;
     const T limit = dtype == DType::kFloat16 ? 20 : 2 * kLargestRescale;
     const Lanes factor = Column::exp(Base::absolute(log) < limit ? log : Lanes{});
     return {state.n * factor, state.d * factor, {m, Lanes{}}};
-  }
-
-  // log(x) to within log 2, for x between 2^-64 and 2^64.
-  LINATTN_COLUMN static Lanes coarse_log(Lanes x) {
-    Lanes log = x < 1 ? Base::all(-64) : Lanes{};
-    x = x < 1 ? x * T(0x1p64) : x;
-    Column::template repeat<6>([&](int i) LINATTN_LAMBDA {
-      const int bits = 32 >> i;
-      const auto power = static_cast<T>(std::uint64_t{1} << bits);
-      log += x >= power ? Base::all(static_cast<T>(bits)) : Lanes{};
-      x = x >= power ? x * (1 / power) : x;
-    });
-    return log * T(0.693147);
   }
 
   LINATTN_COLUMN static void bound_keys(const Column& column, Chunk& k) {
