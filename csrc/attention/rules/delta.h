@@ -44,12 +44,6 @@ struct DeltaRule {
     }
   };
 
-  template <class T>
-  LINATTN_INLINE static Write<T> write(const Problem& problem, std::int64_t batch, int head,
-                                       std::int64_t token = 0) {
-    return {beta_of<T>(problem, batch, head)(token)};
-  }
-
   template <class Visit>
   static void for_each_scratch(Problem& problem, Visit visit) {
     Gradients& grad = problem.grad;

@@ -38,12 +38,13 @@ void clear_tail(const Problem& problem) {
   });
 }
 
-void run_steps(const Problem& problem, std::int64_t sequences, bool starts_state,
-               const Threads& threads, const Kernels& kernels) {
+void run_steps(const Problem& problem, bool starts_state, const Threads& threads,
+               const Kernels& kernels) {
   const std::int64_t tokens = problem.key_length + (starts_state ? 1 : 0);
+  const std::int64_t states = problem.sequences * (problem.heads / problem.value.sharing);
   share_tasks(
       threads, worker_count(threads, problem, tokens, kStepWorkPerThread),
-      sequences * (problem.heads / problem.value.sharing),
+      ceil_div<std::int64_t>(states, states_per_task(problem)),
       [&](Queue& queue) { kernels.step(problem, starts_state, queue); }, Stealing::kReluctant);
 }
 
@@ -137,7 +138,7 @@ void attend(const Problem& given, const Threads& threads, const Kernels& kernels
             const PairGemm& gemm) {
   const Problem problem = StateSpaceRule::for_passes(given);
   if (is_short(problem)) {
-    run_steps(problem, problem.sequences, true, threads, kernels);
+    run_steps(problem, true, threads, kernels);
     clear_tail(problem);
   } else if (!problem.causal && !problem.backward && problem.value.sharing > 1) {
     run_shared_heads(problem, threads, kernels, gemm);
@@ -161,10 +162,11 @@ void run_shift(const Problem& problem, const Shift& shift, ShiftPass pass, const
   if (pass == ShiftPass::kAfter) clear_tail(problem);
 }
 
-std::int64_t most_steps(const Problem& /*problem*/) { return 6; }
+// Two groups of tokens. float64 has no groups.
+std::int64_t most_steps(const Problem& problem) { return problem.dtype == DType::kFloat64 ? 6 : 8; }
 
 void step(const Problem& problem, const Threads& threads, const Kernels& kernels) {
-  run_steps(problem, problem.sequences, false, threads, kernels);
+  run_steps(problem, false, threads, kernels);
   if (!may_chunk(problem)) clear_tail(problem);
 }
 

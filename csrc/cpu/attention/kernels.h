@@ -10,6 +10,14 @@ namespace linattn::cpu::attention {
 
 using namespace linattn::attention;
 
+// The states in one task of Kernels::step. Taking a task waits for all earlier stores, which would
+// cost one token of a small state a tenth of its time.
+LINATTN_INLINE int states_per_task(const Problem& problem) {
+  constexpr int kLargeState = 128 * 128;
+  if (problem.key_length > 1) return 1;
+  return clamped(kLargeState / greater(problem.key_dim * problem.value_dim, 1), 1, 4);
+}
+
 // Each function is one worker: it takes tasks until none is left.
 struct Kernels {
   void (*pass)(Pass pass, const Problem& problem, const Plan& plan, const PairGemm& gemm,

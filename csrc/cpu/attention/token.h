@@ -5,6 +5,7 @@
 #include "attention/rules.h"
 #include "cpu/attention/raw_gates.h"
 #include "cpu/attention/rules/state_space.h"
+#include "cpu/attention/token_decay.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
@@ -18,6 +19,12 @@ struct TokenPlace {
   int head = 0;
   std::int64_t time = 0;
 };
+
+LINATTN_INLINE std::byte* row_in(const Rows& rows, const TokenPlace& at) {
+  const int head = rows.sharing == 1 ? at.head : at.head / rows.sharing;  // mostly saves a division
+  return rows.data + at.batch * rows.batch_stride + head * rows.head_stride +
+         at.time * rows.row_stride;
+}
 
 // Calls visit(column) for each vector of a row.
 template <class T, class Visit>
@@ -33,37 +40,39 @@ LINATTN_INLINE void clear_output(const Problem& problem, const TokenPlace& at) {
 // What a token does to the state. Operands are padded with zeros to whole vectors.
 template <class T>
 struct alignas(kVectorBytes) Token {
-  // Each key channel's decay is kept + rate. See DecayFactor: a weak decay has `kept` = 1 and
-  // `rate` = expm1(g), and any other has 0 and exp(g).
-  TokenRow<T> kept;
-  TokenRow<T> rate;
+  // Becomes a token that changes nothing.
+  LINATTN_INLINE void clear() {
+    writes = 0;
+    keys[0] = keys[1] = value = eraser = kZeros<T>;
+    decay = TokenDecay<T>::none();
+  }
+
   struct {
-    TokenRow<T> keys[2], value, eraser;
+    TokenRow<T> keys[2], value, eraser, kept, rate;
   } copies;  // room for the operands that cannot be used where they lie
 
-  int writes;  // products of a key and a value that it adds; 0 if it is ignored
+  int writes;  // products of a key and a value that it adds
   const T* keys[2];
-  const T* values[2];    // a rule that erases forms the last of them from the state
-  const T* given_value;  // v
-  const T* eraser;       // what such a rule reads the state with
+  const T* value;
+  const T* eraser;  // what a rule that erases reads the state with
+  TokenDecay<T> decay;
 };
 
-// Moves tokens between the call's tensors and vectors of T.
-template <class T>
+// Moves tokens between the call's tensors and vectors of T. With kPrefetches, reading a row of a
+// token also prefetches the same row of the next head.
+template <class T, bool kPrefetches>
 class TokenAccess {
  public:
   explicit TokenAccess(const Problem& problem) : problem_(problem) {}
 
-  LINATTN_INLINE void load_writes(const TokenPlace& at, Token<T>& token) const {
-    token.writes = 0;
-    if (problem_.mask.ignores(at.batch, at.time)) return;
+  // For a token that is not ignored.
+  LINATTN_INLINE void load_token(const TokenPlace& at, Token<T>& token) const {
     const int width = problem_.key_dim;
     auto& copies = token.copies;
     const T* key = features(problem_.key, at, copies.keys[0]);
     token.writes = 1;
     token.keys[0] = token.eraser = key;
-    token.values[0] = token.given_value =
-        tokens(problem_.value, at, problem_.value_dim, copies.value);
+    token.value = tokens(problem_.value, at, problem_.value_dim, copies.value);
     if (problem_.state_space) {
       const auto gate = StateSpaceRule::Decays<T>(problem_, at.batch, at.head).gate(at.time);
       T* weighed = copies.keys[0];
@@ -74,6 +83,8 @@ class TokenAccess {
       set_decay(problem_.log_decay_of<T>(at.batch, at.head)(at.time), token);
     } else if (problem_.log_decay) {
       load_channel_decays(at, token);
+    } else {
+      token.decay = TokenDecay<T>::none();
     }
     if (!problem_.low_rank) return;
     token.writes = 2;
@@ -86,8 +97,8 @@ class TokenAccess {
   }
 
   // The weight of the token's own value in its output, under RWKV-6's bonus.
-  LINATTN_INLINE T bonus_score(const TokenPlace& at, const T* query, const T* key) {
-    const T* bonus = weights(problem_.bonus, at.head);
+  LINATTN_INLINE T bonus_score(int head, const T* query, const T* key) {
+    const T* bonus = weights(problem_.bonus, head);
     Vec<T> sum{};
     along<T>(problem_.key_dim,
              [&](int c) { sum += load(query + c) * load(bonus + c) * load(key + c); });
@@ -98,7 +109,7 @@ class TokenAccess {
   LINATTN_INLINE void store_output(const TokenPlace& at, const Token<T>& token, T* y, T weight) {
     const StateSpace& space = problem_.state_space;
     const int width = problem_.value_dim;
-    const T* value = token.given_value;
+    const T* value = token.value;
     if (space.skip.width == 1) {
       const T skip = space.skip.of_head<T>(at.head);
       along<T>(width, [&](int c) { store(y + c, load(y + c) + load(value + c) * skip); });
@@ -127,12 +138,6 @@ class TokenAccess {
     return copy;
   }
 
-  LINATTN_INLINE static std::byte* row_in(Rows rows, const TokenPlace& at) {
-    const int head = rows.sharing == 1 ? at.head : at.head / rows.sharing;
-    rows.sharing = 1;  // saves most tensors a division
-    return rows.at(at.batch, head, at.time);
-  }
-
   __attribute__((noinline)) static void copy_row(const std::byte* row, DType dtype, int width,
                                                  T* to) {
     with_storage<T>(dtype, [&]<class Stored>() LINATTN_LAMBDA {
@@ -140,8 +145,16 @@ class TokenAccess {
     });
   }
 
+  LINATTN_INLINE const T* vectors_of(const Rows& rows, const TokenPlace& at, DType dtype, int width,
+                                     T* copy) const {
+    const std::byte* row = row_in(rows, at);
+    for (int i = 0; kPrefetches && i < width * size_of(dtype); i += kCacheLine)
+      __builtin_prefetch(row + rows.head_stride + i, 0, 2);
+    return as_vectors(row, dtype, width, copy);
+  }
+
   LINATTN_INLINE const T* tokens(const Rows& rows, const TokenPlace& at, int width, T* copy) const {
-    return as_vectors(row_in(rows, at), problem_.dtype, width, copy);
+    return vectors_of(rows, at, problem_.dtype, width, copy);
   }
 
   // Numbers that all tokens of the head share.
@@ -162,9 +175,10 @@ class TokenAccess {
 
   LINATTN_INLINE void load_channel_decays(const TokenPlace& at, Token<T>& token) const {
     const Gates& gates = problem_.log_decay;
-    const T* logs = as_vectors(row_in(gates.rows, at), gates.dtype, gates.width, token.rate);
-    if (problem_.raw_gates.has_decay()) logs = logs_of_raw(logs, at.head, token.rate);
+    const T* logs = vectors_of(gates.rows, at, gates.dtype, gates.width, token.copies.rate);
+    if (problem_.raw_gates.has_decay()) logs = logs_of_raw(logs, at.head, token.copies.rate);
     along<T>(gates.width, [&](int c) LINATTN_LAMBDA { store_decay(c, load(logs + c), token); });
+    token.decay = {token.copies.kept, token.copies.rate, TokenDecay<T>::kPerChannel};
   }
 
   __attribute__((noinline)) const T* logs_of_raw(const T* projections, int head, T* logs) const {
@@ -176,19 +190,14 @@ class TokenAccess {
 
   LINATTN_INLINE static void store_decay(int c, Vec<T> log, Token<T>& token) {
     const auto [high, low] = decay_factor<T>(log);
-    store(token.kept + c, high == 1 ? high : Vec<T>{});
-    store(token.rate + c, high == 1 ? low : high);
+    store(token.copies.kept + c, high == 1 ? high : Vec<T>{});
+    store(token.copies.rate + c, high == 1 ? low : high);
   }
 
   // One log decay for all channels.
-  LINATTN_INLINE void set_decay(T log, Token<T>& token) const {
+  LINATTN_INLINE static void set_decay(T log, Token<T>& token) {
     store_decay(0, splat(log), token);
-    const Vec<T> kept = load(token.kept);
-    const Vec<T> rate = load(token.rate);
-    along<T>(problem_.key_dim, [&](int c) {
-      store(token.kept + c, kept);
-      store(token.rate + c, rate);
-    });
+    token.decay = {token.copies.kept, token.copies.rate, TokenDecay<T>::kShared};
   }
 
   const Problem& problem_;

@@ -5,21 +5,11 @@
 #pragma once
 
 #include "cpu/attention/step_state.h"
+#include "cpu/attention/token_decay.h"
 #include "cpu/tiles/lane_sums.h"
 #include "cpu/tiles/pairs.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
-
-// A state's decay, plus what a token adds. `kept` is 0 or 1, as in Token.
-template <class Vector, class... Added>
-LINATTN_INLINE Vector decayed(Vector state, Vector kept, Vector rate, Added... added) {
-  const Vector change = ((state * rate) + ... + added);
-  if constexpr (kVectorBytes == 64) {  // a masked addition leaves the multipliers free
-    return kept != 0 ? change + state : change;
-  } else {
-    return state * kept + change;
-  }
-}
 
 // A pass forms `reads` reads of the state as it was, and adds `writes` products of a key and a
 // value to it.
@@ -36,21 +26,14 @@ template <class T>
 struct PassOperands {
   StateShape shape;
   bool has_pairs;  // whether the processor rounds to bfloat16 by itself
-  StateMatrix from;
-  StateMatrix to;  // in the same dtype; it may be `from`
+  const StateMatrix* from;
+  const StateMatrix* to;  // in the same dtype; it may be `from`
+  const std::byte* next;  // the state that will be read after this one
   const T* const* readers;
   T* const* results;  // S^T readers[i]
   const T* const* keys;
   const T* const* values;
-  const T* kept;  // each key channel's decay, as decayed() takes it
-  const T* rate;
-};
-
-// The state that will be read after this one, which the passes prefetch.
-struct NextState {
-  const std::byte* begin;
-  const std::byte* reached;  // by the paced passes
-  int pace;                  // bytes of it for each cache line that such a pass visits
+  TokenDecay<T> decay;
 };
 
 // A state in half precision needs rows of a multiple of this many numbers.
@@ -59,10 +42,8 @@ inline constexpr int kHalfPanel = 4 * kLanes<float>;
 template <class T, class Stored, PassKind kKind, bool kValuesFirst>
 class TokenPass {
  public:
-  __attribute__((noinline)) static void run(const PassOperands<T>& operands, NextState& next) {
-    TokenPass pass(operands, next);
-    pass.sweep();
-    if (kIsPaced) next.reached = pass.ahead_;
+  __attribute__((noinline)) static void run(const PassOperands<T>& operands) {
+    TokenPass(operands).sweep();
   }
 
  private:
@@ -71,12 +52,10 @@ class TokenPass {
   static constexpr int kMost = PassKind::kMost;
   static constexpr bool kIsHalf = sizeof(Stored) == 2;
   static constexpr bool kIsFull = kReads == kMost || kWrites == kMost;
-  // Whether arithmetic takes long enough to prefetch all of the next state meanwhile.
-  static constexpr bool kIsPaced = kIsHalf || kIsFull;
   // Vectors in the widest panel; SSE would spill 8.
   static constexpr int kWide = kIsFull ? kRegisters / 8 : kFuses && !kIsHalf ? 8 : 4;
   static constexpr int kBlock = 64;  // rows
-  static constexpr int kBytesAhead = 4096;
+  static constexpr int kBytesAhead = kIsFull ? 8192 : 4096;
 
   // kCount vectors of a block's rows. One that is not whole has only `width` columns.
   template <int kCount, bool kIsWhole = true>
@@ -119,13 +98,10 @@ class TokenPass {
   };
 
   // The pointers are copied, since a store in half precision could alias them.
-  LINATTN_INLINE TokenPass(const PassOperands<T>& operands, const NextState& next)
+  LINATTN_INLINE explicit TokenPass(const PassOperands<T>& operands)
       : x_(operands),
-        kept_(x_.kept),
-        rate_(x_.rate),
-        ahead_(kIsPaced ? next.reached : next.begin),
-        pace_(next.pace) {
-    if (!kIsPaced && kReads > 0) ahead_ = x_.from.data + kBytesAhead;
+        decay_{x_.decay.kept, x_.decay.rate, x_.decay.mask},
+        ahead_(kReads > 0 ? x_.from->data + kBytesAhead : x_.next) {
     each<kReads>([&](int n) LINATTN_LAMBDA { readers_[n] = x_.readers[n]; });
     each<kWrites>([&](int n) LINATTN_LAMBDA {
       keys_[n] = x_.keys[n];
@@ -137,8 +113,8 @@ class TokenPass {
     const int rows = x_.shape.rows;
     const int width = x_.shape.width;
     // Rows of several panels come in small blocks, so that memory is still read nearly in order.
-    constexpr int kSmallBlock = kValuesFirst ? 16 : 256 / kVectorBytes;
-    const bool is_wide = !kIsPaced && width > kWide * kLanes<T>;
+    constexpr int kSmallBlock = kIsFull || kIsHalf ? 32 : kValuesFirst ? 16 : 256 / kVectorBytes;
+    const bool is_wide = width > kWide * kLanes<T>;
     const int block = is_wide ? kSmallBlock : kBlock;
     const int blocks = is_wide ? ceil_div(rows, kSmallBlock) : ceil_div(rows, kBlock);
     for (int b = 0; b < blocks; ++b) {
@@ -171,25 +147,26 @@ class TokenPass {
   // Calls visit(row, map) for each of a panel's rows, where map(update) replaces each vector of the
   // row by update(i, vector) if the pass writes.
   //
-  // Unless it is paced, a pass that reads and writes prefetches its own later rows. One that only
-  // writes finds its rows in the cache, and prefetches the first quarter of the next state, from
-  // where the processor goes on by itself. With two writes it has the time to prefetch all of it.
+  // A pass that reads prefetches its own later rows, unless it has so little to compute that the
+  // processor does better. One that only writes finds its rows in the cache, and prefetches the
+  // next state: all of it if it has the time, and otherwise the first quarter, from where the
+  // processor goes on by itself.
   template <class Panel, class Visit>
   LINATTN_INLINE void for_each_row(Panel panel, Visit visit) {
     constexpr int kBytes = Panel::kVectors * kLanes<T> * sizeof(Stored);
-    constexpr bool kFetchesAll = kIsPaced || kReads > 0 || kWrites == 2;
-    constexpr int kAhead = kWrites == 0 && !kIsPaced ? 0 : kFetchesAll ? kBytes : kBytes / 4;
-    constexpr int kLocality = kFetchesAll && !kIsPaced ? 3 : 2;
-    const int pace = kIsPaced ? pace_ : kCacheLine;
-    const std::int64_t from_stride = x_.from.stride;
-    const std::int64_t to_stride = x_.to.stride;
+    constexpr bool kIsBusy = kIsFull || kIsHalf || (kWrites > 0 && kReads + kWrites > 1);
+    constexpr int kAhead = kIsBusy ? kBytes : kWrites > 0 ? kBytes / 4 : 0;
+    constexpr int kLocality = kReads > 0 || kWrites == 2 ? 3 : 2;
+    const std::int64_t from_stride = x_.from->stride;
+    const std::int64_t to_stride = kWrites > 0 ? x_.to->stride : 0;
     const bool has_pairs = x_.has_pairs;
-    const std::byte* from = x_.from.row(panel.first_row) + panel.column * sizeof(Stored);
+    const std::byte* from = x_.from->row(panel.first_row) + panel.column * sizeof(Stored);
     std::byte* to = nullptr;
-    if (kWrites > 0) to = x_.to.row(panel.first_row) + panel.column * sizeof(Stored);
+    if (kWrites > 0) to = x_.to->row(panel.first_row) + panel.column * sizeof(Stored);
     for (int r = panel.first_row; r < panel.end_row; ++r) {
-      each<ceil_div(kAhead, kCacheLine)>(
-          [&](int line) LINATTN_LAMBDA { __builtin_prefetch(ahead_ + line * pace, 0, kLocality); });
+      each<ceil_div(kAhead, kCacheLine)>([&](int line) LINATTN_LAMBDA {
+        __builtin_prefetch(ahead_ + line * kCacheLine, 0, kLocality);
+      });
       visit(r, [&](auto update) LINATTN_LAMBDA {
         const auto make = [&](int i) LINATTN_LAMBDA {
           return update(i, panel.get(reinterpret_cast<const Stored*>(from), i));
@@ -202,7 +179,7 @@ class TokenPass {
       });
       from += from_stride;
       if (kWrites > 0) to += to_stride;
-      ahead_ += pace * kAhead / kCacheLine;
+      ahead_ += kAhead;
     }
   }
 
@@ -231,8 +208,8 @@ class TokenPass {
       Vec<T> keys[kMost] = {};
       each<kReads>([&](int n) LINATTN_LAMBDA { readers[n] = splat(readers_[n][r]); });
       each<kWrites>([&](int n) LINATTN_LAMBDA { keys[n] = splat(keys_[n][r]); });
-      const Vec<T> kept = kKind.decays ? splat(kept_[r]) : Vec<T>{};
-      const Vec<T> rate = kKind.decays ? splat(rate_[r]) : Vec<T>{};
+      const Vec<T> kept = kKind.decays ? splat(decay_.kept[r & decay_.mask]) : Vec<T>{};
+      const Vec<T> rate = kKind.decays ? splat(decay_.rate[r & decay_.mask]) : Vec<T>{};
       map([&](int i, Vec<T> state) LINATTN_LAMBDA {
         each<kReads>([&](int n) LINATTN_LAMBDA { sums[i][n] += state * readers[n]; });
         return updated(state, kept, rate, keys, values[i]);
@@ -256,8 +233,8 @@ class TokenPass {
       each<kReads>([&](int n) LINATTN_LAMBDA { readers[i][n] = panel.of(readers_[n], i); });
       each<kWrites>([&](int n) LINATTN_LAMBDA { keys[i][n] = panel.of(keys_[n], i); });
       if (!kKind.decays) return;
-      kept[i] = panel.of(kept_, i);
-      rate[i] = panel.of(rate_, i);
+      kept[i] = decay_.kept_at(panel.column + i * kLanes<T>);
+      rate[i] = decay_.rate_at(panel.column + i * kLanes<T>);
     });
     for_each_row(panel, [&](int r, auto map) LINATTN_LAMBDA {
       Vec<T> sums[kMost] = {};
@@ -275,13 +252,11 @@ class TokenPass {
   }
 
   const PassOperands<T>& x_;
-  const T* const kept_;
-  const T* const rate_;
+  const TokenDecay<T> decay_;
   const T* readers_[kMost];
   const T* keys_[kMost];
   const T* values_[kMost];
   const std::byte* ahead_;  // the next line to prefetch
-  const int pace_;
 };
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

@@ -5,23 +5,11 @@
 
 namespace linattn::cpu::attention::LINATTN_ISA {
 
-template <class T>
-struct alignas(kVectorBytes) Ones {
-  constexpr Ones() {
-    for (T& one : row) one = 1;
-  }
-  T row[kMaxDim] = {};
-};
-template <class T>
-inline constexpr Ones<T> kOnes{};
-template <class T>
-alignas(kVectorBytes) inline constexpr T kZeros[kMaxDim] = {};
-
-// A state is read at `from` and written at `to`, which may be the same, or absent.
+// A state is read at `from` and written at `to`, which may be the same, or null.
 struct SweepStates {
-  StateMatrix from;
-  StateMatrix to;
-  StateMatrix next;  // the state that will be read after this one, if it is worth prefetching
+  const StateMatrix* from;
+  const StateMatrix* to;
+  const std::byte* next;  // the caller's state that is read next, if it is worth prefetching
 };
 
 // Takes up to two reads and two writes of each of kTokens tokens at a time. A state in half
@@ -32,19 +20,13 @@ class TokenSweep {
   TokenSweep(const Problem& problem, bool has_pairs) : values_first_(problem.values_first) {
     x_.shape = StateShape::of_kv(problem);
     x_.has_pairs = has_pairs;
-    queue_decay(kOnes<T>.row, kZeros<T>);
+    queue_decay(TokenDecay<T>::none());
   }
 
-  // Spreads the prefetching of the next state over the passes that so many reads and writes take.
-  LINATTN_INLINE void start(const SweepStates& states, int reads, int writes) {
+  LINATTN_INLINE void start(const SweepStates& states) {
     x_.from = states.from;
     x_.to = states.to;
-    next_.begin = next_.reached = states.next ? states.next.data : states.from.data;
-    next_.pace = 0;
-    if (!states.next || (kTokens == 1 && !states.from.is_half())) return;
-    const int passes = greater(ceil_div(reads, kMost) + ceil_div(writes, kMost), 1);
-    next_.pace =
-        ceil_div(kCacheLine * size_of(states.next.dtype), passes * size_of(states.from.dtype));
+    x_.next = states.next != nullptr ? states.next : states.from->data;
   }
 
   LINATTN_INLINE void queue_read(const T* reader, T* result) {
@@ -58,9 +40,8 @@ class TokenSweep {
   }
 
   // The decay acts on the state, and not on the writes.
-  LINATTN_INLINE void queue_decay(const T* kept, const T* rate) {
-    x_.kept = kept;
-    x_.rate = rate;
+  LINATTN_INLINE void queue_decay(const TokenDecay<T>& decay) {
+    x_.decay = {decay.kept, decay.rate, decay.mask};
   }
 
   // Runs what is queued. The reads see the state before the writes.
@@ -74,13 +55,13 @@ class TokenSweep {
       for (int first = 0; first < writes_; first += kMost) write_from(first);
     }
     reads_ = writes_ = 0;
-    queue_decay(kOnes<T>.row, kZeros<T>);
+    queue_decay(TokenDecay<T>::none());
   }
 
  private:
   static constexpr int kMost = PassKind::kMost;
 
-  LINATTN_INLINE bool decays() const { return x_.kept != kOnes<T>.row; }
+  LINATTN_INLINE bool decays() const { return !x_.decay.is_none(); }
 
   // The next pass starts at this read and this write.
   LINATTN_INLINE void select(int first) {
@@ -104,7 +85,7 @@ class TokenSweep {
     select(first);
     if (first > 0) {  // goes on from the first pass's result
       x_.from = x_.to;
-      queue_decay(kOnes<T>.row, kZeros<T>);
+      queue_decay(TokenDecay<T>::none());
     }
     const int left = writes_ - first;
     if constexpr (kTokens > 1) {
@@ -117,12 +98,12 @@ class TokenSweep {
 
   template <PassKind kKind>
   LINATTN_INLINE void run() {
-    with_storage<T>(x_.from.dtype, [&]<class Stored>() LINATTN_LAMBDA {
+    with_storage<T>(x_.from->dtype, [&]<class Stored>() LINATTN_LAMBDA {
       // To spare instances, every write in half precision takes a decay, if only one of 1.
       constexpr bool kDecays = kKind.decays || (sizeof(Stored) == 2 && kKind.writes > 0);
       constexpr PassKind kRun{kKind.reads, kKind.writes, kDecays};
-      values_first_ ? TokenPass<T, Stored, kRun, true>::run(x_, next_)
-                    : TokenPass<T, Stored, kRun, false>::run(x_, next_);
+      values_first_ ? TokenPass<T, Stored, kRun, true>::run(x_)
+                    : TokenPass<T, Stored, kRun, false>::run(x_);
     });
   }
 
@@ -134,7 +115,6 @@ class TokenSweep {
   const T* keys_[2 * kTokens] = {};
   const T* values_[2 * kTokens] = {};
   PassOperands<T> x_{};
-  NextState next_{};
 };
 
 }  // namespace linattn::cpu::attention::LINATTN_ISA

@@ -1,9 +1,14 @@
 """Attention's steps of a few tokens, which read a state once for a whole group of them."""
 
+import math
+
 import pytest
+import torch
 from cases import every_operator, grid
 from contract import BF16, F16, F32, random_mask
 from serving import Request, check_step, with_pool
+
+import linattn
 
 pytestmark = [pytest.mark.usefixtures("fresh_memory_holds_nan"), pytest.mark.beyond_emulation]
 
@@ -35,3 +40,14 @@ def test_groups_of_every_size(device, op, draw, pool):
         for requests, dry_run in [(plain, False), (plain, True), (moved, False), (drafts, False)]:
             own = with_pool(call, pool, is_transposed=is_transposed)
             check_step(op, own, requests, dry_run=dry_run)
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_nan_decay_stays_in_its_sequence(device, length):
+    """The key does not fill its last vector, whose other lanes the decay reaches too."""
+    q, k, v = torch.randn(3, 2, 1, length, 5, device=device)
+    log_decay = torch.tensor([math.nan, -0.1], device=device).view(2, 1, 1).expand(2, 1, length)
+    state = torch.randn(2, 1, 5, 5, device=device), torch.ones(2, 1, 5, device=device)
+    out = linattn.decode_step(q, k, v, state, log_decay=log_decay)
+    assert out[0].isnan().all()
+    assert out[1].isfinite().all()

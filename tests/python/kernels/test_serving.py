@@ -69,7 +69,7 @@ def test_prompts_and_decoding_in_one_call(device, op, draw):
 @every_operator({"dtype": [F32, BF16]}, **SMALL)
 def test_a_batch_of_any_length(device, op, draw):
     inputs = draw(device, (3, 17), rows=4)
-    for length in (1, 0, 2, 4, 6, 7, 17):
+    for length in (1, 0, 2, 4, 8, 9, 17):
         requests = [Request(length, 3), Request(length, -1), Request(length, 0)]
         check_step(op, op.cut(inputs, slice(length)), requests, is_packed=False)
 
