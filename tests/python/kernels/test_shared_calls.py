@@ -51,7 +51,7 @@ EDGES = (*range(10), 15, 16, 17, 63, 64, 65, 129)
     # With one head, the gates of two tokens have so few gradients that they can vanish by chance.
     + grid(rule=GATED, lengths=(0, 1, 2), floor=0)
     + grid(rule=GATED, heads=1, lengths=(15, 16, 17, 31, 32, 33, 65), floor=0),
-    rwkv6=grid(heads=1, lengths=(0, 1, 2, 6, 7, 15, 16, 17, 31, 32, 33, 65)),
+    rwkv6=grid(heads=1, lengths=(0, 1, 2, 8, 9, 15, 16, 17, 31, 32, 33, 65)),
     rwkv7=grid(heads=1, lengths=(0, 1, 2, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65, 129), floor=0),
     conv=grid(channels=4, taps=[2, 4, 6], lengths=(*range(10), 47, 48, 49, 255, 256, 257, 513)),
     scans=grid(channels=4),
