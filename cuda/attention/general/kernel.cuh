@@ -135,7 +135,8 @@ LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
   decay.start();
   loader.start();
   const GeneralSweep<T, Rule> sweep(job, loader, decay);
-  problem.in_place&& route.source == Route::kCallers ? pool.load() : state.start(work, route);
+  const bool reads_pool = problem.in_place && route.source == Route::kCallers;
+  reads_pool ? pool.load() : state.start(work, route);
   const auto has_parts = [&] { return Parts<T, Rule>::are_needed(problem, route); };
 #pragma unroll 1
   while (!has_parts() || Parts<T, Rule>::advance(work, job.scratch.route(), state)) {
@@ -143,8 +144,9 @@ LINATTN_DEVICE void run_general_job(GeneralJob<T> job) {
     if (!has_parts()) break;
   }
   if (State<T>::is_wanted(problem, route, job.role)) {
-    problem.in_place&& route.target < 0 ? pool.store(final_row(problem, route.task.sequence))
-                                        : state.finish(work, route, job.role);
+    const bool writes_pool = problem.in_place && route.target < 0;
+    writes_pool ? pool.store(final_row(problem, route.task.sequence))
+                : state.finish(work, route, job.role);
   }
   __syncthreads();
 }
