@@ -177,7 +177,10 @@ class TokenAccess {
     const Gates& gates = problem_.log_decay;
     const T* logs = vectors_of(gates.rows, at, gates.dtype, gates.width, token.copies.rate);
     if (problem_.raw_gates.has_decay()) logs = logs_of_raw(logs, at.head, token.copies.rate);
-    along<T>(gates.width, [&](int c) LINATTN_LAMBDA { store_decay(c, load(logs + c), token); });
+    int c = 0;
+    for (; c + 4 * kLanes<T> <= gates.width; c += 4 * kLanes<T>)
+      store_decays<4>(c, logs + c, token);
+    for (; c < gates.width; c += kLanes<T>) store_decays<1>(c, logs + c, token);
     token.decay = {token.copies.kept, token.copies.rate, TokenDecay<T>::kPerChannel};
   }
 
@@ -188,15 +191,27 @@ class TokenAccess {
     return logs;
   }
 
-  LINATTN_INLINE static void store_decay(int c, Vec<T> log, Token<T>& token) {
-    const auto [high, low] = decay_factor<T>(log);
+  // Stores the decays of kCount vectors of logs, from channel c on.
+  template <int kCount>
+  LINATTN_INLINE static void store_decays(int c, const T* logs, Token<T>& token) {
+    Vec<T> rounded[kCount];
+    each<kCount>([&](int i) LINATTN_LAMBDA { rounded[i] = load(logs + i * kLanes<T>); });
+    exp_of<T>(rounded);
+    each<kCount>([&](int i) LINATTN_LAMBDA {
+      const Vec<T> log = load(logs + i * kLanes<T>);
+      store_decay(c + i * kLanes<T>, DecayFactor<Vec<T>>::template of<T>(log, rounded[i]), token);
+    });
+  }
+
+  LINATTN_INLINE static void store_decay(int c, DecayFactor<Vec<T>> factor, Token<T>& token) {
+    const auto [high, low] = factor;
     store(token.copies.kept + c, high == 1 ? high : Vec<T>{});
     store(token.copies.rate + c, high == 1 ? low : high);
   }
 
   // One log decay for all channels.
   LINATTN_INLINE static void set_decay(T log, Token<T>& token) {
-    store_decay(0, splat(log), token);
+    store_decay(0, decay_factor<T>(splat(log)), token);
     token.decay = {token.copies.kept, token.copies.rate, TokenDecay<T>::kShared};
   }
 
