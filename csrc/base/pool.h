@@ -22,8 +22,6 @@ struct PoolRows {
 // Each vector has a number for each sequence, or is absent. Without any, which is so in every call
 // but a step, sequence n reads and writes row n.
 struct Pool {
-  static constexpr std::int64_t kSkipped = -1;
-
   Integers slots;
   std::int64_t rows = 0;
   Integers read_slots = {};
@@ -57,13 +55,6 @@ struct Pool {
       if (own.snapshot >= rows || own.snapshot_at > own.tokens) return {};
     }
     return own;
-  }
-
-  // A slot that is too large is skipped like a negative one, since a GPU checks only afterwards.
-  LINATTN_INLINE std::int64_t row_of(std::int64_t sequence) const {
-    if (!slots) return sequence;
-    const std::int64_t slot = slots[sequence];
-    return slot >= 0 && slot < rows ? slot : kSkipped;
   }
 };
 

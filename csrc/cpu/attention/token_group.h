@@ -80,7 +80,8 @@ class TokenGroup {
       const bool is_delta = is_live && !problem_.low_rank;
       values_.values[t][problem_.low_rank ? 1 : 0] = keys_.results[t];
       values_.given[t] = is_delta ? token.value : kZeros<T>;
-      values_.beta[t] = is_delta ? DeltaRule::beta_of<T>(problem_, at.batch, at.head)(at.time) : -1;
+      values_.gains[t] =
+          is_delta ? DeltaRule::beta_of<T>(problem_, at.batch, at.head)(at.time) : -1;
     }
     return writes;
   }
@@ -126,7 +127,7 @@ class TokenGroup {
     for (int t = 0; t < kTokens; ++t) {
       parts.values[t][0] = parts.given[t] = kZeros<T>;
       parts.values[t][problem_.low_rank ? 1 : 0] = keys_.readers[t];
-      parts.beta[t] = values_.beta[t];
+      parts.gains[t] = values_.gains[t];
       first[t] = reads.readers[t];
     }
     combine<kErases>(reads, first, parts, problem_.key_dim, reads.readers);

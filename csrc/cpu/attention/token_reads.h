@@ -19,9 +19,9 @@ enum class Moment : std::uint8_t { kBeforeDecay, kAfterDecay, kAfterWrites };
 template <class T, int kTokens>
 struct ScoredRows {
   const T* values[kTokens][2];
-  // A rule that erases forms a token's last value as beta (given - what it has read).
+  // A rule that erases forms a token's last value as gain (given - what it has read).
   const T* given[kTokens];
-  T beta[kTokens];
+  T gains[kTokens];
 };
 
 // One read for each token of a group. kWrites is the rule's number of writes a token.
@@ -85,7 +85,7 @@ struct alignas(kVectorBytes) TokenReads {
           if (s < t || (s == t && !kErases))
             sum += values[s][i % kWrites] * scores[index<kWrites>(t, s, i % kWrites)];
         });
-        if (kErases) sum = values[t][kWrites - 1] = (load(rows.given[t] + c) - sum) * rows.beta[t];
+        if (kErases) sum = values[t][kWrites - 1] = (load(rows.given[t] + c) - sum) * rows.gains[t];
         store(to[t] + c, sum);
       });
     });
