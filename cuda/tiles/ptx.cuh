@@ -172,6 +172,11 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool pres
                : "memory");
 }
 
+// Starts to bring what lies at an address in global memory into the L2 cache.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -65,6 +65,14 @@ class RowTiles {
 
   LINATTN_DEVICE void advance(int tokens) { first_ += tokens * stride_; }
 
+  // Brings the rows that many tokens further on into the L2 cache. A lane asks for one row.
+  LINATTN_DEVICE void prefetch(int tokens, LiveRows live) const {
+    static_assert(kTiles <= 2);
+    const int row = lane() % 4;
+    if (width_ > 0 && (live.bits >> row & 1) != 0)
+      ptx::prefetch(first_ + (tokens + 8 * row) * stride_);
+  }
+
   // What is not there reads as zero.
   LINATTN_DEVICE void load(LiveRows live, Tile (&to)[kTiles]) const {
     Words rows[2 * kTiles] = {};

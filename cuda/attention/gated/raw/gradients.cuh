@@ -14,6 +14,7 @@
 #include "cuda/attention/gated/raw/gradients/features.cuh"
 #include "cuda/attention/gated/raw/gradients/gates.cuh"
 #include "cuda/attention/gated/raw/gradients/pair_grads.cuh"
+#include "cuda/attention/gated/raw/gradients/prefetch.cuh"
 #include "cuda/attention/gated/raw/gradients/values.cuh"
 
 namespace linattn::cuda::attention::gated {
@@ -42,6 +43,7 @@ class SlabGradients {
 #pragma unroll 1
     for (;;) {
       look_ahead();
+      if (slab_ == 0) Prefetch<V>::after(work_, V::kSums ? feed_.step().head : 0);
       ValueProducts<V> products;
       WarpPart<V>().half == 0 ? add_pieces<0>(products) : add_pieces<1>(products);
       const int head = V::kSums ? feed_.step().head : 0;
@@ -160,10 +162,7 @@ __global__ void __launch_bounds__(kGradientThreads, V::kBlocksPerMultiprocessor)
   const Problem& problem = work.problem;
 #pragma unroll 1
   for (int slab = 0;; ++slab) {
-    const unsigned block = reread::block_index();
-    const unsigned slot = block / work.groups;
-    const int first_head = static_cast<int>(block % work.groups) * work.heads_in_group<V>();
-    const Span span = Span::in_slot(problem, kSpan, slot / work.slots, slot % work.slots);
+    const auto [span, first_head] = work.share_of<V>(reread::block_index());
     if (span.tokens.size() <= 0) return;
 
     const int own = reread::warp();
@@ -172,9 +171,10 @@ __global__ void __launch_bounds__(kGradientThreads, V::kBlocksPerMultiprocessor)
       fetch_gates<V>(work, span, first_head);
       remainder_flag = load_remainder_flag<V>(work, span, first_head);
     } else if (own < 2) {
-      Feed<V>::locate(work, span, first_head, own);
+      if (own < work.heads_in_group<V>())
+        Feed<V>::locate(work, span, first_head + own, GradientMemory<V>::get().streams(own));
     } else if (own == 2) {
-      FeatureRows<V>::locate(work, span, first_head);
+      FeatureRows<V>::locate(work, span, first_head, GradientMemory<V>::get().feature_rows);
     } else {
       publish_span<V>(problem, span, first_head);
     }
@@ -186,6 +186,7 @@ __global__ void __launch_bounds__(kGradientThreads, V::kBlocksPerMultiprocessor)
       publish_factors<V>(problem);
       publish_gates<V>(0, remainder_flag);
     }
+    if (reread::warp() == kSuccessorWarp) Prefetch<V>::find_successor(work);
     gradients.run();
     if (gradients.is_last_slab()) return;
     __syncthreads();
@@ -193,9 +194,11 @@ __global__ void __launch_bounds__(kGradientThreads, V::kBlocksPerMultiprocessor)
 }
 
 template <class V>
-void launch_gradients(const GradientWork& work, cudaStream_t stream) {
+void launch_gradients(GradientWork work, cudaStream_t stream) {
   static_assert(sizeof(GradientMemory<V>) <= kMostSharedBytes);
   const std::int64_t blocks = work.problem.batch * work.slots * work.groups;
+  work.blocks = static_cast<unsigned>(blocks);
+  work.resident_blocks = current_device().multiprocessors * V::kBlocksPerMultiprocessor;
   launch(gradients_kernel<V>, {blocks, kGradientThreads, sizeof(GradientMemory<V>)}, stream, work);
 }
 

@@ -204,30 +204,22 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     RawMatrices<V>& to = memory.matrices[turn % 2];
     RawPreparation<V, kSweep> chunk(problem_, memory.ring[turn % 4], memory.gates[turn % 2], to,
                                     saved_.from(static_cast<int>(offset)));
-    if constexpr (V::kErases) {
-      if (role_ < V::kTiles) {
-        std::uint8_t* const flag =
-            role_ == 0 && flags != nullptr ? flags + offset / V::kSpan : nullptr;
-        if (!kForward && flag != nullptr) has_remainders_ = *flag == 1;
-        const Floats products = chunk.prepare_keys(role_, memory.scratch[role_]);
-        // A span's first tile decides, since its checkpoint is saved before the rest is seen.
-        if (kForward && flag != nullptr && offset % V::kSpan == 0) {
-          has_remainders_ = have_repeats(products);
-          if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
-        }
-        if (role_ == 0 && lane() == 0) to.has_remainders = has_remainders_;
-      }
-      if constexpr (V::kTiles == 2) {
-        if (role_ == 2) chunk.prepare_coupling();
-      }
-      if (has_queries_ && role_ == 2) chunk.template prepare_scores<1>(0, 0);
-      if (has_queries_ && role_ == 3 && V::kTiles == 2)
-        chunk.template prepare_scores<V::kTiles>(V::kTiles - 1, 0);
-    } else {
-      if (role_ < V::kTiles) chunk.prepare_keys(role_, memory.scratch[role_]);
-      if (has_queries_ && (role_ == 0 || (role_ >= 2 && V::kTiles == 2)))
-        chunk.template prepare_scores<1>(role_ / 2, role_ % 2);
+    const bool has_flag = V::kRemainders && role_ == 0 && flags != nullptr;
+    std::uint8_t* const flag = flags + (has_flag ? offset / V::kSpan : 0);
+    if (!kForward && has_flag) has_remainders_ = *flag == 1;
+    const bool keeps_readers = V::kErases && role_ == 3;
+#pragma unroll 1
+    for (unsigned jobs = jobs_; jobs != 0; jobs /= 16) {
+      const PairJob job = PairJob::first_of(jobs);
+      if (jobs == jobs_ || !keeps_readers) chunk.take_readers(job);
+      chunk.prepare_pairs(job, memory.scratch[role_ % V::kTiles]);
     }
+    // A span's first tile decides, since its checkpoint is saved before the rest is seen.
+    if (kForward && has_flag && offset % V::kSpan == 0) {
+      has_remainders_ = have_repeats(chunk.squares());
+      if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
+    }
+    if (V::kErases && role_ == 0 && lane() == 0) to.has_remainders = has_remainders_;
     if (role_ == 1) chunk.prepare_writes(live_keys);
   }
 
@@ -244,6 +236,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   const Task& task_;
   const int role_ = uniform_warp() - kSweepingWarps;
   const bool has_queries_ = task_.has_queries;
+  const unsigned jobs_ = jobs_of<V>(role_, has_queries_);
   unsigned turn_ = 0;  // of the piece's first chunk
   bool has_remainders_ = false;
   SavedTokens saved_;

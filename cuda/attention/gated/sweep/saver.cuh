@@ -12,20 +12,21 @@ struct alignas(16) SavePlaces {
   std::byte* states;      // at row 0 and the warp's first tile
   int first_checkpoint;   // the row of the state that the sweep brings to the piece
   int checkpoint_before;  // the row of the boundary at the piece's first token
+  int width;              // of the values, from the warp's first on
 };
 
 template <class V, Sweep kSweep>
 class Saver {
   static constexpr bool kForward = kSweep == Sweep::kForward;
+  // Whether a lane's place in a row stays in a register. Narrow raw heads have none to spare.
+  static constexpr bool kKeepsPlace = V::kErases && !(V::kRaw && V::kKeyTiles == 4);
   using Plane = RowTiles<DType::kBFloat16, V::kTiles>;
 
  public:
   // The piece has tokens, and `tile` is that of the warp's values.
   LINATTN_DEVICE Saver(const SweepWork& work, int head, int tile, const Piece& piece,
                        SavePlaces& places)
-      : saved_(kForward ? work.forward : work.reverse),
-        places_(places),
-        width_(V::kRaw ? work.problem.value_dim - tile * kTile : kTile) {
+      : saved_(kForward ? work.forward : work.reverse), places_(places) {
     const auto values = [&](int term) {
       return own_row(saved_.values[term], piece.batch, head, piece.tokens.begin) + tile * kTile * 2;
     };
@@ -36,7 +37,8 @@ class Saver {
                 own_row(saved_.states[0], piece.batch, head, 0) +
                     tile * key_tiles(work.problem.key_dim) * sizeof(StoredTile<1>),
                 static_cast<int>(span.checkpoint(work.problem, V::kSpan, kSweep)),
-                static_cast<int>(Span::boundary_row(piece.tokens.begin, V::kSpan))};
+                static_cast<int>(Span::boundary_row(piece.tokens.begin, V::kSpan)),
+                work.problem.value_dim - tile * kTile};
     }
     __syncwarp();
   }
@@ -75,8 +77,8 @@ class Saver {
       typename Plane::Tile rows[V::kTiles];
       V::for_each_tile(
           [&](int i) { rows[i] = transposed(Split<kEnd>::from(tokens[i]).terms[term]); });
-      Plane to(saved_.values[term], places_.values[term], width_, true,
-               V::kErases && kFirst == 0 ? lane() : reread::lane());
+      Plane to(saved_.values[term], places_.values[term], V::kRaw ? places_.width : kTile, true,
+               kKeepsPlace && kFirst == 0 ? lane() : reread::lane());
       to.advance(chunk.offset);
       to.store(chunk.rows(), rows);
     }
@@ -99,7 +101,6 @@ class Saver {
 
   const Saved& saved_;
   const SavePlaces& places_;
-  const int width_;  // from the warp's first value on
 };
 
 }  // namespace linattn::cuda::attention::gated

@@ -18,6 +18,9 @@ class TokenIo {
   static constexpr bool kStoresDots = kForward && V::kKind == Kind::kQuotient;
   // The chunks by which loads run ahead. One short chunk is over before a load has arrived.
   static constexpr int kAhead = V::kTiles == 1 && V::kKeyTiles <= 8 ? 2 : 1;
+  // DRAM takes longer than that, so the L2 cache is asked this many chunks earlier still. The
+  // delta rule's narrowest and widest raw heads have no register for that.
+  static constexpr int kFurther = V::kRaw && V::kErases && V::kKeyTiles != 8 ? 0 : 2;
   using Tokens = Strip<V::kTiles>;
   using Cursor = ChunkCursor<V, kSweep>;
   using Half = typename V::Half;
@@ -69,6 +72,8 @@ class TokenIo {
   LINATTN_DEVICE void prefetch() {
     if (kAhead == 2) next_[0] = later_[0];
     load_ahead(chunk_.next(kAhead));
+    if (kFurther > 0)
+      given_.prefetch(kFurther * Cursor::kStep, chunk_.next(kAhead + kFurther).rows());
     if (kStoresDots) {
       Tensor next = results_;
       next.advance(Cursor::kStep);

@@ -64,6 +64,7 @@ class ChunkFeed {
       }
       loader_.plan(live_);
     }
+    if (chunk_.next(kStride).tokens() == kTile) loader_.prefetch(kStride * Cursor::kStep);
     loader_.load();
   }
 

@@ -69,6 +69,17 @@ class PairLoader {
     if (own_channel >= whole_channels_) wanted_ = 0;
   }
 
+  // Brings the group's channels of the chunk that many tokens on into the L2 cache.
+  LINATTN_DEVICE void prefetch(int tokens) const {
+    for_each_tensor([&](int part, const Rows& rows, int size) {
+      const std::byte* from = rows_[part] + static_cast<unsigned>(channel_ * size);
+#pragma unroll
+      for (int token = 0; token < 2; ++token) {
+        if (wants(part, token)) ptx::prefetch(from + (tokens + token) * rows.row_stride);
+      }
+    });
+  }
+
   // Starts to load the group, and moves on to the next.
   LINATTN_DEVICE void load() {
     for_each_vector([&](Vector& to, const std::byte* from, bool is_wanted, int, int before) {
@@ -114,6 +125,10 @@ class PairLoader {
     return problem_.log_decay.dtype == DType::kFloat32 ? 4 : 2;
   }
 
+  LINATTN_DEVICE bool wants(int part, int token) const {
+    return (wanted_ >> (2 * lesser<int>(part, kKeys) + token) & 1) != 0;
+  }
+
   // Calls visit(part, rows, bytes in an element).
   template <class Visit>
   LINATTN_DEVICE void for_each_tensor(Visit visit) const {
@@ -129,9 +144,6 @@ class PairLoader {
   // Calls visit(vector, address, is_wanted, bytes in an element, bytes from there to the vector).
   template <class Visit>
   LINATTN_DEVICE void for_each_vector(Visit visit) {
-    const auto wants = [&](int part, int token) {
-      return (wanted_ >> (2 * lesser<int>(part, kKeys) + token) & 1) != 0;
-    };
     for_each_tensor([&](int part, const Rows& rows, int size) {
 #pragma unroll
       for (int token = 0; token < 2; ++token) {

@@ -25,12 +25,12 @@ class FeatureRows {
   LINATTN_DEVICE FeatureRows(const Problem& problem, int slab) : problem_(problem), slab_(slab) {}
 
   // By one warp.
-  LINATTN_DEVICE static void locate(const GradientWork& work, const Span& span, int head) {
+  LINATTN_DEVICE static void locate(const GradientWork& work, const Span& span, int head,
+                                    StreamRows* to) {
     const int index = reread::lane();
     if (index >= 4) return;
     const Rows rows = work.features[index];
-    Memory::get().feature_rows[index] = {rows.at(span.batch, head, span.tokens.begin),
-                                         aligned_stride(rows)};
+    to[index] = {rows.at(span.batch, head, span.tokens.begin), aligned_stride(rows)};
   }
 
   LINATTN_DEVICE void fetch() const {

@@ -9,6 +9,12 @@
 
 namespace linattn::cuda::attention::gated::raw {
 
+// What one block takes. The span is empty if its slot is.
+struct BlockShare {
+  Span span;
+  int first_head;
+};
+
 // The kernel's argument: a Work, with the choices that are the same for all blocks made.
 struct GradientWork {
   Problem problem;
@@ -22,6 +28,8 @@ struct GradientWork {
   int groups;  // of heads
   int pieces;  // at least 2, so that a barrier falls within each head
   int key_tiles;
+  unsigned blocks = 0;
+  unsigned resident_blocks = 0;  // that run at once
 
   explicit GradientWork(const Work& work)
       : problem(work.problem),
@@ -51,6 +59,12 @@ struct GradientWork {
   LINATTN_INLINE int heads_in_group() const {
     return V::kSums ? problem.grad.key.sharing : 1;
   }
+  template <class V>
+  LINATTN_INLINE BlockShare share_of(unsigned block) const {
+    const unsigned slot = block / groups;
+    return {Span::in_slot(problem, kSpan, slot / slots, slot % slots),
+            static_cast<int>(block % groups) * heads_in_group<V>()};
+  }
   LINATTN_INLINE bool has_write_grads() const { return bool(streams[2 * kWriteGrads]); }
 };
 
@@ -78,19 +92,19 @@ class Feed {
   using Memory = GradientMemory<V>;
 
  public:
-  // By one warp: finds the streams' rows for one of the block's heads.
-  LINATTN_DEVICE static void locate(const GradientWork& work, const Span& span, int first_head,
-                                    int head) {
+  // By one warp: finds the streams' rows for a span of one head.
+  LINATTN_DEVICE static void locate(const GradientWork& work, const Span& span, int head,
+                                    StreamRows* to) {
     const int index = reread::lane();
-    if (index >= 2 * kStreams || head >= work.heads_in_group<V>()) return;
+    if (index >= 2 * kStreams) return;
     const std::int64_t state = span.checkpoint(work.problem, kSpan, Sweep::kForward);
     const std::int64_t state_grad = span.checkpoint(work.problem, kSpan, Sweep::kReverse);
     const std::int64_t row = index / 2 == kStates       ? state
                              : index / 2 == kStateGrads ? state_grad
                                                         : span.tokens.begin;
     const Rows rows = work.streams[index];
-    std::byte* const first = rows.at(span.batch, first_head + head, row);
-    Memory::get().streams(head)[index] = {rows && row >= 0 ? first : nullptr, aligned_stride(rows)};
+    std::byte* const first = rows.at(span.batch, head, row);
+    to[index] = {rows && row >= 0 ? first : nullptr, aligned_stride(rows)};
   }
 
   // By one warp: the same for a later head, from the rows of the head before it.

@@ -56,6 +56,7 @@ struct WarpPart {
 inline constexpr int kLookingAheadWarp = 0;
 inline constexpr int kFirstSkipWarp = 1;
 inline constexpr int kGateWarp = 3;  // it has no pairs
+inline constexpr int kSuccessorWarp = 4;
 
 // While the values stream through, the warps of half 0 copy them and those of half 1 find dv. For
 // both, a thread has the same vector of two rows in each piece.
@@ -166,6 +167,13 @@ struct alignas(16) StreamRows {
   std::int64_t stride;
 };
 
+// The first head of the block that will take this one's place on the multiprocessor.
+struct Successor {
+  StreamRows streams[2 * kStreams];
+  StreamRows features[4];
+  int tokens;  // 0 if there is no such block
+};
+
 template <class V>
 struct GradientMemory {
   Piece<V> pieces[2];
@@ -196,6 +204,7 @@ struct GradientMemory {
   HeadGates head_gates[2];
   StreamRows head_streams[4][2 * kStreams];  // by 2 stream + term
   StreamRows feature_rows[4];                // of q, k, dq and dk
+  Successor successor;
 };
 
 }  // namespace linattn::cuda::attention::gated::raw

@@ -118,6 +118,8 @@ inline void copy_async(void* to, const void* from, bool present) {
   fill_words(to, nullptr, ~0U);
 }
 
+inline void prefetch(const void* /*address*/) {}
+
 inline void commit_copies() { ++emulator::thread->open_group; }
 
 template <int kPending>
