@@ -14,7 +14,7 @@ constexpr int kOwnTokens = 8;  // of dt's gradient, that a thread converts
 // The first kSums blocks for each head sum. The others convert dt's gradient, where neighbouring
 // threads take neighbouring heads.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     totals_kernel(const __grid_constant__ Problem problem,
                   const __grid_constant__ StateSpaceTotals totals, std::int64_t skip_count) {
   const StateSpaceGrads& shares = problem.grad.state_space;
