@@ -63,6 +63,12 @@ struct Format {
     return kind == Kind::kAdditive ? input_terms() : 2;
   }
 
+  // Of the triangles in a sweep. Where a key repeats at beta = 2, the solver's rounding is the same
+  // in every chunk and adds up, which two terms would let pass float16's bound.
+  LINATTN_INLINE constexpr int sweep_matrix_terms() const {
+    return kind == Kind::kDelta && dtype == DType::kFloat16 ? 3 : matrix_terms();
+  }
+
   // Of what is written into the state, and of the state as queries and the gradients' kernel read
   // it. In a quotient's gradients the values' mean cancels between S and z, so there both keep all
   // of float32's digits.

@@ -21,6 +21,7 @@ struct Variant {
   static constexpr int kInputTerms = kFormat.input_terms();
   static constexpr int kValueTerms = kFormat.value_terms();
   static constexpr int kMatrixTerms = kFormat.matrix_terms();
+  static constexpr int kSweepMatrixTerms = kFormat.sweep_matrix_terms();
   static constexpr int kWriteTerms = kFormat.write_terms();
   static constexpr int kStateTerms = kFormat.state_terms();
   static constexpr int kSavedValueTerms = kFormat.saved_value_terms();

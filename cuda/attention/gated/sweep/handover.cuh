@@ -77,7 +77,7 @@ struct Matrices {
   static constexpr int kTriangles = V::kKind == Kind::kDplr ? 4 : V::kErases ? 2 : 1;
   using Scalars = TokenScalars<V::kChunk>;
 
-  StoredTile<V::kMatrixTerms> triangles[kTriangles][V::kPairs];  // by pair_index()
+  StoredTile<V::kSweepMatrixTerms> triangles[kTriangles][V::kPairs];  // by pair_index()
   Scalars query_reads;
   Scalars key_reads;
   Scalars key_writes;
@@ -95,7 +95,8 @@ struct alignas(16) InversionScratch {
 // Stores (I + L)^-1, where the warp has left L below the scratch's diagonal. Each lane finds one
 // row, by substitution in float32: a series in L would cancel badly when keys repeat. The warp must
 // pass a barrier before it uses the scratch again.
-LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const InversionScratch& scratch,
+template <int kTerms>
+LINATTN_DEVICE void store_inverse(StoredTile<kTerms>& to, const InversionScratch& scratch,
                                   int own_lane = lane()) {
   __syncwarp();
   float row[kTile];
@@ -115,7 +116,8 @@ LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const InversionScratch& scr
 }
 
 // The same for a tile in registers.
-LINATTN_DEVICE void store_inverse(StoredTile<2>& to, const Floats& lower,
+template <int kTerms>
+LINATTN_DEVICE void store_inverse(StoredTile<kTerms>& to, const Floats& lower,
                                   InversionScratch& scratch) {
   struct alignas(8) Pair {
     float first, second;

@@ -63,7 +63,7 @@ class MatrixWriter {
 
   LINATTN_DEVICE void store(Triangle which, const Floats& triangle) const {
     to_.triangles[which][0].store_blocks(pair_token(lane_), lane_ % 4 * 4,
-                                         Split<V::kMatrixTerms>::from(triangle));
+                                         Split<V::kSweepMatrixTerms>::from(triangle));
   }
 
   LINATTN_DEVICE void store_solver(const Floats& lower) const {

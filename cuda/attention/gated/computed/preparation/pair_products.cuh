@@ -176,6 +176,9 @@ class PairProducts {
         value_reads_.add_level(level, readers, writers);
       } else {
         overlaps_.add_level(level, readers, writers);
+        // The second terms of a repeated key have the same sign, so their product does not cancel.
+        if constexpr (V::kSweepMatrixTerms == 3)
+          overlaps_.add_level(level, readers.terms[1], writers.terms[1]);
       }
     }
   }
