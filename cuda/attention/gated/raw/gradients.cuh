@@ -43,7 +43,6 @@ class SlabGradients {
 #pragma unroll 1
     for (;;) {
       look_ahead();
-      if (slab_ == 0) Prefetch<V>::after(work_, V::kSums ? feed_.step().head : 0);
       ValueProducts<V> products;
       WarpPart<V>().half == 0 ? add_pieces<0>(products) : add_pieces<1>(products);
       const int head = V::kSums ? feed_.step().head : 0;
@@ -55,6 +54,7 @@ class SlabGradients {
       if (applies_pairs && !is_last) __syncthreads();
       Piece<V>& triangles = is_last ? feed_.spare() : feed_.piece();
       add_head(head, products, applies_pairs, triangles);
+      if (is_last) Prefetch<V>::start(work_);
       if (!is_last && reread::warp() == kGateWarp) prepare_gates(head + 1);
       applies_pairs ? __syncthreads() : feed_.next(WarpPart<V>().half);
 

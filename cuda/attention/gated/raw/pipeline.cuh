@@ -85,7 +85,6 @@ template <class Base, int kKeyTiles, Sweep kSweep>
 class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   static constexpr bool kForward = kSweep == Sweep::kForward;
   using Cursor = ChunkCursor<V, kSweep>;
-  static constexpr int kGateWarp = V::kErases ? 3 : 1;
 
   // Each thread copies the same 16 bytes of every kRowsAtOnce-th row.
   static constexpr int kVectors = 2 * kKeyTiles;
@@ -132,7 +131,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
         if (has_queries_) fetch(slot.queries, queries, problem_.query, ahead.offset, live_queries);
       }
       ptx::commit_copies();
-      if (role_ == kGateWarp) {
+      if (role_ == gate_warp_) {
         if (n >= -1) {
           const TokenGates own = gates.read(pending, (live[1] >> lane() & 1) != 0);
           total_log2 += publish(own, turn_ + n + 1);
@@ -144,7 +143,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     }
     wait_and_meet();
     turn_ += chunks;
-    if (float* totals = task_.total_log_decays(work_); totals != nullptr && role_ == kGateWarp) {
+    if (float* totals = task_.total_log_decays(work_); totals != nullptr && role_ == gate_warp_) {
       for (int k = lane(); k < key_tiles(problem_.key_dim) * kTile; k += kWarp)
         totals[k] = total_log2 * (1 / kLog2E);
     }
@@ -204,23 +203,42 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     RawMatrices<V>& to = memory.matrices[turn % 2];
     RawPreparation<V, kSweep> chunk(problem_, memory.ring[turn % 4], memory.gates[turn % 2], to,
                                     saved_.from(static_cast<int>(offset)));
-    const bool has_flag = V::kRemainders && role_ == 0 && flags != nullptr;
-    std::uint8_t* const flag = flags + (has_flag ? offset / V::kSpan : 0);
-    if (!kForward && has_flag) has_remainders_ = *flag == 1;
-    const bool keeps_readers = V::kErases && role_ == 3;
-#pragma unroll 1
-    for (unsigned jobs = jobs_; jobs != 0; jobs /= 16) {
-      const PairJob job = PairJob::first_of(jobs);
-      if (jobs == jobs_ || !keeps_readers) chunk.take_readers(job);
-      chunk.prepare_pairs(job, memory.scratch[role_ % V::kTiles]);
+    if constexpr (V::kErases) {
+      if (role_ < V::kTiles) {
+        std::uint8_t* const flag =
+            role_ == 0 && flags != nullptr ? flags + offset / V::kSpan : nullptr;
+        if (!kForward && flag != nullptr) has_remainders_ = *flag == 1;
+        const Floats products = chunk.prepare_keys(role_, memory.scratch[role_]);
+        // A span's first tile decides, since its checkpoint is saved before the rest is seen.
+        if (kForward && flag != nullptr && offset % V::kSpan == 0) {
+          has_remainders_ = have_repeats(products);
+          if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
+        }
+        if (role_ == 0 && lane() == 0) to.has_remainders = has_remainders_;
+      }
+      if (role_ >= 2) prepare_delta_pairs(chunk);
+    } else {
+      if (role_ < V::kTiles) chunk.prepare_keys(role_, memory.scratch[role_]);
+      if (has_queries_ && (role_ == 0 || (role_ >= 2 && V::kTiles == 2)))
+        chunk.prepare_pairs(false, role_ / 2, role_ % 2);
     }
-    // A span's first tile decides, since its checkpoint is saved before the rest is seen.
-    if (kForward && has_flag && offset % V::kSpan == 0) {
-      has_remainders_ = have_repeats(chunk.squares());
-      if (task_.first_tile == 0 && lane() == 0) *flag = has_remainders_ ? 1 : 0;
-    }
-    if (V::kErases && role_ == 0 && lane() == 0) to.has_remainders = has_remainders_;
     if (role_ == 1) chunk.prepare_writes(live_keys);
+  }
+
+  // The tiles of warps 2 and 3 under the delta rule.
+  LINATTN_DEVICE void prepare_delta_pairs(RawPreparation<V, kSweep>& chunk) const {
+    if constexpr (V::kTiles == 1) {
+      if (has_queries_ && role_ == 2) chunk.prepare_pairs(false, 0, 0);
+    } else if (is_compact_) {
+      const int diagonal = role_ - 2;
+#pragma unroll 1
+      for (int n = 0; n < (has_queries_ ? 2 : 1 - diagonal); ++n)
+        chunk.prepare_pairs(diagonal + n == 0, n == 0 ? 1 : diagonal, n == 0 ? 0 : diagonal);
+    } else {
+      if (role_ == 2) chunk.prepare_pairs(true, 1, 0);
+      if (has_queries_ && role_ == 2) chunk.prepare_pairs(false, 0, 0);
+      if (has_queries_ && role_ == 3) chunk.template prepare_pairs<2>(false, 1, 0);
+    }
   }
 
   // Saved::has_remainders from the piece's first span on, or null if the launch has none.
@@ -236,7 +254,12 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   const Task& task_;
   const int role_ = uniform_warp() - kSweepingWarps;
   const bool has_queries_ = task_.has_queries;
-  const unsigned jobs_ = jobs_of<V>(role_, has_queries_);
+  // A wide sweep that saves, or takes float16, would outgrow a multiprocessor's 32 KB cache of
+  // instructions. There warps 2 and 3 run one loop for their four tiles, and leave the gates to 0.
+  const bool is_compact_ =
+      V::kErases && kKeyTiles == 8 &&
+      (V::kInputTerms == 2 || (kForward ? work_.forward : work_.reverse).states[0]);
+  const int gate_warp_ = is_compact_ ? 0 : V::kErases ? 3 : 1;
   unsigned turn_ = 0;  // of the piece's first chunk
   bool has_remainders_ = false;
   SavedTokens saved_;

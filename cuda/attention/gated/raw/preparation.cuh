@@ -7,12 +7,9 @@
 //   warp 0   keys 0                            keys 0, and P(0, 0)
 //   warp 1   keys 1, and the chunk's decay     the same, and the gates
 //   warp 2   L(1, 0) and P(0, 0)               P(1, 0)
-//   warp 3   P(1, 1), P(1, 0), and the gates   P(1, 1)
+//   warp 3   P(1, 0), P(1, 1), and the gates   P(1, 1)
 //
 // The numbers are tiles of tokens. The gates are those of the next chunk; see pipeline.cuh.
-//
-// All these tiles go through the same instructions. With a copy for each, the sweep's loops would
-// outgrow a multiprocessor's 32 KB cache of instructions.
 #pragma once
 
 #include "cuda/attention/gated/sweep/handover.cuh"
@@ -59,35 +56,6 @@ struct SavedTokens {
   }
 };
 
-// The products of one tile of readers, which are keys or queries, with tile j of the keys.
-struct PairJob {
-  bool of_keys;
-  int i;
-  int j;
-
-  // As a digit that is not 0, so that a warp's list of jobs is one number.
-  LINATTN_INLINE constexpr unsigned digit() const { return 8 + (of_keys ? 4 : 0) + 2 * i + j; }
-  LINATTN_DEVICE static PairJob first_of(unsigned digits) {
-    return {(digits & 4) != 0, static_cast<int>(digits >> 1 & 1), static_cast<int>(digits & 1)};
-  }
-};
-
-// The jobs of a preparing warp, as in the table above.
-template <class V>
-LINATTN_DEVICE unsigned jobs_of(int warp, bool has_queries) {
-  const auto keys = [](int i, int j) { return i < V::kTiles ? PairJob{true, i, j}.digit() : 0; };
-  const auto scores = [&](int i, int j) {
-    return has_queries && i < V::kTiles ? PairJob{false, i, j}.digit() : 0;
-  };
-  const auto both = [](unsigned first, unsigned second) {
-    return first == 0 ? second : first + 16 * second;
-  };
-  if (warp == 0) return both(keys(0, 0), V::kErases ? 0 : scores(0, 0));
-  if (warp == 1) return keys(1, 1);
-  if (warp == 2) return V::kErases ? both(keys(1, 0), scores(0, 0)) : scores(1, 0);
-  return both(scores(1, 1), V::kErases ? scores(1, 0) : 0);
-}
-
 template <class V, Sweep kSweep>
 class RawPreparation {
   static constexpr bool kForward = kSweep == Sweep::kForward;
@@ -116,51 +84,56 @@ class RawPreparation {
         ptx::exp2(total - gates_.log2_decays[lane()]) * (kForward ? gates_.betas[lane()] : 1);
   }
 
-  // Loads tile i of the keys or the queries, as the readers of the next prepare_pairs(). If they
-  // are to meet their own tokens, it also stores their scalars.
-  LINATTN_DEVICE void take_readers(const PairJob& job) {
-    const int i = job.i;
-    const bool has_squares = V::kErases || has_norms_;
-    squares_ = {};
-    if (has_squares || !job.of_keys) {
-      auto& rows = job.of_keys ? tokens_.keys : tokens_.queries;
-      for_each_channel_tile([&](int c) { readers_[c] = rows.tile(i, c, Side::kLeft); });
-    }
-    if (has_squares)
-      for_each_channel_tile([&](int c) { add_product(squares_, readers_[c], readers_[c]); });
-    const RowValues norms = inverse_norms(squares_);
-    const RowValues scaled = job.of_keys ? with_reverse_betas(i, norms)
-                                         : RowValues::all(static_cast<float>(problem_.scale));
-    factors_ = scaled * norms;
-    if (job.of_keys) factors_ = RowValues::all(-1) * factors_;
-    if (job.j != i) return;
-    if (!kForward && has_norms_) saved_.store_norms(job.of_keys ? 1 : 0, i, norms);
-    if (job.of_keys) to_.value_scales.store(i, scaled);
-    (job.of_keys ? to_.key_reads : to_.query_reads).store(i, factors_ * since_start(i));
-  }
-
-  // Stores a tile of P or of -L, or on the diagonal the inverse of that tile of I + L.
-  LINATTN_DEVICE void prepare_pairs(const PairJob& job, InversionScratch& scratch) {
-    if (job.of_keys && !V::kErases) return;
-    const bool inverts = V::kErases && job.of_keys && job.i == job.j;
-    Floats products = squares_;
-    if (!inverts) {
-      products = {};
+  // The scalars of tile i's keys, and the inverse of that tile of I + L. Returns the keys' products
+  // with each other.
+  LINATTN_DEVICE Floats prepare_keys(int i, InversionScratch& scratch) {
+    Floats own = {};
+    if (V::kErases || has_norms_) {
       for_each_channel_tile([&](int c) {
-        add_product(products, readers_[c], tokens_.keys.tile(job.j, c, Side::kRight));
+        const Half keys = tokens_.keys.tile(i, c, Side::kLeft);
+        add_product(own, keys, keys);
       });
     }
-    const Floats weighed = weigh(products, factors_, job.i, job.j, job.of_keys ? 0 : 1);
-    auto& tile =
-        to_.triangles[V::kErases && job.of_keys ? kSolver : kScores][pair_index(job.i, job.j)];
+    const RowValues norms = inverse_norms(own);
+    if (!kForward && has_norms_) saved_.store_norms(1, i, norms);
+    to_.value_scales.store(i, with_reverse_betas(i, norms));
     if constexpr (V::kErases) {
-      if (inverts) return store_inverse(tile, times(weighed, RowValues::all(-1)), scratch);
+      const RowValues factors = with_reverse_betas(i, norms * norms);
+      to_.key_reads.store(i, RowValues::all(-1) * factors * since_start(i));
+      store_inverse(to_.triangles[kSolver][pair_index(i, i)], weigh(own, factors, i, i, 0),
+                    scratch);
     }
-    tile.store(weighed);
+    return own;
   }
 
-  // The products of the last readers with each other.
-  LINATTN_DEVICE const Floats& squares() const { return squares_; }
+  // kCount tiles of P from (i, first) on, and with the diagonal's the scalars of tile i's queries.
+  // With `of_keys` it is the tile of -L below the diagonal instead.
+  template <int kCount = 1>
+  LINATTN_DEVICE void prepare_pairs(bool of_keys, int i, int first) {
+    auto& rows = of_keys ? tokens_.keys : tokens_.queries;
+    Floats products[kCount] = {};
+    Floats own = {};
+    const auto multiply = [&](bool with_own) {
+      for_each_channel_tile([&](int c) {
+        const Half readers = rows.tile(i, c, Side::kLeft);
+#pragma unroll
+        for (int n = 0; n < kCount; ++n)
+          add_product(products[n], readers, tokens_.keys.tile(first + n, c, Side::kRight));
+        if (with_own) add_product(own, readers, readers);
+      });
+    };
+    V::kErases || has_norms_ ? multiply(true) : multiply(false);
+    const RowValues norms = inverse_norms(own);
+    const RowValues factors = of_keys ? RowValues::all(-1) * with_reverse_betas(1, norms * norms)
+                                      : RowValues::all(static_cast<float>(problem_.scale)) * norms;
+    if (!kForward && has_norms_ && first + kCount > i) saved_.store_norms(0, i, norms);
+    if (first + kCount > i) to_.query_reads.store(i, factors * since_start(i));
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      to_.triangles[of_keys ? kSolver : kScores][pair_index(i, first + n)].store(
+          weigh(products[n], factors, i, first + n, 1));
+    }
+  }
 
  private:
   template <class Visit>
@@ -207,9 +180,6 @@ class RawPreparation {
   RawMatrices<V>& to_;
   const SavedTokens saved_;
   const bool has_norms_;
-  Half readers_[V::kKeyTiles];
-  Floats squares_;
-  RowValues factors_;  // w for queries, and -n^2 for keys, in reverse times beta
 };
 
 // Whether a tile's keys repeat each other, given K K^T. Each repeat erases a write, and with single

@@ -18,9 +18,9 @@ class TokenIo {
   static constexpr bool kStoresDots = kForward && V::kKind == Kind::kQuotient;
   // The chunks by which loads run ahead. One short chunk is over before a load has arrived.
   static constexpr int kAhead = V::kTiles == 1 && V::kKeyTiles <= 8 ? 2 : 1;
-  // DRAM takes longer than that, so the L2 cache is asked this many chunks earlier still. The
-  // delta rule's narrowest and widest raw heads have no register for that.
-  static constexpr int kFurther = V::kRaw && V::kErases && V::kKeyTiles != 8 ? 0 : 2;
+  // DRAM takes longer than that, so the L2 cache is asked this many chunks earlier still. The other
+  // sweeps gain nothing by it, or have no register for it.
+  static constexpr int kFurther = !V::kErases || (V::kRaw && V::kKeyTiles == 8) ? 2 : 0;
   using Tokens = Strip<V::kTiles>;
   using Cursor = ChunkCursor<V, kSweep>;
   using Half = typename V::Half;

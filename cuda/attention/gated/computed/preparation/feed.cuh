@@ -64,7 +64,9 @@ class ChunkFeed {
       }
       loader_.plan(live_);
     }
-    if (chunk_.next(kStride).tokens() == kTile) loader_.prefetch(kStride * Cursor::kStep);
+    // Under a rule that erases, the products take long enough to hide DRAM.
+    if (!V::kErases && chunk_.next(kStride).tokens() == kTile)
+      loader_.prefetch(kStride * Cursor::kStep);
     loader_.load();
   }
 
