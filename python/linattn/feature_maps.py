@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import widen
+from linattn._core.heads import repeat_each
 from linattn._core.in_place import may_reuse_temporaries
 from linattn._core.kinds import check_tensors
 from linattn._core.limits import MAX_FEATURES
@@ -183,7 +184,7 @@ class Learned(Exponential):
 
     def _for_heads(self, maps: Tensor, heads: int) -> Tensor:
         if heads % self.num_heads == 0:
-            return maps.repeat_interleave(heads // self.num_heads, 0)
+            return repeat_each(maps, heads // self.num_heads, 0)
         if self.num_heads % heads != 0:
             raise ValueError(
                 f"linattn: x's heads must divide {self.num_heads} or be a multiple, got {heads}"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from linattn._core.checks import describe
+from linattn._core.heads import repeat_each
 from linattn._core.padding import ignored_tokens, skipped_tokens, zeroed
 from linattn._ops.convolution import causal_conv1d_with_state
 from linattn.nn._convolution import convolve_causally, keep_inputs_, reach
@@ -130,7 +131,7 @@ def _lay_out(
     tokens = torch.arange(length, device=x.device)
     histories_before = torch.searchsorted(offsets[:-1], tokens, right=True)
     places = (kept_before[:, :-1] + histories_before * held).where(kept, spare)
-    history_places = kept_before[:, offsets[:-1]].repeat_interleave(held, 1)
+    history_places = repeat_each(kept_before[:, offsets[:-1]], held, 1)
     history_places = history_places + torch.arange(sequences * held, device=x.device)
 
     index = torch.cat([history_places, places], 1)[..., None].expand(-1, -1, channels)

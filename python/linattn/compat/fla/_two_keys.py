@@ -7,6 +7,7 @@ from torch import Tensor
 from linattn import models
 from linattn._core.checks import check_floating, check_layout
 from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype, widen, without_autocast
+from linattn._core.heads import repeat_each
 from linattn.compat._checks import check_given, check_shape, refuse
 from linattn.compat.fla._call import call, channel_decay, check_beta, unit, without_tail
 from linattn.models._attend import Result
@@ -185,7 +186,7 @@ def check_tokens(q: Tensor, k: Tensor, v: Tensor) -> tuple[torch.dtype, torch.dt
 
 
 def per_value_head(x: Tensor, v: Tensor) -> Tensor:
-    return x if x.size(2) == v.size(2) else x.repeat_interleave(v.size(2) // x.size(2), 2)
+    return x if x.size(2) == v.size(2) else repeat_each(x, v.size(2) // x.size(2), 2)
 
 
 def read_and_write(

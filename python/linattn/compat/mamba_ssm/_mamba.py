@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from linattn import models
+from linattn._core.heads import repeat_each
 from linattn._ops.norm import gated_rms_norm
 from linattn.compat._checks import check_dims, check_given, check_shape
 from linattn.compat._convolution import convolve
@@ -38,7 +39,7 @@ def selective_scan_fn(
     B, C = _tokens_first("B", B, u), _tokens_first("C", C, u)
     if B.size(2) != C.size(2):
         groups = math.lcm(B.size(2), C.size(2))
-        B, C = (x.repeat_interleave(groups // x.size(2), 2) for x in (B, C))
+        B, C = (repeat_each(x, groups // x.size(2), 2) for x in (B, C))
     result = models.selective_scan(
         u.mT,
         delta.mT,
