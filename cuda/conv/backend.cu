@@ -67,7 +67,7 @@ void launch_for(const Problem& problem, cudaStream_t stream) {
   launch_as<Shape<kDType, kMaxTaps, 1>>(problem, stream);
 }
 
-bool fits_step_kernel(const Problem& problem) {
+bool is_short_step(const Problem& problem) {
   const auto is_aligned = [](const Taps& x) {
     return (reinterpret_cast<std::intptr_t>(x.data) | x.row_stride) % sizeof(WordPair) == 0;
   };
@@ -106,7 +106,7 @@ std::int64_t share_count(const Problem& problem) {
 
 void convolve(const Problem& problem, void* stream) {
   auto* const queue = static_cast<cudaStream_t>(stream);
-  if (fits_step_kernel(problem)) return launch_step(problem, queue);
+  if (is_short_step(problem)) return launch_step(problem, queue);
   switch (problem.dtype) {
     case DType::kFloat32:
       return launch_for<DType::kFloat32>(problem, queue);

@@ -124,7 +124,8 @@ def test_float16_delta_rule_scales_only_values_that_could_overflow(device, monke
     ones = torch.ones(length)
     mixed = torch.stack([0 * ones, ones, ones, sign / 8, 6e4 * sign, sign], 1)[None].half()
     gates = (torch.full((1, length, 1), -99.0), torch.full((1, length, 1), 99.0))  # no decay, β = 1
-    expected = layer._recur(mixed.double(), tuple(x.double() for x in gates), None, True)
+    on_cpu = copy.deepcopy(layer).cpu()
+    expected = on_cpu._recur(mixed.double(), tuple(x.double() for x in gates), None, True)
     assert expected[0][..., 0].abs().max() > 2e5
 
     dtypes = []

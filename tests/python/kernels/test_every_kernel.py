@@ -12,6 +12,7 @@ import torch
 from contract import BF16, F16, F32, F64
 
 import linattn
+from linattn._ops.convolution import step_on_last_inputs
 from linattn.check import _operators as operators
 from linattn.check._cases import packed
 from linattn.check._measure import Case, run_kernels
@@ -31,6 +32,16 @@ def decay_on_shared_keys(draw):
     operator = operators.attention(draw, draw.decays(draw.heads), **bare)
     shared = {name: draw.tokens(1, draw.size) for name in ("query", "key")}
     return operator._replace(tokens=operator.tokens | shared)
+
+
+def convolution_on_last_inputs(draw):
+    """Its step runs on states that keep W inputs, as other packages' do."""
+
+    def step(state, tokens, weights, slots):
+        longer = torch.nn.functional.pad(state, (1, 0))
+        return step_on_last_inputs(tokens["x"], *weights.values(), longer, "silu", slots=slots)
+
+    return operators.causal_conv1d(draw)._replace(step=step)
 
 
 # The gated sweeps have an instance for each dtype and for 64, 128 and 256 channels.
@@ -76,6 +87,7 @@ CASES = [
     # the convolution, with four channels to a thread and with one
     *cases("causal_conv1d", (F32, 8), (BF16, 132), (F16, 8)),
     *cases("causal_conv1d", (F32, 5), (BF16, 5), (F16, 5), (F64, 5)),
+    Case(convolution_on_last_inputs, BF16, 8, length=30),
     # the norm: in registers, too wide for them, and one channel at a time
     *(
         Case(operators.gated_rms_norm, dtype, size, length=5)
@@ -118,7 +130,8 @@ def test_a_call_gives_finite_results(device, case):
 def kernels_in(library):
     """The names under which a library registers its kernels with the CUDA runtime."""
     names = re.findall(rb"(?<=\0)_ZN7linattn4cuda\w+_kernel\w+(?=\0)", library.read_bytes())
-    return {torch._C._demangle(name.decode()) for name in names}
+    demangled = {torch._C._demangle(name.decode()) for name in names}
+    return {x for x in demangled if re.search(r"_kernel[<(]", x)}  # and not only its file's name
 
 
 def test_the_calls_launch_every_kernel_of_the_library(device):
@@ -129,4 +142,5 @@ def test_the_calls_launch_every_kernel_of_the_library(device):
         for case in CASES:
             launch(case, device)
     assert built
-    assert built - {event.name for event in profile.events()} == set()
+    missing = built - {event.name for event in profile.events()}
+    assert not missing, "\n".join(sorted(missing))

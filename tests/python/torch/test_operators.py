@@ -90,4 +90,4 @@ def test_autocast_converts_the_convolutions_weight_but_not_its_state(device):
     with torch.autocast(device, BF16):
         assert linattn.causal_conv1d(x, weight.half()).dtype == BF16
         with pytest.raises(TypeError, match="state must be bfloat16 or float32, got float16"):
-            linattn.causal_conv1d_step(x, weight, bias, state.half())
+            linattn.causal_conv1d_with_state(x, weight, bias, state.half())
