@@ -89,5 +89,5 @@ def test_autocast_converts_the_convolutions_weight_but_not_its_state(device):
     x, weight, bias, state = tensors(CONV.draw(device, (2, 1), channels=4, taps=3)).values()
     with torch.autocast(device, BF16):
         assert linattn.causal_conv1d(x, weight.half()).dtype == BF16
-        with pytest.raises(TypeError, match="state must be bfloat16 or float32, got float16"):
-            linattn.causal_conv1d_with_state(x, weight, bias, state.half())
+        linattn.causal_conv1d_step(x, weight, bias, pool := state.half())
+    assert torch.equal(pool[:, :, -1], x[:, 0].to(BF16).half())  # and not a copy's
