@@ -96,7 +96,7 @@ struct alignas(128) Memory {
                                 bool is_present) const {
     const Rows& rows = tensors.rows[n];
     return {rows.data + (origins[n] + offset) + token * rows.row_stride,
-            is_present ? tensors.row_bytes[n] - offset : 0};
+            is_present ? tensors.rows[n].row_bytes - offset : 0};
   }
 };
 

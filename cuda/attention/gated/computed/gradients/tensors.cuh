@@ -65,8 +65,12 @@ struct Tensors {
     return kStates + 4 * which + term;
   }
 
-  Rows rows[kCount];
-  int row_bytes[kCount] = {};  // 0 if the call lacks the tensor
+  // The size fills the padding of Rows, which keeps the kernel's parameters within 4 KB.
+  struct Entry : Rows {
+    int row_bytes = 0;  // 0 if the call lacks the tensor
+  };
+
+  Entry rows[kCount];
   bool inputs_aligned = true;  // and their gradients
   bool gates_aligned = true;
   bool values_aligned = true;
@@ -103,17 +107,14 @@ struct Tensors {
 
  private:
   void add(int n, int bytes, std::initializer_list<Rows> tensors) {
-    for (const Rows& tensor : tensors) {
-      rows[n] = tensor ? tensor : Rows{};
-      row_bytes[n++] = tensor ? bytes : 0;
-    }
+    for (const Rows& tensor : tensors) rows[n++] = tensor ? Entry{tensor, bytes} : Entry{};
   }
 
   bool are_aligned(int begin, int end) const {
     std::uintptr_t bits = 0;
     for (int n = begin; n < end; ++n) {
       bits |= reinterpret_cast<std::uintptr_t>(rows[n].data) | rows[n].batch_stride |
-              rows[n].head_stride | rows[n].row_stride | row_bytes[n];
+              rows[n].head_stride | rows[n].row_stride | rows[n].row_bytes;
     }
     return bits % 16 == 0;
   }
