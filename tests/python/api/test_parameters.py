@@ -35,7 +35,7 @@ SMALL_STEPS = ("A_log", "dt_bias", "D", "norm.weight", "linear_log_weight")
 def test_every_module_is_listed():
     things = {name: getattr(x, name) for x in (nn, feature_maps) for name in x.__all__}
     classes = {name for name, x in things.items() if isinstance(x, type)}
-    assert classes - {"LayerState"} == MODULES.keys()
+    assert classes - {"LayerState", "Pending"} == MODULES.keys()
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -26,8 +26,9 @@ def test_the_public_schemas_stay_as_released():
             f"({tensors}, Tensor? kv=None, Tensor? z=None, {rest}) -> (Tensor, Tensor, Tensor)"
         ),
         "decode_step": (
-            f"({tensors}, Tensor(a!) kv, Tensor(b!) z, {options}, {gates}, Tensor? slots=None) "
-            "-> Tensor"
+            f"({tensors}, Tensor(a!) kv, Tensor(b!) z, {options}, {gates}, Tensor? slots=None, "
+            "Tensor? cu_seqlens=None, Tensor? read_slots=None, Tensor? snapshot_at=None, "
+            "Tensor? snapshot_slots=None, Tensor? accepted=None, bool dry_run=False) -> Tensor"
         ),
     }.items():
         assert str(getattr(OPS, name).default._schema) == f"linattn::{name}{schema}"
