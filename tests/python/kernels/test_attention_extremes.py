@@ -120,3 +120,18 @@ def test_a_constant_decays_gradient_has_the_error_of_the_terms_that_it_sums(devi
     terms = ATTENTION.evaluate(per_token, library=ATTENTION.reference, **loss)["dlog_decay"][0]
     for head, own in enumerate(terms):
         assert_within(actual[head], own.sum(), BOUNDS[BF16], norm=own.abs().sum())
+
+
+@pytest.mark.parametrize("channels", [(), (16,)], ids=["token", "channel"])
+def test_float16_keeps_its_bound_while_one_key_reflects_the_state(device, channels):
+    """At β = 2 nothing corrects a rounding error that is the same in every chunk."""
+    query, value = torch.randn(2, 1, 2, 2048, 16).half()
+    key = torch.randn(1, 2, 1, 16).half().expand_as(query)
+    log_decay, beta = torch.full((1, 2, 2048, *channels), -1e-3), torch.full((1, 2, 2048), 2.0)
+
+    def attend(library, *to):
+        q, k, v, g, b = (x.to(*to) for x in (query, key, value, log_decay.half(), beta))
+        options = {"feature_map": "l2norm", "normalize": False, "log_decay": g, "beta": b}
+        return library.linear_attention(q, k, v, is_causal=True, **options)[:, :, -256:]
+
+    assert_within(attend(linattn, device), attend(linattn.reference, torch.float64), BOUNDS[F16])
