@@ -9,6 +9,8 @@ from descriptions import ATTENTION, RWKV7
 from descriptions.arguments import attention_call, for_reference
 from descriptions.base import random_upstream
 
+import linattn
+
 BARE = {"feature_map": "identity", "normalize": False}
 both_halves = pytest.mark.parametrize("dtype", [BF16, F16], ids=short)
 channel_rules = pytest.mark.parametrize("rule", ["channel", "delta+channel", "rwkv7"])
