@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "base/sequences.h"
+#include "base/walks.h"
 
 namespace linattn {
 
@@ -25,14 +25,10 @@ struct Claims {
   }
 };
 
-LINATTN_INLINE std::int64_t length_of(const Sequences& sequences, std::int64_t n) {
-  return sequences.offsets ? sequences.packed_tokens(n).size() : sequences.length;
-}
-
 // A sequence that is out of range claims nothing, unless the call has no output to report that in.
 // It then claims its own row, which a GPU fills with NaN.
 LINATTN_INLINE Claims claims_of(const Pool& pool, const Sequences& sequences, std::int64_t n) {
-  const PoolRows rows = pool.rows_of(n, length_of(sequences, n));
+  const PoolRows rows = pool.rows_of(n, sequence_tokens(sequences, n).size());
   if (!rows.is_skipped) return {false, rows.read, rows.written, rows.snapshot};
   const std::int64_t slot = pool.slots ? pool.slots[n] : n;
   if (slot < 0) return {};

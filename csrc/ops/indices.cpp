@@ -76,7 +76,7 @@ void refuse_wrong_rows(const Pool& pool, const Sequences& sequences) {
   WrittenRows written;
   for (std::int64_t n = 0; n < sequences.count; ++n) {
     const Claims claims = claims_of(pool, sequences, n);
-    if (claims.is_out_of_range) refuse_out_of_range(pool, n, length_of(sequences, n));
+    if (claims.is_out_of_range) refuse_out_of_range(pool, n, sequence_tokens(sequences, n).size());
     if (claims.written != kNoRow) written.push_back({claims.written, false, n});
     if (claims.snapshot != kNoRow) written.push_back({claims.snapshot, true, n});
   }
