@@ -102,8 +102,8 @@ def bigram_bits(training: Tensor, held_out: Tensor) -> float:
 
 
 def train(model: LanguageModel, training: Tensor, steps: int) -> None:
-    # Weight decay would pull these from the spread of time scales that they start with.
-    kept = {x for name, x in model.named_parameters() if name.endswith(("A_log", "dt_bias", ".D"))}
+    # Weight decay would pull the gates from the spread of time scales that they start with.
+    kept = {x for x in model.parameters() if getattr(x, "_no_weight_decay", False)}
     groups: list[dict[str, Any]] = [
         {"params": [x for x in model.parameters() if x not in kept], "weight_decay": 0.1},
         {"params": [x for x in model.parameters() if x in kept], "weight_decay": 0.0},

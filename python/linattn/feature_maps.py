@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import widen
+from linattn._core.fsdp import fill_
 from linattn._core.heads import repeat_each
 from linattn._core.in_place import may_reuse_temporaries
 from linattn._core.kinds import check_tensors
@@ -110,7 +111,7 @@ class Taylor(nn.Module):
         """Draw a new orthogonal projection."""
         if (projection := self.projection) is not None:
             drawn = nn.init.orthogonal_(torch.empty(projection.shape, dtype=torch.float32))
-            projection.copy_(_sharded_like(projection, drawn))
+            fill_(projection, drawn)
 
     def forward(self, x: Tensor) -> Tensor:
         y = _widen(x, self.head_dim)
@@ -193,15 +194,6 @@ class Learned(Exponential):
 
     def extra_repr(self) -> str:
         return f"{self.num_heads}, {self.head_dim}, {self.num_features}"
-
-
-def _sharded_like(parameter: Any, values: Tensor) -> Tensor:
-    """The whole ``values``, cut as FSDP has cut the parameter, if it has."""
-    if not hasattr(parameter, "device_mesh"):
-        return values
-    from torch.distributed.tensor import distribute_tensor  # which takes a second to import
-
-    return distribute_tensor(values, parameter.device_mesh, parameter.placements)
 
 
 def _widen(x: Tensor, head_dim: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from linattn._core.checks import check_counts
 from linattn._core.dtypes import state_dtype
+from linattn._core.fsdp import keep_float32_through_casts
 from linattn._core.kinds import check_sizes
 from linattn._core.torch_private import name_for_export
 from linattn._ops.rows import Indices, assign_rows, row_selector
@@ -235,8 +236,10 @@ class LayerState(_Rows, _LayerStateFields):
 
 
 def _register(state: type, module: str) -> None:
-    """Make a state known to ``torch.load`` and ``torch.export``, under its public name."""
+    """Make a state known to ``torch.load`` and ``torch.export``, under its public name, and keep
+    FSDP from rounding it."""
     state.__module__ = module
+    keep_float32_through_casts(state)
     torch.serialization.add_safe_globals([state])
     name_for_export(state, f"{module}.{state.__name__}")
 

@@ -1,6 +1,5 @@
 """What Gated DeltaNet and Mamba-2 share: a short convolution, and then a decaying recurrence."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from linattn.models._attend import Result
 from linattn.nn._convolution import CausalConv1d, ShortConvolution, keep_inputs_
 from linattn.nn._norm import GatedRMSNorm, takes_gate
 from linattn.nn._other_convolution import OtherConvolution, count_taps
-from linattn.nn._parameters import KeepsFloat32, reset_submodules
+from linattn.nn._parameters import WithGates, reset_submodules
 from linattn.nn._serving import Pending, Vector, given_vectors, read_pending
 
 
@@ -38,7 +37,7 @@ class Gating(NamedTuple):
     group_size: int | None = None
 
 
-class Block(KeepsFloat32, ABC):
+class Block(WithGates, ABC):
     """``_project``, ``conv1d`` with SiLU, the recurrence, ``norm`` and ``out_proj``.
 
     The parameters have the names and shapes of the published checkpoints. In float16 the norm is
@@ -55,8 +54,12 @@ class Block(KeepsFloat32, ABC):
     dt_bias: nn.Parameter
 
     def forward(
-        self, x: Tensor, key_padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None
-    ) -> Tensor:
+        self,
+        x: Tensor,
+        key_padding_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        state: LayerState | None = None,
+    ) -> Tensor | tuple[Tensor, LayerState]:
         """Run over ``x``, causally.
 
         Args:
@@ -64,7 +67,10 @@ class Block(KeepsFloat32, ABC):
             key_padding_mask: bool ``[B, T]``, True for the tokens to ignore. Whatever they hold,
                 the others pass over them, and their own output and gradient are 0.
             cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one.
+            state: as for :meth:`step`. With one, the result is ``(y, new_state)``.
         """
+        if state is not None:
+            return self.step(x, state, key_padding_mask, cu_seqlens)
         self._check_input(x)
         options: Any = {"key_padding_mask": key_padding_mask, "cu_seqlens": cu_seqlens}
         ignored = ignored_tokens(x, **options)
@@ -174,6 +180,15 @@ class Block(KeepsFloat32, ABC):
             device=weight.device,
         )
         return LayerState(conv, kv.to(pool_dtype(kv.dtype, dtype)))
+
+    def reset_parameters(self) -> None:
+        """Draw every parameter anew, those of the submodules too."""
+        reset_submodules(self)
+        self.reset_gates()
+
+    @abstractmethod
+    def reset_gates(self) -> None:
+        """Draw the gates' parameters anew, and leave the submodules alone."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -318,15 +333,3 @@ class Block(KeepsFloat32, ABC):
         if kv.dtype != sums and not (is_pool and may_store(sums, kv.dtype)):
             raise TypeError(f"linattn: state.kv must be {sums}, got {kv.dtype}")
         return conv, kv
-
-    @torch.no_grad()
-    def _reset(self, smallest_rate: float) -> None:
-        """torch's own initialisation for the submodules, and Mamba-2's for the log decay,
-        ``-exp(A_log)·softplus(a + dt_bias)``: the rate is uniform up to 16, and at a = 0 the step
-        is log-uniform from 0.001 to 0.1."""
-        reset_submodules(self)
-        fraction = torch.rand_like(self.A_log, dtype=torch.float32)  # below 1, so the rate is not 0
-        self.A_log.copy_((16 - (16 - smallest_rate) * fraction).log())
-        log_step = torch.empty_like(self.dt_bias, dtype=torch.float32)
-        step = log_step.uniform_(math.log(0.001), math.log(0.1)).exp()
-        self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus

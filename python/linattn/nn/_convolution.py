@@ -63,16 +63,20 @@ class ShortConvolution(_Adaptable):
         x: Tensor,
         key_padding_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
+        state: Tensor | None = None,
         *,
         activation: str | None = None,
         _operator: Callable[..., Tensor] = causal_conv1d,
-    ) -> Tensor:
-        """Convolve whole sequences. The arguments are those of :func:`linattn.causal_conv1d`."""
+    ) -> Any:
+        """Convolve x. The arguments are those of :func:`linattn.causal_conv1d`. With a ``state``,
+        as for :meth:`step`, the result is ``(y, new_state)``."""
         # The steps pass their state inside `_operator`. A hook then always sees one tensor go in
         # and one come out, and none that casts its arguments can take an update with it.
         options: Any = {"activation": activation, "key_padding_mask": key_padding_mask}
         if cu_seqlens is not None:
             options["cu_seqlens"] = cu_seqlens
+        if state is not None:
+            return causal_conv1d_with_state(x, self.weight.squeeze(1), self.bias, state, **options)
         return _operator(x, self.weight.squeeze(1), self.bias, **options)
 
     def step(
@@ -148,7 +152,7 @@ class ShortConvolution(_Adaptable):
         """The state of ``n`` sequences before any token, on the module's device."""
         check_sizes(n=n)
         dtype = torch.promote_types(self.weight.dtype, autocast_dtype(self.weight))
-        return self.weight.new_zeros(n, self.in_channels, reach(self), dtype=dtype)
+        return torch.zeros(n, self.in_channels, reach(self), dtype=dtype, device=self.weight.device)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.kernel_size[0]}, bias={self.bias is not None}"

@@ -14,7 +14,7 @@ from linattn.nn._block import Block, Gating
 from linattn.nn._convolution import ShortConvolution
 from linattn.nn._norm import GatedRMSNorm
 from linattn.nn._options import stored_float
-from linattn.nn._parameters import wide_parameter
+from linattn.nn._parameters import draw_log_rates_, draw_step_bias_, wide_parameter
 
 _LARGEST_OUTPUT = 2**15  # half of float16's range
 
@@ -94,9 +94,10 @@ class GatedDeltaNet(Block):
         self.out_proj = nn.Linear(values, embed_dim, bias=False, **like)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        """Draw every parameter anew, those of the submodules too."""
-        self._reset(smallest_rate=0 if self.decay == "head" else 1)
+    def reset_gates(self) -> None:
+        """Draw ``A_log`` and ``dt_bias`` anew, and leave the submodules alone."""
+        draw_log_rates_(self.A_log, smallest=0 if self.decay == "head" else 1)
+        draw_step_bias_(self.dt_bias)
 
     def extra_repr(self) -> str:
         return (

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.dtypes import cast
-from linattn._core.torchscript import scripted_too
+from linattn._core.torchscript import Output, refuse_state_if_scripting, scripted_too
 from linattn._ops.attention import decode_step, linear_attention, linear_attention_with_state
 from linattn._ops.features import FeatureMap
 from linattn._ops.states import State
@@ -50,15 +50,24 @@ class LinearAttention(ProjectedAttention):
         self._set_options(feature_map, normalize, eps, scale)
 
     def forward(
-        self, x: Tensor, key_padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None
-    ) -> Tensor:
+        self,
+        x: Tensor,
+        key_padding_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        state: State | None = None,
+    ) -> Output:
         """Attend over ``x``.
 
         Args:
             x: ``[B, T, E]``, as is the output.
             key_padding_mask: bool ``[B, T]``, True for the keys and values to ignore.
             cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one.
+            state: as for :meth:`step`. With one, the result is ``(y, new_state)``.
         """
+        if state is not None:
+            refuse_state_if_scripting()
+            if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+                return self.step(x, state, key_padding_mask, cu_seqlens)
         query, key, value = self._project(x)
         q, k, v, feature_map, eps = self._operands(
             query, key, value, self.normalize, key_padding_mask, cu_seqlens
@@ -180,5 +189,6 @@ class LinearAttention(ProjectedAttention):
     def _require_causal(self) -> None:
         if not self.is_causal:
             raise RuntimeError(
-                "linattn: step, step_ and init_state need a layer made with is_causal=True"
+                "linattn: step, step_ and init_state need a layer made with is_causal=True, "
+                "as does forward with a state"
             )

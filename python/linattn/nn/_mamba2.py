@@ -13,7 +13,7 @@ from linattn.nn._convolution import ShortConvolution
 from linattn.nn._mamba2_step import step_in_one_call
 from linattn.nn._norm import GatedRMSNorm
 from linattn.nn._options import stored_float
-from linattn.nn._parameters import wide_parameter
+from linattn.nn._parameters import draw_log_rates_, draw_step_bias_, wide_parameter
 
 
 class Mamba2(Block):
@@ -76,9 +76,10 @@ class Mamba2(Block):
         self.out_proj = nn.Linear(inner, embed_dim, bias=False, **like)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        """Draw every parameter anew, those of the submodules too."""
-        self._reset(smallest_rate=1)
+    def reset_gates(self) -> None:
+        """Initialise ``A_log``, ``dt_bias`` and ``D`` anew, and leave the submodules alone."""
+        draw_log_rates_(self.A_log, smallest=1)
+        draw_step_bias_(self.dt_bias)
         nn.init.ones_(self.D)
 
     def extra_repr(self) -> str:

@@ -1,5 +1,6 @@
-"""The layers' parameters: which stay in float32, and how all are drawn anew."""
+"""The layers' parameters: which stay in float32 and out of weight decay, and how they start."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -7,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.dtypes import state_dtype, widen
+from linattn._core.fsdp import fill_
 
 _Self = TypeVar("_Self", bound="KeepsFloat32")
+_Gated = TypeVar("_Gated", bound="WithGates")
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -49,6 +52,53 @@ class KeepsFloat32(nn.Module):
         for x in self._float32_parameters():
             if x.dtype in _HALF:  # as in a pickle of 0.2.0
                 x.data = widen(x.data)
+
+
+class WithGates(KeepsFloat32):
+    """A layer whose ``_float32_names`` are its gates' parameters. They set its time scales, which
+    weight decay would pull together, so they carry ``_no_weight_decay = True``.
+
+    torch drops a parameter's attributes whenever it copies or replaces the parameter, so each of
+    those ways sets the flag again.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP2 writes straight into `_parameters`, unless the class has its own `__setattr__`.
+        super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._flag_gates()
+
+    def _apply(self: _Gated, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Gated:
+        super()._apply(fn, recurse)
+        self._flag_gates()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._flag_gates()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._flag_gates()
+
+    def _flag_gates(self) -> None:
+        for x in self._float32_parameters():
+            vars(x)["_no_weight_decay"] = True
+
+
+def draw_log_rates_(A_log: Tensor, smallest: float) -> None:
+    """Mamba-2's start: ``exp(A_log)`` is uniform from ``smallest`` to 16, and never 0."""
+    fraction = torch.rand(A_log.shape, dtype=torch.float32, device=A_log.device)
+    fill_(A_log, (16 - (16 - smallest) * fraction).log())
+
+
+def draw_step_bias_(dt_bias: Tensor) -> None:
+    """Mamba-2's start: ``softplus(dt_bias)`` is log-uniform from 0.001 to 0.1."""
+    log_step = torch.empty(dt_bias.shape, dtype=torch.float32, device=dt_bias.device)
+    step = log_step.uniform_(math.log(0.001), math.log(0.1)).exp()
+    fill_(dt_bias, step.expm1().log())
 
 
 def wide_parameter(

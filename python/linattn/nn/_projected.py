@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.dtypes import pool_dtype, widen
+from linattn._core.fsdp import call_for_shape
 from linattn._core.kinds import check_integers, check_sizes, check_tensors
 from linattn._core.padding import skipped_tokens
 from linattn._ops.linear import project
@@ -128,7 +129,9 @@ class ProjectedAttention(WithOptions, nn.Module):
         elif n < 0:
             raise ValueError(f"linattn: n must not be negative, got {n}")
         if self._has_key_weight:
-            key = self.k_proj.weight.new_zeros([1, self.num_kv_heads, 1, self.head_dim])
+            weight = self.k_proj.weight  # under FSDP, its new_zeros would be a DTensor
+            shape = [1, self.num_kv_heads, 1, self.head_dim]
+            key = torch.zeros(shape, dtype=weight.dtype, device=weight.device)
         else:
             raise RuntimeError(
                 "linattn: init_state needs k_proj.weight for its device and dtype; "
@@ -141,5 +144,7 @@ class ProjectedAttention(WithOptions, nn.Module):
     def _count_features(self, key: Tensor) -> int:
         if isinstance(self.feature_map, str):
             return key.size(3)
-        else:  # TorchScript compiles only the branch that applies
+        elif torch.jit.is_scripting():  # type: ignore[attr-defined]
             return self.feature_map(key).size(3)
+        else:  # TorchScript compiles only the branch that applies
+            return call_for_shape(self.feature_map, key).size(3)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.kinds import check_sizes
-from linattn._core.torchscript import scripted_too
+from linattn._core.torchscript import Output, refuse_state_if_scripting, scripted_too
 from linattn._ops import window_calls as calls
 from linattn._ops.features import FeatureMap
 from linattn._ops.sinks import record_sinks
@@ -18,12 +18,12 @@ from linattn._ops.window import (
     windowed_decode_step,
 )
 from linattn.nn._options import stored_float
-from linattn.nn._parameters import KeepsFloat32, wide_parameter
+from linattn.nn._parameters import WithGates, wide_parameter
 from linattn.nn._projected import ProjectedAttention
 from linattn.nn._serving import Vector, vector
 
 
-class WindowedAttention(ProjectedAttention, KeepsFloat32):
+class WindowedAttention(ProjectedAttention, WithGates):
     """:func:`linattn.windowed_attention` with its projections, from ``[B, T, E]`` to the same.
 
     The arguments are those of that function and of :class:`LinearAttention`. ``linear_log_weight``
@@ -61,7 +61,7 @@ class WindowedAttention(ProjectedAttention, KeepsFloat32):
         start = _default_start(self.head_dim) if linear_log_weight is None else linear_log_weight
         self._start = stored_float("linear_log_weight", start)
         self.linear_log_weight = wide_parameter(num_heads, device, dtype)
-        nn.init.constant_(self.linear_log_weight, self._start)
+        self.reset_gates()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles of 0.1.0 lack both, and those of 0.2.0 the start.
@@ -70,18 +70,31 @@ class WindowedAttention(ProjectedAttention, KeepsFloat32):
     def reset_parameters(self) -> None:
         """Draw every parameter anew, and put ``linear_log_weight`` back where it started."""
         super().reset_parameters()
+        self.reset_gates()
+
+    def reset_gates(self) -> None:
+        """Put ``linear_log_weight`` back where it started, and leave the submodules alone."""
         nn.init.constant_(self.linear_log_weight, self._start)
 
     def forward(
-        self, x: Tensor, key_padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None
-    ) -> Tensor:
+        self,
+        x: Tensor,
+        key_padding_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        state: WindowState | None = None,
+    ) -> Output:
         """Attend over ``x``, causally.
 
         Args:
             x: ``[B, T, E]``, as is the output.
             key_padding_mask: bool ``[B, T]``, True for the keys and values to ignore.
             cu_seqlens: ``[N + 1]`` offsets of N sequences packed into a batch of one.
+            state: as for :meth:`step`. With one, the result is ``(y, new_state)``.
         """
+        if state is not None:
+            refuse_state_if_scripting()
+            if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+                return self.step(x, state, key_padding_mask, cu_seqlens)
         q, k, v = self._project(x)
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             features, name, eps = self._features(q, k, None, key_padding_mask, cu_seqlens)
