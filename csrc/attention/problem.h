@@ -79,7 +79,7 @@ struct Problem {
   Gates beta;          // only rules/delta.h and its kernels look at it
   RawGates raw_gates;  // only with beta, and a decay that has a row for each token
   LowRank low_rank;
-  StateSpace state_space;  // in place of log_decay and beta
+  StateSpace state_space;  // in place of beta, and with a rate of log_decay too
   // RWKV-6's u, K numbers for each head. With it a token reads the state before it decays and
   // writes it, and its own write weighted by u. Only for the additive rule with K decays a token,
   // the identity map and ignores_queries.

@@ -23,7 +23,7 @@ LINATTN_INLINE auto with_rule(const Problem& problem, Visit visit) {
 // Calls visit(Rule{}) for the rule whose Decays read this call's.
 template <class Visit>
 void with_decays(const Problem& problem, Visit visit) {
-  StateSpaceRule::is_chosen(problem) ? visit(StateSpaceRule{}) : visit(AdditiveRule{});
+  problem.state_space.has_rate() ? visit(StateSpaceRule{}) : visit(AdditiveRule{});
 }
 
 LINATTN_INLINE bool erases(const Problem& problem) {

@@ -1,4 +1,5 @@
-// The operands of Mamba-2's state space, and its algebra for one token, on any back end.
+// The operands of Mamba-2's state space and of weighted writes, and their algebra for one token, on
+// any back end.
 //
 // The query is C, the key is B and the value is x. The call is causal, with a scale of 1 and
 // neither a feature map nor a normaliser:
@@ -9,8 +10,15 @@
 // With dy = d(out) silu(gate), du = dS^T k, and dg the gradient of the log decay:
 //
 //   dv = step du + skip dy          d(dt) = slope (du . v + dg rate)
-//   d(skip) = sum of dy v           d(rate) = sum of dg step          d(gate) = d(out) y
-//   silu'(gate)
+//   d(skip) = sum of dy v           d(rate) = sum of dg step
+//   d(gate) = d(out) y silu'(gate)
+//
+// A call without a rate has *weighted writes*: its step is dt itself, Problem::log_decay is its
+// decay, and it may have a scale. It may also give each token an *own weight*, with which the token
+// reads its own write in place of the step. du then leaves that pair out:
+//
+//   out = scale q^T (exp(g) S + own k v^T)       where S is the state before the token
+//   dv = step du + own scale (q . k) dy          d(own) = scale (q . k) (dy . v)
 //
 // Each row of an ignored token may hold NaN, and so may its d(out). All of its results are 0.
 #pragma once
@@ -30,8 +38,12 @@ struct StateSpace {
   Gates skip;  // D, optional; of width 1 or V
   Rows gate;   // z, optional; like the output
   bool rate_is_log = false;
+  Gates own = {};  // optional, without a rate; not in a step
 
   LINATTN_INLINE explicit operator bool() const { return bool(dt); }
+
+  // Whether the step size makes the decay too.
+  LINATTN_INLINE bool has_rate() const { return bool(rate); }
 
   // One head's A, which is never -inf.
   template <class T>
@@ -51,9 +63,10 @@ struct StateSpace {
 // bias's gradient, `rate` for A's and `skip` for D's.
 struct StateSpaceGrads {
   Rows dt;    // [B, H, T, 1], dense along the tokens
-  Rows rate;  // likewise: each token's dg step
+  Rows rate;  // likewise, if the call has a rate: each token's dg step
   Rows skip;  // [B, H, shares, V] of zeros, if the call has D; the back end says how many shares
   Rows gate;  // like the output, if the call has z
+  Rows own = {};  // like dt, if the call has own weights
 };
 
 // The gradients that those come to, each in the shape and the dtype of its operand.

@@ -30,6 +30,7 @@ std::vector<Implementation<Device>> operators() {
     {&window::get_operator(), window::run},
     {&attention::get_operator(), attention::run},
     {&attention::gated_operator(), attention::run},
+    {&attention::weighted_operator(), attention::run},
     {&attention::rwkv6_operator(), attention::run},
     {&attention::rwkv7_operator(), attention::run},
     {&attention::ssd_operator(), attention::run},

@@ -2,7 +2,7 @@
 // the write. attention/state_space.h has its equations, and additive.h says what the members mean.
 //
 // The forward gradient sweep also gives d(gate). The reverse one gives dv and d(skip), and leaves
-// each token's du . v in grad.state_space.dt, for the last pass to complete.
+// each token's du . v in grad.state_space.dt. With a rate, the last pass completes that.
 #pragma once
 
 #include "attention/rules/additive.h"
@@ -19,12 +19,13 @@ struct StateSpaceRule : AdditiveRule {
   // The problem as the passes take it. dt stands in for the decay's gates, and the terms of their
   // gradient are summed where the shares of the rate's will be.
   static Problem for_passes(Problem problem) {
-    if (!is_chosen(problem)) return problem;
+    if (!problem.state_space.has_rate()) return problem;
     problem.log_decay = problem.state_space.dt;
     problem.grad.log_decay = problem.grad.state_space.rate;
     return problem;
   }
 
+  // Only gate() also serves a call without a rate, whose decays are otherwise the additive rule's.
   template <class T>
   class Decays {
    public:
@@ -47,7 +48,8 @@ struct StateSpaceRule : AdditiveRule {
     LINATTN_INLINE Gate gate(std::int64_t token) const {
       if (problem_.mask.ignores(batch_, token)) return {};
       const TokenStep<T> step = steps_(dt_(token));
-      return {step.size * steps_.rate, step};
+      if (problem_.state_space.has_rate()) return {step.size * steps_.rate, step};
+      return {GateReader<T>(problem_.log_decay, problem_.mask, batch_, head_)(token), step};
     }
 
     LINATTN_INLINE T operator()(std::int64_t token, int /*channel*/) const {
@@ -80,8 +82,10 @@ struct StateSpaceRule : AdditiveRule {
 
   template <class Visit>
   LINATTN_INLINE static void for_each_gate_grad(const Problem& problem, Visit visit) {
-    visit(problem.grad.state_space.dt, 1);
-    visit(problem.grad.state_space.rate, 1);
+    const StateSpaceGrads& grads = problem.grad.state_space;
+    visit(grads.dt, 1);
+    if (grads.rate) visit(grads.rate, 1);
+    if (grads.own) visit(grads.own, 1);
   }
 };
 

@@ -51,6 +51,7 @@ void run_steps(const Problem& problem, bool starts_state, const Threads& threads
 // Whether the call returns a state after so few tokens that steps on it cost less than a chunk.
 bool is_short(const Problem& problem) {
   if (!problem.final.kv || !problem.causal || problem.in_place) return false;
+  if (problem.state_space.own) return false;  // which the step kernel does not take
   const std::int64_t most = problem.is_invariant ? 0 : most_steps(problem);
   if (!problem.offsets) return problem.key_length <= most;
   for (std::int64_t n = 0; n < problem.sequences; ++n) {

@@ -27,6 +27,7 @@ class Output : public KeySweep<T> {
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.out, problem_.value_dim, ahead_);
     multiplier_->score(keys_, queries_, sees, scores_);
+    this->rule_->take_own_scores(scores_);
     weigh(chunk);
     multiplier_->read_then_write(keys_, values_, nullptr, scores_, sees, weights_, out_);
     this->rule_->finish_outputs(chunk, out_);

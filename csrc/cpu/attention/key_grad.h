@@ -69,6 +69,7 @@ class KeyGrad : public QuerySweep<T> {
 
   void read_value_grads_and_write(Sees sees) {
     multiplier_->score(queries_, keys_, sees, scores_);
+    rule_->take_own_scores(scores_);
     multiplier_->read_then_write(queries_, out_grads_, denominator_grads_, scores_, sees, nullptr,
                                  value_grads_);
   }
@@ -80,6 +81,7 @@ class KeyGrad : public QuerySweep<T> {
               decay_ ? Sees::kNone : sees, key_grad_columns_, ahead_);
     key_grads_.transpose_from(key_grad_columns_);
     if (!decay_) return;
+    rule_->weigh_own_grads(out_grads_, scores_);
     decay_->gather(&scores_, queries_, key_grads_);
     for (int j = 0; j < kChunk; ++j) diagonal_[j] = scores_(j, j);
   }

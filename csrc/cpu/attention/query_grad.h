@@ -65,6 +65,7 @@ class QueryGrad : public KeySweep<T> {
     }
     weigh(chunk);
     decay_->add_terms(chunk, queries_, query_grads_);
+    rule_->weigh_own_grads(out_grads_, scores_);
     T diagonal_grads[kChunk];
     for (int i = 0; i < kChunk; ++i) diagonal_grads[i] = weights_[i].diagonal_grad(scores_(i, i));
     add_rows<T>(query_grads_, diagonal_grads, keys_, query_grads_.columns);

@@ -51,7 +51,7 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   const StateSpaceTensors& space = call.state_space;
   problem.state_space = {views.gates(space.dt), views.gates(space.rate), views.gates(space.bias),
                          call.step_size,        views.gates(space.skip), views.tokens(space.gate),
-                         call.rate_is_log};
+                         call.rate_is_log,      views.gates(space.own)};
   problem.bonus = views.gates(call.bonus);
   problem.denominators = views.result(call.denominators);
 }
@@ -100,6 +100,9 @@ void view_backward(const Backend& backend, const AttentionCall& call, Views& vie
                        : views.gate_gradient(call.grad_log_decay, batch, length);
   grad.beta = problem.raw_gates.has_beta() ? views.scratch(batch, length, 1)
                                            : views.gate_gradient(call.grad_beta, batch, length);
+  if (problem.state_space.has_rate()) return;  // then StateSpaceShares has the rest
+  grad.state_space.dt = views.gate_gradient(call.grad_state_space.dt, batch, length);
+  grad.state_space.own = views.gate_gradient(call.grad_state_space.own, batch, length);
 }
 
 RawGateTotals view_raw_totals(const AttentionCall& call, const Views& views) {
@@ -196,7 +199,8 @@ void attend(const Backend& backend, const AttentionCall& call, Views& views, Pro
     problem.bonus = {};  // which changes only the outputs
   }
   std::optional<StateSpaceShares> shares;
-  if (problem.backward && problem.state_space) shares.emplace(backend, call, views, problem);
+  if (problem.backward && problem.state_space.has_rate())
+    shares.emplace(backend, call, views, problem);
   std::byte* workspace = lend_memory(backend, views, problem);
   backend.attend(problem, workspace);
   if (shares) shares->sum(backend, views, problem);

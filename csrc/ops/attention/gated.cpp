@@ -21,13 +21,12 @@ at::Tensor heads_first(const at::Tensor& x) {
   return x.defined() && x.dim() > 1 ? transposed(x, 1, 2) : x;
 }
 
-// The sweeps store a gate's gradient with heads first. A raw gate's goes on to a projection.
-at::Tensor empty_gate_grad(const at::Tensor& gate, bool is_raw) {
+}  // namespace
+
+at::Tensor GatedCall::empty_gate_grad(const at::Tensor& gate, bool is_raw) {
   if (is_raw || !gate.defined() || gate.dim() == 1) return empty_like_given(gate);
   return empty_like_given(heads_first(gate)).transpose(1, 2);
 }
-
-}  // namespace
 
 void GatedCall::check() {
   checked.dtype = kernel_dtype(q_name, q);

@@ -23,6 +23,9 @@ struct GatedCall : AttentionCall {
   const char* q_name = "q";  // in messages
   const char* g_name = "g";
 
+  // The sweeps store a gate's gradient with heads first. A raw gate's goes on to a projection.
+  static at::Tensor empty_gate_grad(const at::Tensor& gate, bool is_raw);
+
  private:
   void check_tokens() const;
   void check_gates() const;

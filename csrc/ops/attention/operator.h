@@ -8,6 +8,7 @@ namespace linattn::ops::attention {
 
 Operator& get_operator();
 Operator& gated_operator();
+Operator& weighted_operator();
 Operator& rwkv6_operator();
 Operator& rwkv7_operator();
 Operator& ssd_operator();

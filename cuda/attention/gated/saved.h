@@ -64,7 +64,8 @@ struct Span : SequencePart {
 struct alignas(16) SavedToken {
   float log_decay;
   float weight;
-  // Under "l2norm" 1 / |q| and 1 / |k|, for Mamba-2 the step size's slope and A, and else both 1.
+  // Under "l2norm" 1 / |q| and 1 / |k|, for Mamba-2 the step size's slope and A, with own weights
+  // the token's and scale q . k, and else both 1.
   float factors[2];
 };
 

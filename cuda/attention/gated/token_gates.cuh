@@ -27,14 +27,16 @@ struct PendingGate {
 };
 
 struct PendingGates {
-  PendingGate decay;  // or Mamba-2's dt
-  PendingGate weight;
+  PendingGate decay;
+  PendingGate weight;  // or Mamba-2's dt
+  PendingGate own;
 };
 
 struct TokenGates {
   float log_decay = 0;  // 0 also under a decay per channel
   float weight = 0;     // of the write: beta, or under the additive rule 1, or Mamba-2's step size
   float slope = 0;      // of that step size, with respect to dt
+  float own = 0;        // the weight with which the token reads its own write, if it does not erase
 
   // The log decay to base 2. One that underflows counts as one that just does, so that -inf is an
   // ordinary gate in sums and differences.
@@ -47,8 +49,9 @@ class TokenGateReader {
  public:
   LINATTN_DEVICE TokenGateReader(const Problem& problem, std::int64_t batch, int head)
       : problem_(problem), steps_(problem.state_space, head) {
-    if (decays().width == 1) first_decay_ = decays().rows.at(batch, head);
-    if (betas()) first_beta_ = betas().rows.at(batch, head);
+    if (problem.log_decay.width == 1) first_decay_ = problem.log_decay.rows.at(batch, head);
+    if (weights()) first_weight_ = weights().rows.at(batch, head);
+    if (has_own_weights()) first_own_ = problem.state_space.own.rows.at(batch, head);
     if (has_raw_decay()) {
       raw_decay_ = FastDecay::of(problem.raw_gates, head);
       raw_bias_ = problem.raw_gates.bias.of_head<float>(head);
@@ -58,21 +61,24 @@ class TokenGateReader {
   LINATTN_DEVICE PendingGates load(std::int64_t token, bool exists) const {
     PendingGates pending;
     if (exists && first_decay_ != nullptr)
-      pending.decay = PendingGate::load(decays(), first_decay_, token);
-    if (exists && first_beta_ != nullptr)
-      pending.weight = PendingGate::load(betas(), first_beta_, token);
+      pending.decay = PendingGate::load(problem_.log_decay, first_decay_, token);
+    if (exists && first_weight_ != nullptr)
+      pending.weight = PendingGate::load(weights(), first_weight_, token);
+    if (exists && has_own_weights())
+      pending.own = PendingGate::load(problem_.state_space.own, first_own_, token);
     return pending;
   }
 
-  // Both gates are 0 for a token that is absent or ignored.
+  // All gates are 0 for a token that is absent or ignored.
   LINATTN_DEVICE TokenGates read(const PendingGates& pending, bool is_live) const {
-    TokenGates gates{pending.decay.read(decays()),
-                     first_beta_ != nullptr ? pending.weight.read(betas()) : 1};
-    if (is_state_space()) {
-      const TokenStep<float> step = steps_(gates.log_decay);
+    TokenGates gates{pending.decay.read(problem_.log_decay),
+                     first_weight_ != nullptr ? pending.weight.read(weights()) : 1};
+    if (V::kTakesStateSpace && problem_.state_space.has_rate()) {
+      const TokenStep<float> step = steps_(gates.weight);
       gates = {step.size * steps_.rate, step.size, step.slope};
     }
     if (V::kTakesRawGates && problem_.raw_gates) form(gates);
+    gates.own = has_own_weights() ? pending.own.read(problem_.state_space.own) : gates.weight;
     return is_live ? gates : TokenGates{};
   }
 
@@ -90,13 +96,14 @@ class TokenGateReader {
       gates.weight = static_cast<float>(raw.largest_beta) * fast_sigmoid(gates.weight);
   }
 
-  LINATTN_DEVICE bool is_state_space() const { return V::kTakesStateSpace && problem_.state_space; }
+  LINATTN_DEVICE bool has_own_weights() const {
+    return V::kTakesStateSpace && problem_.state_space.own;
+  }
   LINATTN_DEVICE bool has_raw_decay() const {
     return V::kTakesRawGates && problem_.raw_gates.has_decay() && problem_.log_decay.width == 1;
   }
-  LINATTN_DEVICE const Gates& betas() const { return DeltaRule::betas(problem_); }
-  LINATTN_DEVICE const Gates& decays() const {
-    return is_state_space() ? problem_.state_space.dt : problem_.log_decay;
+  LINATTN_DEVICE const Gates& weights() const {
+    return V::kTakesStateSpace ? problem_.state_space.dt : DeltaRule::betas(problem_);
   }
 
   const Problem& problem_;
@@ -104,7 +111,8 @@ class TokenGateReader {
   FastDecay raw_decay_ = {};
   float raw_bias_ = 0;
   const std::byte* first_decay_ = nullptr;
-  const std::byte* first_beta_ = nullptr;
+  const std::byte* first_weight_ = nullptr;
+  const std::byte* first_own_ = nullptr;
 };
 
 // A whole chunk's decay. A weak one meets the state thousands of times, and exp2 would be off in

@@ -172,7 +172,7 @@ class Round {
     const Token<T>& own = token(t);
     Pack<T> out = total(own.outputs, lane());
     if (has_bonus()) out += own.values[lane()] * own.own_score;
-    if (has_state_space()) return skip_and_gate(out, own.values[lane()], position);
+    if (has_state_space()) out = skip_and_gate(out, own.values[lane()], position);
     if (!problem_.normalize) return out * T(problem_.scale);
     if (left_ + lane() == 0) save_denominator(problem_, batch_, head_, position, own.query_dot_z);
     return out * output_weight<T>(problem_, own.query_dot_z);

@@ -1,5 +1,6 @@
-"""Calls gated_attention, the operator behind RetNet, GLA, Gated DeltaNet and KDA, on
-``[B, T, heads, ...]`` tensors of any floating dtypes."""
+"""Calls gated_attention, the operator behind RetNet, GLA, Gated DeltaNet and KDA, or
+weighted_attention, that of Mamba-3 and the mLSTM, on ``[B, T, heads, ...]`` tensors of any floating
+dtypes."""
 
 from typing import Any
 
@@ -19,6 +20,9 @@ DeltaOptions = tuple[bool, bool, Tensor | None, Tensor | None, float | None, boo
 _attend = with_kind_errors(torch.ops.linattn.gated_attention.default)
 _attend_with_state = with_kind_errors(torch.ops.linattn.gated_attention_with_state.default)
 _attend_step = as_step(torch.ops.linattn.gated_attention_step.default)
+_weighted = with_kind_errors(torch.ops.linattn.weighted_attention.default)
+_weighted_with_state = with_kind_errors(torch.ops.linattn.weighted_attention_with_state.default)
+_weighted_step = as_step(torch.ops.linattn.weighted_attention_step.default)
 
 
 def attend(
@@ -34,16 +38,31 @@ def attend(
     cu_seqlens: Tensor | None,
     beta: Tensor | None = None,
     delta: DeltaOptions | None = None,
+    weight: Tensor | None = None,
+    own_weight: Tensor | None = None,
 ) -> Result:
-    """The output, and the final state or None. With ``delta`` it is the delta rule."""
+    """The output, and the final state or None. With ``delta`` it is the delta rule.
+
+    ``weight``, ``[B, T, H]``, multiplies each token's write. The token itself reads that write
+    with ``own_weight`` instead, if given, and no bit of its output then depends on its ``weight``.
+    """
     tokens = _in_common_dtype(q, k, v)
-    options = _options(tokens[2], g, beta, scale, key_padding_mask, cu_seqlens, delta)
+    dtype = tokens[2].dtype
+    operands: tuple[Tensor | None, ...]
+    if weight is None:
+        plain, with_state, operands = _attend, _attend_with_state, tokens
+        options = _options(tokens[2], g, beta, scale, key_padding_mask, cu_seqlens, delta)
+    else:
+        plain, with_state = _weighted, _weighted_with_state
+        operands = (*tokens, _beside("g", g, dtype), _beside("weight", weight, dtype))
+        own_weight = _beside("own_weight", own_weight, dtype)
+        options = (as_float("scale", scale), key_padding_mask, cu_seqlens, own_weight)
     if state is None and not returns_state:
-        return _output(_attend(*tokens, *options), tokens[2], v), None
+        return _output(plain(*operands, *options), tokens[2], v), None
     if state is not None:
         check_state("initial_state", state)
-        state = cast(state, state_dtype(tokens[2].dtype))
-    out, final = _attend_with_state(*tokens, state, *options)
+        state = cast(state, state_dtype(dtype))
+    out, final = with_state(*operands, state, *options)
     return _output(out, tokens[2], v), final if returns_state else None
 
 
@@ -60,12 +79,18 @@ def attend_step(
     serving: Serving | None = None,
     beta: Tensor | None = None,
     delta: DeltaOptions | None = None,
+    weight: Tensor | None = None,
 ) -> Tensor:
     """:func:`attend` in place. It updates ``state`` itself, so it cannot convert it."""
     tokens = _in_common_dtype(q, k, v)
     check_state("state", state)
-    options = _options(tokens[2], g, beta, scale, key_padding_mask, slots, delta)
-    out = _attend_step(*tokens, state, *options, **(serving or {}))
+    if weight is None:
+        options = _options(tokens[2], g, beta, scale, key_padding_mask, slots, delta)
+        out = _attend_step(*tokens, state, *options, **(serving or {}))
+    else:
+        gates = _beside("g", g, tokens[2].dtype), _beside("weight", weight, tokens[2].dtype)
+        options = (as_float("scale", scale), key_padding_mask, slots)
+        out = _weighted_step(*tokens, *gates, state, *options, **(serving or {}))
     return _output(out, tokens[2], v)
 
 

@@ -101,6 +101,35 @@ def gated_attention(
     return op.Cast(reshaped(out, out_heads, value_dim), to=v.dtype), state
 
 
+def weighted_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    g: Value,
+    weight: Value,
+    state: Value | None,
+    scale: float | None,
+    key_padding_mask: Value | None,
+    own_weight: Value | None,
+) -> tuple[Value, Value]:
+    """The weights go into v, and the own weights correct each token's pair with itself."""
+    values, weights = float32(v), op.Unsqueeze(float32(weight), [3])
+    unused = (False, False, None, None, None, False, False)
+    weighted = values * weights
+    weighted.shape, weighted.dtype = v.shape, values.dtype
+    out, state = gated_attention(q, k, weighted, state, g, None, scale, key_padding_mask, *unused)
+    if own_weight is not None:
+        heads = max(size("v", v, 2), size("q", q, 2))
+        query, key = (
+            shared(float32(x), size(name, x, 2), heads) for name, x in (("q", q), ("k", k))
+        )
+        factor = size("k", k, 3) ** -0.5 if scale is None else scale
+        lacking = values * (op.Unsqueeze(float32(own_weight), [3]) - weights) * factor
+        own = op.ReduceSum(query * key, [3]) * shared(lacking, size("v", v, 2), heads)
+        out = out + zeroed(own, key_padding_mask, 4)
+    return op.Cast(out, to=v.dtype), state
+
+
 def _raw_decay(
     a: Value,
     A_log: Value | None,

@@ -11,7 +11,7 @@ from onnxscript.version_converter import _version_converter
 
 from linattn._core.tables import Table, bind, name_of, read_tables
 from linattn._core.torch_private import functionalizing_mode
-from linattn.onnx._attention import attention, gated_attention
+from linattn.onnx._attention import attention, gated_attention, weighted_attention
 from linattn.onnx._checks import defer_refusal, nan_if_refused
 from linattn.onnx._conv import convolution
 from linattn.onnx._norm import gated_rms_norm
@@ -22,6 +22,7 @@ from linattn.onnx._values import Value, float32, refuse, targeting
 _TRANSLATIONS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "linear_attention": attention,
     "gated_attention": gated_attention,
+    "weighted_attention": weighted_attention,
     "causal_conv1d": convolution,
     "gated_rms_norm": gated_rms_norm,
     "gated_scan": gated_scan,

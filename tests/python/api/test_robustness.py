@@ -84,6 +84,11 @@ def well_formed(op, rule):
         values |= DELTA.draw("cpu", (1, length), rows=rows, key_dim=8, per_channel=per_channel)
         values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}
         values["saved"] = torch.zeros(rows, 4, 0)
+    if "weighted" in op.__name__:
+        values |= DELTA.draw("cpu", (1, length), rows=rows, key_dim=8)
+        values |= {"weight": values["beta"], "own_weight": torch.randn(1, length, 4)}
+        values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}
+        values["saved"] = torch.zeros(rows, 4, 0)
     if "rwkv6" in op.__name__:
         values |= RWKV6.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
         values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}

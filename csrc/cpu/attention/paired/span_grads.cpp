@@ -132,6 +132,7 @@ class SpanGrads : public KeyGrad<float> {
   // Decays what the tokens have read, and adds the pairs within the chunk. A token's pair with
   // itself comes last, since the decay's terms leave it out.
   void add_own_pairs(const Chunk<float>& chunk) {
+    rule_->weigh_own_grads(out_grads_, scores_);
     decay_->gather(&scores_, queries_, key_grads_);
     if (erases_) decay_->gather<false>(&erased_scores_, keys_, key_grads_);
     decay_->add_terms(chunk, keys_, key_grads_);

@@ -7,7 +7,8 @@
 //   dk = -beta n^2 gamma (du S^T) + beta delta (r dS^T) + dP^T Q + dA K + dA^T K
 //   dbeta = du . r                               dv = beta n du
 //
-// The additive rule has neither dA nor du S^T, and its r is n V. gradients/gates.cuh has dg.
+// The additive rule has neither dA nor du S^T, and its r is n V. Own weights take the place of beta
+// on dP's diagonal; attention/state_space.h has the rest of them. gradients/gates.cuh has dg.
 #pragma once
 
 #include "cuda/attention/gated/raw/gradients/feature_grads.cuh"
@@ -120,7 +121,7 @@ class SlabGradients {
     for (int a = 0; a < 2; ++a) {
       if (V::kErases || head == 0) pairs_.start(part, a, has_decay_grads);
       if (!part.has_pairs(a)) continue;
-      pairs_.add(part, a, products.pairs, gates, work_.scale, terms);
+      pairs_.add(part, a, products.pairs, gates, work_, terms);
       if (stores_pairs) pairs_.store(part, a, gates.has_remainders, triangles);
     }
     if (!V::kErases) add_states();

@@ -179,22 +179,25 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   }
 
   // Stores a chunk's gates, of which each lane has one token's. Returns their total log2 decay.
-  LINATTN_DEVICE static float publish(const TokenGates& own, unsigned turn) {
+  LINATTN_DEVICE float publish(const TokenGates& own, unsigned turn) const {
     const float log2 = own.log2_decay();
     const LaneSums sums = LaneSums::of(log2);
     if (lane() < V::kChunk) {
       ChunkGates<V>& to = Memory::get().gates[turn % 2];
       to.log2_decays[lane()] = sums.before + log2;
       to.betas[lane()] = own.weight;
+      // With own weights, du leaves out a token's pair with itself.
+      if (!V::kErases) to.own[lane()] = kForward ? own.own : problem_.state_space.own ? 0 : 1;
     }
     return sums.total;
   }
 
   LINATTN_DEVICE void save(const TokenGates& own, float rate, unsigned offset) const {
-    const bool has_steps = !V::kErases && problem_.state_space;
+    const StateSpace& space = problem_.state_space;
+    const bool has_rate = !V::kErases && space.has_rate();
+    const float first = has_rate ? own.slope : !V::kErases && space.own ? own.own : 1;
     saved_.from(static_cast<int>(offset))
-        .store_gates({own.log_decay, own.weight, {has_steps ? own.slope : 1, has_steps ? rate : 1}},
-                     V::kChunk);
+        .store_gates({own.log_decay, own.weight, {first, has_rate ? rate : 1}}, V::kChunk);
   }
 
   LINATTN_DEVICE void prepare_chunk(std::uint8_t* flags, unsigned offset, std::uint32_t live_keys,

@@ -29,6 +29,7 @@ template <class V>
 struct ChunkGates {
   TokenScalars<V::kChunk> log2_decays;  // since the chunk's start, with the token's own gate
   TokenScalars<V::kChunk> betas;
+  TokenScalars<V::kChunk> own;  // under the additive rule, the factors of P's diagonal
 };
 
 template <class V>
@@ -43,16 +44,16 @@ struct SavedTokens {
 
   LINATTN_DEVICE SavedTokens from(int offset) const { return {first + offset, tokens - offset}; }
 
-  // Each lane has one token's. A later store_norms() replaces the factors.
+  // Each lane has one token's. A later store_factors() replaces the factors.
   LINATTN_DEVICE void store_gates(const SavedToken& own, int chunk) const {
     if (lane() < lesser(tokens, chunk)) first[lane()] = own;
   }
 
-  // `which` is 0 for queries and 1 for keys.
-  LINATTN_DEVICE void store_norms(int which, int tile, const RowValues& norms) const {
+  // Replaces SavedToken::factors[which] for one tile of tokens.
+  LINATTN_DEVICE void store_factors(int which, int tile, const RowValues& factors) const {
     const int row = tile * kTile + row_of(2 * (lane() % 2));
-    const float norm = lane() % 2 == 0 ? norms.x[0] : norms.x[1];
-    if (lane() % 4 < 2 && row < tokens) first[row].factors[which] = norm;
+    const float factor = lane() % 2 == 0 ? factors.x[0] : factors.x[1];
+    if (lane() % 4 < 2 && row < tokens) first[row].factors[which] = factor;
   }
 };
 
@@ -95,7 +96,7 @@ class RawPreparation {
       });
     }
     const RowValues norms = inverse_norms(own);
-    if (!kForward && has_norms_) saved_.store_norms(1, i, norms);
+    if (!kForward && has_norms_) saved_.store_factors(1, i, norms);
     to_.value_scales.store(i, with_reverse_betas(i, norms));
     if constexpr (V::kErases) {
       const RowValues factors = with_reverse_betas(i, norms * norms);
@@ -126,7 +127,9 @@ class RawPreparation {
     const RowValues norms = inverse_norms(own);
     const RowValues factors = of_keys ? RowValues::all(-1) * with_reverse_betas(1, norms * norms)
                                       : RowValues::all(static_cast<float>(problem_.scale)) * norms;
-    if (!kForward && has_norms_ && first + kCount > i) saved_.store_norms(0, i, norms);
+    if (!kForward && has_norms_ && first + kCount > i) saved_.store_factors(0, i, norms);
+    if (!kForward && V::kTakesStateSpace && problem_.state_space.own && first == i)
+      saved_.store_factors(1, i, factors * RowValues::diagonal_of(products[0]));
     if (first + kCount > i) to_.query_reads.store(i, factors * since_start(i));
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
@@ -166,7 +169,15 @@ class RawPreparation {
     const RowValues reader_logs = gates_.log2_decays.rows(i);
     const ColumnValues writer_logs = gates_.log2_decays.columns(j);
     Floats weighed = times(products, factors);
-    if (kForward) weighed = times(weighed, gates_.betas.columns(j));
+    if (!V::kErases && i == j) {
+      const ColumnValues betas = gates_.betas.columns(j);
+      const RowValues own = gates_.own.rows(i);
+      weighed = Floats::of([&](int e) {
+        return weighed[e] * (row_of(e) == column_of(e) ? own[e] : kForward ? betas[e] : 1);
+      });
+    } else if (kForward) {
+      weighed = times(weighed, gates_.betas.columns(j));
+    }
     return Floats::of([&](int e) {
       const float decayed = weighed[e] * ptx::exp2(reader_logs[e] - writer_logs[e]);
       const bool is_later = column_of(e) - row_of(e) >= (i - j) * kTile + gap;

@@ -1,6 +1,6 @@
-// Mamba-2's rule in the general kernel; attention/state_space.h has its equations. In the table of
-// roles.cuh, step v takes the place of v, and dy that of d(out). A backward call with a gate plays
-// kOutput again, and stores d(gate) in place of the output.
+// Mamba-2's rule and weighted writes in the general kernel; attention/state_space.h has the
+// equations. In the table of roles.cuh, step v takes the place of v, and dy that of d(out). A
+// backward call with a gate plays kOutput again, and stores d(gate) in place of the output.
 #pragma once
 
 #include "cuda/attention/general/kernel.cuh"
@@ -29,15 +29,16 @@ class GeneralSweep<T, StateSpaceRule> {
                       .targets = job_.reads && job_.role != Role::kOutput,
                       .masks_all = true};
     auto fetched = loader_.fetch(tokens, loads);
-    T dt = decay_.fetch(tokens);
+    T gate = decay_.fetch(tokens);
     for (; tokens.size() > 0; tokens = tokens.next()) {
       const bool ignored = fetched.ignored;
       loader_.load(tokens, loads, fetched);
-      if (reread::warp() == 0) load_steps(tokens, dt);
+      if (reread::warp() == 0) load_steps(tokens, gate);
       gate_out_grads(tokens, ignored);
       fetched = loader_.fetch(tokens.next(), loads);
-      dt = decay_.fetch(tokens.next());
+      gate = decay_.fetch(tokens.next());
       __syncthreads();
+      const T own_dot = space_.own && job_.reads ? dot_own_pair() : 0;
       weigh_values();
       __syncthreads();
 
@@ -45,9 +46,10 @@ class GeneralSweep<T, StateSpaceRule> {
         chunk.read(true);
         const ResultRow<T> result(job_, decay_, tokens);
         result.gather(true);
-        result.finish(true);
+        result.finish(!space_.own);
         if (job_.role == Role::kOutput) finish_output(result, tokens, ignored);
         if (job_.role == Role::kValueGrad) finish_value_grad(result, tokens);
+        if (space_.own) add_own_pair(result, tokens, ignored, own_dot);
         if (ignored) result.update([](Pack<T> /*x*/, int /*p*/) { return Pack<T>{}; });
         result.store_in(results(), job_.problem.dtype);
         __syncthreads();
@@ -63,15 +65,44 @@ class GeneralSweep<T, StateSpaceRule> {
     return results_of(problem, job_.role);
   }
 
-  // By one warp, whose lane n brings the dt of gate n: the step sizes, and the decay.
-  LINATTN_DEVICE void load_steps(const GeneralTokens& tokens, T dt) const {
+  // By one warp: the step sizes, and the decay. Lane n brings what Problem::log_decay holds for
+  // gate n, which with a rate is dt.
+  LINATTN_DEVICE void load_steps(const GeneralTokens& tokens, T gate) const {
     const int row = reread::lane() - first_gate(job_.sweep);
     const bool exists = row >= 0 && row < tokens.size();
     const bool live = exists && !job_.problem.mask.ignores(job_.task.batch, tokens.token(row));
     const HeadSteps<T> steps(space_, job_.task.head);
-    const T size = live ? steps(dt).size : 0;
+    T size = 0;
+    if (live) size = space_.has_rate() ? steps(gate).size : read(space_.dt, tokens.token(row));
     if (row >= 0 && row < kGeneralChunk) scratch_.rule_gates()[row] = size;
-    decay_.set_per_token(live ? size * steps.rate : 0);
+    decay_.set_per_token(!live ? 0 : space_.has_rate() ? size * steps.rate : gate);
+  }
+
+  LINATTN_DEVICE T read(const Gates& gates, std::int64_t token) const {
+    return gates.read<T>(gates.rows.at(job_.task.batch, job_.task.head, token));
+  }
+
+  // The product of the team's reader and selector, before the step weighs v.
+  LINATTN_DEVICE T dot_own_pair() const {
+    return RowTeam::mine().dot(scratch_.readers(), scratch_.selectors(), job_.inner);
+  }
+
+  // Adds the token's pair with itself under its own weight, and with dv stores d(own).
+  LINATTN_DEVICE void add_own_pair(const ResultRow<T>& result, const GeneralTokens& tokens,
+                                   bool ignored, T dot) const {
+    const int row = RowTeam::mine().row;
+    const T score = dot * T(job_.problem.scale);
+    if (job_.role == Role::kValueGrad) {
+      const T grad = score * result.dot_targets(scratch_.contents());
+      result.with_element(job_.problem.grad.state_space.own, [&](T& to) { to = grad; });
+    }
+    if (ignored || row >= tokens.size()) return;
+    const T factor = score * read(space_.own, tokens.token(row));
+    const GlobalRow<T> values = row_of(Input::kValue, tokens, ignored);
+    result.update([&](Pack<T> x, int p) {
+      return x + (job_.role == Role::kOutput ? values.load(p) : scratch_.contents().pack(row, p)) *
+                     factor;
+    });
   }
 
   // The team's row of an input, which is empty if its token is absent or ignored.

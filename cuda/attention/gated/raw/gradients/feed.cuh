@@ -20,7 +20,7 @@ struct GradientWork {
   Problem problem;
   Rows streams[2 * kStreams];  // by 2 stream + term
   Rows features[4];            // q, k, dq and dk
-  Rows gate_grads[2];          // of the log decay and of beta, or Mamba-2's of A and of dt
+  Rows gate_grads[3];          // of the log decay or A, of beta or dt, and of the own weights
   Rows has_remainders;
   Rows tokens;
   float scale;
@@ -35,8 +35,9 @@ struct GradientWork {
       : problem(work.problem),
         features{problem.query, problem.key, problem.grad.query, problem.grad.key},
         gate_grads{
-            problem.state_space ? problem.grad.state_space.rate : problem.grad.log_decay,
-            problem.state_space ? problem.grad.state_space.dt : DeltaRule::beta_grads(problem)},
+            problem.state_space.has_rate() ? problem.grad.state_space.rate : problem.grad.log_decay,
+            problem.state_space ? problem.grad.state_space.dt : DeltaRule::beta_grads(problem),
+            problem.grad.state_space.own},
         has_remainders(work.forward.has_remainders),
         tokens(work.reverse.tokens),
         scale(static_cast<float>(problem.scale)),

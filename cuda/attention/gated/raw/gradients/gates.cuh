@@ -85,17 +85,18 @@ LINATTN_DEVICE void publish_gates(int index, std::uint8_t remainder_flag) {
     to.high[first_row + n] = high_sum += high[n];
     to.low[first_row + n] = low_sum += low[n];
     to.betas[first_row + n] = tokens[n].weight;
-    to.slopes[first_row + n] = tokens[n].factors[0];
+    if (V::kErases) continue;
+    to.factors[0][first_row + n] = tokens[n].factors[0];
+    to.factors[1][first_row + n] = tokens[n].factors[1];
   }
   if (first_row != 0) return;
   to.decay_has_grad[0] = have_grads[0];
   to.decay_has_grad[1] = have_grads[1];
-  to.rate = tokens[0].factors[1];
   to.has_remainders = remainder_flag == 1;
 }
 
 // Sums the warps' GateShares. The results are sums over the slabs too, and only the last slab has a
-// share of du . r.
+// share of du . r and d(out) . v.
 template <class V>
 LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int slab, bool is_last) {
   auto& memory = GradientMemory<V>::get();
@@ -120,23 +121,25 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
                      LaneSums::of(reads[0] + reads[1]).after + reads[1] +
                      LaneSums::of(late_writes[0] + late_writes[1]).before;
 
-  // Of the log decay and of beta, or for Mamba-2 of A and of dt.
-  const bool is_state_space = !V::kErases && work.problem.state_space;
-  float grads[2][2];
+  // In the order of GradientWork::gate_grads.
+  const bool has_rate = !V::kErases && work.problem.state_space.has_rate();
+  float grads[3][2];
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     const int row = first_row + n;
     const bool has_grad = (gates.decay_has_grad[n] >> first_row / 2 & 1) != 0;
     const float decay = has_grad ? both + (n == 0 ? reads[0] : late_writes[0]) : 0;
     const float beta = is_last ? shares.betas[row] : 0;
-    grads[0][n] = is_state_space ? decay * gates.betas[row] : decay;
-    grads[1][n] = is_state_space ? gates.slopes[row] * (beta + decay * gates.rate) : beta;
+    const float factors[2] = {gates.factors[0][row], gates.factors[1][row]};
+    grads[0][n] = has_rate ? decay * gates.betas[row] : decay;
+    grads[1][n] = has_rate ? factors[0] * (beta + decay * factors[1]) : beta;
+    grads[2][n] = is_last ? factors[1] * shares.own_pairs[row] : 0;
   }
 
   const Span span = memory.span;
   const int head = memory.first_head + index;
 #pragma unroll
-  for (int n = 0; n < 4; ++n) {
+  for (int n = 0; n < (V::kErases ? 4 : 6); ++n) {
     const Rows& rows = work.gate_grads[n / 2];
     const std::int64_t token = span.tokens.begin + first_row + n % 2;
     float* to = own_row<float>(rows, span.batch, head, token);

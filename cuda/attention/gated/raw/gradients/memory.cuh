@@ -146,9 +146,8 @@ struct alignas(16) HeadGates {
   float high[kSpan];
   float low[kSpan];
   float betas[kSpan];
-  float slopes[kSpan];              // of Mamba-2's step size
+  float factors[2][kSpan];          // those of SavedToken, for attention/state_space.h
   std::uint32_t decay_has_grad[2];  // a bit for each even token, and for each odd one
-  float rate;                       // Mamba-2's A
   bool has_remainders;
 };
 
@@ -158,6 +157,7 @@ struct alignas(16) GateShares {
   float late_writes[kQuarters][kSpan];
   float writes[2][kSpan];
   float betas[kSpan];
+  float own_pairs[kSpan];  // d(out) . v, with own weights
   float states[kGradientWarps];
 };
 

@@ -5,6 +5,7 @@
 // The delta rule lacks the registers for that, and starts afresh with each head.
 #pragma once
 
+#include "cuda/attention/gated/raw/gradients/feed.cuh"
 #include "cuda/attention/gated/raw/gradients/gate_terms.cuh"
 
 namespace linattn::cuda::attention::gated::raw {
@@ -29,11 +30,19 @@ class PairGrads {
     dots_[0][a] = lower(part, dots_[0][a], a, 0);
   }
 
-  // Adds one head's d(out) r^T and du r^T, times their gates.
+  // Adds one head's d(out) r^T and du r^T, times their gates. With own weights it also publishes
+  // the first one's diagonal.
   LINATTN_DEVICE void add(const WarpPart<V>& part, int a, const PairTiles<V>& products,
-                          const HeadGates& gates, float scale, GateTerms& terms) {
-    const RowGates<V> rows(gates, scale, part.token_tile(a));
-    const Floats weights = rows.weigh_writers(gates, part.quarter);
+                          const HeadGates& gates, const GradientWork& work, GateTerms& terms) {
+    const RowGates<V> rows(gates, work.scale, part.token_tile(a));
+    Floats weights = rows.weigh_writers(gates, part.quarter);
+    if (!V::kErases && work.problem.state_space.own && part.token_tile(a) == part.quarter) {
+      const int first = part.quarter * kTile;
+      const RowValues own = RowValues::load(gates.factors[0] + first);
+      weights = Floats::of([&](int e) { return row_of(e) == column_of(e) ? own[e] : weights[e]; });
+      RowValues::diagonal_of(products[0][a])
+          .store(GradientMemory<V>::get().shares.own_pairs + first);
+    }
     const Floats scores = lower(part, times(products[0][a], rows.query, weights), a, 1);
     grads_[0][a] = V::kErases ? scores : plus(grads_[0][a], scores);
     Floats pairs = times(scores, dots_[0][a]);

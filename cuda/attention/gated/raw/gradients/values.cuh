@@ -63,7 +63,8 @@ class ValueGrads {
     }
   }
 
-  // dv = beta n du + D d(out), in the last round, which has the first term of du.
+  // dv = beta n du + D d(out), in the last round, which has the first term of du. With own weights
+  // each token has a D of its own.
   LINATTN_DEVICE void store(const Term (&write_grads)[2], const Half (&out_grads)[2],
                             const Step& step, const OwnVectors& own) const {
     Memory& memory = Memory::get();
@@ -84,13 +85,13 @@ class ValueGrads {
       const StreamRows rows = memory.streams(step.head)[2 * kWriteGrads + 1];
       rests[n] = *reinterpret_cast<const Term*>(Feed<V>::own_vector(rows, step, own, n));
     }
-    const auto store_with = [&](const auto& skips) {
+    const auto store_with = [&](const auto& skips_of) {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         Floats grads = times(write_grads[n]);
         if (V::kSavedValueTerms == 2) grads = plus(grads, times(rests[n]));
         grads = times(grads, RowValues::all(factors[n]));
-        if (!V::kErases) grads = plus(grads, times(out_grads[n], skips));
+        if (!V::kErases) grads = plus(grads, times(out_grads[n], skips_of(n)));
         const Half rounded = Half::from(grads);
         std::byte* to = first + n * OwnVectors::kRowStep * results.row_stride;
         if (own.row(n) < tokens) *reinterpret_cast<Half*>(to) = rounded;
@@ -98,9 +99,18 @@ class ValueGrads {
     };
     const Gates& skip = problem_.state_space.skip;
     const std::byte* row = own_row(skip.rows, 0, head, 0);
-    if (V::kErases || skip.width <= 1)
-      return store_with(RowValues::all(V::kErases || !skip ? 0 : skip.read<float>(row)));
-    store_with(Floats::of([&](int e) { return skip.read<float>(row, step.own_column(own) + e); }));
+    if (V::kErases || skip.width <= 1) {
+      const float shared = V::kErases || !skip ? 0 : skip.read<float>(row);
+      const auto& saved = memory.gates(step.head).factors;
+      return store_with([&](int n) {
+        const int token = own.row(n);
+        return RowValues::all(problem_.state_space.own ? saved[0][token] * saved[1][token]
+                                                       : shared);
+      });
+    }
+    const auto skips =
+        Floats::of([&](int e) { return skip.read<float>(row, step.own_column(own) + e); });
+    store_with([&](int /*n*/) { return skips; });
   }
 
   const Problem& problem_;

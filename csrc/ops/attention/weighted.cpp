@@ -1,0 +1,83 @@
+// The operator behind Mamba-3 and the mLSTM: gated attention with a decay per token and a weight
+// for each write. attention/state_space.h has its equations.
+#include "ops/aliases.h"
+#include "ops/attention/gated.h"
+#include "ops/attention/operator.h"
+#include "ops/check.h"
+#include "ops/signature.h"
+
+namespace linattn::ops::attention {
+namespace {
+
+struct WeightedCall final : GatedCall {
+  at::Tensor weight, own_weight;
+  at::Tensor grad_weight, grad_own_weight;
+
+  void check() override {
+    check_rank("g", g, "[B, T, H]", 3);
+    step_size.low = -kInfinity<double>;
+    state_space.dt = weight;  // for plan_checkpoints()
+    GatedCall::check();
+    check_weight("weight", weight);
+    check_weight("own_weight", own_weight);
+  }
+
+  void allocate_results() override {
+    GatedCall::allocate_results();
+    state_space = {.dt = transposed(weight, 1, 2), .own = transposed(own_weight, 1, 2)};
+    if (form != Form::kBackward) return;
+    grad_weight = empty_gate_grad(weight, false);
+    grad_own_weight = empty_gate_grad(own_weight, false);
+    grad_state_space = {.dt = transposed(grad_weight, 1, 2),
+                        .own = transposed(grad_own_weight, 1, 2)};
+  }
+
+ private:
+  void check_weight(const char* name, const at::Tensor& tensor) const {
+    if (!tensor.defined()) return;
+    check_gate_dtype(name, tensor, q);
+    check_shape(name, tensor, "[B, T, H]", g.sym_sizes());
+  }
+};
+
+}  // namespace
+
+Operator& weighted_operator() {
+  using C = WeightedCall;
+  using enum Autocast;
+  using enum Result::Kind;
+  // clang-format off
+  static Operator op({
+    .names = {"weighted_attention", "weighted_attention_with_state", "weighted_attention_step",
+              "_weighted_attention_forward", "_weighted_attention_backward"},
+    .make_call = make_call<C>,
+    .arguments = with_serving({
+      {.name = "q", .member = &C::q, .gradient = &C::grad_q, .autocast = kLower},
+      {.name = "k", .member = &C::k, .gradient = &C::grad_k, .autocast = kLower},
+      {.name = "v", .member = &C::v, .gradient = &C::grad_v, .autocast = kLower},
+      {.name = "g", .member = &C::g, .gradient = &C::grad_g,
+       .wanted = {"wants_decay_grad", &C::wants_decay_grad}, .autocast = kLowerOrFloat32},
+      {.name = "weight", .member = &C::weight, .gradient = &C::grad_weight,
+       .autocast = kLowerOrFloat32},
+      {.name = "state", .member = &C::kv, .is_state = true, .gradient = &C::grad_kv},
+      {.name = "scale", .member = &C::scale, .default_value = "None"},
+      {.name = "key_padding_mask", .member = &C::key_padding_mask, .default_value = "None"},
+      {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
+       .batch_rank = kNoBatch},
+      {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
+      {.name = "own_weight", .member = &C::own_weight, .default_value = "None",
+       .only_in = {Form::kPlain, Form::kWithState}, .gradient = &C::grad_own_weight,
+       .autocast = kLowerOrFloat32},
+      {.name = "saves", .member = &C::saves, .default_value = "False", .only_in = {Form::kForward}},
+    }),
+    .results = {
+      {.name = "out", .kind = kOutput, .member = &C::y, .gradient = &C::grad_y},
+      {.name = "state", .kind = kState, .member = &C::final_kv, .gradient = &C::grad_final_kv},
+      {.name = "saved", .kind = kPrivate, .member = &C::saved, .saved = true},
+    },
+  });
+  // clang-format on
+  return op;
+}
+
+}  // namespace linattn::ops::attention
