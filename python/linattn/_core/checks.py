@@ -1,6 +1,7 @@
 """Checks of the arguments that Python uses before an operator has seen them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -34,6 +35,26 @@ def check_floating(**tensors: Tensor) -> None:
 def check_state(name: str, state: Tensor) -> None:
     if not (isinstance(state, Tensor) and state.dim() == 4):
         raise ValueError(f"linattn: {name} must be a tensor of 4 dimensions, got {describe(state)}")
+
+
+def check_shape(shape: Sequence[int], **tensors: object) -> None:
+    """torch would broadcast a wrong shape without a word."""
+    shape = tuple(shape)
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor) or x.shape != shape:
+            _refuse_shape(name, x, shape)
+
+
+def check_given(shape: Sequence[int], **tensors: object) -> None:
+    """:func:`check_shape` for arguments that may be None."""
+    shape = tuple(shape)
+    for name, x in tensors.items():
+        if x is not None and (not isinstance(x, Tensor) or x.shape != shape):
+            _refuse_shape(name, x, shape)
+
+
+def _refuse_shape(name: str, x: object, shape: Sequence[int]) -> NoReturn:
+    raise ValueError(f"linattn: {name} must be a tensor of shape {list(shape)}, got {describe(x)}")
 
 
 def check_operand(name: str, x: Tensor, tokens: Tensor, *, is_step: bool) -> None:

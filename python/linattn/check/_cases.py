@@ -54,6 +54,7 @@ CASES = [
     Case(operators.gated_delta_rule, bfloat16, 128, 2100, heads=1, batch=1),
     Case(operators.kda, bfloat16, 128, batch=1),
     Case(operators.kda_on_raw_gates, bfloat16, 128, length=150, variant=packed),
+    Case(operators.gated_delta_product, bfloat16, 64, length=100, variant=packed, serves=True),
     Case(operators.rwkv7, bfloat16, 64, serves=True),
     Case(operators.rwkv7, float16, 64, variant=packed),
     # general
@@ -64,6 +65,7 @@ CASES = [
     Case(operators.gated_delta_rule, float32, 128, batch=1, serves=True),
     Case(operators.kda, float64, 64, batch=1),
     Case(operators.rwkv7, float32, 64, batch=1),
+    Case(operators.gdn2, bfloat16, 64, length=70, batch=1),
     # the window, on tensor cores and in general
     Case(operators.windowed_attention, bfloat16, 128, serves=True),
     Case(operators.windowed_attention, float16, 64, variant=packed),

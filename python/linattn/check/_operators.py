@@ -242,6 +242,36 @@ def kda_on_raw_gates(draw: Draw) -> Operator:
     return Operator(tokens, {"dt_bias": bias}, call, step, plain, decay="g")
 
 
+def gated_delta_product(draw: Draw) -> Operator:
+    """Two writes a token. So that all inputs have T tokens, the writes are ``[B, T, 2, ...]``."""
+
+    def on_writes(function: Callable[..., Any]) -> Callable[..., Any]:
+        def adapted(state: Any, tokens: Tensors, weights: Tensors, **more: Any) -> Any:
+            writes = {name: tokens[name].flatten(1, 2) for name in ("k", "v", "beta")}
+            return function(state, tokens | writes, weights, **more)
+
+        return adapted
+
+    first, second = gated_delta_rule(draw).tokens, gated_delta_rule(draw).tokens
+    tokens = first | {
+        name: torch.stack([first[name], second[name]], 2) for name in ("k", "v", "beta")
+    }
+    options = {"num_householder": 2, "use_qk_l2norm_in_kernel": True}
+    call, step = _named_model("gated_delta_product", **options)
+    plain = _fla_call(reference.gated_delta_product, **options)
+    return Operator(tokens, {}, on_writes(call), on_writes(step), on_writes(plain), decay="g")
+
+
+def gdn2(draw: Draw) -> Operator:
+    tokens = kda(draw).tokens
+    tokens["b"] = tokens.pop("beta")[..., None] * draw.rates(draw.heads, draw.size)
+    tokens["w"] = draw.rates(draw.heads, draw.size)
+    plain = _fla_call(reference.gdn2, use_qk_l2norm_in_kernel=True)
+    return Operator(
+        tokens, {}, *_named_model("gdn2", use_qk_l2norm_in_kernel=True), plain, decay="g"
+    )
+
+
 def rwkv6(draw: Draw) -> Operator:
     tokens = {"r": draw.tokens(), "k": draw.tokens(), "v": draw.tokens()}
     tokens["w"] = draw.decays(draw.heads, draw.size)

@@ -1,12 +1,11 @@
 """Checks of the arguments that are reshaped or combined here, before any operator sees them."""
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from linattn._core.checks import describe
+from linattn._core.checks import check_shape, describe
 
 
 def refuse(**options: object) -> None:
@@ -24,26 +23,6 @@ def check_dims(name: str, x: object, *layouts: str) -> None:
                 return
     forms = " or ".join(f"[{form}]" for form in layouts)
     raise ValueError(f"linattn: {name} must be a tensor of shape {forms}, got {describe(x)}")
-
-
-def check_shape(shape: Sequence[int], **tensors: object) -> None:
-    """torch would broadcast a wrong shape without a word."""
-    shape = tuple(shape)
-    for name, x in tensors.items():
-        if not isinstance(x, Tensor) or x.shape != shape:
-            _refuse_shape(name, x, shape)
-
-
-def check_given(shape: Sequence[int], **tensors: object) -> None:
-    """:func:`check_shape` for arguments that may be None."""
-    shape = tuple(shape)
-    for name, x in tensors.items():
-        if x is not None and (not isinstance(x, Tensor) or x.shape != shape):
-            _refuse_shape(name, x, shape)
-
-
-def _refuse_shape(name: str, x: object, shape: Sequence[int]) -> NoReturn:
-    raise ValueError(f"linattn: {name} must be a tensor of shape {list(shape)}, got {describe(x)}")
 
 
 def check_indices(name: str, x: Tensor, shape: Sequence[int], device: torch.device) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from linattn._core.checks import check_shape
 from linattn._core.dtypes import state_dtype, without_autocast
 from linattn._core.in_place import may_step
 from linattn._core.indices import are_out_of_order, refused_or_nan
@@ -17,7 +18,7 @@ from linattn._ops.convolution import (
     causal_conv1d_with_state,
     step_on_last_inputs,
 )
-from linattn.compat._checks import check_dims, check_shape
+from linattn.compat._checks import check_dims
 from linattn.compat._in_place import check_slots, update_rows
 
 

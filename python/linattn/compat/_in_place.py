@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from linattn._core.checks import has_values
+from linattn._core.checks import check_shape, has_values
 from linattn._core.in_place import check_writable
-from linattn.compat._checks import check_indices, check_shape
+from linattn.compat._checks import check_indices
 
 
 def check_slots(name: str, slots: Tensor | None, batch: int, pool: Tensor) -> None:

@@ -7,8 +7,9 @@ and an input that is such a view is not copied. ``weight`` is ``[C, W]``, ``bias
 
 from torch import Tensor
 
+from linattn._core.checks import check_given
 from linattn._core.documents import end_to_end
-from linattn.compat._checks import check_dims, check_given, check_indices
+from linattn.compat._checks import check_dims, check_indices
 from linattn.compat._convolution import advance, convolve, last_inputs
 from linattn.compat._seq_idx import find_sequences, for_first_sequences
 

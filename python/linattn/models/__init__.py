@@ -28,6 +28,7 @@ the keywords of :func:`linattn.decode_step` for a pool of states: ``slots``, ``c
 from linattn._pickles import publish
 from linattn.models._decayed import gla, gla_step, retention, retention_step
 from linattn.models._delta import gated_delta_rule, gated_delta_rule_step, kda, kda_step
+from linattn.models._delta_product import gated_delta_product, gated_delta_product_step
 from linattn.models._rwkv6 import rwkv6, rwkv6_step
 from linattn.models._rwkv7 import rwkv7, rwkv7_step
 from linattn.models._scans import (
@@ -39,12 +40,17 @@ from linattn.models._scans import (
     selective_scan_step,
 )
 from linattn.models._ssd import ssd, ssd_step
+from linattn.models._two_keys import gdn2, gdn2_step
 
 __all__ = [
+    "gated_delta_product",
+    "gated_delta_product_step",
     "gated_delta_rule",
     "gated_delta_rule_step",
     "gated_scan",
     "gated_scan_step",
+    "gdn2",
+    "gdn2_step",
     "gla",
     "gla_step",
     "kda",

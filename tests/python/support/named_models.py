@@ -9,7 +9,7 @@ from torch.nn.functional import normalize, silu, softplus
 from linattn import models
 
 B, T, H, K, V = 2, 37, 4, 8, 16
-NAMES = ["retention", "gla", "rwkv6", "rwkv7", "delta", "kda", "ssd"]
+NAMES = ["retention", "gla", "rwkv6", "rwkv7", "delta", "kda", "product", "gdn2", "ssd"]
 
 
 def outer(a, b):
@@ -50,6 +50,17 @@ def kda_step(s, q, k, v, g, beta):
     return delta_step(g.exp()[..., None] * s, q, k, v, torch.zeros_like(beta), beta)
 
 
+def product_step(s, q, k, v, g, beta):
+    _, s = delta_step(s, q, k[:, 0], v[:, 0], g, beta[:, 0])
+    return delta_step(s, q, k[:, 1], v[:, 1], torch.zeros_like(g), beta[:, 1])
+
+
+def gdn2_step(s, q, k, v, g, b, w):
+    q, k = (normalize(x, dim=-1).repeat_interleave(2, 1) for x in (q, k))
+    s = (torch.eye(K) - outer(k, b * k)) @ (g.exp()[..., None] * s) + outer(k, w * v)
+    return read(q, s) / K**0.5, s
+
+
 def ssd_step(h, x, dt, b, c, z, a, d, dt_bias):
     dt = softplus(dt + dt_bias).clamp(0.1, 2.0)
     b, c = (y.repeat_interleave(2, 1) for y in (b, c))
@@ -84,6 +95,12 @@ def kda(*tensors, **options):
     return models.kda(*tensors, use_qk_l2norm_in_kernel=True, **options)
 
 
+def two_writes(function, q, k, v, g, beta, *state, **options):
+    """DeltaProduct on writes of shape [B, T, 2, ...]."""
+    k, v, beta = (x.flatten(1, 2) for x in (k, v, beta))
+    return function(q, k, v, g, beta, *state, 2, use_qk_l2norm_in_kernel=True, **options)
+
+
 def draw(name, batch):
     """The entry point, its step, the inputs per token, the parameters and the state's shape."""
 
@@ -104,6 +121,20 @@ def draw(name, batch):
         "rwkv7": (models.rwkv7, rwkv7_step, [*qkv, *low_rank], [], (H, K, V)),
         "delta": (delta, delta_step, [*groups, qkv[2], gate(H), -3 * gate(H)], [], (H, K, V)),
         "kda": (kda, kda_step, [*groups, qkv[2], gate(H, K), -3 * gate(H)], [], (H, K, V)),
+        "product": (
+            partial(two_writes, models.gated_delta_product),
+            product_step,
+            [groups[0], 1e3 * normal(2, 2, K), normal(2, H, V), gate(H), -3 * gate(2, H)],
+            [],
+            (H, K, V),
+        ),
+        "gdn2": (
+            partial(models.gdn2, use_qk_l2norm_in_kernel=True),
+            gdn2_step,
+            [*groups, qkv[2], gate(H, K), -3 * gate(H, K), -3 * gate(H, V)],
+            [],
+            (H, K, V),
+        ),
         "ssd": (
             ssd,
             ssd_step,
@@ -150,6 +181,8 @@ STEPS = {
     "rwkv7": models.rwkv7_step,
     "delta": partial(models.gated_delta_rule_step, use_qk_l2norm_in_kernel=True),
     "kda": partial(models.kda_step, use_qk_l2norm_in_kernel=True),
+    "product": partial(two_writes, models.gated_delta_product_step),
+    "gdn2": partial(models.gdn2_step, use_qk_l2norm_in_kernel=True),
     "ssd": ssd_in_place,
 }
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from linattn._core.checks import check_layout, check_state, describe
+from linattn._core.checks import check_layout, check_shape, check_state, describe
 from linattn._core.dtypes import common_dtype, state_dtype, widen
 from linattn._core.in_place import may_step
 from linattn._core.padding import ignored_tokens, zeroed
-from linattn.compat._checks import check_dims, check_shape
+from linattn.compat._checks import check_dims
 from linattn.models._attend import Result
+from linattn.models._raw_inputs import decay_gate
 
 
 def call(
@@ -71,26 +71,6 @@ def without_tail(cu_seqlens: Tensor | None, *tokens: Tensor) -> list[Tensor]:
     return [zeroed(x, tail) for x in tokens]
 
 
-def unit(x: Tensor) -> Tensor:
-    """``use_qk_l2norm_in_kernel``, in float32 at least."""
-    x = widen(x)
-    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-
-
-def decay_gate(
-    raw: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
-) -> Tensor:
-    """``use_gate_in_kernel``: the log decay, ``[..., H, K]``, from the layer's projection."""
-    x, rate = widen(raw), None
-    if dt_bias is not None:
-        x = x + _as_shape("dt_bias", dt_bias, *x.shape[-2:])
-    if A_log is not None:
-        rate = widen(_as_shape("A_log", A_log, x.size(-2), 1)).exp()
-    if lower_bound is not None:
-        return lower_bound * (x if rate is None else rate * x).sigmoid()
-    return _softplus(x) * (-1.0 if rate is None else -rate)
-
-
 def channel_decay(
     g: Tensor,
     use_gate_in_kernel: bool,
@@ -104,6 +84,17 @@ def channel_decay(
     if not use_gate_in_kernel:
         return g
     return decay_gate(without_tail(cu_seqlens, g)[0], A_log, dt_bias, lower_bound)
+
+
+def raw_decay(
+    use_gate_in_kernel: bool,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+) -> dict[str, Any]:
+    """The keywords of a raw decay. Layers pass these weights also where they are not used."""
+    weights = {"A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
+    return {"use_gate_in_kernel": True, **weights} if use_gate_in_kernel else {}
 
 
 def joined_decay(g: Tensor | None, gk: Tensor | None) -> Tensor | None:
@@ -137,15 +128,3 @@ def fused_kda_gate(
     if not isinstance(g, Tensor) or g.dim() < 2:
         raise ValueError(f"linattn: g must be a tensor of shape [..., H, K], got {describe(g)}")
     return decay_gate(g, A_log, dt_bias, lower_bound).to(output_dtype)
-
-
-def _softplus(x: Tensor) -> Tensor:
-    """A gate's gradient may come back transposed, and torch.compile mispredicts the strides that
-    softplus's backward then gives, unless the tensor is flat."""
-    return softplus(x.flatten()).view(x.shape) if torch.compiler.is_compiling() else softplus(x)
-
-
-def _as_shape(name: str, x: Tensor, heads: int, size: int) -> Tensor:
-    if not isinstance(x, Tensor) or x.numel() != heads * size:
-        raise ValueError(f"linattn: {name} must have {heads * size} values, got {describe(x)}")
-    return x.reshape(heads, size)

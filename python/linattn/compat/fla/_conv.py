@@ -5,7 +5,8 @@ The C channels may also come in heads, as ``[B, T, H, D]``. The output has x's s
 
 from torch import Tensor
 
-from linattn.compat._checks import check_dims, check_given, refuse
+from linattn._core.checks import check_given
+from linattn.compat._checks import check_dims, refuse
 from linattn.compat._convolution import advance, convolve, last_inputs
 from linattn.models._attend import Result
 

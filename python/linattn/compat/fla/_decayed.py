@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from linattn import models
-from linattn._core.checks import check_layout
+from linattn._core.checks import check_given, check_layout
 from linattn._core.dtypes import state_dtype, widen
 from linattn._core.serving import Serving
-from linattn.compat._checks import check_dims, check_given, refuse
+from linattn.compat._checks import check_dims, refuse
 from linattn.compat.fla._call import call
 from linattn.models._attend import Result, attend, attend_step
 

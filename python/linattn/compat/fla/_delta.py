@@ -1,14 +1,11 @@
 """The delta rule: DeltaNet, Gated DeltaNet, KDA and Gated DeltaProduct."""
 
-from typing import Any
-
 from torch import Tensor
-from torch.nn.functional import pad
 
 from linattn import models
-from linattn._core.checks import check_layout
-from linattn.compat._checks import check_dims, check_given, check_shape, refuse
-from linattn.compat.fla._call import call, channel_decay, check_beta, joined_decay
+from linattn._core.checks import check_given, check_layout
+from linattn.compat._checks import check_dims, refuse
+from linattn.compat.fla._call import call, channel_decay, check_beta, joined_decay, raw_decay
 from linattn.models._attend import Result
 
 
@@ -58,19 +55,8 @@ def fused_recurrent_gated_delta_rule(
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
         allow_neg_eigval=allow_neg_eigval,
-        **_raw_decay(use_gate_in_kernel, A_log, dt_bias, None),
+        **raw_decay(use_gate_in_kernel, A_log, dt_bias, None),
     )
-
-
-def _raw_decay(
-    use_gate_in_kernel: bool,
-    A_log: Tensor | None,
-    dt_bias: Tensor | None,
-    lower_bound: float | None,
-) -> dict[str, Any]:
-    """The keywords of a raw decay. Layers pass these weights also where they are not used."""
-    weights = {"A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
-    return {"use_gate_in_kernel": True, **weights} if use_gate_in_kernel else {}
 
 
 def chunk_gated_delta_rule(
@@ -208,7 +194,7 @@ def fused_recurrent_kda(
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
         allow_neg_eigval=allow_neg_eigval,
-        **_raw_decay(use_gate_in_kernel, A_log, dt_bias, lower_bound),
+        **raw_decay(use_gate_in_kernel, A_log, dt_bias, lower_bound),
     )
 
 
@@ -279,27 +265,14 @@ def chunk_gated_delta_product(
     cu_seqlens_cpu: Tensor | None = None,
     cp_context: object = None,
 ) -> Result:
-    """Gated DeltaNet with n = ``num_householder`` writes a token: k, v and beta have the length
-    n·T. The state decays before a token's first write, and its query reads after the last."""
+    """:func:`linattn.models.gated_delta_product`."""
     refuse(cp_context=cp_context)
-    check_layout(q=q, k=k, v=v)
-    writes = num_householder
-    if not isinstance(writes, int) or writes < 1:
-        raise ValueError(f"linattn: num_householder must be a positive integer, got {writes!r}")
-    check_shape((q.size(0), writes * q.size(1), *k.shape[2:]), k=k)
-    check_given((*q.shape[:2], v.size(2)), g=g)
-    q = pad(q[:, :, None], (0, 0, 0, 0, writes - 1, 0)).flatten(1, 2)
-    g = None if g is None else pad(g[:, :, None], (0, 0, 0, writes - 1)).flatten(1, 2)
-    out, state = chunk_gated_delta_rule(
-        q,
-        k,
-        v,
-        g,
-        beta,
+    return call(
+        models.gated_delta_product,
+        (q, k, v, g, beta, num_householder),
         scale,
         initial_state,
         output_final_state,
-        use_qk_l2norm_in_kernel,
-        cu_seqlens=None if cu_seqlens is None else cu_seqlens * writes,
+        cu_seqlens,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
     )
-    return out[:, writes - 1 :: writes].contiguous(), state

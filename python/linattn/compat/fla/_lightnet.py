@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from linattn._core.checks import check_layout
+from linattn._core.checks import check_given, check_layout
 from linattn._core.dtypes import autocast_dtype, scan_precision, widen
-from linattn.compat._checks import check_given, check_indices
+from linattn.compat._checks import check_indices
 from linattn.compat.fla._call import as_pair, without_tail
 from linattn.compat.fla._decayed import chunk_gla
 from linattn.compat.fla._log_sums import running_log_sums

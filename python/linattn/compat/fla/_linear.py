@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linattn._core.checks import check_floating, check_layout, check_state
+from linattn._core.checks import check_floating, check_given, check_layout, check_state
 from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype, widen, without_autocast
 from linattn._ops.attention import linear_attention, linear_attention_with_state
-from linattn.compat._checks import check_dims, check_given, refuse
+from linattn.compat._checks import check_dims, refuse
 from linattn.compat.fla._call import as_pair
 from linattn.compat.fla._decayed import chunk_simple_gla
 from linattn.feature_maps import Taylor

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from linattn import models
-from linattn._core.checks import check_layout
+from linattn._core.checks import check_layout, check_shape
 from linattn._core.dtypes import autocast_dtype, widen, without_autocast
-from linattn.compat._checks import check_dims, check_shape, refuse
+from linattn.compat._checks import check_dims, refuse
 from linattn.compat.fla._call import call, without_tail
 from linattn.models._attend import Result
 

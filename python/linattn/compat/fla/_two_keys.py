@@ -5,12 +5,13 @@ import torch
 from torch import Tensor
 
 from linattn import models
-from linattn._core.checks import check_floating, check_layout
-from linattn._core.dtypes import autocast_dtype, common_dtype, state_dtype, widen, without_autocast
-from linattn._core.heads import repeat_each
-from linattn.compat._checks import check_given, check_shape, refuse
-from linattn.compat.fla._call import call, channel_decay, check_beta, unit, without_tail
+from linattn._core.checks import check_given, check_shape
+from linattn._core.dtypes import widen, without_autocast
+from linattn.compat._checks import refuse
+from linattn.compat.fla._call import call, check_beta, raw_decay, without_tail
 from linattn.models._attend import Result
+from linattn.models._raw_inputs import unit
+from linattn.models._two_keys import as_rwkv7, check_tokens, per_value_head
 
 
 def chunk_comba(
@@ -103,27 +104,18 @@ def fused_recurrent_gdn2(
     *,
     transpose_state_layout: bool = False,
 ) -> Result:
-    """Gated DeltaNet-2: ``S ← diag(exp g)·S``, then ``S ← S + k(w⊙v - Sᵀ(b⊙k))ᵀ``, and
-    ``out = scale·qᵀS``. g and b are ``[B, T, H, K]``, and w is like v."""
-    dtypes = check_tokens(q, k, v)
-    check_shape((*v.shape[:3], k.size(3)), g=g, b=b)
-    check_shape(v.shape, w=w)
-    q, k, v, g, b, w = without_tail(cu_seqlens, q, k, v, g, b, w)
-    g = widen(channel_decay(g, use_gate_in_kernel, A_log, dt_bias, lower_bound, None))
-    if use_qk_l2norm_in_kernel:
-        q, k = unit(q), unit(k)
-    return read_and_write(
-        q,
-        k,
-        widen(w) * v,
-        g,
-        g.exp() * b * per_value_head(k, v),
-        dtypes,
+    """:func:`linattn.models.gdn2`."""
+    return call(
+        models.gdn2,
+        (q, k, v, g, b, w),
         scale,
         initial_state,
         output_final_state,
         cu_seqlens,
         state_v_first or transpose_state_layout,
+        models.gdn2_step,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        **raw_decay(use_gate_in_kernel, A_log, dt_bias, lower_bound),
     )
 
 
@@ -153,7 +145,7 @@ def chunk_gdn2(
     chunk_size: int | None = None,
     transpose_state_layout: bool = False,
 ) -> Result:
-    """:func:`fused_recurrent_gdn2`."""
+    """:func:`linattn.models.gdn2`."""
     refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     return fused_recurrent_gdn2(
         q,
@@ -175,20 +167,6 @@ def chunk_gdn2(
     )
 
 
-def check_tokens(q: Tensor, k: Tensor, v: Tensor) -> tuple[torch.dtype, torch.dtype]:
-    """Returns the dtype in which to run the recurrence, and that of its output."""
-    check_layout(q=q, k=k, v=v)
-    check_floating(q=q, k=k, v=v)
-    check_shape((*v.shape[:2], *k.shape[2:]), k=k, q=q)
-    if k.size(2) == 0 or v.size(2) % k.size(2):
-        raise ValueError(f"linattn: k's heads must divide v's {v.size(2)}, got {k.size(2)}")
-    return state_dtype(common_dtype(q, k, v)), autocast_dtype(v)
-
-
-def per_value_head(x: Tensor, v: Tensor) -> Tensor:
-    return x if x.size(2) == v.size(2) else repeat_each(x, v.size(2) // x.size(2), 2)
-
-
 def read_and_write(
     q: Tensor,
     k: Tensor,
@@ -202,14 +180,11 @@ def read_and_write(
     cu_seqlens: Tensor | None,
     state_v_first: bool = False,
 ) -> Result:
-    """``S ← diag(exp g)·S + k(v - Sᵀreader)ᵀ``. It runs in float32 at least: rounded to half
-    precision, k·reader could exceed 2, and a repeated key would then grow the state without bound.
-    """
-    q, k, v, a = (per_value_head(x.to(dtypes[0]), v) for x in (q, k, v, -reader))
+    """``S ← diag(exp g)·S + k(v - Sᵀreader)ᵀ``. ``dtypes`` are those of ``check_tokens``."""
     with without_autocast(q):
         out, state = call(
             models.rwkv7,
-            (q, k, v, g.expand(k.shape), a, k),
+            as_rwkv7(q, k, v, g, reader, dtypes[0]),
             scale,
             initial_state,
             output_final_state,

@@ -5,9 +5,10 @@ import math
 from torch import Tensor
 
 from linattn import models
+from linattn._core.checks import check_given, check_shape
 from linattn._core.heads import repeat_each
 from linattn._ops.norm import gated_rms_norm
-from linattn.compat._checks import check_dims, check_given, check_shape
+from linattn.compat._checks import check_dims
 from linattn.compat._convolution import convolve
 from linattn.compat.mamba_ssm._arithmetic import NO_LIMIT, norm_eps, project
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from linattn import models
+from linattn._core.checks import check_given, check_shape
 from linattn._core.documents import Documents, end_to_end
 from linattn._core.dtypes import scan_precision
 from linattn._core.indices import refused_or_nan
 from linattn._ops.norm import gated_rms_norm
-from linattn.compat._checks import check_dims, check_given, check_indices, check_shape
+from linattn.compat._checks import check_dims, check_indices
 from linattn.compat._seq_idx import find_sequences, for_first_sequences
 from linattn.compat.causal_conv1d import causal_conv1d_fn
 from linattn.compat.mamba_ssm._arithmetic import norm_eps, project

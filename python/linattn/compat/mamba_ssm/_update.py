@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from linattn import models
+from linattn._core.checks import check_given, check_shape
 from linattn._core.dtypes import cast, common_dtype, state_dtype
 from linattn._core.in_place import may_step
-from linattn.compat._checks import check_dims, check_given, check_shape
+from linattn.compat._checks import check_dims
 from linattn.compat._in_place import check_slots, update_rows
 from linattn.compat.mamba_ssm._arithmetic import NO_LIMIT
 

@@ -74,4 +74,40 @@ class Delta(NamedModel):
         return max(floor, norm_of(name), norm_of("dg") if is_weight else 0)
 
 
+class DeltaProduct(Delta):
+    """Its k, v and beta are drawn as [B, T, writes, ...], so that all inputs have T tokens."""
+
+    name = "gated_delta_product"
+    written = ("k", "v", "beta")
+
+    def draw(self, device, shape, dtype=F32, *, writes=3, **sizes):
+        each = [Delta.draw(self, device, shape, dtype, **sizes) for _ in range(writes)]
+        return each[0] | {name: torch.stack([x[name] for x in each], 2) for name in self.written}
+
+    def flattened(self, inputs):
+        writes = {name: inputs[name].flatten(1, 2) for name in self.written}
+        return inputs | writes | {"num_householder": inputs["k"].size(2)}
+
+    def call(self, inputs, library=None):
+        return super().call(self.flattened(inputs), library)
+
+    def step(self, inputs):
+        return self.library.gated_delta_product_step(**self.flattened(inputs))
+
+
+class Gdn2(Delta):
+    name = "gdn2"
+    tokens = ("q", "k", "v", "g", "b", "w")
+
+    def draw(self, device, shape, dtype=F32, **sizes):
+        drawn = super().draw(device, shape, dtype, per_channel=True, **sizes)
+        gates = {"b": torch.rand_like(drawn["g"]), "w": torch.rand_like(drawn["v"])}
+        return without(drawn, "beta", "use_beta_sigmoid_in_kernel") | gates
+
+    def step(self, inputs):
+        return self.library.gdn2_step(**inputs)
+
+
 DELTA = Delta()
+# Python composes these from other operators, so they are not in OPERATORS.
+DELTA_PRODUCT, GDN2 = DeltaProduct(), Gdn2()
