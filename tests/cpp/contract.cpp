@@ -47,6 +47,7 @@ void expect_within_bounds(const Case& of, const Inputs& inputs, const Results& a
   expect_within("grad_rate", &Results::grad_rate);
   expect_within("grad_skip", &Results::grad_skip);
   expect_within("grad_gate", &Results::grad_gate);
+  expect_within("grad_own", &Results::grad_own);
   expect_within("grad_raw_decay", &Results::grad_raw_decay);
   expect_within("grad_raw_beta", &Results::grad_raw_beta);
   // A weight's gradient is a sum that may be near 0 by chance. Its terms give its usual size.
@@ -413,6 +414,16 @@ TEST_P(Contract, StateSpaceOnOddAndWideHeads) {
     check(of);
     check_steps(of);
   }
+}
+
+TEST_P(Contract, WeightedWrites) {
+  check(with_weights({.length = 21, .key_dim = 5, .value_dim = 19, .masked = true}));
+  check(with_weights({.dtype = kBFloat16,
+                      .key_dim = 32,
+                      .value_dim = 32,
+                      .key_sharing = 2,
+                      .masked = true,
+                      .offsets = {0, 2, 69}}));
 }
 
 TEST_P(Contract, StateSpaceOnOneLongHead) {

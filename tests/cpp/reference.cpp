@@ -167,10 +167,11 @@ class Recurrence {
   Vector a(int t) const { return in_.a.row(batch_, head_, t); }
   Vector b(int t) const { return in_.b.row(batch_, head_, t); }
 
-  double rate() const { return in_.rate.get(head_); }
+  double rate() const { return of_.weighted ? 0 : in_.rate.get(head_); }
 
   // Mamba-2's step size, and its slope.
   std::pair<double, double> step(int t) const {
+    if (of_.weighted) return {in_.dt.row(batch_, head_, t)[0], 1};
     const StepSize rule = of_.step_size();
     const double dt = in_.dt.row(batch_, head_, t)[0] + (of_.bare_dt ? 0 : in_.bias.get(head_));
     const double size = rule.softplus ? std::log1p(std::exp(dt)) : dt;
@@ -185,7 +186,8 @@ class Recurrence {
 
   Matrix decayed(Matrix state, int t) const {
     if (of_.decay == Decay::kNone && !of_.state_space) return state;
-    const Vector logs = of_.state_space ? Vector{step(t).first * rate()} : log_decays(t);
+    const Vector logs =
+        of_.state_space && !of_.weighted ? Vector{step(t).first * rate()} : log_decays(t);
     for (int k = 0; k < of_.key_dim; ++k)
       state[k] = scaled(std::exp(logs[k % logs.size()]), state[k]);
     return state;
@@ -252,11 +254,32 @@ class Recurrence {
     for (int k = 0; k < of_.key_dim; ++k) decay_grad += dot(grad[k], state[k]);
     const double size_grad = dot(written_grad, value_and_one(t)) + decay_grad * rate();
     results_.grad_dt.set_row(batch_, head_, t, {slope * size_grad});
-    results_.grad_rate.set_row(batch_, head_, t, {size * decay_grad});
+    if (of_.weighted) {
+      results_.grad_log_decay.set_row(batch_, head_, t, {decay_grad});
+    } else {
+      results_.grad_rate.set_row(batch_, head_, t, {size * decay_grad});
+    }
     Vector value_grad = results_.grad_value.row(batch_, head_, t);
     add_scaled(value_grad, size, written_grad);
     results_.grad_value.set_row(batch_, head_, t, value_grad);
     grad = decayed(grad, t);
+    if (of_.weighted) use_own_weight(t);
+  }
+
+  // Corrects a token's results, in which it has read its own write with the step size.
+  void use_own_weight(int t) {
+    const Vector query = in_.query.row(batch_, head_ / of_.query_sharing, t);
+    const Vector upstream = in_.grad_out.row(batch_, head_, t);
+    const Vector value = in_.value.row(batch_, value_head_, t);
+    const double lacking = of_.scale * (in_.own.row(batch_, head_, t)[0] - step(t).first);
+    const double score = dot(query, key(t));
+    const double score_grad = dot(upstream, value);
+    add_to(results_.out, batch_, t, scaled(lacking * score, value));
+    add_to(results_.grad_value, batch_, t, scaled(lacking * score, upstream));
+    add_to(results_.grad_query, batch_, t, scaled(lacking * score_grad, key(t)));
+    add_to(results_.grad_key, batch_, t, scaled(lacking * score_grad, query));
+    add_to(results_.grad_own, batch_, t, {of_.scale * score * score_grad});
+    add_to(results_.grad_dt, batch_, t, {-of_.scale * score * score_grad});
   }
 
   // Takes `out` through Mamba-2's skip and gate, and `upstream` back through them.
@@ -313,11 +336,11 @@ class Recurrence {
 
 Results run_reference(const Case& of, const Inputs& inputs) {
   Results results(of, DType::kFloat64);
-  for (Array* array :
-       {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
-        &results.grad_log_decay, &results.grad_beta, &results.grad_a, &results.grad_b,
-        &results.grad_dt, &results.grad_rate, &results.grad_gate, &results.grad_raw_decay,
-        &results.grad_raw_beta, &results.grad_log_rate, &results.grad_decay_bias}) {
+  for (Array* array : {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
+                       &results.grad_log_decay, &results.grad_beta, &results.grad_a,
+                       &results.grad_b, &results.grad_dt, &results.grad_rate, &results.grad_gate,
+                       &results.grad_own, &results.grad_raw_decay, &results.grad_raw_beta,
+                       &results.grad_log_rate, &results.grad_decay_bias}) {
     for (std::size_t i = 0; i < array->size(); ++i) array->set(i, 0);
   }
   for (int sequence = 0; sequence < of.sequences(); ++sequence) {

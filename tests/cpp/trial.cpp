@@ -56,8 +56,14 @@ Gates for_all_tokens(const Case& of, Array& array) {
 }
 
 attention::StateSpace state_space_of(const Case& of, Inputs& inputs) {
-  return {as_gates(of, inputs.dt), for_all_tokens(of, inputs.rate), for_all_tokens(of, inputs.bias),
-          of.step_size(),          for_all_tokens(of, inputs.skip), inputs.gate.rows(of.heads)};
+  return {as_gates(of, inputs.dt),
+          for_all_tokens(of, inputs.rate),
+          for_all_tokens(of, inputs.bias),
+          of.step_size(),
+          for_all_tokens(of, inputs.skip),
+          inputs.gate.rows(of.heads),
+          false,
+          as_gates(of, inputs.own)};
 }
 
 void draw_raw_gates(const Case& of, Inputs& inputs, std::mt19937& random) {
@@ -80,6 +86,7 @@ void draw_state_space(const Case& of, Inputs& inputs, std::mt19937& random) {
   fill(inputs.bias, std::uniform_real_distribution(-3.0, -2.0));
   fill(inputs.skip, std::normal_distribution());
   fill(inputs.gate, std::normal_distribution(0.0, 2.0));
+  fill(inputs.own, std::normal_distribution(0.0, 0.3));
 }
 
 void fill_zeros(Array& array) {
@@ -151,10 +158,11 @@ Inputs::Inputs(const Case& of)
       a(low_rank_rows(of, of.dtype)),
       b(a),
       dt(dt_dtype(of), {of.batch, of.heads, of.length, of.state_space ? 1 : 0}),
-      rate(per_head(of, of.state_space ? 1 : 0)),
+      rate(per_head(of, of.state_space && !of.weighted ? 1 : 0)),
       bias(per_head(of, of.state_space && !of.bare_dt ? 1 : 0)),
       skip(per_head(of, of.skip_width())),
       gate(gate_rows(of, of.dtype)),
+      own(gates_of(of, dt_dtype(of), of.weighted ? 1 : 0)),
       log_rate(raw_weights(of, of.dtype, 1)),
       decay_bias(raw_weights(of, of.dtype, of.decay_width())),
       grad_out(of.dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
@@ -183,7 +191,8 @@ Inputs::Inputs(const Case& of)
   for (int i = 0; of.masked && i < of.batch * of.length; ++i) {
     if (random() % 4 != 0) continue;
     mask[i] = 1;
-    for (Array* array : {&key, &value, &log_decay, &beta, &a, &b, &dt, &gate, &query, &grad_out}) {
+    for (Array* array :
+         {&key, &value, &log_decay, &beta, &a, &b, &dt, &gate, &own, &query, &grad_out}) {
       if (!of.masks_queries() && (array == &query || array == &grad_out)) continue;
       for (int h = 0; h < heads_of(*array); ++h)
         array->set_row(i / of.length, h, i % of.length, nans);
@@ -205,8 +214,9 @@ Results::Results(const Case& of, DType dtype)
       grad_a(low_rank_rows(of, dtype)),
       grad_b(grad_a),
       grad_dt(state_dtype_rows(of, dtype, of.heads, of.state_space ? 1 : 0)),
-      grad_rate(grad_dt),
+      grad_rate(state_dtype_rows(of, dtype, of.heads, of.state_space && !of.weighted ? 1 : 0)),
       grad_gate(gate_rows(of, dtype)),
+      grad_own(state_dtype_rows(of, dtype, of.heads, of.weighted ? 1 : 0)),
       grad_skip(DType::kFloat64, {of.batch, of.heads, 1, of.skip_width() > 0 ? of.value_dim : 0}),
       grad_raw_decay(gates_of(of, dtype, of.has_raw_decay() ? of.decay_width() : 0)),
       grad_raw_beta(gates_of(of, dtype, of.largest_beta != 0 ? 1 : 0)),
@@ -244,7 +254,8 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
                   .state_space = {.dt = rows(results.grad_dt),
                                   .rate = rows(results.grad_rate),
                                   .skip = {},
-                                  .gate = rows(results.grad_gate)},
+                                  .gate = rows(results.grad_gate),
+                                  .own = rows(results.grad_own)},
                   .initial = {rows(results.grad_kv), rows(results.grad_z)},
                   .log_decay = rows(results.grad_log_decay),
                   .beta = rows(results.grad_beta)};

@@ -48,9 +48,10 @@ struct Case {
   // Mamba-2, through with_state_space(). The members after it count only then.
   bool state_space = false;
   Skip skip = Skip::kNone;
-  bool gated = false;    // whether the output has a gate
-  bool bare_dt = false;  // without bias, softplus and upper limit
-  bool narrow = false;   // whether dt, A, the bias and D have the tokens' dtype
+  bool gated = false;     // whether the output has a gate
+  bool bare_dt = false;   // without bias, softplus and upper limit
+  bool narrow = false;    // whether dt, A, the bias and D have the tokens' dtype
+  bool weighted = false;  // own weights and a decay per token in place of A; see with_weights()
 
   bool has_raw_decay() const { return decay_form != DecayForm::kLog; }
   bool masks_queries() const { return ignores_queries || low_rank || state_space; }
@@ -70,6 +71,14 @@ inline Case with_state_space(Case of) {
   of.scale = 1;
   of.value_sharing = 1;
   return of;
+}
+
+inline Case with_weights(Case of) {
+  Case weighted = with_state_space(of);
+  weighted.weighted = weighted.bare_dt = true;
+  weighted.decay = Decay::kPerToken;
+  weighted.scale = of.scale;
+  return weighted;
 }
 
 inline Case with_low_rank(Case of) {
@@ -100,7 +109,7 @@ struct Inputs {
   explicit Inputs(const Case& of);
 
   Array query, key, value, kv, z, log_decay, beta, a, b;
-  Array dt, rate, bias, skip, gate;
+  Array dt, rate, bias, skip, gate, own;
   Array log_rate, decay_bias;
   Array grad_out, grad_kv, grad_z;
   std::vector<char> mask;
@@ -114,7 +123,7 @@ struct Results {
   Array out, kv, z;
   Array grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
   Array grad_a, grad_b;
-  Array grad_dt, grad_rate, grad_gate;
+  Array grad_dt, grad_rate, grad_gate, grad_own;
   Array grad_skip;  // [B, H, 1, V], the sum of the shares
   Array grad_raw_decay, grad_raw_beta, grad_log_rate, grad_decay_bias;  // like their operands
 };

@@ -47,9 +47,12 @@ struct StateSpaceRule : AdditiveRule {
     // An ignored token's is 0.
     LINATTN_INLINE Gate gate(std::int64_t token) const {
       if (problem_.mask.ignores(batch_, token)) return {};
+      if (!problem_.state_space.has_rate()) {
+        const GateReader<T> log_decay(problem_.log_decay, problem_.mask, batch_, head_);
+        return {log_decay(token), {dt_(token), 1}};
+      }
       const TokenStep<T> step = steps_(dt_(token));
-      if (problem_.state_space.has_rate()) return {step.size * steps_.rate, step};
-      return {GateReader<T>(problem_.log_decay, problem_.mask, batch_, head_)(token), step};
+      return {step.size * steps_.rate, step};
     }
 
     LINATTN_INLINE T operator()(std::int64_t token, int /*channel*/) const {

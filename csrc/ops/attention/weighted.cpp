@@ -15,7 +15,6 @@ struct WeightedCall final : GatedCall {
 
   void check() override {
     check_rank("g", g, "[B, T, H]", 3);
-    step_size.low = -kInfinity<double>;
     state_space.dt = weight;  // for plan_checkpoints()
     GatedCall::check();
     check_weight("weight", weight);

@@ -32,6 +32,7 @@ def refusals(op, given):
         "conv1d": [of_x, of_the_convolution],
         "rms_norm": [of_the_norm],
         "gated_attention": [of_q_k_and_v, of_gated_attention],
+        "weighted": [of_g_q_k_and_v, of_gated_attention],
         "rwkv6": [of_r_k_v_and_w, of_rwkv6],
         "rwkv7": [of_r_and_v, of_rwkv7],
         "ssd": [of_x_and_b, of_ssd],
@@ -260,6 +261,12 @@ def of_q_k_and_v(given):
     return of_heads_and_widths(given, "qkv")
 
 
+def of_g_q_k_and_v(given):
+    yield from of_q_k_and_v(given)
+    if given["g"].dim() != 3:
+        yield ValueError, "g must have 3 dimensions"
+
+
 def of_x_and_b(given):
     return of_heads_and_widths(given, "xBC")
 
@@ -283,9 +290,9 @@ def of_gated_attention(given):
     key_heads, (heads, value_dim) = given["k"].size(2), given["v"].shape[2:]
     if heads % key_heads or (heads % query_heads and query_heads % heads):
         yield ValueError, "'s heads must divide value's"
-    if not given["use_gate_in_kernel"]:
+    if not given.get("use_gate_in_kernel", True):
         yield ValueError, "A_log, dt_bias and lower_bound need use_gate_in_kernel"
-    if g is None or given["beta"] is None:
+    if g is None or given.get("beta", True) is None:
         yield ValueError, "use_gate_in_kernel needs g|raw gates need beta"
     rows = yield from of_the_rows(given, given.get("state"), batch, length)
     wide, out_heads = torch.promote_types(q.dtype, F32), max(query_heads, heads)
@@ -294,7 +301,7 @@ def of_gated_attention(given):
         "k": ([q.dtype], [(batch, length, key_heads, key_dim)]),
         "v": ([q.dtype], [(*per_token, value_dim)]),
         "g": ([q.dtype, wide], [per_token, (*per_token, key_dim)]),
-        "beta": ([q.dtype, wide], [per_token]),
+        **dict.fromkeys(["beta", "weight", "own_weight"], ([q.dtype, wide], [per_token])),
         "A_log": ([q.dtype, wide], [(heads,)]),
         "dt_bias": ([q.dtype, wide], [(heads * width,)]),
         "key_padding_mask": ([torch.bool], [(batch, length)]),

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import linattn
 from linattn import models
 from linattn._core.checks import refuse_if
+from linattn.models._attend import attend
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(LeafSpec|axis name)")
 RUNTIMES_OPSET = ("com.microsoft", 1)
@@ -212,6 +213,10 @@ def test_the_named_recurrences():
     def masked(function, *inputs, **options):
         return attention(function, inputs, key_padding_mask=mask, **options)
 
+    def weighted(q, k, v, g, weight, own_weight, **mask):
+        options = {"scale": None, "cu_seqlens": None, "weight": weight, "own_weight": own_weight}
+        return attend(q, k, v, g, None, True, **options, **mask)
+
     mask = padding(3, 6)
     q, k, v, w = torch.randn(4, 3, 6, 2, 4)
     g, state = -w.abs(), {"initial_state": torch.randn(3, 2, 4, 4), "output_final_state": True}
@@ -237,6 +242,7 @@ def test_the_named_recurrences():
         masked(
             models.kda, *(spoiled(y, mask) for y in (q, k / 4, v, w, w[..., 0])), **raw, **state
         ),
+        masked(weighted, *(spoiled(y, mask) for y in (q, one_head[0], v, *g.unbind(3)[:3]))),
         masked(models.rwkv6, q, k, v, g, w[0, 0], **state),
         masked(models.rwkv6, q, *one_head, w[0, 0], scale=None, output_final_state=True),
         masked(models.gated_scan, x, -dt.abs(), torch.randn(3, 8), output_final_state=True),
