@@ -103,6 +103,13 @@ def advance(
     return update_rows(history, slots, run)
 
 
+def check_activation(activation: str | None) -> None:
+    if activation not in (None, "silu", "swish"):
+        raise NotImplementedError(
+            f"linattn: activation must be None, 'silu' or 'swish', got {activation!r}"
+        )
+
+
 def _step(
     x: Tensor,
     weight: Tensor,
@@ -135,10 +142,7 @@ def _operands(
     check_dims("weight", weight, "C, W")
     if bias is not None:
         check_shape(weight.shape[:1], bias=bias)
-    if activation not in (None, "silu", "swish"):
-        raise NotImplementedError(
-            f"linattn: activation must be None, 'silu' or 'swish', got {activation!r}"
-        )
+    check_activation(activation)
     return _cast_for(x, weight), None if bias is None else _cast_for(x, bias), activation and "silu"
 
 

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 from functools import partial
+from operator import attrgetter
 
 import fla_source
 import pytest
@@ -31,10 +32,18 @@ REFUSED |= {"seq_idx": torch.ones(1)}
 TUNING = {"chunk_size": 32, "disable_recompute": True, "safe_gate": True, "use_graph": True}
 TUNING |= {"max_num_seqs": 2, "chunk_indices": torch.ones(1), "solve_tril_precision": "ieee"}
 TUNING |= {"cu_seqlens_cpu": torch.tensor([0, 2, 5])}
+ALIASES = {"chunk_gdn": "chunk_gated_delta_rule", "l2_norm": "l2norm"}
+ALIASES |= {"fused_recurrent_gdn": "fused_recurrent_gated_delta_rule"}
+# In fla these are a table, a class of transformers, and the `apply` of autograd functions.
+WITHOUT_SIGNATURES = {"ACT2FN", "Cache", "fast_gelu_impl", "index_first_axis", "sigmoid"}
+WITHOUT_SIGNATURES |= {"sqrelu", "swiglu", "swish"}
+FUNCTIONS = [name for name in fla.__all__ if inspect.isfunction(getattr(fla, name))]
 
 
 def parameters(function):
-    return inspect.signature(getattr(fla, function)).parameters
+    """Those of a function, or of a "Class.method"."""
+    thing = attrgetter(function)(fla)
+    return inspect.signature(thing.fget if isinstance(thing, property) else thing).parameters
 
 
 def inputs(case, batch, length, sequences=None, dtype=F32):
@@ -78,10 +87,11 @@ def each_alone(case, offsets, state, **arguments):
 
 
 def test_the_signatures_are_flas():
-    theirs = fla_source.signatures(fla.__all__)
-    theirs["chunk_gdn"] = theirs["chunk_gated_delta_rule"]
-    theirs["fused_recurrent_gdn"] = theirs["fused_recurrent_gated_delta_rule"]
-    for function in fla.__all__:
+    names = set(fla.__all__) - WITHOUT_SIGNATURES
+    theirs = fla_source.signatures(sorted(names))
+    theirs |= {alias: theirs[name] for alias, name in ALIASES.items()}
+    assert {name.split(".")[0] for name in theirs} == names
+    for function in theirs:
         ours = [x for x in parameters(function).values() if x.kind != x.KEYWORD_ONLY]
         ours = [(x.name, ... if x.default is x.empty else repr(x.default)) for x in ours]
         assert ours[: len(theirs[function])] == theirs[function], function
@@ -230,7 +240,7 @@ def test_no_argument_is_broadcast_along_the_tokens(name, function):
 
 
 @pytest.mark.parametrize(
-    ("function", "option"), [(x, y) for x in fla.__all__ for y in REFUSED if y in parameters(x)]
+    ("function", "option"), [(x, y) for x in FUNCTIONS for y in REFUSED if y in parameters(x)]
 )
 def test_an_option_that_we_lack_is_refused_by_name(function, option):
     required = {x.name: None for x in parameters(function).values() if x.default is x.empty}

@@ -1,6 +1,6 @@
-"""The recurrences of flash-linear-attention, and its convolution, on :mod:`linattn.models`.
+"""The recurrences of flash-linear-attention, and what its layers import, on linattn's operators.
 
-All that ``fla.ops`` spreads over submodules is here in one. Tokens are ``[B, T, heads, D]``. The
+All that ``fla`` spreads over its submodules is here in one. Tokens are ``[B, T, heads, D]``. The
 ``chunk_``, ``fused_chunk_``, ``fused_recurrent_`` and ``parallel_`` forms of a recurrence run the
 same kernels, are all differentiable, and leave ``initial_state`` as it was.
 
@@ -15,6 +15,22 @@ returns the output and the ``[N, H, K, V]`` state, which is None without ``outpu
 """
 
 from linattn._pickles import publish
+from linattn.compat.fla._activations import (
+    ACT2FN,
+    elu_p1,
+    fast_gelu_impl,
+    logsigmoid,
+    sigmoid,
+    sqrelu,
+    swiglu,
+    swish,
+)
+from linattn.compat.fla._cache import (
+    Cache,
+    get_layer_cache,
+    require_cache_layer_idx,
+    update_layer_cache,
+)
 from linattn.compat.fla._call import fused_kda_gate
 from linattn.compat.fla._conv import causal_conv1d, causal_conv1d_update
 from linattn.compat.fla._decayed import (
@@ -47,6 +63,21 @@ from linattn.compat.fla._linear import (
     parallel_based,
     parallel_rebased,
 )
+from linattn.compat.fla._norm_modules import (
+    FusedRMSNormGated,
+    FusedRMSNormSwishGate,
+    L2Norm,
+    RMSNorm,
+    RMSNormGated,
+)
+from linattn.compat.fla._norms import (
+    l2norm,
+    rms_norm,
+    rms_norm_gated,
+    rms_norm_linear,
+    rms_norm_swish_gate_linear,
+    rmsnorm_fn,
+)
 from linattn.compat.fla._preconditioned import (
     chunk_precond_gated_delta_rule,
     chunk_precond_kda,
@@ -65,11 +96,20 @@ from linattn.compat.fla._rwkv import (
     fused_recurrent_rwkv6,
     fused_recurrent_rwkv7,
 )
+from linattn.compat.fla._short_convolution import ShortConvolution
 from linattn.compat.fla._two_keys import (
     chunk_comba,
     chunk_gdn2,
     fused_recurrent_comba,
     fused_recurrent_gdn2,
+)
+from linattn.compat.fla._unpadding import (
+    get_unpad_data,
+    get_unpad_indices_and_cu,
+    index_first_axis,
+    pad_input,
+    repad_hidden_states,
+    unpad_hidden_states,
 )
 
 # These need no signature of their own.
@@ -82,8 +122,17 @@ fused_chunk_retention = chunk_retention
 fused_recurrent_gdn = fused_recurrent_gated_delta_rule
 fused_recurrent_iplr_delta_rule = chunk_iplr_delta_rule
 fused_recurrent_lightnet = chunk_lightnet
+l2_norm = l2norm
 
 __all__ = [
+    "ACT2FN",
+    "Cache",
+    "FusedRMSNormGated",
+    "FusedRMSNormSwishGate",
+    "L2Norm",
+    "RMSNorm",
+    "RMSNormGated",
+    "ShortConvolution",
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_comba",
@@ -106,6 +155,8 @@ __all__ = [
     "chunk_rwkv6",
     "chunk_rwkv7",
     "chunk_simple_gla",
+    "elu_p1",
+    "fast_gelu_impl",
     "fused_chunk_based",
     "fused_chunk_delta_rule",
     "fused_chunk_gla",
@@ -134,10 +185,31 @@ __all__ = [
     "fused_recurrent_rwkv6",
     "fused_recurrent_rwkv7",
     "fused_recurrent_simple_gla",
+    "get_layer_cache",
+    "get_unpad_data",
+    "get_unpad_indices_and_cu",
+    "index_first_axis",
+    "l2_norm",
+    "l2norm",
+    "logsigmoid",
+    "pad_input",
     "parallel_based",
     "parallel_rebased",
     "parallel_retention",
     "parallel_simple_gla",
+    "repad_hidden_states",
+    "require_cache_layer_idx",
+    "rms_norm",
+    "rms_norm_gated",
+    "rms_norm_linear",
+    "rms_norm_swish_gate_linear",
+    "rmsnorm_fn",
+    "sigmoid",
+    "sqrelu",
+    "swiglu",
+    "swish",
+    "unpad_hidden_states",
+    "update_layer_cache",
 ]
 
 publish(__name__)
