@@ -18,9 +18,11 @@ if(NOT LINATTN_OPERATORS)
 endif()
 
 # The kernels once more under the sanitizers, at AVX-512's width but in baseline instructions.
+# Without forced inlining and unrolling they compile three times as fast.
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 linattn_isa_objects(linattn_cpu_wide wide 64 SOURCES ${LINATTN_CPU_KERNELS}
-  FLAGS -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= ${sanitizers} ${LINATTN_ASAN_CALLS})
+  FLAGS -Wno-psabi -O1 -g1 -DLINATTN_UNROLL= -Dalways_inline=unused
+    ${sanitizers} ${LINATTN_ASAN_CALLS})
 set_target_properties(linattn_cpu_wide PROPERTIES EXCLUDE_FROM_ALL ON)
 linattn_extended_test(sanitized_cpu sanitized_backend.cpp
   ../../csrc/attention/plan.cpp ${LINATTN_CPU_BACKENDS} ../../csrc/cpu/threads.cpp)
