@@ -46,6 +46,7 @@ CASES = [
     Case(operators.attention_with_channel_decay, bfloat16, 64, batch=1),
     Case(operators.retention, bfloat16, 256, length=150, batch=1),
     Case(operators.ssd, bfloat16, 64, heads=4, batch=1, serves=True),
+    Case(operators.mamba3, bfloat16, 64, length=150, variant=packed, serves=True),
     Case(operators.gla, bfloat16, 128, batch=1),
     Case(operators.gla, float16, 64, variant=packed, serves=True),
     Case(operators.rwkv6, bfloat16, 64, serves=True),

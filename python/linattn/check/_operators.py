@@ -297,6 +297,13 @@ def ssd(draw: Draw) -> Operator:
     return Operator(tokens, weights, call, step, _mamba_call(reference.ssd), decay="A")
 
 
+def mamba3(draw: Draw) -> Operator:
+    tokens = {"q": draw.tokens(), "k": draw.tokens(), "v": draw.tokens()}
+    tokens["g"] = draw.decays(draw.heads)
+    tokens |= {"dt": draw.rates(draw.heads), "lam": draw.rates(draw.heads)}
+    return Operator(tokens, {}, *_named_model("mamba3"), _fla_call(reference.mamba3), decay="g")
+
+
 def selective_scan(draw: Draw) -> Operator:
     """Mamba's sizes: a state of 16 for each channel, and one group."""
     tokens = {name: draw.tokens(draw.size) for name in ("x", "dt", "z")}

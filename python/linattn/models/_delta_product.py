@@ -1,21 +1,18 @@
 """Gated DeltaProduct: the delta rule on a longer sequence, with a position for each write."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from typing_extensions import Unpack
 
 from linattn._core.checks import check_counts, check_given, check_layout, check_shape
-from linattn._core.heads import repeat_each
 from linattn._core.padding import ignored_tokens, zeroed
 from linattn._core.serving import Integers, Serving, read_serving
 from linattn.models._attend import Result
 from linattn.models._delta import gated_delta_rule, gated_delta_rule_step
 from linattn.models._raw_inputs import RawDecay, check_operands, log_decay
-
-_COUNTS = ("cu_seqlens", "snapshot_at", "accepted")  # the vectors that count tokens
+from linattn.models._writes import COUNTS, for_each_write, in_writes, serving_in_writes
 
 
 def gated_delta_product(
@@ -72,8 +69,8 @@ def gated_delta_product(
             use_qk_l2norm_in_kernel,
             use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
             allow_neg_eigval=allow_neg_eigval,
-            key_padding_mask=_for_each_write(key_padding_mask, n),
-            cu_seqlens=_in_writes(cu_seqlens, n),
+            key_padding_mask=for_each_write(key_padding_mask, n),
+            cu_seqlens=in_writes(cu_seqlens, n),
         )
     except ValueError as error:
         _explain(error, n)
@@ -105,8 +102,7 @@ def gated_delta_product_step(
     ``snapshot_at`` and ``accepted`` count tokens too."""
     n = _check(q, k, v, g, beta, num_householder, key_padding_mask)
     g = _decays(g, q, n, (use_gate_in_kernel, A_log, dt_bias, lower_bound), is_step=True)
-    given = read_serving(serving, q)
-    given |= {name: _in_writes(given[name], n) for name in _COUNTS if name in given}
+    given = serving_in_writes(read_serving(serving, q), n)
     try:
         out = gated_delta_rule_step(
             _queries(q, n),
@@ -119,7 +115,7 @@ def gated_delta_product_step(
             use_qk_l2norm_in_kernel,
             use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
             allow_neg_eigval=allow_neg_eigval,
-            key_padding_mask=_for_each_write(key_padding_mask, n),
+            key_padding_mask=for_each_write(key_padding_mask, n),
             slots=slots,
             **given,
         )
@@ -164,22 +160,8 @@ def _decays(g: Tensor | None, q: Tensor, n: int, raw: RawDecay, *, is_step: bool
     return pad(log_decay(g[..., None], raw, is_step=is_step).mT, (0, 0, 0, n - 1)).flatten(1, 2)
 
 
-def _for_each_write(mask: Tensor | None, n: int) -> Tensor | None:
-    return None if mask is None else repeat_each(mask, n, 1)
-
-
-def _in_writes(counts: Any, n: int) -> Any:
-    """Counts of tokens as counts of writes. Anything else is left for the operator to refuse."""
-    is_integer = isinstance(counts, Tensor) and counts.dtype in (torch.int32, torch.int64)
-    return counts.long() * n if is_integer else counts
-
-
 def _explain(error: ValueError, n: int) -> NoReturn:
     """Raise the operator's error again. If it quotes counts, say that they are of writes."""
-    if (
-        n > 1
-        and any(f"{name} must" in str(error) for name in _COUNTS)
-        and "shape" not in str(error)
-    ):
+    if n > 1 and any(f"{name} must" in str(error) for name in COUNTS) and "shape" not in str(error):
         raise ValueError(f"{error} (counted in writes, {n} for each token)") from None
     raise error
