@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
-def is_dtensor(x: Tensor) -> bool:
-    """``isinstance(x, DTensor)``, without the import, which takes a second."""
-    return hasattr(x, "device_mesh")
+from linattn._core.dtensors import is_dtensor
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.checks import describe
+from linattn._core.dtensors import replicated_like
 from linattn._core.kinds import check_optional_tensors, check_tensors
 
 
@@ -35,8 +36,20 @@ def ignored_tokens(
 
 def _with_tail(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor) -> Tensor:
     # The largest is the last, unless they are wrong. Then the tail must not hide a GPU's NaN.
-    tail = torch.arange(x.size(1), device=x.device) >= cu_seqlens.max()
-    return tail.expand(x.shape[:2]) if mask is None else mask | tail
+    tail = _from_on(cu_seqlens.max(), x.size(1))
+    if mask is None:
+        return tail.expand(x.shape[:2])
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        mask, tail = replicated_like(mask, tail), replicated_like(tail, mask)
+    return mask | tail
+
+
+def _from_on(first: Tensor, length: int) -> Tensor:
+    """Bool ``[length]``: True from the position ``first`` on."""
+    positions = torch.arange(length, device=first.device)
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        positions = replicated_like(positions, first)
+    return positions >= first
 
 
 def skipped_tokens(
@@ -68,7 +81,13 @@ def zeroed(x: Tensor, ignored: Tensor | None) -> Tensor:
     """
     if ignored is None or x.shape[:2] != ignored.shape:
         return x
-    return x.masked_fill(ignored.view(*ignored.shape, *[1] * (x.dim() - 2)), 0)
+    return _blanked(x, ignored.view(*ignored.shape, *[1] * (x.dim() - 2)))
+
+
+def _blanked(x: Tensor, where: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        x, where = replicated_like(x, where), replicated_like(where, x)
+    return x.masked_fill(where, 0)
 
 
 def zero_ignored(
@@ -86,10 +105,9 @@ def zero_ignored(
     mask = key_padding_mask
     if mask is not None and mask.dtype == torch.bool and mask.dim() == 2:  # noqa: SIM102
         if mask.size(0) == key.size(0) and mask.size(1) == key.size(2):
-            key = key.masked_fill(mask[:, None, :, None].to(key.device), 0.0)
+            key = _blanked(key, mask[:, None, :, None].to(key.device))
     if cu_seqlens is not None and cu_seqlens.dim() == 1:  # noqa: SIM102
         if cu_seqlens.size(0) > 0 and query.size(2) == key.size(2):
-            tokens = torch.arange(key.size(2), device=key.device)
-            tail = (tokens >= cu_seqlens[-1].to(key.device))[:, None]
-            query, key = query.masked_fill(tail, 0.0), key.masked_fill(tail, 0.0)
+            tail = _from_on(cu_seqlens[-1].to(key.device), key.size(2))[:, None]
+            query, key = _blanked(query, tail), _blanked(key, tail)
     return query, key

@@ -37,6 +37,16 @@ class Table(NamedTuple):
     arguments: list[Argument]
     results: list[Result]
 
+    def forms(self) -> list[Any]:
+        """The entries of the dispatcher that this operator has."""
+        return [op for op in self[:5] if op is not None]
+
+    def result_names(self, op: Any) -> list[str]:
+        """Those of a form's results, in order. A public form returns only the first of them."""
+        if op is self.backward:
+            return [row.name for row in self.arguments if row.is_differentiable]
+        return [row.name for row in self.results]
+
 
 def read_tables(namespace: str) -> list[Table]:
     ops = getattr(torch.ops, namespace)
@@ -60,6 +70,11 @@ def bind(op: Any, values: Sequence[Any]) -> Arguments:
 def pick(op: Any, arguments: Arguments) -> list[Any]:
     """Those of ``arguments`` that ``op`` takes, in its order."""
     return [arguments.get(name, default) for name, default in bind(op, ()).items()]
+
+
+def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
+    """An operator's results, of which it returns a single one bare."""
+    return results if isinstance(results, tuple) else (results,)
 
 
 def name_of(op: Any) -> str:

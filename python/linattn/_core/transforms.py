@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.dtypes import autocast_by_rule
-from linattn._core.tables import Arguments, Table, bind, name_of, pick, read_tables
+from linattn._core.tables import Arguments, Table, as_tuple, bind, name_of, pick, read_tables
 from linattn._core.torch_private import active_transforms, has_kernel, intercept_transforms, schema
 
 
@@ -30,7 +30,7 @@ def _autograd_function(table: Table) -> Any:
 
         @staticmethod
         def forward(*values: Any) -> Any:
-            return _as_tuple(table.forward(*values))
+            return as_tuple(table.forward(*values))
 
         @staticmethod
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -49,9 +49,8 @@ def _autograd_function(table: Table) -> Any:
                 if not result.is_state or arguments["returns_state"]:
                     arguments[f"grad_{result.name}"] = grad
             arguments |= {row.wanted: needed[row.name] for row in table.arguments if row.wanted}
-            names = [row.name for row in table.arguments if row.is_differentiable]
-            results = _as_tuple(Backward.apply(*pick(table.backward, arguments)))
-            gradients = dict(zip(names, results, strict=True))
+            results = as_tuple(Backward.apply(*pick(table.backward, arguments)))
+            gradients = dict(zip(table.result_names(table.backward), results, strict=True))
             return tuple(gradients.get(name) if needed[name] else None for name in needed)
 
         @staticmethod
@@ -78,10 +77,6 @@ def _autograd_function(table: Table) -> Any:
             _refuse("forward-mode derivatives")
 
     return Forward
-
-
-def _as_tuple(results: Any) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)
 
 
 def _differentiate(table: Table, function: Any, op: Any, values: Sequence[Any]) -> Any:
@@ -134,7 +129,7 @@ def _batched(table: Table, op: Any, info: Any, dims: Sequence[int | None], *valu
     stacks = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
 
     def call(tensors: Arguments) -> tuple[Tensor, ...]:
-        return _as_tuple(op(*(arguments | tensors).values()))
+        return as_tuple(op(*(arguments | tensors).values()))
 
     first = next(iter(stacks.values()))
     ranks = {row.name: row.batch_rank for row in table.arguments}
@@ -158,7 +153,7 @@ def register_rules(namespace: str) -> torch.library.Library:
         function = _autograd_function(table)
         for op in public:
             intercept_transforms(library, op, partial(_transformed, table, function, op))
-        for op in (*public, table.forward, table.backward):
+        for op in table.forms():
             torch.library.register_vmap(op, partial(_batched, table, op), lib=library)
     return library
 

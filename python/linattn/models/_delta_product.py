@@ -3,7 +3,6 @@
 from typing import NoReturn
 
 from torch import Tensor
-from torch.nn.functional import pad
 from typing_extensions import Unpack
 
 from linattn._core.checks import check_counts, check_given, check_layout, check_shape
@@ -147,7 +146,7 @@ def _check(
 
 def _queries(q: Tensor, n: int) -> Tensor:
     """Puts each token's query at its last write, and zeros at the others."""
-    return pad(q[:, :, None], (0, 0, 0, 0, n - 1, 0)).flatten(1, 2)
+    return _at_write(q, n - 1, n)
 
 
 def _decays(g: Tensor | None, q: Tensor, n: int, raw: RawDecay, *, is_step: bool) -> Tensor | None:
@@ -157,7 +156,14 @@ def _decays(g: Tensor | None, q: Tensor, n: int, raw: RawDecay, *, is_step: bool
             raise ValueError("linattn: use_gate_in_kernel and its weights need g, got None")
         return None
     check_operands(q, is_step=is_step, g=g)
-    return pad(log_decay(g[..., None], raw, is_step=is_step).mT, (0, 0, 0, n - 1)).flatten(1, 2)
+    return _at_write(log_decay(g[..., None], raw, is_step=is_step).squeeze(3), 0, n)
+
+
+def _at_write(x: Tensor, write: int, n: int) -> Tensor:
+    """``[B, T, ...]`` as ``[B, n·T, ...]``, with zeros at each token's other writes. ``pad`` would
+    gather a DTensor."""
+    zeros = torch.zeros_like(x)
+    return torch.stack([x if j == write else zeros for j in range(n)], 2).flatten(1, 2)
 
 
 def _explain(error: ValueError, n: int) -> NoReturn:

@@ -1,79 +1,12 @@
 """weighted_attention, the operator behind mamba3 and mlstm, which get the shared tests."""
 
-import itertools
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
-from contract import BF16, F16, F32, F64, FLOAT32_DECAY_GRAD, random_mask, short
-from descriptions.base import NamedModel
+from contract import BF16, F16, F32, F64, random_mask, short
+from descriptions.weighted import WEIGHTED
 
-from linattn.models._attend import attend, attend_step
-
-
-def on_kernels(q, k, v, g, initial_state, output_final_state, **options):
-    options = {"key_padding_mask": None, "cu_seqlens": None} | options
-    return attend(q, k, v, g, initial_state, output_final_state, **options)
-
-
-def step_on_kernels(q, k, v, g, state, **options):
-    return attend_step(q, k, v, g, state, key_padding_mask=None, slots=None, **options)
-
-
-def token_by_token(q, k, v, g, weight, scale, initial_state, output_final_state, **options):
-    own, mask = options.get("own_weight", weight), options.get("key_padding_mask")
-    offsets = options.get("cu_seqlens")
-    spans = [(b, 0, v.size(1)) for b in range(len(v))]
-    if offsets is not None:
-        spans = [(0, *ends) for ends in itertools.pairwise(offsets.tolist())]
-    heads = max(q.size(2), v.size(2))
-    out, states = v.new_zeros(*v.shape[:2], heads, v.size(3)), []
-
-    def for_each(x, count):
-        return x.repeat_interleave(count // len(x), 0)
-
-    for n, (b, first, end) in enumerate(spans):
-        state = initial_state[n]
-        for t in range(first, end):
-            if mask is not None and mask[b, t]:
-                continue
-            write = for_each(k[b, t], v.size(2))[:, :, None] * v[b, t, :, None]
-            state = g[b, t, :, None, None].exp() * state
-            seen = for_each(state + own[b, t, :, None, None] * write, heads)
-            out[b, t] = scale * (for_each(q[b, t], heads)[:, :, None] * seen).sum(1)
-            state = state + weight[b, t, :, None, None] * write
-        states.append(state)
-    return out, torch.stack(states) if output_final_state else None
-
-
-class Weighted(NamedModel):
-    name = "weighted"
-    tokens = ("q", "k", "v", "g", "weight", "own_weight")
-    lowered = ("v", "q", "k")
-    library = SimpleNamespace(weighted=on_kernels, weighted_step=step_on_kernels)
-    reference = SimpleNamespace(weighted=token_by_token)
-
-    def draw(
-        self, device, shape, dtype=F32, *, rows=None, heads=(1, 1, 1), sizes=(16, 8), own=True
-    ):
-        """`heads` are those of q, k and v, and `sizes` are K and V. The weights have both signs."""
-        widths = (sizes[0], *sizes)
-        drawn = {
-            x: torch.randn(*shape, *each) for x, *each in zip("qkv", heads, widths, strict=True)
-        }
-        drawn["g"] = -0.3 * torch.rand(*shape, heads[2])
-        drawn |= {name: torch.randn(*shape, heads[2]) for name in self.tokens[4 : 5 + own]}
-        drawn["state"] = torch.randn(shape[0] if rows is None else rows, heads[2], *sizes)
-        return self.in_dtypes(drawn, device, dtype, "g", "weight") | {"scale": 0.4}
-
-    def bound(self, name, result, dtype):
-        if (name, dtype) == ("dg", F32):
-            return FLOAT32_DECAY_GRAD[3]
-        return super().bound(name, result, dtype)
-
-
-WEIGHTED = Weighted()
 with_and_without_own = pytest.mark.parametrize("own", [True, False], ids=["own", "plain"])
 
 
