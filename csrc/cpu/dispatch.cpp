@@ -38,6 +38,7 @@ constexpr bool kHasWideBuilds = false;
 LINATTN_KERNELS_FOR(attention, kPairedKernels)
 LINATTN_KERNELS_FOR(conv, kKernels)
 LINATTN_KERNELS_FOR(linear, kKernels)
+LINATTN_KERNELS_FOR(mlstm, kKernels)
 LINATTN_KERNELS_FOR(norm, kKernels)
 LINATTN_KERNELS_FOR(scan, kKernels)
 LINATTN_KERNELS_FOR(transpose, kKernels)

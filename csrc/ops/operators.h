@@ -5,6 +5,7 @@
 
 #include "ops/attention/operator.h"
 #include "ops/conv/operator.h"
+#include "ops/mlstm/operator.h"
 #include "ops/norm/operator.h"
 #include "ops/scan/operator.h"
 #include "ops/window/operator.h"
@@ -23,6 +24,8 @@ std::vector<Implementation<Device>> operators() {
   // clang-format off
   return {
     {&conv::get_operator(), conv::run},
+    {&mlstm::gates_operator(), mlstm::run_gates},
+    {&mlstm::output_operator(), mlstm::run_output},
     {&norm::get_operator(), norm::run},
     {&scan::selective_operator(), scan::run},
     {&scan::gated_operator(), scan::run},

@@ -3,7 +3,8 @@
 // thread meets the same channels in every row.
 #pragma once
 
-#include "cuda/norm/pieces.cuh"
+#include "cuda/norm/backend.h"
+#include "cuda/tiles/pieces.cuh"
 
 namespace linattn::cuda::norm {
 

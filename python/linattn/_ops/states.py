@@ -235,6 +235,37 @@ class LayerState(_Rows, _LayerStateFields):
         return cls(kv.new_zeros(batch_size, channels, conv_size - 1, dtype=_floating(dtype)), kv)
 
 
+class _MLSTMStateFields(NamedTuple):
+    kv: Tensor
+    z: Tensor
+    m: Tensor
+
+
+class MLSTMState(_Rows, _MLSTMStateFields):
+    """All that :func:`mlstm` remembers of N sequences, in float32 (float64 for float64 inputs).
+
+    ``kv`` is ``[N, H, K, V]``, the weighted sum of kvᵀ, and ``z`` is ``[N, H, K]``, that of k. Both
+    are divided by exp(m), where ``m`` is ``[N, H]``. They are C, n and m of ``transformers``.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def zeros(
+        cls,
+        batch_size: int,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int,
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> "MLSTMState":
+        """The state before any token, for inputs of ``dtype``."""
+        kv, z = State.zeros(batch_size, num_heads, key_dim, value_dim, dtype=dtype, device=device)
+        return cls(kv, z, kv.new_zeros(batch_size, num_heads))
+
+
 def _register(state: type, module: str) -> None:
     """Make a state known to ``torch.load`` and ``torch.export``, under its public name, and keep
     FSDP from rounding it."""
@@ -247,3 +278,4 @@ def _register(state: type, module: str) -> None:
 _register(State, "linattn")
 _register(WindowState, "linattn")
 _register(LayerState, "linattn.nn")
+_register(MLSTMState, "linattn.models")

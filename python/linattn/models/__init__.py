@@ -26,11 +26,13 @@ the keywords of :func:`linattn.decode_step` for a pool of states: ``slots``, ``c
 """
 
 from linattn._ops.mamba3_states import Mamba3State
+from linattn._ops.states import MLSTMState
 from linattn._pickles import publish
 from linattn.models._decayed import gla, gla_step, retention, retention_step
 from linattn.models._delta import gated_delta_rule, gated_delta_rule_step, kda, kda_step
 from linattn.models._delta_product import gated_delta_product, gated_delta_product_step
 from linattn.models._mamba3 import mamba3, mamba3_step
+from linattn.models._mlstm import mlstm, mlstm_step
 from linattn.models._rwkv6 import rwkv6, rwkv6_step
 from linattn.models._rwkv7 import rwkv7, rwkv7_step
 from linattn.models._scans import (
@@ -45,6 +47,7 @@ from linattn.models._ssd import ssd, ssd_step
 from linattn.models._two_keys import gdn2, gdn2_step
 
 __all__ = [
+    "MLSTMState",
     "Mamba3State",
     "gated_delta_product",
     "gated_delta_product_step",
@@ -60,6 +63,8 @@ __all__ = [
     "kda_step",
     "mamba3",
     "mamba3_step",
+    "mlstm",
+    "mlstm_step",
     "retention",
     "retention_step",
     "rwkv4",

@@ -8,6 +8,7 @@ from linattn.reference._attention import linear_attention, linear_attention_with
 from linattn.reference._convolution import causal_conv1d, causal_conv1d_with_state
 from linattn.reference._delta import gated_delta_product, gated_delta_rule, gdn2
 from linattn.reference._mamba3 import mamba3
+from linattn.reference._mlstm import mlstm
 from linattn.reference._norm import gated_rms_norm
 from linattn.reference._rwkv6 import rwkv6
 from linattn.reference._rwkv7 import rwkv7
@@ -26,6 +27,7 @@ __all__ = [
     "linear_attention",
     "linear_attention_with_state",
     "mamba3",
+    "mlstm",
     "rwkv4",
     "rwkv6",
     "rwkv7",

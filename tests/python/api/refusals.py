@@ -11,7 +11,15 @@ import torch
 from contract import BF16, DTYPES, F16, F32, F64, assert_equal
 from descriptions.arguments import on_state, parts
 
-FIRSTS = {"query", "q", "x", "r", "k"}  # what an operator's first tensor may be called
+FIRSTS = {
+    "query",
+    "q",
+    "x",
+    "r",
+    "k",
+    "i",
+    "numerator",
+}  # what an operator's first tensor may be called
 INDICES = ("slots", "read_slots", "snapshot_at", "snapshot_slots", "accepted")
 INTEGERS = [torch.int32, torch.int64]
 
@@ -33,6 +41,8 @@ def refusals(op, given):
         "rms_norm": [of_the_norm],
         "gated_attention": [of_q_k_and_v, of_gated_attention],
         "weighted": [of_g_q_k_and_v, of_gated_attention],
+        "mlstm_gates": [of_the_ranks, of_the_mlstm_gates],
+        "mlstm_output": [of_the_ranks, of_the_mlstm_output],
         "rwkv6": [of_r_k_v_and_w, of_rwkv6],
         "rwkv7": [of_r_and_v, of_rwkv7],
         "ssd": [of_x_and_b, of_ssd],
@@ -385,8 +395,9 @@ def of_ssd(given):
 
 
 def of_the_ranks(given):
-    """Of the tensors that give a scan its sizes."""
-    for name, rank in {"x": 3, "v": 3, "A": 2, "B": 4}.items():
+    """Of the tensors that give a scan or the mLSTM its sizes."""
+    ranks = {"x": 3, "v": 3, "A": 2, "B": 4, "i": 3, "numerator": 4, "denominator": 4}
+    for name, rank in ranks.items():
         if name in given and given[name].dim() != rank:
             yield ValueError, f"{name} must have {rank} dimensions"
 
@@ -413,6 +424,28 @@ def of_a_scan(given):
     if "slots" in given:
         wide = any(given[name].dtype == F64 for name in given.keys() & set("xBCkv"))
         allowed["state"] = (state_dtypes(given, F64 if wide else F32), [state])
+    yield from of_dtypes_and_shapes(given, allowed)
+
+
+def of_the_mlstm_gates(given):
+    i, f = given["i"], given["f"]
+    batch, length, heads = i.shape
+    rows = yield from of_the_rows(given, given.get("state"), batch, length)
+    if (i.dtype == F64) != (f.dtype == F64):
+        yield TypeError, "i and f must both be float64 or neither"
+    sums = [F64 if i.dtype == F64 else F32]
+    allowed = dict.fromkeys("if", (DTYPES, [i.shape]))
+    allowed |= dict.fromkeys(["m", "grad_m", "grad_g", "grad_weight"], (sums, [i.shape]))
+    allowed |= dict.fromkeys(["state.m", "grad_final_state"], (sums, [(rows, heads)]))
+    allowed["key_padding_mask"] = ([torch.bool], [(batch, length)])
+    yield from of_dtypes_and_shapes(given | {"state.m": given.get("state")}, allowed)
+
+
+def of_the_mlstm_output(given):
+    dtype, shape = given["numerator"].dtype, given["numerator"].shape
+    allowed = {"numerator": (DTYPES, [shape]), "grad_out": ([dtype], [shape])}
+    allowed["denominator"] = ([dtype], [(*shape[:3], max(1, given["denominator"].size(3)))])
+    allowed["m"] = ([F64 if dtype == F64 else F32], [shape[:3]])
     yield from of_dtypes_and_shapes(given, allowed)
 
 

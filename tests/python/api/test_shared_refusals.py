@@ -113,14 +113,14 @@ def allocated_bytes(call):
     return result, sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
 
 
-@every_operator(STEP, **TABLES, window=[])  # the window's step has temporaries
+@every_operator(STEP, **TABLES, window=[], mlstm=[])  # whose steps have temporaries
 def test_a_step_allocates_only_its_output(op, draw):
     inputs = draw("cpu") | {"slots": torch.tensor([5, -1, 0, 2])}
     out, size = allocated_bytes(lambda: op.step(inputs))
     assert size == out.nbytes
 
 
-@every_operator({"shape": (1, 100), "rows": 300})
+@every_operator({"shape": (1, 100), "rows": 300}, mlstm=[])  # which copies m, a number a head
 @pytest.mark.parametrize("pool", [F32, BF16], ids=short)
 def test_a_long_step_does_not_copy_the_pool(op, draw, pool):
     inputs = with_pool(draw("cpu"), pool)

@@ -139,6 +139,7 @@ def test_a_half_precision_pool_rounds_only_what_is_stored(device, op, draw, dtyp
     attention=grid(rule="plain", heads=1, key_dim=32, **SLOW)
     + grid(rule="delta+token", heads=1, key_dim=32, length=2100, **SLOW),
     gated_delta_rule=[],  # which are attention's kernels
+    mlstm=[],
     rwkv6=grid(heads=1, key_dim=32, dtype=F32, **SLOW),
     rwkv7=grid(heads=1, key_dim=32, dtype=F32, **SLOW),
     ssd=grid(heads=1, key_dim=32, value_dim=32, **SLOW),
@@ -160,6 +161,7 @@ def test_a_sequence_that_is_split_updates_the_row_that_it_reads(
     {"dtype": F32, "pool": [(BF16, False), (F32, True)]},
     attention=grid(rule=["plain", "delta+token"], heads=1, key_dim=48, value_dim=40, **SLOW),
     gated_delta_rule=[],
+    mlstm=[],
     rwkv6=[],
     rwkv7=grid(heads=1, key_dim=48, **SLOW),
     ssd=[],

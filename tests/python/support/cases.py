@@ -41,6 +41,7 @@ def every_operator(defaults, **tables):
 
 def parameters(op, values, own, shown):
     marks, _ = values.pop("marks", ()), shown.pop("marks", None)
+    marks = [*op.marks, *(marks if isinstance(marks, tuple | list) else [marks])]
     arguments = [values.pop(name) for name in own]
     name = f"{op.name}-{short(shown)}"
     return pytest.param(op, partial(op.draw, **values), *arguments, marks=marks, id=name)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from contract import BOUNDS, F32, assert_within
-from descriptions.arguments import floating, for_reference, on_state, parts, replace
+from descriptions.arguments import floating, for_reference, on_state, parts, replace, without
 
 
 class Request(NamedTuple):
@@ -64,8 +64,9 @@ def as_tensors(lists, device):
 
 def with_pool(inputs, dtype=None, *, is_transposed=False):
     """The call on a copy of its state, in `dtype`, and with its last two dimensions swapped in
-    memory."""
-    copy = on_state(lambda x: x.to(dtype or x.dtype) if x.is_floating_point() else x, inputs)
+    memory. The mLSTM's m keeps its dtype."""
+    sums = without(floating({"state": inputs["state"]}), "state.m")
+    copy = replace(inputs, {name: x.to(dtype or x.dtype) for name, x in sums.items()})
     copy = on_state(torch.clone, copy)
     name, matrices = next(iter(parts(copy["state"]).items()))
     return replace(copy, {name: matrices.mT.contiguous().mT}) if is_transposed else copy

@@ -41,6 +41,7 @@ SMALL = {"key_dim": 4, "value_dim": 3, "shared": (4, 1)}
     conv=grid(channels=4, taps=3, stateless={"bias": None}),
     scans=grid(channels=4, dt_softplus=False),
     window=grid(key_dim=4, shared=(2, 1), held=(1, 8), stateless={"feature_map": None}),
+    mlstm=[],  # test_mlstm_operators.py has its two
 )
 def test_opcheck(device, op, draw, is_packed, has_slots, layout, stateless):
     inputs = draw(device, (1 if is_packed else 2, 9), rows=2)

@@ -5,6 +5,7 @@ api/test_shared_refusals.py."""
 from descriptions.attention import ATTENTION
 from descriptions.conv import CONV
 from descriptions.delta import DELTA
+from descriptions.mlstm import MLSTM
 from descriptions.rwkv6 import RWKV6
 from descriptions.rwkv7 import RWKV7
 from descriptions.scans import GATED_SCAN, RWKV4, SELECTIVE_SCAN
@@ -12,3 +13,4 @@ from descriptions.ssd import SSD
 from descriptions.window import WINDOW
 
 OPERATORS = [ATTENTION, DELTA, RWKV6, RWKV7, SSD, CONV, SELECTIVE_SCAN, GATED_SCAN, RWKV4, WINDOW]
+OPERATORS += [MLSTM]

@@ -42,6 +42,7 @@ class Operator:
     lowered: tuple[str, ...]  # those that autocast lowers; the output has the first one's dtype
 
     family = None  # a name in the tables of sizes that several operators share
+    marks = ()  # of all its cases in the shared tests
     time_axis = 1
     queries = ()  # the tokens that an ignored position still reads, for an output that is not 0
     copied = ()  # the parts of the state that hold unrounded copies of the inputs

@@ -3,10 +3,9 @@
 // beside the wait for memory.
 #pragma once
 
-#include "cuda/norm/backend.h"
 #include "cuda/tiles/packs.cuh"
 
-namespace linattn::cuda::norm {
+namespace linattn::cuda {
 
 inline constexpr int kWidePiece = 8;
 
@@ -72,4 +71,4 @@ struct Piece<float, kWidePiece> {
   }
 };
 
-}  // namespace linattn::cuda::norm
+}  // namespace linattn::cuda

@@ -1,0 +1,32 @@
+// Spreads a call over threads.
+#include "cpu/mlstm/backend.h"
+
+#include "cpu/mlstm/kernels.h"
+
+namespace linattn::cpu::mlstm {
+namespace {
+
+constexpr std::int64_t kGatesPerThread = 1 << 10;
+constexpr std::int64_t kElementsPerThread = 1 << 14;
+
+int workers_for(std::int64_t shares, const Threads& threads) {
+  return static_cast<int>(clamped<std::int64_t>(shares, 1, threads.count));
+}
+
+}  // namespace
+
+void run(const GatesProblem& problem, const Threads& threads) {
+  const Sequences& sequences = problem.sequences;
+  const std::int64_t tokens = sequences.length * (sequences.offsets ? 1 : sequences.count);
+  share_tasks(threads, workers_for(tokens * problem.heads / kGatesPerThread, threads),
+              problem.tasks(),
+              [&](Queue& queue) { kernels_for(default_isa()).gates(problem, queue); });
+}
+
+void run(const OutputProblem& problem, const Threads& threads) {
+  const std::int64_t rows = ceil_div<std::int64_t>(kElementsPerThread, problem.width);
+  share_tasks(threads, workers_for(problem.rows() / rows, threads), ceil_div(problem.rows(), rows),
+              [&](Queue& queue) { kernels_for(default_isa()).divide(problem, rows, queue); });
+}
+
+}  // namespace linattn::cpu::mlstm
