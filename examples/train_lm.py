@@ -23,13 +23,15 @@ RECENT = 4  # bytes that the embedding of a position covers
 BATCH, LENGTH = 8, 256
 SAMPLED = 400  # bytes
 
-State = linattn.State | linattn.WindowState | linattn.nn.LayerState
+State = linattn.State | linattn.WindowState | linattn.nn.LayerState | linattn.nn.Mamba3LayerState
 MIXERS: dict[str, Callable[[], Any]] = {
     "linear": lambda: linattn.nn.LinearAttention(WIDTH, HEADS, is_causal=True),
     "windowed": lambda: linattn.nn.WindowedAttention(WIDTH, HEADS, window=16),
     "gated_deltanet": lambda: linattn.nn.GatedDeltaNet(WIDTH, HEADS),
     "kda": lambda: linattn.nn.GatedDeltaNet(WIDTH, HEADS, decay="channel"),
     "mamba2": lambda: linattn.nn.Mamba2(WIDTH, head_dim=32, state_size=32),
+    "mamba3": lambda: linattn.nn.Mamba3(WIDTH, head_dim=32, state_size=32),
+    "mamba3_mimo": lambda: linattn.nn.Mamba3(WIDTH, head_dim=32, state_size=32, mimo_rank=2),
 }
 
 

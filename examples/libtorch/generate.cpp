@@ -23,7 +23,8 @@ std::vector<at::Tensor> zeros_for(const std::string& description) {
     std::string dtype;
     words >> dtype;
     const std::vector<std::int64_t> shape(std::istream_iterator<std::int64_t>{words}, {});
-    inputs.push_back(at::zeros(shape, dtype == "torch.int64" ? at::kLong : at::kFloat));
+    const at::ScalarType floating = dtype == "torch.float64" ? at::kDouble : at::kFloat;
+    inputs.push_back(at::zeros(shape, dtype == "torch.int64" ? at::kLong : floating));
   }
   return inputs;
 }

@@ -31,7 +31,7 @@ def call_for_shape(function: Any, x: Tensor) -> Tensor:
 
 
 def keep_float32_through_casts(state: Any) -> None:
-    """Make the float32 fields of this class of named tuples survive mixed precision.
+    """Make the float32 and float64 fields of this class of named tuples survive mixed precision.
 
     FSDP casts every tensor in a module's arguments and results, which would round a state's sums
     in every call. It rebuilds a named tuple from the cast fields alone, but a dataclass with
@@ -54,5 +54,6 @@ def keep_float32_through_casts(state: Any) -> None:
 
 
 def _unrounded(cast: Any, before: Tensor) -> Any:
-    is_half = isinstance(cast, Tensor) and cast.dtype in (torch.float16, torch.bfloat16)
-    return before if is_half and before.dtype == torch.float32 else cast
+    is_wide = before.dtype in (torch.float32, torch.float64)
+    is_rounded = is_wide and isinstance(cast, Tensor) and cast.itemsize < before.itemsize
+    return before if is_rounded else cast

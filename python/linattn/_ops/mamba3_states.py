@@ -51,4 +51,41 @@ class Mamba3State(_Rows, _Fields):
         return cls(kv, key, kv.new_zeros(batch_size, num_heads, *ranks, value_dim))
 
 
+class _LayerFields(NamedTuple):
+    kv: Tensor
+    key: Tensor
+    value: Tensor
+    turns: Tensor
+
+
+class Mamba3LayerState(_Rows, _LayerFields):
+    """All that a :class:`Mamba3` remembers of N sequences.
+
+    The first three fields are a :class:`linattn.models.Mamba3State`. ``turns`` is the angle of each
+    rotating pair over 2π, ``[N, H·pairs]``. It sums all tokens, so it is always float64.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def zeros(
+        cls,
+        batch_size: int,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int,
+        *,
+        pairs: int,
+        rank: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> "Mamba3LayerState":
+        """The state before any token, for tokens of ``dtype``. ``init_state`` knows the sizes."""
+        check_sizes(pairs=pairs)
+        sizes = (batch_size, num_heads, key_dim, value_dim)
+        kv, key, value = Mamba3State.zeros(*sizes, rank=rank, dtype=dtype, device=device)
+        return cls(kv, key, value, kv.new_zeros(batch_size, num_heads * pairs, dtype=torch.float64))
+
+
 _register(Mamba3State, "linattn.models")
+_register(Mamba3LayerState, "linattn.nn")

@@ -15,6 +15,7 @@ from linattn._ops.rows import Indices, assign_rows, row_selector
 from linattn._ops.sinks import check_sinks, keep_sinks, record_sinks, recorded_sinks
 
 _Self = TypeVar("_Self", bound="_Rows")
+_FIXED_DTYPES = {"length": torch.int64, "turns": torch.float64}  # by field, for any tokens
 
 
 class _Rows:
@@ -46,7 +47,7 @@ class _Rows:
             device, dtype = None, device
         elif not (device is None or isinstance(device, (torch.device, str, int))):
             raise TypeError(f"linattn: device must be a device or a dtype, got {device!r}")
-        dtypes = {} if dtype is None else {"conv": _floating(dtype), "length": torch.int64}
+        dtypes = {} if dtype is None else {"conv": _floating(dtype), **_FIXED_DTYPES}
         sums = None if dtype is None else state_dtype(dtype)
         return _map_named(self, lambda name, x: x.to(device, dtypes.get(name, sums), non_blocking))
 

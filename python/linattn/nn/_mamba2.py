@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from linattn._core.checks import check_counts
 from linattn._core.limits import MAX_FEATURES
 from linattn._ops.linear import project
+from linattn._ops.states import LayerState
 from linattn.models import ssd, ssd_step
 from linattn.models._attend import Result
 from linattn.nn._block import Block, Gating
@@ -47,16 +48,8 @@ class Mamba2(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_counts(embed_dim=embed_dim, expand=expand, num_groups=num_groups)
-        check_counts(most=MAX_FEATURES, head_dim=head_dim, state_size=state_size)
-        inner = expand * embed_dim
-        if inner % head_dim != 0:
-            raise ValueError(
-                f"linattn: head_dim must divide expand * embed_dim, {inner}, got {head_dim}"
-            )
-        heads = inner // head_dim
-        if heads % num_groups != 0:
-            raise ValueError(f"linattn: num_groups must divide the {heads} heads, got {num_groups}")
+        heads = count_heads(embed_dim, expand, head_dim, state_size, num_groups)
+        inner = heads * head_dim
         self.embed_dim = embed_dim
         self.num_heads = heads
         self.head_dim = head_dim
@@ -106,11 +99,11 @@ class Mamba2(Block):
         z, mixed, dt = projected.split_with_sizes(sizes, 2)
         return mixed, z, (dt, self.A_log)
 
-    def _mix_step(self, x: Tensor, conv: Tensor, kv: Tensor, **options: Any) -> Tensor:
+    def _mix_step(self, x: Tensor, state: LayerState, **options: Any) -> Tensor:
         projected = project(self.in_proj, x)
-        if (out := step_in_one_call(self, projected, conv, kv, **options)) is not None:
+        if (out := step_in_one_call(self, projected, *state, **options)) is not None:
             return out
-        return self._mix_projected(*self._split(projected), conv, kv, **options)
+        return self._mix_projected(*self._split(projected), *state, **options)
 
     def _operands(
         self, mixed: Tensor, gates: tuple[Tensor, ...]
@@ -160,3 +153,20 @@ class Mamba2(Block):
             **options,
         )
         return out.flatten(2)
+
+
+def count_heads(
+    embed_dim: int, expand: int, head_dim: int, state_size: int, num_groups: int
+) -> int:
+    """The heads of a Mamba-2 or Mamba-3 block. Refuses sizes that do not fit together."""
+    check_counts(embed_dim=embed_dim, expand=expand, num_groups=num_groups)
+    check_counts(most=MAX_FEATURES, head_dim=head_dim, state_size=state_size)
+    inner = expand * embed_dim
+    if inner % head_dim != 0:
+        raise ValueError(
+            f"linattn: head_dim must divide expand * embed_dim, {inner}, got {head_dim}"
+        )
+    heads = inner // head_dim
+    if heads % num_groups != 0:
+        raise ValueError(f"linattn: num_groups must divide the {heads} heads, got {num_groups}")
+    return heads

@@ -102,7 +102,7 @@ def draw_step_bias_(dt_bias: Tensor) -> None:
 
 
 def wide_parameter(
-    size: int, device: torch.device | str | None, dtype: torch.dtype | None
+    size: int | tuple[int, ...], device: torch.device | str | None, dtype: torch.dtype | None
 ) -> nn.Parameter:
     """An uninitialised parameter for :class:`KeepsFloat32`, in a layer of ``dtype``."""
     dtype = state_dtype(dtype or torch.get_default_dtype())

@@ -80,6 +80,7 @@ COVERED = {
     "elu": lambda: nn.ELU(0.5),
     "softplus": lambda: nn.Softplus(2, 5),
     "sigmoid": nn.Sigmoid,
+    "sin and cos": lambda: Function(lambda x: x.sin() + torch.cos(x)),
     "tanh, exp and log": lambda: Function(lambda x: (x.tanh().exp() + (x * 1).exp_()).log()),
 }
 

@@ -1,4 +1,4 @@
-"""What GatedDeltaNet and Mamba2 have beyond the other layers."""
+"""What the blocks have beyond the other layers."""
 
 import copy
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
-from layers import BLOCKS, E
+from layers import BLOCKS, LAYERS, UNCONVOLVED, E
 from torch.nn.functional import softplus
 
 import linattn
@@ -17,9 +17,9 @@ def with_gradients(layer, out, x, upstream):
     return torch.autograd.grad(out, [x, *layer.parameters()], upstream)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", BLOCKS | UNCONVOLVED)
 def test_masked_tokens_are_absent_whatever_they_hold(device, name):
-    layer = BLOCKS[name](device=device, dtype=F64)
+    layer = LAYERS[name](device=device, dtype=F64)
     x, upstream = torch.randn(2, 1, 30, E, dtype=F64).to(device)
     mask = (torch.rand(1, 30) < 0.4).index_fill(1, torch.tensor([0, 29]), True).to(device)
     kept, short_x = ~mask[0], x[~mask][None].requires_grad_()
@@ -36,9 +36,9 @@ def test_masked_tokens_are_absent_whatever_they_hold(device, name):
             assert_within(actual, alone, 1e-10)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", BLOCKS | UNCONVOLVED)
 def test_packed_sequences_are_each_as_if_alone(device, name):
-    layer, offsets = BLOCKS[name](device=device, dtype=F64), [0, 2, 2, 3, 20]
+    layer, offsets = LAYERS[name](device=device, dtype=F64), [0, 2, 2, 3, 20]
     x, upstream = torch.randn(2, 1, 24, E, dtype=F64).to(device)
     x[:, 20:] = torch.nan
     x.requires_grad_()
@@ -58,11 +58,11 @@ def test_packed_sequences_are_each_as_if_alone(device, name):
     assert_within(layer(x, cu_seqlens=cu_seqlens)[:, 3:20], layer(x[:, 3:20]), 1e-10)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", BLOCKS | UNCONVOLVED)
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
 @pytest.mark.parametrize("how", ["cast", "autocast"])
 def test_half_precision_is_near_float64(device, name, dtype, how):
-    exact = BLOCKS[name](dtype=dtype).double()
+    exact = LAYERS[name](dtype=dtype).double()
     layer = copy.deepcopy(exact).to(device, dtype if how == "cast" else F32)
     x, upstream = torch.randn(2, 2, 40, E).to(dtype).double()
     leaf = x.to(layer.out_proj.weight).requires_grad_()

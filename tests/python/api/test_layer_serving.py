@@ -6,7 +6,17 @@ from functools import partial
 import pytest
 import torch
 from contract import BF16, BOUNDS, F16, F32, F64, assert_within, script, short
-from layers import BLOCKS, LAYERS, SCRIPTABLE, E, assert_same, each_layer, in_order, used_pool
+from layers import (
+    BLOCKS,
+    LAYERS,
+    SCRIPTABLE,
+    E,
+    assert_same,
+    each_layer,
+    in_another_dtype,
+    in_order,
+    used_pool,
+)
 from torch import nn
 
 # A prompt with a snapshot, a token, a skipped sequence, two that start from one row, a copy of a
@@ -179,7 +189,7 @@ def test_a_refused_call_changes_nothing(name):
         foreign = stranger.verify(x, stranger.init_state(2))[1]
         calls.append(partial(layer.commit_, foreign, pool, [1, 1], [0, 1]))
     for field, y in pool._asdict().items():
-        for fault in (y.double(), y[:2], y[..., None]):
+        for fault in (in_another_dtype(y), y[:2], y[..., None]):
             calls.append(partial(commit, pool._replace(**{field: fault}), [1, 1], [0, 1]))
     for call in calls:
         with pytest.raises((TypeError, ValueError, RuntimeError), match="linattn"):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from contract import BF16, F32, F64, assert_within, short
-from layers import LAYERS, E, assert_same, each_layer, in_order, used_pool
+from layers import LAYERS, E, assert_same, each_layer, in_another_dtype, in_order, used_pool
 
 
 @each_layer
@@ -99,7 +99,7 @@ def test_a_refused_step_changes_nothing(name):
         ),
     ]
     for field, y in state._asdict().items():
-        faults = [y.double(), y[:1], y[..., None], getattr(locked, field)]
+        faults = [in_another_dtype(y), y[:1], y[..., None], getattr(locked, field)]
         for fault in faults + [y[:1].expand_as(y)] * (y.numel() > 0):
             for slots in (None, torch.tensor([1, 0])):
                 calls.append(partial(layer.step_, x, state._replace(**{field: fault}), None, slots))

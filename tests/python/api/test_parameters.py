@@ -18,6 +18,7 @@ MODULES = {
     "ShortConvolution": lambda **like: nn.ShortConvolution(64, **like),
     "GatedDeltaNet": lambda **like: nn.GatedDeltaNet(8, 64, head_dim=2, **like),
     "Mamba2": lambda **like: nn.Mamba2(32, head_dim=1, state_size=2, **like),
+    "Mamba3": lambda **like: nn.Mamba3(32, head_dim=1, state_size=4, mimo_rank=2, **like),
     "LinearAttention": lambda **like: nn.LinearAttention(
         64, 2, is_causal=True, feature_map=RandomFeatures(32, 64), **like
     ),
@@ -35,7 +36,7 @@ SMALL_STEPS = ("A_log", "dt_bias", "D", "norm.weight", "linear_log_weight")
 def test_every_module_is_listed():
     things = {name: getattr(x, name) for x in (nn, feature_maps) for name in x.__all__}
     classes = {name for name, x in things.items() if isinstance(x, type)}
-    assert classes - {"LayerState", "Pending"} == MODULES.keys()
+    assert classes - {"LayerState", "Mamba3LayerState", "Pending"} == MODULES.keys()
 
 
 @pytest.mark.parametrize("name", MODULES)

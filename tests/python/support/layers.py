@@ -5,7 +5,7 @@ import torch
 from contract import assert_within
 
 from linattn.feature_maps import Learned, Taylor
-from linattn.nn import GatedDeltaNet, LinearAttention, Mamba2, WindowedAttention
+from linattn.nn import GatedDeltaNet, LinearAttention, Mamba2, Mamba3, WindowedAttention
 
 E = 24
 DELTA = {"head_dim": 8, "num_value_heads": 4, "value_head_dim": 12}
@@ -23,13 +23,23 @@ SCRIPTABLE = {
         E, 4, window=3, num_kv_heads=2, feature_map=Learned(2, 6, 10), linear_log_weight=0.0
     ),
 }
-LAYERS = SCRIPTABLE | BLOCKS
+MAMBA3 = {"head_dim": 12, "state_size": 8, "num_groups": 2}
+MIMO = {"mimo_rank": 2, "output_norm": True}
+UNCONVOLVED = {
+    "mamba3": lambda **more: Mamba3(E, **MAMBA3 | more),
+    "mimo": lambda **more: Mamba3(E, **MAMBA3 | MIMO | more),
+}
+LAYERS = SCRIPTABLE | BLOCKS | UNCONVOLVED
 each_layer = pytest.mark.parametrize("name", LAYERS)
 
 
 def in_order(state):
     """A state that steps have updated, in the form in which a whole call returns it."""
     return state.in_order() if hasattr(state, "in_order") else state
+
+
+def in_another_dtype(field):
+    return field.float() if field.dtype == torch.float64 else field.double()
 
 
 def assert_same(actual, expected, bound=1e-5):

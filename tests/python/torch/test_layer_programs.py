@@ -78,7 +78,7 @@ def test_compiled_training_at_any_length(name):
         assert_same(*([y, *torch.autograd.grad(y.square().sum(), leaves)] for y in outs), 5e-5)
 
 
-@pytest.mark.parametrize("name", ["linear", "window", "delta", "mamba2"])
+@pytest.mark.parametrize("name", ["linear", "window", "delta", "mamba2", "mamba3"])
 def test_exported_steps_can_be_saved(name):
     layer = LAYERS[name]()
     with torch.no_grad():
@@ -86,7 +86,7 @@ def test_exported_steps_can_be_saved(name):
     assert_decodes_alike(program.module(), layer, 7)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", [*BLOCKS, "mimo"])
 def test_a_block_exports_for_any_length(name):
     layer, x = LAYERS[name](), torch.randn(3, 70, E)
     sizes = {0: torch.export.Dim("B"), 1: torch.export.Dim("T")}
@@ -152,7 +152,7 @@ def test_a_projection_without_a_weight_only_stops_init_state():
         layer.init_state(1)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", [*BLOCKS, "mamba3", "mimo"])
 def test_gradients_per_sample(name):
     layer, x = LAYERS[name]().double(), torch.randn(3, 1, 9, E, dtype=F64)
 

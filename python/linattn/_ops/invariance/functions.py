@@ -163,7 +163,8 @@ def _may_widen(x: Tensor) -> bool:
 
 def _replacements() -> dict[Any, Callable[..., Tensor | None]]:
     by_name: dict[str, Callable[..., Tensor | None]] = {
-        name: partial(_pointwise, name) for name in ("exp", "log", "rsqrt", "sigmoid", "tanh")
+        name: partial(_pointwise, name)
+        for name in ("cos", "exp", "log", "rsqrt", "sigmoid", "sin", "tanh")
     }
     by_name |= {"sum": partial(_reduce, False), "mean": partial(_reduce, True), "matmul": _matmul}
     by_name |= {"softmax": partial(_softmax, False), "log_softmax": partial(_softmax, True)}

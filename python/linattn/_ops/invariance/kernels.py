@@ -17,6 +17,7 @@ _ROWS = 64
 _PIECE, _VECTORS = 1 << 14, 256
 
 POINTWISE: dict[str, Callable[..., Tensor]] = {
+    "cos": torch.cos,
     "elu": functional.elu,
     "exp": torch.exp,
     "gelu": functional.gelu,
@@ -25,6 +26,7 @@ POINTWISE: dict[str, Callable[..., Tensor]] = {
     "rsqrt": torch.rsqrt,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
+    "sin": torch.sin,
     "softplus": functional.softplus,
     "tanh": torch.tanh,
 }

@@ -4,6 +4,7 @@ these refuse whatever the second or the third would."""
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from linattn._core.checks import check_floating, check_operand, check_shape
@@ -90,16 +91,20 @@ def read_pool(state: object, tokens: Tokens, has_slots: bool, cu_seqlens: object
     fields = _read_fields("state", state)
     kv = fields["state.kv"]
     rows = kv.size(0) if has_slots and kv.dim() > 0 else tokens.count_sequences(cu_seqlens)
-    check_fields(fields, tokens.state_shapes(rows), tokens.v, is_pool=True)
+    check_fields(fields, tokens.state_shapes(rows), tokens.g.dtype, tokens.v, is_pool=True)
     return Mamba3State(*fields.values())
 
 
 def check_fields(
-    fields: dict[str, Tensor], shapes: Sequence[Sequence[int]], tokens: Tensor, *, is_pool: bool
+    fields: dict[str, Tensor],
+    shapes: Sequence[Sequence[int]],
+    sums: torch.dtype,
+    tokens: Tensor,
+    *,
+    is_pool: bool,
 ) -> None:
-    """Refuse fields of other shapes, or of another device or dtype than these tokens' state has.
+    """Refuse fields of other shapes, of another dtype than ``sums``, or not on the tokens' device.
     A pool may be in half precision, and must be writable."""
-    sums = state_dtype(tokens.dtype)
     for (name, x), shape in zip(fields.items(), shapes, strict=True):
         check_shape(shape, **{name: x})
         check_operand(name, x, tokens, is_step=is_pool)
