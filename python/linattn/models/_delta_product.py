@@ -2,6 +2,7 @@
 
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
