@@ -20,6 +20,7 @@ from descriptions import (
 )
 from descriptions.arguments import floating, on_tensors, parts, replace, tensors, without
 from descriptions.delta import DELTA_PRODUCT, GDN2
+from descriptions.mamba3 import MAMBA3
 from descriptions.weighted import WEIGHTED
 from descriptions.window import squares
 from torch.distributed.tensor import (
@@ -136,7 +137,7 @@ def packed(op, **sizes):
 
 
 def check_every_operator(mesh):
-    for op in [*OPERATORS, DELTA_PRODUCT, GDN2]:
+    for op in [*OPERATORS, DELTA_PRODUCT, GDN2, MAMBA3]:
         check(op, masked(op), mesh, "batch")
         check(op, without(masked(op), "state"), mesh, "heads")
         check(op, packed(op), mesh, "heads")
@@ -169,6 +170,8 @@ def check_options(mesh):
     for axis in ("batch", "heads"):
         check(WEIGHTED, masked(WEIGHTED, heads=(4, 1, 2)), mesh, axis)
     check(GDN2, packed(GDN2), mesh, "heads", plain=["key_padding_mask"])
+    for axis in ("batch", "heads"):
+        check(MAMBA3, without(draw(MAMBA3, rank=2), "state"), mesh, axis)
     check(SSD, draw(SSD, groups=2, skip_per_channel=True), mesh, "heads")
     check(SELECTIVE_SCAN, draw(SELECTIVE_SCAN, groups=4), mesh, "heads")
     grads = check(CONV, draw(CONV), mesh, "batch")

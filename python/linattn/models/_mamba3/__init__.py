@@ -9,12 +9,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from linattn._core.checks import as_float
+from linattn._core.dtensors import is_dtensor
 from linattn._core.dtypes import autocast_dtype, cast
 from linattn._core.serving import Integers, Serving, read_serving
 from linattn._ops.invariance.mode import is_batch_invariant
 from linattn._ops.mamba3_states import Mamba3State
 from linattn.models._mamba3.arguments import read_initial_state, read_pool, read_tokens
-from linattn.models._mamba3.merged import run_merged
+from linattn.models._mamba3.merged import run_merged, run_whole_rows
 from linattn.models._mamba3.spread import run_spread, step_spread
 
 
@@ -55,7 +56,11 @@ def mamba3(
     masks = {"key_padding_mask": key_padding_mask, "cu_seqlens": cu_seqlens}
     tokens = read_tokens(q, k, v, g, dt, lam, is_step=False)
     state = None if initial_state is None else read_initial_state(initial_state, tokens, cu_seqlens)
-    run = run_spread if is_batch_invariant() or g.numel() == 0 else run_merged
+    may_merge = not is_batch_invariant() and g.numel() > 0
+    has_state = state is not None or output_final_state
+    if may_merge and not has_state and key_padding_mask is None and cu_seqlens is None:
+        return cast(run_whole_rows(tokens, scale, masks), autocast_dtype(v)), None
+    run = run_merged if may_merge and not is_dtensor(v) else run_spread  # indexing would gather it
     out, final = run(tokens, state, bool(output_final_state), scale, masks)
     return cast(out, autocast_dtype(v)), final
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from linattn._core.dtypes import widen
 from linattn._core.heads import repeat_each
@@ -20,6 +19,13 @@ from linattn.models._mamba3.arguments import Tokens
 from linattn.models._mamba3.delay import delay
 
 
+def run_whole_rows(tokens: Tokens, scale: float | None, masks: dict[str, Any]) -> Tensor:
+    """The output of a call without states, a mask or packing, whose next token is the adjacent."""
+    own = tokens.lam * tokens.dt
+    again = torch.cat([tokens.dt - own, torch.zeros_like(own[:, :1])], 1)[:, 1:]
+    return _attend(tokens, own, again, None, False, scale, masks)[0]
+
+
 def run_merged(
     tokens: Tokens,
     state: Mamba3State | None,
@@ -28,11 +34,6 @@ def run_merged(
     masks: dict[str, Any],
 ) -> tuple[Tensor, Mamba3State | None]:
     """The output, and the final state or None, for at least one token."""
-    if state is None and not returns_state and all(x is None for x in masks.values()):
-        own = tokens.lam * tokens.dt
-        again = pad(tokens.dt - own, (0, 0, 0, 1))[:, 1:]
-        return _attend(tokens, own, again, None, False, scale, masks)[0], None
-
     sequences = tokens.count_sequences(masks["cu_seqlens"])
     previous, last = _link_tokens(tokens.g, sequences, masks)
     dt, lam = (zeroed(x, previous == 0) for x in (tokens.dt, tokens.lam))
