@@ -1,0 +1,89 @@
+"""The recurrences that weigh each write, beside the call with a decay per token under them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import linattn
+from harness.bench import Bench, Shape
+from harness.problem import BOUNDS, PASSES, Contender, Problem, as_call
+from harness.tables import Ratio, Rows, Table, grid, label, milliseconds
+
+QUICK_SHAPE = (1, 40, 2, 16, 16)
+DTYPES = (torch.float32, torch.bfloat16)
+LAYOUTS = ("rows", "packed")
+DOCUMENTS = 8  # in a packed row
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A function of ``linattn.models`` that takes q, k, v, and then gates of ``[B, T, H]``."""
+
+    name: str
+    shape: Shape  # B, T, H, K, V
+    draw_gates: Callable[[Shape], list[Tensor]]
+
+    def __str__(self) -> str:
+        return label(self.name, self.shape)
+
+    def call(self, library: ModuleType, *inputs: Tensor, **packing: Any) -> Tensor:
+        return getattr(library, self.name)(*inputs, **packing)[0]
+
+
+def mamba3_gates(shape: Shape) -> list[Tensor]:
+    """g, dt and lam."""
+    return [-0.1 * torch.rand(shape), 0.1 * torch.rand(shape), torch.rand(shape)]
+
+
+RECURRENCES = [
+    Recurrence("mamba3", (1, 2048, 24, 128, 64), mamba3_gates),
+]
+
+
+def with_token_decay(q: Tensor, k: Tensor, v: Tensor, g: Tensor, **packing: Any) -> Tensor:
+    return torch.ops.linattn.gated_attention(q, k, v, g, **packing)
+
+
+def on_cpu(bench: Bench, recurrence: Recurrence, dtype: torch.dtype, layout: str) -> Rows:
+    """The reference checks the first head."""
+    batch, length, heads, key_dim, value_dim = bench.shape(recurrence.shape, QUICK_SHAPE)
+    gates = (batch, length, heads)
+    tokens = [torch.randn(*gates, size, dtype=dtype) for size in (key_dim, key_dim, value_dim)]
+    packing = {}
+    if layout == "packed":
+        cuts = torch.randint(length, (DOCUMENTS - 1,)).sort().values.tolist()
+        packing["cu_seqlens"] = torch.tensor([0, *cuts, length])
+    problem = Problem(
+        partial(recurrence.call, linattn.models, **packing),
+        partial(recurrence.call, linattn.reference, **packing),
+        [*tokens, *recurrence.draw_gates(gates)],
+        given=lambda x: x[:, :, :1],
+        like_output=2,
+    )
+    decayed, g = partial(with_token_decay, **packing), -0.1 * torch.rand(gates)
+    bound = max(BOUNDS[dtype], 2e-5)  # that of a decay's gradient
+    for pass_name in PASSES:
+        yardstick = as_call(pass_name, decayed, [*tokens, g], problem.upstream)
+        contenders = {
+            recurrence.name: problem.contender(pass_name, bound=bound),
+            "a decay per token": Contender(yardstick, None),
+        }
+        mine, other = bench.time(contenders).values()
+        yield {
+            "": f"`{recurrence.name}`",
+            "B,T,H,K,V": label(recurrence.shape),
+            "case": label(dtype, layout, pass_name),
+            "linattn": milliseconds(mine),
+            "a decay per token": milliseconds(other),
+            "time": Ratio(mine / other, at_most=2),
+        }
+
+
+TABLES = [
+    Table("decay", "cpu", "Weighted writes, ms", on_cpu, grid(RECURRENCES, DTYPES, LAYOUTS)),
+]
