@@ -48,11 +48,18 @@ MODELS = {
         | {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
         {"prefill": 1.25, "generation": 1.05},
     ),
+    "xlstm": Model(
+        "xlstm",  # 400M parameters, with the 7B model's heads of 256 x 512
+        {"vocab_size": 50304, "hidden_size": 1024, "num_heads": 2},
+        {"vocab_size": 64, "hidden_size": 128, "chunk_size": 16},
+        {"prefill": 1, "generation": 1, "training": 1},
+    ),
 }
 
 
 def prefill(model: Any, ids: Tensor) -> Task:
-    return torch.no_grad()(lambda: model.eval()(ids, use_cache=True, logits_to_keep=1).logits)
+    kept = 0 if model.config.model_type == "xlstm" else 1  # untouched, xLSTM makes all logits
+    return torch.no_grad()(lambda: model.eval()(ids, use_cache=True, logits_to_keep=kept).logits)
 
 
 @torch.no_grad()
@@ -66,7 +73,8 @@ def generation(model: Any, ids: Tensor) -> Task:
 def training(model: Any, ids: Tensor) -> Task:
     """Forward and backward. The result is the first layer's gradients, which depend on all."""
     parameters = list(model.train().parameters())
-    first = set(model.base_model.layers[0].parameters())
+    layers = next(x for x in model.base_model.children() if isinstance(x, torch.nn.ModuleList))
+    first = set(layers[0].parameters())
 
     def task() -> Tensor:
         grads = torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, parameters)
@@ -78,6 +86,17 @@ def training(model: Any, ids: Tensor) -> Task:
 
 
 TASKS = {"prefill": prefill, "generation": generation, "training": training}
+
+
+@torch.no_grad()
+def open_gates(xlstm: Any) -> None:
+    """A new xLSTM has gates without weights and input gates that are nearly shut, so its result
+    would hardly depend on the recurrence."""
+    for name, x in xlstm.named_parameters():
+        if "gate" in name and name.endswith("weight"):
+            x.normal_(std=x.size(1) ** -0.5)
+        elif "igate" in name:
+            x.zero_()
 
 
 def make_models(bench: Bench, name: str, dtype: torch.dtype) -> tuple[str, list[Any]]:
@@ -94,6 +113,8 @@ def make_models(bench: Bench, name: str, dtype: torch.dtype) -> tuple[str, list[
         **model.sizes | bench.size({}, model.quick_sizes),
     )
     untouched = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if model.family == "xlstm":
+        open_gates(untouched)
     copies = [
         accelerate(copy.deepcopy(untouched, {id(x): x for x in untouched.parameters()}), linear=on)
         for on in (False, True)

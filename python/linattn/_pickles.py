@@ -22,6 +22,7 @@ _HOMES = {
     "Mamba1Scan": "_accelerate.families.mamba",
     "Mamba2Scan": "_accelerate.families.mamba2",
     "NoFusedLayer": "_accelerate.family",
+    "XLSTMCache": "_accelerate.families.xlstm.cache",
     "cache_operation": "_accelerate.adopted_cache",
     "empty_model": "_calls.entry",
     "empty_subclass": "_accelerate.subclasses",

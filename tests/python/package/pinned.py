@@ -38,6 +38,7 @@ FAMILIES = {
     "rwkv": MODEL,
     "recurrent_gemma": ATTENTION | {"block_types": ["recurrent", "attention"]},
     "minimax": HYBRID | {"num_local_experts": 2},
+    "xlstm": MODEL | {"num_heads": 2, "ffn_round_up_to_multiple_of": 8},
 }
 
 

@@ -21,7 +21,7 @@ LAYERS = [
 ]
 OURS_OR_PYTHONS = {"_fields", "_make", "_replace", "_asdict", "_set_options"}
 OF_TRANSFORMERS = {"_attn_implementation", "_kernel_funcs", "_old_forward"}
-OF_TRANSFORMERS |= {"_supported_generation_modes"}
+OF_TRANSFORMERS |= {"_supported_generation_modes", "_prepare_cache_for_generation"}
 
 
 def module_name(file):

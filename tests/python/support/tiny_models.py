@@ -58,6 +58,8 @@ OWN_STATES = {
     "minimax": ATTENTION
     | {"num_hidden_layers": 3, "num_local_experts": 2, "block_size": 16}
     | {"layer_types": ["full_attention", "linear_attention", "linear_attention"]},
+    # Untouched, its cache fits only keys and values whose channels are a multiple of 64.
+    "xlstm": COMMON | {"num_heads": 4, "qk_dim_factor": 2.0, "v_dim_factor": 4.0, "chunk_size": 16},
 }
 DELTAS = {
     "qwen3_next": DELTA | EXPERTS,
@@ -82,7 +84,7 @@ DELTAS = {
 CONFIGS = MAMBAS | DELTAS | MAMBA1S | OWN_STATES
 SCANS = dict.fromkeys(MAMBAS, "ssd") | dict.fromkeys(MAMBA1S, "selective_scan")
 SCANS |= {"rwkv": "rwkv4", "recurrent_gemma": "gated_scan"}
-READ_PADDING = ("rwkv", "recurrent_gemma")  # untouched, their recurrent layers have no mask
+READ_PADDING = ("rwkv", "recurrent_gemma", "xlstm")  # untouched, their recurrences have no mask
 VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
 VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 16}
 
@@ -106,6 +108,9 @@ def make_model(name, **changes):
         for x in model.parameters():
             if x.min() == x.max():
                 x.data += 0.1 * torch.randn_like(x)
+    if name == "xlstm":  # its input gates start nearly shut
+        for block in model.backbone.blocks:
+            block.mlstm_layer.igate_preact.bias.data.normal_()
     return model
 
 
@@ -139,7 +144,7 @@ class Stream:
     def __init__(self, model):
         self.family, self.seen = model.config.model_type, 0
         self.keyword = "state" if self.family == "rwkv" else "cache"
-        makes_its_own = self.family in ("rwkv", "minimax")
+        makes_its_own = self.family in ("rwkv", "minimax", "xlstm")
         self.cache = None if makes_its_own else transformers.DynamicCache(config=model.config)
 
     def __call__(self, model, ids, **options):
@@ -183,7 +188,7 @@ def generated(model, count, **options):
 
 def operators(name):
     """Those that an accelerated family calls in a prefill, and those in a decode step."""
-    norm = {"gated_rms_norm"} if name in MAMBAS | DELTAS else set()
+    norm = {"gated_rms_norm"} if name in (*MAMBAS, *DELTAS, "xlstm") else set()
     return tuple(calls | norm for calls in _operators_with_states(name))
 
 
@@ -196,6 +201,11 @@ def generating_operators(name):
 def _operators_with_states(name):
     if name == "minimax":
         return {"gated_attention_with_state"}, {"gated_attention_step"}
+    if name == "xlstm":
+        kinds = ("mlstm_gates", "weighted_attention")
+        return (
+            {"mlstm_output", *(f"{x}_{call}" for x in kinds)} for call in ("with_state", "step")
+        )
     conv = "causal_conv1d_with_state" if name == "rwkv" else "causal_conv1d"
     if scan := SCANS.get(name):
         return {conv, f"{scan}_with_state"}, {"causal_conv1d_step", f"{scan}_step"}

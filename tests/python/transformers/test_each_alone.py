@@ -12,7 +12,7 @@ from test_linearize import converted
 from tiny_models import make_pair
 
 CASES = int(os.environ.get("LINATTN_CASES", 40))
-RECURRENT = ["mamba2", "mamba", "rwkv"]
+RECURRENT = ["mamba2", "mamba", "rwkv", "xlstm"]
 HYBRIDS = ["qwen3_5_text", "kimi_linear", "bamba", "falcon_h1", "jamba", "zamba", "minimax"]
 SLIDING = ["lara_mini", "recurrent_gemma", "linearized qwen2"]
 INDEXED = ["qwen4_text", "glm5_next_text"]

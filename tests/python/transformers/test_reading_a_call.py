@@ -93,7 +93,7 @@ def test_a_jump_in_positions_starts_no_document(name):
     assert_within(torch.cat(pieces, 1), expected, 1e-5)
 
 
-@pytest.mark.parametrize("name", [*KINDS, "rwkv", "recurrent_gemma", "minimax"])
+@pytest.mark.parametrize("name", [*KINDS, "rwkv", "recurrent_gemma", "minimax", "xlstm"])
 @pytest.mark.parametrize("length", [1, 3])
 def test_no_document_starts_on_a_filled_cache(name, length):
     (model, reference), batch = model_and_reference(name), Batch.of("1111" + "2" * length)
@@ -153,7 +153,7 @@ def test_without_softmax_layers_a_step_needs_no_mask():
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, {}) for name in (*KINDS, "mamba2", "rwkv")]
+    [(name, {}) for name in (*KINDS, "mamba2", "rwkv", "xlstm")]
     + [("qwen3_5_text", {"use_cache": False}), ("bamba", {"cache_implementation": "static"})]
     + [
         (name, {"prefill_chunk_size": n}) for name in ("mamba2", "linearized llama") for n in (4, 7)
@@ -246,7 +246,7 @@ def test_the_backbones_forward(name):
         assert type(twin.base_model).__name__ == type(reference.base_model).__name__
 
 
-@pytest.mark.parametrize("name", ["mamba", "falcon_mamba", "rwkv", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["mamba", "falcon_mamba", "rwkv", "xlstm", "qwen3_5_text"])
 def test_a_head_on_a_backbone_that_was_accelerated_alone(name):
     reference, batch = make_model(name), Batch.of(*PACKED)
     model, before = copy.deepcopy(reference), reference(batch.ids).logits

@@ -121,6 +121,7 @@ def test_a_step_that_a_cuda_graph_replays_gives_nan_in_place_of_an_error(monkeyp
         ("mamba", "backbone.layers.1"),
         ("mamba2", "backbone.layers.1.mixer"),
         ("rwkv", "rwkv.blocks.1"),
+        ("xlstm", "backbone.blocks.1"),
         ("jamba", "model.layers.0"),
         ("linearized llama", "model.layers.1"),
     ],

@@ -42,7 +42,8 @@ def test_every_family_with_such_a_layer_is_tested():
     functions = (
         r"mamba2_chunk_scan|\w*chunk_\w*delta_\w+|mamba_selective_scan|rwkv_linear_attention"
     )
-    recurrence = re.compile(rf"^(def ({functions})|class \w+(Rglru|LightningAttention))\(", re.M)
+    classes = r"\w+(Rglru|LightningAttention)|xLSTMModel"
+    recurrence = re.compile(rf"^(def ({functions})|class ({classes}))\(", re.M)
     files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     assert {file.parent.name for file in files if recurrence.search(file.read_text())} == FAMILIES
 
@@ -220,6 +221,9 @@ def test_lightning_attention_does_not_overflow_before_the_norm(how):
         ("rwkv", {"dtype": F64}),
         ("recurrent_gemma", {"conv1d_width": 2, "num_attention_heads": 4}),
         ("minimax", {"head_dim": 6, "hidden_act": "gelu", "sliding_window": 3}),
+        ("xlstm", {"use_bias": True, "eps": 0.1, "norm_eps": 0.01, "num_heads": 1}),
+        ("xlstm", {"gate_soft_cap": 0.5, "output_logit_soft_cap": 0.7}),
+        ("xlstm", {"max_inference_chunksize": 4, "dtype": F64}),
     ],
     ids=str,
 )
@@ -256,7 +260,7 @@ def test_a_model_offloaded_to_disk(name, order, tmp_path):
     from accelerate import disk_offload
 
     untouched = make_model(name)
-    layers = "blocks" if name == "rwkv" else "layers"
+    layers = "blocks" if name in ("rwkv", "xlstm") else "layers"
     if order == "loaded first":
         untouched.save_pretrained(tmp_path)
         base = untouched.base_model_prefix
@@ -356,6 +360,7 @@ def test_a_refused_model_is_left_as_it_was():
         (custom, "CustomBlock overrides the forward"),
         (dilated, "convolution is dilated"),
         (make_model("minimax", head_dim=1026), "head_dim must be at most 1024"),
+        (make_model("xlstm", num_heads=1, v_dim_factor=34.0), "head size must be at most 1024"),
     ]:
         with pytest.raises(ValueError, match=message):
             accelerate(model)

@@ -96,7 +96,9 @@ def test_a_step_updates_the_cache_in_place(name):
 
 
 def own_states(model, stream):
-    """The tensors in which RWKV, RecurrentGemma or MiniMax keeps its states."""
+    """The tensors in which RWKV, RecurrentGemma, MiniMax or xLSTM keeps its states."""
+    if stream.family == "xlstm":
+        return [x for state in stream.cache.rnn_state.values() for x in state]
     if stream.family == "recurrent_gemma":
         if stream.cache.has_previous_state():
             places = [x for x in stream.cache.layers if hasattr(x, "conv_states")]
@@ -119,7 +121,7 @@ def test_a_step_updates_a_familys_own_states_in_place(name):
             assert_within(state, expected, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "recurrent_gemma", "minimax"])
+@pytest.mark.parametrize("name", ["mamba2", "recurrent_gemma", "minimax", "xlstm"])
 @torch.no_grad()
 def test_a_state_from_inference_mode_continues_outside_it(name):
     (ours, theirs), ids = make_pair(name), tokens(2, 5)
@@ -152,7 +154,7 @@ def test_recurrent_gemma_forgets_the_last_prompt(length):
     assert_within(*(generated(model, 3, input_ids=ids) for model in (ours, theirs)), 1e-5)
 
 
-@pytest.mark.parametrize("name", [*CACHED, "rwkv", "minimax"])
+@pytest.mark.parametrize("name", [*CACHED, "rwkv", "minimax", "xlstm"])
 @torch.no_grad()
 def test_a_cache_passes_between_accelerated_and_untouched_models(name):
     pair, ids = make_pair(name), tokens(1 if name == "rwkv" else 2, 9)

@@ -99,7 +99,7 @@ def test_conversations_take_turns_on_one_model(name):
     assert_within(torch.cat([torch.cat(x, 1) for x in logits]), whole(theirs, ids), 1e-5)
 
 
-@pytest.mark.parametrize("name", [*PLACES, "minimax", "qwen4_exp_text"])
+@pytest.mark.parametrize("name", [*PLACES, "minimax", "xlstm", "qwen4_exp_text"])
 def test_copies_of_a_cache_go_their_own_ways(name):
     (ours, theirs), ids = make_pair(name), tokens(2, 5)
     stream = Stream(ours)
@@ -111,7 +111,7 @@ def test_copies_of_a_cache_go_their_own_ways(name):
         assert_within(each(ours, longer[:, 5:]), whole(theirs, longer)[:, 5:], 1e-5)
 
 
-@pytest.mark.parametrize("name", [*PLACES, "minimax"])
+@pytest.mark.parametrize("name", [*PLACES, "minimax", "xlstm"])
 def test_a_cache_that_was_reset_takes_any_new_batch(name):
     (ours, theirs), stream = (pair := make_pair(name)), Stream(pair[0])
     for rows in (2, 2, 1, 3):

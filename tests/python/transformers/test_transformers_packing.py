@@ -30,7 +30,7 @@ from linattn.integrations.transformers import accelerate
 MARKS = ["seq_idx", "cu_seq_lens_q", "position_ids"]
 INDEXED = ["qwen4_text", "qwen4_moe_text", "glm5_next_text"]
 MASKED = [name for name in CONFIGS if name not in (*INDEXED, "qwen4_exp_text")]
-WITHOUT_SOFTMAX = ["mamba2", "mamba", "falcon_mamba", "rwkv"]
+WITHOUT_SOFTMAX = ["mamba2", "mamba", "falcon_mamba", "rwkv", "xlstm"]
 ONE_ROW, TWO_ROWS = [[7, 1, 2, 9, 1]], [[1, 8, 3], [12]]
 
 
@@ -150,7 +150,7 @@ def test_flash_attention_is_given_the_offsets():
         ours(**batch)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text", "mamba", "rwkv"])
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text", "mamba", "rwkv", "xlstm"])
 def test_compile(name):
     ours, theirs = make_pair(name)
     ours(tokens(1, 2))  # RWKV rescales its weights in the first call

@@ -28,9 +28,9 @@ _logger = logging.getLogger("linattn.integrations.transformers")
 def accelerate(model: _Model, *, linear: bool = True) -> _Model:
     """Route the model's recurrent layers through linattn, in place.
 
-    Those are Mamba-1, Mamba-2, gated delta, KDA, RWKV-4, RG-LRU and lightning attention. Parameters
-    and ``state_dict`` keys stay as they are. The layers then skip padding, keep packed documents
-    apart and decode in place. Their names are logged at the level INFO.
+    Those are Mamba-1, Mamba-2, gated delta, KDA, RWKV-4, RG-LRU, mLSTM and lightning attention.
+    Parameters and ``state_dict`` keys stay as they are. The layers then skip padding, keep packed
+    documents apart and decode in place. Their names are logged at the level INFO.
 
     Args:
         model: a model of ``transformers``, or any module that holds such layers.
@@ -51,12 +51,12 @@ def accelerate(model: _Model, *, linear: bool = True) -> _Model:
     if not layers:
         raise ValueError(
             f"linattn: found no Mamba-2 or gated-delta layer to accelerate in "
-            f"{type(model).__name__}, nor one of KDA, Mamba-1, RWKV-4, RG-LRU or lightning "
+            f"{type(model).__name__}, nor one of KDA, Mamba-1, RWKV-4, RG-LRU, mLSTM or lightning "
             "attention; it is tested with transformers 5.27"
         )
     for layer in layers.values():
         _check_layer(layer)
-    for module in filter(subclasses.drops_keywords, model.modules()):
+    for module in filter(subclasses.surrounds_layers, model.modules()):
         _check_forward(module)
     remarks = install(model, list(layers.values()))
     names = ", ".join(name or type(model).__name__ for name in layers)
@@ -101,6 +101,7 @@ def _check_layer(layer: Any) -> None:
                     f"linattn: {type(part).__name__} overrides the forward that would be replaced"
                 )
             _check_bypassed_methods(part)
+            subclasses.check_options(part)
         if reason := why_left_alone(convolution_of(layer)):
             raise ValueError(f"linattn: {type(layer).__name__}'s convolution {reason}")
     is_mamba1 = hasattr(layer, "ssm_state_size") and layer.A_log.dim() > 1  # a decay for each state

@@ -16,7 +16,7 @@ from torch import Tensor
 from linattn._core.in_place import is_writable
 from linattn._pickles import pickled
 
-from .._calls.caches import place_in
+from .._calls.caches import check_rows, place_in
 from .._calls.history import Note, note_of, select_rows
 from . import rollback
 
@@ -26,7 +26,7 @@ _ON_THE_PAST = ("crop", "activate_past_recording")
 
 def adopt(cache: Any, layer_idx: int | None, tokens: Tensor, padding: Tensor | None) -> None:
     """Prepare the cache for a layer's call on ``[B, T, E]`` tokens."""
-    if cache is None or isinstance(cache, list | tuple):  # RWKV's state has no operations
+    if cache is None or isinstance(cache, list | tuple):  # RWKV's state, or an xLSTM block's
         return
     if not hasattr(cache, "_linattn_adopted"):
         _add_operations(cache)
@@ -58,11 +58,7 @@ def _fit_states(place: Any, rows: int) -> None:
     if state is None:
         return
     if place.has_previous_state[0]:
-        if state.size(0) != rows:
-            raise ValueError(
-                f"linattn: the cache holds {state.size(0)} rows, but the call has {rows}; "
-                "use its batch_repeat_interleave or batch_select_indices first"
-            )
+        check_rows(state.size(0), rows)
         if not is_writable(state):
             place.cumulative_length_linear = place.cumulative_length_linear.clone()
             for states in (place.conv_states, place.recurrent_states):

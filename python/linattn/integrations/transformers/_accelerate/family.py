@@ -35,7 +35,8 @@ class NoFusedLayer(Slot):
 
 
 class Family(NamedTuple):
-    """``slots`` is keyed by the names of functions of ``transformers``, the rest by its classes."""
+    """``slots`` is keyed by the names of functions of ``transformers``, the rest by its classes.
+    A class of another package is named with its module."""
 
     slots: Mapping[str, type[Slot]] = {}
     # Our forward for a recurrent layer without such functions, and for the parts of that layer.
@@ -45,6 +46,10 @@ class Family(NamedTuple):
     norms: Mapping[str, Callable[..., Any]] = {}
     # For eager calls that need no gradient: the module's result in fewer operators, or None.
     shortcuts: Mapping[str, Callable[..., Any]] = {}
+    # Raises if a layer or a part has options that our forward cannot honour.
+    checks: Mapping[str, Callable[[Any], None]] = {}
+    # For a backbone or a head with a forward of ours: gives its subclass's methods, by their names.
+    models: Mapping[str, Callable[[Any], Mapping[str, Callable[..., Any]]]] = {}
     # The method that the untouched forward calls and ours does not, which must not be overridden.
     bypassed: Mapping[str, str] = {}
     # The child whose weights our forward reads without calling it, which offloading must be told.

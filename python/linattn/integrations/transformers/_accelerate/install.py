@@ -18,7 +18,7 @@ from .softmax import softmax_kinds
 def install(model: nn.Module, layers: list[nn.Module]) -> list[str]:
     """Change the layers and the models around them, and return remarks on what is left."""
     for module in model.modules():
-        if subclasses.drops_keywords(module) or subclasses.has_shortcut(module):
+        if subclasses.surrounds_layers(module) or subclasses.has_shortcut(module):
             subclasses.override(module)
     for owner, its_layers in _owners(model, layers).items():
         obstacle = None

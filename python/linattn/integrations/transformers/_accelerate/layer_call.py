@@ -13,7 +13,7 @@ from torch import Tensor
 from linattn._core.documents import Documents, end_to_end
 from linattn._core.dtypes import device_type, is_autocasting, state_dtype
 from linattn._core.in_place import may_step
-from linattn._core.torch_private import member
+from linattn._core.torch_private import map_tensors, member
 from linattn._pickles import pickled
 
 from .._calls.arguments import Arguments, by_name, moved, replace_arguments
@@ -81,7 +81,8 @@ class LayerCall:
             return recurrence(*tokens, key_padding_mask=padding)
         packed = self.documents.keywords(padding)
         out, states = recurrence(*(end_to_end(x) for x in tokens), **packed)
-        last = None if states is None else states[self.documents.numbers[:, -1]]
+        rows = self.documents.numbers[:, -1]
+        last = map_tensors(lambda x: x[rows], states)
         return out[0].unflatten(0, tokens[0].shape[:2]), last
 
 

@@ -9,7 +9,7 @@ directly, and the marks would be lost without a trace.
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -29,8 +29,14 @@ def is_layer(module: nn.Module) -> bool:
     return _base_name(module) in TABLE.layers
 
 
-def drops_keywords(module: nn.Module) -> bool:
-    return _base_name(module) in TABLE.carriers
+def surrounds_layers(module: nn.Module) -> bool:
+    """Whether the module needs our ``forward`` to hand a call down to the recurrent layers."""
+    return _base_name(module) in {*TABLE.carriers, *TABLE.models}
+
+
+def check_options(part: nn.Module) -> None:
+    if check := TABLE.checks.get(_base_name(part) or ""):
+        check(part)
 
 
 def with_parts(layer: nn.Module) -> list[nn.Module]:
@@ -72,14 +78,14 @@ def _original_class(module: nn.Module) -> Any:
 
 def _base(original: type) -> Any:
     """The class of the table that ``original`` is or derives from, or None."""
-    for base in original.__mro__:
-        is_known = any(
-            base.__name__ in table
-            for table in (TABLE.layers, TABLE.parts, TABLE.norms, TABLE.shortcuts, TABLE.carriers)
-        )
-        if is_known and base.__module__.startswith("transformers.models."):
-            return base
-    return None
+    tables = (TABLE.layers, TABLE.parts, TABLE.norms, TABLE.shortcuts, TABLE.carriers, TABLE.models)
+    return next((x for x in original.__mro__ if any(_key(x) in table for table in tables)), None)
+
+
+def _key(kind: type) -> str:
+    """The name that the class would have in the table."""
+    is_of_a_model = kind.__module__.startswith("transformers.models.")
+    return kind.__name__ if is_of_a_model else f"{kind.__module__}.{kind.__name__}"
 
 
 def _inherits_forward(original: Any) -> bool:
@@ -89,7 +95,7 @@ def _inherits_forward(original: Any) -> bool:
 
 def _base_name(module: nn.Module) -> str | None:
     base = _base(_original_class(module))
-    return None if base is None else base.__name__
+    return None if base is None else _key(base)
 
 
 @functools.cache
@@ -98,8 +104,7 @@ def _subclass(original: type) -> type:
     if base.__name__ in TABLE.heads:
         _relay_to_our_backbones(getattr(sys.modules[base.__module__], TABLE.heads[base.__name__]))
     if _inherits_forward(original):
-        members = {"forward": _forward(base), **TABLE.methods.get(base.__name__, {})}
-        return same_name_subclass(original, (original,), empty_subclass, **members)
+        return same_name_subclass(original, (original,), empty_subclass, **_members(base))
     # Ours comes after the user's class, whose forward reaches it through super().
     return same_name_subclass(original, (original, _subclass(base)), empty_subclass)
 
@@ -121,8 +126,15 @@ def _relay_to_our_backbones(head: Any) -> None:
     head.forward = choose
 
 
+def _members(base: Any) -> Mapping[str, Callable[..., Any]]:
+    name = _key(base)
+    if name in TABLE.models:
+        return TABLE.models[name](base)
+    return {"forward": _forward(base), **TABLE.methods.get(name, {})}
+
+
 def _forward(base: Any) -> Callable[..., Any]:
-    name = base.__name__
+    name = _key(base)
     if name in TABLE.carriers:
         relay = relaying(base.forward, TABLE.carriers[name])
         return entering(base, relay) if hasattr(base, "base_model_prefix") else relay

@@ -1,8 +1,8 @@
 """What a call's cache holds, whichever way its family keeps it.
 
 ``layer_idx`` is a layer that stores its convolution's inputs in the cache. It is None for the
-families that have no such layer: RWKV's cache is a list of tensors, and MiniMax's has a list of its
-own for the states.
+families that have no such layer: RWKV's cache is a list of tensors, and MiniMax's and xLSTM's have
+containers of their own for the states.
 """
 
 from typing import Any, Protocol
@@ -55,6 +55,15 @@ def place_in(cache: Any, layer_idx: int) -> Any:
     return cache.layers[layer_idx]
 
 
+def check_rows(held: int, rows: int) -> None:
+    """Refuse a call of ``rows`` rows on a filled cache that holds another number."""
+    if held != rows:
+        raise ValueError(
+            f"linattn: the cache holds {held} rows, but the call has {rows}; "
+            "use its batch_repeat_interleave or batch_select_indices first"
+        )
+
+
 def count_tokens(cache: RecurrentCache, layer_idx: int, state_idx: int, count: int) -> None:
     """Add the tokens of a step in place to the cache's length. Its own method adds only one."""
     cache.increase_count(layer_idx, state_idx)
@@ -70,6 +79,8 @@ def holds_tokens(cache: Any, layer_idx: int | None) -> bool:
         return place_in(cache, layer_idx).has_previous_state[0]
     if hasattr(cache, "linear_cache"):
         return any(isinstance(x, Tensor) for x in cache.linear_cache)
+    if hasattr(cache, "rnn_state"):  # the first call adds that flag
+        return not getattr(cache, "rnn_state_initial", True)
     return True
 
 

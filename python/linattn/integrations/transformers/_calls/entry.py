@@ -68,6 +68,8 @@ def become(module: Any, subclass: type) -> None:
             del vars(module)[name]
             if name == "_old_forward":
                 module._old_forward = MethodType(type(module).forward, module)
+                if hasattr(module.forward, "__wrapped__"):  # generate reads its signature
+                    vars(module.forward)["__wrapped__"] = module._old_forward
 
 
 @pickled

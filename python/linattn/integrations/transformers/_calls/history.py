@@ -88,6 +88,8 @@ def select_rows(note: Note, select: Callable[[Tensor], Tensor]) -> None:
 
 def _length(cache: Any) -> Any:
     """A layer with keys counts in Python, so its count is known in a compiled call too."""
+    if hasattr(cache, "rnn_state"):  # xLSTM's
+        return int(cache.seqlen_offset) if has_values(cache.seqlen_offset) else None
     softmax = [x for x in cache.layers if hasattr(x, "keys") and x.is_initialized]
     length = (softmax[0] if softmax else cache).get_seq_length()
     if not isinstance(length, Tensor):
