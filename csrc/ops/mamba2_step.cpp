@@ -3,6 +3,9 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/stack.h>
 
+#include <limits>
+#include <utility>
+
 #include "linattn/conv.h"
 #include "linattn/functional.h"
 #include "linattn/norm.h"
@@ -37,7 +40,7 @@ at::Tensor heads_of(const at::Tensor& x, std::int64_t first, std::int64_t heads,
                       x.storage_offset() + first * strides[2]);
 }
 
-at::Tensor run_step(const Mamba2Step& step) {
+at::Tensor run_step(const Mamba2Step& step, std::pair<double, double> dt_limit, bool gate_first) {
   check_rank("in_proj's output", step.projected, "[B, T, C]", 3);
   check_rank("state.kv", step.kv, "[N, H, K, V]", 4);
   check_rank("conv1d.weight", step.conv_weight, "[C, 1, W]", 3);
@@ -67,6 +70,7 @@ at::Tensor run_step(const Mamba2Step& step) {
       {.D = step.D,
        .dt_bias = step.dt_bias,
        .dt_softplus = true,
+       .dt_limit = dt_limit,
        .key_padding_mask = step.key_padding_mask,
        .cu_seqlens = step.cu_seqlens,
        .slots = step.slots,
@@ -75,7 +79,7 @@ at::Tensor run_step(const Mamba2Step& step) {
   step.kv.unsafeGetTensorImpl()->bump_version();  // ssd_step saw only an alias
   return gated_rms_norm(y.view({y.size(0), y.size(1), inner}),
                         channels_of(step.projected, 0, inner), step.norm_weight,
-                        {.eps = step.eps, .group_size = step.group_size, .gate_first = true});
+                        {.eps = step.eps, .group_size = step.group_size, .gate_first = gate_first});
 }
 
 }  // namespace
@@ -87,13 +91,18 @@ void define_mamba2_step(Library& library) {
       "Tensor? conv_bias, Tensor A_log, Tensor D, Tensor dt_bias, Tensor? norm_weight, "
       "Tensor? key_padding_mask, Tensor? slots, float eps, int? group_size, "
       "Tensor? cu_seqlens=None, Tensor? read_slots=None, Tensor? snapshot_at=None, "
-      "Tensor? snapshot_slots=None) -> Tensor",
+      "Tensor? snapshot_slots=None, float dt_min=0.0, float? dt_max=None, "
+      "bool gate_first=True) -> Tensor",
       [](torch::jit::Stack& stack) {
-        constexpr int kArguments = 17;
+        constexpr int kArguments = 20;
+        constexpr double kNoLimit = std::numeric_limits<double>::infinity();
         const auto given = torch::jit::last(stack, kArguments);
         const auto x = [&](int i) {
           return given[i].isNone() ? at::Tensor() : given[i].toTensor();
         };
+        const std::pair dt_limit(given[17].toDouble(),
+                                 given[18].toOptional<double>().value_or(kNoLimit));
+        const bool gate_first = given[19].toBool();
         const at::AutoDispatchBelowADInplaceOrView not_differentiable;
         at::Tensor out =
             run_step({x(0),
@@ -110,7 +119,8 @@ void define_mamba2_step(Library& library) {
                       given[11].toDouble(),
                       given[12].toOptional<std::int64_t>(),
                       x(13),
-                      {.read_slots = x(14), .snapshot_at = x(15), .snapshot_slots = x(16)}});
+                      {.read_slots = x(14), .snapshot_at = x(15), .snapshot_slots = x(16)}},
+                     dt_limit, gate_first);
         torch::jit::drop(stack, kArguments);
         stack.emplace_back(std::move(out));
       });

@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from linattn._core import torch_private
 from linattn._core.dtypes import state_dtype
-from linattn._core.kinds import with_kind_errors
+from linattn._core.kinds import dt_limits, with_kind_errors
 from linattn._core.torch_private import member
 from linattn.nn._convolution import ShortConvolution
+from linattn.nn._mamba2_options import NO_DT_LIMIT
 from linattn.nn._norm import GatedRMSNorm
 
 _step = with_kind_errors(torch.ops.linattn._mamba2_step.default)
-_VECTORS = ("cu_seqlens", "read_slots", "snapshot_at", "snapshot_slots")  # the last arguments
+_VECTORS = ("cu_seqlens", "read_slots", "snapshot_at", "snapshot_slots")  # in the schema's order
 _PLAIN = {Tensor, nn.Parameter, type(None)}
 
 
@@ -42,9 +43,9 @@ def step_in_one_call(
     conv, norm = member(block, "conv1d"), member(block, "norm")
     if not (_is_unobserved(conv, ShortConvolution) and _is_unobserved(norm, GatedRMSNorm)):
         return None
-    if not (norm.gate_first and norm.activation == "silu" and type(norm.eps) is float):
+    if not (norm.activation == "silu" and type(norm.eps) is float):
         return None
-    A_log, D = member(block, "A_log"), member(block, "D")
+    A_log, D = member(block, "A_log"), skip_weight(block)
     dt_bias, norm_weight = member(block, "dt_bias"), member(norm, "weight")
     taps, bias = member(conv, "weight"), member(conv, "bias")
     tensors = (projected, conv_state, kv, taps, bias, A_log, D, dt_bias, norm_weight)
@@ -52,10 +53,20 @@ def step_in_one_call(
         return None
     if not (state_dtype(projected.dtype) == A_log.dtype == D.dtype == dt_bias.dtype):
         return None
-    if not A_log.shape == D.shape == dt_bias.shape:
+    skip_shape = (block.num_heads, block.head_dim) if block.D_per_channel else A_log.shape
+    if A_log.shape != dt_bias.shape or D.shape != skip_shape:
         return None
-    vectors = map(serving.get, _VECTORS) if serving else ()
-    return _step(*tensors, key_padding_mask, slots, norm.eps, norm.group_size, *vectors)
+    arguments = (*tensors, key_padding_mask, slots, norm.eps, norm.group_size)
+    if not serving and block.dt_limit == NO_DT_LIMIT and norm.gate_first:
+        return _step(*arguments)  # each further argument costs plain decoding some time
+    vectors = map(serving.get, _VECTORS)
+    return _step(*arguments, *vectors, *dt_limits(block.dt_limit), norm.gate_first)
+
+
+def skip_weight(block: Any) -> Tensor:
+    """The block's D as ``ssd`` takes it: ``[H]``, or ``[H, V]`` if it is per channel."""
+    D = member(block, "D")
+    return D.view(block.num_heads, block.head_dim) if block.D_per_channel else D
 
 
 def _is_unobserved(module: nn.Module, kind: type) -> bool:

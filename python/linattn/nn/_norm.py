@@ -67,6 +67,8 @@ def takes_gate(norm: nn.Module) -> bool:
     else, such as a residual, so it counts only under a gate's name."""
     if type(norm) is GatedRMSNorm:
         return True
+    if type(norm) is nn.Identity:  # reading a signature would slow a step down
+        return False
     for i, x in enumerate(inspect.signature(norm.forward).parameters.values()):
         if x.kind == x.VAR_POSITIONAL:
             return True

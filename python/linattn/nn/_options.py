@@ -69,6 +69,12 @@ def stored_float(name: str, x: float) -> float:
     return float(x)
 
 
+def changed_options(layer: object, *names: str) -> str:
+    """For ``extra_repr``: those of these options that differ from the defaults on the class."""
+    values = {name: getattr(layer, name) for name in names}
+    return "".join(f", {k}={x!r}" for k, x in values.items() if x != getattr(type(layer), k))
+
+
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
     """``[B, T, H * D]`` as ``[B, H, T, D]``."""
     return torch.unflatten(x, 2, (x.size(2) // head_dim, head_dim)).transpose(1, 2)

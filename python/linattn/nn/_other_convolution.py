@@ -83,6 +83,8 @@ class OtherConvolution(NamedTuple):
         activation: str | None,
     ) -> Tensor:
         """The module's output for x, if each sequence's earlier inputs are ``history``."""
+        if self.conv_size == 1:  # no token sees another
+            return zeroed(self._run(zeroed(x, ignored), activation), ignored)
         rows, places = _lay_out(zeroed(x, ignored), history.to(x.dtype), ignored, cu_seqlens)
         return zeroed(self._run(rows, activation).gather(1, places), ignored)
 
