@@ -174,6 +174,13 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The module's own hooks, for its calls and their backward passes."""
+    tables = (module._forward_pre_hooks, module._forward_hooks)
+    backward_tables = (module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in (*tables, *backward_tables) for hook in table.values()]
+
+
 def has_global_hooks() -> bool:
     """Whether any hook is registered for all modules."""
     return bool(nn.modules.module._has_any_global_hook())

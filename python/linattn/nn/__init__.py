@@ -4,6 +4,7 @@ from linattn._ops.mamba3_states import Mamba3LayerState
 from linattn._ops.states import LayerState
 from linattn._pickles import publish
 from linattn.nn._convolution import ShortConvolution
+from linattn.nn._from_layer import from_layer
 from linattn.nn._gated_delta_net import GatedDeltaNet
 from linattn.nn._linear_attention import LinearAttention
 from linattn.nn._mamba2 import Mamba2
@@ -26,6 +27,7 @@ __all__ = [
     "ShortConvolution",
     "WindowedAttention",
     "convert",
+    "from_layer",
 ]
 
 publish(__name__)

@@ -57,10 +57,11 @@ def step_in_one_call(
     if A_log.shape != dt_bias.shape or D.shape != skip_shape:
         return None
     arguments = (*tensors, key_padding_mask, slots, norm.eps, norm.group_size)
-    if not serving and block.dt_limit == NO_DT_LIMIT and norm.gate_first:
-        return _step(*arguments)  # each further argument costs plain decoding some time
-    vectors = map(serving.get, _VECTORS)
-    return _step(*arguments, *vectors, *dt_limits(block.dt_limit), norm.gate_first)
+    if block.dt_limit != NO_DT_LIMIT or not norm.gate_first:
+        options = (*dt_limits(block.dt_limit), norm.gate_first)
+        return _step(*arguments, *map(serving.get, _VECTORS), *options)
+    vectors = map(serving.get, _VECTORS) if serving else ()  # each argument costs a step some time
+    return _step(*arguments, *vectors)
 
 
 def skip_weight(block: Any) -> Tensor:

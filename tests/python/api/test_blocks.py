@@ -7,10 +7,21 @@ import pytest
 import torch
 from contract import BF16, BOUNDS, F16, F32, F64, assert_within, short
 from layers import BLOCKS, LAYERS, UNCONVOLVED, E
+from moved_layers import LENGTH, assert_every_method_gives
 from torch.nn.functional import softplus
 
 import linattn
 from linattn.nn import GatedDeltaNet, Mamba2
+
+MAMBA2_OPTIONS = {"num_heads": 3, "bias": True, "conv_bias": False, "dt_limit": (0.01, 0.03)}
+MAMBA2_OPTIONS |= {"D_per_channel": True, "gate_first": False, "norm_groups": 2, "input_scale": 0.7}
+MAMBA2_OPTIONS |= {"projection_scales": (0.5, 1.5, 2, 3, 0.25)}
+DELTA_OPTIONS = {"allow_neg_eigval": True, "lower_bound": -2, "gate_rank": 3}
+WITH_OPTIONS = {
+    "delta": DELTA_OPTIONS | {"use_gate": False, "use_short_conv": False},
+    "kda": DELTA_OPTIONS | {"conv_bias": True, "gate_bias": True, "gate_activation": "silu"},
+    "mamba2": MAMBA2_OPTIONS | {"num_groups": 1, "use_norm": False},
+}
 
 
 def with_gradients(layer, out, x, upstream):
@@ -142,6 +153,44 @@ def test_float16_delta_rule_scales_only_values_that_could_overflow(device, monke
             assert_within(x[..., channel], y[..., channel], 2 * BOUNDS[F16])
 
 
+def test_float16_bounds_the_values_of_a_reflecting_key(device):
+    """With β = 2, values of alternating sign add up, and outgrow their norm over the tokens."""
+    layer = GatedDeltaNet(E, 1, head_dim=1, allow_neg_eigval=True, device=device, dtype=F16)
+    ones, sign = torch.ones(400), 1 - 2 * (torch.arange(400) % 2.0)
+    mixed = torch.stack([ones, ones, 200 * sign], 1)[None]
+    gates = (torch.full((1, 400, 1), -99.0), torch.full((1, 400, 1), 99.0))
+    out, _ = layer._recur_in_range(
+        mixed.to(device, F16), tuple(x.to(device) for x in gates), None, False
+    )
+    assert_within(out.flatten(), 400 * sign * torch.arange(1, 401), 2 * BOUNDS[F16])
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=short)
+@pytest.mark.parametrize("how", ["cast", "autocast"])
+@torch.no_grad()
+def test_the_options_work_in_half_precision(device, name, dtype, how):
+    exact = BLOCKS[name](dtype=dtype, **WITH_OPTIONS[name]).double()
+    layer = copy.deepcopy(exact).to(device, dtype if how == "cast" else F32)
+    x = torch.randn(2, LENGTH, E).to(dtype).double()
+    with torch.autocast(device, dtype, enabled=how == "autocast"):
+        rounded = x.to(layer.out_proj.weight)
+        assert layer(rounded).dtype == dtype
+        assert_every_method_gives(layer, rounded, exact(x), 2 * BOUNDS[dtype])
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@torch.no_grad()
+def test_the_options_need_no_break_in_a_graph(name):
+    layer, x = BLOCKS[name](**WITH_OPTIONS[name]), torch.randn(2, 5, E)
+
+    def both(x, state):
+        return layer(x), layer.step_(x, state)
+
+    for out in torch.compile(both, backend="eager", fullgraph=True)(x, layer.init_state(2)):
+        assert_within(out, layer(x), 1e-5)
+
+
 @pytest.mark.parametrize("name", BLOCKS)
 @pytest.mark.parametrize("conv_size", [1, 8])
 @torch.no_grad()
@@ -190,6 +239,19 @@ def test_the_initialisation_is_the_papers_also_from_the_meta_device(make, smalle
         (lambda: GatedDeltaNet(8, 2, head_dim=2000), "head_dim must be from 1 to 1024, got 2000"),
         (lambda: GatedDeltaNet(8, 2, conv_size=0), "conv_size must be positive, got 0"),
         (lambda: GatedDeltaNet(8, 2, decay="token"), "decay must be 'head' or 'channel'"),
+        (lambda: GatedDeltaNet(8, 2, lower_bound=1), "lower_bound must be finite and not positive"),
+        (lambda: GatedDeltaNet(8, 2, gate_activation="relu"), "gate_activation must be 'silu' or"),
+        (lambda: GatedDeltaNet(8, 2, gate_rank=0), "gate_rank must be positive, got 0"),
+        (lambda: GatedDeltaNet(8, 2, use_gate=False, gate_bias=True), "gate_bias .* need use_gate"),
+        (
+            lambda: GatedDeltaNet(8, 2, use_short_conv=False, conv_bias=True),
+            "conv_bias needs use_short_conv",
+        ),
+        (lambda: Mamba2(64, expand=3, num_heads=2), "num_heads and expand give different widths"),
+        (lambda: Mamba2(64, dt_limit=(1, 0)), "dt_limit must be in order"),
+        (lambda: Mamba2(64, dt_limit=0.1), "dt_limit must be two numbers"),
+        (lambda: Mamba2(64, norm_groups=3), "norm_groups must divide the inner width, 128, got 3"),
+        (lambda: Mamba2(64, projection_scales=[1, 2]), "projection_scales must be five numbers"),
         (lambda: Mamba2(8), r"head_dim must divide expand \* embed_dim, 16, got 64"),
         (lambda: Mamba2(64, num_groups=3), "num_groups must divide the 2 heads, got 3"),
         (lambda: Mamba2(64, state_size=0), "state_size must be from 1 to 1024, got 0"),
@@ -214,10 +276,13 @@ def operators_in(run):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F64], ids=short)
-@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_groups": 2}, MAMBA2_OPTIONS], ids=["1", "2", "options"]
+)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_mamba2_steps_in_one_call_unless_a_hook_watches(dtype, groups, mode):
-    layer = Mamba2(E, head_dim=8, state_size=12, num_groups=groups, dtype=dtype)
+def test_mamba2_steps_in_one_call_unless_a_hook_watches(dtype, options, mode):
+    layer = Mamba2(E, head_dim=8, state_size=12, dtype=dtype, **options)
+    torch.nn.init.normal_(layer.D)
     x, mask = torch.randn(3, 1, E, dtype=dtype), torch.tensor([[False], [True], [False]])
     with mode():
         pool = layer.step(torch.randn(5, 4, E, dtype=dtype))[1]

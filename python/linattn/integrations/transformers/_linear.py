@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from linattn._core.forwards import StandIn, forward_function, forward_name, is_stand_in
 from linattn._core.torch_private import REPLICATE, member
 from linattn._ops.linear import has_torchs_forward, is_worthwhile, linear
 from linattn._pickles import pickled
@@ -25,19 +26,8 @@ def speed_up_linear_layers(model: nn.Module) -> int:
     return len(layers)
 
 
-def forward_function(module: nn.Module) -> Any:
-    """The function that a call of the module runs, inside the hook of a ``device_map``. Ours for a
-    linear layer counts as that of the layer's class."""
-    forward = vars(module).get(_forward_name(module))
-    return (
-        type(module).forward
-        if forward is None or _is_ours(forward)
-        else getattr(forward, "__func__", None)
-    )
-
-
 @pickled
-class LinearMethods:
+class LinearMethods(StandIn):
     """The methods of one layer. They refer to it weakly, since a cycle would keep the weights of a
     deleted model in memory until the next garbage collection."""
 
@@ -77,23 +67,15 @@ def empty_linear(kind: type[nn.Module]) -> nn.Module:
 
 def _bind(layer: nn.Module) -> nn.Module:
     methods, own = LinearMethods(layer), vars(layer)
-    own[_forward_name(layer)] = methods.forward
+    own[forward_name(layer)] = methods.forward
     own["__reduce_ex__"], own[REPLICATE] = methods.reduce, methods.replicate
     return layer
-
-
-def _forward_name(module: nn.Module) -> str:
-    return "_old_forward" if "_hf_hook" in vars(module) else "forward"
 
 
 def _has_plain_forward(layer: nn.Module) -> bool:
     return forward_function(layer) is nn.Linear.forward
 
 
-def _is_ours(method: Any) -> bool:
-    return isinstance(getattr(method, "__self__", None), LinearMethods)
-
-
 def _without_ours(state: dict[str, Any]) -> dict[str, Any]:
     """A ``device_map``'s hook needs its ``_old_forward``."""
-    return {name: x for name, x in state.items() if name == "_old_forward" or not _is_ours(x)}
+    return {name: x for name, x in state.items() if name == "_old_forward" or not is_stand_in(x)}

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from linattn._core.forwards import forward_function
 from linattn._core.torch_private import has_hooks
 
-from .._linear import forward_function
 from .layer_call import LayerCall
 
 
