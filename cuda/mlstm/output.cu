@@ -60,7 +60,7 @@ struct Share {
 };
 
 template <class Piece, bool kBackward>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     output_kernel(const __grid_constant__ OutputProblem problem, int lanes) {
   using T = typename Piece::Number;
   const std::int64_t number =
