@@ -40,8 +40,16 @@ def mamba3_gates(shape: Shape) -> list[Tensor]:
     return [-0.1 * torch.rand(shape), 0.1 * torch.rand(shape), torch.rand(shape)]
 
 
+def mlstm_gates(shape: Shape) -> list[Tensor]:
+    """i and f, near xLSTM's initial biases. The divisor then stays clear of its maximum's kink."""
+    return [torch.randn(shape) - 10, torch.randn(shape) + 4]
+
+
 RECURRENCES = [
     Recurrence("mamba3", (1, 2048, 24, 128, 64), mamba3_gates),
+    Recurrence("mlstm", (1, 2048, 16, 64, 128), mlstm_gates),
+    Recurrence("mlstm", (1, 2048, 16, 128, 128), mlstm_gates),
+    Recurrence("mlstm", (1, 512, 8, 256, 512), mlstm_gates),
 ]
 
 

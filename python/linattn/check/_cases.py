@@ -56,6 +56,7 @@ CASES = [
     Case(operators.kda, bfloat16, 128, batch=1),
     Case(operators.kda_on_raw_gates, bfloat16, 128, length=150, variant=packed),
     Case(operators.gated_delta_product, bfloat16, 64, length=100, variant=packed, serves=True),
+    Case(operators.mlstm, bfloat16, 64, length=150, variant=packed, serves=True),
     Case(operators.rwkv7, bfloat16, 64, serves=True),
     Case(operators.rwkv7, float16, 64, variant=packed),
     # general

@@ -304,6 +304,15 @@ def mamba3(draw: Draw) -> Operator:
     return Operator(tokens, {}, *_named_model("mamba3"), _fla_call(reference.mamba3), decay="g")
 
 
+def mlstm(draw: Draw) -> Operator:
+    """Queries and keys are not negative, as the bounds ask of a normalised call. The last head's
+    input gate is so low that exp(-m) is its divisor."""
+    tokens = {"q": draw.tokens().abs(), "k": draw.tokens().relu(), "v": draw.tokens()}
+    tokens["i"] = draw.rates(draw.heads) + torch.linspace(3, -8, draw.heads)
+    tokens["f"] = 4 * draw.rates(draw.heads) + 2
+    return Operator(tokens, {}, *_named_model("mlstm"), _fla_call(reference.mlstm), decay="f")
+
+
 def selective_scan(draw: Draw) -> Operator:
     """Mamba's sizes: a state of 16 for each channel, and one group."""
     tokens = {name: draw.tokens(draw.size) for name in ("x", "dt", "z")}

@@ -1,5 +1,7 @@
 """The mLSTM in plain PyTorch, one token at a time."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -41,7 +43,8 @@ def mlstm(
         decay, weight = (carried - m).exp(), (i - m).exp()
         kv = decay * kv.view(heads, key_dim, value_dim) + weight * k.mT * v
         z = decay * z + weight * k
-        floor = (-m).clamp(max=80).exp()  # an infinite one would give NaN for a gradient
+        # An infinite floor would give NaN for a gradient.
+        floor = (-m).clamp(max=math.log(torch.finfo(m.dtype).max) - 1).exp()
         out = q @ kv / (torch.maximum((q @ z.mT).abs(), floor) + eps)
         return out.flatten(), torch.cat([x.flatten(1) for x in (kv, z, m)], 1)
 

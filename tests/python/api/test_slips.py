@@ -54,6 +54,7 @@ def functions():
     yield named("kda", g=-X, beta=X[..., 0])
     gates = {"g": -X[..., 0], "dt": X[..., 0], "lam": X[..., 0]}
     yield named("mamba3", models.Mamba3State.zeros(1, 1, 4, 4), **gates)
+    yield named("mlstm", models.MLSTMState.zeros(1, 1, 4, 4), i=X[..., 0], f=X[..., 0])
     yield named("rwkv6", w=-X, u=X[0, 0])
     yield named("rwkv7", w=-X, a=X, b=X)
     yield named("gated_scan", torch.zeros(1, 4), x=ROW, g=-ROW)

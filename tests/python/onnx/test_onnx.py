@@ -322,6 +322,7 @@ def refused_calls():
     state = linattn.State.zeros(1, 4, 4, 4)
     return {
         "rwkv7": (lambda x: models.rwkv7(x, x, x, x, x, x)[0], [x]),
+        "mlstm_gates": (lambda x, w: models.mlstm(x, x, x, w, w)[0], [x, x[..., 0].clone()]),
         "rwkv4": (lambda x, w: models.rwkv4(x, x, w, w)[0], [x[0], x[0, 0, 0].clone()]),
         "windowed_attention": (lambda x: linattn.windowed_attention(x, x, x, window=2), [x]),
         "cu_seqlens of causal_conv1d": (
