@@ -1,9 +1,10 @@
-"""Spreads one long sequence over processes, and checks the result against a single process.
+"""Spreads a layer's packed documents over processes, and checks the result against one process.
 
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sequence_parallel.py
 """
 
 import argparse
+import copy
 import os
 
 import torch
@@ -17,23 +18,30 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
-    if arguments.device == "cuda":
+    tokens, device = arguments.tokens, arguments.device
+    if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    # Each rank draws the whole sequence only for the comparison.
+    # Each rank keeps an ordinary layer and the whole row only for the comparison.
     torch.manual_seed(0)
-    whole = torch.randn(3, 1, 4, arguments.tokens, 64, device=arguments.device, requires_grad=True)
-    mine = whole.detach().tensor_split(ranks, 3)[rank].requires_grad_()
-    out = linattn.distributed.linear_attention(mine[0], mine[1], mine[2], is_causal=True)
-    (grad,) = torch.autograd.grad(out.square().sum(), mine)
+    alone = linattn.nn.GatedDeltaNet(128, 2, device=device)
+    row = torch.randn(1, tokens, 128, device=device)
+    cu_seqlens = torch.tensor([0, tokens // 5, tokens], device=device)  # the same on every rank
 
-    whole_out = linattn.linear_attention(whole[0], whole[1], whole[2], is_causal=True)
-    (whole_grad,) = torch.autograd.grad(whole_out.square().sum(), whole)
-    torch.testing.assert_close(out, whole_out.tensor_split(ranks, 2)[rank])
-    torch.testing.assert_close(grad, whole_grad.tensor_split(ranks, 3)[rank])
-    print(f"rank {rank} of {ranks}: {out.size(2)} tokens match the single process")
+    layer = linattn.distributed.sequence_parallel(copy.deepcopy(alone))
+    out = layer(row.tensor_split(ranks, 1)[rank], cu_seqlens=cu_seqlens)
+    (out.square().sum() / tokens).backward()
+    for parameter in layer.parameters():
+        dist.all_reduce(parameter.grad)  # sums the ranks' shares
+
+    whole_out = alone(row, cu_seqlens=cu_seqlens)
+    (whole_out.square().sum() / tokens).backward()
+    torch.testing.assert_close(out, whole_out.tensor_split(ranks, 1)[rank])
+    for parameter, expected in zip(layer.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(parameter.grad, expected.grad)
+    print(f"rank {rank} of {ranks}: {out.size(1)} tokens match the single process")
     dist.destroy_process_group()
 
 

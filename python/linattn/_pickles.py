@@ -17,6 +17,7 @@ _TRANSFORMERS = "linattn.integrations.transformers"
 # Where each private thing is defined: in full, or below _TRANSFORMERS. It is imported on demand.
 _HOMES = {
     "CausalConv1d": "linattn.nn._convolution",
+    "SlicedForward": "linattn.distributed._sequence_parallel",
     "Convolution": "_accelerate.convolution",
     "DeltaRule": "_accelerate.families.delta",
     "Mamba1Scan": "_accelerate.families.mamba",

@@ -2,7 +2,8 @@
 
 from linattn._pickles import publish
 from linattn.distributed._attention import linear_attention
+from linattn.distributed._sequence_parallel import sequence_parallel
 
-__all__ = ["linear_attention"]
+__all__ = ["linear_attention", "sequence_parallel"]
 
 publish(__name__)

@@ -8,9 +8,30 @@ from torch import Tensor
 
 from linattn._core.checks import check_constants
 from linattn._core.dtypes import autocast, autocast_dtype, autocast_gates
+from linattn._core.in_place import needs_gradient
 from linattn._core.kinds import check_optional_tensors, check_tensors
 from linattn._ops.features import FeatureMap, exponential_arguments, is_exponential, plain_arguments
 from linattn.distributed import _ranks
+from linattn.distributed._exchange import state_before, sum_of_states
+from linattn.distributed._slices import Slice
+
+_FIELDS = (
+    "the batch size",
+    "the number of query heads",
+    "the number of key heads",
+    "the number of value heads",
+    "the number of features",
+    "the size of a value",
+    "the dtype",
+    "is_causal",
+    "the weights and the kind of feature_map",
+    "normalize",
+    "eps",
+    "scale",
+    "the constant values and the number of dimensions of log_decay",
+    "whether there is a beta",
+    "whether key, value or a gate requires a gradient",  # if so, the backward pass gathers
+)
 
 
 def linear_attention(
@@ -42,8 +63,7 @@ def linear_attention(
     Raises:
         ValueError: on every rank if they disagree, and on the others if one refuses its arguments.
     """
-    if dist.get_rank(group) < 0:
-        raise ValueError(f"linattn: group must include this process, rank {dist.get_rank()}")
+    _ranks.check_member(group)
     try:
         check_tensors(query=query, key=key, value=value)
         check_optional_tensors(key_padding_mask=key_padding_mask, log_decay=log_decay, beta=beta)
@@ -56,25 +76,76 @@ def linear_attention(
             "scale": scale,
         }
         options |= {"key_padding_mask": key_padding_mask, "log_decay": log_decay, "beta": beta}
-        if is_exponential(feature_map):
-            tokens, options = exponential_arguments(query, key, value, options)
-        else:
-            q, k, options["feature_map"] = plain_arguments(
-                query, key, feature_map, key_padding_mask, None
-            )
-            tokens = (autocast(q), autocast(k), autocast(value))  # as the public operator would
-            options |= {"log_decay": autocast_gates(log_decay), "beta": autocast_gates(beta)}
-        per_key = {name: options.pop(name) for name in ("key_padding_mask", "log_decay", "beta")}
+        tokens, options, per_key = operands(query, key, value, options, None)
         _check(*tokens, is_causal, options, per_key)
     except Exception:  # the other ranks are waiting to compare
-        _ranks.report_refusal([query, key, value], group)
+        device = next((x.device for x in (query, key, value) if isinstance(x, Tensor)), None)
+        _ranks.report_refusal(_FIELDS, device, group)
         raise
-    call = _ranks.describe(
-        *tokens, dtype, is_causal, feature_map, normalize, eps, scale, log_decay, beta
-    )
-    differ = _ranks.require_agreement(call, query.device, group)
-    out = _attend(*tokens, is_causal, options, per_key, group).to(dtype)
+    call = _describe(*tokens, dtype, is_causal, feature_map, normalize, eps, scale, log_decay, beta)
+    differ = _ranks.require_agreement(_FIELDS, call, query.device, group)
+    out = attend(*tokens, is_causal, options, per_key, Slice.of_one_sequence(group)).to(dtype)
     return out if differ is None else out.masked_fill(differ, torch.nan)
+
+
+def operands(
+    query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], cu_seqlens: Tensor | None
+) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any], dict[str, Tensor | None]]:
+    """The tokens, the options and the tensors per key, after autocast and a callable φ."""
+    if is_exponential(options["feature_map"]):
+        packed = options | {"cu_seqlens": cu_seqlens}
+        tokens, options = exponential_arguments(query, key, value, packed)
+        del options["cu_seqlens"]
+    else:
+        q, k, name = plain_arguments(
+            query, key, options["feature_map"], options["key_padding_mask"], cu_seqlens
+        )
+        tokens = (autocast(q), autocast(k), autocast(value))  # as the public operator would
+        gates = {gate: autocast_gates(options[gate]) for gate in ("log_decay", "beta")}
+        options = options | gates | {"feature_map": name}
+    per_key = {name: options.pop(name) for name in ("key_padding_mask", "log_decay", "beta")}
+    return tokens, options, per_key
+
+
+def _describe(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dtype: torch.dtype,
+    is_causal: bool,
+    feature_map: FeatureMap,
+    normalize: bool,
+    eps: float,
+    scale: float | None,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+) -> list[Any]:
+    """A number, a string or a checksum in a tensor, for each of ``_FIELDS``. Query and key come
+    after a callable φ."""
+    default_scale = 1.0 if normalize else key.size(3) ** -0.5
+    return [
+        query.size(0),
+        query.size(1),
+        key.size(1),
+        value.size(1),
+        key.size(3),
+        value.size(3),
+        str(dtype),
+        is_causal,
+        _ranks.describe_map(feature_map, query.device),
+        normalize,
+        float(eps),
+        default_scale if scale is None else float(scale),
+        _describe_decay(log_decay),
+        beta is not None,
+        needs_gradient(key, value, log_decay, beta),
+    ]
+
+
+def _describe_decay(log_decay: Tensor | None) -> int | Tensor:
+    if log_decay is None:
+        return 0
+    return _ranks.checksum_of_values([log_decay]) if log_decay.dim() == 1 else log_decay.dim()
 
 
 def _check(
@@ -97,102 +168,69 @@ def _check(
     torch.ops.linattn.linear_attention(**shapes, is_causal=is_causal, **options)
 
 
-def _attend(
+def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     is_causal: bool,
     options: dict[str, Any],
     per_key: dict[str, Tensor | None],
-    group: Any,
+    part: Slice,
 ) -> Tensor:
-    forward, normalize = torch.ops.linattn._forward, options["normalize"]
-    log_decay, mask = per_key["log_decay"], per_key["key_padding_mask"]
-    # The first call sums this rank's tokens into a state, and its output is dropped. With gates it
-    # must be causal, which needs a query for each key, so it gets zeros.
+    """This rank's output, from :func:`operands` that all ranks have agreed on."""
+    own = {
+        name: part.handed_on(x, 1 if name == "key_padding_mask" else 2)
+        for name, x in per_key.items()
+    }
+    own_key, own_value = part.handed_on(key, 2), part.handed_on(value, 2)
+    local, transition = _summarize(query, own_key, own_value, options, own)
+    if is_causal:
+        before = part.with_later_sequences(state_before(part, local, transition))
+    else:  # the state then holds this rank's keys too
+        before = sum_of_states(local, part.group)
+        key, value, per_key = key[:, :, :0].detach(), value[:, :, :0].detach(), {}
+    if options["normalize"]:
+        kv, z = before[..., :-1], before[..., -1]
+    else:
+        kv, z = before, before.new_zeros(*before.shape[:2], 0)
+    options = options | per_key | {"cu_seqlens": part.cu_seqlens}
+    return torch.ops.linattn._forward(query, key, value, False, kv, z, is_causal, **options)[0]
+
+
+def _summarize(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: dict[str, Any],
+    per_key: dict[str, Tensor | None],
+) -> tuple[Tensor, Tensor | None]:
+    """The state that these tokens give from zero, with z as a last column, and their transition."""
+    forward, log_decay = torch.ops.linattn._forward, per_key["log_decay"]
+    # The outputs are dropped. With gates the call must be causal, which needs a query for each key,
+    # so it gets zeros.
     is_delta_rule = per_key["beta"] is not None
     gated = is_delta_rule or log_decay is not None
     no_query = key.new_zeros(()).expand_as(key) if gated else query[:, :, :0]
     _, kv, z, _ = forward(no_query, key, value, True, is_causal=gated, **options, **per_key)
-    local = torch.cat([kv, z[..., None]], 3) if normalize else kv
+    local = torch.cat([kv, z[..., None]], 3) if options["normalize"] else kv
     if is_delta_rule:  # the transition is what becomes of the identity if all values are 0
         size = key.size(3)
         zeros = value.new_zeros(()).expand(*value.shape[:3], size)
         identity = torch.eye(size, dtype=kv.dtype, device=kv.device).expand(*kv.shape[:3], size)
-        transition = forward(
+        result = forward(
             no_query, key, zeros, True, identity, z.detach(), True, **options, **per_key
-        )[1]
-    else:
-        transition = _summed_log_decay(log_decay, mask, key, local).exp()
-    before = _Exchange.apply(local, transition, is_causal, group)
-    kv, z = (before[..., :-1], before[..., -1]) if normalize else (before, z.detach())
-    if not is_causal:  # the state already holds this rank's keys
-        key, value, per_key = key[:, :, :0].detach(), value[:, :, :0].detach(), {}
-    return forward(query, key, value, False, kv, z, is_causal, **options, **per_key)[0]
-
-
-def _summed_log_decay(
-    log_decay: Tensor | None, mask: Tensor | None, key: Tensor, state: Tensor
-) -> Tensor:
-    """The sum over this rank's tokens, ``[B, H, K, 1]``, or ``[B, H, K, 0]`` without decay."""
+        )
+        return local, result[1]
     if log_decay is None:
-        return state.detach()[..., :0]
+        return local, None
+    return local, _summed_log_decay(log_decay, per_key["key_padding_mask"], key, local).exp()
+
+
+def _summed_log_decay(log_decay: Tensor, mask: Tensor | None, key: Tensor, state: Tensor) -> Tensor:
+    """The sum over this rank's tokens, ``[B, H, K, 1]``."""
     gates = log_decay[None, :, None] if log_decay.dim() == 1 else log_decay
     gates = gates[..., None] if gates.dim() == 3 else gates
     gates = gates.expand(key.size(0), -1, key.size(2), -1)
     if mask is not None:
         gates = gates.masked_fill(mask[:, None, :, None], 0)
     return gates.sum(2, dtype=state.dtype).expand(state.shape[:3])[..., None]
-
-
-class _Exchange(torch.autograd.Function):
-    """The state that this rank starts from: that of the ranks before it, or of all.
-
-    A rank takes the state S before it to ``transition·S + local``. The transition is a matrix, a
-    column that stands for a diagonal one, or empty for the identity.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, transition: Tensor, is_causal: bool, group: Any) -> Tensor:
-        rank, width = dist.get_rank(group), local.size(3)
-        gathered = _ranks.gather(torch.cat([local, transition], 3), group)
-        states, transitions = gathered[..., :width], gathered[..., width:].clone()
-        ctx.is_causal, ctx.group = is_causal, group
-        before = _fold(states[:rank], transitions[:rank]) if is_causal else states.sum(0)
-        ctx.save_for_backward(transitions, before if transition.size(3) else None)
-        return before
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (transitions, before), rank = ctx.saved_tensors, dist.get_rank(ctx.group)
-        grads = _ranks.gather(grad, ctx.group)
-        if not ctx.is_causal:
-            return grads.sum(0), None, None, None
-        are_matrices = transitions.size(4) > 1
-        later = (transitions.mT if are_matrices else transitions)[rank + 1 :]
-        after = _fold(grads[rank + 1 :].flip(0), later.flip(0))
-        if before is None:
-            return after, None, None, None
-        if are_matrices:
-            return after, _product(after, before.mT), None, None
-        return after, (after * before).sum(3, keepdim=True), None, None
-
-
-def _fold(states: Tensor, transitions: Tensor) -> Tensor:
-    """``S ← transition·S + state`` for each rank along dimension 0, from S = 0."""
-    if transitions.size(4) == 0:
-        return states.sum(0)
-    are_matrices = transitions.size(4) > 1
-    multiply = _product if are_matrices else torch.mul
-    total = states.new_zeros(states.shape[1:])
-    for state, transition in zip(states, transitions, strict=True):
-        # A transition that expands may have overflowed, but it still takes 0 to 0.
-        is_zero = (total == 0).all(2, keepdim=True) if are_matrices else total == 0
-        total = multiply(transition, total).masked_fill(is_zero, 0) + state
-    return total
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """In float64, which neither autocast nor a setting for tf32 rounds."""
-    return (a.double() @ b.double()).to(a.dtype)

@@ -4,7 +4,8 @@ A collective on tensors of different sizes aborts the process, and different opt
 results silently. So the ranks first gather a vector of fixed size that describes each one's call.
 """
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,83 +13,36 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from linattn._core.checks import is_capturing, refuse_if
-from linattn._core.in_place import needs_gradient
 from linattn._core.torch_private import is_sharded
 from linattn._ops.features import FeatureMap
 
-_FIELDS = (
-    "the batch size",
-    "the number of query heads",
-    "the number of key heads",
-    "the number of value heads",
-    "the number of features",
-    "the size of a value",
-    "the dtype",
-    "is_causal",
-    "the weights and the kind of feature_map",
-    "normalize",
-    "eps",
-    "scale",
-    "the constant values and the number of dimensions of log_decay",
-    "whether there is a beta",
-    "whether key, value or a gate requires a gradient",  # if so, the backward pass gathers
-)
+
+def check_member(group: Any) -> None:
+    if dist.get_rank(group) < 0:
+        raise ValueError(f"linattn: group must include this process, rank {dist.get_rank()}")
 
 
-def describe(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dtype: torch.dtype,
-    is_causal: bool,
-    feature_map: FeatureMap,
-    normalize: bool,
-    eps: float,
-    scale: float | None,
-    log_decay: Tensor | None,
-    beta: Tensor | None,
-) -> list[Any]:
-    """A number, a string or a checksum in a tensor, for each of ``_FIELDS``. Query and key come
-    after a callable φ."""
-    default_scale = 1.0 if normalize else key.size(3) ** -0.5
-    return [
-        query.size(0),
-        query.size(1),
-        key.size(1),
-        value.size(1),
-        key.size(3),
-        value.size(3),
-        str(dtype),
-        is_causal,
-        _describe_map(feature_map, query.device),
-        normalize,
-        float(eps),
-        default_scale if scale is None else float(scale),
-        _describe_decay(log_decay),
-        beta is not None,
-        needs_gradient(key, value, log_decay, beta),
-    ]
+def whole_tensors(tensors: Iterable[Tensor], device: torch.device) -> list[Tensor]:
+    """Those that ranks can compare. Of a sharded one, each rank holds another part."""
+    return [x for x in tensors if x.device == device and not is_sharded(x)]
 
 
-def _describe_map(feature_map: FeatureMap, device: torch.device) -> str | Tensor:
-    """A module's sharded weights are left out: each rank holds another part of the same ones."""
+def describe_map(feature_map: FeatureMap, device: torch.device) -> str | Tensor:
+    """A feature map's name, or the checksum of its weights."""
     if isinstance(feature_map, str):
         return feature_map
     if not isinstance(feature_map, nn.Module):
         return "a callable"
-    tensors = [*feature_map.parameters(), *feature_map.buffers()]
-    whole = [x for x in tensors if x.device == device and not is_sharded(x)]
-    return _checksum_of_values(whole) if whole else "a callable"
+    whole = whole_tensors([*feature_map.parameters(), *feature_map.buffers()], device)
+    return checksum_of_values(whole) if whole else "a callable"
 
 
-def _describe_decay(log_decay: Tensor | None) -> int | Tensor:
-    if log_decay is None:
-        return 0
-    return _checksum_of_values([log_decay]) if log_decay.dim() == 1 else log_decay.dim()
-
-
-def require_agreement(call: list[Any], device: torch.device, group: Any) -> Tensor | None:
+def require_agreement(
+    fields: Sequence[str], call: list[Any], device: torch.device, group: Any
+) -> Tensor | None:
     """Raise on every rank unless all describe the same call. It waits for a GPU.
+
+    ``call`` has a number, a string or a checksum for each of the names in ``fields``.
 
     A CUDA graph cannot raise. While one is captured, this returns whether the ranks differ.
     """
@@ -100,7 +54,7 @@ def require_agreement(call: list[Any], device: torch.device, group: Any) -> Tens
         message = "linattn: all ranks must have the same options, and shapes but for the length"
         refuse_if(calls != local, message)
     elif not calls.is_meta:
-        _compare(call, calls.cpu(), dist.get_rank(group))
+        _compare(fields, call, calls.cpu(), dist.get_rank(group))
     return None
 
 
@@ -112,22 +66,21 @@ def _on_device(field: Any, device: torch.device) -> Tensor:
     return torch.full([], number, dtype=torch.float64, device=device)
 
 
-def _compare(call: list[Any], calls: Tensor, rank: int) -> None:
+def _compare(fields: Sequence[str], call: list[Any], calls: Tensor, rank: int) -> None:
     if refused := calls[:, 0].isnan().nonzero()[:, 0].tolist():
         raise ValueError(f"linattn: rank {refused[0]} refused its arguments; its error says why")
     if differences := (calls != calls[rank]).T.nonzero().tolist():
         field, other = differences[0]
         own = "" if isinstance(call[field], Tensor) else f", which has {call[field]}"
         raise ValueError(
-            f"linattn: {_FIELDS[field]} must be the same on every rank, but rank {other} differs "
+            f"linattn: {fields[field]} must be the same on every rank, but rank {other} differs "
             f"from rank {rank}{own}"
         )
 
 
-def report_refusal(tokens: Sequence[object], group: Any) -> None:
+def report_refusal(fields: Sequence[str], device: torch.device | None, group: Any) -> None:
     """Take part in the others' :func:`require_agreement`, so that they raise instead of waiting."""
-    device = next((x.device for x in tokens if isinstance(x, Tensor)), None)
-    gather(torch.full([len(_FIELDS)], torch.nan, dtype=torch.float64, device=device), group)
+    gather(torch.full([len(fields)], torch.nan, dtype=torch.float64, device=device), group)
 
 
 def gather(x: Tensor, group: Any) -> Tensor:
@@ -142,7 +95,12 @@ def _checksum(name: str) -> int:
     return sum(ord(letter) * 131**place for place, letter in enumerate(name)) % (2**53 - 111)
 
 
-def _checksum_of_values(tensors: list[Tensor]) -> Tensor:
+def checksum_of_text(thing: object, device: torch.device) -> Tensor:
+    """The checksum of a ``repr`` of any length, as a float64 scalar."""
+    return _on_device(zlib.crc32(repr(thing).encode()), device)
+
+
+def checksum_of_values(tensors: list[Tensor]) -> Tensor:
     """A negative float64 scalar, so unlike any other field's value. It sums the values' bits as
     integers, which gives the same result in any order."""
     bits = torch.cat([x.detach().float().flatten() for x in tensors]).view(torch.int32).long()

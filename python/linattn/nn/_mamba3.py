@@ -143,19 +143,19 @@ class Mamba3(Mixer[Mamba3LayerState]):
 
     def _mix(self, x: Tensor, **options: Any) -> Tensor:
         tokens = self._project(x)
-        turns = gated_scan(*_undecayed(tokens.turns), **options)[0]
+        turns = gated_scan(*undecayed(tokens.turns), **options)[0]
         q, k, v = self._operands(tokens, turns)
-        return self._gate(_in_range(mamba3, q, k, v, *tokens.gates, **options)[0], v, tokens.z)
+        return self._gate(in_range(mamba3, q, k, v, *tokens.gates, **options)[0], v, tokens.z)
 
     def _mix_from(
         self, x: Tensor, state: Mamba3LayerState | None, **options: Any
     ) -> tuple[Tensor, Mamba3LayerState]:
         tokens = self._project(x)
         start, inner = (None, None) if state is None else (state.turns, state[:3])
-        turns, end = gated_scan(*_undecayed(tokens.turns), start, True, **options)
+        turns, end = gated_scan(*undecayed(tokens.turns), start, True, **options)
         assert end is not None
         q, k, v = self._operands(tokens, turns)
-        out, final = _in_range(mamba3, q, k, v, *tokens.gates, 1.0, inner, True, **options)
+        out, final = in_range(mamba3, q, k, v, *tokens.gates, 1.0, inner, True, **options)
         assert final is not None
         return self._gate(out, v, tokens.z), Mamba3LayerState(final.kv, final.key, final.value, end)
 
@@ -166,17 +166,17 @@ class Mamba3(Mixer[Mamba3LayerState]):
         self, x: Tensor, state: Mamba3LayerState, **options: Any
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         tokens, options = self._project(x), {"dry_run": True} | options
-        turns = gated_scan_step(*_undecayed(tokens.turns), state.turns, **options)
+        turns = gated_scan_step(*undecayed(tokens.turns), state.turns, **options)
         q, k, v = self._operands(tokens, turns)
-        out = _in_range(mamba3_step, q, k, v, *tokens.gates, state[:3], **options)
+        out = in_range(mamba3_step, q, k, v, *tokens.gates, state[:3], **options)
         return self._gate(out, v, tokens.z), (k, v, *tokens.gates, tokens.turns)
 
     def _commit(self, tokens: tuple[Tensor, ...], state: Mamba3LayerState, **options: Any) -> None:
         k, v, g, dt, lam, turns = tokens
         if turns.size(2) != state.turns.size(1):
             raise TypeError("linattn: pending must come from this layer's verify, got another's")
-        _in_range(mamba3_step, k, k, v, g, dt, lam, state[:3], **options)  # no query is read
-        gated_scan_step(*_undecayed(turns), state.turns, **options)
+        in_range(mamba3_step, k, k, v, g, dt, lam, state[:3], **options)  # no query is read
+        gated_scan_step(*undecayed(turns), state.turns, **options)
 
     def _check_state(self, state: Mamba3LayerState, x: Tensor, *, is_pool: bool) -> None:
         if not isinstance(state, Mamba3LayerState):
@@ -240,12 +240,12 @@ class Mamba3(Mixer[Mamba3LayerState]):
         return self.norm(out.flatten(-2), z.flatten(-2))
 
 
-def _undecayed(x: Tensor) -> tuple[Tensor, Tensor]:
+def undecayed(x: Tensor) -> tuple[Tensor, Tensor]:
     """The arguments with which ``gated_scan`` is a running sum."""
     return x, x.new_zeros(x.size(2)).expand(x.shape)
 
 
-def _in_range(
+def in_range(
     function: Callable[..., _Result], q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any
 ) -> _Result:
     """The recurrence, in float32 where float16 could overflow before the norm and the gate."""

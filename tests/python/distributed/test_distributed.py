@@ -24,6 +24,8 @@ from contract import (
     gates,
     tokens,
 )
+from sharded_training import check_training
+from sliced_layers import check_sliced_layers
 from torch.nn.parallel import DistributedDataParallel
 
 import linattn
@@ -243,6 +245,9 @@ def run_rank(rank, ranks, store):
     if ranks == 2:
         check_compiled(rank)
     check_ddp(rank, ranks)
+    check_sliced_layers(rank, ranks)
+    if ranks == 2:
+        check_training(rank, ranks)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -14,12 +14,17 @@ LAYERS = [
     {"_core", "_pickles"},
     {"_ops"},
     {"feature_maps", "models", "reference"},
-    {"nn", "compat", "onnx", "distributed", "parity"},
+    {"nn", "compat", "onnx", "parity"},
+    {"distributed"},
     {"integrations"},
     {""},
     {"check"},
 ]
-OURS_OR_PYTHONS = {"_fields", "_make", "_replace", "_asdict", "_set_options"}
+OURS_OR_PYTHONS = {"_fields", "_make", "_replace", "_asdict", "_set_options", "_before_cast"}
+# The layers' own methods, from which `distributed` builds their forward on a slice.
+OURS_OR_PYTHONS |= {"_project", "_merge", "_with_options", "_convolution", "_recur_in_range"}
+OURS_OR_PYTHONS |= {"_split", "_rule_options", "_scan_options", "_normalize", "_project_back"}
+OURS_OR_PYTHONS |= {"_operands", "_gate"}
 OF_TRANSFORMERS = {"_attn_implementation", "_kernel_funcs", "_old_forward"}
 OF_TRANSFORMERS |= {"_supported_generation_modes", "_prepare_cache_for_generation"}
 
