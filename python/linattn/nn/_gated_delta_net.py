@@ -1,4 +1,3 @@
-import math
 from typing import Any, Literal
 
 import torch
@@ -13,6 +12,7 @@ from linattn.models import gated_delta_rule, gated_delta_rule_step
 from linattn.models._attend import Result
 from linattn.nn._block import Block, Gating
 from linattn.nn._convolution import ShortConvolution
+from linattn.nn._delta_options import check_choices, check_heads, stored_bound
 from linattn.nn._norm import GatedRMSNorm
 from linattn.nn._options import changed_options, stored_float
 from linattn.nn._parameters import draw_log_rates_, draw_step_bias_, wide_parameter
@@ -79,27 +79,8 @@ class GatedDeltaNet(Block):
     ) -> None:
         super().__init__()
         value_heads = num_heads if num_value_heads is None else num_value_heads
-        check_counts(embed_dim=embed_dim, num_heads=num_heads, num_value_heads=value_heads)
-        if head_dim is None and embed_dim % num_heads != 0:
-            raise ValueError(
-                f"linattn: without head_dim, num_heads must divide embed_dim, {embed_dim}, "
-                f"got {num_heads}"
-            )
-        if value_heads % num_heads != 0:
-            raise ValueError(
-                f"linattn: num_value_heads must be a multiple of num_heads, {num_heads}, "
-                f"got {value_heads}"
-            )
-        if decay not in ("head", "channel"):
-            raise ValueError(f"linattn: decay must be 'head' or 'channel', got {decay!r}")
-        if gate_activation not in (None, "silu", "sigmoid"):
-            raise ValueError(
-                f"linattn: gate_activation must be 'silu' or 'sigmoid', got {gate_activation!r}"
-            )
-        if conv_bias and not use_short_conv:
-            raise ValueError("linattn: conv_bias needs use_short_conv=True")
-        if (gate_bias or gate_activation) and not use_gate:
-            raise ValueError("linattn: gate_bias and gate_activation need use_gate=True")
+        check_heads(embed_dim, num_heads, head_dim, value_heads)
+        check_choices(decay, use_short_conv, conv_bias, use_gate, gate_activation, gate_bias)
         self.embed_dim = embed_dim
         self.num_heads = num_heads
         self.num_value_heads = value_heads
@@ -108,7 +89,7 @@ class GatedDeltaNet(Block):
         self.decay = decay
         self.conv_size = conv_size if use_short_conv else 1
         self.allow_neg_eigval = bool(allow_neg_eigval)
-        self.lower_bound = _stored_bound(lower_bound)
+        self.lower_bound = stored_bound(lower_bound)
         self.use_gate = bool(use_gate)
         self.gate_activation = gate_activation
         check_counts(most=MAX_FEATURES, head_dim=self.head_dim, value_head_dim=self.value_head_dim)
@@ -261,10 +242,3 @@ def _gate_projection(
     return nn.Sequential(
         nn.Linear(embed_dim, rank, False, **like), nn.Linear(rank, size, bias, **like)
     )
-
-
-def _stored_bound(lower_bound: float | None) -> float | None:
-    bound = None if lower_bound is None else stored_float("lower_bound", lower_bound)
-    if bound is not None and not -math.inf < bound <= 0:
-        raise ValueError(f"linattn: lower_bound must be finite and not positive, got {bound}")
-    return bound

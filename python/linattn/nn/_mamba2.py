@@ -192,8 +192,7 @@ class Mamba2(Block):
             *self._operands(mixed, gates),
             initial_states=None if kv is None else kv.mT,
             return_final_states=returns_state,
-            **self._scan_options(),
-            **options,
+            **self._scan_options() | options,
         )
         if isinstance(result, Tensor):
             return result.flatten(2), None
@@ -203,4 +202,4 @@ class Mamba2(Block):
         self, mixed: Tensor, gates: tuple[Tensor, ...], kv: Tensor, **options: Any
     ) -> Tensor:
         operands = self._operands(mixed, gates)
-        return ssd_step(*operands, kv.mT, **self._scan_options(), **options).flatten(2)
+        return ssd_step(*operands, kv.mT, **self._scan_options() | options).flatten(2)

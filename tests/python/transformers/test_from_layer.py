@@ -216,6 +216,14 @@ def test_what_a_block_would_drop_is_refused_by_name(name):
             from_layer(layer)
 
 
+def test_the_hook_that_records_a_models_outputs_is_no_obstacle():
+    from transformers.utils.output_capturing import install_output_capuring_hook
+
+    layer, x = make_layer("mamba2"), torch.randn(1, 5, 32)
+    install_output_capuring_hook(layer, "hidden_states", 0)
+    assert_within(from_layer(layer)(x), layer(x), 1e-5)
+
+
 def test_a_patched_class_is_refused(monkeypatch):
     layer = make_layer("mamba2")
     monkeypatch.setattr(type(layer.norm), "forward", watch)

@@ -23,7 +23,7 @@ def _qwen3_5(source: Source) -> Recipe:
 
 
 def _qwen3_next(source: Source) -> Recipe:
-    """Its two projections are ordered by key head: q, k, and the v and z of that head's values."""
+    """Qwen3-Next orders its projections by key head: q, k, and the v and z of its value heads."""
     sizes = _sizes(source)
     heads, key = sizes["num_heads"], sizes["head_dim"]
     group = sizes["num_value_heads"] // heads
@@ -114,7 +114,7 @@ def _of_fla(source: Source, gates: dict[str, Weights], options: dict[str, Any]) 
     else:
         source.check_module("o_norm", "RMSNorm")
         if source.get("o_norm.zero_centered_weight", False):
-            source.require("o_norm.zero_centered_weight", False)
+            source.refuse("o_norm.zero_centered_weight must be False")
     options |= _sizes(source, heads="num_heads")
     options["allow_neg_eigval"] = source.get("allow_neg_eigval")
     return _recipe(source, parts, "o_norm", options | {"norm_eps": source.get("o_norm.eps")})
