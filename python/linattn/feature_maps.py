@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from linattn._core.checks import check_counts
+from linattn._core.dtensors import replicated_like
 from linattn._core.dtypes import widen
 from linattn._core.fsdp import fill_
 from linattn._core.heads import repeat_each
@@ -178,6 +179,8 @@ class Learned(Exponential):
             raise ValueError(f"linattn: x must have shape [B, heads, T, D], got {list(x.shape)}")
         y = _project_logs(wide, self._for_heads(self.weight, x.size(1)))
         signs = torch.arange(1, -2, -2, dtype=y.dtype, device=y.device).unsqueeze(1)
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            signs = replicated_like(signs, y)
         bias = self._for_heads(self.bias, x.size(1)).unsqueeze(-2) * signs
         features = torch.addcmul(bias, y.unsqueeze(-2), signs).softmax(-1).flatten(-2)
         features = features[..., : self.num_features].contiguous()

@@ -41,7 +41,8 @@ class _Finder:
         if name != self.theirs:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if (spec := finder.find_spec(name, path, target)) is not None:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
                 loader: Any = _Loader(spec, self.ours)
                 spec.loader = loader
                 return spec

@@ -132,6 +132,10 @@ DESCRIPTIONS = {
         [("v", "s"), ("out", "s")],
         sizes=lambda _: {"s": 2},  # the numerator and the denominator
     ),
+    "mlstm_gates": Description(
+        _each("BtH", "i f m g weight") | _each("BH", "state final_state"), []
+    ),
+    "mlstm_output": Description(_each("BtH.", "numerator denominator out") | {"m": "BtH"}, []),
     "causal_conv1d": Description(
         _each("BtH", "x out") | {"weight": "Hw", "bias": "H", "state": "BH."}, [("out", "w")]
     ),

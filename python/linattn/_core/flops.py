@@ -16,8 +16,11 @@ def _count(table: Table, op: Any, *values: Any, out_val: Any, **named: Any) -> i
     """Two FLOPs for each multiply-add of the forward pass. Each has two more in the backward."""
     description = DESCRIPTIONS[name_of(table.plain)]
     arguments = bind(op, values) | named
-    out = arguments["grad_out"] if op is table.backward else as_tuple(out_val)[0]
-    tensors = {name: x for name, x in (arguments | {"out": out}).items() if isinstance(x, Tensor)}
+    output = table.results[0].name
+    arguments[output] = (
+        arguments[f"grad_{output}"] if op is table.backward else as_tuple(out_val)[0]
+    )
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     shapes = {
         name: dict(zip(description.layout(name, x), x.shape, strict=True))
         for name, x in tensors.items()

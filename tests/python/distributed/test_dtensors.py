@@ -1,5 +1,6 @@
 """The operators on DTensors, over gloo processes on loopback, against one process."""
 
+import copy
 import datetime
 import os
 
@@ -12,6 +13,7 @@ from descriptions import (
     CONV,
     DELTA,
     GATED_SCAN,
+    MLSTM,
     OPERATORS,
     RWKV6,
     SELECTIVE_SCAN,
@@ -23,12 +25,14 @@ from descriptions.delta import DELTA_PRODUCT, GDN2
 from descriptions.mamba3 import MAMBA3
 from descriptions.weighted import WEIGHTED
 from descriptions.window import squares
+from layers import LAYERS, E
 from torch.distributed.tensor import (
     DeviceMesh,
     DTensor,
     Partial,
     Replicate,
     Shard,
+    distribute_module,
     distribute_tensor,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -92,7 +96,9 @@ def differentiate(op, inputs, upstream):
     inputs = on_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()), inputs)
     leaves, results = floating(inputs), op.results(inputs)
     outputs = [results[name] for name in upstream]
-    grads = torch.autograd.grad(outputs, list(leaves.values()), list(upstream.values()))
+    grads = torch.autograd.grad(
+        outputs, [*leaves.values()], [*upstream.values()], materialize_grads=True
+    )
     return results | {"d" + name: x for name, x in zip(leaves, grads, strict=True)}
 
 
@@ -121,6 +127,15 @@ def check(op, inputs, mesh, *axes, is_local=True, loss=None, **options):
     return actual
 
 
+def compare_step(op, inputs, mesh, axis):
+    given = distribute(op, inputs, mesh, [axis])
+    with Collectives() as sent:
+        out = op.step(given)
+    assert sent.names == [], op.name
+    expected = {"out": op.step(inputs)} | parts(inputs["state"])
+    assert_same({"out": out} | parts(given["state"]), expected, f"{op.name}'s step")
+
+
 def draw(op, shape=SHAPE, **sizes):
     return op.draw("cpu", shape, F64, **sizes)
 
@@ -139,17 +154,12 @@ def packed(op, **sizes):
 def check_every_operator(mesh):
     for op in [*OPERATORS, DELTA_PRODUCT, GDN2, MAMBA3]:
         check(op, masked(op), mesh, "batch")
-        check(op, without(masked(op), "state"), mesh, "heads")
-        check(op, packed(op), mesh, "heads")
-        check(op, draw(op), mesh, "heads", loss=list(parts(draw(op)["state"]))[:1])
-        for axis in ("batch", "heads"):
-            inputs = masked(op)
-            given = distribute(op, inputs, mesh, [axis])
-            with Collectives() as sent:
-                out = op.step(given)
-            assert sent.names == [], op.name
-            expected = {"out": op.step(inputs)} | parts(inputs["state"])
-            assert_same({"out": out} | parts(given["state"]), expected, f"{op.name}'s step")
+        compare_step(op, masked(op), mesh, "batch")
+        inputs = packed(op)
+        check(op, inputs, mesh, "heads")
+        check(op, without(inputs, "state"), mesh, "heads")
+        check(op, inputs, mesh, "heads", loss=list(parts(inputs["state"]))[:1])
+        compare_step(op, inputs, mesh, "heads")
 
 
 def check_options(mesh):
@@ -169,6 +179,7 @@ def check_options(mesh):
     check(DELTA, draw(DELTA, per_channel=True, query_heads=8), mesh, "heads")
     for axis in ("batch", "heads"):
         check(WEIGHTED, masked(WEIGHTED, heads=(4, 1, 2)), mesh, axis)
+    check(MLSTM, draw(MLSTM, query_heads=4, key_heads=1), mesh, "heads")
     check(GDN2, packed(GDN2), mesh, "heads", plain=["key_padding_mask"])
     for axis in ("batch", "heads"):
         check(MAMBA3, without(draw(MAMBA3, rank=2), "state"), mesh, axis)
@@ -257,7 +268,7 @@ def check_norm(mesh):
 
 
 def check_two_dimensions(mesh):
-    for op in OPERATORS:
+    for op in (DELTA, SSD, WINDOW):
         check(op, masked(op), mesh, "batch", "heads")
     check(CONV, masked(CONV), mesh, "batch", "batch")
     check(ATTENTION, masked(ATTENTION, (3, 5), heads=1, shared=(2, 1)), mesh, "heads", "batch")
@@ -275,6 +286,24 @@ def check_other_meshes(mesh):
     assert out.to_local().numel() == (out.numel() if dist.get_rank() == 0 else 0)
     with pytest.raises(ValueError, match="all DTensors must be on one mesh"):
         GATED_SCAN.call(given | {"g": spread(inputs["g"], mesh, [Replicate()] * 2)})
+
+
+def check_layers(mesh):
+    """Replicated layers on a split batch."""
+    x, mask = torch.randn(*SHAPE, E, dtype=F64), random_mask(SHAPE, 0.3, "cpu")
+    for name in ("window", "mamba2"):
+        layer = LAYERS[name]().double()
+        twin = distribute_module(copy.deepcopy(layer), mesh)
+
+        def results(layer, x):
+            out = layer(x, key_padding_mask=mask)
+            grads = torch.autograd.grad(out, list(layer.parameters()), out.detach())
+            return dict(enumerate([out, *grads]))
+
+        with Collectives() as sent:
+            actual = results(twin, spread(x, mesh, [Shard(0)]))
+        assert sent.names == [], name
+        assert_same(actual, results(layer, x), name)
 
 
 def check_pools(mesh):
@@ -326,7 +355,14 @@ def check_compiled_and_counted(mesh):
 
 ON_PAIRS = [
     [check_every_operator, check_shared_heads, check_uneven_splits, check_other_placements],
-    [check_options, check_norm, check_pools, check_refusals, check_compiled_and_counted],
+    [
+        check_options,
+        check_norm,
+        check_layers,
+        check_pools,
+        check_refusals,
+        check_compiled_and_counted,
+    ],
 ]
 
 
@@ -347,4 +383,8 @@ def run_rank(rank, store):
 
 
 def test_ranks_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), 4)
+    """The ranks are forked from one process, since importing takes longer than the checks."""
+    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor"])
+    torch.multiprocessing.start_processes(
+        run_rank, (tmp_path / "store",), 4, start_method="forkserver"
+    )

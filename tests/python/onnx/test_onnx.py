@@ -243,6 +243,15 @@ def test_the_named_recurrences():
             models.kda, *(spoiled(y, mask) for y in (q, k / 4, v, w, w[..., 0])), **raw, **state
         ),
         masked(weighted, *(spoiled(y, mask) for y in (q, one_head[0], v, *g.unbind(3)[:3]))),
+        masked(
+            models.gated_delta_product,
+            spoiled(q, mask),
+            *(y.repeat(1, 2, 1, 1) for y in (k / 4, v)),
+            g[..., 0],
+            beta=None,
+            num_householder=2,
+            **state,
+        ),
         masked(models.rwkv6, q, k, v, g, w[0, 0], **state),
         masked(models.rwkv6, q, *one_head, w[0, 0], scale=None, output_final_state=True),
         masked(models.gated_scan, x, -dt.abs(), torch.randn(3, 8), output_final_state=True),
