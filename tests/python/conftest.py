@@ -25,6 +25,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # Or Inductor, in every process, tries each vector instruction set in a new Python with torch.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     # The references' temporaries reuse the heap, since fresh pages cost more than the arithmetic.
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(M_MMAP_THRESHOLD, 32 << 20)

@@ -72,9 +72,10 @@ def _recurrence(
     """:func:`_sequence` with gates, token by token."""
     outs = [q[:, :, :0] @ repeat_heads(s, q.size(1))]
     betas = [None] * q.size(2) if beta is None else beta.unsqueeze(3).unbind(2)
-    rows = (x.unsqueeze(3).unbind(2) for x in (q, k, v, g))
-    for query, key, value, log_decay, rate in zip(*rows, betas, strict=True):
-        s = log_decay.mT.exp() * s
+    rows = (x.unsqueeze(3).unbind(2) for x in (q, k, v))
+    decays = g.exp().unsqueeze(4).unbind(2)
+    for query, key, value, decay, rate in zip(*rows, decays, betas, strict=True):
+        s = decay * s
         s = s + key.mT * (value if rate is None else rate * (value - key @ s))
         outs.append(query @ repeat_heads(s, q.size(1)))
     return torch.cat(outs, 2), s

@@ -23,5 +23,5 @@ def apply_feature_map(x: Tensor, feature_map: FeatureMap) -> Tensor:
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
-    """``[B, h, ...]`` as ``[B, heads, ...]``, where h divides ``heads``."""
-    return x.repeat_interleave(heads // x.size(1), 1)
+    """``[B, h, ...]`` as ``[B, heads, ...]``, where h divides ``heads``. It may be x itself."""
+    return x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), 1)
