@@ -24,7 +24,7 @@ SIZES = {"hidden_size": E, "num_heads": 2, "layer_idx": 1}
 CONV = {"use_short_conv": True, "conv_size": 3, "conv_bias": True, "norm_eps": 0.1}
 DELTA = CONV | {"allow_neg_eigval": True, "expand_v": 1.5}
 NO_CONV = {"use_short_conv": False, "mode": "fused_recurrent"}
-# Beside the defaults, these change every option of each layer.
+# Beside the defaults, these change each option that affects a layer's result.
 OPTIONS = {
     "GatedDeltaNet": [
         DELTA | {"num_v_heads": 4, "output_gate_activation": "sigmoid"},

@@ -79,6 +79,8 @@ def test_the_import_needs_no_optional_package():
     run = python(
         "-c",
         "import sys, torch; before = set(sys.modules); import linattn; linattn.onnx.translations;"
+        "assert 'linattn.compat.fla' not in sys.modules and 'fla' in dir(linattn.compat);"
+        "linattn.compat.fla, linattn.compat.mamba_ssm, linattn.compat.causal_conv1d;"
         f"print((set(sys.modules) - before) & set({optional}))",
     )
     assert run.stdout == "set()\n", run.stderr

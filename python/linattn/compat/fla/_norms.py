@@ -71,6 +71,7 @@ def rmsnorm_fn(
 ) -> Tensor:
     """Mamba-2's norm, over groups of channels: ``(rms(x)·weight + bias)·silu(z)``, or without
     ``norm_before_gate``, ``rms(x·silu(z))·weight + bias``."""
+    check_tensors(x=x)
     return cast(_norm(x, z, weight, bias, eps, "silu", group_size, not norm_before_gate), x.dtype)
 
 
@@ -113,7 +114,7 @@ def l2norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None
     check_tensors(x=x)
     check_floating(x=x)
     dtype = output_dtype or x.dtype
-    x, size = cast(x, torch.promote_types(x.dtype, dtype)), max(x.size(-1), 1)
+    x, size = cast(x, torch.promote_types(x.dtype, dtype)), max((1, *x.shape[-1:]))
     weight = x.new_full(x.shape[-1:], size**-0.5, dtype=state_dtype(x.dtype))
     return cast(gated_rms_norm(x, None, weight, eps=eps / size), dtype)
 
@@ -147,7 +148,6 @@ def _norm(
             activation=activation,
             gate_first=gate_first,
         )
-    check_tensors(x=x)
     check_floating(x=x)
     check_given(x.shape[-1:], bias=bias)
     check_given(x.shape, gate=gate)
