@@ -6,13 +6,15 @@ own shards. torch's ``register_sharding`` would not do: it takes no plain tensor
 one dimension of the mesh at a time, while shared heads must divide by all that split them.
 """
 
+from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from linattn._core.dimensions import DESCRIPTIONS, Description
 from linattn._core.dtensors import replicated_like
@@ -28,7 +30,7 @@ class _Shape(NamedTuple):
     sizes: tuple[int, ...]
     width: int  # the adjacent numbers of dimension H that belong to one head
 
-    def count(self, axis: str | None) -> int | None:
+    def units(self, axis: str | None) -> int | None:
         """Its sequences or heads. None if it has no such axis, or one head that all share."""
         if axis is None or axis not in self.layout:
             return None
@@ -39,7 +41,7 @@ class _Shape(NamedTuple):
         """A tensor that the ranks of an axis share gets a part of its gradient from each."""
         if axis is None or self.layout == ".":
             return Replicate()
-        if self.count(axis) is None:
+        if self.units(axis) is None:
             return Partial() if is_gradient else Replicate()
         return Shard(self.layout.index(axis))
 
@@ -61,7 +63,7 @@ def _can_split(shapes: list[_Shape], axis: str, parts: list[int]) -> bool:
     it, and the same sequences or heads of each tensor."""
     if axis == "B" and any(shape.layout == "n" for shape in shapes):
         return False
-    split = [(count, shape.width) for shape in shapes if (count := shape.count(axis)) is not None]
+    split = [(count, shape.width) for shape in shapes if (count := shape.units(axis)) is not None]
     if not split:
         return False
     if all(count > 0 and count % prod(parts) == 0 for count, _ in split):
@@ -72,22 +74,32 @@ def _can_split(shapes: list[_Shape], axis: str, parts: list[int]) -> bool:
     return is_alike and -(-count // ranks) * (ranks - 1) < count
 
 
-def _choose_axes(mesh: DeviceMesh, shapes: dict[str, _Shape], placed: dict[str, DTensor]) -> Axes:
-    """For each dimension of the mesh, the axis along which most numbers of ``placed`` are split
-    already, of those that the call allows."""
+def _choose_axes(
+    mesh: DeviceMesh, shapes: dict[str, _Shape], given: dict[str, DTensor], written: list[str]
+) -> Axes:
+    """For each dimension of the mesh, the axis along which most of the given numbers are split
+    already, of those that the call allows and that leave the ``written`` tensors where they are."""
     axes: Axes = []
     for dim in range(mesh.ndim):
         numbers: dict[str, int] = {}
-        for name, x in placed.items():
+        for name, x in given.items():
             if type(placement := x.placements[dim]) is Shard:
                 axis = shapes[name].layout[placement.dim]
                 numbers[axis] = numbers.get(axis, 0) + x.numel()
         allowed = []
         for axis in filter(str.isupper, numbers):
             parts = [mesh.size(d) for d, other in enumerate([*axes, axis]) if other == axis]
-            if _can_split(list(shapes.values()), axis, parts):
+            stay = all(given[x].placements[dim] == shapes[x].placement(axis) for x in written)
+            if stay and _can_split(list(shapes.values()), axis, parts):
                 allowed.append(axis)
         axes.append(max(allowed, key=numbers.__getitem__, default=None))
+    for name in written:
+        if given[name].placements != tuple(shapes[name].placement(axis) for axis in axes):
+            raise ValueError(
+                f"linattn: {name} is updated in place, but this step cannot be split as it is, "
+                f"{given[name].placements}. All of a state must be split alike, by head or by row. "
+                "Shared heads must divide by the ranks, and slots or cu_seqlens rule out rows"
+            )
     return axes
 
 
@@ -102,7 +114,7 @@ def _shard_of(x: DTensor, shape: _Shape, axes: Axes, *, is_gradient: bool) -> Te
         if placement.is_partial() and x.placements[dim] != placement:
             wanted[dim], sharers = Replicate(), sharers * x.device_mesh.size(dim)
     if tuple(wanted) != x.placements:
-        x = x.detach().redistribute(placements=wanted)
+        x = cast(DTensor, x.detach()).redistribute(placements=wanted)
     return x.to_local() if sharers == 1 else x.to_local() / sharers
 
 
@@ -117,7 +129,10 @@ def _assemble(
     return DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=tuple(strides))
 
 
-def _check_distribution(table: Table, op: Any, tensors: Arguments, mesh: DeviceMesh) -> None:
+def _check_distribution(
+    tensors: Arguments, mesh: DeviceMesh, written: list[str], *, is_differentiated: bool
+) -> None:
+    """Refuse other meshes, and the plain tensors that cannot just count as replicated."""
     for name, x in tensors.items():
         if isinstance(x, DTensor):
             if x.device_mesh != mesh:
@@ -125,77 +140,47 @@ def _check_distribution(table: Table, op: Any, tensors: Arguments, mesh: DeviceM
                     f"linattn: all DTensors must be on one mesh, {mesh}, but {name} is on "
                     f"{x.device_mesh}"
                 )
-        elif op is table.forward and x.requires_grad:
-            raise TypeError(
-                f"linattn: beside DTensors, {name} must be one too, since it needs a gradient"
-            )
-
-
-def _check_states(states: Arguments, shapes: dict[str, _Shape], axes: Axes) -> None:
-    """A step writes to its states' own shards, so it cannot redistribute them."""
-    for name, x in states.items():
-        if not isinstance(x, DTensor):
-            raise TypeError(
-                f"linattn: beside DTensors, {name} must be one too, since it is updated in place"
-            )
-        if x.placements != (wanted := tuple(shapes[name].placement(axis) for axis in axes)):
-            raise ValueError(
-                f"linattn: {name} is updated in place, and this step cannot be split as its "
-                f"placements are, {x.placements}; it could run on {wanted}. Shared heads must "
-                "divide by the ranks, and slots or cu_seqlens rule out splitting the rows"
-            )
+        elif name in written or (is_differentiated and x.requires_grad):
+            reason = "is updated in place" if name in written else "needs a gradient"
+            raise TypeError(f"linattn: beside DTensors, {name} must be one too, since it {reason}")
 
 
 @torch.no_grad()  # autograd has seen the call already
 def _run(table: Table, _: type, op: Any, types: Any, values: Any, named: Arguments) -> Any:
+    """Any form of the operator, on arguments of which at least one is a DTensor."""
     description = DESCRIPTIONS[name_of(table.plain)]
     arguments = bind(op, values) | named
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     like = next(x for x in tensors.values() if isinstance(x, DTensor))
     mesh = like.device_mesh
-    _check_distribution(table, op, tensors, mesh)
 
-    def call(replaced: Arguments) -> dict[str, Tensor]:
-        results = as_tuple(op(*(arguments | replaced).values()))
-        return dict(zip(table.result_names(op), results, strict=False))
+    def call(change: Callable[[str, Tensor], Tensor]) -> dict[str, Tensor]:
+        changed = arguments | {name: change(name, x) for name, x in tensors.items()}
+        return dict(zip(table.result_names(op), as_tuple(op(*changed.values())), strict=False))
 
     # On the meta device, every rank refuses a wrong call alike, and names the whole shapes.
-    wholes = call(
-        {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in tensors.items()}
-    )
+    wholes = call(lambda _, x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+    written = [row.name for row in table.arguments if row.is_state and op is table.step]
+    _check_distribution(tensors, mesh, written, is_differentiated=op is table.forward)
     shapes = _shapes(description, arguments, tensors)
     # The table's arguments alone decide, so that the backward call is split as the forward was.
-    deciding = [row.name for row in table.arguments if row.is_state or op is not table.step]
-    own = {name: tensors[name] for name in deciding if name in tensors}
-    axes = _choose_axes(
-        mesh, shapes, {name: x for name, x in own.items() if isinstance(x, DTensor)}
-    )
-    if op is table.step:
-        _check_states(own, shapes, axes)
+    names = [row.name for row in table.arguments if isinstance(tensors.get(row.name), DTensor)]
+    axes = _choose_axes(mesh, shapes, {name: arguments[name] for name in names}, written)
+
+    def shard(name: str, x: Tensor) -> Tensor:
+        is_gradient = name.startswith("grad_")
+        return _shard_of(replicated_like(x, like), shapes[name], axes, is_gradient=is_gradient)
 
     if mesh.get_coordinate() is None:  # this rank is outside the mesh, and holds empty shards
-        results = {
-            name: torch.empty_like(x.new_empty(0), device=like.device) for name, x in wholes.items()
-        }
+        shards = {name: x.new_empty(0, device=like.device) for name, x in wholes.items()}
     else:
-        results = call(
-            {
-                name: _shard_of(
-                    replicated_like(x, like),
-                    shapes[name],
-                    axes,
-                    is_gradient=name.startswith("grad_"),
-                )
-                for name, x in tensors.items()
-            }
-        )
-    if op is table.step:
-        torch.autograd.graph.increment_version(list(own.values()))
-    assembled = []
+        shards = call(shard)
+    torch.autograd.graph.increment_version([tensors[name] for name in written])
+    results = []
     for name, shape in _shapes(description, arguments, wholes).items():
         placements = [shape.placement(axis, is_gradient=op is table.backward) for axis in axes]
-        assembled.append(_assemble(results[name], mesh, placements, wholes[name]))
-    return assembled[0] if len(assembled) == 1 else tuple(assembled)
+        results.append(_assemble(shards[name], mesh, placements, wholes[name]))
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _register() -> torch.library.Library:

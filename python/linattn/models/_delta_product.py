@@ -58,7 +58,7 @@ def gated_delta_product(
     g = _decays(g, q, n, (use_gate_in_kernel, A_log, dt_bias, lower_bound), is_step=False)
     try:
         out, state = gated_delta_rule(
-            _queries(q, n),
+            _at_write(q, n - 1, n),
             k,
             v,
             g,
@@ -105,7 +105,7 @@ def gated_delta_product_step(
     given = serving_in_writes(read_serving(serving, q), n)
     try:
         out = gated_delta_rule_step(
-            _queries(q, n),
+            _at_write(q, n - 1, n),
             k,
             v,
             g,
@@ -145,11 +145,6 @@ def _check(
     return int(n)
 
 
-def _queries(q: Tensor, n: int) -> Tensor:
-    """Puts each token's query at its last write, and zeros at the others."""
-    return _at_write(q, n - 1, n)
-
-
 def _decays(g: Tensor | None, q: Tensor, n: int, raw: RawDecay, *, is_step: bool) -> Tensor | None:
     """Puts each token's log decay at its first write, and zeros at the others."""
     if g is None:
@@ -161,8 +156,8 @@ def _decays(g: Tensor | None, q: Tensor, n: int, raw: RawDecay, *, is_step: bool
 
 
 def _at_write(x: Tensor, write: int, n: int) -> Tensor:
-    """``[B, T, ...]`` as ``[B, n·T, ...]``, with zeros at each token's other writes. ``pad`` would
-    gather a DTensor."""
+    """``[B, T, ...]`` as ``[B, n·T, ...]``, with each token at one of its writes and zeros at the
+    others. ``pad`` would gather a DTensor."""
     zeros = torch.zeros_like(x)
     return torch.stack([x if j == write else zeros for j in range(n)], 2).flatten(1, 2)
 

@@ -208,6 +208,7 @@ def check_shared_heads(mesh):
         "heads",
         is_local=False,
     )
+    compare_step(ATTENTION, draw(ATTENTION, heads=1, shared=(4, 1)), mesh, "heads")
     check(RWKV6, draw(RWKV6, single="r"), mesh, "heads")
     check(WINDOW, draw(WINDOW, shared=(4, 1), weighted_heads=1, weight_dtype=F64), mesh, "heads")
 
