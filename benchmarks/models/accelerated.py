@@ -52,7 +52,7 @@ MODELS = {
         "xlstm",  # 400M parameters, with the 7B model's heads of 256 x 512
         {"vocab_size": 50304, "hidden_size": 1024, "num_heads": 2},
         {"vocab_size": 64, "hidden_size": 128, "chunk_size": 16},
-        {"prefill": 1, "generation": 1, "training": 1},
+        {"prefill": 1, "generation": 1, "training": 1.1},
     ),
 }
 

@@ -58,8 +58,11 @@ OWN_STATES = {
     "minimax": ATTENTION
     | {"num_hidden_layers": 3, "num_local_experts": 2, "block_size": 16}
     | {"layer_types": ["full_attention", "linear_attention", "linear_attention"]},
-    # Untouched, its cache fits only keys and values whose channels are a multiple of 64.
-    "xlstm": COMMON | {"num_heads": 4, "qk_dim_factor": 2.0, "v_dim_factor": 4.0, "chunk_size": 16},
+    # Untouched, its cache fits only keys and values whose channels are a multiple of 64. With
+    # a tiny norm_eps, the norm cancels the input gate's bias, whose gradient is then all rounding.
+    "xlstm": COMMON
+    | {"num_heads": 4, "qk_dim_factor": 2.0, "v_dim_factor": 4.0}
+    | {"chunk_size": 16, "norm_eps": 0.01},
 }
 DELTAS = {
     "qwen3_next": DELTA | EXPERTS,

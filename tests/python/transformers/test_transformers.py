@@ -221,7 +221,7 @@ def test_lightning_attention_does_not_overflow_before_the_norm(how):
         ("rwkv", {"dtype": F64}),
         ("recurrent_gemma", {"conv1d_width": 2, "num_attention_heads": 4}),
         ("minimax", {"head_dim": 6, "hidden_act": "gelu", "sliding_window": 3}),
-        ("xlstm", {"use_bias": True, "eps": 0.1, "norm_eps": 0.01, "num_heads": 1}),
+        ("xlstm", {"use_bias": True, "eps": 0.1, "norm_eps": 1e-6, "num_heads": 1}),
         ("xlstm", {"gate_soft_cap": 0.5, "output_logit_soft_cap": 0.7}),
         ("xlstm", {"max_inference_chunksize": 4, "dtype": F64}),
     ],

@@ -22,12 +22,11 @@ def variant(untouched, **changes):
 
 
 def assert_same_training(ours, logits, theirs, expected):
-    """The gradient of an input gate's bias nearly cancels, so small ones get an absolute bound."""
     assert_within(logits, expected, 1e-5)
     (logits.square().sum() + expected.square().sum()).backward()
     for (key, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
         if other.requires_grad:
-            assert_within(mine.grad, other.grad, 1e-4, key, norm=other.grad.norm() + 0.1)
+            assert_within(mine.grad, other.grad, 1e-4, key)
 
 
 @pytest.mark.parametrize(
@@ -190,6 +189,7 @@ def test_what_is_refused_leaves_the_cache_alone():
 def test_a_sigmoid_input_gate_is_refused():
     """The configuration takes such a kernel only if the xlstm package is installed."""
     model = make_model("xlstm")
-    vars(model.config)["chunkwise_kernel"] = "parallel--native_siging_autograd"
+    backend = model.backbone.blocks[0].mlstm_layer.mlstm_backend
+    vars(backend.config)["chunkwise_kernel"] = "parallel--native_siging_autograd"
     with pytest.raises(ValueError, match="must have an exponential input gate"):
         accelerate(model)

@@ -30,6 +30,7 @@ FAMILY = Family(
     layers={"xLSTMBlock": blocks.block},
     parts=dict.fromkeys(_LAYERS, blocks.mlstm_layer) | dict.fromkeys(_BACKENDS, blocks.backend),
     norms=dict.fromkeys(_RMS_NORMS, blocks.rms_norm) | dict.fromkeys(_HEAD_NORMS, blocks.head_norm),
-    checks=dict.fromkeys(_LAYERS, blocks.check_layer),
+    checks=dict.fromkeys(_LAYERS, blocks.check_layer)
+    | dict.fromkeys(_BACKENDS, blocks.check_backend),
     models=dict.fromkeys(("xLSTMModel", "xLSTMForCausalLM"), _model_members),
 )

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from linattn import models
 from linattn._core.dtypes import cast, scan_precision, state_dtype
+from linattn._core.forwards import forward_function
 from linattn._core.in_place import may_reuse_temporaries
 from linattn._core.limits import MAX_FEATURES
 from linattn._core.torch_private import has_hooks, member
 from linattn._ops.norm import gated_rms_norm
 
-from ...._linear import forward_function
 from ...layer_call import copy_for_backward, layer_call
 from ...submodules import plain
 
@@ -25,13 +25,17 @@ State = tuple[Tensor, Tensor, Tensor]
 
 
 def check_layer(layer: Any) -> None:
-    """Refuse an ``xLSTMLayer`` whose recurrence ``mlstm`` does not compute."""
+    """Refuse an ``xLSTMLayer`` whose heads are too wide for ``mlstm``."""
     name, size = type(layer).__name__, max(layer.qk_dim, layer.v_dim) // layer.config.num_heads
     if size > MAX_FEATURES:
         raise ValueError(f"linattn: {name}'s head size must be at most {MAX_FEATURES}, got {size}")
-    if "siging" in (kernel := layer.mlstm_backend.config.chunkwise_kernel):
+
+
+def check_backend(module: Any) -> None:
+    """Refuse the kernels of the xlstm package that compute another recurrence."""
+    if "siging" in (kernel := module.config.chunkwise_kernel):
         raise ValueError(
-            f"linattn: {name}'s chunkwise_kernel must have an exponential input gate, but "
+            f"linattn: xLSTM's chunkwise_kernel must have an exponential input gate, but "
             f"{kernel!r} has a sigmoid"
         )
 
@@ -99,24 +103,23 @@ def backend(
 ) -> tuple[Tensor, State | None]:
     """``xLSTMBackend.forward``, in every mode. Its tensors have the heads before the tokens."""
     call, eps = layer_call(options), module.config.eps
-    tokens, context = scan_precision(
-        *(x.transpose(1, 2) for x in (query, key, value, igate, fgate))
-    )
-    dtype, start = state_dtype(value.dtype), None
+    tokens_first = (x.transpose(1, 2) for x in (query, key, value, igate, fgate))
+    (q, k, v, i, f), context = scan_precision(*tokens_first)
+    start = None
+    if c_initial is not None and call.documents is None:
+        # An untouched model's half-precision state gives way to a float32 one, which cannot drift.
+        parts = (c_initial, n_initial, m_initial.squeeze(2))
+        start = models.MLSTMState(*(cast(x, state_dtype(value.dtype)) for x in parts))
     with context:
-        if c_initial is not None and call.documents is None:
-            start = models.MLSTMState(c_initial, n_initial, m_initial.squeeze(2))
-            # An untouched model's half-precision state gives way to a float32 one.
-            if may_overwrite and all(
-                x.dtype == dtype and call.can_step(tokens[2], x) for x in start
-            ):
-                out = models.mlstm_step(*tokens, start, eps=eps, key_padding_mask=call.padding)
-                return out.transpose(1, 2), (c_initial, n_initial, m_initial)
-            start = models.MLSTMState(*(copy_for_backward(cast(x, dtype)) for x in start))
-        recurrence = partial(
-            models.mlstm, initial_state=start, output_final_state=returns_state, eps=eps
-        )
-        out, final = call.run(recurrence, *tokens)
+        if start is not None and may_overwrite and all(call.can_step(v, x) for x in start):
+            out = models.mlstm_step(q, k, v, i, f, start, eps=eps, key_padding_mask=call.padding)
+            final = start
+        else:
+            initial: Any = None if start is None else tuple(map(copy_for_backward, start))
+            recurrence = partial(
+                models.mlstm, initial_state=initial, output_final_state=returns_state, eps=eps
+            )
+            out, final = call.run(recurrence, q, k, v, i, f)
     state = None if final is None else (final.kv, final.z, final.m.unsqueeze(2))
     return out.transpose(1, 2), state
 

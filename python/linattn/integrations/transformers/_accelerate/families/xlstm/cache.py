@@ -14,7 +14,7 @@ from .blocks import State
 
 
 @pickled
-class XLSTMCache(xLSTMCache):
+class XLSTMCache(xLSTMCache):  # type: ignore[misc]
     """It has the attributes of ``xLSTMCache``, so an untouched model can continue from it."""
 
     is_compileable = False
@@ -40,7 +40,7 @@ class XLSTMCache(xLSTMCache):
         self.reorder_cache(self._rows().repeat_interleave(repeats))
 
     def reset(self) -> None:
-        super().reset()  # type: ignore[no-untyped-call]
+        super().reset()
         self.seqlen_offset = torch.zeros_like(self.seqlen_offset)
         self.rnn_state_initial = True
         note_of(self).clear()

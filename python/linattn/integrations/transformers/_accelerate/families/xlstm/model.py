@@ -33,8 +33,8 @@ def members(original: type[nn.Module]) -> dict[str, Callable[..., Any]]:
     return {"forward": head, "_prepare_cache_for_generation": prepare_cache}
 
 
-@merge_with_config_defaults
-@capture_outputs
+@merge_with_config_defaults  # type: ignore[untyped-decorator]
+@capture_outputs  # type: ignore[untyped-decorator]
 def backbone(
     model: Any,
     input_ids: Tensor | None = None,
@@ -50,7 +50,7 @@ def backbone(
     layout, cache = kwargs.get(LAYOUT, Layout(None, None)), find_cache(kwargs | {"cache": cache})
     states = {} if cache is None else read_states(cache, model.config, x.size(0))
     if use_cache and cache is None:  # without rows, so that the blocks start from no state
-        cache = XLSTMCache(model.config, 0, state_dtype(x.dtype), x.device)  # type: ignore[arg-type]
+        cache = XLSTMCache(model.config, 0, state_dtype(x.dtype), x.device)
     pieces = _pieces(model, x, layout, kwargs)
     keeps_states = cache is not None or len(pieces) > 1
     outputs = [_run_blocks(model, *piece, states, keeps_states) for piece in pieces]
@@ -86,7 +86,7 @@ def _run_blocks(
     return x
 
 
-@can_return_tuple
+@can_return_tuple  # type: ignore[untyped-decorator]
 def head(
     model: Any,
     input_ids: Tensor | None = None,
