@@ -11,6 +11,7 @@ place of heads, no ``scale``, and states of their own shapes. All but :func:`ssd
 
 - ``scale``: a float that multiplies the query. None is ``K ** -0.5``.
 - ``initial_state``: S before the first token, ``[N, H, K, V]``. None is zeros.
+  :func:`mamba3` and :func:`mlstm` have a tuple in its place.
 - ``output_final_state``: whether to return S after the last token.
 - ``key_padding_mask``: bool ``[B, T]``, True for the tokens to ignore. Whatever such a token holds,
   it leaves the state alone, and its output and gradients are 0.

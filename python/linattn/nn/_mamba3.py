@@ -17,7 +17,7 @@ from linattn.models import gated_scan, gated_scan_step, mamba3, mamba3_step
 from linattn.models._mamba3.arguments import check_fields
 from linattn.nn._mamba2_options import count_heads
 from linattn.nn._mixer import Mixer
-from linattn.nn._norm import GatedRMSNorm
+from linattn.nn._norm import GatedRMSNorm, takes_gate
 from linattn.nn._options import stored_float
 from linattn.nn._parameters import draw_step_bias_, wide_parameter
 from linattn.nn._rotation import cos_and_sin, rotate
@@ -235,9 +235,11 @@ class Mamba3(Mixer[Mamba3LayerState]):
 
     def _normalize(self, out: Tensor, z: Tensor) -> Tensor:
         """The norm, if there is one, and the gate: from ``[..., H, V]`` to ``[..., H·V]``."""
-        if self.norm is None:
+        norm = self.norm
+        if norm is None:
             return apply_gate(out, z, "silu").flatten(-2)
-        return self.norm(out.flatten(-2), z.flatten(-2))
+        out, z = out.flatten(-2), z.flatten(-2)
+        return norm(out, z) if takes_gate(norm) else apply_gate(norm(out), z, "silu")
 
 
 def undecayed(x: Tensor) -> tuple[Tensor, Tensor]:

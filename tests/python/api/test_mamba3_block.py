@@ -61,6 +61,14 @@ def test_the_block_is_its_definition(device, name, options):
     assert_same(*results, 1e-9)
 
 
+@each_form
+def test_a_norm_that_takes_no_gate_is_gated_by_the_block(name):
+    layer, x = UNCONVOLVED[name](output_norm=False), torch.randn(2, 5, E)
+    expected = layer(x)
+    layer.norm = torch.nn.Identity()
+    assert_within(layer(x), expected, 1e-6)
+
+
 def test_the_parameters_are_those_of_mamba_ssm():
     layer = Mamba3(64, mimo_rank=4, output_norm=True, dtype=BF16)
     vectors = dict.fromkeys(("B_bias", "C_bias"), (2, 4, 128))

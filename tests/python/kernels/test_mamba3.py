@@ -11,9 +11,10 @@ from serving import Request, check_step, rows_of, with_pool
 
 import linattn
 
-pytestmark = [pytest.mark.usefixtures("fresh_memory_holds_nan"), pytest.mark.beyond_emulation]
+pytestmark = pytest.mark.usefixtures("fresh_memory_holds_nan")
 
-each_rank = pytest.mark.parametrize("rank", [None, 3])
+SLOW = pytest.mark.beyond_emulation
+each_rank = pytest.mark.parametrize("rank", [None, pytest.param(3, marks=SLOW)])
 
 
 def test_the_reference_is_the_equation():
@@ -29,6 +30,7 @@ def test_the_reference_is_the_equation():
         assert [x.item() for x in final] == pytest.approx([second, 7, -1])
 
 
+@SLOW
 @each_rank
 @pytest.mark.parametrize(
     ("dtype", "heads", "scale"),
@@ -47,7 +49,7 @@ def test_calls_and_steps(device, rank, dtype, heads, scale):
 
 
 @each_rank
-@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.parametrize("is_invariant", [False, pytest.param(True, marks=SLOW)])
 def test_masks_and_packing_whatever_the_ignored_tokens_hold(device, rank, is_invariant):
     """The second sequence has no token, and the third only ignored ones."""
     t = torch.arange(50, device=device)[None]
@@ -61,6 +63,7 @@ def test_masks_and_packing_whatever_the_ignored_tokens_hold(device, rank, is_inv
         assert torch.equal(results[name][1:3], x[1:3]), name
 
 
+@SLOW
 @each_rank
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
 @pytest.mark.parametrize("start", [1, 16, 43, 64])
@@ -75,6 +78,7 @@ def test_later_tokens_change_no_earlier_bit(device, rank, dtype, start):
         assert not torch.equal(before, after)
 
 
+@SLOW
 @each_rank
 @pytest.mark.parametrize(("dtype", "pool"), [(F32, F32), (BF16, BF16)], ids=short)
 def test_every_keyword_of_serving(device, rank, dtype, pool):
@@ -89,6 +93,7 @@ def test_every_keyword_of_serving(device, rank, dtype, pool):
     check_step(op, drafts, commits, is_packed=False)
 
 
+@SLOW
 @each_rank
 def test_under_batch_invariant_a_sequence_has_the_same_bits_in_any_call(device, rank):
     batch = op.draw(device, (3, 70), rank=rank)
@@ -99,6 +104,7 @@ def test_under_batch_invariant_a_sequence_has_the_same_bits_in_any_call(device, 
     assert_equal({"out": torch.cat(outs, 1)} | rows_of(op, own, [0]), whole)
 
 
+@SLOW
 def test_mixed_dtypes_and_autocast(device):
     inputs = op.draw(device, (2, 9))
     lowered = inputs | {name: inputs[name].to(BF16) for name in op.lowered}
@@ -110,6 +116,7 @@ def test_mixed_dtypes_and_autocast(device):
     assert_within(out, results["out"], 1e-2)
 
 
+@SLOW
 def test_gradients_pass_through_a_state_that_a_step_then_overwrites(device):
     inputs = op.draw(device, (2, 9))
     k = inputs["k"].requires_grad_()

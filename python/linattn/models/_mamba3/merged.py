@@ -20,7 +20,7 @@ from linattn.models._mamba3.delay import delay
 
 
 def run_whole_rows(tokens: Tokens, scale: float | None, masks: dict[str, Any]) -> Tensor:
-    """The output of a call without states, a mask or packing, whose next token is the adjacent."""
+    """The output of a call without states, a mask or packing, in which tokens are adjacent."""
     own = tokens.lam * tokens.dt
     again = torch.cat([tokens.dt - own, torch.zeros_like(own[:, :1])], 1)[:, 1:]
     return _attend(tokens, own, again, None, False, scale, masks)[0]

@@ -76,13 +76,13 @@ def _count_positions(tokens: Tokens) -> int:
 def _spread(tokens: Tokens, earlier_k: Tensor, earlier_v: Tensor) -> list[Tensor]:
     """q, k, v, g and the weight for each position."""
     rank, own, zero = _rank(tokens), tokens.lam * tokens.dt, torch.zeros_like(tokens.g)
-    q, k, v, earlier_k, earlier_v = (
+    q, k, v, last_k, last_v = (
         x.unbind(3) if tokens.is_mimo() else (x,) for x in (*tokens[:3], earlier_k, earlier_v)
     )
     columns = (
         (q[0],) * (2 * rank - 1) + q,
-        earlier_k + k + k[1:],
-        earlier_v + v + v[1:],
+        last_k + k + k[1:],
+        last_v + v + v[1:],
         (zero,) * rank + (tokens.g,) + (zero,) * (2 * rank - 2),
         (tokens.dt - own,) * rank + (own,) * rank + (zero,) * (rank - 1),
     )
