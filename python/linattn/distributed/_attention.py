@@ -183,7 +183,7 @@ def attend(
         for name, x in per_key.items()
     }
     own_key, own_value = part.handed_on(key, 2), part.handed_on(value, 2)
-    local, transition = _summarize(query, own_key, own_value, options, own)
+    local, transition = summarize(query, own_key, own_value, options, own)
     if is_causal:
         before = part.with_later_sequences(state_before(part, local, transition))
     else:  # the state then holds this rank's keys too
@@ -197,7 +197,7 @@ def attend(
     return torch.ops.linattn._forward(query, key, value, False, kv, z, is_causal, **options)[0]
 
 
-def _summarize(
+def summarize(
     query: Tensor,
     key: Tensor,
     value: Tensor,

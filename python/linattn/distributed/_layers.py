@@ -14,7 +14,7 @@ from linattn._core.dtypes import state_dtype, widen, without_autocast
 from linattn._core.padding import ignored_tokens, zeroed
 from linattn._ops.states import WindowState
 from linattn._ops.window import windowed_attention_with_state
-from linattn.distributed._attention import attend, operands
+from linattn.distributed._attention import attend, operands, summarize
 from linattn.distributed._exchange import state_before, tokens_before
 from linattn.distributed._slices import Slice
 from linattn.models import gated_delta_rule, gated_scan, mamba3, ssd
@@ -28,8 +28,7 @@ def run_linear(layer: LinearAttention, x: Tensor, mask: Tensor | None, part: Sli
     q, k, v = layer._project(x)
     names = ("feature_map", "normalize", "eps", "scale")
     options = {name: getattr(layer, name) for name in names}
-    options |= {"key_padding_mask": mask, "log_decay": None, "beta": None}
-    tokens, options, per_key = operands(q, k, v, options, part.cu_seqlens)
+    tokens, options, per_key = operands(q, k, v, options | _ungated(mask), part.cu_seqlens)
     return layer._merge(attend(*tokens, layer.is_causal, options, per_key, part).to(q.dtype))
 
 
@@ -44,14 +43,28 @@ def run_windowed(layer: WindowedAttention, x: Tensor, mask: Tensor | None, part:
     no_query = q.new_zeros(*q.shape[:2], *keys.shape[2:])
     window = run(no_query, keys, values, key_padding_mask=unfilled)[1]
 
-    tokens = (part.handed_on(y, 2) for y in (q.detach(), k, v))
-    first = window if part.is_crossed else None
-    local = run(*tokens, first, key_padding_mask=part.handed_on(mask))[1]
-    before = state_before(part, torch.cat([local.kv, local.z[..., None]], 3))
+    # The history of the sequence that is handed on: the held tokens, if they are its, and its own.
+    keys, values = (torch.cat([a, part.handed_on(b, 2)], 2) for a, b in ((keys, k), (values, v)))
+    own = x.new_zeros(x.shape[:2], dtype=torch.bool) if mask is None else mask
+    ignored = torch.cat([unfilled | (not part.is_crossed), part.handed_on(own)], 1)
+    before = state_before(part, _sum_beyond_window(layer, keys, values, ignored))
     fields = (before[..., :-1], before[..., -1], *window[2:])
     state = WindowState(*map(part.with_later_sequences, fields))
     out = run(q, k, v, state, key_padding_mask=mask, cu_seqlens=part.cu_seqlens)[0]
     return layer._merge(out.to(q.dtype))
+
+
+def _sum_beyond_window(layer: WindowedAttention, k: Tensor, v: Tensor, ignored: Tensor) -> Tensor:
+    """The linear state of the tokens that are neither sinks nor in the last token's window."""
+    counts = (~ignored).cumsum(1)
+    ignored = ignored | (counts <= layer.sinks) | (counts > counts[:, -1:] - layer.window)
+    options = {"feature_map": layer.feature_map, "normalize": True, "eps": layer.eps, "scale": None}
+    tokens, options, per_key = operands(k[:, :, :0], k, v, options | _ungated(ignored), None)
+    return summarize(*tokens, options, per_key)[0]
+
+
+def _ungated(mask: Tensor | None) -> dict[str, Any]:
+    return {"key_padding_mask": mask, "log_decay": None, "beta": None}
 
 
 def run_block(layer: GatedDeltaNet | Mamba2, x: Tensor, mask: Tensor | None, part: Slice) -> Tensor:
@@ -135,6 +148,7 @@ def _total_decay(layer: Mamba2, mixed: Tensor, mask: Tensor | None, *gates: Tens
     """``[B, H, 1, 1]``: what becomes of a state of one 1 for each head, if all inputs are 0."""
     dt, A_log = map(widen, gates)
     zeros = dt.new_zeros(*dt.shape, 1)
+    options: Any = layer._scan_options() | {"D": None}
     with without_autocast(mixed):
         return ssd(
             zeros,
@@ -145,5 +159,5 @@ def _total_decay(layer: Mamba2, mixed: Tensor, mask: Tensor | None, *gates: Tens
             initial_states=dt.new_ones(dt.size(0), dt.size(2), 1, 1),
             return_final_states=True,
             key_padding_mask=mask,
-            **layer._scan_options() | {"D": None},
+            **options,
         )[1]

@@ -90,11 +90,13 @@ def check_initialisation_from_meta(whole, x, mesh):
     sharded(model, mesh, mp_policy=POLICY).to_empty(device="cpu")
     assert flagged(model) == flagged(whole)
     alone = copy.deepcopy(whole)
-    for layers in zip(model.layers, alone.layers, strict=True):
-        layers[0].reset_parameters()
-        for layer in layers:
-            torch.manual_seed(dist.get_rank() if layer is layers[0] else 0)
-            getattr(layer, "reset_gates", list)()
+    for layer, twin in zip(model.layers, alone.layers, strict=True):
+        layer.reset_parameters()
+        if flagged(layer):  # every rank gets its shard of what the first one draws
+            torch.manual_seed(dist.get_rank())
+            layer.reset_gates()
+            torch.manual_seed(0)
+            twin.reset_gates()
     for name in flagged(whole):
         assert torch.equal(model.get_parameter(name).full_tensor(), alone.get_parameter(name))
     for state in truncated_backpropagation(model, model, x[:1]):

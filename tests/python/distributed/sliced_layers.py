@@ -13,6 +13,7 @@ from layers import LAYERS, E
 from torch.utils.checkpoint import checkpoint
 
 from linattn.distributed import sequence_parallel
+from linattn.feature_maps import RandomFeatures
 from linattn.nn import GatedDeltaNet, LinearAttention, ShortConvolution, WindowedAttention
 
 
@@ -25,6 +26,7 @@ def with_other_convolution():
 
 SLICED = LAYERS | {
     "sinks": lambda: WindowedAttention(E, 4, window=4, sinks=3, linear_log_weight=0.0),
+    "random": lambda: LinearAttention(E, 4, is_causal=True, feature_map=RandomFeatures(6, 8)),
     "no window": lambda: WindowedAttention(E, 4, window=0),
     "other convolution": with_other_convolution,
     "delta's options": lambda: LAYERS["kda"](
