@@ -1,4 +1,7 @@
 // out = numerator / (max(|denominator|, floor) + eps), where floor = exp(-m).
+//
+// The numerator, the denominator and the floor are all true numbers times exp(-m), so only eps
+// makes the output depend on m. m's gradient here is that dependence alone; see gates.h.
 #pragma once
 
 #include "base/portability.h"
@@ -12,8 +15,9 @@ class Divisor {
     T denominator, m;
   };
 
-  LINATTN_INLINE Divisor(T denominator, T floor, T eps) : denominator_(denominator), floor_(floor) {
+  LINATTN_INLINE Divisor(T denominator, T floor, T eps) : eps_(eps) {
     const T size = magnitude(denominator);
+    slope_ = size < floor ? 0 : denominator < 0 ? -1 : 1;
     // The sum keeps a NaN in either.
     inverse_ = 1 / ((size >= floor ? size : size < floor ? floor : size + floor) + eps);
   }
@@ -22,14 +26,14 @@ class Divisor {
 
   // `product` is the dot product of the numerator and the output's gradient.
   LINATTN_INLINE Gradients gradients(T product) const {
-    if (inverse_ == 0) return {0, 0};  // the floor may be infinite
-    const T scaled = product * inverse_;
-    if (magnitude(denominator_) < floor_) return {0, scaled * (inverse_ * floor_)};
-    return {scaled * (denominator_ < 0 ? inverse_ : -inverse_), 0};
+    const T scaled = -product * inverse_;
+    return {scaled * (slope_ * inverse_), scaled * (eps_ * inverse_)};
   }
 
  private:
-  T denominator_, floor_, inverse_;
+  T eps_;
+  T slope_;  // of the divisor, by the denominator
+  T inverse_;
 };
 
 }  // namespace linattn::mlstm

@@ -7,6 +7,10 @@
 // The state that these give is the true one divided by exp(m), whatever m is. So m's rounding costs
 // no accuracy, as long as g and the weight are formed from the rounded numbers. All three results
 // are 0 for a token that the call ignores or leaves out.
+//
+// For the same reason m counts as a constant in the gradients of g and of the weight. Its shares
+// there would only cancel each other, and their rounding errors would add up along the tokens. What
+// does depend on m is eps (divisor.h) and the scale of a state (models/_mlstm.py).
 #pragma once
 
 #include "base/step_size.h"
@@ -91,14 +95,8 @@ struct Stabilizer : Head<Team> {
   LINATTN_TEAM void end(T m) const { Base::store_state(problem.final, rows.written, m); }
 };
 
-// The recurrence of d_t, the gradient of log sigmoid(f_t) + m_{t-1}, from the last token to the
-// first. With dm, dg and dw for the gradients of token t's results:
-//
-//                            d_t                         di_t
-//   m_t is carried over      d_{t+1} + dm - dw weight    dw weight
-//   m_t is i_t               dg                          d_{t+1} + dm - dg
-//
-// A map is x -> a x + b, where a is 0 or 1.
+// The recurrence of m's gradient, from the last token to the first. It passes from m_t to i_t where
+// the two are equal, and otherwise to f_t and m_{t-1}. A map is x -> a x + b, where a is 0 or 1.
 template <class Team>
 struct StabilizerGradient : Head<Team> {
   using Base = Head<Team>;
@@ -114,20 +112,20 @@ struct StabilizerGradient : Head<Team> {
   LINATTN_TEAM Map<T> map(std::int64_t from_end) const {
     const std::int64_t t = rows.tokens - 1 - from_end;
     if (Base::ignores(t)) return {1, 0};
-    const T i = load(problem.i, t);
     const T m = load(problem.m, t);
-    if (m == i || m == kLowestStabilizer) return {0, load(problem.grad.g, t)};
-    return {1, load(problem.grad.m, t) - through_weight(t, i - m)};
+    if (m == load(problem.i, t) || m == kLowestStabilizer) return {0, 0};
+    return {1, load(problem.grad.m, t)};
   }
 
-  LINATTN_TEAM void finish(std::int64_t from_end, Map<T> own, T later, T d) const {
+  LINATTN_TEAM void finish(std::int64_t from_end, Map<T> /*own*/, T later, T passed) const {
     const std::int64_t t = rows.tokens - 1 - from_end;
     if (Base::ignores(t)) return clear(t);
     const T i = load(problem.i, t);
     const T m = load(problem.m, t);
-    store(problem.grad.i, t,
-          m == i ? later + load(problem.grad.m, t) - own.b : through_weight(t, i - m));
-    store(problem.grad.f, t, d / (1 + team.exp(load(problem.f, t))));
+    const T through_m = m == i ? later + load(problem.grad.m, t) : 0;
+    store(problem.grad.i, t, load(problem.grad.weight, t) * team.exp(i - m) + through_m);
+    store(problem.grad.f, t,
+          (load(problem.grad.g, t) + passed) / (1 + team.exp(load(problem.f, t))));
   }
 
   LINATTN_TEAM void clear(std::int64_t t) const {
@@ -135,10 +133,8 @@ struct StabilizerGradient : Head<Team> {
     store(problem.grad.f, t, 0);
   }
 
-  LINATTN_TEAM void end(T d) const { Base::store_state(problem.grad.initial, rows.read, d); }
-
-  LINATTN_TEAM T through_weight(std::int64_t t, T log_weight) const {
-    return load(problem.grad.weight, t) * team.exp(log_weight);
+  LINATTN_TEAM void end(T passed) const {
+    Base::store_state(problem.grad.initial, rows.read, passed);
   }
 };
 

@@ -1,6 +1,8 @@
 """xLSTM's mLSTM. Weighted attention gives its numerator, and on values of 1 its denominator. An
 operator before those two calls forms their gates, and one after them divides."""
 
+from numbers import Real
+
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
@@ -24,6 +26,7 @@ from linattn._core.dtypes import (
 from linattn._core.in_place import check_writable, needs_gradient
 from linattn._core.kinds import with_kind_errors
 from linattn._core.serving import Integers, Serving, as_step, as_vector, read_serving
+from linattn._core.torch_private import is_intercepted
 from linattn._ops.invariance.mode import is_batch_invariant
 from linattn._ops.linear import is_eager_on_cpu
 from linattn._ops.states import MLSTMState
@@ -84,7 +87,9 @@ def mlstm(
     kv = z = m = None
     if initial_state is not None:
         kv, z, m = _read_state("initial_state", initial_state)
-        z, m = z.unsqueeze(3).expand(-1, -1, -1, columns), cast(m, state_dtype(values.dtype))
+        kv, z, m = (cast(x, state_dtype(values.dtype)) for x in (kv, z, m))
+        kv, z = _tied_to_exponent(kv, z, m, 1)
+        z = z.unsqueeze(3).expand(-1, -1, -1, columns)
     if m is None and not output_final_state:
         stabilizers, g, weight = _gates(i, f, key_padding_mask, cu_seqlens)
     else:
@@ -110,7 +115,7 @@ def mlstm(
     out = cast(_divide(numerator, denominator, stabilizers, eps), autocast_dtype(v))
     if kv is None or z is None or m is None:
         return out, None
-    return out, MLSTMState(kv, z[..., 0].contiguous(), m)
+    return out, MLSTMState(*_tied_to_exponent(kv, z[..., 0].contiguous(), m, -1), m)
 
 
 def mlstm_step(
@@ -167,7 +172,7 @@ def mlstm_step(
 
 def _read_eps(eps: float) -> float:
     eps = as_float("eps", eps)
-    if not isinstance(eps, int | float):
+    if not isinstance(eps, Real):
         raise TypeError(f"linattn: eps must be a float, got {type(eps).__name__}")
     if not eps >= 0:
         raise ValueError(f"linattn: eps must not be negative, got {eps}")
@@ -198,7 +203,24 @@ def _read_state(name: str, state: MLSTMState | _Parts) -> _Parts:
     check_state(f"{name}.kv", kv)
     check_shape(kv.shape[:3], **{f"{name}.z": z})
     check_shape(kv.shape[:2], **{f"{name}.m": m})
+    if not kv.device == z.device == m.device:
+        raise ValueError(
+            f"linattn: {name} must be on one device, got {kv.device}, {z.device} and {m.device}"
+        )
     return kv, z, m
+
+
+def _tied_to_exponent(kv: Tensor, z: Tensor, m: Tensor, sign: int) -> tuple[Tensor, Tensor]:
+    """kv and z times a factor of 1, whose gradient is that of ``exp(sign·m)``.
+
+    The gates' operator treats the sums' scale, exp(-m), as a constant. A state's sums come in with
+    the caller's m and go out with the last one, so there m gets its gradient.
+    """
+    if not (m.requires_grad or torch.compiler.is_compiling() or is_intercepted()):
+        return kv, z
+    finite = m.clamp(min=-1e30)
+    factor = (sign * (finite - finite.detach())).exp()[..., None]
+    return kv * factor[..., None], z * factor
 
 
 def _check_z_of_step(z: Tensor, values: Tensor) -> None:

@@ -81,8 +81,8 @@ def test_the_gates_of_more_tokens_than_a_block_takes_at_once(device, dtype):
     drawn = i, f, torch.randn(1, 2, dtype=dtype)
     exact = i, f, first = [x.double().requires_grad_() for x in drawn]
     m = stabilizers(i, f, first)[0]
-    g = logsigmoid(f) + torch.cat([first[:, None], m[:, :-1]], 1) - m
-    expected = [m, g, (i - m).exp(), m[:, -1]]
+    fall = (torch.cat([first[:, None], m[:, :-1]], 1) - m).detach()
+    expected = [m, logsigmoid(f) + fall, (i - m.detach()).exp(), m[:, -1]]
     given = [x.detach().to(device).requires_grad_() for x in drawn]
     actual = list(OPS.mlstm_gates_with_state(*given))
     upstream = [torch.randn_like(x) for x in actual]
@@ -147,6 +147,27 @@ def test_the_level_of_the_input_gate_costs_no_accuracy(device, level):
     """The state is not compared, since m's last bit at 3,000 scales it by 2e-4."""
     inputs = in_form(MLSTM.draw(device, (1, 150)), "stateless")
     inputs["i"] += level
+    MLSTM.check(inputs)
+
+
+@pytest.mark.beyond_emulation
+def test_the_forget_gates_gradient_while_m_sinks_for_many_memories(device):
+    """At xLSTM's initial biases, m takes thousands of tokens to sink from 0 to the input gates."""
+    q, k, v, upstream = torch.randn(4, 1, 4096, 6, 32).to(device, BF16)
+    i, f = torch.randn(2, 1, 4096, 6).to(device)
+    inputs = {"q": q, "k": k, "v": v, "i": i - 10, "f": f + 6}
+    actual, expected = (
+        MLSTM.evaluate(x, lambda _, out: upstream.to(out))["df"]
+        for x in (inputs, for_reference(inputs))
+    )
+    for head in range(6):
+        assert_within(actual[..., head], expected[..., head], BOUNDS[BF16], f"head {head}")
+
+
+@pytest.mark.beyond_emulation
+def test_a_state_may_have_an_m_of_minus_infinity(device):
+    inputs = MLSTM.draw(device, (2, 5))
+    inputs["state"].m[0] = -math.inf
     MLSTM.check(inputs)
 
 

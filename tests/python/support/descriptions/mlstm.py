@@ -48,9 +48,9 @@ class MLstm(NamedModel):
         return super().bound(name, result, dtype)
 
     def norm(self, name, norm_of, inputs, floor):
-        """dq and dk are each the sum of two calls' rounded gradients, which partly cancel."""
-        cancels = name in ("dq", "dk") and self.dtype(inputs) == BF16
-        return max(floor, norm_of(name), norm_of("dv") if cancels else 0)
+        """These are each the sum of two calls' rounded gradients, which partly cancel."""
+        usual = {"dq": "dv", "dk": "dv", "df": "di"} if self.dtype(inputs) == BF16 else {}
+        return max(floor, norm_of(name), norm_of(usual.get(name, name)))
 
 
 MLSTM = MLstm()
