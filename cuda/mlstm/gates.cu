@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(Block<T>::kMostThreads, 1)
   run_gates<Recurrence>(Block<T>{}, problem, blockIdx.x);
 }
 
-// The number of threads changes no bit. Many short packed sequences get small blocks.
+// The number of threads changes no bit. The host cannot see the lengths of packed sequences, so a
+// block gets a thread for each token of one that is 16 times as long as their mean.
 template <class T>
 void launch_in(const GatesProblem& problem, cudaStream_t stream) {
   const Sequences& sequences = problem.sequences;

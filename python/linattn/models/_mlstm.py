@@ -172,7 +172,7 @@ def mlstm_step(
 
 def _read_eps(eps: float) -> float:
     eps = as_float("eps", eps)
-    if not isinstance(eps, Real):
+    if not isinstance(eps, (float, Real)):
         raise TypeError(f"linattn: eps must be a float, got {type(eps).__name__}")
     if not eps >= 0:
         raise ValueError(f"linattn: eps must not be negative, got {eps}")
