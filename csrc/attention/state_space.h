@@ -14,11 +14,13 @@
 //   d(gate) = d(out) y silu'(gate)
 //
 // A call without a rate has *weighted writes*: its step is dt itself, Problem::log_decay is its
-// decay, and it may have a scale. It may also give each token an *own weight*, with which the token
-// reads its own write in place of the step. du then leaves that pair out:
+// decay, and it may have a scale. With *own weights*, each `rank` positions of a sequence are one
+// token, and must fill it. A position i reads all writes j of its own token under those weights,
+// without decay. The sums below are over such pairs, which S and du then leave out:
 //
-//   out = scale q^T (exp(g) S + own k v^T)       where S is the state before the token
-//   dv = step du + own scale (q . k) dy          d(own) = scale (q . k) (dy . v)
+//   out_i = scale (S^T q_i + sum_j own_j (q_i . k_j) v_j)
+//   dv_j = step_j du_j + scale own_j sum_i (q_i . k_j) dy_i
+//   d(own_j) = scale sum_i (q_i . k_j) (dy_i . v_j)
 //
 // Each row of an ignored token may hold NaN, and so may its d(out). All of its results are 0.
 #pragma once
@@ -28,6 +30,8 @@
 #include "base/step_size.h"
 
 namespace linattn::attention {
+
+inline constexpr int kMaxRank = 16;  // every kernel's chunks are multiples of it
 
 // rate, bias and skip are [1, H, 1, width]: their strides along the batch and the tokens are 0.
 struct StateSpace {
@@ -39,6 +43,7 @@ struct StateSpace {
   Rows gate;   // z, optional; like the output
   bool rate_is_log = false;
   Gates own = {};  // optional, without a rate; not in a step
+  int rank = 1;    // a power of two; only own weights take another
 
   LINATTN_INLINE explicit operator bool() const { return bool(dt); }
 

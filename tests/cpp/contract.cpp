@@ -417,13 +417,14 @@ TEST_P(Contract, StateSpaceOnOddAndWideHeads) {
 }
 
 TEST_P(Contract, WeightedWrites) {
-  check(with_weights({.length = 21, .key_dim = 5, .value_dim = 19, .masked = true}));
+  check(with_weights({.length = 22, .key_dim = 5, .value_dim = 19, .masked = true, .rank = 2}));
   check(with_weights({.dtype = kBFloat16,
                       .key_dim = 32,
                       .value_dim = 32,
                       .key_sharing = 2,
                       .masked = true,
-                      .offsets = {0, 2, 69}}));
+                      .offsets = {0, 4, 68},
+                      .rank = 4}));
 }
 
 TEST_P(Contract, StateSpaceOnOneLongHead) {

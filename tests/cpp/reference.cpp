@@ -90,6 +90,9 @@ class Recurrence {
       if (of_.causal) read(states[t - begin + 1], grad, t);
       write_backward(states[t - begin], grad, t);
     }
+    for (int t = begin; of_.weighted && t < key_end; ++t) {
+      for (int n = 0; n < of_.rank; ++n) use_own_weight(t, begin + ((t - begin) ^ n));
+    }
     if (!of_.causal) return;
     store(states.back(), results_.kv, results_.z, value_head_);
     store(grad, results_.grad_kv, results_.grad_z, head_);
@@ -263,23 +266,31 @@ class Recurrence {
     add_scaled(value_grad, size, written_grad);
     results_.grad_value.set_row(batch_, head_, t, value_grad);
     grad = decayed(grad, t);
-    if (of_.weighted) use_own_weight(t);
   }
 
-  // Corrects a token's results, in which it has read its own write with the step size.
-  void use_own_weight(int t) {
-    const Vector query = in_.query.row(batch_, head_ / of_.query_sharing, t);
-    const Vector upstream = in_.grad_out.row(batch_, head_, t);
-    const Vector value = in_.value.row(batch_, value_head_, t);
-    const double lacking = of_.scale * (in_.own.row(batch_, head_, t)[0] - step(t).first);
-    const double score = dot(query, key(t));
+  // Corrects the results for position i's reading of write j, which is of the same token. So far it
+  // has read that write like any other, if it is not later.
+  void use_own_weight(int i, int j) {
+    if (ignored(i) || ignored(j)) return;
+    const Vector query = in_.query.row(batch_, head_ / of_.query_sharing, i);
+    const Vector upstream = in_.grad_out.row(batch_, head_, i);
+    const Vector value = in_.value.row(batch_, value_head_, j);
+    double decay = j <= i ? 1 : 0;
+    for (int t = j + 1; t <= i; ++t) decay *= ignored(t) ? 1 : std::exp(log_decays(t)[0]);
+    const double read = decay * step(j).first;
+    const double lacking = of_.scale * (in_.own.row(batch_, head_, j)[0] - read);
+    const double score = dot(query, key(j));
     const double score_grad = dot(upstream, value);
-    add_to(results_.out, batch_, t, scaled(lacking * score, value));
-    add_to(results_.grad_value, batch_, t, scaled(lacking * score, upstream));
-    add_to(results_.grad_query, batch_, t, scaled(lacking * score_grad, key(t)));
-    add_to(results_.grad_key, batch_, t, scaled(lacking * score_grad, query));
-    add_to(results_.grad_own, batch_, t, {of_.scale * score * score_grad});
-    add_to(results_.grad_dt, batch_, t, {-of_.scale * score * score_grad});
+    const double term = of_.scale * score * score_grad;
+    add_to(results_.out, batch_, i, scaled(lacking * score, value));
+    add_to(results_.grad_value, batch_, j, scaled(lacking * score, upstream));
+    add_to(results_.grad_query, batch_, i, scaled(lacking * score_grad, key(j)));
+    add_to(results_.grad_key, batch_, j, scaled(lacking * score_grad, query));
+    add_to(results_.grad_own, batch_, j, {term});
+    add_to(results_.grad_dt, batch_, j, {-term * decay});
+    for (int t = j + 1; t <= i; ++t) {
+      if (!ignored(t)) add_to(results_.grad_log_decay, batch_, t, {-term * read});
+    }
   }
 
   // Takes `out` through Mamba-2's skip and gate, and `upstream` back through them.

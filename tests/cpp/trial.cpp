@@ -63,7 +63,8 @@ attention::StateSpace state_space_of(const Case& of, Inputs& inputs) {
           for_all_tokens(of, inputs.skip),
           inputs.gate.rows(of.heads),
           false,
-          as_gates(of, inputs.own)};
+          as_gates(of, inputs.own),
+          of.rank};
 }
 
 void draw_raw_gates(const Case& of, Inputs& inputs, std::mt19937& random) {

@@ -52,6 +52,7 @@ struct Case {
   bool bare_dt = false;   // without bias, softplus and upper limit
   bool narrow = false;    // whether dt, A, the bias and D have the tokens' dtype
   bool weighted = false;  // own weights and a decay per token in place of A; see with_weights()
+  int rank = 1;
 
   bool has_raw_decay() const { return decay_form != DecayForm::kLog; }
   bool masks_queries() const { return ignores_queries || low_rank || state_space; }

@@ -14,6 +14,7 @@ class Output : public KeySweep<T> {
 
  protected:
   using Base = KeySweep<T>;
+  using Base::own_pairs_;
   using Base::problem_, Base::ahead_, Base::multiplier_, Base::keys_, Base::values_;
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
@@ -27,9 +28,13 @@ class Output : public KeySweep<T> {
     next.prefetch(problem_.query, problem_.key_dim, ahead_);
     next.prefetch(problem_.out, problem_.value_dim, ahead_);
     multiplier_->score(keys_, queries_, sees, scores_);
-    this->rule_->take_own_scores(scores_);
+    if (own_pairs_) own_pairs_->hide_in(scores_);
     weigh(chunk);
     multiplier_->read_then_write(keys_, values_, nullptr, scores_, sees, weights_, out_);
+    if (own_pairs_) {
+      own_pairs_->load_chunk(chunk, next, ahead_);
+      own_pairs_->add_to_outputs(queries_, keys_, out_);
+    }
     this->rule_->finish_outputs(chunk, out_);
     chunk.store_values(out_, Side::kQuery, problem_.out);
   }

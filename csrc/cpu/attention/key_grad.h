@@ -23,6 +23,7 @@ class KeyGrad : public QuerySweep<T> {
  protected:
   using Base = QuerySweep<T>;
   using Base::decay_, Base::rule_, Base::queries_, Base::out_grads_, Base::denominator_grads_;
+  using Base::own_pairs_;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_, Base::multiplier_;
 
   void advance(const Chunk<T>& chunk, const Chunk<T>& next, Sees sees) {
@@ -34,12 +35,21 @@ class KeyGrad : public QuerySweep<T> {
     rule_->erase(chunk, grads);
     rule_->differentiate_values(chunk, grads);
     rule_->differentiate_keys(chunk, grads);
-    chunk.store_values(value_grads_, Side::kKey, problem_.grad.value);
+    store_value_grads(chunk, next);
     if (decay_) {
       decay_->add_terms(chunk, keys_, key_grads_);
       add_rows<T>(key_grads_, diagonal_, queries_, key_grads_.columns);
     }
+    if (own_pairs_) own_pairs_->add_to_key_grads(queries_, key_grads_);
     rule_->store_key_grads(chunk, grads);
+  }
+
+  void store_value_grads(const Chunk<T>& chunk, const Chunk<T>& next) {
+    if (own_pairs_) {
+      own_pairs_->load_chunk(chunk, next, ahead_);
+      own_pairs_->add_to_value_grads(chunk, queries_, keys_, out_grads_, value_grads_);
+    }
+    chunk.store_values(value_grads_, Side::kKey, problem_.grad.value);
   }
 
   void write_state(const Chunk<T>& chunk, const Chunk<T>& next) {
@@ -69,7 +79,7 @@ class KeyGrad : public QuerySweep<T> {
 
   void read_value_grads_and_write(Sees sees) {
     multiplier_->score(queries_, keys_, sees, scores_);
-    rule_->take_own_scores(scores_);
+    if (own_pairs_) own_pairs_->hide_in(scores_);
     multiplier_->read_then_write(queries_, out_grads_, denominator_grads_, scores_, sees, nullptr,
                                  value_grads_);
   }
@@ -81,7 +91,7 @@ class KeyGrad : public QuerySweep<T> {
               decay_ ? Sees::kNone : sees, key_grad_columns_, ahead_);
     key_grads_.transpose_from(key_grad_columns_);
     if (!decay_) return;
-    rule_->weigh_own_grads(out_grads_, scores_);
+    if (own_pairs_) own_pairs_->hide_in(scores_);
     decay_->gather(&scores_, queries_, key_grads_);
     for (int j = 0; j < kChunk; ++j) diagonal_[j] = scores_(j, j);
   }

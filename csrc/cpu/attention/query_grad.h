@@ -21,7 +21,7 @@ class QueryGrad : public KeySweep<T> {
 
  protected:
   using Base = KeySweep<T>;
-  using Base::decay_, Base::rule_, Base::keys_, Base::values_;
+  using Base::decay_, Base::rule_, Base::own_pairs_, Base::keys_, Base::values_;
   using Base::problem_, Base::state_, Base::ahead_, Base::centre_;
 
   void load_writers(const Chunk<T>& chunk, const Chunk<T>& next) {
@@ -58,6 +58,7 @@ class QueryGrad : public KeySweep<T> {
   // decay's gradient leaves it out.
   void advance_with_decay(const Chunk<T>& chunk, const Chunk<T>& next) {
     read(out_grad_columns_, transposed_kv_, query_grads_, ahead_);
+    if (own_pairs_) own_pairs_->hide_in(scores_);
     decay_->gather(&scores_, keys_, query_grads_);
     if (problem_.normalize) {
       for (int i = 0; i < kChunk; ++i) std::memcpy(z_[i], state_.z[0], z_.columns * sizeof(T));
@@ -65,10 +66,13 @@ class QueryGrad : public KeySweep<T> {
     }
     weigh(chunk);
     decay_->add_terms(chunk, queries_, query_grads_);
-    rule_->weigh_own_grads(out_grads_, scores_);
     T diagonal_grads[kChunk];
     for (int i = 0; i < kChunk; ++i) diagonal_grads[i] = weights_[i].diagonal_grad(scores_(i, i));
     add_rows<T>(query_grads_, diagonal_grads, keys_, query_grads_.columns);
+    if (own_pairs_) {
+      own_pairs_->load_chunk(chunk, next, ahead_);
+      own_pairs_->add_to_query_grads(out_grads_, T(problem_.scale), keys_, query_grads_);
+    }
     chunk.store_feature_grads(queries_, query_grads_, Side::kQuery, problem_.grad.query);
     rule_->read_for_grads(chunk, next, queries_, this->writes(), transposed_kv_);
 

@@ -7,6 +7,7 @@
 #include "attention/normalizer.h"
 #include "attention/rules.h"
 #include "cpu/attention/centre.h"
+#include "cpu/attention/own_pairs.h"
 #include "cpu/attention/rules/additive.h"
 
 namespace linattn::cpu::attention::LINATTN_ISA {
@@ -21,6 +22,7 @@ class SweepBase {
   SweepBase(const Problem& problem, const Plan& plan)
       : problem_(problem), plan_(plan), state_(problem), centre_(problem) {
     if (decays(problem)) decay_ = std::make_unique<Decay<T, kSweep>>(problem, plan);
+    if (problem.state_space.own) own_pairs_ = std::make_unique<OwnPairs<T>>(problem);
     rule_ = make_chunk_rule<T>(problem, plan, ahead_);
   }
 
@@ -44,6 +46,7 @@ class SweepBase {
   Centre<T> centre_;
   std::unique_ptr<Decay<T, kSweep>> decay_;
   std::unique_ptr<ChunkRule<T>> rule_;
+  std::unique_ptr<OwnPairs<T>> own_pairs_;     // null unless the call has own weights
   std::unique_ptr<Multiplier<T>> multiplier_;  // which the RouteRunner makes
 };
 

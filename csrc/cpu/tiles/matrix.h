@@ -88,15 +88,15 @@ LINATTN_INLINE T dot(const T* a, const T* b, int width) {
   return sum_lanes<T>(sum);
 }
 
-// dots[i] = a[i] . b[i] for the rows of a chunk.
+// dots[i] = a[i] . b[i ^ flipped] for the rows of a chunk.
 template <class T>
-void dot_rows(View<T> a, View<T> b, int width, T* dots) {
+void dot_rows(View<T> a, View<T> b, int width, T* dots, int flipped = 0) {
   for (int first = 0; first < kChunk; first += kLanes<T>) {
     Vec<T> sums[kLanes<T>] = {};
     for (int c = 0; c < width; c += kLanes<T>) {
       LINATTN_UNROLL
       for (int i = 0; i < kLanes<T>; ++i)
-        sums[i] += load(a[first + i] + c) * load(b[first + i] + c);
+        sums[i] += load(a[first + i] + c) * load(b[(first + i) ^ flipped] + c);
     }
     transpose<T>(sums);
     LINATTN_UNROLL

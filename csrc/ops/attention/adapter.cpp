@@ -49,9 +49,10 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   problem.raw_gates.bias = views.gates(call.raw_weights.bias);
   problem.low_rank = {views.tokens(call.low_rank_a), views.tokens(call.low_rank_b)};
   const StateSpaceTensors& space = call.state_space;
-  problem.state_space = {views.gates(space.dt), views.gates(space.rate), views.gates(space.bias),
-                         call.step_size,        views.gates(space.skip), views.tokens(space.gate),
-                         call.rate_is_log,      views.gates(space.own)};
+  problem.state_space = {
+      views.gates(space.dt), views.gates(space.rate), views.gates(space.bias),
+      call.step_size,        views.gates(space.skip), views.tokens(space.gate),
+      call.rate_is_log,      views.gates(space.own),  static_cast<int>(call.rank)};
   problem.bonus = views.gates(call.bonus);
   problem.denominators = views.result(call.denominators);
 }

@@ -55,6 +55,7 @@ struct AttentionCall : RecurrentCall {
   StateSpaceTensors state_space;
   StepSize step_size;
   bool rate_is_log = false;
+  std::int64_t rank = 1;
   at::Tensor bonus;                        // [1, heads, 1, K]
   linattn::attention::RawGates raw_gates;  // its options; the adapter adds the weights
   RawGateWeights raw_weights;

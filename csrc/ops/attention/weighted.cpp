@@ -19,6 +19,7 @@ struct WeightedCall final : GatedCall {
     GatedCall::check();
     check_weight("weight", weight);
     check_weight("own_weight", own_weight);
+    check_own_rank();
   }
 
   void allocate_results() override {
@@ -36,6 +37,15 @@ struct WeightedCall final : GatedCall {
     if (!tensor.defined()) return;
     check_gate_dtype(name, tensor, q);
     check_shape(name, tensor, "[B, T, H]", g.sym_sizes());
+  }
+
+  void check_own_rank() const {
+    if (rank == 1) return;
+    LINATTN_REQUIRE(rank > 0 && linattn::attention::kMaxRank % rank == 0,
+                    "rank must be 1, 2, 4, 8 or 16, got ", rank);
+    LINATTN_REQUIRE(own_weight.defined(), "a rank of ", rank, " needs own_weight, got None");
+    LINATTN_REQUIRE(g.sym_size(1) % rank == 0, "rank must divide the length, ", g.sym_size(1),
+                    ", got ", rank);
   }
 };
 
@@ -67,6 +77,8 @@ Operator& weighted_operator() {
       {.name = "own_weight", .member = &C::own_weight, .default_value = "None",
        .only_in = {Form::kPlain, Form::kWithState}, .gradient = &C::grad_own_weight,
        .autocast = kLowerOrFloat32},
+      {.name = "rank", .member = &C::rank, .default_value = "1",
+       .only_in = {Form::kPlain, Form::kWithState}},
       {.name = "saves", .member = &C::saves, .default_value = "False", .only_in = {Form::kForward}},
     }),
     .results = {

@@ -10,8 +10,9 @@
 //               dv = beta du              dS += Q^T d(out) - K^T beta du
 //   gradients   dq, dk and the gates' gradients, for each span of tokens, from r, du, S and dS
 //
-// That is the delta rule. The additive rule has no A, so r = V, and its beta is 1, or Mamba-2's
-// step size. sweep/rules.cuh has RWKV-7's equations.
+// That is the delta rule. The additive rule has no A, so r = V, and its beta is 1, Mamba-2's
+// step size or a write's weight. Its reverse sweep gives dv at once, and keeps no du.
+// sweep/rules.cuh has RWKV-7's equations.
 //
 // "l2norm" is not applied to q and k, since a rounded unit vector may be longer than 1, and at
 // beta = 2 the state would then grow without bound. Instead a query's factor scales its rows of

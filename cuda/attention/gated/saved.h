@@ -65,7 +65,7 @@ struct alignas(16) SavedToken {
   float log_decay;
   float weight;
   // Under "l2norm" 1 / |q| and 1 / |k|, for Mamba-2 the step size's slope and A, with own weights
-  // the token's and scale q . k, and else both 1.
+  // the position's and 1, and else both 1.
   float factors[2];
 };
 
@@ -136,8 +136,7 @@ inline SavedTerms saved_terms(const Problem& problem, Sweep sweep) {
   const bool forward = sweep == Sweep::kForward;
   const bool remainders = format.has_remainders() &&
                           (format.is_raw() || (problem.log_decay && !problem.decays_per_channel()));
-  const StateSpace& space = problem.state_space;
-  const bool has_values = format.erases() || (forward ? bool(space.gate) : bool(space));
+  const bool has_values = format.erases() || (forward && problem.state_space.gate);
   const int values = remainders ? 2 : format.saved_value_terms();
   const bool fits_dv = !forward && format.is_raw() && format.dtype == DType::kBFloat16;
   return {.states = remainders ? 2 : format.state_terms(),

@@ -36,7 +36,7 @@ struct TokenGates {
   float log_decay = 0;  // 0 also under a decay per channel
   float weight = 0;     // of the write: beta, or under the additive rule 1, or Mamba-2's step size
   float slope = 0;      // of that step size, with respect to dt
-  float own = 0;        // the weight with which the token reads its own write, if it does not erase
+  float own = 0;        // the weight with which its own token reads that write, if none erases
 
   // The log decay to base 2. One that underflows counts as one that just does, so that -inf is an
   // ordinary gate in sums and differences.
@@ -114,6 +114,11 @@ class TokenGateReader {
   const std::byte* first_weight_ = nullptr;
   const std::byte* first_own_ = nullptr;
 };
+
+// Whether two rows of a tile are positions of one token; see attention/state_space.h.
+LINATTN_DEVICE bool is_own_pair(const Problem& problem, int row, int column) {
+  return (row ^ column) < problem.state_space.rank;
+}
 
 // A whole chunk's decay. A weak one meets the state thousands of times, and exp2 would be off in
 // the same direction each time.

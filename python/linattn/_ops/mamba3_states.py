@@ -20,7 +20,7 @@ class Mamba3State(_Rows, _Fields):
     """All that :func:`mamba3` remembers of N sequences, in float32 (float64 for float64 tokens).
 
     ``kv`` is S, ``[N, H, K, V]``. ``key`` and ``value`` are the last token's k and v, which the
-    next token writes again: ``[N, Hk, K]`` and ``[N, H, V]``, or ``[N, heads, R, D]`` in the MIMO
+    next token writes again: ``[N, Hk, K]`` and ``[N, H, V]``, or ``[N, R, heads, D]`` in the MIMO
     form.
     """
 
@@ -47,8 +47,8 @@ class Mamba3State(_Rows, _Fields):
         if rank is not None:
             check_counts(rank=rank)
         ranks = () if rank is None else (rank,)
-        key = kv.new_zeros(batch_size, key_heads, *ranks, key_dim)
-        return cls(kv, key, kv.new_zeros(batch_size, num_heads, *ranks, value_dim))
+        key = kv.new_zeros(batch_size, *ranks, key_heads, key_dim)
+        return cls(kv, key, kv.new_zeros(batch_size, *ranks, num_heads, value_dim))
 
 
 class _LayerFields(NamedTuple):

@@ -106,7 +106,7 @@ def run_mamba3(layer: Mamba3, x: Tensor, mask: Tensor | None, part: Slice) -> Te
     key, value = (
         widen(y[:, 0]).unflatten(1, z.shape[2:]) for y, z in zip(ends, (k, v), strict=True)
     )
-    empty = key.new_zeros(*key.shape[:2], key.size(-1), value.size(-1))
+    empty = key.new_zeros(key.size(0), *key.shape[-2:], value.size(-1))
     first = (empty, key, value) if part.is_crossed else None
     own = map(part.handed_on, (q.detach(), k, v, *tokens.gates))
     local = in_range(mamba3, *own, 1.0, first, True, key_padding_mask=part.handed_on(mask))[1]

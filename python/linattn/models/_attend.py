@@ -40,11 +40,13 @@ def attend(
     delta: DeltaOptions | None = None,
     weight: Tensor | None = None,
     own_weight: Tensor | None = None,
+    rank: int = 1,
 ) -> Result:
     """The output, and the final state or None. With ``delta`` it is the delta rule.
 
     ``weight``, ``[B, T, H]``, multiplies each token's write. The token itself reads that write
     with ``own_weight`` instead, if given, and no bit of its output then depends on its ``weight``.
+    With a ``rank``, so many positions are one token, and each reads all of that token's writes.
     """
     tokens = _in_common_dtype(q, k, v)
     dtype = tokens[2].dtype
@@ -56,7 +58,7 @@ def attend(
         plain, with_state = _weighted, _weighted_with_state
         operands = (*tokens, _beside("g", g, dtype), _beside("weight", weight, dtype))
         own_weight = _beside("own_weight", own_weight, dtype)
-        options = (as_float("scale", scale), key_padding_mask, cu_seqlens, own_weight)
+        options = (as_float("scale", scale), key_padding_mask, cu_seqlens, own_weight, rank)
     if state is None and not returns_state:
         return _output(plain(*operands, *options), tokens[2], v), None
     if state is not None:

@@ -31,7 +31,7 @@ class Projected(NamedTuple):
 
     z: Tensor  # [B, T, H, V]
     u: Tensor  # [B, T, H, V]
-    B: Tensor  # [B, T, groups, R, K], normalised
+    B: Tensor  # [B, T, R, groups, K], normalised
     C: Tensor
     gates: tuple[Tensor, Tensor, Tensor]  # g, dt and lam
     turns: Tensor  # float64 [B, T, H·pairs]: what the token adds to the angles, over 2π
@@ -187,7 +187,7 @@ class Mamba3(Mixer[Mamba3LayerState]):
         turns = {"state.turns": fields.pop("state.turns")}
         rows, K, V = state.kv.shape[:1], self.state_size, self.head_dim
         heads = (*rows, self.num_heads)
-        ranks = heads if self.mimo_rank == 1 else (*heads, self.mimo_rank)
+        ranks = heads if self.mimo_rank == 1 else (*rows, self.mimo_rank, self.num_heads)
         shapes = [(*heads, K, V), (*ranks, K), (*ranks, V)]
         check_fields(fields, shapes, state_dtype(x.dtype), x, is_pool=is_pool)
         shapes = [(*rows, self.num_heads * self.num_pairs)]
@@ -210,26 +210,26 @@ class Mamba3(Mixer[Mamba3LayerState]):
         rate = (1 + a).where(a >= 0, (1 - a.clamp(max=0)).reciprocal()).clamp(min=_SMALLEST_RATE)
         turns = (speeds.tanh() / 2).double()[:, :, None] * dt.double()[..., None]
         gates = (-dt * rate, dt, lam.sigmoid())
-        return Projected(z, u, B.transpose(2, 3), C.transpose(2, 3), gates, turns.flatten(2))
+        return Projected(z, u, B, C, gates, turns.flatten(2))
 
     def _operands(self, tokens: Projected, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, from the running sums of ``tokens.turns``."""
         u, is_plain = tokens.u, self.mimo_rank == 1
         cos, sin = cos_and_sin(turns.view(*u.shape[:3], self.num_pairs), u.dtype)
-        q = rotate(tokens.C, self.C_bias, cos, sin, is_adjacent=is_plain)
-        k = rotate(tokens.B, self.B_bias, cos, sin, is_adjacent=is_plain)
+        q = rotate(tokens.C, _ranks_first(self.C_bias, u.dtype), cos, sin, is_adjacent=is_plain)
+        k = rotate(tokens.B, _ranks_first(self.B_bias, u.dtype), cos, sin, is_adjacent=is_plain)
         if is_plain:
-            return q.squeeze(3), k.squeeze(3), u
-        return q, k, u[:, :, :, None] * cast(self.mimo_x, u.dtype)
+            return q.squeeze(2), k.squeeze(2), u
+        return q, k, u[:, :, None] * _ranks_first(self.mimo_x, u.dtype)
 
     def _gate(self, out: Tensor, v: Tensor, z: Tensor) -> Tensor:
         """Adds D·v, gates, and sums the MIMO form's outputs. ``[B, T, H·V]``, in z's dtype."""
         skip = cast(self.D, out.dtype)[:, None]
         if self.mimo_rank == 1:
             return cast(self._normalize(out + skip * v, z), z.dtype)
-        gates = z[:, :, None] * cast(self.mimo_z, z.dtype).transpose(0, 1)
-        out = self._normalize((out + skip[..., None] * v).transpose(2, 3), gates)
-        shares = out * cast(self.mimo_o, out.dtype).transpose(0, 1).flatten(1)
+        gates = z[:, :, None] * _ranks_first(self.mimo_z, z.dtype)
+        out = self._normalize(out + skip * v, gates)
+        shares = out * _ranks_first(self.mimo_o, out.dtype).flatten(1)
         first, *others = shares.unbind(2)
         return cast(sum(others, first), z.dtype)  # torch's sum would order it by the batch's size
 
@@ -240,6 +240,11 @@ class Mamba3(Mixer[Mamba3LayerState]):
             return apply_gate(out, z, "silu").flatten(-2)
         out, z = out.flatten(-2), z.flatten(-2)
         return norm(out, z) if takes_gate(norm) else apply_gate(norm(out), z, "silu")
+
+
+def _ranks_first(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A parameter, ``[H, R, D]``, in the tokens' order and dtype."""
+    return cast(weight, dtype).transpose(0, 1).contiguous()
 
 
 def undecayed(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,21 +22,21 @@ def rotate(x: Tensor, bias: Tensor, cos: Tensor, sin: Tensor, *, is_adjacent: bo
     query and a key, and only the small arguments need reordering.
 
     Args:
-        x: ``[B, T, groups, R, K]``.
-        bias: ``[H, R, K]``.
+        x: ``[B, T, R, groups, K]``.
+        bias: ``[R, H, K]``.
         cos, sin: ``[B, T, H, P]``.
 
     Returns:
-        ``[B, T, H, R, K]``, in x's dtype.
+        ``[B, T, R, H, K]``.
     """
-    groups, pairs = x.size(2), cos.size(3)
-    heads = (groups, bias.size(0) // groups)
-    tokens = _split_pairs(x[:, :, :, None], pairs, is_adjacent)
-    biases = _split_pairs(cast(bias, x.dtype).view(*heads, *bias.shape[1:]), pairs, is_adjacent)
+    groups, pairs = x.size(3), cos.size(3)
+    heads = (groups, bias.size(1) // groups)
+    tokens = _split_pairs(x[..., None, :], pairs, is_adjacent)
+    biases = _split_pairs(torch.unflatten(bias, 1, heads), pairs, is_adjacent)
     first, second, rest = (y + b for y, b in zip(tokens, biases, strict=True))
-    cos, sin = (y.view(*x.shape[:2], *heads, 1, pairs) for y in (cos, sin))
+    cos, sin = (y.view(*x.shape[:2], 1, *heads, pairs) for y in (cos, sin))
     rotated = [first * cos - second * sin, first * sin + second * cos, rest]
-    return torch.cat(rotated, -1).flatten(2, 3)
+    return torch.cat(rotated, -1).flatten(3, 4)
 
 
 def _split_pairs(x: Tensor, pairs: int, is_adjacent: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,7 @@ is the column of its state that a value of 1 writes."""
 
 from onnxscript.onnx_opset import opset27 as op
 
-from linattn.onnx._values import Value, float32, recur, reshaped, shared, size, zeroed
+from linattn.onnx._values import Value, float32, recur, refuse, reshaped, shared, size, zeroed
 
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 _L2NORM_EPS = 1e-6
@@ -111,8 +111,11 @@ def weighted_attention(
     scale: float | None,
     key_padding_mask: Value | None,
     own_weight: Value | None,
+    rank: int,
 ) -> tuple[Value, Value]:
     """The weights go into v, and the own weights correct each token's pair with itself."""
+    if rank != 1:
+        refuse("Mamba-3's MIMO form", "its LinearAttention reads no later position")
     values, weights = float32(v), op.Unsqueeze(float32(weight), [3])
     unused = (False, False, None, None, None, False, False)
     weighted = values * weights

@@ -22,16 +22,16 @@ def mamba3(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Mamba3State | None]:
     """See :func:`linattn.models.mamba3`."""
-    heads, key_dim, value_dim = v.size(2), k.size(-1), v.size(-1)
+    heads, key_dim, value_dim = v.size(-2), k.size(-1), v.size(-1)
     factor = key_dim**-0.5 if scale is None else scale
     shapes = [torch.Size((heads, key_dim, value_dim)), k.shape[2:], v.shape[2:]]
     sizes = [x.numel() for x in shapes]  # of the fields, which the loop carries in one row
-    out_shape = (*v.shape[:2], max(q.size(2), heads), *v.shape[3:])
+    out_shape = (*v.shape[:-2], max(q.size(-2), heads), value_dim)
 
     def by_head(x: Tensor, like: Tensor, count: int = heads) -> Tensor:
         """One token of ``like`` as ``[count, R, D]``."""
-        x = x.reshape(like.size(2), -1, like.size(-1))
-        return x.repeat_interleave(count // like.size(2), 0)
+        x = x.reshape(-1, *like.shape[-2:]).transpose(0, 1)
+        return x.repeat_interleave(count // like.size(-2), 0)
 
     def step(row: Tensor, _: Tensor, *token: Tensor) -> tuple[Tensor, Tensor]:
         s, earlier_key, earlier_value = row.split(sizes)
@@ -40,8 +40,8 @@ def mamba3(
         earlier = by_head(earlier_key, k).mT @ by_head(earlier_value, v)
         own = by_head(key, k).mT @ by_head(value, v)
         s = g.exp() * (s.view(shapes[0]) + (1 - lam) * dt * earlier) + lam * dt * own
-        out = by_head(query, q, out_shape[2]) @ s.repeat_interleave(out_shape[2] // heads, 0)
-        return factor * out.flatten(), torch.cat([s.flatten(), key, value])
+        out = by_head(query, q, out_shape[-2]) @ s.repeat_interleave(out_shape[-2] // heads, 0)
+        return factor * out.transpose(0, 1).flatten(), torch.cat([s.flatten(), key, value])
 
     tokens = [x.flatten(2).contiguous() for x in (v.new_zeros(out_shape), q, k, v, g, dt, lam)]
     empty = v.new_zeros(sum(sizes), dtype=common_state_dtype(q, k, v))

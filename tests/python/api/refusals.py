@@ -275,6 +275,8 @@ def of_g_q_k_and_v(given):
     yield from of_q_k_and_v(given)
     if given["g"].dim() != 3:
         yield ValueError, "g must have 3 dimensions"
+    if given.get("rank", 1) != 1:
+        yield ValueError, "rank must be 1, 2, 4, 8 or 16"
 
 
 def of_x_and_b(given):

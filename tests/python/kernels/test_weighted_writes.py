@@ -31,9 +31,22 @@ def test_packed_and_padded_sequences(device, dtype, heads, sizes, own):
     WEIGHTED.check(inputs)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rank", "sizes"),
+    [(F64, 16, (3, 5)), (F32, 2, (20, 33)), (BF16, 4, (136, 40)), (F16, 8, (24, 8))],
+    ids=short,
+)
+def test_tokens_of_several_positions(device, dtype, rank, sizes):
+    inputs = WEIGHTED.draw(device, (1, 96), dtype, rows=2, heads=(1, 1, 2), sizes=sizes)
+    mask = random_mask((1, 96), 0.2, device)
+    offsets = torch.tensor([0, rank, 96 - rank], device=device)
+    inputs = WEIGHTED.with_nans(inputs, mask) | {"key_padding_mask": mask, "cu_seqlens": offsets}
+    WEIGHTED.check(inputs | {"rank": rank})
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
 def test_one_head_that_is_split(device, dtype):
-    WEIGHTED.check(WEIGHTED.draw(device, (1, 600), dtype, sizes=(32, 32)))
+    WEIGHTED.check(WEIGHTED.draw(device, (1, 604), dtype, sizes=(32, 32)) | {"rank": 4})
 
 
 @with_and_without_own

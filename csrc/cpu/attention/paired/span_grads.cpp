@@ -43,7 +43,7 @@ class SpanGrads : public KeyGrad<float> {
     rounds ? pair_columns(state_.kv, state_grad_) : state_grad_.transpose_from(state_.kv);
     erases_ ? rule_->erase(chunk, write_grads()) : read_value_grads_and_write(sees);
     rule_->differentiate_values(chunk, write_grads());
-    chunk.store_values(value_grads_, Side::kKey, results.value);
+    store_value_grads(chunk, next);
 
     const View<float> state = rounds ? states_.paired(chunk) : states_.exact(chunk);
     rounds ? read_states<PairProduct>(state) : read_states<PlainProduct>(state);
@@ -52,7 +52,12 @@ class SpanGrads : public KeyGrad<float> {
       rule_->read_for_grads(chunk, next, queries_,
                             {keys_, values_, &states_.decay(chunk), *multiplier_}, exact);
     }
-    add_own_pairs(chunk);
+    if (own_pairs_) own_pairs_->hide_in(scores_);
+    add_chunk_pairs(chunk);
+    if (own_pairs_) {
+      own_pairs_->add_to_query_grads(out_grads_, 1, keys_, query_grads_);
+      own_pairs_->add_to_key_grads(queries_, key_grads_);
+    }
     if (results.log_decay) sum_decay_terms(chunk);
     chunk.store_feature_grads(queries_, query_grads_, Side::kQuery, results.query);
     chunk.store_feature_grads(keys_, key_grads_, Side::kKey, results.key);
@@ -131,8 +136,7 @@ class SpanGrads : public KeyGrad<float> {
 
   // Decays what the tokens have read, and adds the pairs within the chunk. A token's pair with
   // itself comes last, since the decay's terms leave it out.
-  void add_own_pairs(const Chunk<float>& chunk) {
-    rule_->weigh_own_grads(out_grads_, scores_);
+  void add_chunk_pairs(const Chunk<float>& chunk) {
     decay_->gather(&scores_, queries_, key_grads_);
     if (erases_) decay_->gather<false>(&erased_scores_, keys_, key_grads_);
     decay_->add_terms(chunk, keys_, key_grads_);
@@ -187,7 +191,7 @@ void sweep_spans(const Problem& given, const Plan& given_plan, const Pairing& pa
                  Queue& queue) {
   Problem problem = given;
   Plan plan = given_plan;
-  plan.first_gradient_sweep = Sweep::kReverse;  // in the order of add_own_pairs()
+  plan.first_gradient_sweep = Sweep::kReverse;  // in the order of add_chunk_pairs()
   SpanStates states(problem, plan, pairing);
   RouteRunner<float, SpanGrads> runner(problem, plan, pairing, states, pairing.gemm);
   for (std::int64_t index = 0; take(queue, index);) {

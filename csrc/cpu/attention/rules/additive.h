@@ -43,12 +43,6 @@ class ChunkRule {
   virtual void prepare_writes(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
                               const Writes<T>& /*writes*/) {}
 
-  // Once a chunk's products q . k are in `scores`, before they weigh v or d(out).
-  virtual void take_own_scores(Matrix<T>& /*scores*/) {}
-
-  // Once the products of d(out) with the written values are in `scores`.
-  virtual void weigh_own_grads(const TokenRows<T>& /*out_grads*/, Matrix<T>& /*scores*/) {}
-
   // Before the outputs are stored, and once their gradients are loaded.
   virtual void finish_outputs(const Chunk<T>& /*chunk*/, TokenRows<T>& /*out*/) {}
   virtual void prepare_out_grads(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,

@@ -1,8 +1,6 @@
 // Mamba-2's rule and weighted writes within a chunk; attention/state_space.h has the equations.
 #pragma once
 
-#include <utility>
-
 #include "attention/rules/state_space.h"
 #include "cpu/attention/rules/additive.h"
 
@@ -42,12 +40,8 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
         output_columns_(problem.value_dim) {}
 
   void to_log_decays(const Chunk<T>& chunk, T (&gates)[kChunk]) override {
+    if (!space_.has_rate()) return chunk.load_gates(space_.dt, steps_);
     const int head = chunk.task().head;
-    if (!space_.has_rate()) {
-      chunk.load_gates(space_.dt, steps_);
-      if (space_.own) chunk.load_gates(space_.own, own_weights_);
-      return;
-    }
     if (head != skip_head_) load_skip(problem_, skip_head_ = head, skip_[0]);
     const HeadSteps<T> head_steps(space_, head);
     for (int i = 0; i < kChunk; i += kLanes<T>) {
@@ -75,21 +69,7 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
     }
   }
 
-  // With own weights, the products leave out each token's pair with itself.
-  void take_own_scores(Matrix<T>& scores) override {
-    if (!space_.own) return;
-    for (int i = 0; i < kChunk; ++i) own_scores_[i] = std::exchange(scores[i][i], T(0));
-  }
-
-  void weigh_own_grads(const TokenRows<T>& out_grads, Matrix<T>& scores) override {
-    if (!space_.own) return;
-    T dots[kChunk];
-    dot_rows<T>(out_grads, values_, values_.columns, dots);
-    for (int i = 0; i < kChunk; ++i) scores[i][i] = own_weights_[i] * dots[i];
-  }
-
   void finish_outputs(const Chunk<T>& chunk, TokenRows<T>& out) override {
-    if (space_.own) add_own_pairs(out, T(problem_.scale), values_);
     add_skip(out);
     apply_gate(chunk, out);
   }
@@ -107,7 +87,7 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
                     LINATTN_LAMBDA { store(to[i] + c, load(values_[i] + c) * steps_[i]); });
   }
 
-  // Stores du . v and d(own), turns du into dv, and adds to the span's share of d(skip).
+  // Stores du . v, turns du into dv, and adds to the span's share of d(skip).
   void differentiate_values(const Chunk<T>& chunk, const WriteGrads<T>& grads) override {
     const StateSpaceGrads& results = problem_.grad.state_space;
     T write_grads[kChunk];
@@ -117,7 +97,6 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
       T* grad = grads.value_grads[i] + c;
       store(grad, load(grad) * steps_[i] + load(grads.out_grads[i] + c) * load(skip_[0] + c));
     });
-    if (space_.own) differentiate_own_pairs(chunk, grads);
     if (!results.skip) return;
     const Task& task = chunk.task();
     const Span span = span_around(problem_, plan_, task, chunk.first_token());
@@ -160,22 +139,6 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
     }
   }
 
-  // rows[i] += scale own_i (q_i . k_i) contents[i]
-  void add_own_pairs(View<T> rows, T scale, View<T> contents) const {
-    T factors[kChunk];
-    for (int i = 0; i < kChunk; ++i) factors[i] = scale * own_weights_[i] * own_scores_[i];
-    add_rows<T>(rows, factors, contents, values_.columns);
-  }
-
-  // The reverse sweep's d(out) has the scale already.
-  void differentiate_own_pairs(const Chunk<T>& chunk, const WriteGrads<T>& grads) const {
-    add_own_pairs(grads.value_grads, 1, grads.out_grads);
-    T dots[kChunk];
-    dot_rows<T>(grads.out_grads, values_, values_.columns, dots);
-    T* results = chunk.template row_of<T>(problem_.grad.state_space.own, 0);
-    for (int i = 0; i < chunk.size(); ++i) results[i] = own_scores_[i] * dots[i];
-  }
-
   void add_skip(View<T> out) const {
     if (!space_.skip) return;
     const View<T> values = values_;
@@ -190,7 +153,6 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
   void prefetch_gates(const Chunk<T>& next) const {
     if (space_.gate) next.prefetch(space_.gate, problem_.value_dim, ahead_);
     if (!space_.has_rate()) next.prefetch(space_.dt, ahead_);
-    if (space_.own) next.prefetch(space_.own, ahead_);
   }
 
   // Multiplies the rows by silu(gate), and leaves their product with its slope in gates_.
@@ -208,9 +170,7 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
 
   const StateSpace& space_;
   T steps_[kChunk] = {};
-  T own_weights_[kChunk] = {};
-  T own_scores_[kChunk] = {};  // q . k
-  int skip_head_ = -1;         // whose D is in skip_
+  int skip_head_ = -1;  // whose D is in skip_
   Matrix<T> skip_;
   Matrix<T> zeros_;
   TokenRows<T> values_;  // before the step size weighs them

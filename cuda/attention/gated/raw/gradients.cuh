@@ -7,8 +7,8 @@
 //   dk = -beta n^2 gamma (du S^T) + beta delta (r dS^T) + dP^T Q + dA K + dA^T K
 //   dbeta = du . r                               dv = beta n du
 //
-// The additive rule has neither dA nor du S^T, and its r is n V. Own weights take the place of beta
-// on dP's diagonal; attention/state_space.h has the rest of them. gradients/gates.cuh has dg.
+// The additive rule has no du here, so neither dA nor du S^T, and its r is n V. The reverse sweep
+// gives its dv, and gradients/gates.cuh its dbeta, beside each rule's dg.
 #pragma once
 
 #include "cuda/attention/gated/raw/gradients/feature_grads.cuh"
@@ -81,7 +81,8 @@ class SlabGradients {
 
   LINATTN_DEVICE void prepare_gates(int head) const {
     const Memory& memory = Memory::get();
-    publish_gates<V>(head, load_remainder_flag<V>(work_, memory.span, memory.first_head + head));
+    publish_gates<V>(work_.problem, head,
+                     load_remainder_flag<V>(work_, memory.span, memory.first_head + head));
   }
 
   // Sums over one head's value channels. The two warps of a scheduler take turns at its tensor
@@ -101,7 +102,6 @@ class SlabGradients {
       if (kHalf == 0 && !V::kErases && is_last_slab()) store_skip_grads(work_.problem, feed_);
       if (feed_.ends_head()) break;
     }
-    if (kHalf == 1 && !V::kErases) values.publish();
   }
 
   // Applies a head's gates to its products, and publishes its GateShares.
@@ -109,7 +109,7 @@ class SlabGradients {
                                Piece<V>& triangles) {
     const WarpPart<V> part;
     const HeadGates& gates = Memory::get().gates(head);
-    const bool has_decay_grads = bool(work_.gate_grads[0]);
+    const bool has_terms = work_.gate_grads[0] || (!V::kErases && work_.gate_grads[1]);
     GateTerms terms;
     const auto add_states = [&] {
       sums_.add_states(part, 0, products, gates, work_.scale, terms);
@@ -119,13 +119,13 @@ class SlabGradients {
     if (V::kErases) add_states();  // each rule takes the order that frees registers soonest
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
-      if (V::kErases || head == 0) pairs_.start(part, a, has_decay_grads);
+      if (V::kErases || head == 0) pairs_.start(part, a, has_terms);
       if (!part.has_pairs(a)) continue;
       pairs_.add(part, a, products.pairs, gates, work_, terms);
       if (stores_pairs) pairs_.store(part, a, gates.has_remainders, triangles);
     }
     if (!V::kErases) add_states();
-    if (has_decay_grads) terms.publish(part, products.states);
+    if (has_terms) terms.publish(part, products.states);
   }
 
   LINATTN_DEVICE void apply_pairs(int head, const Piece<V>& from) {
@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kGradientThreads, V::kBlocksPerMultiprocessor)
     if (own == kGateWarp) {
       ptx::wait_for_copies<2>();  // all but the first piece, q and k
       publish_factors<V>(problem);
-      publish_gates<V>(0, remainder_flag);
+      publish_gates<V>(problem, 0, remainder_flag);
     }
     if (reread::warp() == kSuccessorWarp) Prefetch<V>::find_successor(work);
     gradients.run();

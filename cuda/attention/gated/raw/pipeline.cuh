@@ -179,15 +179,14 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
   }
 
   // Stores a chunk's gates, of which each lane has one token's. Returns their total log2 decay.
-  LINATTN_DEVICE float publish(const TokenGates& own, unsigned turn) const {
+  LINATTN_DEVICE static float publish(const TokenGates& own, unsigned turn) {
     const float log2 = own.log2_decay();
     const LaneSums sums = LaneSums::of(log2);
     if (lane() < V::kChunk) {
       ChunkGates<V>& to = Memory::get().gates[turn % 2];
       to.log2_decays[lane()] = sums.before + log2;
       to.betas[lane()] = own.weight;
-      // With own weights, du leaves out a token's pair with itself.
-      if (!V::kErases) to.own[lane()] = kForward ? own.own : problem_.state_space.own ? 0 : 1;
+      if (!V::kErases) to.own[lane()] = own.own;
     }
     return sums.total;
   }

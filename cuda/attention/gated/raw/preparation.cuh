@@ -29,7 +29,7 @@ template <class V>
 struct ChunkGates {
   TokenScalars<V::kChunk> log2_decays;  // since the chunk's start, with the token's own gate
   TokenScalars<V::kChunk> betas;
-  TokenScalars<V::kChunk> own;  // under the additive rule, the factors of P's diagonal
+  TokenScalars<V::kChunk> own;  // under the additive rule, the weights of a token's own pairs
 };
 
 template <class V>
@@ -44,22 +44,24 @@ struct SavedTokens {
 
   LINATTN_DEVICE SavedTokens from(int offset) const { return {first + offset, tokens - offset}; }
 
-  // Each lane has one token's. A later store_factors() replaces the factors.
+  // Each lane has one token's. A later store_norms() replaces the factors.
   LINATTN_DEVICE void store_gates(const SavedToken& own, int chunk) const {
     if (lane() < lesser(tokens, chunk)) first[lane()] = own;
   }
 
-  // Replaces SavedToken::factors[which] for one tile of tokens.
-  LINATTN_DEVICE void store_factors(int which, int tile, const RowValues& factors) const {
+  // `which` is 0 for queries and 1 for keys.
+  LINATTN_DEVICE void store_norms(int which, int tile, const RowValues& norms) const {
     const int row = tile * kTile + row_of(2 * (lane() % 2));
-    const float factor = lane() % 2 == 0 ? factors.x[0] : factors.x[1];
-    if (lane() % 4 < 2 && row < tokens) first[row].factors[which] = factor;
+    const float norm = lane() % 2 == 0 ? norms.x[0] : norms.x[1];
+    if (lane() % 4 < 2 && row < tokens) first[row].factors[which] = norm;
   }
 };
 
 template <class V, Sweep kSweep>
 class RawPreparation {
   static constexpr bool kForward = kSweep == Sweep::kForward;
+  // Whether beta goes with a write. In reverse the delta rule needs du, so it comes after that.
+  static constexpr bool kWeighsWrites = kForward || !V::kErases;
   using Half = typename V::Half;
 
  public:
@@ -82,7 +84,7 @@ class RawPreparation {
     }
     if (lane() >= V::kChunk) return;
     to_.key_writes[lane()] =
-        ptx::exp2(total - gates_.log2_decays[lane()]) * (kForward ? gates_.betas[lane()] : 1);
+        ptx::exp2(total - gates_.log2_decays[lane()]) * (kWeighsWrites ? gates_.betas[lane()] : 1);
   }
 
   // The scalars of tile i's keys, and the inverse of that tile of I + L. Returns the keys' products
@@ -96,7 +98,7 @@ class RawPreparation {
       });
     }
     const RowValues norms = inverse_norms(own);
-    if (!kForward && has_norms_) saved_.store_factors(1, i, norms);
+    if (!kForward && has_norms_) saved_.store_norms(1, i, norms);
     to_.value_scales.store(i, with_reverse_betas(i, norms));
     if constexpr (V::kErases) {
       const RowValues factors = with_reverse_betas(i, norms * norms);
@@ -127,9 +129,7 @@ class RawPreparation {
     const RowValues norms = inverse_norms(own);
     const RowValues factors = of_keys ? RowValues::all(-1) * with_reverse_betas(1, norms * norms)
                                       : RowValues::all(static_cast<float>(problem_.scale)) * norms;
-    if (!kForward && has_norms_ && first + kCount > i) saved_.store_factors(0, i, norms);
-    if (!kForward && V::kTakesStateSpace && problem_.state_space.own && first == i)
-      saved_.store_factors(1, i, factors * RowValues::diagonal_of(products[0]));
+    if (!kForward && has_norms_ && first + kCount > i) saved_.store_norms(0, i, norms);
     if (first + kCount > i) to_.query_reads.store(i, factors * since_start(i));
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
@@ -153,7 +153,7 @@ class RawPreparation {
   }
 
   LINATTN_DEVICE RowValues with_reverse_betas(int i, const RowValues& factors) const {
-    return kForward ? factors : factors * gates_.betas.rows(i);
+    return kWeighsWrites ? factors : factors * gates_.betas.rows(i);
   }
 
   LINATTN_DEVICE RowValues since_start(int i) const {
@@ -162,26 +162,22 @@ class RawPreparation {
   }
 
   // The products of readers i and writers j, times the readers' factors, the decay between them,
-  // and going forward the writers' beta. It is 0 where the writer is `gap` or more tokens after the
-  // reader.
+  // and the writers' beta if kWeighsWrites. It is 0 where the writer is `gap` or more tokens after
+  // the reader. Under the additive rule a token's own pairs have their own weights instead.
   LINATTN_DEVICE Floats weigh(const Floats& products, const RowValues& factors, int i, int j,
                               int gap) const {
     const RowValues reader_logs = gates_.log2_decays.rows(i);
     const ColumnValues writer_logs = gates_.log2_decays.columns(j);
-    Floats weighed = times(products, factors);
-    if (!V::kErases && i == j) {
-      const ColumnValues betas = gates_.betas.columns(j);
-      const RowValues own = gates_.own.rows(i);
-      weighed = Floats::of([&](int e) {
-        return weighed[e] * (row_of(e) == column_of(e) ? own[e] : kForward ? betas[e] : 1);
-      });
-    } else if (kForward) {
-      weighed = times(weighed, gates_.betas.columns(j));
-    }
+    const Floats scores = times(products, factors);
+    const Floats weighed = kWeighsWrites ? times(scores, gates_.betas.columns(j)) : scores;
+    const bool has_own_pairs = !V::kErases && i == j;
+    const ColumnValues own = has_own_pairs ? gates_.own.columns(j) : ColumnValues{};
     return Floats::of([&](int e) {
       const float decayed = weighed[e] * ptx::exp2(reader_logs[e] - writer_logs[e]);
+      const bool is_own = has_own_pairs & is_own_pair(problem_, row_of(e), column_of(e));
       const bool is_later = column_of(e) - row_of(e) >= (i - j) * kTile + gap;
-      return is_later | (has_norms_ & has_overflowed(products[e])) ? 0 : decayed;
+      const bool is_void = (is_later & !is_own) | (has_norms_ & has_overflowed(products[e]));
+      return is_void ? 0 : is_own ? scores[e] * own[e] : decayed;
     });
   }
 

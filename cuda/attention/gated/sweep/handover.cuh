@@ -70,6 +70,7 @@ enum Triangle : std::uint8_t {
 //   key_writes     beta delta           delta
 //   value_scales   n                    beta n
 //
+// With raw operands the additive rule takes the forward column in both directions.
 // With computed operands, `weights` has the scale instead of w, or the normaliser's weight. RWKV-7
 // uses none of the scalars: its scale is in Q, P_k and P_b, and its L is -A_b.
 template <class V>

@@ -73,9 +73,10 @@ class ChunkSweep {
     if (kHasQueries) {
       const Tokens upstream = weighted(io_.take(m_));
       du = plus<kScores, kUpstream>(du, upstream);
+      if (V::kTakesStateSpace) du = du + upstream * io_.skip();
       asked = upstream * m_.query_reads;
     }
-    if (!V::kTakesStateSpace || !problem_.state_space) io_.store(m_, du * m_.value_scales);
+    io_.store(m_, du * m_.value_scales);
     save(du);
     io_.prefetch();
     state_.write(chunk_, through<kQueries, kWrites>(asked));

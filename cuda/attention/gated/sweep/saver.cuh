@@ -49,7 +49,7 @@ class Saver {
                            const Strip<V::kTiles>& tokens, const StateColumns<V>& state) const {
     if (!saved_.states[0]) return;
     const int row = checkpoint_row(chunk);
-    if (V::kErases || (V::kRaw && saved_.values[0]))
+    if (V::kErases || (V::kRaw && kForward && saved_.values[0]))
       save_values<0, V::kSavedValueTerms>(chunk, tokens);
     if (row >= 0) save_state<0, V::kStateTerms>(row, state);
     if constexpr (V::kRemainders) {

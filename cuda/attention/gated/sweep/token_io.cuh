@@ -40,7 +40,7 @@ class TokenIo {
     given_.load(chunk_.rows(), next_);
     if (kAhead == 2) load_ahead(chunk_.next());
     if (kStoresDots) results_.load(chunk_.rows(), out_grads_);
-    if (kForward && V::kTakesStateSpace) {
+    if (V::kTakesStateSpace) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int value = tile() * kTile + channel_at(row_of(2 * half));

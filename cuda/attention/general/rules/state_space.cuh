@@ -38,18 +38,18 @@ class GeneralSweep<T, StateSpaceRule> {
       fetched = loader_.fetch(tokens.next(), loads);
       gate = decay_.fetch(tokens.next());
       __syncthreads();
-      const T own_dot = space_.own && job_.reads ? dot_own_pair() : 0;
       weigh_values();
       __syncthreads();
 
       if (job_.reads) {
         chunk.read(true);
+        if (space_.own) hide_own_pairs();
         const ResultRow<T> result(job_, decay_, tokens);
         result.gather(true);
         result.finish(!space_.own);
         if (job_.role == Role::kOutput) finish_output(result, tokens, ignored);
         if (job_.role == Role::kValueGrad) finish_value_grad(result, tokens);
-        if (space_.own) add_own_pair(result, tokens, ignored, own_dot);
+        if (space_.own) add_own_pairs(result, tokens, ignored);
         if (ignored) result.update([](Pack<T> /*x*/, int /*p*/) { return Pack<T>{}; });
         result.store_in(results(), job_.problem.dtype);
         __syncthreads();
@@ -82,27 +82,40 @@ class GeneralSweep<T, StateSpaceRule> {
     return gates.read<T>(gates.rows.at(job_.task.batch, job_.task.head, token));
   }
 
-  // The product of the team's reader and selector, before the step weighs v.
-  LINATTN_DEVICE T dot_own_pair() const {
-    return RowTeam::mine().dot(scratch_.readers(), scratch_.selectors(), job_.inner);
+  // A token's positions are neighbouring rows, which differ only in their last bits.
+  LINATTN_DEVICE void hide_own_pairs() const {
+    const RowTeam team = RowTeam::mine();
+    team.for_each_pack(space_.rank, [&](int n) { scratch_.scores()(team.row, team.row ^ n) = 0; });
+    __syncwarp();
   }
 
-  // Adds the token's pair with itself under its own weight, and with dv stores d(own).
-  LINATTN_DEVICE void add_own_pair(const ResultRow<T>& result, const GeneralTokens& tokens,
-                                   bool ignored, T dot) const {
-    const int row = RowTeam::mine().row;
-    const T score = dot * T(job_.problem.scale);
-    if (job_.role == Role::kValueGrad) {
-      const T grad = score * result.dot_targets(scratch_.contents());
-      result.with_element(job_.problem.grad.state_space.own, [&](T& to) { to = grad; });
+  // Adds the pairs of the team's position with those of its token, and with dv stores d(own). It
+  // loads the rows again, since the step has weighed v in the scratch.
+  LINATTN_DEVICE void add_own_pairs(const ResultRow<T>& result, const GeneralTokens& tokens,
+                                    bool ignored) const {
+    const RowTeam team = RowTeam::mine();
+    const Operands& operands = job_.operands;
+    T own_grad = 0;
+#pragma unroll 1
+    for (int n = 0; n < space_.rank; ++n) {
+      const std::int64_t other = tokens.token(team.row ^ n);
+      const bool exists = !ignored && greater(team.row, team.row ^ n) < tokens.size() &&
+                          !job_.problem.mask.ignores(job_.task.batch, other);
+      const auto dot = [&](Input own, Input others, int packs) {
+        const GlobalRow<T> a = loader_.row(own, tokens.token(team.row), exists);
+        const GlobalRow<T> b = loader_.row(others, other, exists);
+        return team.sum(packs, [&](int p) { return a.load(p) * b.load(p); });
+      };
+      const T score = dot(operands.reader, operands.selector, job_.inner) * T(job_.problem.scale);
+      if (job_.role == Role::kValueGrad)
+        own_grad += score * dot(Input::kValue, Input::kGradOut, job_.outer);
+      const std::int64_t writer = job_.sweep == Sweep::kForward ? other : tokens.token(team.row);
+      const T factor = exists ? score * read(space_.own, writer) : 0;
+      const GlobalRow<T> contents = loader_.row(operands.content, other, exists);
+      result.update([&](Pack<T> x, int p) { return x + contents.load(p) * factor; });
     }
-    if (ignored || row >= tokens.size()) return;
-    const T factor = score * read(space_.own, tokens.token(row));
-    const GlobalRow<T> values = row_of(Input::kValue, tokens, ignored);
-    result.update([&](Pack<T> x, int p) {
-      return x + (job_.role == Role::kOutput ? values.load(p) : scratch_.contents().pack(row, p)) *
-                     factor;
-    });
+    if (job_.role == Role::kValueGrad)
+      result.with_element(job_.problem.grad.state_space.own, [&](T& to) { to = own_grad; });
   }
 
   // The team's row of an input, which is empty if its token is absent or ignored.

@@ -15,7 +15,7 @@ from linattn._core.serving import Integers, Serving, read_serving
 from linattn._ops.invariance.mode import is_batch_invariant
 from linattn._ops.mamba3_states import Mamba3State
 from linattn.models._mamba3.arguments import read_initial_state, read_pool, read_tokens
-from linattn.models._mamba3.merged import run_merged, run_whole_rows
+from linattn.models._mamba3.merged import MAX_RANK, run_merged, run_whole_rows
 from linattn.models._mamba3.spread import run_spread, step_spread
 
 
@@ -36,7 +36,7 @@ def mamba3(
     """Mamba-3: ``S ← exp(g)·(S + (1 - lam)·dt·k'v'ᵀ) + lam·dt·kvᵀ`` and ``out = scale·qᵀS``,
     where k' and v' are the previous token's.
 
-    In the MIMO form q, k, v and the output are ``[B, T, heads, R, D]``. A token writes the sum of
+    In the MIMO form q, k, v and the output are ``[B, T, R, heads, D]``. A token writes the sum of
     its R products, and then each of its R queries reads.
 
     Args:
@@ -56,7 +56,7 @@ def mamba3(
     masks = {"key_padding_mask": key_padding_mask, "cu_seqlens": cu_seqlens}
     tokens = read_tokens(q, k, v, g, dt, lam, is_step=False)
     state = None if initial_state is None else read_initial_state(initial_state, tokens, cu_seqlens)
-    may_merge = not is_batch_invariant() and g.numel() > 0
+    may_merge = not is_batch_invariant() and g.numel() > 0 and tokens.rank() <= MAX_RANK
     has_state = state is not None or output_final_state
     if may_merge and not has_state and key_padding_mask is None and cu_seqlens is None:
         return cast(run_whole_rows(tokens, scale, masks), autocast_dtype(v)), None

@@ -28,6 +28,9 @@ class Tokens(NamedTuple):
     def is_mimo(self) -> bool:
         return self.v.dim() == 5
 
+    def rank(self) -> int:
+        return self.v.size(2) if self.is_mimo() else 1
+
     def count_sequences(self, cu_seqlens: object) -> int:
         """N. Offsets that are no vector are left for an operator to refuse."""
         if isinstance(cu_seqlens, Tensor) and cu_seqlens.dim() == 1 and cu_seqlens.size(0) > 0:
@@ -36,7 +39,7 @@ class Tokens(NamedTuple):
 
     def state_shapes(self, rows: int) -> list[tuple[int, ...]]:
         k, v = self.k.shape, self.v.shape
-        return [(rows, v[2], k[-1], v[-1]), (rows, *k[2:]), (rows, *v[2:])]
+        return [(rows, v[-2], k[-1], v[-1]), (rows, *k[2:]), (rows, *v[2:])]
 
 
 def read_tokens(
@@ -47,7 +50,7 @@ def read_tokens(
         check_operand(name, x, v, is_step=is_step)
     check_floating(**given)
     _check_shapes(q, k, v)
-    check_shape(v.shape[:3], g=g, dt=dt, lam=lam)
+    check_shape((*v.shape[:2], v.size(-2)), g=g, dt=dt, lam=lam)
     dtype = common_dtype(q, k, v)
     sums = state_dtype(dtype)
     return Tokens(*[cast(x, dtype) for x in (q, k, v)], *[cast(x, sums) for x in (g, dt, lam)])
@@ -58,17 +61,17 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
         if x.dim() not in (4, 5) or x.dim() != v.dim():
             raise ValueError(
                 f"linattn: {name} must be [B, T, heads, D], or q, k and v all "
-                f"[B, T, heads, R, D], got {list(x.shape)}"
+                f"[B, T, R, heads, D], got {list(x.shape)}"
             )
-    check_shape((*v.shape[:2], k.size(2), *v.shape[3:-1], k.size(-1)), k=k)
-    check_shape((*v.shape[:2], q.size(2), *k.shape[3:]), q=q)
+    check_shape((*v.shape[:-2], *k.shape[-2:]), k=k)
+    check_shape((*v.shape[:-2], q.size(-2), k.size(-1)), q=q)
     for name, x in (("k", k), ("v", v)):
         if not 1 <= x.size(-1) <= MAX_FEATURES or 0 in x.shape[2:]:
             raise ValueError(
                 f"linattn: {name} must have heads of 1 to {MAX_FEATURES} channels, "
                 f"got shape {list(x.shape)}"
             )
-    queries, keys, heads = q.size(2), k.size(2), v.size(2)
+    queries, keys, heads = q.size(-2), k.size(-2), v.size(-2)
     if heads % keys != 0:
         raise ValueError(f"linattn: k's {keys} heads must divide v's {heads}")
     if queries == 0 or max(queries, heads) % min(queries, heads) != 0:

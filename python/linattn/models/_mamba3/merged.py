@@ -17,6 +17,9 @@ from linattn._ops.mamba3_states import Mamba3State
 from linattn.models._attend import Result, attend
 from linattn.models._mamba3.arguments import Tokens
 from linattn.models._mamba3.delay import delay
+from linattn.models._writes import for_each_write, in_writes
+
+MAX_RANK = 16  # of weighted_attention
 
 
 def run_whole_rows(tokens: Tokens, scale: float | None, masks: dict[str, Any]) -> Tensor:
@@ -75,9 +78,9 @@ def _written_again(state: Mamba3State, weight: Tensor) -> Tensor:
     """S with the second write of the token that the state holds."""
     kv, key, value = state
     if key.dim() == 3:
-        key, value = key[:, :, None], value[:, :, None]
-    key = repeat_each(key, value.size(1) // key.size(1), 1) * weight[..., None, None]
-    for k, v in zip(key.unbind(2), value.unbind(2), strict=True):  # autocast would round a matmul
+        key, value = key[:, None], value[:, None]
+    key = repeat_each(key, value.size(2) // key.size(2), 2) * weight[:, None, :, None]
+    for k, v in zip(key.unbind(1), value.unbind(1), strict=True):  # autocast would round a matmul
         kv = kv.addcmul(k[..., None], v[:, :, None])
     return kv
 
@@ -99,19 +102,33 @@ def _attend(
     scale: float | None,
     masks: dict[str, Any],
 ) -> Result:
-    """The MIMO form is the sum of a call for each of the R writes, with the R queries as heads. In
-    one call on R·T positions, a query would read its token's other writes with the next token's
-    weight, which no correction takes back to the last bit."""
-    q, k, v, g = tokens[:4]
-    options = {"scale": scale, "weight": own + again, "own_weight": own, **masks}
+    """The MIMO form has R positions for each token, and the decay at the first. Zeros fill R up to
+    a power of two."""
+    weight, rank = own + again, 1 << (tokens.rank() - 1).bit_length()
     if not tokens.is_mimo():
-        return attend(q, k, v, g, kv, returns_state, **options)
-    if q.size(2) < v.size(2):
-        q = repeat_each(q, v.size(2) // q.size(2), 2)
-    queries, keys, values = q.flatten(2, 3), k.unbind(3), v.unbind(3)
-    out, final = attend(queries, keys[0], values[0], g, kv, returns_state, **options)
-    for key, value in zip(keys[1:], values[1:], strict=True):
-        more, written = attend(queries, key, value, g, None, returns_state, **options)
-        out = out + more
-        final = None if final is None or written is None else final + written
-    return out.view(*q.shape[:4], v.size(4)), final
+        options = {"weight": weight, "own_weight": own, **masks}
+        return attend(*tokens[:4], kv, returns_state, scale=scale, **options)
+    q, k, v = (_filled(x, rank).flatten(1, 2) for x in tokens[:3])
+    out, kv = attend(
+        q,
+        k,
+        v,
+        _filled(tokens.g[:, :, None], rank).flatten(1, 2),
+        kv,
+        returns_state,
+        scale=scale,
+        key_padding_mask=for_each_write(masks["key_padding_mask"], rank),
+        cu_seqlens=in_writes(masks["cu_seqlens"], rank),
+        weight=repeat_each(weight, rank, 1),
+        own_weight=repeat_each(own, rank, 1),
+        rank=rank,
+    )
+    out = torch.unflatten(out, 1, (tokens.g.size(1), rank))
+    return out if rank == tokens.rank() else out[:, :, : tokens.rank()].contiguous(), kv
+
+
+def _filled(x: Tensor, rank: int) -> Tensor:
+    """x, ``[B, T, R, ...]``, with zeros up to this R."""
+    if x.size(2) == rank:
+        return x
+    return torch.cat([x, *[torch.zeros_like(x[:, :, :1])] * (rank - x.size(2))], 2)

@@ -65,19 +65,15 @@ def step_spread(
     return _outputs(attend_step(q, k, v, g, pool.kv, scale=scale, weight=weight, **options), tokens)
 
 
-def _rank(tokens: Tokens) -> int:
-    return tokens.v.size(3) if tokens.is_mimo() else 1
-
-
 def _count_positions(tokens: Tokens) -> int:
-    return 3 * _rank(tokens) - 1
+    return 3 * tokens.rank() - 1
 
 
 def _spread(tokens: Tokens, earlier_k: Tensor, earlier_v: Tensor) -> list[Tensor]:
     """q, k, v, g and the weight for each position."""
-    rank, own, zero = _rank(tokens), tokens.lam * tokens.dt, torch.zeros_like(tokens.g)
+    rank, own, zero = tokens.rank(), tokens.lam * tokens.dt, torch.zeros_like(tokens.g)
     q, k, v, last_k, last_v = (
-        x.unbind(3) if tokens.is_mimo() else (x,) for x in (*tokens[:3], earlier_k, earlier_v)
+        x.unbind(2) if tokens.is_mimo() else (x,) for x in (*tokens[:3], earlier_k, earlier_v)
     )
     columns = (
         (q[0],) * (2 * rank - 1) + q,
@@ -93,5 +89,5 @@ def _outputs(out: Tensor, tokens: Tokens) -> Tensor:
     """Those of each token's last R positions."""
     n = _count_positions(tokens)
     out = torch.unflatten(out, 1, (out.size(1) // n, n))
-    out = out[:, :, -_rank(tokens) :].transpose(2, 3) if tokens.is_mimo() else out[:, :, -1]
+    out = out[:, :, -tokens.rank() :] if tokens.is_mimo() else out[:, :, -1]
     return out.contiguous()

@@ -29,7 +29,7 @@ class Mamba3(NamedModel):
         """`heads` are those of q, k and v."""
         ranks, rows = () if rank is None else (rank,), shape[0] if rows is None else rows
         sizes = zip("qkv", heads, (key_dim, key_dim, value_dim), strict=True)
-        drawn = {name: torch.randn(*shape, count, *ranks, size) for name, count, size in sizes}
+        drawn = {name: torch.randn(*shape, *ranks, count, size) for name, count, size in sizes}
         g, dt, lam = torch.rand(3, *shape, heads[2])
         drawn = self.in_dtypes(drawn | {"g": -0.3 * g, "dt": dt, "lam": lam}, device, dtype, "g")
         last = [torch.randn(rows, *drawn[name].shape[2:]).to(dtype) for name in "kv"]
@@ -39,7 +39,7 @@ class Mamba3(NamedModel):
     def vary(self, random):
         return {
             "heads": random.choice([(1, 1, 1), (1, 2, 4), (4, 1, 2)]),
-            "rank": random.choice([None, None, 1, 3]),
+            "rank": random.choice([None, None, 1, 3, 4]),
             "key_dim": random.choice([2, 7, 16, 40]),
             "value_dim": random.choice([1, 16, 40]),
             "scale": random.choice([1.0, None, -0.5]),

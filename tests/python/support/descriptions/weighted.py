@@ -21,7 +21,7 @@ def step_on_kernels(q, k, v, g, state, **options):
 
 def token_by_token(q, k, v, g, weight, scale, initial_state, output_final_state, **options):
     own, mask = options.get("own_weight", weight), options.get("key_padding_mask")
-    offsets = options.get("cu_seqlens")
+    offsets, rank = options.get("cu_seqlens"), options.get("rank", 1)
     spans = [(b, 0, v.size(1)) for b in range(len(v))]
     if offsets is not None:
         spans = [(0, *ends) for ends in itertools.pairwise(offsets.tolist())]
@@ -33,14 +33,16 @@ def token_by_token(q, k, v, g, weight, scale, initial_state, output_final_state,
 
     for n, (b, first, end) in enumerate(spans):
         state = initial_state[n]
-        for t in range(first, end):
-            if mask is not None and mask[b, t]:
-                continue
-            write = for_each(k[b, t], v.size(2))[:, :, None] * v[b, t, :, None]
-            state = g[b, t, :, None, None].exp() * state
-            seen = for_each(state + own[b, t, :, None, None] * write, heads)
-            out[b, t] = scale * (for_each(q[b, t], heads)[:, :, None] * seen).sum(1)
-            state = state + weight[b, t, :, None, None] * write
+        for start in range(first, end, rank):
+            kept = [t for t in range(start, start + rank) if mask is None or not mask[b, t]]
+            writes = {t: for_each(k[b, t], v.size(2))[:, :, None] * v[b, t, :, None] for t in kept}
+            earlier, own_writes = state, sum(own[b, t, :, None, None] * writes[t] for t in kept)
+            for t in kept:
+                decay = g[b, t, :, None, None].exp()
+                earlier = decay * earlier
+                state = decay * state + weight[b, t, :, None, None] * writes[t]
+                seen = for_each(earlier + own_writes, heads)
+                out[b, t] = scale * (for_each(q[b, t], heads)[:, :, None] * seen).sum(1)
         states.append(state)
     return out, torch.stack(states) if output_final_state else None
 

@@ -25,7 +25,7 @@ class FeatureGrads {
           part.token_tile(a), part.channel_tile(n / 2), Side::kLeft);
     }
     const auto add = [&](int which, const RowValues& factors, const typename V::Tiles& tiles,
-                         RowValues& term) {
+                         const RowValues& term_factors, RowValues& term) {
       RowValues dots = {};
 #pragma unroll
       for (int c = 0; c < V::kOwnTiles; ++c) {
@@ -33,12 +33,15 @@ class FeatureGrads {
         dots.add_shares(times(features[which][c], tiles[a][c]));
       }
 #pragma unroll
-      for (int n = 0; n < 2; ++n) term.x[n] += factors.x[n] * dots.x[n];
+      for (int n = 0; n < 2; ++n) term.x[n] += term_factors.x[n] * dots.x[n];
     };
     const RowValues since_start = rows.since_start();
-    add(0, rows.query * since_start, products.queries, terms.reads[a]);
-    if constexpr (V::kErases) add(1, rows.key * since_start, products.readers, terms.reads[a]);
-    add(1, rows.write * rows.until_end(gates), products.writers, terms.late_writes[a]);
+    const RowValues query = rows.query * since_start;
+    add(0, query, products.queries, query, terms.reads[a]);
+    const RowValues key = rows.key * since_start;
+    if constexpr (V::kErases) add(1, key, products.readers, key, terms.reads[a]);
+    const RowValues until_end = rows.until_end(gates);
+    add(1, rows.write * until_end, products.writers, rows.late * until_end, terms.late_writes[a]);
   }
 
   // dq += dP K, and dk += dP^T Q + dA K + dA^T K

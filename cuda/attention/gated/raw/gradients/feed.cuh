@@ -66,7 +66,6 @@ struct GradientWork {
     return {Span::in_slot(problem, kSpan, slot / slots, slot % slots),
             static_cast<int>(block % groups) * heads_in_group<V>()};
   }
-  LINATTN_INLINE bool has_write_grads() const { return bool(streams[2 * kWriteGrads]); }
 };
 
 // A tensor of one row may have any stride, but cp.async needs aligned addresses for all rows.
@@ -189,7 +188,7 @@ class Feed {
       };
       copy(kOutGrads, present[n].reads && has_out_grads);
       copy(kResiduals, present[n].writes);
-      if (V::kErases || work_.has_write_grads()) copy(kWriteGrads, present[n].writes);
+      if (V::kErases) copy(kWriteGrads, present[n].writes);
     }
     copy_states(to.states[0], from[kStates].first, own.thread);
     copy_states(to.states[1], from[kStateGrads].first, own.thread);

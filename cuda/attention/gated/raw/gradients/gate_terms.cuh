@@ -12,6 +12,7 @@ struct RowGates {
   RowValues query;  // w
   RowValues key;    // -beta n^2
   RowValues write;  // beta, or beta n where r lacks the n
+  RowValues late;   // the factor of a late write's term: beta, or under the additive rule n
 
   LINATTN_DEVICE RowGates(const HeadGates& gates, float scale, int tile) {
     const auto of = [&](const float* all) { return RowValues::load(all + tile * kTile); };
@@ -23,6 +24,7 @@ struct RowGates {
     query = RowValues::all(scale) * of(factors[0]);
     key = RowValues::all(-1) * betas * key_norms * key_norms;
     write = V::kErases ? betas : betas * key_norms;
+    late = V::kErases ? betas : key_norms;
   }
 
   LINATTN_DEVICE RowValues since_start() const {
@@ -35,15 +37,14 @@ struct RowGates {
     return {{of(0), of(1)}};
   }
 
-  // The decay from each token of another tile to each of this one, times the writer's `write`.
+  // The decay from each token of another tile to each of this one, times the writer's `late`.
   LINATTN_DEVICE Floats weigh_writers(const HeadGates& gates, int tile) const {
     const auto of = [&](const float* all) { return ColumnValues::load(all + tile * kTile); };
     const ColumnValues highs = of(gates.high);
     const ColumnValues lows = of(gates.low);
     const Floats decays =
         Floats::of([&](int e) { return decay_between(high[e], low[e], highs[e], lows[e]); });
-    if (V::kErases) return times(of(gates.betas), decays);
-    return times(of(gates.betas), of(GradientMemory<V>::get().factors[1]), decays);
+    return times(of(V::kErases ? gates.betas : GradientMemory<V>::get().factors[1]), decays);
   }
 
  private:
@@ -52,6 +53,13 @@ struct RowGates {
     return ptx::exp2((high - earlier_high) + (low - earlier_low));
   }
 };
+
+// Sums the lanes' shares of a tile's columns, into to[0] to to[15].
+LINATTN_DEVICE void publish_columns(const ColumnValues& shares, float* to) {
+  float sum = scatter_sums<4>(shares.x);
+  sum += __shfl_xor_sync(~0U, sum, 16);
+  if (lane() < 16) to[column_of(lane() / 4 % 2 + lane() / 8 * 4)] = sum;
+}
 
 // A lane's shares of the sums in gates.cuh.
 struct GateTerms {
@@ -63,15 +71,12 @@ struct GateTerms {
   LINATTN_DEVICE void publish(const WarpPart<V>& part, const TileDot& states) const {
     const float read = part.sum_rows(reads);
     const float late_write = part.sum_rows(late_writes);
-    float write = scatter_sums<4>(writes.x);
-    write += __shfl_xor_sync(~0U, write, 16);
     const float state = states.total();
 
     GateShares& to = GradientMemory<V>::get().shares;
     to.reads[part.quarter][part.summed_row()] = read;
     to.late_writes[part.quarter][part.summed_row()] = late_write;
-    const int element = lane() / 4 % 2 + lane() / 8 * 4;
-    if (lane() < 16) to.writes[part.half][part.quarter * kTile + column_of(element)] = write;
+    publish_columns(writes, to.writes[part.half] + part.quarter * kTile);
     if (lane() == 0) to.states[part.index] = state;
   }
 };

@@ -9,7 +9,10 @@
 //
 // reads_i has the terms in which token i reads S or an earlier token, writes_i those in which a
 // later token reads i, and late_writes_j that in which dS reads j. A pair that lies wholly from t
-// on is the same float32 number in both reads and writes.
+// on is the same number in both reads and writes, but for float32's rounding.
+//
+// The additive rule sums its writes and late writes without their beta. Together with the terms of
+// the token's own pairs they are then beta's gradient, and those terms alone an own weight's.
 #pragma once
 
 #include "cuda/attention/gated/raw/gradients/feed.cuh"
@@ -59,7 +62,7 @@ LINATTN_DEVICE void publish_factors(const Problem& problem) {
 
 // Fills the HeadGates of the block's head with this index, whose SavedTokens must have arrived.
 template <class V>
-LINATTN_DEVICE void publish_gates(int index, std::uint8_t remainder_flag) {
+LINATTN_DEVICE void publish_gates(const Problem& problem, int index, std::uint8_t remainder_flag) {
   constexpr float kRounder = 0x1.8p15F;  // adding it rounds to a multiple of 2^-8
   auto& memory = GradientMemory<V>::get();
   const int first_row = 2 * reread::lane();
@@ -86,17 +89,18 @@ LINATTN_DEVICE void publish_gates(int index, std::uint8_t remainder_flag) {
     to.low[first_row + n] = low_sum += low[n];
     to.betas[first_row + n] = tokens[n].weight;
     if (V::kErases) continue;
-    to.factors[0][first_row + n] = tokens[n].factors[0];
-    to.factors[1][first_row + n] = tokens[n].factors[1];
+    to.own[first_row + n] = problem.state_space.own ? tokens[n].factors[0] : tokens[n].weight;
+    to.slopes[first_row + n] = tokens[n].factors[0];
   }
   if (first_row != 0) return;
   to.decay_has_grad[0] = have_grads[0];
   to.decay_has_grad[1] = have_grads[1];
+  to.rate = tokens[0].factors[1];
   to.has_remainders = remainder_flag == 1;
 }
 
 // Sums the warps' GateShares. The results are sums over the slabs too, and only the last slab has a
-// share of du . r and d(out) . v.
+// share of du . r.
 template <class V>
 LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int slab, bool is_last) {
   auto& memory = GradientMemory<V>::get();
@@ -104,16 +108,22 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
   const GateShares& shares = memory.shares;
   const int first_row = 2 * reread::lane();
 
-  // Unless the decay's gradient is wanted, its shares hold anything, and nothing below stores it.
+  // The shares of a gradient that is not wanted hold anything, and nothing below stores it.
   const auto total = [](auto share) { return (share(0) + share(1)) + (share(2) + share(3)); };
   float reads[2];
   float late_writes[2];
+  float beta_grads[2];
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     const int row = first_row + n;
-    reads[n] = total([&](int quarter) { return shares.reads[quarter][row]; }) -
-               (shares.writes[0][row] + shares.writes[1][row]);
-    late_writes[n] = total([&](int quarter) { return shares.late_writes[quarter][row]; });
+    const float writes = shares.writes[0][row] + shares.writes[1][row];
+    const float late = total([&](int quarter) { return shares.late_writes[quarter][row]; });
+    const float beta = V::kErases ? 1 : gates.betas[row];
+    reads[n] = total([&](int quarter) { return shares.reads[quarter][row]; }) - beta * writes;
+    late_writes[n] = beta * late;
+    const float own =
+        (V::kErases ? is_last : !work.problem.state_space.own) ? shares.betas[row] : 0;
+    beta_grads[n] = V::kErases ? own : writes + late + own;
   }
   const float states = total(
       [&](int quarter) { return shares.states[quarter] + shares.states[kQuarters + quarter]; });
@@ -129,11 +139,11 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
     const int row = first_row + n;
     const bool has_grad = (gates.decay_has_grad[n] >> first_row / 2 & 1) != 0;
     const float decay = has_grad ? both + (n == 0 ? reads[0] : late_writes[0]) : 0;
-    const float beta = is_last ? shares.betas[row] : 0;
-    const float factors[2] = {gates.factors[0][row], gates.factors[1][row]};
+    const bool writes = V::kErases || memory.presences[row].writes;
+    const float beta = writes ? beta_grads[n] : 0;
     grads[0][n] = has_rate ? decay * gates.betas[row] : decay;
-    grads[1][n] = has_rate ? factors[0] * (beta + decay * factors[1]) : beta;
-    grads[2][n] = is_last ? factors[1] * shares.own_pairs[row] : 0;
+    grads[1][n] = has_rate ? gates.slopes[row] * (beta + decay * gates.rate) : beta;
+    grads[2][n] = writes ? shares.betas[row] : 0;
   }
 
   const Span span = memory.span;

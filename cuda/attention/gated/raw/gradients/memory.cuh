@@ -146,8 +146,10 @@ struct alignas(16) HeadGates {
   float high[kSpan];
   float low[kSpan];
   float betas[kSpan];
-  float factors[2][kSpan];          // those of SavedToken, for attention/state_space.h
+  float own[kSpan];                 // under the additive rule, the weights of a token's own pairs
+  float slopes[kSpan];              // of Mamba-2's step size
   std::uint32_t decay_has_grad[2];  // a bit for each even token, and for each odd one
+  float rate;                       // Mamba-2's A
   bool has_remainders;
 };
 
@@ -156,8 +158,7 @@ struct alignas(16) GateShares {
   float reads[kQuarters][kSpan];
   float late_writes[kQuarters][kSpan];
   float writes[2][kSpan];
-  float betas[kSpan];
-  float own_pairs[kSpan];  // d(out) . v, with own weights
+  float betas[kSpan];  // du . r, or under the additive rule the terms of a token's own pairs
   float states[kGradientWarps];
 };
 

@@ -7,6 +7,7 @@
 
 #include "cuda/attention/gated/raw/gradients/feed.cuh"
 #include "cuda/attention/gated/raw/gradients/gate_terms.cuh"
+#include "cuda/attention/gated/token_gates.cuh"
 
 namespace linattn::cuda::attention::gated::raw {
 
@@ -27,31 +28,31 @@ class PairGrads {
         add_product(dots_[n][a], features[n].tile(part.token_tile(a), c, Side::kLeft), writers);
     }
     // A token's pair with itself does not decay, and would drown the others in dg.
-    dots_[0][a] = lower(part, dots_[0][a], a, 0);
+    if (V::kErases) dots_[0][a] = lower(part, dots_[0][a], a, 0);
   }
 
-  // Adds one head's d(out) r^T and du r^T, times their gates. With own weights it also publishes
-  // the first one's diagonal.
+  // Adds one head's d(out) r^T and du r^T, times their gates.
   LINATTN_DEVICE void add(const WarpPart<V>& part, int a, const PairTiles<V>& products,
                           const HeadGates& gates, const GradientWork& work, GateTerms& terms) {
     const RowGates<V> rows(gates, work.scale, part.token_tile(a));
-    Floats weights = rows.weigh_writers(gates, part.quarter);
-    if (!V::kErases && work.problem.state_space.own && part.token_tile(a) == part.quarter) {
-      const int first = part.quarter * kTile;
-      const RowValues own = RowValues::load(gates.factors[0] + first);
-      weights = Floats::of([&](int e) { return row_of(e) == column_of(e) ? own[e] : weights[e]; });
-      RowValues::diagonal_of(products[0][a])
-          .store(GradientMemory<V>::get().shares.own_pairs + first);
-    }
-    const Floats scores = lower(part, times(products[0][a], rows.query, weights), a, 1);
-    grads_[0][a] = V::kErases ? scores : plus(grads_[0][a], scores);
-    Floats pairs = times(scores, dots_[0][a]);
+    const Floats weights = rows.weigh_writers(gates, part.quarter);
     if constexpr (V::kErases) {
+      grads_[0][a] = lower(part, times(products[0][a], rows.query, weights), a, 1);
       grads_[1][a] = lower(part, times(products[1][a], rows.key, weights), a, 0);
-      pairs = plus(pairs, times(grads_[1][a], dots_[1][a]));
+      const Floats pairs = plus(times(grads_[0][a], dots_[0][a]), times(grads_[1][a], dots_[1][a]));
+      terms.reads[a].add_shares(pairs);
+      terms.writes.add_shares(pairs);
+    } else {
+      const Floats scores = times(products[0][a], rows.query);
+      Floats earlier = times(scores, weights);
+      if (part.token_tile(a) == part.quarter)
+        earlier = add_own_pairs(part, a, scores, earlier, gates, work);
+      const ColumnValues betas = ColumnValues::load(gates.betas + part.quarter * kTile);
+      grads_[0][a] = plus(grads_[0][a], times(earlier, betas));
+      const Floats pairs = times(earlier, dots_[0][a]);
+      terms.reads[a].add_shares(times(pairs, betas));
+      terms.writes.add_shares(pairs);
     }
-    terms.reads[a].add_shares(pairs);
-    terms.writes.add_shares(pairs);
   }
 
   // Under nearly parallel keys dP K is a small difference, so it too needs the remainders.
@@ -69,6 +70,28 @@ class PairGrads {
   }
 
  private:
+  // For a tile on the diagonal: adds each token's own pairs to dP, and publishes their terms.
+  // Returns the part of `decayed` in which a token reads an earlier one.
+  LINATTN_DEVICE Floats add_own_pairs(const WarpPart<V>& part, int a, const Floats& scores,
+                                      const Floats& decayed, const HeadGates& gates,
+                                      const GradientWork& work) {
+    auto& memory = GradientMemory<V>::get();
+    const int first = part.quarter * kTile;
+    const auto is_own = [&](int e) { return is_own_pair(work.problem, row_of(e), column_of(e)); };
+    const ColumnValues norms = ColumnValues::load(memory.factors[1] + first);
+    const ColumnValues weights = ColumnValues::load(gates.own + first);
+    const Floats own = times(scores, norms);
+    grads_[0][a] =
+        plus(grads_[0][a], Floats::of([&](int e) { return is_own(e) ? own[e] * weights[e] : 0; }));
+    if (work.gate_grads[1]) {
+      ColumnValues terms = {};
+      terms.add_shares(Floats::of([&](int e) { return is_own(e) ? own[e] * dots_[0][a][e] : 0; }));
+      publish_columns(terms, memory.shares.betas + first);
+    }
+    return Floats::of(
+        [&](int e) { return column_of(e) < row_of(e) && !is_own(e) ? decayed[e] : 0; });
+  }
+
   // Zeros where the writer is `gap` or more tokens after the reader. `gap` is 0 or 1.
   LINATTN_DEVICE static Floats lower(const WarpPart<V>& part, const Floats& pairs, int a, int gap) {
     const bool is_whole = part.token_tile(a) != part.quarter;

@@ -1,4 +1,4 @@
-// The gradients that a piece gives without the keys: dv, and Mamba-2's du . v and that of its D.
+// The gradients that a piece gives without the keys: the delta rule's dv, and that of Mamba-2's D.
 // Only the last slab has them, since dv may overwrite du.
 #pragma once
 
@@ -15,58 +15,35 @@ class ValueGrads {
 
  public:
   LINATTN_DEVICE ValueGrads(const GradientWork& work, bool is_last_slab)
-      : problem_(work.problem), counts_(is_last_slab && (V::kErases || work.has_write_grads())) {}
+      : problem_(work.problem), counts_(V::kErases && is_last_slab) {}
 
   // Takes a piece as it has come from memory, and leaves it in bfloat16 terms.
   LINATTN_DEVICE void add(const Feed<V>& feed) {
     PieceRows* rows = feed.piece().streams.rows;
     const Step& step = feed.step();
     const OwnVectors own;
-    const auto inputs = [&](Stream stream, int n) -> Half {
-      return rows[stream].own_vector<V::kDType>(own, n);
-    };
-    if (counts_) {
-      Term write_grads[2];
-#pragma unroll
-      for (int n = 0; n < 2; ++n) {
-        write_grads[n] = rows[kWriteGrads].own_vector(own, n);
-        if (!V::kErases)
-          beta_grads_[n] += dot(write_grads[n], term_of(inputs(kResiduals, n), kResiduals, step));
-      }
-      if (feed.is_last_round() && step.own_column(own) < problem_.value_dim)
-        store(write_grads, {inputs(kOutGrads, 0), inputs(kOutGrads, 1)}, step, own);
-    }
+    if (counts_ && feed.is_last_round() && step.own_column(own) < problem_.value_dim)
+      store(rows[kWriteGrads], step, own);
     if constexpr (V::kInputTerms == 2) {
 #pragma unroll
       for (int n = 0; n < (V::kErases ? 2 : 4); ++n) {
         const Stream stream = n < 2 ? kOutGrads : kResiduals;
-        rows[stream].own_vector(own, n % 2) = term_of(inputs(stream, n % 2), stream, step);
+        rows[stream].own_vector(own, n % 2) =
+            term_of(rows[stream].own_vector<V::kDType>(own, n % 2), stream, step);
       }
     }
   }
 
-  LINATTN_DEVICE void publish() const {
-    const OwnVectors own;
-    const float totals[2] = {sum_lanes<4>(beta_grads_[0]), sum_lanes<4>(beta_grads_[1])};
-    if (const int n = own.vector(); n < 2)
-      Memory::get().shares.betas[own.row(n)] = n == 0 ? totals[0] : totals[1];
-  }
-
  private:
-  // The step's term of a vector of d(out) or V.
+  // The step's term of a float16 vector of d(out) or V.
   LINATTN_DEVICE static Term term_of(const Half& exact, Stream stream, const Step& step) {
-    if constexpr (V::kInputTerms == 1) {
-      return exact;
-    } else {
-      const auto split = Split<2>::from(times(exact));
-      return step.term_of(stream) == 0 ? split.terms[0] : split.terms[1];
-    }
+    const auto split = Split<2>::from(times(exact));
+    return step.term_of(stream) == 0 ? split.terms[0] : split.terms[1];
   }
 
-  // dv = beta n du + D d(out), in the last round, which has the first term of du. With own weights
-  // each token has a D of its own.
-  LINATTN_DEVICE void store(const Term (&write_grads)[2], const Half (&out_grads)[2],
-                            const Step& step, const OwnVectors& own) const {
+  // dv = beta n du, in the last round, which has the first term of du.
+  LINATTN_DEVICE void store(PieceRows& from, const Step& step, const OwnVectors& own) const {
+    const Term write_grads[2] = {from.own_vector(own, 0), from.own_vector(own, 1)};
     Memory& memory = Memory::get();
     const int head = memory.first_head + step.head;
     const Rows& results = problem_.grad.value;
@@ -85,37 +62,18 @@ class ValueGrads {
       const StreamRows rows = memory.streams(step.head)[2 * kWriteGrads + 1];
       rests[n] = *reinterpret_cast<const Term*>(Feed<V>::own_vector(rows, step, own, n));
     }
-    const auto store_with = [&](const auto& skips_of) {
 #pragma unroll
-      for (int n = 0; n < 2; ++n) {
-        Floats grads = times(write_grads[n]);
-        if (V::kSavedValueTerms == 2) grads = plus(grads, times(rests[n]));
-        grads = times(grads, RowValues::all(factors[n]));
-        if (!V::kErases) grads = plus(grads, times(out_grads[n], skips_of(n)));
-        const Half rounded = Half::from(grads);
-        std::byte* to = first + n * OwnVectors::kRowStep * results.row_stride;
-        if (own.row(n) < tokens) *reinterpret_cast<Half*>(to) = rounded;
-      }
-    };
-    const Gates& skip = problem_.state_space.skip;
-    const std::byte* row = own_row(skip.rows, 0, head, 0);
-    if (V::kErases || skip.width <= 1) {
-      const float shared = V::kErases || !skip ? 0 : skip.read<float>(row);
-      const auto& saved = memory.gates(step.head).factors;
-      return store_with([&](int n) {
-        const int token = own.row(n);
-        return RowValues::all(problem_.state_space.own ? saved[0][token] * saved[1][token]
-                                                       : shared);
-      });
+    for (int n = 0; n < 2; ++n) {
+      Floats grads = times(write_grads[n]);
+      if (V::kSavedValueTerms == 2) grads = plus(grads, times(rests[n]));
+      const Half rounded = Half::from(times(grads, RowValues::all(factors[n])));
+      std::byte* to = first + n * OwnVectors::kRowStep * results.row_stride;
+      if (own.row(n) < tokens) *reinterpret_cast<Half*>(to) = rounded;
     }
-    const auto skips =
-        Floats::of([&](int e) { return skip.read<float>(row, step.own_column(own) + e); });
-    store_with([&](int /*n*/) { return skips; });
   }
 
   const Problem& problem_;
   const bool counts_;
-  float beta_grads_[2] = {};
 };
 
 // The diagonal of d(out)^T V. Two of the calling warps take a tile of the piece each.
