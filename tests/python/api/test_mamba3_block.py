@@ -35,7 +35,8 @@ def by_definition(layer, x):
         return y.index_copy(4, first, turned.real).index_copy(4, second, turned.imag)
 
     v = u.unflatten(2, (H, 1, V)) * p.get("mimo_x", 1)
-    out = linattn.reference.mamba3(rotated(C, "C"), rotated(B, "B"), v, g, dt, lam.sigmoid())[0]
+    tokens = [y.transpose(2, 3) for y in (rotated(C, "C"), rotated(B, "B"), v)]
+    out = linattn.reference.mamba3(*tokens, g, dt, lam.sigmoid())[0].transpose(2, 3)
     out = out + p["D"].view(H, 1, 1) * v
     if "norm.weight" in p:
         out = rms_norm(out, [V], eps=1e-5) * p["norm.weight"].view(H, 1, V)

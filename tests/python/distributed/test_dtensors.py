@@ -68,6 +68,8 @@ def dimension(op, name, x, axis):
         return None
     if is_state:
         dim = 2 if op.name == "rwkv4" else 1
+    elif is_token and op is MAMBA3 and x.dim() == 5:
+        dim = 3
     elif has_batch:
         dim = 3 - op.time_axis + (name in getattr(op, "written", ()))
     else:
