@@ -143,9 +143,9 @@ LINATTN_TEAM Head<Team> head_of(const Team& team, const GatesProblem& problem, s
   const Sequences& sequences = problem.sequences;
   const std::int64_t n = task / problem.heads;
   const auto head = static_cast<int>(task % problem.heads);
-  if (n == sequences.count) return {team, problem, 0, sequences.packed_tail(), head, PoolRows{}};
-  const Range tokens = sequence_tokens(sequences, n);
-  const PoolRows rows = problem.pool.rows_of(n, tokens.size());
+  const bool is_tail = n == sequences.count;
+  const Range tokens = is_tail ? sequences.packed_tail() : sequence_tokens(sequences, n);
+  const PoolRows rows = is_tail ? PoolRows{} : problem.pool.rows_of(n, tokens.size());
   return {team, problem, sequences.offsets ? 0 : n, tokens, head, rows};
 }
 

@@ -15,8 +15,9 @@ namespace gradients {
 template <class R>
 class SpanGradients {
  public:
-  LINATTN_DEVICE SpanGradients(const Work& work, const Tensors& tensors, const Span& span, int head)
-      : work_(work), problem_(work.problem), tensors_(tensors), memory_(Memory<R>::get()) {
+  LINATTN_DEVICE SpanGradients(const Problem& problem, const Tensors& tensors, const Span& span,
+                               int head)
+      : problem_(problem), tensors_(tensors), memory_(Memory<R>::get()) {
     if (warp() == 0) find_origins(span, head);
     if (warp() == 1) find_live_tokens(span, head);
     if (warp() >= 2 && has_raw_channels<R>(problem_))
@@ -111,9 +112,10 @@ class SpanGradients {
     const auto pending = reader.load(memory_.first_token + token, has_key);
     float weight = has_query ? static_cast<float>(problem_.scale) : 0;
     if constexpr (R::kQuotient) {
-      const auto weights = has_query ? QuotientWeights::of(work_, memory_.batch, memory_.head,
-                                                           memory_.first_token + token)
-                                     : QuotientWeights{};
+      const auto weights = has_query
+                               ? QuotientWeights::of(problem_, tensors_.dots, memory_.batch,
+                                                     memory_.head, memory_.first_token + token)
+                               : QuotientWeights{};
       weight = weights.weight;
       if (thread_index() < R::kSpan) memory_.biases[token] = weights.bias;
     }
@@ -146,7 +148,6 @@ class SpanGradients {
     return RowValues::load(z.at<float>(0) + round * kRoundChannels + warp() * kTile);
   }
 
-  const Work& work_;
   const Problem& problem_;
   const Tensors& tensors_;
   Memory<R>& memory_;
@@ -155,13 +156,13 @@ class SpanGradients {
 // Heads are neighbours, as they often are in memory.
 template <class R>
 __global__ void __launch_bounds__(kThreads, R::kBlocks)
-    computed_gradients_kernel(const __grid_constant__ Work work,
+    computed_gradients_kernel(const __grid_constant__ Problem problem,
                               const __grid_constant__ Tensors tensors, unsigned slots) {
-  const auto heads = static_cast<unsigned>(work.problem.heads);
+  const auto heads = static_cast<unsigned>(problem.heads);
   const Span span =
-      Span::in_slot(work.problem, R::kSpan, blockIdx.x / heads / slots, blockIdx.x / heads % slots);
+      Span::in_slot(problem, R::kSpan, blockIdx.x / heads / slots, blockIdx.x / heads % slots);
   if (span.tokens.size() > 0)
-    SpanGradients<R>(work, tensors, span, static_cast<int>(blockIdx.x % heads)).run();
+    SpanGradients<R>(problem, tensors, span, static_cast<int>(blockIdx.x % heads)).run();
 }
 
 }  // namespace gradients
@@ -173,7 +174,7 @@ void launch_computed_gradients(const Work& work, cudaStream_t stream) {
   const Problem& problem = work.problem;
   const std::int64_t slots = Span::slots_in_row(problem, R::kSpan);
   launch(computed_gradients_kernel<R>,
-         {problem.batch * slots * problem.heads, kThreads, Feed<R>::kBytes}, stream, work,
+         {problem.batch * slots * problem.heads, kThreads, Feed<R>::kBytes}, stream, problem,
          Tensors::of<R>(work), static_cast<unsigned>(slots));
 }
 

@@ -11,11 +11,10 @@ struct QuotientWeights {
   float weight = 0;
   float bias = 0;
 
-  // The token must exist.
-  LINATTN_DEVICE static QuotientWeights of(const Work& work, std::int64_t batch, int head,
-                                           std::int64_t token) {
-    const Problem& problem = work.problem;
-    const float* dots = work.dots.at<float>(batch, head, token);
+  // `all_dots` are Work::dots. The token must exist.
+  LINATTN_DEVICE static QuotientWeights of(const Problem& problem, const Rows& all_dots,
+                                           std::int64_t batch, int head, std::int64_t token) {
+    const float* dots = all_dots.at<float>(batch, head, token);
     const int tiles = value_tiles(problem.value_dim);
     float grad_dot_numerator = 0;
     for (int tile = 0; tile < tiles; ++tile) grad_dot_numerator += dots[tile];

@@ -65,12 +65,12 @@ struct Tensors {
     return kStates + 4 * which + term;
   }
 
-  // The size fills the padding of Rows, which keeps the kernel's parameters within 4 KB.
   struct Entry : Rows {
     int row_bytes = 0;  // 0 if the call lacks the tensor
   };
 
   Entry rows[kCount];
+  Rows dots;                   // those of Work
   bool inputs_aligned = true;  // and their gradients
   bool gates_aligned = true;
   bool values_aligned = true;
@@ -81,6 +81,7 @@ struct Tensors {
     const Gradients& grad = problem.grad;
     const int channels = problem.key_dim;
     Tensors all;
+    all.dots = work.dots;
     all.add(kInputs, 2 * channels,
             {problem.query, problem.key, problem.low_rank.a, problem.low_rank.b, grad.query,
              grad.key, grad.low_rank.a, grad.low_rank.b});

@@ -52,10 +52,10 @@ class Normalizer {
       return Split<3>::from(times(m.value_scales.columns(0)));
     } else {
       const int token = lane() % kTile;
-      const QuotientWeights own =
-          task_.has_queries && token < tokens.size()
-              ? QuotientWeights::of(work_, piece_.batch, task_.head, tokens.begin + token)
-              : QuotientWeights{};
+      const QuotientWeights own = task_.has_queries && token < tokens.size()
+                                      ? QuotientWeights::of(work_.problem, work_.dots, piece_.batch,
+                                                            task_.head, tokens.begin + token)
+                                      : QuotientWeights{};
       if (lane() < kTile) m.weights[token] = own.weight;
       const float written = own.weight * own.bias * m.query_reads[token];
       return Split<3>::from(
