@@ -27,9 +27,13 @@ class Recurrence:
     name: str
     shape: Shape  # B, T, H, K, V
     draw_gates: Callable[[Shape], list[Tensor]]
+    rank: int = 1  # above 1 it is Mamba-3's MIMO form, beside a call on that many times the tokens
 
     def __str__(self) -> str:
-        return label(self.name, self.shape)
+        return label(self.title(), self.shape)
+
+    def title(self) -> str:
+        return f"`{self.name}`" + (f", rank {self.rank}" if self.rank > 1 else "")
 
     def call(self, library: ModuleType, *inputs: Tensor, **packing: Any) -> Tensor:
         return getattr(library, self.name)(*inputs, **packing)[0]
@@ -47,6 +51,7 @@ def mlstm_gates(shape: Shape) -> list[Tensor]:
 
 RECURRENCES = [
     Recurrence("mamba3", (1, 2048, 24, 128, 64), mamba3_gates),
+    Recurrence("mamba3", (1, 512, 24, 128, 64), mamba3_gates, rank=4),
     Recurrence("mlstm", (1, 2048, 16, 64, 128), mlstm_gates),
     Recurrence("mlstm", (1, 2048, 16, 128, 128), mlstm_gates),
     Recurrence("mlstm", (1, 512, 8, 256, 512), mlstm_gates),
@@ -61,7 +66,9 @@ def on_cpu(bench: Bench, recurrence: Recurrence, dtype: torch.dtype, layout: str
     """The reference checks the first head."""
     batch, length, heads, key_dim, value_dim = bench.shape(recurrence.shape, QUICK_SHAPE)
     gates = (batch, length, heads)
-    tokens = [torch.randn(*gates, size, dtype=dtype) for size in (key_dim, key_dim, value_dim)]
+    rank = recurrence.rank
+    rows = gates if rank == 1 else (batch, length, rank, heads)
+    tokens = [torch.randn(*rows, size, dtype=dtype) for size in (key_dim, key_dim, value_dim)]
     packing = {}
     if layout == "packed":
         cuts = torch.randint(length, (DOCUMENTS - 1,)).sort().values.tolist()
@@ -70,20 +77,22 @@ def on_cpu(bench: Bench, recurrence: Recurrence, dtype: torch.dtype, layout: str
         partial(recurrence.call, linattn.models, **packing),
         partial(recurrence.call, linattn.reference, **packing),
         [*tokens, *recurrence.draw_gates(gates)],
-        given=lambda x: x[:, :, :1],
+        given=lambda x: x[:, :, :, :1] if x.dim() == 5 else x[:, :, :1],
         like_output=2,
     )
-    decayed, g = partial(with_token_decay, **packing), -0.1 * torch.rand(gates)
+    decayed = partial(with_token_decay, **{name: x * rank for name, x in packing.items()})
+    *positions, upstream = (x.flatten(1, -3) for x in (*tokens, problem.upstream))
+    g = -0.1 * torch.rand(batch, length * rank, heads)
     bound = max(BOUNDS[dtype], 2e-5)  # that of a decay's gradient
     for pass_name in PASSES:
-        yardstick = as_call(pass_name, decayed, [*tokens, g], problem.upstream)
+        yardstick = as_call(pass_name, decayed, [*positions, g], upstream)
         contenders = {
             recurrence.name: problem.contender(pass_name, bound=bound),
             "a decay per token": Contender(yardstick, None),
         }
         mine, other = bench.time(contenders).values()
         yield {
-            "": f"`{recurrence.name}`",
+            "": recurrence.title(),
             "B,T,H,K,V": label(recurrence.shape),
             "case": label(dtype, layout, pass_name),
             "linattn": milliseconds(mine),

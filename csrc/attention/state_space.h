@@ -22,6 +22,11 @@
 //   dv_j = step_j du_j + scale own_j sum_i (q_i . k_j) dy_i
 //   d(own_j) = scale sum_i (q_i . k_j) (dy_i . v_j)
 //
+// In place of own weights it may have a *divisor* for each output:
+//
+//   out = scale S^T q / divisor          dy = d(out) / divisor          d(divisor) = -(q . dq) /
+//   divisor
+//
 // Each row of an ignored token may hold NaN, and so may its d(out). All of its results are 0.
 #pragma once
 
@@ -42,13 +47,20 @@ struct StateSpace {
   Gates skip;  // D, optional; of width 1 or V
   Rows gate;   // z, optional; like the output
   bool rate_is_log = false;
-  Gates own = {};  // optional, without a rate; not in a step
-  int rank = 1;    // a power of two; only own weights take another
+  Gates own = {};      // optional, without a rate; not in a step
+  Gates divisor = {};  // optional, without a rate and without own weights
+  int rank = 1;        // a power of two; only own weights take another
 
   LINATTN_INLINE explicit operator bool() const { return bool(dt); }
 
   // Whether the step size makes the decay too.
   LINATTN_INLINE bool has_rate() const { return bool(rate); }
+
+  // What the divisor multiplies an output by, or 1. The token must not be ignored.
+  template <class T>
+  LINATTN_INLINE T inverse_divisor(std::int64_t batch, int head, std::int64_t token) const {
+    return divisor ? 1 / divisor.read<T>(divisor.rows.at(batch, head, token)) : 1;
+  }
 
   // One head's A, which is never -inf.
   template <class T>
@@ -71,7 +83,8 @@ struct StateSpaceGrads {
   Rows rate;  // likewise, if the call has a rate: each token's dg step
   Rows skip;  // [B, H, shares, V] of zeros, if the call has D; the back end says how many shares
   Rows gate;  // like the output, if the call has z
-  Rows own = {};  // like dt, if the call has own weights
+  Rows own = {};      // like dt, if the call has own weights
+  Rows divisor = {};  // likewise
 };
 
 // The gradients that those come to, each in the shape and the dtype of its operand.

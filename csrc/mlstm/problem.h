@@ -1,5 +1,5 @@
 // The two calls that turn linear attention into an mLSTM, as the kernels of every back end see
-// them: the gates before it, and the division after it.
+// them: the gates of its writes, and the divisor of its outputs.
 #pragma once
 
 #include "base/planes.h"
@@ -35,38 +35,24 @@ struct GatesProblem {
   }
 };
 
-// Where a row of the output is: in the batch, and in tokens and heads in their order in memory.
-struct RowIndex {
-  std::int64_t batch, outer;
-  int inner;
+// All tensors are [B, T, H]. The denominator and its gradient may be in half precision.
+struct DivisorProblem {
+  static constexpr std::int64_t kRun = 1024;  // the tokens of a task, which takes one head
 
-  LINATTN_INLINE std::byte* in(const Planes& tensor) const {
-    return tensor.at(batch, outer, inner);
-  }
-};
-
-// Each tensor has a row of adjacent columns for each RowIndex. m and its gradient have one column,
-// in the state dtype. All others have the numerator's dtype.
-struct OutputProblem {
-  std::int64_t batch = 0, outer = 0;
-  int inner = 0;
-  int width = 0;              // of the numerator and the output
-  int denominator_width = 0;  // only the first column counts
+  DType dtype = DType::kFloat32;
+  std::int64_t batch = 0, length = 0;
+  int heads = 0;
   double eps = 0;
   bool backward = false;
 
-  Planes numerator, denominator, m, out;
+  Planes denominator, m, divisor;
 
   struct {
-    Planes out, numerator, denominator, m;
+    Planes divisor, denominator, m;
   } grad;
 
-  LINATTN_INLINE std::int64_t rows() const { return batch * outer * inner; }
-
-  LINATTN_INLINE RowIndex row(std::int64_t number) const {
-    const std::int64_t above = number / inner;
-    return {above / outer, above % outer, static_cast<int>(number % inner)};
-  }
+  LINATTN_INLINE std::int64_t runs() const { return ceil_div(length, kRun); }
+  LINATTN_INLINE std::int64_t tasks() const { return batch * runs() * heads; }
 };
 
 }  // namespace linattn::mlstm

@@ -15,7 +15,6 @@ const Library kOperatorsAndCpuKernels("linattn", [](Library& library) {
   library.define_helpers();
   define_streamed_linear(library);
   define_mamba2_step(library);
-  mlstm::define_output_in_place(library);
   for (const Implementation<Cpu>& entry : operators<Cpu>()) {
     library.implement(*entry.op, c10::DispatchKey::CPU, [run = entry.run](Call& call) {
       refuse_wrong_indices(call);

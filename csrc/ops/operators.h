@@ -25,7 +25,7 @@ std::vector<Implementation<Device>> operators() {
   return {
     {&conv::get_operator(), conv::run},
     {&mlstm::gates_operator(), mlstm::run_gates},
-    {&mlstm::output_operator(), mlstm::run_output},
+    {&mlstm::divisor_operator(), mlstm::run_divisor},
     {&norm::get_operator(), norm::run},
     {&scan::selective_operator(), scan::run},
     {&scan::gated_operator(), scan::run},

@@ -3,8 +3,7 @@
 // thread meets the same channels in every row.
 #pragma once
 
-#include "cuda/norm/backend.h"
-#include "cuda/tiles/pieces.cuh"
+#include "cuda/norm/pieces.cuh"
 
 namespace linattn::cuda::norm {
 

@@ -48,6 +48,7 @@ void expect_within_bounds(const Case& of, const Inputs& inputs, const Results& a
   expect_within("grad_skip", &Results::grad_skip);
   expect_within("grad_gate", &Results::grad_gate);
   expect_within("grad_own", &Results::grad_own);
+  expect_within("grad_divisor", &Results::grad_divisor);
   expect_within("grad_raw_decay", &Results::grad_raw_decay);
   expect_within("grad_raw_beta", &Results::grad_raw_beta);
   // A weight's gradient is a sum that may be near 0 by chance. Its terms give its usual size.
@@ -425,6 +426,21 @@ TEST_P(Contract, WeightedWrites) {
                       .masked = true,
                       .offsets = {0, 4, 68},
                       .rank = 4}));
+}
+
+TEST_P(Contract, DividedOutputs) {
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    Case of = with_weights({.dtype = dtype,
+                            .heads = 1,
+                            .length = 35,
+                            .key_dim = 32,
+                            .value_dim = 32,
+                            .masked = true,
+                            .divided = true});
+    check(of);
+    of.length = 2;
+    check_steps(of);
+  }
 }
 
 TEST_P(Contract, StateSpaceOnOneLongHead) {

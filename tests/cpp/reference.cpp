@@ -90,7 +90,7 @@ class Recurrence {
       if (of_.causal) read(states[t - begin + 1], grad, t);
       write_backward(states[t - begin], grad, t);
     }
-    for (int t = begin; of_.weighted && t < key_end; ++t) {
+    for (int t = begin; of_.weighted && !of_.divided && t < key_end; ++t) {
       for (int n = 0; n < of_.rank; ++n) use_own_weight(t, begin + ((t - begin) ^ n));
     }
     if (!of_.causal) return;
@@ -321,10 +321,13 @@ class Recurrence {
     const Vector query = in_.query.row(batch_, head_ / of_.query_sharing, t);
     const Vector features = phi(of_.feature_map, query);
     Vector out = times(features, state);
-    const double denominator = of_.normalize ? of_.scale * out.back() + of_.eps : 1;
+    const double divisor = of_.divided ? in_.divisor.row(batch_, head_, t)[0] : 1;
+    const double denominator = of_.normalize ? of_.scale * out.back() + of_.eps : divisor;
     const double weight = denominator == 0 ? 0 : of_.scale / denominator;
     Vector upstream = in_.grad_out.row(batch_, head_, t);
     for (double& e : out) e *= weight;
+    if (of_.divided)
+      results_.grad_divisor.set_row(batch_, head_, t, {-dot(upstream, out) / divisor});
     for (double& e : upstream) e *= weight;
     if (of_.state_space) skip_and_gate(out, upstream, t);
     upstream.push_back(of_.normalize ? -dot(upstream, out) : 0);
@@ -350,8 +353,8 @@ Results run_reference(const Case& of, const Inputs& inputs) {
   for (Array* array : {&results.out, &results.grad_query, &results.grad_key, &results.grad_value,
                        &results.grad_log_decay, &results.grad_beta, &results.grad_a,
                        &results.grad_b, &results.grad_dt, &results.grad_rate, &results.grad_gate,
-                       &results.grad_own, &results.grad_raw_decay, &results.grad_raw_beta,
-                       &results.grad_log_rate, &results.grad_decay_bias}) {
+                       &results.grad_own, &results.grad_divisor, &results.grad_raw_decay,
+                       &results.grad_raw_beta, &results.grad_log_rate, &results.grad_decay_bias}) {
     for (std::size_t i = 0; i < array->size(); ++i) array->set(i, 0);
   }
   for (int sequence = 0; sequence < of.sequences(); ++sequence) {

@@ -64,6 +64,7 @@ attention::StateSpace state_space_of(const Case& of, Inputs& inputs) {
           inputs.gate.rows(of.heads),
           false,
           as_gates(of, inputs.own),
+          as_gates(of, inputs.divisor),
           of.rank};
 }
 
@@ -87,6 +88,7 @@ void draw_state_space(const Case& of, Inputs& inputs, std::mt19937& random) {
   fill(inputs.bias, std::uniform_real_distribution(-3.0, -2.0));
   fill(inputs.skip, std::normal_distribution());
   fill(inputs.gate, std::normal_distribution(0.0, 2.0));
+  fill(inputs.divisor, std::uniform_real_distribution(0.3, 3.0));
   fill(inputs.own, std::normal_distribution(0.0, 0.3));
 }
 
@@ -163,7 +165,8 @@ Inputs::Inputs(const Case& of)
       bias(per_head(of, of.state_space && !of.bare_dt ? 1 : 0)),
       skip(per_head(of, of.skip_width())),
       gate(gate_rows(of, of.dtype)),
-      own(gates_of(of, dt_dtype(of), of.weighted ? 1 : 0)),
+      own(gates_of(of, dt_dtype(of), of.weighted && !of.divided ? 1 : 0)),
+      divisor(gates_of(of, dt_dtype(of), of.divided ? 1 : 0)),
       log_rate(raw_weights(of, of.dtype, 1)),
       decay_bias(raw_weights(of, of.dtype, of.decay_width())),
       grad_out(of.dtype, {of.batch, of.heads, of.queries(), of.value_dim}),
@@ -193,7 +196,7 @@ Inputs::Inputs(const Case& of)
     if (random() % 4 != 0) continue;
     mask[i] = 1;
     for (Array* array :
-         {&key, &value, &log_decay, &beta, &a, &b, &dt, &gate, &own, &query, &grad_out}) {
+         {&key, &value, &log_decay, &beta, &a, &b, &dt, &gate, &own, &divisor, &query, &grad_out}) {
       if (!of.masks_queries() && (array == &query || array == &grad_out)) continue;
       for (int h = 0; h < heads_of(*array); ++h)
         array->set_row(i / of.length, h, i % of.length, nans);
@@ -217,7 +220,8 @@ Results::Results(const Case& of, DType dtype)
       grad_dt(state_dtype_rows(of, dtype, of.heads, of.state_space ? 1 : 0)),
       grad_rate(state_dtype_rows(of, dtype, of.heads, of.state_space && !of.weighted ? 1 : 0)),
       grad_gate(gate_rows(of, dtype)),
-      grad_own(state_dtype_rows(of, dtype, of.heads, of.weighted ? 1 : 0)),
+      grad_own(state_dtype_rows(of, dtype, of.heads, of.weighted && !of.divided ? 1 : 0)),
+      grad_divisor(state_dtype_rows(of, dtype, of.heads, of.divided ? 1 : 0)),
       grad_skip(DType::kFloat64, {of.batch, of.heads, 1, of.skip_width() > 0 ? of.value_dim : 0}),
       grad_raw_decay(gates_of(of, dtype, of.has_raw_decay() ? of.decay_width() : 0)),
       grad_raw_beta(gates_of(of, dtype, of.largest_beta != 0 ? 1 : 0)),
@@ -256,7 +260,8 @@ Results run(const Backend& backend, const Case& of, Inputs& inputs) {
                                   .rate = rows(results.grad_rate),
                                   .skip = {},
                                   .gate = rows(results.grad_gate),
-                                  .own = rows(results.grad_own)},
+                                  .own = rows(results.grad_own),
+                                  .divisor = rows(results.grad_divisor)},
                   .initial = {rows(results.grad_kv), rows(results.grad_z)},
                   .log_decay = rows(results.grad_log_decay),
                   .beta = rows(results.grad_beta)};
@@ -297,10 +302,10 @@ Results run_steps_on(const Pool& pool, const Backend& backend, const Case& of, I
   problem.values_first = of.values_first;
   for (int t = 0; t < of.length; t += tokens) {
     backend.step(problem);
-    for (Rows* rows :
-         {&problem.query, &problem.key, &problem.value, &problem.out, &problem.log_decay.rows,
-          &problem.beta.rows, &problem.low_rank.a, &problem.low_rank.b,
-          &problem.state_space.dt.rows, &problem.state_space.gate}) {
+    for (Rows* rows : {&problem.query, &problem.key, &problem.value, &problem.out,
+                       &problem.log_decay.rows, &problem.beta.rows, &problem.low_rank.a,
+                       &problem.low_rank.b, &problem.state_space.dt.rows, &problem.state_space.gate,
+                       &problem.state_space.divisor.rows}) {
       rows->data += tokens * rows->row_stride;
     }
     if (of.masked) problem.mask.data += tokens;

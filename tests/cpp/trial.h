@@ -52,6 +52,7 @@ struct Case {
   bool bare_dt = false;   // without bias, softplus and upper limit
   bool narrow = false;    // whether dt, A, the bias and D have the tokens' dtype
   bool weighted = false;  // own weights and a decay per token in place of A; see with_weights()
+  bool divided = false;   // whether those have divisors in place of own weights
   int rank = 1;
 
   bool has_raw_decay() const { return decay_form != DecayForm::kLog; }
@@ -110,7 +111,7 @@ struct Inputs {
   explicit Inputs(const Case& of);
 
   Array query, key, value, kv, z, log_decay, beta, a, b;
-  Array dt, rate, bias, skip, gate, own;
+  Array dt, rate, bias, skip, gate, own, divisor;
   Array log_rate, decay_bias;
   Array grad_out, grad_kv, grad_z;
   std::vector<char> mask;
@@ -124,7 +125,7 @@ struct Results {
   Array out, kv, z;
   Array grad_query, grad_key, grad_value, grad_kv, grad_z, grad_log_decay, grad_beta;
   Array grad_a, grad_b;
-  Array grad_dt, grad_rate, grad_gate, grad_own;
+  Array grad_dt, grad_rate, grad_gate, grad_own, grad_divisor;
   Array grad_skip;  // [B, H, 1, V], the sum of the shares
   Array grad_raw_decay, grad_raw_beta, grad_log_rate, grad_decay_bias;  // like their operands
 };

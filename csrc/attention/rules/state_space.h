@@ -89,6 +89,7 @@ struct StateSpaceRule : AdditiveRule {
     visit(grads.dt, 1);
     if (grads.rate) visit(grads.rate, 1);
     if (grads.own) visit(grads.own, 1);
+    if (grads.divisor) visit(grads.divisor, 1);
   }
 };
 

@@ -74,6 +74,7 @@ class QueryGrad : public KeySweep<T> {
       own_pairs_->add_to_query_grads(out_grads_, T(problem_.scale), keys_, query_grads_);
     }
     chunk.store_feature_grads(queries_, query_grads_, Side::kQuery, problem_.grad.query);
+    rule_->differentiate_queries(chunk, queries_, query_grads_);
     rule_->read_for_grads(chunk, next, queries_, this->writes(), transposed_kv_);
 
     const TokenRows<T>& carried = decay_->carry(keys_);

@@ -105,7 +105,8 @@ class TokenAccess {
     return sum_lanes<T>(sum);
   }
 
-  // Stores weight * y as the token's output, after Mamba-2's skip and gate, which overwrite y.
+  // Stores weight * y as the token's output, after Mamba-2's skip and gate, which overwrite y, and
+  // over any divisor.
   LINATTN_INLINE void store_output(const TokenPlace& at, const Token<T>& token, T* y, T weight) {
     const StateSpace& space = problem_.state_space;
     const int width = problem_.value_dim;
@@ -123,6 +124,7 @@ class TokenAccess {
         store(y + c, load(y + c) * (load(z + c) * sigmoids_of<T>(load(z + c))));
       });
     }
+    if (space.divisor) weight *= space.inverse_divisor<T>(at.batch, at.head, at.time);
     with_storage<T>(problem_.dtype, [&]<class Stored>() LINATTN_LAMBDA {
       write_row<T>(reinterpret_cast<Stored*>(row_in(problem_.out, at)), width,
                    [&](int c) LINATTN_LAMBDA { return load(y + c) * weight; });

@@ -7,7 +7,6 @@ namespace linattn::cpu::mlstm {
 namespace {
 
 constexpr std::int64_t kGatesPerThread = 1 << 10;
-constexpr std::int64_t kElementsPerThread = 1 << 14;
 
 int workers_for(std::int64_t shares, const Threads& threads) {
   return static_cast<int>(clamped<std::int64_t>(shares, 1, threads.count));
@@ -23,10 +22,10 @@ void run(const GatesProblem& problem, const Threads& threads) {
               [&](Queue& queue) { kernels_for(default_isa()).gates(problem, queue); });
 }
 
-void run(const OutputProblem& problem, const Threads& threads) {
-  const std::int64_t rows = ceil_div<std::int64_t>(kElementsPerThread, problem.width);
-  share_tasks(threads, workers_for(problem.rows() / rows, threads), ceil_div(problem.rows(), rows),
-              [&](Queue& queue) { kernels_for(default_isa()).divide(problem, rows, queue); });
+void run(const DivisorProblem& problem, const Threads& threads) {
+  const std::int64_t count = problem.batch * problem.length * problem.heads;
+  share_tasks(threads, workers_for(count / kGatesPerThread, threads), problem.tasks(),
+              [&](Queue& queue) { kernels_for(default_isa()).divisors(problem, queue); });
 }
 
 }  // namespace linattn::cpu::mlstm

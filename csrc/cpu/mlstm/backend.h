@@ -1,4 +1,4 @@
-// The mLSTM's gates and division on the CPU. They know nothing of torch: the caller lends threads.
+// The mLSTM's gates and divisor on the CPU. They know nothing of torch: the caller lends threads.
 #pragma once
 
 #include "cpu/isa.h"
@@ -15,6 +15,6 @@ const Kernels& kernels_for(Isa isa);
 
 // A forward or a backward call.
 void run(const GatesProblem& problem, const Threads& threads);
-void run(const OutputProblem& problem, const Threads& threads);
+void run(const DivisorProblem& problem, const Threads& threads);
 
 }  // namespace linattn::cpu::mlstm

@@ -28,7 +28,7 @@ struct OneThread {
   using Scalar = T;
   using Memory = Scratch<T, 4>;
 
-  Memory* memory;
+  Memory* memory = nullptr;
 
   LINATTN_INLINE Memory& scratch() const { return *memory; }
   LINATTN_INLINE T exp(T x) const { return exp_of_one(x); }
@@ -73,59 +73,18 @@ void gates(const GatesProblem& problem, Queue& queue) {
   (problem.dtype == DType::kFloat64 ? gates_in<double> : gates_in<float>)(problem, queue);
 }
 
-template <class T, class Stored>
-LINATTN_INLINE void divide_row(const OutputProblem& problem, const RowIndex& row) {
-  const auto in = [&](const Planes& x)
-                      LINATTN_LAMBDA { return reinterpret_cast<Stored*>(row.in(x)); };
-  const int width = problem.width;
-  const auto columns = [&](const Stored* from, int c) LINATTN_LAMBDA {
-    return c + kLanes<T> <= width ? load(from + c) : load_some<T>(from + c, width - c);
-  };
-  const Divisor<T> divisor(load_one<T>(problem.denominator.dtype, row.in(problem.denominator)),
-                           exp_of_one(-*reinterpret_cast<const T*>(row.in(problem.m))),
-                           static_cast<T>(problem.eps));
-  const Stored* const numerator = in(problem.numerator);
-  if (!problem.backward) {
-    return write_row<T>(in(problem.out), width, [&](int c) LINATTN_LAMBDA {
-      return columns(numerator, c) * divisor.inverse();
-    });
-  }
-  const Stored* const grad_out = in(problem.grad.out);
-  Vec<T> products{};
-  write_row<T>(in(problem.grad.numerator), width, [&](int c) LINATTN_LAMBDA {
-    const Vec<T> grad = columns(grad_out, c);
-    products += grad * columns(numerator, c);
-    return grad * divisor.inverse();
-  });
-  const auto grads = divisor.gradients(sum_lanes<T>(products));
-  *reinterpret_cast<T*>(row.in(problem.grad.m)) = grads.m;
-  write_row<T>(in(problem.grad.denominator), problem.denominator_width, [&](int c) LINATTN_LAMBDA {
-    return lane_numbers<T>() + T(c) == 0 ? splat(grads.denominator) : Vec<T>{};
-  });
-}
-
 template <class T>
-void divide_in(const OutputProblem& problem, std::int64_t rows_per_task, Queue& queue) {
-  with_storage<T>(problem.numerator.dtype, [&]<class Stored>() {
-    for (std::int64_t task = 0; take(queue, task);) {
-      const Range rows = Range{0, problem.rows()}.slice(task, rows_per_task);
-      for (std::int64_t number = rows.begin; number < rows.end;) {
-        RowIndex row = problem.row(number);
-        for (; row.inner < problem.inner && number < rows.end; ++row.inner, ++number)
-          divide_row<T, Stored>(problem, row);
-      }
-    }
-  });
+void divisors_in(const DivisorProblem& problem, Queue& queue) {
+  for (std::int64_t task = 0; take(queue, task);) run_divisors(OneThread<T>{}, problem, task);
 }
 
-void divide(const OutputProblem& problem, std::int64_t rows_per_task, Queue& queue) {
+void divisors(const DivisorProblem& problem, Queue& queue) {
   const FlushSubnormals flush;
-  const bool is_double = problem.numerator.dtype == DType::kFloat64;
-  (is_double ? divide_in<double> : divide_in<float>)(problem, rows_per_task, queue);
+  (problem.dtype == DType::kFloat64 ? divisors_in<double> : divisors_in<float>)(problem, queue);
 }
 
 }  // namespace
 
-extern const Kernels kKernels{gates, divide};
+extern const Kernels kKernels{gates, divisors};
 
 }  // namespace linattn::cpu::mlstm::LINATTN_ISA

@@ -11,7 +11,7 @@ using namespace linattn::mlstm;
 // Each is one worker: it takes tasks until none is left.
 struct Kernels {
   void (*gates)(const GatesProblem& problem, Queue& queue);
-  void (*divide)(const OutputProblem& problem, std::int64_t rows_per_task, Queue& queue);
+  void (*divisors)(const DivisorProblem& problem, Queue& queue);
 };
 
 }  // namespace linattn::cpu::mlstm

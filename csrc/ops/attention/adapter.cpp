@@ -49,10 +49,11 @@ void view_inputs(const AttentionCall& call, Views& views, Problem& problem) {
   problem.raw_gates.bias = views.gates(call.raw_weights.bias);
   problem.low_rank = {views.tokens(call.low_rank_a), views.tokens(call.low_rank_b)};
   const StateSpaceTensors& space = call.state_space;
-  problem.state_space = {
-      views.gates(space.dt), views.gates(space.rate), views.gates(space.bias),
-      call.step_size,        views.gates(space.skip), views.tokens(space.gate),
-      call.rate_is_log,      views.gates(space.own),  static_cast<int>(call.rank)};
+  problem.state_space = {views.gates(space.dt),      views.gates(space.rate),
+                         views.gates(space.bias),    call.step_size,
+                         views.gates(space.skip),    views.tokens(space.gate),
+                         call.rate_is_log,           views.gates(space.own),
+                         views.gates(space.divisor), static_cast<int>(call.rank)};
   problem.bonus = views.gates(call.bonus);
   problem.denominators = views.result(call.denominators);
 }
@@ -104,6 +105,7 @@ void view_backward(const Backend& backend, const AttentionCall& call, Views& vie
   if (problem.state_space.has_rate()) return;  // then StateSpaceShares has the rest
   grad.state_space.dt = views.gate_gradient(call.grad_state_space.dt, batch, length);
   grad.state_space.own = views.gate_gradient(call.grad_state_space.own, batch, length);
+  grad.state_space.divisor = views.gate_gradient(call.grad_state_space.divisor, batch, length);
 }
 
 RawGateTotals view_raw_totals(const AttentionCall& call, const Views& views) {

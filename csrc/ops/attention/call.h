@@ -30,10 +30,10 @@ struct Checked {
 // The heads that kernels run on: the output's, or without any query only the state's.
 int count_kernel_heads(const at::Tensor& query, const at::Tensor& value);
 
-// Mamba-2's operands, or their gradients; see attention/state_space.h. dt and own are [B, H, T],
-// rate and bias are [H], and skip is [H] or [1, H, 1, V].
+// Mamba-2's operands, or their gradients; see attention/state_space.h. dt, own and divisor are
+// [B, H, T], rate and bias are [H], and skip is [H] or [1, H, 1, V].
 struct StateSpaceTensors {
-  at::Tensor dt = {}, rate = {}, bias = {}, skip = {}, gate = {}, own = {};
+  at::Tensor dt = {}, rate = {}, bias = {}, skip = {}, gate = {}, own = {}, divisor = {};
 };
 
 // A_log and dt_bias, or their gradients; see attention/raw_gates.h. Each is [H] or [1, H, 1, K].

@@ -10,8 +10,8 @@ namespace linattn::ops::attention {
 namespace {
 
 struct WeightedCall final : GatedCall {
-  at::Tensor weight, own_weight;
-  at::Tensor grad_weight, grad_own_weight;
+  at::Tensor weight, own_weight, divisor;
+  at::Tensor grad_weight, grad_own_weight, grad_divisor;
 
   void check() override {
     check_rank("g", g, "[B, T, H]", 3);
@@ -20,16 +20,21 @@ struct WeightedCall final : GatedCall {
     check_weight("weight", weight);
     check_weight("own_weight", own_weight);
     check_own_rank();
+    check_divisor();
   }
 
   void allocate_results() override {
     GatedCall::allocate_results();
-    state_space = {.dt = transposed(weight, 1, 2), .own = transposed(own_weight, 1, 2)};
+    state_space = {.dt = transposed(weight, 1, 2),
+                   .own = transposed(own_weight, 1, 2),
+                   .divisor = transposed(divisor, 1, 2)};
     if (form != Form::kBackward) return;
     grad_weight = empty_gate_grad(weight, false);
     grad_own_weight = empty_gate_grad(own_weight, false);
+    grad_divisor = empty_gate_grad(divisor, false);
     grad_state_space = {.dt = transposed(grad_weight, 1, 2),
-                        .own = transposed(grad_own_weight, 1, 2)};
+                        .own = transposed(grad_own_weight, 1, 2),
+                        .divisor = transposed(grad_divisor, 1, 2)};
   }
 
  private:
@@ -37,6 +42,14 @@ struct WeightedCall final : GatedCall {
     if (!tensor.defined()) return;
     check_gate_dtype(name, tensor, q);
     check_shape(name, tensor, "[B, T, H]", g.sym_sizes());
+  }
+
+  void check_divisor() const {
+    if (!divisor.defined()) return;
+    LINATTN_REQUIRE(!own_weight.defined(), "give own_weight or divisor, but not both");
+    check_gate_dtype("divisor", divisor, q);
+    const auto& [batch, heads, length, width] = checked.out;
+    check_shape("divisor", divisor, "[B, T, heads]", {batch, length, heads});
   }
 
   void check_own_rank() const {
@@ -74,6 +87,8 @@ Operator& weighted_operator() {
       {.name = "cu_seqlens", .member = &C::cu_seqlens, .default_value = "None",
        .batch_rank = kNoBatch},
       {.name = "slots", .member = &C::slots, .default_value = "None", .only_in = {Form::kStep}},
+      {.name = "divisor", .member = &C::divisor, .default_value = "None",
+       .gradient = &C::grad_divisor, .autocast = kLowerOrFloat32},
       {.name = "own_weight", .member = &C::own_weight, .default_value = "None",
        .only_in = {Form::kPlain, Form::kWithState}, .gradient = &C::grad_own_weight,
        .autocast = kLowerOrFloat32},

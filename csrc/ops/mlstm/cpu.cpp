@@ -8,9 +8,8 @@ void run_gates(Call& call, const Cpu& device) {
   cpu::mlstm::run(gates_problem(call), device.threads);
 }
 
-void run_output(Call& call, const Cpu& device) {
-  with_output_problem(
-      call, [&](const OutputProblem& problem) { cpu::mlstm::run(problem, device.threads); });
+void run_divisor(Call& call, const Cpu& device) {
+  cpu::mlstm::run(divisor_problem(call), device.threads);
 }
 
 }  // namespace linattn::ops::mlstm

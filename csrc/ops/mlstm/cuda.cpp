@@ -8,9 +8,8 @@ void run_gates(Call& call, const Cuda& device) {
   cuda::mlstm::run(gates_problem(call), device.stream);
 }
 
-void run_output(Call& call, const Cuda& device) {
-  with_output_problem(
-      call, [&](const OutputProblem& problem) { cuda::mlstm::run(problem, device.stream); });
+void run_divisor(Call& call, const Cuda& device) {
+  cuda::mlstm::run(divisor_problem(call), device.stream);
 }
 
 }  // namespace linattn::ops::mlstm

@@ -60,17 +60,18 @@ void GatesCall::allocate_results() {
     grad_state = empty_like_given(state);
     return;
   }
-  // With adjacent tokens, since these kernels and attention's go along one head.
-  const auto sizes = i.sym_sizes();
-  const c10::SymInt length = sizes[1].max(1);
-  for (at::Tensor* result : {&m, &g, &weight}) {
-    *result = at::empty_strided_symint(sizes, {length * sizes[2], 1, length},
-                                       i.options().dtype(state_dtype_for(i)));
-  }
-  if (returns_state) final_state = empty_in_state_dtype(i, {rows, sizes[2]});
+  for (at::Tensor* result : {&m, &g, &weight}) *result = empty_gates(i);
+  if (returns_state) final_state = empty_in_state_dtype(i, {rows, i.sym_size(2)});
 }
 
 }  // namespace
+
+at::Tensor empty_gates(const at::Tensor& x) {
+  const auto sizes = x.sym_sizes();
+  const c10::SymInt length = sizes[1].max(1);
+  return at::empty_strided_symint(sizes, {length * sizes[2], 1, length},
+                                  x.options().dtype(state_dtype_for(x)));
+}
 
 Operator& gates_operator() {
   using C = GatesCall;

@@ -1,13 +1,9 @@
-// The mLSTM's gates and its division, for the list in ops/operators.h. linattn.models.mlstm runs
-// weighted attention between the two.
+// The mLSTM's gates and its divisor, for the list in ops/operators.h. linattn.models.mlstm gives
+// their results to weighted attention.
 #pragma once
 
 #include "ops/call.h"
 #include "ops/devices.h"
-
-namespace linattn::ops {
-class Library;
-}
 
 namespace linattn::ops::mlstm {
 
@@ -15,12 +11,8 @@ Operator& gates_operator();
 void run_gates(Call& call, const Cpu& device);
 void run_gates(Call& call, const Cuda& device);
 
-Operator& output_operator();
-void run_output(Call& call, const Cpu& device);
-void run_output(Call& call, const Cuda& device);
-
-// _mlstm_output_, which overwrites the numerator. On the CPU a large result's fresh pages cost more
-// than the division. The Python package calls it only in eager mode.
-void define_output_in_place(Library& library);
+Operator& divisor_operator();
+void run_divisor(Call& call, const Cpu& device);
+void run_divisor(Call& call, const Cuda& device);
 
 }  // namespace linattn::ops::mlstm

@@ -64,8 +64,8 @@ struct Span : SequencePart {
 struct alignas(16) SavedToken {
   float log_decay;
   float weight;
-  // Under "l2norm" 1 / |q| and 1 / |k|, for Mamba-2 the step size's slope and A, with own weights
-  // the position's and 1, and else both 1.
+  // Under "l2norm" 1 / |q| and 1 / |k|, for Mamba-2 the step size's slope and A, and else the own
+  // weight and the divisor's inverse, each 1 if the call has none.
   float factors[2];
 };
 

@@ -29,7 +29,7 @@ struct PendingGate {
 struct PendingGates {
   PendingGate decay;
   PendingGate weight;  // or Mamba-2's dt
-  PendingGate own;
+  PendingGate third;   // the own weight or the divisor
 };
 
 struct TokenGates {
@@ -37,6 +37,7 @@ struct TokenGates {
   float weight = 0;     // of the write: beta, or under the additive rule 1, or Mamba-2's step size
   float slope = 0;      // of that step size, with respect to dt
   float own = 0;        // the weight with which its own token reads that write, if none erases
+  float read = 1;       // the factor of its output: its divisor's inverse, or 1
 
   // The log decay to base 2. One that underflows counts as one that just does, so that -inf is an
   // ordinary gate in sums and differences.
@@ -51,7 +52,7 @@ class TokenGateReader {
       : problem_(problem), steps_(problem.state_space, head) {
     if (problem.log_decay.width == 1) first_decay_ = problem.log_decay.rows.at(batch, head);
     if (weights()) first_weight_ = weights().rows.at(batch, head);
-    if (has_own_weights()) first_own_ = problem.state_space.own.rows.at(batch, head);
+    if (has_third()) first_third_ = thirds().rows.at(batch, head);
     if (has_raw_decay()) {
       raw_decay_ = FastDecay::of(problem.raw_gates, head);
       raw_bias_ = problem.raw_gates.bias.of_head<float>(head);
@@ -64,12 +65,11 @@ class TokenGateReader {
       pending.decay = PendingGate::load(problem_.log_decay, first_decay_, token);
     if (exists && first_weight_ != nullptr)
       pending.weight = PendingGate::load(weights(), first_weight_, token);
-    if (exists && has_own_weights())
-      pending.own = PendingGate::load(problem_.state_space.own, first_own_, token);
+    if (exists && has_third()) pending.third = PendingGate::load(thirds(), first_third_, token);
     return pending;
   }
 
-  // All gates are 0 for a token that is absent or ignored.
+  // A token that is absent or ignored neither decays nor writes.
   LINATTN_DEVICE TokenGates read(const PendingGates& pending, bool is_live) const {
     TokenGates gates{pending.decay.read(problem_.log_decay),
                      first_weight_ != nullptr ? pending.weight.read(weights()) : 1};
@@ -78,7 +78,12 @@ class TokenGateReader {
       gates = {step.size * steps_.rate, step.size, step.slope};
     }
     if (V::kTakesRawGates && problem_.raw_gates) form(gates);
-    gates.own = has_own_weights() ? pending.own.read(problem_.state_space.own) : gates.weight;
+    gates.own = gates.weight;
+    if (has_third()) {
+      const float third = pending.third.read(thirds());
+      if (problem_.state_space.own) gates.own = third;
+      if (problem_.state_space.divisor) gates.read = ptx::reciprocal(third);
+    }
     return is_live ? gates : TokenGates{};
   }
 
@@ -96,8 +101,10 @@ class TokenGateReader {
       gates.weight = static_cast<float>(raw.largest_beta) * fast_sigmoid(gates.weight);
   }
 
-  LINATTN_DEVICE bool has_own_weights() const {
-    return V::kTakesStateSpace && problem_.state_space.own;
+  LINATTN_DEVICE bool has_third() const { return V::kTakesStateSpace && thirds(); }
+  LINATTN_DEVICE const Gates& thirds() const {
+    const StateSpace& space = problem_.state_space;
+    return space.own ? space.own : space.divisor;
   }
   LINATTN_DEVICE bool has_raw_decay() const {
     return V::kTakesRawGates && problem_.raw_gates.has_decay() && problem_.log_decay.width == 1;
@@ -112,7 +119,7 @@ class TokenGateReader {
   float raw_bias_ = 0;
   const std::byte* first_decay_ = nullptr;
   const std::byte* first_weight_ = nullptr;
-  const std::byte* first_own_ = nullptr;
+  const std::byte* first_third_ = nullptr;
 };
 
 // Whether two rows of a tile are positions of one token; see attention/state_space.h.

@@ -186,6 +186,7 @@ class Round {
                                      lesser(left_ + lane() * kSize + e, problem_.value_dim - 1));
            });
     }
+    if (space.divisor) return y * space.inverse_divisor<T>(batch_, head_, position);
     if (!space.gate) return y;
     const Pack<T> gate = band_of(space.gate, position).load(lane());
     return y * Pack<T>::of([&](int e) { return gate[e] * sigmoid(gate[e]); });

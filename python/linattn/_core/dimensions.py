@@ -95,7 +95,7 @@ DESCRIPTIONS = {
         widths=_bias_width,
     ),
     "weighted_attention": Description(
-        _TOKENS_FIRST | _each("BtH", "g weight own_weight"), _WRITE_AND_READ
+        _TOKENS_FIRST | _each("BtH", "g weight own_weight divisor"), _WRITE_AND_READ
     ),
     "rwkv6": Description(_TOKENS_FIRST | {"w": "BtHk", "u": "Hk"}, _WRITE_AND_READ),
     "rwkv7": Description(
@@ -135,7 +135,7 @@ DESCRIPTIONS = {
     "mlstm_gates": Description(
         _each("BtH", "i f m g weight") | _each("BH", "state final_state"), []
     ),
-    "mlstm_output": Description(_each("BtH.", "numerator denominator out") | {"m": "BtH"}, []),
+    "mlstm_divisor": Description(_each("BtH", "denominator m out"), []),
     "causal_conv1d": Description(
         _each("BtH", "x out") | {"weight": "Hw", "bias": "H", "state": "BH."}, [("out", "w")]
     ),

@@ -65,7 +65,7 @@ def _limits(dtype: torch.dtype) -> Limits:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``."""
     if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-        product = _choose(x, weight, bias) if is_eager_on_cpu(x) else functional.linear
+        product = _choose(x, weight, bias) if _is_eager_on_cpu(x) else functional.linear
         return product(x, weight, bias)
     return functional.linear(x, weight, bias)
 
@@ -73,7 +73,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def project(layer: Any, x: Tensor) -> Tensor:
     """``layer(x)``. A plain ``nn.Linear`` whose call nothing observes is run by :func:`linear`."""
     if (
-        is_eager_on_cpu(x)
+        _is_eager_on_cpu(x)
         and type(layer) in _PLAIN
         and has_torchs_forward(layer)
         and "forward" not in vars(layer)
@@ -99,7 +99,7 @@ def is_dense(x: Tensor) -> bool:
     return type(x) in _DENSE and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
-def is_eager_on_cpu(x: Tensor) -> bool:
+def _is_eager_on_cpu(x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(x) in _DENSE

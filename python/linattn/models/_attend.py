@@ -39,14 +39,18 @@ def attend(
     beta: Tensor | None = None,
     delta: DeltaOptions | None = None,
     weight: Tensor | None = None,
+    divisor: Tensor | None = None,
     own_weight: Tensor | None = None,
     rank: int = 1,
 ) -> Result:
     """The output, and the final state or None. With ``delta`` it is the delta rule.
 
-    ``weight``, ``[B, T, H]``, multiplies each token's write. The token itself reads that write
-    with ``own_weight`` instead, if given, and no bit of its output then depends on its ``weight``.
-    With a ``rank``, so many positions are one token, and each reads all of that token's writes.
+    ``weight``, ``[B, T, H]``, multiplies each token's write. It allows one of these:
+
+    - ``divisor``, ``[B, T, heads]``, divides each output.
+    - With ``own_weight`` the token itself reads its write under that weight, and no bit of its
+      output depends on its ``weight``. Then ``rank`` positions may be one token, and each reads
+      all of that token's writes.
     """
     tokens = _in_common_dtype(q, k, v)
     dtype = tokens[2].dtype
@@ -57,8 +61,8 @@ def attend(
     else:
         plain, with_state = _weighted, _weighted_with_state
         operands = (*tokens, _beside("g", g, dtype), _beside("weight", weight, dtype))
-        own_weight = _beside("own_weight", own_weight, dtype)
-        options = (as_float("scale", scale), key_padding_mask, cu_seqlens, own_weight, rank)
+        reads = _beside("divisor", divisor, dtype), _beside("own_weight", own_weight, dtype)
+        options = (as_float("scale", scale), key_padding_mask, cu_seqlens, *reads, rank)
     if state is None and not returns_state:
         return _output(plain(*operands, *options), tokens[2], v), None
     if state is not None:
@@ -82,6 +86,7 @@ def attend_step(
     beta: Tensor | None = None,
     delta: DeltaOptions | None = None,
     weight: Tensor | None = None,
+    divisor: Tensor | None = None,
 ) -> Tensor:
     """:func:`attend` in place. It updates ``state`` itself, so it cannot convert it."""
     tokens = _in_common_dtype(q, k, v)
@@ -91,7 +96,8 @@ def attend_step(
         out = _attend_step(*tokens, state, *options, **(serving or {}))
     else:
         gates = _beside("g", g, tokens[2].dtype), _beside("weight", weight, tokens[2].dtype)
-        options = (as_float("scale", scale), key_padding_mask, slots)
+        divisor = _beside("divisor", divisor, tokens[2].dtype)
+        options = (as_float("scale", scale), key_padding_mask, slots, divisor)
         out = _weighted_step(*tokens, *gates, state, *options, **(serving or {}))
     return _output(out, tokens[2], v)
 

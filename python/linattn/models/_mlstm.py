@@ -1,5 +1,5 @@
-"""xLSTM's mLSTM. Weighted attention gives its numerator, and on values of 1 its denominator. An
-operator before those two calls forms their gates, and one after them divides."""
+"""xLSTM's mLSTM. One operator forms the gates. Weighted attention on values of 1 then gives the
+denominator, another operator the divisor, and weighted attention on v the output."""
 
 from numbers import Real
 
@@ -19,28 +19,26 @@ from linattn._core.dtypes import (
     autocast_dtype,
     cast,
     common_dtype,
-    may_store,
     state_dtype,
     without_autocast,
 )
-from linattn._core.in_place import check_writable, needs_gradient
+from linattn._core.heads import repeat_each
 from linattn._core.kinds import with_kind_errors
+from linattn._core.limits import MAX_FEATURES
 from linattn._core.serving import Integers, Serving, as_step, as_vector, read_serving
 from linattn._core.torch_private import is_intercepted
 from linattn._ops.invariance.mode import is_batch_invariant
-from linattn._ops.linear import is_eager_on_cpu
 from linattn._ops.states import MLSTMState
-from linattn.models._attend import attend, attend_step
+from linattn.models._attend import Result, attend, attend_step
+from linattn.models._fields import check_fields
 
 _gates = with_kind_errors(torch.ops.linattn.mlstm_gates.default)
 _gates_with_state = with_kind_errors(torch.ops.linattn.mlstm_gates_with_state.default)
 _gates_step = as_step(torch.ops.linattn.mlstm_gates_step.default)
-_output = torch.ops.linattn.mlstm_output.default
-_output_in_place = torch.ops.linattn._mlstm_output_.default
+_divisor = torch.ops.linattn.mlstm_divisor.default
 
 _Parts = tuple[Tensor, Tensor, Tensor]
 _MOST_STEPPED_TOKENS = 8  # a GPU's step kernel takes up to this many, at any width
-_FEWEST_DIVIDED_IN_PLACE = 1 << 16  # numbers; a smaller result finds its pages in the heap
 
 
 def mlstm(
@@ -65,7 +63,7 @@ def mlstm(
         z ← exp(c - m)·z + exp(i - m)·k
         out = scale·qᵀS / (max(|scale·q·z|, exp(-m)) + eps)
 
-    float16 tokens are computed in float32, since the undivided sums can pass their range.
+    float16 tokens are computed in float32, since the denominator can pass their range.
 
     Args:
         q: ``[B, T, Hq, K]``.
@@ -95,7 +93,7 @@ def mlstm(
     else:
         stabilizers, g, weight, m = _gates_with_state(i, f, m, key_padding_mask, cu_seqlens)
 
-    def sums(values: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def sums(values: Tensor, state: Tensor | None, divisor: Tensor | None = None) -> Result:
         return attend(
             q,
             k,
@@ -107,12 +105,13 @@ def mlstm(
             key_padding_mask=key_padding_mask,
             cu_seqlens=cu_seqlens,
             weight=weight,
+            divisor=divisor,
         )
 
     with without_autocast(values):
-        numerator, kv = sums(values, kv)
         denominator, z = sums(_ones(values, columns), z)
-    out = cast(_divide(numerator, denominator, stabilizers, eps), autocast_dtype(v))
+        out, kv = sums(values, kv, _find_divisor(denominator, stabilizers, eps))
+    out = cast(out, autocast_dtype(v))
     if kv is None or z is None or m is None:
         return out, None
     return out, MLSTMState(*_tied_to_exponent(kv, z[..., 0].contiguous(), m, -1), m)
@@ -136,10 +135,10 @@ def mlstm_step(
     eps = _read_eps(eps)
     (q, k, values), (i, f) = _operands(q, k, v, i, f)
     kv, z, m = _read_state("state", state)
-    _check_z_of_step(z, values)
+    _check_last_step(kv, z, values)
     slots, keywords = as_vector("slots", slots, values), read_serving(serving, values)
 
-    def sums(values: Tensor, state: Tensor) -> Tensor:
+    def sums(values: Tensor, state: Tensor, divisor: Tensor | None = None) -> Tensor:
         return attend_step(
             q,
             k,
@@ -151,23 +150,25 @@ def mlstm_step(
             slots=slots,
             serving=keywords,  # type: ignore[arg-type]
             weight=weight,
+            divisor=divisor,
         )
 
-    is_stepped = values.size(1) <= _MOST_STEPPED_TOKENS and not is_batch_invariant()
-    columns = 1 if is_stepped else _denominator_columns(values)
+    is_narrow = values.is_cpu or values.size(1) <= _MOST_STEPPED_TOKENS
+    columns = 1 if is_narrow and not is_batch_invariant() else _denominator_columns(values)
     wide_z = z.unsqueeze(3) if columns == 1 else z.unsqueeze(3).repeat(1, 1, 1, columns)
     m_before = m.clone()
     stabilizers, g, weight = _gates_step(i, f, m, key_padding_mask, slots, **keywords)
     with without_autocast(values):
         try:
-            numerator = sums(values, kv)
-        except Exception:  # attention has refused q, k, v or kv, and written nothing
+            denominator = sums(_ones(values, columns), wide_z)
+        except Exception:  # attention has refused q, k or z, and written nothing
             m.copy_(m_before)
             raise
-        denominator = sums(_ones(values, columns), wide_z)
+        has_output = "accepted" not in keywords
+        out = sums(values, kv, _find_divisor(denominator, stabilizers, eps) if has_output else None)
     if columns > 1 and not keywords.get("dry_run"):
         z.copy_(wide_z[..., 0])
-    return cast(_divide(numerator, denominator, stabilizers, eps), autocast_dtype(v))
+    return cast(out, autocast_dtype(v))
 
 
 def _read_eps(eps: float) -> float:
@@ -223,29 +224,27 @@ def _tied_to_exponent(kv: Tensor, z: Tensor, m: Tensor, sign: int) -> tuple[Tens
     return kv * factor[..., None], z * factor
 
 
-def _check_z_of_step(z: Tensor, values: Tensor) -> None:
-    """Refuses now what the denominator's step would refuse after kv and m have been written."""
-    check_operand("state.z", z, values, is_step=True)
-    check_writable("state.z", z)
-    if not may_store(sums := state_dtype(values.dtype), z.dtype):
-        raise TypeError(f"linattn: state.z must be {sums}, got {z.dtype}")
+def _check_last_step(kv: Tensor, z: Tensor, values: Tensor) -> None:
+    """Refuses now what the last operator of a step would refuse after m and z have been written.
+    z is checked too, since attention may get only a copy of it."""
+    check_operand("v", values, values, is_step=True)
+    if not 1 <= values.size(3) <= MAX_FEATURES:
+        size = values.size(3)
+        raise ValueError(f"linattn: v's last size must be from 1 to {MAX_FEATURES}, got {size}")
+    fields, shapes = {"state.kv": kv, "state.z": z}, [(*z.shape, values.size(3)), z.shape]
+    check_fields(fields, shapes, state_dtype(values.dtype), values, is_pool=True)
 
 
 def _denominator_columns(values: Tensor) -> int:
     """Tensor cores take values whose width is a multiple of 8."""
-    return 8 if values.dtype == torch.bfloat16 and not values.is_cpu else 1
+    return 8 if values.dtype == torch.bfloat16 else 1
 
 
 def _ones(values: Tensor, columns: int) -> Tensor:
     return values.new_ones(columns).expand(*values.shape[:3], columns)
 
 
-def _divide(numerator: Tensor, denominator: Tensor, stabilizers: Tensor, eps: float) -> Tensor:
-    if numerator.size(2) != stabilizers.size(2):  # query heads share a state
-        stabilizers = stabilizers.repeat_interleave(numerator.size(2) // stabilizers.size(2), 2)
-    operands = numerator, denominator, stabilizers
-    is_large = is_eager_on_cpu(numerator) and numerator.numel() >= _FEWEST_DIVIDED_IN_PLACE
-    if not is_large or needs_gradient(*operands):
-        return _output(*operands, eps)
-    _output_in_place(*operands, eps)
-    return numerator
+def _find_divisor(denominator: Tensor, stabilizers: Tensor, eps: float) -> Tensor:
+    if denominator.size(2) != stabilizers.size(2):  # query heads share a state
+        stabilizers = repeat_each(stabilizers, denominator.size(2) // stabilizers.size(2), 2)
+    return _divisor(denominator[..., 0], stabilizers, eps)

@@ -14,7 +14,7 @@ from linattn._ops.linear import project
 from linattn._ops.mamba3_states import Mamba3LayerState
 from linattn._ops.norm import apply_gate
 from linattn.models import gated_scan, gated_scan_step, mamba3, mamba3_step
-from linattn.models._mamba3.arguments import check_fields
+from linattn.models._fields import check_fields
 from linattn.nn._mamba2_options import count_heads
 from linattn.nn._mixer import Mixer
 from linattn.nn._norm import GatedRMSNorm, takes_gate

@@ -110,6 +110,7 @@ def weighted_attention(
     state: Value | None,
     scale: float | None,
     key_padding_mask: Value | None,
+    divisor: Value | None,
     own_weight: Value | None,
     rank: int,
 ) -> tuple[Value, Value]:
@@ -130,6 +131,8 @@ def weighted_attention(
         lacking = values * (op.Unsqueeze(float32(own_weight), [3]) - weights) * factor
         own = op.ReduceSum(query * key, [3]) * shared(lacking, size("v", v, 2), heads)
         out = out + zeroed(own, key_padding_mask, 4)
+    if divisor is not None:
+        out = zeroed(out / op.Unsqueeze(float32(divisor), [3]), key_padding_mask, 4)
     return op.Cast(out, to=v.dtype), state
 
 

@@ -34,7 +34,7 @@ _REASONS = {
     "rwkv7": "its LinearAttention reads and erases along the key alone",
     "rwkv4": "it has no scan with a running maximum",
     "mlstm_gates": "it has no scan with a running maximum",
-    "mlstm_output": "it has no scan with a running maximum, for the mLSTM's gates",
+    "mlstm_divisor": "it has no scan with a running maximum, for the mLSTM's gates",
     "windowed_attention": "it has no operator for the window",
 }
 

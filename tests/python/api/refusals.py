@@ -18,7 +18,7 @@ FIRSTS = {
     "r",
     "k",
     "i",
-    "numerator",
+    "denominator",
 }  # what an operator's first tensor may be called
 INDICES = ("slots", "read_slots", "snapshot_at", "snapshot_slots", "accepted")
 INTEGERS = [torch.int32, torch.int64]
@@ -42,7 +42,7 @@ def refusals(op, given):
         "gated_attention": [of_q_k_and_v, of_gated_attention],
         "weighted": [of_g_q_k_and_v, of_gated_attention],
         "mlstm_gates": [of_the_ranks, of_the_mlstm_gates],
-        "mlstm_output": [of_the_ranks, of_the_mlstm_output],
+        "mlstm_divisor": [of_the_ranks, of_the_mlstm_divisor],
         "rwkv6": [of_r_k_v_and_w, of_rwkv6],
         "rwkv7": [of_r_and_v, of_rwkv7],
         "ssd": [of_x_and_b, of_ssd],
@@ -275,6 +275,8 @@ def of_g_q_k_and_v(given):
     yield from of_q_k_and_v(given)
     if given["g"].dim() != 3:
         yield ValueError, "g must have 3 dimensions"
+    if given["divisor"] is not None and given.get("own_weight") is not None:
+        yield ValueError, "give own_weight or divisor, but not both|own_weight must have shape"
     if given.get("rank", 1) != 1:
         yield ValueError, "rank must be 1, 2, 4, 8 or 16"
 
@@ -314,6 +316,7 @@ def of_gated_attention(given):
         "v": ([q.dtype], [(*per_token, value_dim)]),
         "g": ([q.dtype, wide], [per_token, (*per_token, key_dim)]),
         **dict.fromkeys(["beta", "weight", "own_weight"], ([q.dtype, wide], [per_token])),
+        "divisor": ([q.dtype, wide], [(batch, length, out_heads)]),
         "A_log": ([q.dtype, wide], [(heads,)]),
         "dt_bias": ([q.dtype, wide], [(heads * width,)]),
         "key_padding_mask": ([torch.bool], [(batch, length)]),
@@ -398,7 +401,7 @@ def of_ssd(given):
 
 def of_the_ranks(given):
     """Of the tensors that give a scan or the mLSTM its sizes."""
-    ranks = {"x": 3, "v": 3, "A": 2, "B": 4, "i": 3, "numerator": 4, "denominator": 4}
+    ranks = {"x": 3, "v": 3, "A": 2, "B": 4, "i": 3, "denominator": 3}
     for name, rank in ranks.items():
         if name in given and given[name].dim() != rank:
             yield ValueError, f"{name} must have {rank} dimensions"
@@ -443,11 +446,10 @@ def of_the_mlstm_gates(given):
     yield from of_dtypes_and_shapes(given | {"state.m": given.get("state")}, allowed)
 
 
-def of_the_mlstm_output(given):
-    dtype, shape = given["numerator"].dtype, given["numerator"].shape
-    allowed = {"numerator": (DTYPES, [shape]), "grad_out": ([dtype], [shape])}
-    allowed["denominator"] = ([dtype], [(*shape[:3], max(1, given["denominator"].size(3)))])
-    allowed["m"] = ([F64 if dtype == F64 else F32], [shape[:3]])
+def of_the_mlstm_divisor(given):
+    dtype, shape = given["denominator"].dtype, given["denominator"].shape
+    allowed = dict.fromkeys(["m", "grad_out"], ([F64 if dtype == F64 else F32], [shape]))
+    allowed["denominator"] = (DTYPES, [shape])
     yield from of_dtypes_and_shapes(given, allowed)
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from contract import BF16, F16, F32, assert_equal, random_mask, short
+from contract import BF16, F16, F32, assert_equal, random_mask
 from descriptions import MLSTM
-from descriptions.arguments import as_leaves, on_state, on_tensors, parts, replace, without
+from descriptions.arguments import on_state, on_tensors, parts, replace
 from refusals import assert_refused
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,7 +23,7 @@ def test_opcheck(device):
     for operator, arguments in [
         (OPS.mlstm_gates_with_state, (i, f, m, *packing)),
         (OPS.mlstm_gates_step, (i.detach(), f.detach(), m.detach().clone(), None, slots)),
-        (OPS.mlstm_output, (leaf(1, 9, 2, 5), leaf(1, 9, 2, 8), i)),
+        (OPS.mlstm_divisor, (f, i)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
@@ -50,25 +50,6 @@ def test_xlstms_heads_stay_on_tensor_cores_in_bfloat16():
     assert len(attended) == 4
     for operands in attended:
         assert OPS._weighted_attention_forward(*operands, False, saves=True)[2].numel() > 0
-
-
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
-def test_a_large_call_without_gradients_divides_in_place_to_the_same_bits(dtype):
-    inputs = without(MLSTM.draw("cpu", (1, 512), dtype, value_dim=70), "state")
-    inputs["q"] = inputs["q"].transpose(1, 2).contiguous().transpose(1, 2)
-    with torch.profiler.profile(acc_events=True) as profile:
-        out = MLSTM.call(inputs)[0]
-    assert "linattn::_mlstm_output_" in {event.name for event in profile.events()}
-    expected = MLSTM.call(as_leaves(inputs))[0]
-    assert torch.equal(out, expected)
-    assert out.stride() == expected.stride()
-
-
-def test_the_division_in_place_refuses_what_it_cannot_write():
-    x, m = torch.ones(1, 3, 2, 2), torch.ones(1, 3, 2)
-    for arguments in [(x.mT, x, m), (x[:, :1].expand_as(x), x, m), (x, x[:, :1], m), (x, x, m[0])]:
-        with pytest.raises(ValueError, match="linattn: "):
-            OPS._mlstm_output_(*arguments, 0.0)
 
 
 def test_a_plain_tuple_is_a_state_and_zeros_are_the_empty_one():
@@ -100,8 +81,10 @@ def changed(name, change):
         (changed("f", torch.Tensor.long), TypeError, "f must have a floating dtype"),
         (changed("k", lambda x: x[..., :3]), ValueError, "k must have shape"),
         (changed("q", lambda x: x.clone().requires_grad_()), RuntimeError, "not differentiable"),
-        (changed("state.kv", lambda x: x[..., :3]), ValueError, "state must have shape"),
-        (changed("state.kv", torch.Tensor.double), TypeError, "state must be float32"),
+        (changed("state.kv", lambda x: x[..., :3]), ValueError, "state.kv must be a tensor"),
+        (changed("state.kv", torch.Tensor.double), TypeError, "state.kv must be"),
+        (changed("v", lambda x: x.clone().requires_grad_()), RuntimeError, "v requires a gradient"),
+        (changed("v", lambda x: x[..., :0]), ValueError, "v's last size must be from 1"),
         (changed("state.z", lambda x: x[..., :3]), ValueError, "state.z must be a tensor"),
         (changed("state.z", torch.Tensor.double), TypeError, "state.z must be"),
         (changed("state.z", lambda x: x[:1].expand_as(x)), ValueError, "must not overlap"),

@@ -30,7 +30,6 @@ WITHOUT_KERNELS = tuple(
 )
 # Python defines these two, for the calls of torch's functions that batch_invariant has checked.
 WITHOUT_KERNELS += ("linattn::_invariant_linear", "linattn::_invariant_pointwise")
-WITHOUT_KERNELS += ("linattn::_mlstm_output_",)  # test_mlstm_operators.py refuses calls of it
 NAMES = sorted(
     name.removeprefix("linattn::")
     for name in torch._C._dispatch_get_all_op_names()
@@ -87,15 +86,14 @@ def well_formed(op, rule):
         values["saved"] = torch.zeros(rows, 4, 0)
     if "weighted" in op.__name__:
         values |= DELTA.draw("cpu", (1, length), rows=rows, key_dim=8)
-        values |= {"weight": values["beta"], "own_weight": torch.randn(1, length, 4)}
+        optional = "divisor" if op.__name__.endswith(("_step", "_backward")) else "own_weight"
+        values |= {"weight": values["beta"], optional: 1 + torch.rand(1, length, 4)}
         values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}
         values["saved"] = torch.zeros(rows, 4, 0)
     if "mlstm" in op.__name__:
-        names = ("i", "f", "m", "grad_m", "grad_g", "grad_weight")
+        names = ("i", "f", "m", "grad_m", "grad_g", "grad_weight", "denominator", "grad_out")
         values |= {name: torch.randn(1, length, 2) for name in names}
         values |= {name: torch.randn(rows, 2) for name in ("state", "grad_final_state")}
-        names = ("numerator", "denominator", "grad_out")
-        values |= {name: torch.randn(1, length, 2, 6) for name in names}
     if "rwkv6" in op.__name__:
         values |= RWKV6.draw("cpu", (1, length), rows=rows, key_dim=8, value_dim=6)
         values |= {"grad_state": values["state"].clone(), "grad_out": values["v"].clone()}

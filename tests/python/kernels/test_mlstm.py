@@ -11,7 +11,6 @@ from serving import Request, check_step
 from torch.nn.functional import logsigmoid
 
 import linattn
-from linattn.models import _mlstm
 
 pytestmark = pytest.mark.usefixtures("fresh_memory_holds_nan")
 
@@ -24,13 +23,6 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture
-def columns_of_a_gpu(monkeypatch):
-    """The denominator's calls take the shapes that they have for a GPU's tensor cores."""
-    monkeypatch.setattr(_mlstm, "_denominator_columns", lambda x: 8 if x.dtype == BF16 else 1)
-
-
-@pytest.mark.usefixtures("columns_of_a_gpu")
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
     [
@@ -48,8 +40,14 @@ def test_packed_and_padded_sequences(device, dtype, sizes):
     MLSTM.check(inputs | {"key_padding_mask": mask, "cu_seqlens": offsets})
 
 
-@pytest.mark.usefixtures("columns_of_a_gpu")
-def test_serving(device):
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_serving(device, is_invariant):
+    """An invariant step on the CPU widens z, as a GPU's long step does."""
+    with linattn.batch_invariant() if is_invariant else torch.no_grad():
+        check_serving(device)
+
+
+def check_serving(device):
     inputs = MLSTM.draw(device, (1, 77), BF16, rows=6)
     check_step(MLSTM, inputs, REQUESTS)
     drafts = [Request(12, 0), Request(2, 1)]
@@ -57,7 +55,6 @@ def test_serving(device):
     check_step(MLSTM, MLSTM.cut(inputs, slice(15)), [x._replace(accepted=2) for x in drafts])
 
 
-@pytest.mark.usefixtures("columns_of_a_gpu")
 def test_an_invariant_call_has_the_bits_of_steps_cut_at_64_tokens(device):
     inputs = MLSTM.draw(device, (1, 129), BF16, heads=1)
     inputs["f"] += 5  # so that m is carried across the cuts

@@ -207,7 +207,7 @@ def _operators_with_states(name):
     if name == "xlstm":
         kinds = ("mlstm_gates", "weighted_attention")
         return (
-            {"mlstm_output", *(f"{x}_{call}" for x in kinds)} for call in ("with_state", "step")
+            {"mlstm_divisor", *(f"{x}_{call}" for x in kinds)} for call in ("with_state", "step")
         )
     conv = "causal_conv1d_with_state" if name == "rwkv" else "causal_conv1d"
     if scan := SCANS.get(name):

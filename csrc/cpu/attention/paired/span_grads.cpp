@@ -58,6 +58,7 @@ class SpanGrads : public KeyGrad<float> {
       own_pairs_->add_to_query_grads(out_grads_, 1, keys_, query_grads_);
       own_pairs_->add_to_key_grads(queries_, key_grads_);
     }
+    rule_->differentiate_queries(chunk, queries_, query_grads_);
     if (results.log_decay) sum_decay_terms(chunk);
     chunk.store_feature_grads(queries_, query_grads_, Side::kQuery, results.query);
     chunk.store_feature_grads(keys_, key_grads_, Side::kKey, results.key);

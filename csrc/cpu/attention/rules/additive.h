@@ -75,6 +75,10 @@ class ChunkRule {
     chunk.store_feature_grads(grads.keys, grads.key_grads, Side::kKey, problem_.grad.key);
   }
 
+  // Once the queries' gradient is complete.
+  virtual void differentiate_queries(const Chunk<T>& /*chunk*/, const Features<T>& /*queries*/,
+                                     const TokenRows<T>& /*query_grads*/) {}
+
   // In the queries' pass, before the chunk writes: the other gradients that depend on S.
   virtual void read_for_grads(const Chunk<T>& /*chunk*/, const Chunk<T>& /*next*/,
                               const Features<T>& /*queries*/, const Writes<T>& /*writes*/,

@@ -72,11 +72,13 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
   void finish_outputs(const Chunk<T>& chunk, TokenRows<T>& out) override {
     add_skip(out);
     apply_gate(chunk, out);
+    divide(chunk, out);
   }
 
   void prepare_out_grads(const Chunk<T>& chunk, const Chunk<T>& next,
                          TokenRows<T>& out_grads) override {
     apply_gate(chunk, out_grads);
+    divide(chunk, out_grads);
     prefetch_gates(next);
   }
 
@@ -108,6 +110,17 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
       return so_far + sum;
     });
     std::memcpy(share, sums, problem_.value_dim * sizeof(T));
+  }
+
+  // Stores d(divisor). prepare_out_grads() has left the divisors' inverses.
+  void differentiate_queries(const Chunk<T>& chunk, const Features<T>& queries,
+                             const TokenRows<T>& query_grads) override {
+    if (!space_.divisor) return;
+    T dots[kChunk];
+    dot_rows<T>(queries, query_grads, queries.columns, dots);
+    T* results = chunk.template row_of<T>(problem_.grad.state_space.divisor, 0);
+    for (int i = 0; i < chunk.size(); ++i)
+      results[i] = chunk.has_key(i) ? -dots[i] * inverses_[i] : 0;
   }
 
   // Forms y again, for d(gate). prepare_out_grads() has left its other factor in gates_.
@@ -150,6 +163,13 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
     }
   }
 
+  void divide(const Chunk<T>& chunk, View<T> rows) {
+    if (!space_.divisor) return;
+    chunk.load_gates(space_.divisor, inverses_);
+    for (int i = 0; i < kChunk; ++i) inverses_[i] = chunk.has_key(i) ? 1 / inverses_[i] : 0;
+    for (int i = 0; i < kChunk; ++i) scale_row(rows[i], values_.columns, inverses_[i]);
+  }
+
   void prefetch_gates(const Chunk<T>& next) const {
     if (space_.gate) next.prefetch(space_.gate, problem_.value_dim, ahead_);
     if (!space_.has_rate()) next.prefetch(space_.dt, ahead_);
@@ -170,7 +190,8 @@ class ChunkRuleFor<T, StateSpaceRule> final : public ChunkRule<T> {
 
   const StateSpace& space_;
   T steps_[kChunk] = {};
-  int skip_head_ = -1;  // whose D is in skip_
+  T inverses_[kChunk] = {};  // of the divisors
+  int skip_head_ = -1;       // whose D is in skip_
   Matrix<T> skip_;
   Matrix<T> zeros_;
   TokenRows<T> values_;  // before the step size weighs them

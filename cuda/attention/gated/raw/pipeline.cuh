@@ -187,6 +187,7 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
       to.log2_decays[lane()] = sums.before + log2;
       to.betas[lane()] = own.weight;
       if (!V::kErases) to.own[lane()] = own.own;
+      if (!V::kErases) to.reads[lane()] = own.read;
     }
     return sums.total;
   }
@@ -196,7 +197,12 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
     const bool has_rate = !V::kErases && space.has_rate();
     const float first = has_rate ? own.slope : !V::kErases && space.own ? own.own : 1;
     saved_.from(static_cast<int>(offset))
-        .store_gates({own.log_decay, own.weight, {first, has_rate ? rate : 1}}, V::kChunk);
+        .store_gates({own.log_decay,
+                      own.weight,
+                      {first, has_rate     ? rate
+                              : V::kErases ? 1
+                                           : own.read}},
+                     V::kChunk);
   }
 
   LINATTN_DEVICE void prepare_chunk(std::uint8_t* flags, unsigned offset, std::uint32_t live_keys,

@@ -29,7 +29,9 @@ template <class V>
 struct ChunkGates {
   TokenScalars<V::kChunk> log2_decays;  // since the chunk's start, with the token's own gate
   TokenScalars<V::kChunk> betas;
-  TokenScalars<V::kChunk> own;  // under the additive rule, the weights of a token's own pairs
+  // Under the additive rule: the weights of a token's own pairs, and the factor of its output.
+  TokenScalars<V::kChunk> own;
+  TokenScalars<V::kChunk> reads;
 };
 
 template <class V>
@@ -127,8 +129,9 @@ class RawPreparation {
     };
     V::kErases || has_norms_ ? multiply(true) : multiply(false);
     const RowValues norms = inverse_norms(own);
-    const RowValues factors = of_keys ? RowValues::all(-1) * with_reverse_betas(1, norms * norms)
-                                      : RowValues::all(static_cast<float>(problem_.scale)) * norms;
+    RowValues factors = of_keys ? RowValues::all(-1) * with_reverse_betas(1, norms * norms)
+                                : RowValues::all(static_cast<float>(problem_.scale)) * norms;
+    if (!V::kErases) factors = factors * gates_.reads.rows(i);
     if (!kForward && has_norms_ && first + kCount > i) saved_.store_norms(0, i, norms);
     if (first + kCount > i) to_.query_reads.store(i, factors * since_start(i));
 #pragma unroll

@@ -50,6 +50,7 @@ class GeneralSweep<T, StateSpaceRule> {
         if (job_.role == Role::kOutput) finish_output(result, tokens, ignored);
         if (job_.role == Role::kValueGrad) finish_value_grad(result, tokens);
         if (space_.own) add_own_pairs(result, tokens, ignored);
+        if (space_.divisor) divide(result, tokens, ignored);
         if (ignored) result.update([](Pack<T> /*x*/, int /*p*/) { return Pack<T>{}; });
         result.store_in(results(), job_.problem.dtype);
         __syncthreads();
@@ -138,8 +139,31 @@ class GeneralSweep<T, StateSpaceRule> {
     return Pack<T>::of([&](int e) { return gate[e] * sigmoid(gate[e]); });
   }
 
+  // That of the team's token, or 0 if it is absent or ignored.
+  LINATTN_DEVICE T inverse_divisor(const GeneralTokens& tokens, bool ignored) const {
+    const int row = RowTeam::mine().row;
+    if (ignored || row >= tokens.size()) return 0;
+    return space_.inverse_divisor<T>(job_.task.batch, job_.task.head, tokens.token(row));
+  }
+
+  // Divides an output, or with dq stores d(divisor).
+  LINATTN_DEVICE void divide(const ResultRow<T>& result, const GeneralTokens& tokens,
+                             bool ignored) const {
+    const T inverse = inverse_divisor(tokens, ignored);
+    if (job_.role == Role::kOutput)
+      result.update([&](Pack<T> x, int /*p*/) { return x * inverse; });
+    if (job_.role != Role::kQueryGrad) return;
+    const T grad = -result.dot_targets(scratch_.result()) * inverse;
+    result.with_element(job_.problem.grad.state_space.divisor,
+                        [&](T& to) { to = ignored ? 0 : grad; });
+  }
+
   // d(out) becomes dy.
   LINATTN_DEVICE void gate_out_grads(const GeneralTokens& tokens, bool ignored) const {
+    if (space_.divisor) {
+      const T inverse = inverse_divisor(tokens, ignored);
+      update(Input::kGradOut, [&](Pack<T> x, int /*p*/) { return x * inverse; });
+    }
     if (!space_.gate) return;
     const GlobalRow<T> gates = row_of(Input::kGate, tokens, ignored);
     update(Input::kGradOut, [&](Pack<T> x, int p) { return x * silu(gates.load(p)); });

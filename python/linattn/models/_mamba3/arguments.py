@@ -1,18 +1,16 @@
 """The checks of Mamba-3's tokens and state. A step is three operators that each write a field, so
 these refuse whatever the second or the third would."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from linattn._core.checks import check_floating, check_operand, check_shape
-from linattn._core.dtypes import cast, common_dtype, may_store, state_dtype
-from linattn._core.in_place import check_writable
+from linattn._core.dtypes import cast, common_dtype, state_dtype
 from linattn._core.kinds import check_tensors
 from linattn._core.limits import MAX_FEATURES
 from linattn._ops.mamba3_states import Mamba3State
+from linattn.models._fields import check_fields
 
 
 class Tokens(NamedTuple):
@@ -96,25 +94,6 @@ def read_pool(state: object, tokens: Tokens, has_slots: bool, cu_seqlens: object
     rows = kv.size(0) if has_slots and kv.dim() > 0 else tokens.count_sequences(cu_seqlens)
     check_fields(fields, tokens.state_shapes(rows), tokens.g.dtype, tokens.v, is_pool=True)
     return Mamba3State(*fields.values())
-
-
-def check_fields(
-    fields: dict[str, Tensor],
-    shapes: Sequence[Sequence[int]],
-    sums: torch.dtype,
-    tokens: Tensor,
-    *,
-    is_pool: bool,
-) -> None:
-    """Refuse fields of other shapes, of another dtype than ``sums``, or not on the tokens' device.
-    A pool may be in half precision, and must be writable."""
-    for (name, x), shape in zip(fields.items(), shapes, strict=True):
-        check_shape(shape, **{name: x})
-        check_operand(name, x, tokens, is_step=is_pool)
-        if x.dtype != sums and not (is_pool and may_store(sums, x.dtype)):
-            raise TypeError(f"linattn: {name} must be {sums}, got {x.dtype}")
-        if is_pool:
-            check_writable(name, x)
 
 
 def _read_fields(name: str, state: object) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""The mLSTM, which Python composes from its gates, weighted attention and a division."""
+"""The mLSTM, which Python composes from its gates, its divisor and weighted attention."""
 
 import pytest
 import torch

@@ -20,7 +20,7 @@ struct GradientWork {
   Problem problem;
   Rows streams[2 * kStreams];  // by 2 stream + term
   Rows features[4];            // q, k, dq and dk
-  Rows gate_grads[3];          // of the log decay or A, of beta or dt, and of the own weights
+  Rows gate_grads[3];  // of the log decay or A, of beta or dt, and of own weights or divisors
   Rows has_remainders;
   Rows tokens;
   float scale;
@@ -37,7 +37,8 @@ struct GradientWork {
         gate_grads{
             problem.state_space.has_rate() ? problem.grad.state_space.rate : problem.grad.log_decay,
             problem.state_space ? problem.grad.state_space.dt : DeltaRule::beta_grads(problem),
-            problem.grad.state_space.own},
+            problem.state_space.own ? problem.grad.state_space.own
+                                    : problem.grad.state_space.divisor},
         has_remainders(work.forward.has_remainders),
         tokens(work.reverse.tokens),
         scale(static_cast<float>(problem.scale)),

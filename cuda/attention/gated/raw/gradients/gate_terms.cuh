@@ -22,6 +22,7 @@ struct RowGates {
     high = of(gates.high);
     low = of(gates.low);
     query = RowValues::all(scale) * of(factors[0]);
+    if (!V::kErases) query = query * of(gates.reads);
     key = RowValues::all(-1) * betas * key_norms * key_norms;
     write = V::kErases ? betas : betas * key_norms;
     late = V::kErases ? betas : key_norms;

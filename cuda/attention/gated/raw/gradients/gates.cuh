@@ -12,7 +12,8 @@
 // on is the same number in both reads and writes, but for float32's rounding.
 //
 // The additive rule sums its writes and late writes without their beta. Together with the terms of
-// the token's own pairs they are then beta's gradient, and those terms alone an own weight's.
+// the token's own pairs they are then beta's gradient, and those terms alone an own weight's. With
+// the token's reads they are q . dq, which gives a divisor's.
 #pragma once
 
 #include "cuda/attention/gated/raw/gradients/feed.cuh"
@@ -90,6 +91,7 @@ LINATTN_DEVICE void publish_gates(const Problem& problem, int index, std::uint8_
     to.betas[first_row + n] = tokens[n].weight;
     if (V::kErases) continue;
     to.own[first_row + n] = problem.state_space.own ? tokens[n].factors[0] : tokens[n].weight;
+    to.reads[first_row + n] = problem.state_space.divisor ? tokens[n].factors[1] : 1;
     to.slopes[first_row + n] = tokens[n].factors[0];
   }
   if (first_row != 0) return;
@@ -113,17 +115,21 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
   float reads[2];
   float late_writes[2];
   float beta_grads[2];
+  float third_grads[2];
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     const int row = first_row + n;
     const float writes = shares.writes[0][row] + shares.writes[1][row];
     const float late = total([&](int quarter) { return shares.late_writes[quarter][row]; });
     const float beta = V::kErases ? 1 : gates.betas[row];
-    reads[n] = total([&](int quarter) { return shares.reads[quarter][row]; }) - beta * writes;
+    const float read = total([&](int quarter) { return shares.reads[quarter][row]; });
+    reads[n] = read - beta * writes;
     late_writes[n] = beta * late;
     const float own =
         (V::kErases ? is_last : !work.problem.state_space.own) ? shares.betas[row] : 0;
     beta_grads[n] = V::kErases ? own : writes + late + own;
+    third_grads[n] =
+        work.problem.state_space.own ? shares.betas[row] : -(read + beta * own) * gates.reads[row];
   }
   const float states = total(
       [&](int quarter) { return shares.states[quarter] + shares.states[kQuarters + quarter]; });
@@ -143,7 +149,7 @@ LINATTN_DEVICE void store_gate_grads(const GradientWork& work, int index, int sl
     const float beta = writes ? beta_grads[n] : 0;
     grads[0][n] = has_rate ? decay * gates.betas[row] : decay;
     grads[1][n] = has_rate ? gates.slopes[row] * (beta + decay * gates.rate) : beta;
-    grads[2][n] = writes ? shares.betas[row] : 0;
+    grads[2][n] = writes ? third_grads[n] : 0;
   }
 
   const Span span = memory.span;

@@ -147,6 +147,7 @@ struct alignas(16) HeadGates {
   float low[kSpan];
   float betas[kSpan];
   float own[kSpan];                 // under the additive rule, the weights of a token's own pairs
+  float reads[kSpan];               // and the factors of its output
   float slopes[kSpan];              // of Mamba-2's step size
   std::uint32_t decay_has_grad[2];  // a bit for each even token, and for each odd one
   float rate;                       // Mamba-2's A

@@ -3,9 +3,10 @@
 // beside the wait for memory.
 #pragma once
 
+#include "cuda/norm/backend.h"
 #include "cuda/tiles/packs.cuh"
 
-namespace linattn::cuda {
+namespace linattn::cuda::norm {
 
 inline constexpr int kWidePiece = 8;
 
@@ -71,4 +72,4 @@ struct Piece<float, kWidePiece> {
   }
 };
 
-}  // namespace linattn::cuda
+}  // namespace linattn::cuda::norm

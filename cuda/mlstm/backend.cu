@@ -1,7 +1,8 @@
-// The gates' kernel. A block takes one head of one sequence.
+// The kernels of the gates and of the divisor. A block takes one task.
 #include "cuda/launch.h"
 #include "cuda/mlstm/backend.h"
 #include "cuda/tiles/elements.cuh"
+#include "mlstm/divisor.h"
 #include "mlstm/gates.h"
 
 namespace linattn::cuda::mlstm {
@@ -40,6 +41,14 @@ __global__ void __launch_bounds__(Block<T>::kMostThreads, 1)
   run_gates<Recurrence>(Block<T>{}, problem, blockIdx.x);
 }
 
+constexpr int kDivisorThreads = 256;
+
+template <class T>
+__global__ void __launch_bounds__(kDivisorThreads, 1)
+    divisor_kernel(const __grid_constant__ DivisorProblem problem) {
+  run_divisors(Block<T>{}, problem, blockIdx.x);
+}
+
 // The number of threads changes no bit. The host cannot see the lengths of packed sequences, so a
 // block gets a thread for each token of one that is 16 times as long as their mean.
 template <class T>
@@ -59,6 +68,11 @@ void launch_in(const GatesProblem& problem, cudaStream_t stream) {
 void run(const GatesProblem& problem, void* stream) {
   const auto launcher = problem.dtype == DType::kFloat64 ? launch_in<double> : launch_in<float>;
   launcher(problem, static_cast<cudaStream_t>(stream));
+}
+
+void run(const DivisorProblem& problem, void* stream) {
+  launch(problem.dtype == DType::kFloat64 ? divisor_kernel<double> : divisor_kernel<float>,
+         {problem.tasks(), kDivisorThreads}, static_cast<cudaStream_t>(stream), problem);
 }
 
 }  // namespace linattn::cuda::mlstm
