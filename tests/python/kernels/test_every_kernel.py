@@ -93,7 +93,7 @@ CASES = [
         Case(operators.gated_rms_norm, dtype, size, length=5)
         for dtype, size in [(BF16, 64), (F16, 520), (F32, 4104), (BF16, 5), (F64, 5)]
     ),
-    # the mLSTM's gates, and its division by eight columns and by one
+    # the mLSTM's gates and divisor
     *cases("mlstm", (BF16, 64), (F32, 5), (F64, 5)),
     # the diagonal scans, which a GPU splits at this length
     *cases("selective_scan gated_scan rwkv4", (BF16, 132), (F64, 5)),

@@ -26,7 +26,7 @@ struct GradientWork {
   float scale;
   int slots;   // of spans, in a row of the batch
   int groups;  // of heads
-  int pieces;  // at least 2, so that a barrier falls within each head
+  int pieces;  // at least 2 in a group of several heads, so that a barrier falls within each
   int key_tiles;
   unsigned blocks = 0;
   unsigned resident_blocks = 0;  // that run at once
@@ -44,7 +44,8 @@ struct GradientWork {
         scale(static_cast<float>(problem.scale)),
         slots(static_cast<int>(Span::slots_in_row(problem, kSpan))),
         groups(problem.heads / problem.grad.key.sharing),
-        pieces(greater(ceil_div(problem.value_dim, kPieceColumns), 2)),
+        pieces(greater(ceil_div(problem.value_dim, kPieceColumns),
+                       problem.grad.key.sharing > 1 ? 2 : 1)),
         key_tiles(gated::key_tiles(problem.key_dim)) {
     for (int term = 0; term < 2; ++term) {
       // Both terms of a float16 come from the same bits.
