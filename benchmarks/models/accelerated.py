@@ -91,12 +91,13 @@ TASKS = {"prefill": prefill, "generation": generation, "training": training}
 @torch.no_grad()
 def open_gates(xlstm: Any) -> None:
     """A new xLSTM has gates without weights and input gates that are nearly shut, so its result
-    would hardly depend on the recurrence."""
+    would hardly depend on the recurrence. Input gates that are wide open would divide by sums that
+    nearly cancel, and the untouched model's own gradients would then be 1% off."""
     for name, x in xlstm.named_parameters():
         if "gate" in name and name.endswith("weight"):
             x.normal_(std=x.size(1) ** -0.5)
         elif "igate" in name:
-            x.zero_()
+            x.fill_(-4)
 
 
 def make_models(bench: Bench, name: str, dtype: torch.dtype) -> tuple[str, list[Any]]:

@@ -24,8 +24,8 @@
 //
 // In place of own weights it may have a *divisor* for each output:
 //
-//   out = scale S^T q / divisor          dy = d(out) / divisor          d(divisor) = -(q . dq) /
-//   divisor
+//   out = scale S^T q / divisor          dy = d(out) / divisor
+//   d(divisor) = -(q . dq) / divisor
 //
 // Each row of an ignored token may hold NaN, and so may its d(out). All of its results are 0.
 #pragma once
