@@ -132,6 +132,38 @@ TEST(Rwkv6, ContinuesByAStep) {
   EXPECT_TRUE(next.allclose(whole.narrow(1, 8, 1)));
 }
 
+TEST(Weighted, AnMlstmContinuesByAStep) {
+  const at::Tensor x = at::rand({3, 2, 9, 3, 4}, at::kDouble);
+  const at::Tensor logits = at::rand({2, 2, 9, 3}, at::kDouble);
+  const MlstmGates gates = mlstm_gates(logits[0], logits[1]);
+  const at::Tensor ones = x[2].narrow(3, 0, 1).pow(0);
+  const at::Tensor sums = weighted_attention(x[0], x[1], ones, gates.g, gates.weight).squeeze(3);
+  const at::Tensor divisor = mlstm_divisor(sums, gates.m, 0.25);
+  EXPECT_TRUE(divisor.allclose(sums.maximum(gates.m.neg().exp()) + 0.25));
+  const at::Tensor whole =
+      weighted_attention(x[0], x[1], x[2], gates.g, gates.weight, {.divisor = divisor});
+
+  const auto start = x.narrow(2, 0, 8).unbind();
+  const auto last = x.narrow(2, 8, 1).unbind();
+  const auto [early, m] =
+      mlstm_gates_with_state(logits[0].narrow(1, 0, 8), logits[1].narrow(1, 0, 8));
+  const auto [out, state] =
+      weighted_attention_with_state(start[0], start[1], start[2], early.g, early.weight);
+  EXPECT_TRUE(out.allclose((whole * divisor.unsqueeze(3)).narrow(1, 0, 8)));
+  const MlstmGates late = mlstm_gates_step(logits[0].narrow(1, 8, 1), logits[1].narrow(1, 8, 1), m);
+  const at::Tensor next = weighted_attention_step(last[0], last[1], last[2], late.g, late.weight,
+                                                  state, {.divisor = divisor.narrow(1, 8, 1)});
+  EXPECT_TRUE(next.allclose(whole.narrow(1, 8, 1)));
+}
+
+TEST(Weighted, ATokenReadsAllOfItsPositionsUnderTheirOwnWeights) {
+  const at::Tensor ones = at::rand({1, 2, 1, 1}).pow(0);
+  const at::Tensor gate = ones.squeeze(3);
+  const at::Tensor out =
+      weighted_attention(ones, ones, ones, -gate, gate, {.own_weight = 3 * gate, .rank = 2});
+  EXPECT_TRUE(out.allclose(6 * ones));
+}
+
 TEST(Rwkv7, ContinuesByAStep) {
   const at::Tensor x = at::rand({6, 2, 9, 3, 4}, at::kDouble) - 1;
   const auto part = [&](int first, int count) { return x.narrow(2, first, count).unbind(); };

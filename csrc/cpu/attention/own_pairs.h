@@ -17,7 +17,7 @@ class OwnPairs {
   explicit OwnPairs(const Problem& problem)
       : problem_(problem), rank_(problem.state_space.rank), values_(problem.value_dim) {}
 
-  // Comes first in each chunk.
+  // Loads the own weights and v, for the add_to_...() members.
   void load_chunk(const Chunk<T>& chunk, const Chunk<T>& next, Lookahead& ahead) {
     chunk.load_gates(problem_.state_space.own, weights_);
     chunk.load_values(problem_.value, Side::kKey, values_);

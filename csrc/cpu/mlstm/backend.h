@@ -14,7 +14,9 @@ struct Kernels;
 const Kernels& kernels_for(Isa isa);
 
 // A forward or a backward call.
-void run(const GatesProblem& problem, const Threads& threads);
-void run(const DivisorProblem& problem, const Threads& threads);
+void run(const GatesProblem& problem, const Threads& threads,
+         const Kernels& kernels = kernels_for(default_isa()));
+void run(const DivisorProblem& problem, const Threads& threads,
+         const Kernels& kernels = kernels_for(default_isa()));
 
 }  // namespace linattn::cpu::mlstm

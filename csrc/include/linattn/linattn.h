@@ -9,4 +9,5 @@
 #include "linattn/norm.h"
 #include "linattn/scan.h"
 #include "linattn/serving.h"
+#include "linattn/weighted.h"
 #include "linattn/window.h"

@@ -1,9 +1,11 @@
 // The operator behind Mamba-3 and the mLSTM: gated attention with a decay per token and a weight
 // for each write. attention/state_space.h has its equations.
+#include "linattn/weighted.h"
 #include "ops/aliases.h"
 #include "ops/attention/gated.h"
 #include "ops/attention/operator.h"
 #include "ops/check.h"
+#include "ops/public_call.h"
 #include "ops/signature.h"
 
 namespace linattn::ops::attention {
@@ -62,6 +64,19 @@ struct WeightedCall final : GatedCall {
   }
 };
 
+WeightedCall call_weighted(Form form, const std::array<at::Tensor, 5>& operands,
+                           const at::Tensor& state, const WeightedOptions& options) {
+  WeightedCall call;
+  std::tie(call.q, call.k, call.v, call.g, call.weight) = std::tuple_cat(operands);
+  call.take(state, options);
+  call.divisor = options.divisor;
+  call.own_weight = options.own_weight;
+  call.rank = options.rank;
+  LINATTN_REQUIRE(form != Form::kStep || call.rank == 1, "a step takes no rank, got ", call.rank);
+  dispatch_recurrent(weighted_operator()[form], call, options);
+  return call;
+}
+
 }  // namespace
 
 Operator& weighted_operator() {
@@ -107,3 +122,28 @@ Operator& weighted_operator() {
 }
 
 }  // namespace linattn::ops::attention
+
+namespace linattn {
+
+using ops::attention::call_weighted;
+
+at::Tensor weighted_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                              const at::Tensor& g, const at::Tensor& weight,
+                              const WeightedOptions& options) {
+  return call_weighted(ops::Form::kPlain, {q, k, v, g, weight}, {}, options).y;
+}
+
+std::tuple<at::Tensor, at::Tensor> weighted_attention_with_state(
+    const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& g,
+    const at::Tensor& weight, const at::Tensor& state, const WeightedOptions& options) {
+  const auto call = call_weighted(ops::Form::kWithState, {q, k, v, g, weight}, state, options);
+  return {call.y, call.final_kv};
+}
+
+at::Tensor weighted_attention_step(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                   const at::Tensor& g, const at::Tensor& weight,
+                                   const at::Tensor& state, const WeightedOptions& options) {
+  return call_weighted(ops::Form::kStep, {q, k, v, g, weight}, state, options).y;
+}
+
+}  // namespace linattn

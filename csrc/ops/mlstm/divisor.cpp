@@ -1,5 +1,7 @@
 // The operator mlstm_divisor: max(|denominator|, exp(-m)) + eps, in one launch each way.
+#include "linattn/weighted.h"
 #include "ops/check.h"
+#include "ops/dispatch.h"
 #include "ops/mlstm/adapter.h"
 #include "ops/mlstm/operator.h"
 #include "ops/signature.h"
@@ -79,3 +81,16 @@ DivisorProblem divisor_problem(const Call& any_call) {
 }
 
 }  // namespace linattn::ops::mlstm
+
+namespace linattn {
+
+at::Tensor mlstm_divisor(const at::Tensor& denominator, const at::Tensor& m, double eps) {
+  ops::mlstm::DivisorCall call;
+  call.denominator = denominator;
+  call.m = m;
+  call.eps = eps;
+  ops::dispatch_public(ops::mlstm::divisor_operator()[ops::Form::kPlain], call);
+  return call.divisor;
+}
+
+}  // namespace linattn

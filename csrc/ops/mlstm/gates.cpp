@@ -2,11 +2,13 @@
 // and the weight of each write. Its state is the last m. mlstm/gates.h has the equations.
 #include <ATen/ops/empty_strided.h>
 
+#include "linattn/weighted.h"
 #include "ops/aliases.h"
 #include "ops/check.h"
 #include "ops/indices.h"
 #include "ops/mlstm/adapter.h"
 #include "ops/mlstm/operator.h"
+#include "ops/public_call.h"
 #include "ops/serving.h"
 #include "ops/signature.h"
 #include "ops/views.h"
@@ -62,6 +64,18 @@ void GatesCall::allocate_results() {
   }
   for (at::Tensor* result : {&m, &g, &weight}) *result = empty_gates(i);
   if (returns_state) final_state = empty_in_state_dtype(i, {rows, i.sym_size(2)});
+}
+
+std::tuple<MlstmGates, at::Tensor> call_gates(Form form, const at::Tensor& i, const at::Tensor& f,
+                                              const at::Tensor& state,
+                                              const MlstmGatesOptions& options) {
+  GatesCall call;
+  call.i = i;
+  call.f = f;
+  call.state = state;
+  call.key_padding_mask = options.key_padding_mask;
+  dispatch_recurrent(gates_operator()[form], call, options);
+  return {{call.m, call.g, call.weight}, call.final_state};
 }
 
 }  // namespace
@@ -135,3 +149,24 @@ GatesProblem gates_problem(const Call& any_call) {
 }
 
 }  // namespace linattn::ops::mlstm
+
+namespace linattn {
+
+using ops::mlstm::call_gates;
+
+MlstmGates mlstm_gates(const at::Tensor& i, const at::Tensor& f, const MlstmGatesOptions& options) {
+  return std::get<0>(call_gates(ops::Form::kPlain, i, f, {}, options));
+}
+
+std::tuple<MlstmGates, at::Tensor> mlstm_gates_with_state(const at::Tensor& i, const at::Tensor& f,
+                                                          const at::Tensor& state,
+                                                          const MlstmGatesOptions& options) {
+  return call_gates(ops::Form::kWithState, i, f, state, options);
+}
+
+MlstmGates mlstm_gates_step(const at::Tensor& i, const at::Tensor& f, const at::Tensor& state,
+                            const MlstmGatesOptions& options) {
+  return std::get<0>(call_gates(ops::Form::kStep, i, f, state, options));
+}
+
+}  // namespace linattn
