@@ -18,7 +18,7 @@ struct WeightedOptions {
   at::Tensor divisor = {};                     // of each output, [B, T, max(Hq, H)]
   // In place of a divisor, and not for the step: the weight under which a token reads its own
   // write. With it, `rank` positions may be one token, and each reads all of that token's writes.
-  // The rank must divide 16, and the length of every sequence.
+  // The rank must divide 16, and the length of every sequence. A GPU cannot check packed ones.
   at::Tensor own_weight = {};
   std::int64_t rank = 1;
   at::Tensor key_padding_mask = {};

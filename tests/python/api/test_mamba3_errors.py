@@ -49,3 +49,10 @@ def test_a_field_that_a_step_cannot_write_leaves_the_others_alone(field):
     for fault, error in [(x.double(), TypeError), (x[:1].expand_as(x), ValueError)]:
         changes = {"state": state._replace(**{field: fault})}
         assert_refused(op.step, inputs, changes, error, f"state.{field}")
+
+
+def test_the_operator_refuses_a_packed_sequence_that_ends_within_a_token():
+    x, gate = torch.ones(1, 8, 1, 2), torch.ones(1, 8, 1)
+    options = {"cu_seqlens": torch.tensor([0, 6, 8]), "own_weight": gate, "rank": 4}
+    with pytest.raises(ValueError, match="cu_seqlens must be multiples of the rank, 4, got 6"):
+        torch.ops.linattn.weighted_attention(x, x, x, gate, gate, **options)
