@@ -22,7 +22,7 @@ from linattn._core.dtypes import (
     state_dtype,
     without_autocast,
 )
-from linattn._core.heads import repeat_each
+from linattn._core.heads import per_value_head
 from linattn._core.kinds import with_kind_errors
 from linattn._core.limits import MAX_FEATURES
 from linattn._core.serving import Integers, Serving, as_step, as_vector, read_serving
@@ -245,6 +245,5 @@ def _ones(values: Tensor, columns: int) -> Tensor:
 
 
 def _find_divisor(denominator: Tensor, stabilizers: Tensor, eps: float) -> Tensor:
-    if denominator.size(2) != stabilizers.size(2):  # query heads share a state
-        stabilizers = repeat_each(stabilizers, denominator.size(2) // stabilizers.size(2), 2)
-    return _divisor(denominator[..., 0], stabilizers, eps)
+    """Query heads that share a state share its m."""
+    return _divisor(denominator[..., 0], per_value_head(stabilizers, denominator), eps)

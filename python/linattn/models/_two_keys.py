@@ -13,7 +13,7 @@ from linattn._core.dtypes import (
     state_dtype,
     without_autocast,
 )
-from linattn._core.heads import repeat_each
+from linattn._core.heads import per_value_head
 from linattn._core.padding import ignored_tokens, zeroed
 from linattn._core.serving import Integers, Serving
 from linattn.models._attend import Result
@@ -134,10 +134,6 @@ def check_tokens(q: Tensor, k: Tensor, v: Tensor) -> tuple[torch.dtype, torch.dt
     if k.size(2) == 0 or v.size(2) % k.size(2):
         raise ValueError(f"linattn: k's heads must divide v's {v.size(2)}, got {k.size(2)}")
     return state_dtype(common_dtype(q, k, v)), autocast_dtype(v)
-
-
-def per_value_head(x: Tensor, v: Tensor) -> Tensor:
-    return x if x.size(2) == v.size(2) else repeat_each(x, v.size(2) // x.size(2), 2)
 
 
 def as_rwkv7(

@@ -194,15 +194,10 @@ class RawPipeline<Base, kKeyTiles, kSweep>::Preparer {
 
   LINATTN_DEVICE void save(const TokenGates& own, float rate, unsigned offset) const {
     const StateSpace& space = problem_.state_space;
-    const bool has_rate = !V::kErases && space.has_rate();
-    const float first = has_rate ? own.slope : !V::kErases && space.own ? own.own : 1;
-    saved_.from(static_cast<int>(offset))
-        .store_gates({own.log_decay,
-                      own.weight,
-                      {first, has_rate     ? rate
-                              : V::kErases ? 1
-                                           : own.read}},
-                     V::kChunk);
+    SavedToken token{own.log_decay, own.weight, {1, own.read}};
+    if (!V::kErases && space.own) token.factors[0] = own.own;
+    if (!V::kErases && space.has_rate()) token = {own.log_decay, own.weight, {own.slope, rate}};
+    saved_.from(static_cast<int>(offset)).store_gates(token, V::kChunk);
   }
 
   LINATTN_DEVICE void prepare_chunk(std::uint8_t* flags, unsigned offset, std::uint32_t live_keys,

@@ -7,11 +7,12 @@ from torch import Tensor
 from linattn import models
 from linattn._core.checks import check_given, check_shape
 from linattn._core.dtypes import widen, without_autocast
+from linattn._core.heads import per_value_head
 from linattn.compat._checks import refuse
 from linattn.compat.fla._call import channel_decay, check_beta, joined_decay, without_tail
 from linattn.compat.fla._two_keys import read_and_write
 from linattn.models._raw_inputs import unit
-from linattn.models._two_keys import check_tokens, per_value_head
+from linattn.models._two_keys import check_tokens
 
 Results = tuple[Tensor, Tensor | None, Tensor | None]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from linattn._core.dtypes import widen
-from linattn._core.heads import repeat_each
+from linattn._core.heads import per_value_head, repeat_each
 from linattn._core.padding import zeroed
 from linattn._ops.mamba3_states import Mamba3State
 from linattn.models._attend import Result, attend
@@ -79,7 +79,7 @@ def _written_again(state: Mamba3State, weight: Tensor) -> Tensor:
     kv, key, value = state
     if key.dim() == 3:
         key, value = key[:, None], value[:, None]
-    key = repeat_each(key, value.size(2) // key.size(2), 2) * weight[:, None, :, None]
+    key = per_value_head(key, value) * weight[:, None, :, None]
     for k, v in zip(key.unbind(1), value.unbind(1), strict=True):  # autocast would round a matmul
         kv = kv.addcmul(k[..., None], v[:, :, None])
     return kv
